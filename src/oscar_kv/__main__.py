@@ -1,0 +1,3 @@
+from oscar_kv.cli import main
+
+main()

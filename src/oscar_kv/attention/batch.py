@@ -1,0 +1,117 @@
+"""What an engine tells the store about a step. One description serves all layers."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from oscar_kv.errors import OscarError
+
+MAX_WINDOW = 65536
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The tokens that attention reads exactly: the first `sink`, and the last `recent` up to the query's own."""
+
+    sink: int = 64
+    recent: int = 256
+
+    def __post_init__(self) -> None:
+        for name, value in (("sink", self.sink), ("recent", self.recent)):
+            if not isinstance(value, int) or not 0 <= value <= MAX_WINDOW:
+                raise OscarError(f"{name}={value!r} is out of range. Use a whole number from 0 to {MAX_WINDOW}.")
+
+    @property
+    def ring(self) -> int:
+        return max(self.recent, 1)  # a query always sees its own token exactly
+
+    @property
+    def size(self) -> int:
+        return self.sink + self.ring
+
+    def place(self, positions: Tensor) -> Tensor:
+        """Where in its row's exact copy each position is kept."""
+        return torch.where(positions < self.sink, positions, self.sink + (positions - self.sink) % self.ring)
+
+    def packed_range(self, position: int, exact_from: int) -> range:
+        """The tokens that the query at `position` reads from codes."""
+        return range(min(self.sink, position), min(position, max(self.sink, position + 1 - self.ring, exact_from)))
+
+
+@dataclass(frozen=True, eq=False)
+class PageTable:
+    """Position p of a row lives in slot first_slots[row, p // page_size] + p % page_size."""
+
+    first_slots: Tensor  # int32 [rows, pages], with any strides
+    page_size: int  # the fused path needs a multiple of PAGE, and pages that start at multiples of it
+
+    def slots(self, row: int, positions: Tensor) -> Tensor:
+        return self.first_slots[row, positions // self.page_size] + positions % self.page_size
+
+
+@dataclass(frozen=True)
+class Span:
+    """`count` new tokens of the sequence in `row`, from position `start` on."""
+
+    row: int
+    start: int
+    count: int
+    exact_from: int = 0  # the ring holds nothing before this position, as after a crop or a prefix hit
+
+
+@dataclass(frozen=True, eq=False)
+class PrefillBatch:
+    """Spans whose tokens follow one another in the query, key and value tensors."""
+
+    table: PageTable
+    spans: tuple[Span, ...]
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        return [0, *itertools.accumulate(span.count for span in self.spans)]
+
+    def pieces(self) -> Iterator[tuple[Span, slice]]:
+        """Each span that has tokens, and where they are."""
+        for span, offset in zip(self.spans, self.offsets, strict=False):
+            if span.count:
+                yield span, slice(offset, offset + span.count)
+
+    @cached_property
+    def device_offsets(self) -> Tensor:
+        return torch.tensor(self.offsets, dtype=torch.int32).to(self.table.first_slots.device)
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        """int32 [3, tokens] on the device: each token's row, its position, and the end of its span."""
+        spans = torch.tensor([(s.row, s.start, s.start + s.count) for s in self.spans], dtype=torch.int64).view(-1, 3)
+        owner = torch.repeat_interleave(spans[:, 2] - spans[:, 1])
+        tokens = spans[owner].T.contiguous()
+        tokens[1] += torch.arange(len(owner)) - torch.tensor(self.offsets)[owner]
+        return tokens.to(self.table.first_slots.device, torch.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class DecodeBatch:
+    """One new token for each sequence. The tensors are int32 [batch] on the device, so a CUDA graph can hold them."""
+
+    table: PageTable
+    rows: Tensor
+    lengths: Tensor  # the new token included
+    exact_from: Tensor  # as in Span
+
+    def as_prefill(self) -> PrefillBatch:
+        columns = zip(self.rows.tolist(), self.lengths.tolist(), self.exact_from.tolist(), strict=True)
+        return PrefillBatch(self.table, tuple(Span(row, length - 1, 1, first) for row, length, first in columns))
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    """score = softcap·tanh(scale·q·k/softcap). `sinks` [query heads] are learned logits that only take weight."""
+
+    scale: float
+    softcap: float | None = None
+    sinks: Tensor | None = None

@@ -1,0 +1,80 @@
+"""Attention over one block of keys, in a form that merges with other blocks under one softmax."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from oscar_kv.attention.batch import Scoring
+
+_SCORES = 2**24  # the most scores held at once
+_HIDDEN = -1e30  # finite, so that a query which sees nothing in a block gives no NaN
+
+
+@dataclass
+class Partial:
+    """The output [query heads, queries, D] and the log of the softmax's denominator [query heads, queries]."""
+
+    output: Tensor
+    lse: Tensor
+
+    def absorb(self, other: Partial, first: int = 0) -> None:
+        """Merge in a block that was seen by the queries from `first` on."""
+        output, lse = self.output[:, first:], self.lse[:, first:]
+        gap = (other.lse - lse)[..., None]
+        output.mul_(torch.sigmoid(-gap)).addcmul_(other.output, torch.sigmoid(gap))
+        lse.copy_(torch.logaddexp(lse, other.lse))
+
+    def finish(self, scoring: Scoring) -> Tensor:
+        """[queries, query heads, D], after the learned sinks have taken their share."""
+        if scoring.sinks is not None:
+            self.output.mul_(torch.sigmoid(self.lse - scoring.sinks.float()[:, None])[..., None])
+        return self.output.transpose(0, 1)
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scoring: Scoring,
+    *,
+    causal: bool = False,
+    visible: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Partial:
+    """Queries [query heads, n, D] over keys and values [KV heads, m, D], in float32.
+
+    With `causal`, query i sees keys 0 to i; `visible` [n, m] is any other mask. `bias` [query heads, n] adds to
+    every q·k of a query.
+    """
+    queries, keys, values = queries.float(), keys.float(), values.float()
+    heads, count, size = queries.shape
+    if queries.device.type == "cpu" and scoring.softcap is None and visible is None and count >= 16:
+        keys, values = (side.repeat_interleave(heads // len(side), 0)[None] for side in (keys, values))
+        output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            queries.contiguous()[None], keys, values, is_causal=causal, scale=scoring.scale
+        )
+        return Partial(output[0], lse[0] if bias is None else lse[0] + bias * scoring.scale)
+
+    result = Partial(queries.new_empty(heads, count, size), queries.new_empty(heads, count))
+    tile = max(1, _SCORES // (heads * keys.shape[1]))
+    for first in range(0, count, tile):
+        part = slice(first, min(first + tile, count))
+        seen = part.stop if causal else keys.shape[1]
+        scores = (queries[:, part].reshape(len(keys), -1, size) @ keys[:, :seen].mT).view(heads, -1, seen)
+        if bias is not None:
+            scores += bias[:, part, None]
+        scores *= scoring.scale
+        if scoring.softcap is not None:
+            scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
+        if causal:
+            scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu_(first + 1), _HIDDEN)
+        if visible is not None:
+            scores.masked_fill_(~visible[part], _HIDDEN)
+        top = scores.amax(-1, keepdim=True)
+        total = scores.sub_(top).exp_().sum(-1, keepdim=True)
+        result.output[:, part] = (scores.view(len(keys), -1, seen) @ values[:, :seen]).view(heads, -1, size) / total
+        result.lse[:, part] = (top + total.log())[..., 0]
+    return result

@@ -1,0 +1,76 @@
+"""Ways to round rotated rows [heads, tokens, groups, channels of a group] to codes.
+
+Each returns the codes, as floats in the input's shape, and the groups' parameters [heads, tokens, groups, 1 or 2]:
+a scale, and for `minmax` a centre. A code stands for scale·(code − middle) + centre, with middle = (2^bits − 1)/2.
+"""
+
+import torch
+from torch import Tensor
+
+TINY = 1e-30  # keeps a row of zeros finite
+_BLOCK = 16  # channels rounded one by one before their errors reach the rest of the row in one product
+
+# The 3-bit quantizer of least squared error for a unit Gaussian (Max, 1960).
+LLOYD_LEVELS = (-2.152, -1.344, -0.756, -0.2451, 0.2451, 0.756, 1.344, 2.152)
+
+
+def minmax(rows: Tensor, bits: int, clip: float) -> tuple[Tensor, Tensor]:
+    """The paper's: clip each whole row at a quantile of its magnitudes, then span each group's range."""
+    size = rows.shape[-2] * rows.shape[-1]
+    rank = clip_rank(clip, size)
+    if rank > 1:
+        limit = rows.abs().flatten(-2).topk(rank).values[..., -1, None, None]
+        rows = rows.clamp(-limit, limit)
+    low, high = rows.aminmax(dim=-1, keepdim=True)
+    scale = (high - low) / (2**bits - 1)
+    return ((rows - low) / scale.clamp_min(TINY)).round(), torch.cat([scale, (low + high) / 2], -1)
+
+
+def clip_rank(clip: float, size: int) -> int:
+    """The clip is at the n-th largest magnitude of a row; 1 clips nothing."""
+    return size - min(int(clip * size), size - 1)
+
+
+def absmax(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Symmetric levels that reach each group's largest magnitude."""
+    middle = (2**bits - 1) / 2
+    scale = rows.abs().amax(-1, keepdim=True) / middle
+    return (rows / scale.clamp_min(TINY) + middle).round().clamp(0, 2 * middle), scale
+
+
+def lloyd(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest of `LLOYD_LEVELS`, in units of the group's root mean square. A code stands for scale·level."""
+    levels, scale = rows.new_tensor(LLOYD_LEVELS), _rms(rows)
+    return torch.bucketize((rows / scale).contiguous(), (levels[1:] + levels[:-1]) / 2).to(rows.dtype), scale
+
+
+def feedback(rows: Tensor, bits: int, step: float, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Round channel after channel, and let the later ones make up for each error.
+
+    Levels are `step` root mean squares of the group apart. Channel i's error e takes matrix[i, j]·e off each j > i.
+    The scale then makes the row unbiased, ⟨x, x̂⟩ = ‖x‖²: a least-squares scale would shrink old keys against the
+    exact recent ones.
+    """
+    top, group_size = 2**bits - 1, rows.shape[-1]
+    peak = rows.abs().amax((-2, -1), keepdim=True).clamp_min(TINY)
+    rows = rows / peak
+    steps = step * _rms(rows).clamp_min(1e-6)
+    rest = rows.flatten(-2).mT.clone(memory_format=torch.contiguous_format)  # [heads, channels, tokens]
+    upper, done = matrix.triu(1).expand(len(rest), -1, -1), []
+    for start in range(0, rest.shape[1], _BLOCK):
+        stop, unit = start + _BLOCK, steps[:, :, start // group_size].mT
+        block = rest[:, start:stop] / unit + top / 2
+        for channel, spread in zip(block.split(1, 1), upper[:, start:stop, start:stop].mT.split(1, 2), strict=True):
+            block.addcmul_(spread, channel.round().clamp_(0, top).sub_(channel))
+        done.append(block.round().clamp_(0, top))
+        rest[:, stop:].baddbmm_(upper[:, start:stop, stop:].mT, (done[-1] - block) * unit)
+    codes = torch.cat(done, 1).mT.reshape(rows.shape)
+    energy = rows.square().sum((-2, -1), keepdim=True)
+    overlap = (rows * steps * (codes - top / 2)).sum((-2, -1), keepdim=True)
+    # The floor bounds the scale where feedback has left the codes nearly at right angles to the row.
+    return codes, peak * steps * energy / torch.maximum(overlap, energy / 4).clamp_min(TINY)
+
+
+def _rms(rows: Tensor) -> Tensor:
+    peak = rows.abs().amax(-1, keepdim=True).clamp_min(TINY)
+    return (peak * (rows / peak).square().mean(-1, keepdim=True).sqrt()).clamp_min(TINY)

@@ -1,0 +1,43 @@
+"""Codecs with random matrices, for benchmarks and tests that have no model to calibrate."""
+
+import torch
+
+from oscar_kv.codec.codec import Codec, LayerCodec, fit_group_size
+
+
+def random_codec(
+    head_dim: int, heads: int, rounding: str = "feedback", *, bits: int = 2, group_size: int = 128, seed: int = 0
+) -> Codec:
+    """`feedback` has every optional part, as `refined` does; the others have one shared rotation, as `paper` does."""
+    generator = torch.Generator().manual_seed(seed)
+    group_size = fit_group_size(group_size, head_dim)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(*shape, generator=generator)
+
+    if rounding != "feedback":
+        rotation = torch.linalg.qr(normal(1, head_dim, head_dim)).Q
+        return Codec(head_dim, bits, group_size, rounding, clip=0.96, forward=rotation, backward=rotation.mT)
+    rotation = torch.linalg.qr(normal(heads, head_dim, head_dim)).Q
+    gains = (0.3 * normal(heads, head_dim, 1)).exp()
+    return Codec(
+        head_dim,
+        bits,
+        group_size,
+        rounding,
+        step=1.1 if bits == 2 else 0.36,
+        forward=gains * rotation,
+        backward=(rotation / gains).mT,
+        mean=0.3 * normal(heads, head_dim),
+        feedback=(normal(heads, head_dim, head_dim) * 0.6 / head_dim**0.5).triu(1),
+    )
+
+
+def random_layer_codec(
+    head_dim: int, heads: int, rounding: str = "feedback", *, bits: tuple[int, int] = (2, 2), group_size: int = 128
+) -> LayerCodec:
+    key, value = (
+        random_codec(head_dim, heads, rounding, bits=width, group_size=group_size, seed=seed)
+        for seed, width in enumerate(bits)
+    )
+    return LayerCodec(key, value)

@@ -1,0 +1,1 @@
+"""Fidelity against the 16-bit cache, and the benchmark tasks."""
