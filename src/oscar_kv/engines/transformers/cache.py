@@ -1,0 +1,184 @@
+"""The cache that users pass to a transformers model."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedModel
+
+from oscar_kv.attention import PATHS, Windows, create_store
+from oscar_kv.engines.transformers.fold import fold_model, fold_of
+from oscar_kv.engines.transformers.layer import NOT_ROUTED, PackedLayer
+from oscar_kv.engines.transformers.layout import Layout
+from oscar_kv.engines.transformers.routing import RoutedCache, ready
+from oscar_kv.errors import OscarError
+from oscar_kv.models import attention_layers
+from oscar_kv.profile import ModelIdentity, Profile
+
+
+class OscarCache(RoutedCache):
+    """A packed KV cache for `model(...)` and `model.generate(...)`, passed as `past_key_values`.
+
+    Args:
+        model: a decoder-only transformers model. It behaves as before with any other cache.
+        profile: the model's profile, from `calibrate` or `load_profile`.
+        sink: how many of a sequence's first tokens attention reads exactly.
+        recent: how many of its latest tokens attention reads exactly.
+        attention: "fused" (NVIDIA GPUs), "torch" (any device), or "auto" for the first wherever a layer is on such a GPU.
+        fold_values: apply the values' matrices to the model's weights, in place, to save work at every step.
+    """
+
+    _stepwise = False
+    _window_dtype: torch.dtype | None = None  # the model's, unless a subclass says otherwise
+
+    def __init__(
+        self,
+        model: Any,
+        profile: Profile,
+        *,
+        sink: int = 64,
+        recent: int = 256,
+        attention: str = "auto",
+        fold_values: bool = False,
+    ) -> None:
+        if not isinstance(profile, Profile):
+            raise OscarError(f"Expected a profile, not a {type(profile).__name__}. Use oscar_kv.load_profile(path).")
+        if attention not in PATHS:
+            raise OscarError(f"There is no attention path {attention!r}. Use one of: {', '.join(PATHS)}.")
+        model, windows = _unwrapped(model), Windows(sink, recent)
+        packed, fold = attention_layers(model.config), fold_of(model)
+        identity = fold.identity if fold else ModelIdentity.from_model(model)
+        profile.require_model(identity)
+        if missing := [index for index in packed if index not in profile.layers]:
+            raise OscarError(f"The profile lacks the model's layer {missing[0]}. Run `oscar-kv calibrate` on it.")
+        codecs = {index: profile.layers[index] for index in packed}
+        if fold and not fold.matches(codecs):
+            raise OscarError("Another profile's values are folded into this model. Load the model again.")
+        ready(model)
+        if fold_values and not fold:
+            fold = fold_model(model, identity, codecs)
+
+        layers = DynamicCache(config=model.config).layers
+        self._fresh = {index: copy.deepcopy(layer) for index, layer in enumerate(layers) if index not in codecs}
+        self._layout, self._fold = Layout(windows), fold and fold.token
+        self._running: int | None = None  # the outermost module of the pass under way
+        for index, codec in codecs.items():
+            settings = {"kv_heads": identity.kv_heads, "windows": windows, "path": attention}
+            create = functools.partial(
+                _create_store, codec.with_folded_values() if fold else codec, self._window_dtype, **settings
+            )
+            layers[index] = PackedLayer(index, self._layout, create, self._stepwise)
+        super().__init__(layers=layers)
+        self._packed: list[PackedLayer] = [layers[index] for index in packed]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(length={self._layout.columns}, nbytes={self.nbytes})"
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of keys and values held: packed pages, exact windows, and sliding and linear layers' states."""
+        stock = {
+            (storage := tensor.untyped_storage()).data_ptr(): storage.nbytes()
+            for layer in self._stock()
+            for tensor in _tensors(vars(layer))
+            if tensor.is_floating_point()
+        }
+        return sum(stock.values()) + sum(layer.store.nbytes for layer in self._packed if layer.store is not None)
+
+    def reset(self) -> None:
+        """Forget every token and free the memory."""
+        self._layout.clear()
+        self._running = None
+        for layer in self._packed:
+            layer.reset()
+        for index, fresh in self._fresh.items():  # before 5.18, their own `reset` keeps their length
+            self.layers[index] = copy.deepcopy(fresh)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Drop the last tokens, given as a negative number."""
+        if (change := int(tokens_to_remove)) > 0:
+            raise OscarError(f"crop({change}) is ambiguous. Pass the tokens to drop as a negative number.")
+        self._require_whole()
+        change = max(change, -self._layout.columns)
+        for layer in self._stock():  # first, as they may refuse
+            layer.crop(change)
+        if change:
+            self._layout.crop(self._layout.columns + change)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._require_whole()
+        if not self._layout.columns:
+            return
+        rows = self._layout.select(beam_idx.tolist())
+        for layer in self._packed:
+            layer.fork(rows)
+        for layer in self._stock():
+            layer.reorder_cache(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(torch.arange(len(self._layout.sequences)).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self._layout.columns:
+            self.reorder_cache(torch.arange(len(self._layout.sequences))[torch.as_tensor(indices).cpu()])
+
+    def _stock(self) -> list[Any]:
+        return [self.layers[index] for index in self._fresh]
+
+    def _require_whole(self) -> None:
+        if self._layout.step is not None:
+            raise OscarError(
+                "A forward pass with this cache failed midway, so its layers disagree. Call cache.reset()."
+            )
+
+    def _enter(self, module: nn.Module, arguments: dict[str, Any]) -> None:
+        if self._running not in (None, id(module)):
+            return
+        self._require_whole()
+        fold = fold_of(module)
+        if (fold and fold.token) != self._fold:
+            raise OscarError("The model's values were folded after this cache was made. Make a new OscarCache.")
+        mask = arguments.get("attention_mask")
+        if mask is not None and getattr(mask, "ndim", None) != 2:
+            raise OscarError("OscarCache cannot apply a prepared mask. Pass a 2D attention_mask of ones and zeros.")
+        if arguments.get("output_attentions"):
+            raise OscarError("OscarCache never forms attention weights. Use the stock cache for output_attentions.")
+        self._running = id(module)
+
+    def _exit(self, module: nn.Module, succeeded: bool) -> None:
+        if self._running != id(module):
+            return
+        self._running, step = None, self._layout.step
+        if succeeded:
+            if step is None or len(step.attended) != len(self._packed):
+                raise OscarError(NOT_ROUTED)
+            self._layout.commit(step)
+
+
+class StepwiseCache(OscarCache):
+    """Gives for a forward pass of many tokens what decoding them one by one gives. Fidelity is measured with this."""
+
+    _stepwise = True
+
+
+def _create_store(codec: Any, window_dtype: torch.dtype | None, *, dtype: torch.dtype, **settings: Any) -> Any:
+    return create_store(codec, dtype=window_dtype or dtype, **settings)
+
+
+def _unwrapped(model: Any) -> Any:
+    """The transformers model, which PEFT or `torch.compile` may have wrapped."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise OscarError(f"Expected a transformers model, not a {type(model).__name__}. Pass the loaded model.")
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)

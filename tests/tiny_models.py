@@ -1,0 +1,102 @@
+"""Tiny random models of each supported family, and a tokenizer for them. Nothing here needs a network."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from oscar_kv.codec import LayerCodec
+from oscar_kv.codec.synthetic import random_codec
+from oscar_kv.models import attention_layers
+from oscar_kv.profile import ModelIdentity, Profile
+
+_SPECIAL = ["<pad>", "<s>", "</s>"]
+_TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+_COMMON = {
+    "vocab_size": 256 + len(_SPECIAL),
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.1,  # large enough that attention is uneven and shows in the logits
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_SLIDING = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# By `model_type`.
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": None},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": {**_EXPERTS, "num_experts": 4},
+    "glm4_moe": {**_EXPERTS, "n_routed_experts": 4, "first_k_dense_replace": 1},
+    "minimax_m2": {"num_experts_per_tok": 2, "num_local_experts": 4, "partial_rotary_factor": 0.5},
+    "phi": {},
+    "phi3": {"original_max_position_embeddings": 8192},
+    "gemma2": {**_SLIDING, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 2.0},
+    "gemma3_text": {**_SLIDING, "query_pre_attn_scalar": 24},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "gpt_oss": {**_SLIDING, "num_experts_per_tok": 2, "num_local_experts": 4, "max_position_embeddings": 131072},
+}
+_ALIASES = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}
+
+
+def tiny_config(family="llama", **config):
+    family = _ALIASES.get(family, family)
+    return AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | config)
+
+
+def tiny_model(family="llama", *, seed=0, dtype=torch.float32, attn_implementation=None, **config):
+    """Two layers, 4 query heads on 2 KV heads of size 32. Hybrid families have full attention in layer 1 only."""
+    if family == "gemma2":
+        attn_implementation = attn_implementation or "eager"  # SDPA has no soft cap
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(
+            tiny_config(family, **config), dtype=dtype, attn_implementation=attn_implementation
+        )
+        for name, weight in model.named_parameters():
+            if name.endswith(("_proj.bias", ".sinks")):  # they start near zero, where a fault would not show
+                torch.nn.init.normal_(weight, std=2.0 if name.endswith(".sinks") else 0.3)
+    return model.eval()
+
+
+def tiny_tokenizer():
+    """One token a byte, with a chat template."""
+    vocabulary = {token: index for index, token in enumerate(_SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    special = dict(zip(("pad_token", "bos_token", "eos_token"), _SPECIAL, strict=True))
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_TEMPLATE, **special)
+
+
+def save_tiny_model(folder, family="llama", **config):
+    """Write a model and its tokenizer, and return the name that loads them."""
+    tiny_model(family, **config).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def random_profile(model, rounding="feedback", *, bits=2, seed=0):
+    """A valid profile with random matrices, for tests that need no calibration."""
+    identity = ModelIdentity.from_model(model)
+    key, value = (
+        random_codec(identity.head_dim, identity.kv_heads, rounding, bits=bits, seed=2 * seed + side) for side in (0, 1)
+    )
+    layers = {index: LayerCodec(key, value) for index in attention_layers(model.config)}
+    return Profile("refined" if rounding == "feedback" else "paper", identity, layers)
