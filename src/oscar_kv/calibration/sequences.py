@@ -1,0 +1,60 @@
+"""Texts to token sequences, a piece at a time, so that memory does not grow with the number of tokens."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oscar_kv.errors import OscarError
+
+Text = str | list[dict[str, Any]]  # a document, or a chat's messages
+
+SEQUENCE = 1024  # long enough that most of it leaves the exact windows
+_PIECE = 8192  # characters
+
+
+def render(tokenizer: Any, text: Text) -> str:
+    """A chat as the model would meet it; a model without a chat template gets the bare messages."""
+    if isinstance(text, str):
+        return text
+    if not getattr(tokenizer, "chat_template", None):
+        return "\n\n".join(str(message["content"]) for message in text)
+    try:
+        return str(tokenizer.apply_chat_template(text, tokenize=False))
+    except Exception as error:  # templates raise whatever their authors chose
+        raise OscarError(f"The model's chat template refused a chat: {error}. Fix the chat's messages.") from error
+
+
+def sequences(tokenizer: Any, pieces: Iterable[str], length: int, limit: int) -> Iterator[Tensor]:
+    """Join pieces into sequences of `length` tokens, `limit` tokens in all. Each starts as a prompt would."""
+    bos = tokenizer.bos_token_id
+    start = [bos] if bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else []
+    held: list[int] = []
+    for piece in pieces:
+        ids = tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
+        held += ids[len(start) :] if ids[: len(start)] == start else ids
+        while len(start) + len(held) >= (wanted := min(length, limit)):
+            yield torch.tensor(start + held[: wanted - len(start)])
+            held, limit = held[wanted - len(start) :], limit - wanted
+            if limit <= len(start):
+                return
+    if held:
+        yield torch.tensor(start + held)
+
+
+def shuffled_pieces(tokenizer: Any, texts: Sequence[Text], seed: int) -> Iterator[str]:
+    """The texts in a seeded order, long ones in pieces, so that a token budget samples all of them."""
+    places = [
+        (index, first)
+        for index, text in enumerate(texts)
+        for first in range(0, len(text) if isinstance(text, str) else 1, _PIECE)
+    ]
+    random.Random(seed).shuffle(places)
+    for index, first in places:
+        text = texts[index]
+        if not isinstance(text, str):
+            yield render(tokenizer, text)
+        else:
+            yield text[first : first + _PIECE] + ("\n\n" if first + _PIECE >= len(text) else "")
