@@ -1,15 +1,18 @@
 """The value that calibration produces."""
 
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from oscar_kv.codec import LayerCodec
+from oscar_kv.codec import Codec, LayerCodec, fit_group_size
 from oscar_kv.errors import OscarError
 from oscar_kv.profile.identity import ModelIdentity
+
+SIDES = ("key", "value")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,8 +41,50 @@ class Profile:
                 "Run `oscar-kv calibrate` on this model."
             )
 
+    def require_layers(self, needed: Iterable[int]) -> None:
+        """The original's files do not name their model, so their layers are most of what tells two models apart."""
+        needed = sorted(needed)
+        if needed != sorted(self.layers):
+            raise OscarError(
+                f"This profile is for {self.identity.name or 'another model'}: it has layers {spans(self.layers)}, "
+                f"and the model's full-attention layers are {spans(needed)}. Run `oscar-kv calibrate` on this model."
+            )
+
+    def codecs(self) -> Iterator[tuple[int, str, Codec]]:
+        """Each layer's index, side and codec, in order."""
+        return ((index, side, getattr(self.layers[index], side)) for index in sorted(self.layers) for side in SIDES)
+
+    def with_settings(
+        self, *, group_size: int | None = None, key_clip: float | None = None, value_clip: float | None = None
+    ) -> "Profile":
+        """The same matrices with another group size or other clips. None leaves a setting as it is."""
+        codecs, statistics = {}, dict(self.statistics)
+        for index, side, codec in self.codecs():
+            clip = key_clip if side == "key" else value_clip
+            if clip is not None and codec.rounding != "minmax":
+                raise OscarError(f"The method {self.method!r} does not clip. Leave out the clips, or use `paper`.")
+            size = codec.group_size if group_size is None else fit_group_size(group_size, codec.head_dim)
+            clip = codec.clip if clip is None else clip
+            if (size, clip) != (codec.group_size, codec.clip):
+                codec = dataclasses.replace(codec, group_size=size, clip=clip)
+                statistics.pop(f"layers.{index}.{side}.error", None)  # it was measured with the old settings
+            codecs[index, side] = codec
+        layers = {index: LayerCodec(codecs[index, "key"], codecs[index, "value"]) for index in self.layers}
+        return dataclasses.replace(self, layers=layers, statistics=statistics)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically."""
         from oscar_kv.profile.file import save_profile
 
         save_profile(self, path)
+
+
+def spans(indices: Iterable[int]) -> str:
+    """Indices for a message, as in `0-3, 7`."""
+    runs: list[list[int]] = []
+    for index in sorted(indices):
+        if runs and runs[-1][-1] == index - 1:
+            runs[-1][1:] = [index]
+        else:
+            runs.append([index])
+    return ", ".join("-".join(map(str, run)) for run in runs)
