@@ -54,7 +54,7 @@ def load_model(name: str, *, dtype: torch.dtype | str | None = None, device: str
             name, dtype=dtype or "auto", device_map=placement, trust_remote_code=False
         )
         if dtype is None and _is_faster_in_float32(model):
-            model.float()
+            model.float()  # the config keeps the checkpoint's dtype
     return model.eval(), tokenizer
 
 

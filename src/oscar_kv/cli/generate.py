@@ -1,5 +1,134 @@
+"""`oscar-kv generate`: answer a prompt on the packed cache."""
+
+import dataclasses
+import functools
+import json
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
+
+from oscar_kv.cli import options
+from oscar_kv.errors import OscarError
+
+if TYPE_CHECKING:
+    from oscar_kv.engines.transformers.answer import Answer
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a prompt can make a model emit terminal escapes
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command()(generate)
+
+
+def generate(
+    model: options.ModelArgument,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The prompt.")] = None,
+    prompt_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A file with the prompt or with chat messages; - for stdin.")
+    ] = None,
+    demo: Annotated[bool, typer.Option("--demo", help="Use the bundled prompt of about 4,000 tokens.")] = False,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    profile: options.ProfileOption = None,
+    method: options.MethodOption = None,
+    group_size: options.GroupSizeOption = None,
+    key_clip: options.KeyClipOption = None,
+    value_clip: options.ValueClipOption = None,
+    sink: options.SinkOption = 64,
+    recent: options.RecentOption = 256,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the model's.")] = None,
+    top_p: Annotated[float | None, typer.Option(min=0, max=1, help="Default: the model's.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For sampling.")] = 0,
+    device: Annotated[str, typer.Option(help="auto, cpu, or a GPU such as cuda:0.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")] = "auto",
+    attention: Annotated[str, typer.Option(help="auto, fused (NVIDIA GPUs) or torch (any device).")] = "auto",
+    fold_values: Annotated[
+        bool, typer.Option("--fold-values", help="Fold the values' matrices into the loaded weights.")
+    ] = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Answer a prompt on a 2-bit cache, and report its size and speed. The first run calibrates."""
+    if (prompt is not None) + (prompt_file is not None) + demo != 1:
+        raise OscarError("Give one prompt: --prompt TEXT, --prompt-file FILE or --demo.")
+    if prompt is not None and not prompt.strip():
+        raise OscarError("The prompt is empty. Give some text.")
+    if any(value is not None and not value < float("inf") for value in (temperature, top_p)):
+        raise OscarError("--temperature and --top-p must be finite. Give a number such as 0.7.")
+
+    from oscar_kv.attention import Windows
+    from oscar_kv.calibration.names import METHODS
+    from oscar_kv.calibration.resolve import resolve_profile
+    from oscar_kv.calibration.texts import read_prompt
+    from oscar_kv.engines.transformers.answer import DEMO_PROMPT, answer, encode_prompt
+    from oscar_kv.engines.transformers.cache import require_path
+    from oscar_kv.models import explained, load_config, load_model, load_tokenizer
+
+    # Whatever can be refused without the weights is refused before they load.
+    windows = Windows(sink, recent)
+    require_path(attention)
+    source = "/dev/stdin" if str(prompt_file) == "-" else prompt_file or DEMO_PROMPT
+    document = read_prompt(source) if prompt is None else prompt
+    config = load_config(model)
+    ids = encode_prompt(load_tokenizer(model), config, document, raw=raw)
+    resolve = functools.partial(
+        resolve_profile,
+        model,
+        profile=profile,
+        method=method,
+        group_size=group_size,
+        key_clip=key_clip,
+        value_clip=value_clip,
+    )
+    recipe = resolve() if profile is not None or (method and method.lower() not in METHODS) else None
+    loaded = load_model(model, dtype=dtype, device=device)
+    recipe = recipe or resolve(loaded=loaded)
+
+    print(f"Reading {ids.shape[1]:,} tokens of prompt.", file=sys.stderr)
+    with explained(model):
+        result = answer(
+            *loaded,
+            recipe,
+            ids,
+            max_new_tokens=max_new_tokens,
+            sampling={"temperature": temperature, "top_p": top_p},
+            seed=seed,
+            on_text=(lambda text: None) if as_json else _stream,
+            sink=sink,
+            recent=recent,
+            attention=attention,
+            fold_values=fold_values,
+        )
+    if as_json:
+        figures: dict[str, Any] = dataclasses.asdict(result)
+        figures |= figures.pop("footprint") | {"history_bits_per_element": recipe.bits_per_element}
+        print(json.dumps({"model": model, "method": recipe.method, **figures}, indent=2))
+    else:
+        print("\n", *_report(result, recipe.method, recipe.bits_per_element, windows.size), sep="\n")
+
+
+def _stream(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(_CONTROL.sub("", text).encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+
+def _report(result: "Answer", method: str, history_bits: float, exact_tokens: int) -> list[str]:
+    held, speed = result.footprint, result.tokens_per_second
+    tokens = result.prompt_tokens + result.new_tokens - 1  # the last one is never fed back
+    cut = " (cut off; see --max-new-tokens)" if result.finish_reason == "length" else ""
+    ratio = held.bf16_bytes / held.cache_bytes
+    rows = {
+        "Tokens": f"{result.prompt_tokens:,} of prompt, {result.new_tokens:,} new{cut}",
+        "Cache": f"{held.cache_bytes / 2**20:,.1f} MiB, against {held.bf16_bytes / 2**20:,.1f} MiB at 16 bits"
+        + (f" ({ratio:.1f}x smaller)" if ratio > 1 else ""),
+        "Bits": f"{held.bits_per_element:.2f} an element with the exact windows, {history_bits:.2f} in packed history",
+        "Speed": (f"{speed:,.1f} tokens a second; " if speed else "")
+        + f"the prompt took {result.prefill_seconds:.1f} s",
+        "Method": _CONTROL.sub("", method),
+        "Attention": held.attention,
+    }
+    if tokens <= exact_tokens:
+        rows["Note"] = f"All {tokens:,} tokens fit the exact windows, so none was read from codes. Try --demo."
+    return [f"{name:<10} {text}" for name, text in rows.items()]

@@ -27,7 +27,7 @@ class OscarCache(RoutedCache):
         profile: the model's profile, from `calibrate` or `load_profile`.
         sink: how many of a sequence's first tokens attention reads exactly.
         recent: how many of its latest tokens attention reads exactly.
-        attention: "fused" (NVIDIA GPUs), "torch" (any device), or "auto" for the first wherever a layer is on such a GPU.
+        attention: "fused" (NVIDIA GPUs), "torch" (any device), or "auto": fused for the layers on such a GPU.
         fold_values: apply the values' matrices to the model's weights, in place, to save work at every step.
     """
 
@@ -46,14 +46,12 @@ class OscarCache(RoutedCache):
     ) -> None:
         if not isinstance(profile, Profile):
             raise OscarError(f"Expected a profile, not a {type(profile).__name__}. Use oscar_kv.load_profile(path).")
-        if attention not in PATHS:
-            raise OscarError(f"There is no attention path {attention!r}. Use one of: {', '.join(PATHS)}.")
+        require_path(attention)
         model, windows = _unwrapped(model), Windows(sink, recent)
         packed, fold = attention_layers(model.config), fold_of(model)
         identity = fold.identity if fold else ModelIdentity.from_model(model)
         profile.require_model(identity)
-        if missing := [index for index in packed if index not in profile.layers]:
-            raise OscarError(f"The profile lacks the model's layer {missing[0]}. Run `oscar-kv calibrate` on it.")
+        profile.require_layers(packed)
         codecs = {index: profile.layers[index] for index in packed}
         if fold and not fold.matches(codecs):
             raise OscarError("Another profile's values are folded into this model. Load the model again.")
@@ -162,6 +160,14 @@ class StepwiseCache(OscarCache):
     """Gives for a forward pass of many tokens what decoding them one by one gives. Fidelity is measured with this."""
 
     _stepwise = True
+
+
+def require_path(attention: str) -> None:
+    """Stores are made on first use, which is too late to learn of a wrong choice."""
+    if attention not in PATHS:
+        raise OscarError(f"There is no attention path {attention!r}. Use one of: {', '.join(PATHS)}.")
+    if attention == "fused" and not torch.cuda.is_available():
+        raise OscarError("The fused attention path needs an NVIDIA GPU, and PyTorch finds none. Use auto or torch.")
 
 
 def _create_store(codec: Any, window_dtype: torch.dtype | None, *, dtype: torch.dtype, **settings: Any) -> Any:
