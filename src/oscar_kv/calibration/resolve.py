@@ -23,6 +23,7 @@ from oscar_kv.files import cache_dir
 from oscar_kv.models import attention_layers, explained, load_config, load_model
 from oscar_kv.profile import ModelIdentity, Profile, load_profile
 from oscar_kv.profile.file import FORMAT_VERSION
+from oscar_kv.profile.original import KEY_CLIP, VALUE_CLIP
 from oscar_kv.profile.zoo import zoo_profile
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -43,19 +44,47 @@ def resolve_profile(
     `profile` is a file, a folder with the original's two files, or "zoo". Without one, a calibrated method comes from
     the cache or is calibrated into it. `loaded` is (model, tokenizer); only calibration loads them otherwise.
     """
-    method = None if method is None else method.lower()
-    if method is not None and method not in (*METHODS, *BASELINES):
-        raise OscarError(f"There is no method {method!r}. Use one of: {', '.join((*METHODS, *BASELINES))}.")
+    found = _look_up(model_name, profile, method, group_size, key_clip, value_clip, loaded)
+    return found if isinstance(found, Profile) else found.read() or found.fill()
+
+
+def find_profile(
+    model_name: str,
+    *,
+    profile: str | os.PathLike[str] | None = None,
+    method: str | None = None,
+    group_size: int | None = None,
+    key_clip: float | None = None,
+    value_clip: float | None = None,
+) -> Profile | None:
+    """As `resolve_profile`, but None where that would calibrate."""
+    found = _look_up(model_name, profile, method, group_size, key_clip, value_clip, None)
+    return found if isinstance(found, Profile) else found.read()
+
+
+def _look_up(
+    model_name: str,
+    profile: str | os.PathLike[str] | None,
+    method: str | None,
+    group_size: int | None,
+    key_clip: float | None,
+    value_clip: float | None,
+    loaded: tuple[Any, Any] | None,
+) -> "Profile | _CacheEntry":
+    method = _known(method)
     config = load_config(model_name) if loaded is None else loaded[0].config
-    clips = {"key_clip": key_clip, "value_clip": value_clip}
+    attention_layers(config)  # refuse an unsupported model before anything is fetched for it
+    identity = ModelIdentity.from_config(config) if loaded is None else ModelIdentity.from_model(loaded[0])
+    clips: dict[str, Any] = {"key_clip": key_clip, "value_clip": value_clip}
     if profile is not None:
         found = zoo_profile(model_name) if profile == "zoo" else load_profile(profile)
-        found.require_model(_identity(config, loaded))
+        found.require_model(identity)
         return adapt_profile(found, config, method=method).with_settings(group_size=group_size, **clips)
     size = 128 if group_size is None else group_size
     if method in BASELINES:
         return baseline_profile(method, config, group_size=size).with_settings(**clips)
-    return _cached(model_name, config, loaded, {"method": method or DEFAULT_METHOD, "group_size": size, **clips})
+    settings = {"method": method or DEFAULT_METHOD, "group_size": size, **clips}
+    return _CacheEntry(cached_profile_path(model_name, config, **settings), model_name, identity, settings, loaded)
 
 
 def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -> Profile:
@@ -63,7 +92,7 @@ def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -
     identity = ModelIdentity.from_config(config)
     profile.require_model(identity)
     profile.require_layers(attention_layers(config))
-    if method in (None, profile.method):
+    if (method := _known(method)) in (None, profile.method):
         return profile
     if (profile.method, method) != ("paper", "refined"):
         raise OscarError(
@@ -83,15 +112,24 @@ def cached_profile_path(
 ) -> Path:
     """Where `resolve_profile` looks for a model's profile. It needs no weights, so that a server need not load any."""
     identity = ModelIdentity.from_config(config)
+    clips = [KEY_CLIP if key_clip is None else key_clip, VALUE_CLIP if value_clip is None else value_clip]
+    if method != "paper" and (key_clip, value_clip) != (None, None):
+        raise OscarError(f"The method {method!r} does not clip. Leave out the clips, or use `paper`.")
     key = {
         "identity": dataclasses.asdict(dataclasses.replace(identity, name=None)),
         "revision": _revision(model_name),
-        "settings": [method, fit_group_size(group_size, identity.head_dim or 0), key_clip, value_clip],
+        "settings": [method, fit_group_size(group_size, identity.head_dim or 0), *map(float, clips)],
         "recipe": [RECIPE_VERSION, FORMAT_VERSION, DEFAULT_TOKENS],
     }
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
     label = re.sub(r"[^A-Za-z0-9_.-]+", "-", os.path.basename(os.path.abspath(model_name)))[:80]
     return cache_dir() / "profiles" / f"{label}-{method}-{digest[:16]}.safetensors"
+
+
+def _known(method: str | None) -> str | None:
+    if method is not None and method.lower() not in (*METHODS, *BASELINES):
+        raise OscarError(f"There is no method {method!r}. Use one of: {', '.join((*METHODS, *BASELINES))}.")
+    return method and method.lower()
 
 
 def _revision(model_name: str) -> Any:
@@ -105,32 +143,35 @@ def _revision(model_name: str) -> Any:
     return [model_name]
 
 
-def _identity(config: Any, loaded: tuple[Any, Any] | None) -> ModelIdentity:
-    return ModelIdentity.from_config(config) if loaded is None else ModelIdentity.from_model(loaded[0])
+@dataclasses.dataclass(frozen=True)
+class _CacheEntry:
+    path: Path
+    model_name: str
+    identity: ModelIdentity
+    settings: dict[str, Any]
+    loaded: tuple[Any, Any] | None
 
-
-def _cached(model_name: str, config: Any, loaded: tuple[Any, Any] | None, settings: dict[str, Any]) -> Profile:
-    attention_layers(config)  # refuse an unsupported model before its weights are fetched
-    path, identity = cached_profile_path(model_name, config, **settings), _identity(config, loaded)
-
-    def read() -> Profile:
-        found = load_profile(path)
-        found.require_model(identity)
+    def read(self, *, complain: bool = False) -> Profile | None:
+        """It takes no lock, so that a read-only cache serves."""
+        try:
+            found = load_profile(self.path)
+            found.require_model(self.identity)
+        except OscarError as error:
+            if complain and self.path.exists():
+                _say(f"Replacing the cached profile: {str(error).rpartition('. ')[0]}.")  # the cause without the fix
+            return None
         return found
 
-    with contextlib.suppress(OscarError):  # without the lock, so that a read-only cache serves
-        return read()
-    with _locked(path):
-        if path.exists():
-            try:
-                return read()
-            except OscarError as error:
-                _say(f"Replacing the cached profile. {error}")
-        _say(f"Calibrating {model_name} once; the profile is kept in {path}")
-        with explained(model_name):
-            profile = calibrate(*(loaded or load_model(model_name)), **settings)
-        profile.save(path)
-        return profile
+    def fill(self) -> Profile:
+        with _locked(self.path):
+            if found := self.read(complain=True):  # another process was first
+                return found
+            _say(f"Calibrating {self.model_name} once; the profile is kept in {self.path}")
+            with explained(self.model_name):
+                model, tokenizer = self.loaded or load_model(self.model_name)
+                profile = calibrate(model, tokenizer, **self.settings)
+            profile.save(self.path)
+            return profile
 
 
 @contextlib.contextmanager

@@ -91,7 +91,7 @@ def _decode(content: bytes, file: Path) -> str:
     for start, kind in _NOT_TEXT.items():
         if content.startswith(start):
             raise OscarError(f"{file} is {kind}. Save its text as .txt, .jsonl or .csv.")
-    encoding = _encoding_of(content)
+    encoding = encoding_of(content)
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
@@ -107,7 +107,8 @@ def _decode(content: bytes, file: Path) -> str:
     return re.sub("(?m)^\ufeff+", "", re.sub(r"\r\r\n|\r\n?", "\n", text)).removesuffix("\x1a")
 
 
-def _encoding_of(content: bytes) -> str:
+def encoding_of(content: bytes) -> str:
+    """From a file's bytes, or an even number of its first ones."""
     for mark, encoding in _MARKS:
         if content.startswith(mark):
             return encoding

@@ -164,6 +164,12 @@ def _identity(described: dict[str, Any]) -> ModelIdentity:
     for name in ("layer_count", "query_heads", "kv_heads", "head_dim"):
         count = described.get(name)
         _require(count is None or (type(count) is int and count > 0), f"The model's {name} is not a positive integer")
+    _require(isinstance(described.get("rope"), dict | None), "The model's rope is not a record")
+    parts = described.get("fingerprint") or {}
+    numeric = isinstance(parts, dict) and all(
+        isinstance(part, list) and all(isinstance(number, float) for number in part) for part in parts.values()
+    )
+    _require(numeric, "The model's fingerprint is not lists of numbers")
     return ModelIdentity(**described)
 
 

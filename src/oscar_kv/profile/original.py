@@ -177,18 +177,33 @@ def _codec(entry: dict[str, Tensor], side: str, clip: float, group_size: int, wh
     return codec
 
 
-def write_original(profile: Profile, folder: PathLike) -> tuple[Path, Path]:
-    """Write the key and the value file. Neither replaces an older one until both are complete."""
+def launch_settings(profile: Profile) -> tuple[dict[str, float], int]:
+    """What the two files cannot hold: the original's variables for the clips, and the group size."""
+    again = "Export a profile from `oscar-kv calibrate --method paper`, with 2 bits and fixed clips."
     if profile.method != "paper":
-        raise OscarError(
-            f"The original cannot apply the rounding of a {profile.method!r} profile. "
-            "Export one made with `oscar-kv calibrate --method paper`."
-        )
+        raise OscarError(f"The original cannot apply the rounding of a {profile.method!r} profile. {again}")
+    first = profile.layers[min(profile.layers)]
+    for index, side, codec in profile.codecs():
+        if (codec.bits, codec.rounding) != (2, "minmax") or (side == "value" and codec.mean is not None):
+            raise OscarError(f"The original cannot store layer {index}'s {codec.bits}-bit {side}s this way. {again}")
+        if (codec.clip, codec.group_size) != (getattr(first, side).clip, first.key.group_size):
+            raise OscarError(
+                f"Layer {index} has a clip or group size of its own, which the original's files cannot hold. "
+                "Set them for all layers with `oscar-kv profile import PROFILE --key-clip K --value-clip V -o NEW`."
+            )
+    clips = {"SGLANG_OSCAR_K_CLIP_RATIO": first.key.clip, "SGLANG_OSCAR_V_CLIP_RATIO": first.value.clip}
+    return clips, first.key.group_size
+
+
+def write_original(profile: Profile, folder: PathLike) -> tuple[Path, Path]:
+    """Write the key and the value file. Neither appears until both are complete."""
+    launch_settings(profile)
+    folder = Path(folder).expanduser()
+    # Two files cannot be replaced as one, and half of a new pair would load without complaint.
+    if taken := [path.name for path in folder.glob("*") if _side_of(path.name)]:
+        raise OscarError(f"{folder} already holds {min(taken)}. Choose another folder, or remove its rotation files.")
     states = [_state(profile, side) for side in SIDES]
-    key, value = (
-        Path(folder).expanduser() / _file_name(side, state.get("objective"))
-        for side, state in zip(SIDES, states, strict=True)
-    )
+    key, value = (folder / _file_name(side, state.get("objective")) for side, state in zip(SIDES, states, strict=True))
     with contextlib.ExitStack() as stack:
         for path, state in zip((key, value), states, strict=True):
             with stack.enter_context(atomic_path(path)).open("wb") as stream:
@@ -200,11 +215,6 @@ def _state(profile: Profile, side: str) -> dict[str, Any]:
     layers: dict[int, dict[str, Any]] = {}
     for index, layer in sorted(profile.layers.items()):
         codec: Codec = getattr(layer, side)
-        if (codec.bits, codec.rounding) != (2, "minmax") or (side == "value" and codec.mean is not None):
-            raise OscarError(
-                f"The original cannot hold layer {index}'s {codec.bits}-bit {side}s as this profile does. "
-                "Export a profile made with `oscar-kv calibrate --method paper` at 2 bits."
-            )
         identity = torch.eye(codec.head_dim)[None]
         forward = identity if codec.forward is None else codec.forward
         inverse = identity if codec.backward is None else codec.backward.mT
