@@ -1,5 +1,79 @@
+"""`oscar-kv bench`: speed on this machine's GPU."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
+
+from oscar_kv.errors import OscarError
+
+Row = dict[str, Any]
+Method = Annotated[str, typer.Option(help="refined or paper.")]
+Json = Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")]
+Plot = Annotated[Path | None, typer.Option(help="Also draw the rows in this .png, .svg or .pdf file.")]
+
+_TIMES: dict[str, Callable[[Row], str]] = {
+    "µs": lambda row: f"{row['microseconds']:,.1f}",
+    "BF16 µs": lambda row: f"{row['bf16_microseconds']:,.1f}",
+    "Speed": lambda row: f"{row['speedup']:.2f}×",
+}
+
+
+def attention(method: Method = "refined", as_json: Json = False, plot: Plot = None) -> None:
+    """Time a whole decode step of one layer beside the fastest BF16 attention."""
+    from oscar_kv.bench.attention import run
+
+    columns = {"GB/s (ceiling)": lambda row: f"{row['gb_per_second']:,.0f} ({row['ceiling_gb_per_second']:,.0f})"}
+    _report("One layer's decode step", run(method), _TIMES | columns, as_json, plot)
+
+
+def prefill(method: Method = "refined", as_json: Json = False, plot: Plot = None) -> None:
+    """Time chunked prefill of one layer, write included, beside the fastest BF16 attention."""
+    from oscar_kv.bench.prefill import run
+
+    columns = {
+        "TFLOP/s": lambda row: f"{row['tflops']:.0f}",
+        "Scratch MiB": lambda row: f"{row['scratch_bytes'] / 2**20:.0f}",
+    }
+    _report("One layer's prefill", run(method), _TIMES | columns, as_json, plot)
+
+
+def _report(
+    title: str,
+    results: Iterator[tuple[str, Row | None]],
+    columns: dict[str, Callable[[Row], str]],
+    as_json: bool,
+    picture: Path | None,
+) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from oscar_kv.bench import plot
+
+    if picture:
+        plot.check_target(picture)
+    rows = []
+    for name, row in results:
+        print(f"{name}: {'measured' if row else 'left out, too large for the free GPU memory'}", file=sys.stderr)
+        rows += [row] if row else []
+    if not rows:
+        raise OscarError("No case fits the free GPU memory. Stop other programs on the GPU.")
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        table = Table("Case", *(Column(name, justify="right") for name in columns), title=f"{title}, {rows[0]['card']}")
+        for row in rows:
+            table.add_row(row["case"], *(show(row) for show in columns.values()))
+        Console().print(table)
+    if picture:
+        plot.save(rows, title, picture)
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    group = typer.Typer(no_args_is_help=True, help="Measure speed against BF16 on this machine's GPU.")
+    group.command()(attention)
+    group.command()(prefill)
+    app.add_typer(group, name="bench")

@@ -1,0 +1,215 @@
+// A block's share of the packed history: rotate the queries, scan the pages, merge the warps, rotate back.
+#pragma once
+#include "scan.cuh"
+
+constexpr int HISTORY_THREADS = WARPS * 32, ROW_FLOATS = DIM + 4;
+
+struct WarpResult {
+  float sums[QUERIES][ROW_FLOATS];
+  float reference[QUERIES], total[QUERIES];
+};
+union alignas(16) WarpMemory {  // each warp has its own ring of pages, so the loop needs no barrier
+  char stages[STAGES][STAGE_BYTES];
+  WarpResult result;
+};
+struct HistoryMemory {
+  WarpMemory warps[WARPS];
+  float queries[QUERIES][ROW_FLOATS], merged[QUERIES][ROW_FLOATS];
+  float unit[16], bias[16];
+};
+
+DEVICE void history_barrier() { barrier<1, HISTORY_THREADS>(); }
+DEVICE bool is_query(int r) { return 8 * r < QUERIES && lane_index() / 4 + 8 * r < QUERIES; }
+
+// Each warp turns 16 channels of the queries at a time; `columns` are those of its first turn.
+DEVICE void rotate_queries(const Step& a, HistoryMemory& memory, const Rows& x, Columns columns, int head) {
+  const int warp = threadIdx.x / 32, g = lane_index() / 4, t = lane_index() % 4;
+  if (warp == WARPS - 1) UNROLLED(r, TILES) {  // the keys' mean adds the same to every score of a head
+    float dot = 0;
+    UNROLLED(n, BLOCKS) {
+      const float2 mean = mean_at(a.layer.sides[0], head, n);
+      dot += mean.x * x[n][2 * r] + mean.y * x[n][2 * r + 1];
+    }
+    dot = quad_sum(dot);
+    if (t == 0) memory.bias[g + 8 * r] = dot * a.scale;
+  }
+  if (warp >= PAIRS) return;
+  const Narrow input = narrow(x);
+  if (warp == 0 && t == 0) UNROLLED(r, TILES)
+    memory.unit[g + 8 * r] = input.unit[r] * (a.layer.query.unit * MATRIX_GAIN * 16777216.f * a.scale);
+  for (int pair = warp; pair < PAIRS; pair += WARPS) {
+    if (pair > warp) columns = load_columns(a.layer.query, head, pair);
+    float y[2][4];
+    multiply(y[0], y[1], input, columns);
+    UNROLLED(half, 2) UNROLLED(r, 2) if (is_query(r))
+      *(float2*)&memory.queries[g + 8 * r][16 * pair + 8 * half + 2 * t] = {y[half][2 * r] / MATRIX_GAIN, y[half][2 * r + 1] / MATRIX_GAIN};
+  }
+}
+
+DEVICE Queries read_queries(const HistoryMemory& memory) {
+  const int g = lane_index() / 4, t = lane_index() % 4;
+  Queries q;
+  UNROLLED(tile, TILES) {
+    float sum[GROUPS] = {};  // of the rounded queries, so that the codes' offset cancels exactly
+    UNROLLED(plane, Keys::COUNT) UNROLLED(field, Keys::FIELDS) {
+      float4 x = {};
+      if (is_query(tile) && 16 * plane + 4 * t < Keys::BYTES)
+        x = *(const float4*)&memory.queries[g + 8 * tile][Keys::channel(plane, field) + 4 * t];
+      const float shrink = Keys::shrink(field);
+      u32 (&b)[2] = q.b[tile][plane][field];
+      b[0] = pack<false>(x.x * shrink, x.z * shrink), b[1] = pack<false>(x.y * shrink, x.w * shrink);
+      const float2 even = unpack<false>(b[0]), odd = unpack<false>(b[1]);
+      sum[Keys::group(plane, field)] += (even.x + even.y + odd.x + odd.y) * (1 / shrink / 16777216.f);
+    }
+    UNROLLED(group, GROUPS) {
+      const float whole = quad_sum(sum[group]);
+      UNROLLED(c, 2) q.sum[tile][group][c] = shuffle(whole, 4 * (2 * t + c));
+    }
+    UNROLLED(c, 2) q.unit[tile][c] = memory.unit[8 * tile + 2 * t + c], q.bias[tile][c] = memory.bias[8 * tile + 2 * t + c];
+  }
+  return q;
+}
+
+DEVICE void keep_result(WarpResult& result, Softmax& state) {
+  const int g = lane_index() / 4, t = lane_index() % 4;
+  UNROLLED(tile, TILES) UNROLLED(c, 2) {
+    UNROLLED(i, 3) {
+      state.total[tile][c] += shuffle_xor(state.total[tile][c], 4 << i);
+      if (CENTRED) UNROLLED(group, GROUPS) state.shift[tile][group][2 + c] += shuffle_xor(state.shift[tile][group][2 + c], 4 << i);
+    }
+    const int query = 8 * tile + 2 * t + c;
+    if (query >= QUERIES) continue;
+    if (g == 0) result.reference[query] = state.reference[tile][c], result.total[query] = state.total[tile][c];
+    UNROLLED(plane, Values::COUNT) UNROLLED(field, Values::FIELDS) if (16 * plane + 2 * g < Values::BYTES) {
+      const float (&sums)[4] = state.sums[tile][plane][field];
+      const float (&shifts)[4] = state.shift[tile][Values::group(plane, field)];
+      const float shift = shifts[c] + shifts[2 + c], rest = 0x1p69f * Values::shrink(field);
+      *(float2*)&result.sums[query][Values::channel(plane, field) + 2 * g] = {
+          fmaf(sums[c] * 0x1p64f, rest, shift), fmaf(sums[c + 2] * 0x1p64f, rest, shift)};  // 2^133 is no float
+    }
+  }
+}
+
+DEVICE void merge_warps(const Step& a, HistoryMemory& memory, int record) {
+  for (int item = threadIdx.x; item < QUERIES * DIM / 4; item += HISTORY_THREADS) {
+    const int query = item / (DIM / 4), channel = item % (DIM / 4) * 4;
+    float most = NOTHING, total = 0;
+    float4 sum = {};
+    UNROLLED(warp, WARPS) most = fmaxf(most, memory.warps[warp].result.reference[query]);
+    UNROLLED(warp, WARPS) {
+      const WarpResult& result = memory.warps[warp].result;
+      const float weight = exp2_fast(result.reference[query] - most);
+      const float4 part = *(const float4*)&result.sums[query][channel];
+      total += weight * result.total[query];
+      sum = {sum.x + weight * part.x, sum.y + weight * part.y, sum.z + weight * part.z, sum.w + weight * part.w};
+    }
+    const float share = reciprocal(total);
+    *(float4*)&memory.merged[query][channel] = {sum.x * share, sum.y * share, sum.z * share, sum.w * share};
+    if (channel == 0) a.weights[record * QUERIES + query] = most + log2f(total) + (SOFTCAP ? 0 : memory.bias[query]);
+  }
+}
+
+DEVICE void restore_values(const Step& a, const HistoryMemory& memory, Columns columns, int head, int record) {
+  const int warp = threadIdx.x / 32, g = lane_index() / 4, t = lane_index() % 4;
+  const Side& side = a.layer.sides[1];
+  if (warp >= PAIRS) return;
+  auto merged = [&](int block, int r) { return is_query(r) ? *(const float2*)&memory.merged[g + 8 * r][8 * block + 2 * t] : float2{0, 0}; };
+  Narrow input = {};
+  if (side.backward.fragments) {
+    Rows x;
+    UNROLLED(n, BLOCKS) UNROLLED(r, 2) x[n][2 * r] = merged(n, r).x, x[n][2 * r + 1] = merged(n, r).y;
+    input = narrow(x);
+  }
+  for (int pair = warp; pair < PAIRS; pair += WARPS) {
+    const float2 mean[2] = {mean_at(side, head, 2 * pair), mean_at(side, head, 2 * pair + 1)};
+    float y[2][4];
+    if (side.backward.fragments) {
+      if (pair > warp) columns = load_columns(side.backward, head, pair);
+      multiply(y[0], y[1], input, columns);
+      UNROLLED(half, 2) UNROLLED(i, 4) y[half][i] *= input.unit[i / 2] * side.backward.unit;
+    } else {
+      UNROLLED(half, 2) UNROLLED(r, 2) y[half][2 * r] = merged(2 * pair + half, r).x, y[half][2 * r + 1] = merged(2 * pair + half, r).y;
+    }
+    UNROLLED(half, 2) UNROLLED(r, 2) if (is_query(r))
+      *(float2*)(a.partials + ((i64)record * QUERIES + g + 8 * r) * DIM + 16 * pair + 8 * half + 2 * t) = {
+          y[half][2 * r] + mean[half].x, y[half][2 * r + 1] + mean[half].y};
+  }
+}
+
+// Pages `first` to `last` (exclusive) of one segment, dealt to the warps in turn.
+DEVICE void attend_pages(const Step& a, HistoryMemory& memory, int request, int head, int first, int last) {
+  const int warp = threadIdx.x / 32, row = load(a.rows + request), end = packed_end(a, request);
+  WarpMemory& own = memory.warps[warp];
+  auto find = [&](int page) { return page < last ? slot_of(a.table, row, page * PAGE) : -1; };
+  auto fetch = [&](int slot, int stage) {
+    if (slot >= 0) fetch_page(own.stages[stage], page_of(a.layer, slot, head));
+    commit_copies();
+  };
+
+  // All that the start needs is asked for at once, before the pages crowd the memory system.
+  int slots[STAGES];
+  UNROLLED(stage, STAGES) slots[stage] = find(first + warp + stage * WARPS);
+  Rows x;
+  Columns columns = {};
+  if (warp < PAIRS) columns = load_columns(a.layer.query, head, warp);
+  UNROLLED(r, 2) load_row(x, r, row_of(a.queries, request, head * QUERIES + lane_index() / 4 + 8 * r), is_query(r));
+  prefetch_head(a.layer.sides[1].backward.fragments, head, DIM * DIM * 2, threadIdx.x, HISTORY_THREADS);
+  UNROLLED(side, 2) prefetch_head(a.layer.sides[side].mean, head, DIM * 4, threadIdx.x, HISTORY_THREADS);
+  UNROLLED(stage, STAGES - 1) fetch(slots[stage], stage);
+  rotate_queries(a, memory, x, columns, head);
+  history_barrier();
+  const Queries q = read_queries(memory);
+
+  Softmax state = {};
+  UNROLLED(tile, TILES) UNROLLED(c, 2) state.reference[tile][c] = NOTHING;
+  int next = slots[STAGES - 1], stage = 0;
+  for (int page = first + warp; page < last; page += WARPS) {
+    fetch(next, stage ? stage - 1 : STAGES - 1);
+    next = find(page + STAGES * WARPS);
+    await_copies<STAGES - 1>();
+    sync_warp();
+    scan_page(state, a, own.stages[stage], q, a.layer.sink - page * PAGE, end - page * PAGE);
+    sync_warp();
+    stage = stage + 1 < STAGES ? stage + 1 : 0;
+  }
+
+  const int record = history_record(a, request * a.layer.heads + head, blockIdx.x);
+  const Matrix& backward = a.layer.sides[1].backward;
+  keep_result(own.result, state);
+  columns = {};
+  if (warp < PAIRS && backward.fragments) columns = load_columns(backward, head, warp);
+  history_barrier();
+  merge_warps(a, memory, record);
+  history_barrier();
+  restore_values(a, memory, columns, head, record);
+}
+
+DEVICE void attend_history(const Step& a, HistoryMemory& memory) {
+  const int heads = a.layer.heads, line = line_before(a, a.batch), share = block_share(a, line);
+  const int begin = blockIdx.x * share, end = min(line, begin + share);
+  if (begin >= end) return;
+
+  // Skip the requests that end before this block's share, 32 at a time.
+  int request = 0, at = 0;
+  for (int skipped = 32; skipped == 32; request += skipped) {
+    const int lane = lane_index(), cost = request + lane < a.batch ? segment_cost(a, request + lane) * heads : 0;
+    int running = cost;
+    UNROLLED(i, 5) {
+      const int below = shuffle(running, max(lane - (1 << i), 0));
+      if (lane >= 1 << i) running += below;
+    }
+    skipped = __popc(ballot(at + running <= begin));
+    const int passed = shuffle(running, max(skipped - 1, 0));
+    if (skipped) at += passed;
+  }
+
+  int head = (begin - at) / segment_cost(a, request);
+  at += head * segment_cost(a, request);
+  while (at < end) {
+    const int cost = segment_cost(a, request), origin = at + a.start_cost - a.layer.sink / PAGE;
+    const int first = max(begin, at + a.start_cost), last = min(end, at + cost);
+    if (first < last) attend_pages(a, memory, request, head, first - origin, last - origin);
+    at += cost;
+    if (!cost || ++head == heads) head = 0, request++;
+  }
+}

@@ -1,0 +1,53 @@
+// A decode step's arguments, and how its packed history is divided among blocks.
+// The build also defines QUERIES (query heads a KV head), SOFTCAP, WARPS, STAGES, EDGE_WARPS and RESIDENT.
+#pragma once
+#include "rows.cuh"
+
+constexpr int WINDOW_TILE = 16 * EDGE_WARPS;  // exact tokens in one partial result
+
+struct Step {
+  Layer layer;
+  Table table;
+  Tokens queries, inputs[2];
+  const int *rows, *lengths, *exact_from;
+  const float* sinks;  // or null
+  float* partials;     // [records, QUERIES, DIM]: normalized, in the model's basis
+  float* weights;      // [records, QUERIES]: log2 of each softmax denominator
+  char* output;
+  float scale, softcap;  // both times log2(e)
+  int batch, blocks, window_tiles, start_cost;
+};
+
+DEVICE float capped(const Step& a, float score) {
+  return a.softcap * (1 - 2 * reciprocal(exp2_fast(2 * LOG2E * score * reciprocal(a.softcap)) + 1));
+}
+
+// Windows.packed_range(...).stop. The range starts at the sink's end.
+DEVICE int packed_end(const Step& a, int request) {
+  const int length = load(a.lengths + request);
+  return min(length - 1, max(max(a.layer.sink, length - a.layer.ring), load(a.exact_from + request)));
+}
+
+// A segment is one request's history in one KV head. All segments lie on one line of pages, which is cut evenly, so
+// ragged batches balance under a fixed grid. `start_cost` empty pages before each stand for the time to begin it.
+DEVICE int segment_cost(const Step& a, int request) {
+  const int end = packed_end(a, request);
+  return end > a.layer.sink ? (end + PAGE - 1) / PAGE - a.layer.sink / PAGE + a.start_cost : 0;
+}
+DEVICE int warp_sum(int x) {
+  UNROLLED(i, 5) x += shuffle_xor(x, 1 << i);
+  return x;
+}
+// The length of the line for the first `requests`.
+DEVICE int line_before(const Step& a, int requests) {
+  int sum = 0;
+  for (int request = lane_index(); request < requests; request += 32) sum += segment_cost(a, request);
+  return warp_sum(sum) * a.layer.heads;
+}
+DEVICE int block_share(const Step& a, int line) { return max(1, (line + a.blocks - 1) / a.blocks); }
+
+// Records of the windows come first. A block and a segment meet at most once, and no two meetings have the same sum.
+DEVICE int window_record(const Step& a, int segment, int tile) { return segment * a.window_tiles + tile; }
+DEVICE int history_record(const Step& a, int segment, int block) {
+  return a.batch * a.layer.heads * a.window_tiles + segment + block;
+}

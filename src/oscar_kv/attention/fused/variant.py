@@ -1,0 +1,121 @@
+"""Which build of the kernels a layer needs. Launch settings follow from the shape and the card: nothing is tuned."""
+
+from dataclasses import dataclass
+
+import torch
+
+from oscar_kv.attention.pool import PAGE
+from oscar_kv.codec import LayerCodec
+from oscar_kv.errors import OscarError
+
+MAX_QUERIES = 16  # query heads a KV head
+_ROUNDINGS = ("feedback", "minmax", "absmax")
+_USE_TORCH = 'or ask for the slow PyTorch path with attention="torch".'
+
+Defines = tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Card:
+    architecture: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # the most that one block may use
+
+
+@dataclass(frozen=True)
+class Format:
+    """All that the kernels must know about stored bytes."""
+
+    head_dim: int
+    group_size: int
+    key_bits: int
+    value_bits: int
+    rounding: str
+    bf16: bool
+
+    @classmethod
+    def of(cls, codec: LayerCodec, dtype: torch.dtype) -> "Format":
+        key, value = codec.key, codec.value
+        if dtype not in (torch.bfloat16, torch.float16):
+            raise OscarError(
+                f"The GPU kernels do not take {dtype}. Load the model in bfloat16 or float16, {_USE_TORCH}"
+            )
+        if key.rounding not in _ROUNDINGS:
+            raise OscarError(f"The GPU kernels have no {key.rounding!r} rounding. Use another method, {_USE_TORCH}")
+        if (key.head_dim, key.group_size, key.rounding) != (value.head_dim, value.group_size, value.rounding):
+            raise OscarError(f"The GPU kernels need keys and values rounded alike. Calibrate again, {_USE_TORCH}")
+        return cls(key.head_dim, key.group_size, key.bits, value.bits, key.rounding, dtype == torch.bfloat16)
+
+    @property
+    def groups(self) -> int:
+        return self.head_dim // self.group_size
+
+    @property
+    def defines(self) -> Defines:
+        return (
+            ("DIM", self.head_dim),
+            ("GROUP_SIZE", self.group_size),
+            ("KEY_BITS", self.key_bits),
+            ("VALUE_BITS", self.value_bits),
+            ("ROUNDING", _ROUNDINGS.index(self.rounding)),
+            ("BF16", int(self.bf16)),
+        )
+
+
+@dataclass(frozen=True)
+class Decode:
+    """A build of decode.cu."""
+
+    format: Format
+    queries: int
+    softcap: bool
+    warps: int  # that scan the history
+    stages: int  # pages in each one's ring
+    edge_warps: int = 4  # that pack new tokens and attend over the windows
+    resident: int = 1  # blocks on each multiprocessor
+    start_cost: int = 16  # pages that could be read in the time it takes to begin and end a segment
+
+    @classmethod
+    def choose(cls, format: Format, queries: int, softcap: bool, card: Card) -> "Decode":
+        if queries > MAX_QUERIES:
+            raise OscarError(
+                f"The GPU kernels take up to {MAX_QUERIES} query heads a KV head, not {queries}. "
+                f"Split the model over more GPUs, {_USE_TORCH}"
+            )
+        # Registers that the scan holds: a block of 16 warps leaves a thread 128, one of 12 has 168, one of 8 has 255.
+        held = -(-queries // 8) * (format.head_dim * 3 // 8 + format.groups * 6)
+        warps = 12 if held <= 64 else 8 if held <= 112 else 4
+        choices = [(warps, 3, 4), (warps, 2, 4), *((fewer, 2, 2) for fewer in range(warps, 0, -1))]
+        builds = (cls(format, queries, softcap, *choice) for choice in choices)
+        return next(build for build in builds if build.shared_bytes <= card.shared_bytes)
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.warps + self.edge_warps)
+
+    @property
+    def window_tile(self) -> int:
+        return 16 * self.edge_warps
+
+    @property
+    def shared_bytes(self) -> int:
+        """An upper bound on AttendMemory, which the build checks."""
+        format, size = self.format, self.format.head_dim
+        planes = sum(-(-size * bits // 128) for bits in (format.key_bits, format.value_bits))
+        stage = planes * (PAGE * 16 + 64) + PAGE * 4 * format.groups * (2 if format.rounding == "minmax" else 1)
+        result = self.queries * (size + 4) * 4 + 144
+        edge = 2 * self.window_tile * (2 * size + 16) + 64 * (self.window_tile + 8)
+        return self.warps * max(self.stages * stage, result) + 2 * result + edge
+
+    @property
+    def defines(self) -> Defines:
+        return (
+            *self.format.defines,
+            ("QUERIES", self.queries),
+            ("SOFTCAP", int(self.softcap)),
+            ("WARPS", self.warps),
+            ("STAGES", self.stages),
+            ("EDGE_WARPS", self.edge_warps),
+            ("RESIDENT", self.resident),
+            ("SHARED_BYTES", self.shared_bytes),
+        )

@@ -1,0 +1,43 @@
+"""A picture of benchmark rows."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from oscar_kv.errors import OscarError
+from oscar_kv.files import write_atomically
+
+_FORMATS = (".png", ".svg", ".pdf")
+
+
+def check_target(path: Path) -> None:
+    """Refuse before the measuring starts."""
+    if path.suffix.lower() not in _FORMATS:
+        raise OscarError(f"Cannot tell the picture format of {path}. End its name in .png, .svg or .pdf.")
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError as error:
+        raise OscarError("Plots need matplotlib. Run `pip install matplotlib`.") from error
+
+
+def save(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+    """Speed against BF16, and beside it the achieved bandwidth where the rows have one."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 1.3 + 0.32 * len(rows)), layout="constrained")
+    panels = [("speedup", "Times BF16's speed", "%.2f×", 1.0, "BF16")]
+    if "gb_per_second" in rows[0]:
+        panels.append(("gb_per_second", "GB/s read", "%.0f", rows[0]["ceiling_gb_per_second"], "measured ceiling"))
+    names = [row["case"] for row in rows]
+    for axes, (key, label, style, mark, meaning) in zip(
+        figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True
+    ):
+        bars = axes.barh(names, [row[key] for row in rows], color="#2a6fb0")
+        axes.bar_label(bars, fmt=style, label_type="center", color="white", fontsize=9)
+        axes.axvline(mark, color="#c0452c", linestyle="--", zorder=0)
+        axes.set(xlabel=f"{label} (dashed: {meaning})", ylim=(len(rows) - 0.4, -0.6))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"{title}, {rows[0]['card']}")
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix.lower()[1:], dpi=110)
+    write_atomically(path, picture.getvalue())

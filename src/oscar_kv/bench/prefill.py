@@ -1,0 +1,87 @@
+"""Chunked prefill of one layer, write included, beside the fastest BF16 attention on the same card."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oscar_kv.attention import PrefillBatch, Scoring, Span
+from oscar_kv.bench import timing
+from oscar_kv.bench.inputs import filled_store, normal, rounding_of
+from oscar_kv.codec.synthetic import random_layer_codec
+
+QUERY_HEADS, KV_HEADS, HEAD_DIM, CHUNK = 32, 8, 128, 8192
+CONTEXTS = (32768, 65536, 131072)
+
+
+def bf16_calls(queries: Tensor, keys: Tensor, values: Tensor) -> dict[str, timing.Call]:
+    """Attention alone, with no write. cuDNN takes a chunk and its prefix apart, and is not charged for the merge."""
+    queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
+    aten, starts = torch.ops.aten, range(0, queries.shape[2], CHUNK)
+
+    def flash() -> None:
+        for start in starts:
+            stop = start + CHUNK
+            seen = (keys[:, :, :stop], values[:, :, :stop])
+            aten._scaled_dot_product_flash_attention(queries[:, :, start:stop], *seen, 0.0, True)
+
+    def cudnn() -> None:
+        for start in starts:
+            own = slice(start, start + CHUNK)
+            for part in (own, slice(start)) if start else (own,):
+                seen = (keys[:, :, part], values[:, :, part])
+                aten._scaled_dot_product_cudnn_attention(queries[:, :, own], *seen, None, True, 0.0, part is own)
+
+    return {"flash": flash, "cudnn": cudnn}
+
+
+def measure(context: int, method: str) -> dict[str, Any]:
+    codec = random_layer_codec(HEAD_DIM, KV_HEADS, rounding_of(method))
+    store, table = filled_store(codec, KV_HEADS, [context])
+    inputs = [normal(context, heads, HEAD_DIM) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS)]
+    chunks = [
+        functools.partial(
+            store.prefill,
+            *(tensor[start : start + CHUNK] for tensor in inputs),
+            PrefillBatch(table, (Span(0, start, CHUNK),)),
+            Scoring(HEAD_DIM**-0.5),
+        )
+        for start in range(0, context, CHUNK)
+    ]
+
+    def prefill() -> None:
+        for chunk in chunks:
+            chunk()
+
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    prefill()
+    scratch = torch.cuda.max_memory_allocated() - held
+    # In turns, because a card under this load warms up and lowers its clock.
+    calls = {"oscar": prefill} | bf16_calls(*inputs)
+    turns = [{name: timing.microseconds(call, 1) for name, call in calls.items()} for _ in range(3)]
+    theirs = {name: sorted(turn[name] for turn in turns)[1] for name in calls}
+    ours = theirs.pop("oscar")
+    return {
+        "case": f"{context // 1024}K in chunks of {CHUNK // 1024}K",
+        "context": context,
+        "chunk": CHUNK,
+        "method": method,
+        "microseconds": ours,
+        "bf16_microseconds": min(theirs.values()),
+        "bf16_backends": theirs,
+        "speedup": min(theirs.values()) / ours,
+        "tflops": 2 * QUERY_HEADS * HEAD_DIM * context**2 / ours / 1e6,
+        "scratch_bytes": scratch,
+        "card": torch.cuda.get_device_name(),
+    }
+
+
+def run(method: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
+    rounding_of(method)
+    timing.require_gpu()
+    torch.manual_seed(0)
+    for context in CONTEXTS:
+        yield f"{context // 1024}K", measure(context, method) if timing.fits(context * 2**15) else None

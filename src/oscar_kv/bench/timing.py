@@ -1,0 +1,57 @@
+"""Timing on a GPU, and the ceiling to hold it against."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+from oscar_kv.errors import OscarError
+
+Call = Callable[[], object]
+
+COLD_BYTES = 2**29  # inputs are rotated among copies that total this much, several times any card's L2
+
+
+def require_gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise OscarError("The speed benchmarks need an NVIDIA GPU, and PyTorch sees none. Run them on a GPU host.")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def fits(nbytes: int) -> bool:
+    torch.cuda.empty_cache()
+    return nbytes + 2**30 < torch.cuda.mem_get_info()[0]
+
+
+def microseconds(call: Call, repeats: int = 15) -> float:
+    """The median, by device events, after two warm-up calls."""
+    times = []
+    for _ in range(repeats + 2):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3)
+    return statistics.median(times[2:])
+
+
+def replayed_microseconds(calls: Sequence[Call]) -> float:
+    """The time of one call when a CUDA graph replays them in turn, as a server replays its layers."""
+    for call in calls:
+        call()
+    turns, graph = list(calls) * -(-8 // len(calls)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in turns:
+            call()
+    return microseconds(graph.replay) / len(turns)
+
+
+@functools.cache
+def ceiling_gb_per_second() -> float:
+    """The better of summing and copying 2 GiB; a copy counts bytes read and written."""
+    source = torch.rand(2**29, device=require_gpu())
+    read = replayed_microseconds([source.sum])
+    copy = replayed_microseconds([functools.partial(torch.empty_like(source).copy_, source)])
+    return source.nbytes / min(read, copy / 2) / 1e3

@@ -1,0 +1,180 @@
+// kernels/ptx.cuh for a CPU, so that the kernels' logic is tested where there is no GPU.
+//
+// Each thread of a block is a coroutine. A warp runs alone until it meets a block barrier, asynchronous copies land
+// only when they are awaited, and shared memory starts as NaN, so missing synchronization shows in the results.
+#pragma once
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#define DEVICE inline
+#define KERNEL(name, threads, blocks, Arguments)                                    \
+  static void name##_thread(const Arguments& a);                                    \
+  extern "C" int name(const int* grid, int count, int shared, const Arguments* a, int size) { \
+    if (count != (threads) || size != sizeof(Arguments)) return 1;                  \
+    return run_grid(grid, count, shared, [a] { name##_thread(*a); });               \
+  }                                                                                 \
+  static void name##_thread(const Arguments& a)
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef long long i64;
+struct alignas(8) float2 { float x, y; };
+struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
+using std::max, std::min;
+
+struct Copy { void* to; const void* from; int size; bool wanted; };
+struct Gate { int arrived = 0, opened = 0; };
+struct Thread {
+  ucontext_t context;
+  std::unique_ptr<char[]> stack{new char[1 << 17]};
+  std::deque<std::vector<Copy>> copies;
+  const Gate* gate;
+  int ticket, exchanges;
+  bool done;
+};
+static struct { int x, y, z; } threadIdx, blockIdx;
+static Thread threads[1024];
+static Gate warp_gates[32], block_gates[16];
+static ucontext_t scheduler;
+static std::function<void()> body;
+static char* shared_bytes;
+
+inline void pass(Gate& gate, int count) {
+  if (++gate.arrived == count) return (void)(gate.arrived = 0, gate.opened++);
+  Thread& self = threads[threadIdx.x];
+  self.gate = &gate, self.ticket = gate.opened;
+  swapcontext(&self.context, &scheduler);
+}
+
+// Returns 2 if the block deadlocks, and 3 if it wrote past its shared memory.
+inline int run_block(int count, int shared) {
+  std::vector<uint4> memory(shared / 16 + 64, {~0u, ~0u, ~0u, ~0u});
+  shared_bytes = (char*)memory.data();
+  for (int i = 0; i < count; i++) {
+    Thread& thread = threads[i];
+    thread.copies.assign(1, {}), thread.gate = nullptr, thread.exchanges = 0, thread.done = false;
+    getcontext(&thread.context);
+    thread.context.uc_stack = {thread.stack.get(), 0, 1 << 17}, thread.context.uc_link = &scheduler;
+    makecontext(&thread.context, [] { body(), threads[threadIdx.x].done = true; }, 0);
+  }
+  auto advance = [](int warp) {
+    bool moved = false;
+    for (int i = 32 * warp; i < 32 * warp + 32; i++)
+      if (!threads[i].done && (!threads[i].gate || threads[i].gate->opened != threads[i].ticket))
+        threadIdx.x = i, moved = true, swapcontext(&scheduler, &threads[i].context);
+    return moved;
+  };
+  for (bool moved = true; std::exchange(moved, false);)
+    for (int turn = 0; turn < count / 32; turn++)
+      while (advance(blockIdx.x % 2 ? turn : count / 32 - 1 - turn)) moved = true;
+  if (!std::all_of(threads, threads + count, [](const Thread& thread) { return thread.done; })) return 2;
+  return std::all_of(shared_bytes + shared, shared_bytes + shared + 1000, [](char byte) { return byte == char(~0); }) ? 0 : 3;
+}
+inline int run_grid(const int* grid, int count, int shared, std::function<void()> thread) {
+  body = thread;
+  for (blockIdx.z = 0; blockIdx.z < grid[2]; blockIdx.z++)
+    for (blockIdx.y = 0; blockIdx.y < grid[1]; blockIdx.y++)
+      for (blockIdx.x = 0; blockIdx.x < grid[0]; blockIdx.x++)
+        if (const int fault = run_block(count, shared)) return fault;
+  return 0;
+}
+
+inline char* shared_memory() { return shared_bytes; }
+inline void sync_warp() { pass(warp_gates[threadIdx.x / 32], 32); }
+template <int ID, int THREADS> void barrier() { pass(block_gates[ID], THREADS); }
+inline void release_next_kernel() {}
+inline void await_previous_kernel() {}
+
+// Every lane's value. Two buffers alternate, so a lane that runs ahead cannot overwrite what another still reads.
+template <class T> const T* gather(const T& value) {
+  alignas(16) static char buffers[32][2][32 * 128];
+  static_assert(sizeof(T) <= 128);
+  T* all = (T*)buffers[threadIdx.x / 32][threads[threadIdx.x].exchanges++ % 2];
+  all[threadIdx.x % 32] = value;
+  sync_warp();
+  return all;
+}
+template <class T> T shuffle(T value, int lane) { return gather(value)[lane]; }
+template <class T> T shuffle_xor(T value, int mask) { return gather(value)[threadIdx.x % 32 ^ mask]; }
+inline u32 ballot(bool vote) {
+  const bool* votes = gather(vote);
+  u32 bits = 0;
+  for (int lane = 0; lane < 32; lane++) bits |= (u32)votes[lane] << lane;
+  return bits;
+}
+
+inline void require_aligned(const void* pointer, size_t size) {
+  if ((size_t)pointer % size) fprintf(stderr, "misaligned access of %zu bytes\n", size), abort();
+}
+template <class T> T load(const T* from) { return require_aligned(from, sizeof(T)), *from; }
+inline void prefetch(const void*) {}
+inline void copy(const Copy& what) {
+  require_aligned(what.to, what.size), require_aligned(what.from, what.size);
+  memset(what.to, ~0, what.size);
+  threads[threadIdx.x].copies.back().push_back(what);
+}
+inline void copy_16(void* to, const void* from, bool wanted = true) { copy({to, from, 16, wanted}); }
+inline void copy_4(void* to, const void* from) { copy({to, from, 4, true}); }
+inline void commit_copies() { threads[threadIdx.x].copies.emplace_back(); }
+template <int PENDING> void await_copies() {
+  for (auto& groups = threads[threadIdx.x].copies; groups.size() > PENDING + 1; groups.pop_front())
+    for (const Copy& what : groups.front()) what.wanted ? memcpy(what.to, what.from, what.size) : memset(what.to, 0, what.size);
+}
+
+inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
+inline float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
+inline float __fmul_rn(float x, float y) { return x * y; }
+inline int __popc(u32 x) { return __builtin_popcount(x); }
+inline float exp2_fast(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float reciprocal(float x) { return 1 / x; }
+
+template <bool BRAIN> u32 to_half(float x) {
+  const u32 bits = __float_as_uint(x);
+  if (BRAIN) return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return __builtin_bit_cast(u16, (_Float16)x);
+}
+template <bool BRAIN> float from_half(u16 x) { return BRAIN ? __uint_as_float((u32)x << 16) : (float)__builtin_bit_cast(_Float16, x); }
+template <bool BRAIN> u32 pack(float low, float high) { return to_half<BRAIN>(low) | to_half<BRAIN>(high) << 16; }
+template <bool BRAIN> float2 unpack(u32 pair) { return {from_half<BRAIN>(pair), from_half<BRAIN>(pair >> 16)}; }
+
+template <bool BRAIN> __attribute__((noinline)) void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  struct Operands { double a[4][2], b[2][2]; } own;
+  const u32 words[] = {a0, a1, a2, a3, b0, b1};
+  for (int i = 0; i < 6; i++)
+    for (int e = 0; e < 2; e++) (i < 4 ? own.a[i] : own.b[i - 4])[e] = from_half<BRAIN>(words[i] >> 16 * e);
+  const Operands* all = gather(own);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++) {
+    double sum = c[i];
+    for (int k = 0; k < 16; k++)
+      sum += all[4 * g + k % 8 / 2].a[i / 2 + k / 8 * 2][k % 2] * all[4 * (2 * t + i % 2) + k % 8 / 2].b[k / 8][k % 2];
+    c[i] = sum;
+  }
+}
+template <bool TRANSPOSED> void load_matrices(u32 (&m)[4], const void* row) {
+  struct Row { u16 at[8]; } own;
+  require_aligned(row, 16), memcpy(&own, row, 16);
+  const Row* rows = gather(own);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++, rows += 8)
+    m[i] = TRANSPOSED ? rows[2 * t].at[g] | (u32)rows[2 * t + 1].at[g] << 16 : rows[g].at[2 * t] | (u32)rows[g].at[2 * t + 1] << 16;
+}
+inline u32 transpose(u32 matrix) {
+  const u32* all = gather(matrix);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  auto at = [&](int row) { return all[4 * row + g / 2] >> g % 2 * 16 & 0xffff; };
+  return at(2 * t) | at(2 * t + 1) << 16;
+}

@@ -1,0 +1,132 @@
+"""A store driven beside an independent float64 computation of what it should return."""
+
+import numpy as np
+import torch
+
+from oscar_kv.attention import PAGE, DecodeBatch, PageTable, PrefillBatch, Scoring, Span, Windows, create_store
+
+
+def decode_page_bytes(pool, codec, slots):
+    """Keys and values [heads, slots, D] in float64, read from the pool's bytes as docs/design.md describes them."""
+    pages, offsets = (slots // PAGE).cpu(), (slots % PAGE).cpu()
+    wanted, pages = pages.unique(return_inverse=True)
+    raw = pool[wanted.to(pool.device)].cpu()
+    heads, sides = raw.shape[1], (codec.key, codec.value)
+    scales = raw[..., PAGE * sum(side.code_bytes for side in sides) :].contiguous().view(torch.bfloat16)
+    scales = scales.view(len(raw), heads, PAGE, -1)[pages, :, offsets].double()
+    decoded, at = [], 0
+    for side, own in zip(sides, scales.split([side.scale_count for side in sides], -1), strict=True):
+        width, size = side.code_bytes, side.head_dim
+        row = raw[..., at : at + PAGE * width].reshape(len(raw), heads, PAGE, width)[pages, :, offsets]
+        at += PAGE * width
+        channel = torch.arange(size)
+        codes = (row[..., channel % width] >> (channel // width * side.bits).byte()) & (2**side.bits - 1)
+        group = channel // side.group_size * (2 if side.has_centre else 1)
+        rows = (codes.double() - (2**side.bits - 1) / 2) * own[..., group]
+        rows = (rows + own[..., group + 1] if side.has_centre else rows).transpose(0, 1)
+        if side.backward is not None:
+            rows = rows @ side.backward.double()
+        decoded.append(rows if side.mean is None else rows + side.mean.double()[:, None])
+    return torch.stack(decoded)
+
+
+def softmax_attention(queries, keys, values, visible, scoring):
+    """Queries [n, heads, D] over keys and values [KV heads, m, D], one head at a time."""
+    queries, keys, values = (tensor.double().cpu().numpy() for tensor in (queries, keys, values))
+    output, share = np.empty_like(queries), queries.shape[1] // len(keys)
+    for head in range(queries.shape[1]):
+        scores = queries[:, head] @ keys[head // share].T * scoring.scale
+        if scoring.softcap:
+            scores = np.tanh(scores / scoring.softcap) * scoring.softcap
+        sink = -np.inf if scoring.sinks is None else float(scoring.sinks[head])
+        scores = np.where(visible, scores, -np.inf)
+        top = np.maximum(scores.max(1, keepdims=True), sink)
+        weights = np.exp(scores - top)
+        output[:, head] = weights @ values[head // share] / (weights.sum(1, keepdims=True) + np.exp(sink - top))
+    return torch.from_numpy(output)
+
+
+def worst_error(got, want):
+    """The largest relative error of any head of any token."""
+    assert got.isfinite().all()
+    return ((got.double().cpu() - want).norm(dim=-1) / want.norm(dim=-1).clamp_min(1e-30)).max().item()
+
+
+class Sequences:
+    """Some sequences in one store, on shuffled pages. Steps return their worst error against the reference."""
+
+    def __init__(
+        self, codec, *, path, device, heads=2, share=4, rows=3, capacity=1024, windows=None, dtype=torch.bfloat16,
+        page_size=PAGE, spare_slots=0, softcap=None, sinks=False,
+    ):  # fmt: skip
+        self.random = torch.Generator().manual_seed(0)
+        self.windows, self.shape = windows or Windows(), (heads, share, codec.key.head_dim)
+        pages = -(-capacity // page_size)
+        self.store = create_store(
+            codec, kv_heads=heads, windows=self.windows, dtype=dtype, device=device, path=path,
+            slots=spare_slots + rows * pages * page_size, rows=rows,
+        )  # fmt: skip
+        self.store.pool.fill_(255)  # NaN wherever a scale was never written
+        self.store.exact.fill_(torch.nan)
+        first_slots = torch.randperm(rows * pages, generator=self.random).view(pages, rows) * page_size + spare_slots
+        self.table = PageTable(first_slots.to(device, torch.int32).T, page_size)
+        learned = (2 + torch.randn(heads * share, generator=self.random)).to(device) if sinks else None
+        self.scoring = Scoring(1.5 * codec.key.head_dim**-0.5, softcap, learned)
+        self.seen = [torch.empty(2, heads, 0, codec.key.head_dim, dtype=dtype) for _ in range(rows)]
+        self.exact_from = [0] * rows
+
+    def draw(self, count):
+        """Queries, keys and values as strided views of one tensor, as a fused projection gives them."""
+        heads, share, size = self.shape
+        fused = torch.randn(count, heads * (share + 2), size, generator=self.random).to(self.store.exact)
+        return fused.split([heads * share, heads, heads], 1)
+
+    def crop(self, row, count):
+        length = self.seen[row].shape[2]
+        self.exact_from[row] = min(length - count, max(self.exact_from[row], length - self.windows.ring))
+        self.seen[row] = self.seen[row][:, :, : length - count]
+
+    def write(self, counts, inputs=None):
+        batch, (_, keys, values) = self._advance(counts, inputs)
+        self.store.write(keys, values, batch)
+
+    def prefill(self, counts, inputs=None):
+        batch, inputs = self._advance(counts, inputs)
+        return self.error(self.store.prefill(*inputs, batch, self.scoring), inputs[0], batch)
+
+    def stepwise(self, counts):
+        batch, inputs = self._advance(counts, None)
+        output = self.store.prefill_stepwise(*inputs, batch, self.scoring)
+        steps = [Span(s.row, s.start + i, 1, s.exact_from) for s in batch.spans for i in range(s.count)]
+        return self.error(output, inputs[0], PrefillBatch(self.table, tuple(steps)))
+
+    def decode(self, rows, inputs=None, run=None):
+        batch, inputs = self._advance(dict.fromkeys(rows, 1), inputs)
+        columns = torch.tensor([(s.row, s.start + 1, s.exact_from) for s in batch.spans], dtype=torch.int32)
+        step = DecodeBatch(self.table, *columns.T.contiguous().to(self.store.pool.device))
+        return self.error((run or self.store.decode)(*inputs, step, self.scoring), inputs[0], batch)
+
+    def stored(self, row):
+        positions = torch.arange(self.seen[row].shape[2], device=self.store.pool.device)
+        return decode_page_bytes(self.store.pool, self.store.codec, self.table.slots(row, positions).long())
+
+    def error(self, output, queries, batch):
+        assert (output.shape, output.dtype, output.is_contiguous()) == (queries.shape, queries.dtype, True)
+        wanted = []
+        for span, where in batch.pieces():
+            position = torch.arange(span.start + span.count)
+            exact = (position > span.start - self.windows.recent) & (position >= span.exact_from)
+            exact |= (position < self.windows.sink) | (position >= span.start)
+            kept, packed = self.seen[span.row][:, :, position], self.stored(span.row)[:, :, position]
+            keys, values = torch.where(exact[:, None], kept.double(), packed)
+            visible = (position <= position[span.start :, None]).numpy()
+            wanted.append(softmax_attention(queries[where], keys, values, visible, self.scoring))
+        return worst_error(output, torch.cat(wanted))
+
+    def _advance(self, counts, inputs):
+        spans = tuple(Span(row, self.seen[row].shape[2], n, self.exact_from[row]) for row, n in counts.items())
+        batch, inputs = PrefillBatch(self.table, spans), inputs or self.draw(sum(counts.values()))
+        for span, where in batch.pieces():
+            new = torch.stack([inputs[1][where], inputs[2][where]]).transpose(1, 2).cpu()
+            self.seen[span.row] = torch.cat([self.seen[span.row], new], 2)
+        return batch, inputs

@@ -1,0 +1,115 @@
+"""What only a real GPU can show."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import oscar_kv
+from oscar_kv.attention import DecodeBatch, PrefillBatch, Scoring, Span, Store
+from oscar_kv.bench.inputs import filled_store, normal
+from oscar_kv.codec.synthetic import random_layer_codec
+from tests.attention import activations
+from tests.attention.reference import Sequences, worst_error
+
+pytestmark = pytest.mark.gpu
+on_gpu = functools.partial(Sequences, path="fused", device="cuda")
+
+
+def in_pytorch(store):
+    plain = Store(
+        store.codec, kv_heads=store.kv_heads, windows=store.windows, dtype=store.exact.dtype,
+        device=store.pool.device, slots=0, rows=0,
+    )  # fmt: skip
+    plain.pool, plain.exact = store.pool.clone(), store.exact.clone()
+    return plain
+
+
+def test_a_graph_replays_with_other_rows_and_lengths():
+    run = on_gpu(random_layer_codec(128, 2), rows=4, capacity=4096)
+    run.write({1: 3000, 2: 318, 3: 900})
+    inputs, columns = run.draw(2), torch.tensor([[0, 0], [1, 1], [0, 0]], dtype=torch.int32).cuda()
+    run.store.warm_up(8, run.scoring)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = run.store.decode(*inputs, DecodeBatch(run.table, *columns), run.scoring)
+
+    def replay(queries, keys, values, batch, scoring):
+        for static, new in zip(inputs, (queries, keys, values), strict=True):
+            static.copy_(new)
+        columns.copy_(torch.stack([batch.rows, batch.lengths, batch.exact_from]))
+        graph.replay()
+        return output
+
+    for rows in ([1, 2], [2, 3], [3, 1], [0, 2], [2, 1]):
+        assert run.decode(rows, run=replay) < 1e-2
+
+
+def test_a_pool_past_two_gibibytes():
+    run = on_gpu(random_layer_codec(128, 2), spare_slots=2**25)
+    assert run.store.pool.nbytes > 2**32
+    assert max(run.prefill({0: 700, 2: 400}), run.decode([2, 0]), run.prefill({0: 30})) < 1e-2
+
+
+@pytest.mark.parametrize("lengths", [[102400], [102400] * 6, [102400] + [2048] * 31, [700] * 300])
+@pytest.mark.parametrize("sharpness", [0.1, 3.0], ids=["flat", "peaked"])
+def test_long_decode_matches_pytorch_and_repeats_exactly(lengths, sharpness):
+    torch.manual_seed(0)
+    store, table = filled_store(random_layer_codec(128, 8), 8, lengths)
+    count, plain = len(lengths), in_pytorch(store)
+    batch = DecodeBatch(table, *torch.tensor([range(count), lengths, [0] * count], dtype=torch.int32).cuda())
+    step = (normal(count, 32, 128), normal(count, 8, 128), normal(count, 8, 128), batch, Scoring(sharpness / 128**0.5))
+    output = store.decode(*step)
+    assert worst_error(output, plain.decode(*step).double().cpu()) < 1e-2
+    assert all(torch.equal(store.decode(*step), output) for _ in range(20))
+    assert torch.equal(store.exact, plain.exact)
+
+
+@pytest.mark.parametrize(("start", "count"), [(8192, 2048), (45000, 2048), (45000, 100)])
+def test_long_prefill_matches_pytorch(start, count):
+    torch.manual_seed(0)
+    store, table = filled_store(random_layer_codec(128, 2), 2, [start + count])
+    plain, batch = in_pytorch(store), PrefillBatch(table, (Span(0, start, count),))
+    step = (*normal(count, 12, 128).split([8, 2, 2], 1), batch, Scoring(128**-0.5))
+    assert worst_error(store.prefill(*step), plain.prefill(*step).double().cpu()) < 1e-2
+    assert torch.equal(store.exact, plain.exact)
+
+
+def test_scratch_does_not_grow_with_the_prefix():
+    store, table = filled_store(random_layer_codec(128, 8), 8, [410_000])
+    inputs, peaks = [normal(8192, heads, 128) for heads in (32, 8, 8)], []
+    for start in (102_400, 397_312):
+        held = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        store.prefill(*inputs, PrefillBatch(table, (Span(0, start, 8192),)), Scoring(0.1))
+        peaks.append(torch.cuda.max_memory_allocated() - held)
+    assert peaks[1] <= 1.01 * peaks[0] < 2**29
+
+
+@pytest.fixture(scope="module")
+def captured(tmp_path_factory):
+    if folder := os.environ.get("OSCAR_KV_TEST_ACTIVATIONS"):
+        return Path(folder)
+    folder = tmp_path_factory.mktemp("activations")
+    activations.capture(folder)
+    return folder
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("method", ["paper", "refined"])
+@pytest.mark.parametrize("layer", activations.LAYERS)
+def test_real_activations(captured, method, layer):
+    codec = oscar_kv.load_profile(captured / f"{method}.safetensors").layers[layer]
+    rows = safetensors.torch.load_file(captured / "activations.safetensors")[str(layer)].cuda()
+    run = on_gpu(codec, heads=3, share=3, rows=1, capacity=len(rows))
+    run.scoring = Scoring(64**-0.5)
+    first, second, rest = rows.split([900, len(rows) - 916, 16])
+    errors = [run.prefill({0: len(chunk)}, chunk.split([9, 3, 3], 1)) for chunk in (first, second)]
+    errors.append(max(run.decode([0], token.split([9, 3, 3], 1)) for token in rest.split(1)))
+    print(f"{method}, layer {layer}: worst relative errors of two chunks and of decoding {errors}")
+    assert max(errors) < 1e-2
+    for side, exact, stored in zip((codec.key, codec.value), run.seen[0], run.stored(0), strict=True):
+        assert (stored - exact).norm() / (side.decode(*side.encode(exact)) - exact).norm() == pytest.approx(1, abs=0.02)

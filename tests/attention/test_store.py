@@ -1,0 +1,171 @@
+"""Every path against the float64 reference over the codes that it stored, which leaves quantization error out."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+from oscar_kv.attention import Windows
+from oscar_kv.codec import LayerCodec
+from oscar_kv.codec.synthetic import random_layer_codec
+from tests.attention.reference import Sequences
+
+TOLERANCE = 1e-2
+SMALL = Windows(5, 20)
+
+# head size, query heads a KV head, rounding, bits, group size, dtype
+FORMATS = [
+    (64, 4, "feedback", (2, 2), 128, torch.bfloat16),
+    (128, 4, "feedback", (2, 2), 128, torch.bfloat16),
+    (128, 12, "minmax", (2, 2), 32, torch.float16),
+    (128, 1, "feedback", (4, 2), 64, torch.float16),
+    (256, 16, "feedback", (2, 4), 128, torch.bfloat16),
+    (80, 7, "feedback", (2, 4), 128, torch.bfloat16),
+    (96, 3, "minmax", (2, 2), 128, torch.bfloat16),
+    (32, 2, "absmax", (2, 2), 32, torch.bfloat16),
+]
+
+
+def check_format(sequences, size, share, rounding, bits, group_size, dtype):
+    codec = random_layer_codec(size, 2, rounding, bits=bits, group_size=group_size)
+    run = sequences(codec, share=share, dtype=dtype, windows=SMALL)
+    assert run.prefill({2: 140, 0: 3, 1: 24}) < TOLERANCE
+    assert run.decode([0, 2, 1]) < TOLERANCE
+    assert run.prefill({1: 9, 2: 17}) < TOLERANCE
+    assert run.decode([2, 0, 1]) < TOLERANCE
+    assert run.store.pool.nbytes == 3 * 1024 * 2 * (size * sum(bits) // 8 + 4 * codec.key.scale_count)
+
+    # The write must round as the codec does. With feedback, a near-tie changes the rest of a row, but not its quality.
+    for side, exact, stored in zip((codec.key, codec.value), run.seen[2], run.stored(2), strict=True):
+        want = side.decode(*side.encode(exact)).double()
+        same = (stored - want).norm(dim=-1) < 0.01 * want.norm(dim=-1)
+        assert same.double().mean() > (0.75 if side.bits == 2 else 0.4)
+        assert (stored - exact).norm() / (want - exact).norm() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=lambda format: "-".join(map(str, format)))
+def test_formats(sequences, format):
+    check_format(sequences, *format)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("group_size", [32, 64, 128])
+@pytest.mark.parametrize("rounding", ["feedback", "minmax"])
+def test_every_head_and_group_size(size, group_size, rounding):
+    def on_gpu(codec, **settings):
+        return Sequences(codec, path="fused", device="cuda", **settings)
+
+    check_format(on_gpu, size, 8 if group_size == 64 else 16, rounding, (2, 2), group_size, torch.bfloat16)
+
+
+@pytest.mark.parametrize("share", range(1, 17))
+def test_every_query_head_matches(sequences, share):
+    if sequences.keywords == {"path": "fused", "device": "cpu"} and share not in (4, 9):
+        pytest.skip("each count is a build of its own; the GPU runs them all")
+    run = sequences(random_layer_codec(64, 2), share=share, rows=17, capacity=128, windows=SMALL)
+    run.write({row: 70 - 4 * row for row in range(17)})
+    for batch in (1, 2, 17):
+        assert run.decode(range(batch)) < TOLERANCE
+
+
+def test_lengths_around_the_windows(sequences):
+    run = sequences(random_layer_codec(64, 1), heads=1, rows=5)
+    run.write({1: 62, 2: 318, 3: 382, 4: 575})
+    for _ in range(4):
+        assert run.decode(range(5)) < TOLERANCE
+
+
+def test_ragged_batch_with_a_long_request(sequences):
+    run = sequences(random_layer_codec(64, 1), heads=1, rows=70, capacity=4096, windows=SMALL, page_size=128)
+    run.write({row: 4000 if row == 66 else 30 if row % 9 == 1 else 0 for row in range(70)})
+    assert run.decode(range(70)) < TOLERANCE
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_steps_and_crops(sequences, seed):
+    choose = random.Random(seed)
+    windows = [Windows(0, 0), Windows(0, 7), Windows(70, 1), Windows(3, 66)][seed]
+    run = sequences(random_layer_codec(64, 1), heads=1, rows=2, windows=windows)
+    for _ in range(5):
+        assert run.prefill({row: choose.randint(1 - row, 60) for row in (0, 1)}) < TOLERANCE
+        assert run.decode([1, 0]) < TOLERANCE
+        row = choose.randrange(2)
+        run.crop(row, choose.randint(0, run.seen[row].shape[2] // 2))
+        assert run.decode([0, 1]) < TOLERANCE
+
+
+@pytest.mark.parametrize(("softcap", "sinks"), [(2.0, False), (None, True), (30.0, True)])
+def test_soft_caps_and_learned_sinks(sequences, softcap, sinks):
+    run = sequences(random_layer_codec(64, 2), windows=SMALL, softcap=softcap, sinks=sinks)
+    assert run.prefill({0: 100, 1: 2}) < TOLERANCE
+    assert run.prefill({0: 20}) < TOLERANCE
+    assert max(run.prefill({0: 1}), run.prefill({0: 1, 2: 0, 1: 1})) < TOLERANCE
+    assert run.decode([0, 1]) < TOLERANCE
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_codecs_without_matrices(sequences, bare):
+    codec = random_layer_codec(64, 2).with_folded_values()
+    if bare:
+        codec = LayerCodec(*[dataclasses.replace(codec.value, mean=None)] * 2)
+    run = sequences(codec, windows=SMALL)
+    run.write({0: 90})
+    assert run.decode([0]) < TOLERANCE
+    assert run.prefill({0: 5}) < TOLERANCE
+    exact = run.seen[0][1]
+    want = codec.value.decode(*codec.value.encode(exact))
+    assert (run.stored(0)[1] - exact).norm() / (want - exact).norm() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("format", [FORMATS[0], FORMATS[6]], ids=["feedback", "minmax"])
+@pytest.mark.parametrize("side", [1, 2], ids=["keys", "values"])
+def test_extreme_rows_stay_finite_and_harm_no_other(sequences, format, side):
+    size, share, rounding = format[:3]
+    codec = random_layer_codec(size, 2, rounding)
+    plain, odd = (sequences(codec, share=share, windows=SMALL) for _ in range(2))
+    inputs = plain.draw(80)
+    plain.write({0: 80}, inputs)
+    inputs[side][10, :, 3], inputs[side][11], inputs[side][12], inputs[side][13] = 1e5, 0, 7, 1e-30
+    odd.write({0: 80}, inputs)
+    others = [token for token in range(80) if not 10 <= token <= 13]
+    assert odd.stored(0).isfinite().all()
+    assert torch.equal(odd.stored(0)[:, :, others], plain.stored(0)[:, :, others])
+    assert odd.decode([0]) < TOLERANCE
+    assert odd.prefill({0: 4}) < 2 * TOLERANCE  # the unpacked prefix is bf16, whose step at 1e5 is 512
+    queries, *new = odd.draw(1)
+    assert odd.decode([0], (queries * 0, *new)) < TOLERANCE
+
+
+def test_prefix_of_several_blocks(sequences, monkeypatch):
+    monkeypatch.setattr("oscar_kv.attention.store.BLOCK", 50)
+    monkeypatch.setattr("oscar_kv.attention.fused.store.PREFIX_BLOCK", 50)
+    run = sequences(random_layer_codec(64, 2), windows=SMALL, sinks=True)
+    run.write({0: 170, 1: 50})
+    assert run.prefill({1: 3, 0: 30}) < TOLERANCE
+
+
+def test_pytorch_path_is_exact_in_float32():
+    run = Sequences(random_layer_codec(64, 2), path="torch", device="cpu", dtype=torch.float32, page_size=1)
+    assert max(run.prefill({0: 400, 1: 7}), run.prefill({0: 40, 1: 1}), run.decode([1, 0])) < 1e-5
+
+
+@pytest.mark.parametrize("windows", [SMALL, Windows(0, 0), Windows(30, 140)])
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_stepwise_prefill_is_what_decoding_gives(windows, softcap):
+    codec = random_layer_codec(32, 1)
+    run = Sequences(codec, path="torch", device="cpu", dtype=torch.float32, heads=1, windows=windows, softcap=softcap)
+    assert max(run.stepwise({0: 3, 1: 40}), run.stepwise({0: 190})) < 1e-5
+    run.crop(0, 12)
+    assert run.stepwise({0: 35, 1: 2}) < 1e-5
+
+
+def test_small_shared_memory(emulated):
+    """Consumer cards have 99 KiB a block, which takes fewer warps of both kinds."""
+    emulated.card = dataclasses.replace(emulated.card, shared_bytes=101376)
+    run = Sequences(
+        random_layer_codec(256, 1, bits=(2, 4)), path="fused", device="cpu", heads=1, share=16, windows=SMALL
+    )
+    run.write({0: 200})
+    assert run.decode([0, 1]) < TOLERANCE
