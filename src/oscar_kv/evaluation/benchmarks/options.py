@@ -1,0 +1,121 @@
+"""What the user asks of a run. Importing this loads nothing heavy."""
+
+import math
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from oscar_kv.calibration.names import BASELINES, METHODS
+from oscar_kv.errors import OscarError
+
+BF16 = "bf16"
+ENGINES = ("auto", "sglang", "transformers")
+MAX_SEEDS = 1000
+MAX_CONCURRENCY = 1024
+LABEL = re.compile(r"[a-z0-9][a-z0-9_.+-]{0,39}")  # a method's name is also part of file names
+
+
+@dataclass(frozen=True)
+class Options:
+    """None stands for the default of the task or the engine."""
+
+    tasks: tuple[str, ...]
+    model: str
+    methods: tuple[str, ...] = ()
+    profile: str | None = None
+    seeds: int = 1
+    data: tuple[str, ...] = ()
+    limit: int | None = None
+    output: Path | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float = 0.95
+    top_k: int = 40
+    sink: int = 64
+    recent: int = 256
+    engine: str = "auto"
+    base_url: str | None = None
+    tokenizer: str | None = None
+    sglang_args: str = ""
+    dtype: str | None = None
+    device: str | None = None
+    concurrency: int | None = None
+    retries: int = 6
+    timeout: float = 7200
+    allow_unsandboxed: bool = False
+    lengths: str | None = None
+    depths: str | None = None
+    needles: str | None = None
+    lcb_version: str | None = None
+    lcb_dates: str | None = None
+
+    def __post_init__(self) -> None:
+        ranges = {
+            "seeds": (1, MAX_SEEDS),
+            "limit": (1, 10**9),
+            "max_tokens": (1, 2**20),
+            "temperature": (0, 10),
+            "top_p": (0.001, 1),
+            "top_k": (0, 10**6),
+            "concurrency": (1, MAX_CONCURRENCY),
+            "retries": (0, 100),
+            "timeout": (0.1, 10**6),
+        }
+        for name, (low, high) in ranges.items():
+            if (value := getattr(self, name)) is not None and (math.isnan(value) or not low <= value <= high):
+                raise OscarError(f"{flag(name)} {value} is out of range. Use a value from {low} to {high:,}.")
+        if self.engine not in ENGINES:
+            raise OscarError(f"There is no engine {self.engine!r}. Use one of: {', '.join(ENGINES)}, or --base-url.")
+        known = (BF16, *METHODS, *BASELINES)
+        if self.base_url is None:
+            if unknown := [method for method in self.methods if method not in known]:
+                raise OscarError(f"There is no method {unknown[0]!r}. Use any of: {', '.join(known)}.")
+            if self.profile and self.methods and not set(self.methods) & set(METHODS):
+                raise OscarError(f"--profile serves only {' and '.join(METHODS)}. Add one as a --method, or drop it.")
+        elif len(self.methods) > 1 or not all(map(LABEL.fullmatch, self.methods)):
+            raise OscarError(
+                "A server has one cache, and with --base-url, --method only names it. Give one short name; "
+                "to compare servers, run the command for each with the same --output."
+            )
+        self.refuse_unless("niah" in self.tasks, "the task niah", "lengths", "depths", "needles")
+        self.refuse_unless("livecodebench" in self.tasks, "the task livecodebench", "lcb_version", "lcb_dates")
+        self.refuse_unless(self.base_url is not None, "--base-url", "tokenizer")
+        self.refuse_unless(self.base_url is None, "runs without --base-url", "engine", "profile")
+
+    def refuse_unless(self, condition: bool, purpose: str, *names: str) -> None:
+        """An option that would have no effect is an error, so that nobody reports a setting that was not used."""
+        for name in () if condition else names:
+            if getattr(self, name) != getattr(Options, name):
+                raise OscarError(f"{flag(name)} is only for {purpose}. Leave it out.")
+
+    @property
+    def server_flags(self) -> list[str]:
+        try:
+            return shlex.split(self.sglang_args)
+        except ValueError as error:
+            raise OscarError(f"Cannot split --sglang-args: {error}. Quote it as in a shell.") from error
+
+    @property
+    def api_root(self) -> str:
+        """`base_url` up to its /v1, however much of the path was pasted."""
+        try:
+            url = urlsplit(self.base_url or "")
+            usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        except ValueError:
+            usable = False
+        if not usable or url.username is not None or url.query:
+            raise OscarError(
+                "Cannot use this --base-url. Write it like http://HOST:PORT/v1, with a key in OPENAI_API_KEY."
+            )
+        return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/chat/completions') or '/v1'}"
+
+
+def plain_name(name: str) -> str:
+    """Names match as the paper writes them too: MATH-500, HumanEval."""
+    return re.sub(r"[-_ ]", "", name).lower()
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,168 @@
+"""A run's figures as JSON values. Scores and shares are percentages."""
+
+import dataclasses
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from oscar_kv.evaluation.benchmarks.folder import Key, Run
+from oscar_kv.evaluation.benchmarks.options import BF16
+from oscar_kv.evaluation.benchmarks.reports import paper
+from oscar_kv.evaluation.benchmarks.reports.statistics import Estimate, average, difference, score
+from oscar_kv.evaluation.benchmarks.runners.base import Reply
+from oscar_kv.evaluation.benchmarks.tasks import Niah
+
+FORMAT_VERSION = 1
+_Row = dict[str, Any]
+
+
+def summarize(run: Run) -> dict[str, Any]:
+    methods = sorted(run.methods, key=lambda method: method != BF16)
+    rows = [_row(run, task, method) for task in run.tasks for method in methods if (task, method) in run.seeds]
+    means = [mean for method in methods if (mean := _mean(run, method, rows))]
+    return {
+        "version": FORMAT_VERSION,
+        "complete": all(row["graded"] == row["planned"] for row in rows),
+        "settings": run.settings,
+        "tasks": {name: {"source": task["source"], **task["settings"]} for name, task in run.tasks.items()},
+        "methods": {method: run.methods[method] for method in methods},
+        "results": [_as_json(row) for row in rows],
+        "means": [_as_json(row) for row in means],
+        "needles": [cell for method in methods if (Niah.name, method) in run.seeds for cell in _needles(run, method)],
+        "notes": list(_notes(run, rows)),
+    }
+
+
+def _scores(run: Run, task: str, method: str) -> dict[Key, float]:
+    keys = run.keys(task, method) if (task, method) in run.seeds else []
+    return {key: verdict.score for key in keys if (verdict := run.result(key).verdict)}
+
+
+def _grouped(scores: Mapping[Key, float], by: Callable[[Key], Any]) -> dict[Any, list[float]]:
+    groups = defaultdict(list)
+    for key, value in scores.items():
+        groups[by(key)].append(value)
+    return groups
+
+
+def _samples(scores: Mapping[Key, float]) -> list[float]:
+    """One a problem; but each seed of a haystack is a problem of its own."""
+    groups = _grouped(scores, lambda key: key if key.task == Niah.name else key.problem)
+    return [statistics.fmean(group) for group in groups.values()]
+
+
+def _row(run: Run, task: str, method: str) -> _Row:
+    results = [run.result(key) for key in run.keys(task, method)]
+    replies = [result.reply for result in results if result.reply]
+    scores, base = _scores(run, task, method), {} if method == BF16 else _scores(run, task, BF16)
+    gaps = {key: value - base[twin] for key, value in scores.items() if (twin := key._replace(method=BF16)) in base}
+    by_seed = _grouped(scores, lambda key: key.seed)
+    counted = [reply for reply in replies if reply.prompt_tokens is not None and reply.reply_tokens is not None]
+    return {
+        "task": task,
+        "method": method,
+        "problems": len(run.tasks[task]["problems"]),
+        "seeds": run.seeds[task, method],
+        "planned": len(results),
+        "graded": len(scores),
+        "failed": sum(result.failure is not None for result in results),
+        "empty": sum(result.empty for result in results),
+        "score": score(_samples(scores)) if scores else None,
+        "score_by_seed": {str(seed): 100 * statistics.fmean(values) for seed, values in by_seed.items()},
+        "difference": difference(_samples(gaps)) if gaps else None,
+        "pairs": len(gaps),
+        "cut_off": _share([reply.cut_off for reply in replies]),
+        "inside_windows": _share([_is_inside_windows(run, reply) for reply in counted]),
+        "reply_tokens": statistics.fmean(reply.reply_tokens or 0 for reply in counted) if counted else None,
+        "paper": paper.published(run.settings["model"], method, task),
+    }
+
+
+def _is_inside_windows(run: Run, reply: Reply) -> bool:
+    """The last token of a reply is never fed back, so it takes no place."""
+    cached = (reply.prompt_tokens or 0) + (reply.reply_tokens or 0) - 1
+    return bool(cached <= run.settings["sink"] + run.settings["recent"])
+
+
+def _share(flags: list[bool]) -> float | None:
+    return 100 * statistics.fmean(flags) if flags else None
+
+
+def _mean(run: Run, method: str, rows: list[_Row]) -> _Row | None:
+    """Over the paper's five tasks, where all have a score."""
+    own = [row for row in rows if row["method"] == method and row["task"] in paper.PROBLEMS and row["score"]]
+    if len(own) < len(paper.PROBLEMS):
+        return None
+    gaps = [row["difference"] for row in own]
+    return {
+        "task": paper.MEAN,
+        "method": method,
+        **{count: sum(row[count] for row in own) for count in ("planned", "graded")},
+        "score": average([row["score"] for row in own]),
+        "difference": average(gaps) if all(gaps) else None,
+        "paper": paper.published(run.settings["model"], method, paper.MEAN),
+    }
+
+
+def _as_json(row: _Row) -> _Row:
+    def percent(estimate: Estimate) -> dict[str, float | None]:
+        return {name: value and round(100 * value, 6) for name, value in dataclasses.asdict(estimate).items()}
+
+    return {name: percent(value) if isinstance(value, Estimate) else value for name, value in row.items()}
+
+
+def _needles(run: Run, method: str) -> Iterator[_Row]:
+    cells = _grouped(_scores(run, Niah.name, method), lambda key: tuple(map(int, key.problem.split("/")[:2])))
+    for (length, depth), values in sorted(cells.items()):
+        mean = 100 * statistics.fmean(values)
+        yield {"method": method, "length": length, "depth": depth, "samples": len(values), "score": mean}
+
+
+def _notes(run: Run, rows: list[_Row]) -> Iterator[str]:
+    planned, graded, failed = (sum(row[count] for row in rows) for count in ("planned", "graded", "failed"))
+    if graded < planned:
+        yield (
+            f"PARTIAL RUN: {graded:,} of {planned:,} replies are graded, and {failed:,} requests failed. "
+            "Scores cover the graded replies only; the rest count as neither right nor wrong."
+        )
+    windows = run.settings["sink"] + run.settings["recent"]
+    for task in run.tasks:
+        own = [row for row in rows if row["task"] == task and row["graded"]]
+        packed = [row for row in own if row["method"] != BF16]
+        if exact := [row for row in packed if row["inside_windows"] == 100]:
+            yield (
+                f"{task}: every reply of {_names(exact)} stayed inside the {windows} exact tokens, "
+                "so that score does not test the cache."
+            )
+        if partly := [row for row in packed if 10 <= (row["inside_windows"] or 0) < 100]:
+            yield (
+                f"{task}: {_names(partly, 'inside_windows')} of the replies stayed inside the {windows} exact tokens; "
+                "that part of the score does not test the cache."
+            )
+        if unknown := [row for row in packed if row["inside_windows"] is None]:
+            yield f"{task}: the server gave no token counts for {_names(unknown)}; the cache may be untested."
+        if short := [row for row in own if row["cut_off"] >= 10]:
+            yield f"{task}: {_names(short, 'cut_off')} of the replies were cut off by --max-tokens or the context."
+        if empty := sum(row["empty"] for row in own):
+            yield f"{task}: in {empty:,} replies the model stopped without a word. They count as wrong."
+        if task == Niah.name and (unsure := [row for row in packed if not _read_the_cache(run, row["method"])]):
+            yield (
+                f"{task}: the server did not report a prefix hit for every prompt of {_names(unsure)}. Without one, "
+                "the question may see the needle in an exact prefill; the reply's later tokens still read the cache."
+            )
+        if any(row["paper"] for row in own) and (changes := paper.departures(task, run.tasks[task]["settings"])):
+            yield f"{task}: not comparable with the paper's figure, as this run has {', '.join(changes)}."
+    if any(row["paper"] for row in rows):
+        yield "The column Paper is as published (arXiv 2605.17757). Every other figure was measured in this run."
+
+
+def _names(rows: list[_Row], share: str | None = None) -> str:
+    return ", ".join(f"{row[share]:.0f}% ({row['method']})" if share else row["method"] for row in rows)
+
+
+def _read_the_cache(run: Run, method: str) -> bool:
+    """Whether the last chunk of each prompt was too short to hold a needle."""
+    replies = [reply for key in run.keys(Niah.name, method) if (reply := run.result(key).reply)]
+    margin = Niah.margin(run.settings["recent"])
+    return all(reply.cached_tokens and (reply.prompt_tokens or 0) - reply.cached_tokens <= margin for reply in replies)

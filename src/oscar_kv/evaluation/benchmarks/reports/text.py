@@ -1,0 +1,106 @@
+"""The summary as text. Names and messages that came from users or servers stay text in each form."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_LEGEND = (
+    "Score: percent, with its standard error over problems. vs bf16: the difference on the same problems and seeds, "
+    "with its 95% interval. Exact: replies that never left the exact windows."
+)
+_NONE = "–"
+
+
+def printable(text: str) -> str:
+    """One line, with control codes spelt out."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in " ".join(text.split()))
+
+
+def length_label(tokens: int) -> str:
+    return str(tokens) if tokens % 1024 else f"{tokens // 1024}K"
+
+
+def show(summary: dict[str, Any]) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200  # a file has no edge at which to fold a table
+    console.print(Text(printable(_title(summary)), "bold"))
+    for header, *rows in _tables(summary):
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=console.width < 100)
+        for index, name in enumerate(header):
+            table.add_column(Text(name), justify="left" if index < 2 else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        console.print(table)
+    for line in (_LEGEND, *summary["notes"]):
+        console.print(Text(printable(line)), soft_wrap=True)
+
+
+def markdown(summary: dict[str, Any]) -> str:
+    blocks = [f"# {_escaped(_title(summary))}"]
+    for header, *rows in _tables(summary):
+        rule = ["---"] * 2 + ["---:"] * (len(header) - 2)
+        lines = [map(_escaped, header), rule, *(map(_escaped, row) for row in rows)]
+        blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+    if summary["needles"]:
+        blocks.append("![Needles found, by length and depth](niah.png)")
+    blocks += [_LEGEND, "\n".join(f"- {_escaped(note)}" for note in summary["notes"]), "## Settings"]
+    parts = [("run", summary["settings"]), *summary["tasks"].items(), *summary["methods"].items()]
+    blocks.append("\n".join(f"- {_escaped(f'{name}: {_listed(values)}')}" for name, values in parts if values))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _listed(settings: dict[str, Any]) -> str:
+    given = {name: " ".join(value) if isinstance(value, list) else value for name, value in settings.items()}
+    return "; ".join(f"{name.replace('_', ' ')} {value}" for name, value in given.items() if value not in (None, ""))
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|#&~$!])", r"\\\1", printable(text))
+
+
+def _title(summary: dict[str, Any]) -> str:
+    settings = summary["settings"]
+    return f"{settings['model']} ({settings['engine']}){'' if summary['complete'] else ': PARTIAL RUN'}"
+
+
+def _tables(summary: dict[str, Any]) -> Iterator[list[list[str]]]:
+    """Each is its header, then its rows."""
+    rows = summary["results"] + summary["means"]
+    table = [["Task", "Method", "Score", "vs bf16", "Graded", "Cut off", "Exact", "Paper"], *map(_cells, rows)]
+    yield table if any(row["paper"] is not None for row in rows) else [line[:-1] for line in table]
+    if cells := summary["needles"]:
+        lengths, methods = sorted({cell["length"] for cell in cells}), dict.fromkeys(cell["method"] for cell in cells)
+        table = [["Task", "Method", *map(length_label, lengths)]]
+        for method in methods:
+            groups = [[cell for cell in cells if (cell["method"], cell["length"]) == (method, n)] for n in lengths]
+            table.append(["niah", method, *map(_pooled, groups)])
+        yield table
+
+
+def _pooled(cells: list[dict[str, Any]]) -> str:
+    count = sum(cell["samples"] for cell in cells)
+    return f"{sum(cell['score'] * cell['samples'] for cell in cells) / count:.1f} (n={count})" if count else _NONE
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    def shown(value: Any, form: str) -> str:
+        return _NONE if value is None else form.format(value)
+
+    score = row["score"] or {}
+    error = "" if score.get("standard_error") is None else f" ± {score['standard_error']:.1f}"
+    return [
+        row["task"],
+        row["method"],
+        shown(score.get("mean"), "{:.1f}") + error,
+        shown(row["difference"], "{0[mean]:+.1f} [{0[low]:+.1f}, {0[high]:+.1f}]"),
+        f"{row['graded']}/{row['planned']}",
+        shown(row.get("cut_off"), "{:.0f}%"),
+        shown(row.get("inside_windows"), "{:.0f}%"),
+        shown(row["paper"], "{:.2f}"),
+    ]

@@ -1,0 +1,24 @@
+"""A prompt as the model sees it."""
+
+from typing import Any
+
+from oscar_kv.evaluation.benchmarks.tasks import Task
+
+
+def template_switches(tokenizer: Any, task: type[Task] | Task) -> dict[str, bool]:
+    """Thinking is on for reasoning and off for retrieval, where the chat template has the switch."""
+    has_switch = tokenizer is not None and "enable_thinking" in str(tokenizer.chat_template)
+    return {"enable_thinking": not task.retrieval} if has_switch else {}
+
+
+def render(tokenizer: Any, task: type[Task] | Task, prompt: str) -> str:
+    if not tokenizer.chat_template:
+        return prompt
+    messages = [{"role": "user", "content": prompt}]
+    switches = template_switches(tokenizer, task)
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **switches)
+
+
+def encode(tokenizer: Any, task: type[Task] | Task, prompt: str) -> list[int]:
+    text = render(tokenizer, task, prompt)
+    return tokenizer(text, add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
