@@ -50,9 +50,11 @@ def load_model(name: str, *, dtype: torch.dtype | str | None = None, device: str
     attention_layers(load_config(name))  # refuse before downloading the weights
     tokenizer = load_tokenizer(name)
     with _loading(name, "weights"):
-        model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype or "auto", device_map=placement, trust_remote_code=False
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype or "auto", device_map=placement, trust_remote_code=False, output_loading_info=True
         )
+        if missing := report["missing_keys"]:  # transformers fills them with random numbers
+            raise OscarError(f"{name} lacks {len(missing)} of its weights, such as {min(missing)}. Fetch it again.")
         if dtype is None and _is_faster_in_float32(model):
             model.float()  # the config keeps the checkpoint's dtype
     return model.eval(), tokenizer
@@ -154,7 +156,9 @@ def _placement(device: str | None) -> Any:
     if device in (None, "auto"):
         return "auto"
     try:
-        return torch.empty(0, device=device).device
+        probe = torch.zeros(1, device=device)
+        probe.item()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise OscarError(f"There is no device {device!r} here. Use auto, cpu, or a GPU such as cuda:0.") from error
 

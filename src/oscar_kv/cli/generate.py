@@ -55,6 +55,8 @@ def generate(
         raise OscarError("Give one prompt: --prompt TEXT, --prompt-file FILE or --demo.")
     if prompt is not None and not prompt.strip():
         raise OscarError("The prompt is empty. Give some text.")
+    if prompt is not None and re.search("[\ud800-\udfff]", prompt):
+        raise OscarError("The prompt is not valid Unicode. Use a UTF-8 terminal, or --prompt-file.")
     if any(value is not None and not value < float("inf") for value in (temperature, top_p)):
         raise OscarError("--temperature and --top-p must be finite. Give a number such as 0.7.")
 

@@ -75,6 +75,9 @@ class PackedLayer(CacheLayerMixin):
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Store the new tokens and attend from them: [batch, heads, tokens, D] to [batch, tokens, heads, D]."""
+        if torch.is_autocast_enabled(kind := values.device.type):
+            with torch.autocast(kind, enabled=False):  # the store chooses its own precision
+                return self.attend(queries, keys, values, scoring)
         layout, step = self.layout, self.layout.step
         size, heads, columns, head_dim = queries.shape
         if step is None or self.index in step.attended or (size, columns) != (len(step.after), step.columns):

@@ -1,0 +1,113 @@
+"""What the engine's tests share: the two paths, and a reference built on the stock cache."""
+
+import copy
+from dataclasses import dataclass
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from oscar_kv.attention import PAGE
+from oscar_kv.models import cache_argument
+from tests.tiny_models import tiny_model
+
+# Each head shape costs a kernel compile, so the GPU tests use Qwen3-8B's wherever they can.
+QWEN3_8B_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+    device: str
+    dtype: torch.dtype
+    tolerance: float  # relative error of logits
+
+    def model(self, family="llama", **config):
+        shape = QWEN3_8B_HEADS if self.name == "fused" else {}
+        return tiny_model(family, dtype=self.dtype, **shape | config).to(self.device)
+
+
+CPU = Path("torch", "cpu", torch.float32, 1e-4)
+GPU = Path("fused", "cuda", torch.bfloat16, 5e-2)
+both_paths = pytest.mark.parametrize(
+    "path", [pytest.param(CPU, id="cpu"), pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)]
+)
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(3, 259, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def error(found, expected):
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
+
+
+@torch.no_grad()
+def forward(model, cache, ids, mask=None):
+    """The logits of `ids`. `mask` covers the cached tokens too."""
+    inputs = {"input_ids": ids.to(model.device)}
+    if mask is not None:
+        inputs["attention_mask"] = mask = mask.to(model.device)
+        inputs["position_ids"] = (mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :]
+    return model(**inputs, **cache_argument(model, cache)).logits
+
+
+def generate(model, cache, ids, count, **settings):
+    settings = {"attention_mask": torch.ones_like(ids), "do_sample": False, "eos_token_id": None} | settings
+    settings["attention_mask"] = settings["attention_mask"].to(model.device)
+    settings |= {} if cache is None else cache_argument(model, cache)
+    return model.generate(ids.to(model.device), max_new_tokens=count, return_dict_in_generate=True, **settings)
+
+
+class Reference:
+    """One sequence on the stock cache and stock attention, with old tokens replaced by what their codes stand for.
+
+    It reads the codes from the cache under test, because rounding them again would turn the last bit of a key into
+    another code. It checks instead that each is about as near to its own token as the codec gets.
+    """
+
+    def __init__(self, model, profile, sink=64, recent=256):
+        self.model, self.profile, self.sink, self.ring = model, profile, sink, max(recent, 1)
+        self.stock, self.exact = DynamicCache(config=model.config), {}
+        self.length, self.overwritten = 0, set()
+
+    def fork(self):
+        return copy.deepcopy(self, {id(self.model): self.model, id(self.profile): self.profile})
+
+    def crop(self, count):
+        self.length -= count
+        self.exact = {index: exact[..., : self.length, :] for index, exact in self.exact.items()}
+        self.overwritten = {position for position in self.overwritten if position < self.length}
+
+    def forward(self, ids, cache, row=0):
+        """The logits [n, vocabulary] of `ids` [n], which `row` of `cache` has just taken."""
+        packed = sorted(self.overwritten | set(range(self.sink, self.length + 1 - self.ring)))
+        for index, exact in self.exact.items():
+            seen = exact.clone()
+            if packed:
+                seen[:, 0, :, packed] = self._restored(cache, index, row, packed).to(seen.dtype)
+            self.stock.layers[index].keys, self.stock.layers[index].values = seen
+        logits = forward(self.model, self.stock, ids[None])[0]
+        for index in self.profile.layers:
+            new = torch.stack([self.stock.layers[index].keys, self.stock.layers[index].values])[..., -len(ids) :, :]
+            self.exact[index] = torch.cat([self.exact[index], new], -2) if index in self.exact else new
+        self.length += len(ids)
+        self.overwritten |= set(range(self.sink, self.length - self.ring))
+        return logits
+
+    def _restored(self, cache, index, row, positions):
+        layer, exact = cache.layers[index], self.exact[index][:, 0, :, positions].float()
+        pages = layer.layout.sequences[row].pages
+        slots = torch.tensor([pages[at // PAGE] * PAGE + at % PAGE for at in positions], device=exact.device)
+        restored = torch.stack(layer.store.read_packed(slots))
+        codec = self.profile.layers[index].to(exact.device)
+        ideal = torch.stack([c.decode(*c.encode(x)) for c, x in zip((codec.key, codec.value), exact, strict=True)])
+        found, best = ((rows - exact).square().sum((0, 1, 3)).sqrt() for rows in (restored, ideal))
+        assert (found < 1.5 * best).all(), "a slot holds another token's codes"
+        return restored
+
+
+def assert_follows_reference(path, model, cache, reference, chunks):
+    for chunk in chunks:
+        assert error(forward(model, cache, chunk[None])[0], reference.forward(chunk, cache)) < path.tolerance
+    assert {cache.layers[index].store.path for index in reference.profile.layers} == {path.name}
