@@ -175,9 +175,9 @@ def csv_documents(text: str, where: str) -> list[Document]:
     raise OscarError(f"{where} has no column named {_WANTED}; it starts with {first[:80]!r}. Name the column to use.")
 
 
-def _csv_records(text: str, delimiter: str, where: str) -> list[tuple[str, _Object]] | None:
+def _csv_records(text: str, delimiter: str, where: str, spaced: bool = False) -> list[tuple[str, _Object]] | None:
     """None if no header names a wanted column."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     header: list[str] | None = None
     records, line, skipped = [], 1, 0
     try:
@@ -186,7 +186,10 @@ def _csv_records(text: str, delimiter: str, where: str) -> list[tuple[str, _Obje
             if not any(cell.strip() for cell in row):
                 continue
             if header is None:
-                if any(_name(cell) in _FIELDS for cell in row):
+                if any(_name(cell).strip('"') in _FIELDS for cell in row):
+                    # A space after each delimiter is padding if the header has it too, and otherwise an indent.
+                    if not spaced and len(row) > 1 and all(cell.startswith(" ") for cell in row[1:]):
+                        return _csv_records(text, delimiter, where, spaced=True)
                     header = row
                 elif (skipped := skipped + 1) > _TITLE_ROWS:
                     return None

@@ -117,7 +117,7 @@ def cached_profile_path(
         raise OscarError(f"The method {method!r} does not clip. Leave out the clips, or use `paper`.")
     key = {
         "identity": dataclasses.asdict(dataclasses.replace(identity, name=None)),
-        "revision": _revision(model_name),
+        "revision": model_revision(model_name),
         "settings": [method, fit_group_size(group_size, identity.head_dim or 0), *map(float, clips)],
         "recipe": [RECIPE_VERSION, FORMAT_VERSION, DEFAULT_TOKENS],
     }
@@ -132,7 +132,7 @@ def _known(method: str | None) -> str | None:
     return method and method.lower()
 
 
-def _revision(model_name: str) -> Any:
+def model_revision(model_name: str) -> Any:
     """What changes when the weights do: the files of a folder, or the commit that the Hub's client last fetched."""
     if os.path.isdir(folder := Path(model_name).expanduser()):
         weights = [file for file in sorted(folder.iterdir()) if file.suffix in _WEIGHT_SUFFIXES and file.exists()]

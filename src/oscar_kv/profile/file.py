@@ -184,7 +184,9 @@ def _codec(settings: dict[str, Any], prefix: str, unused: dict[str, Tensor], ide
         raise OscarError(f"In {prefix}: {error}") from error
     _require(identity.head_dim in (None, codec.head_dim), f"{prefix} is for another head size")
     _require(codec.heads in (1, identity.kv_heads or codec.heads), f"{prefix} is for another number of KV heads")
-    if codec.forward is not None and codec.backward is not None:
+    # The `backward` of keys rounded with feedback is fitted to the rounded rows, as a filter, and is no inverse.
+    fitted = codec.rounding == "feedback" and prefix.endswith(".key")
+    if codec.forward is not None and codec.backward is not None and not fitted:
         error_size = inverse_error(codec.forward, codec.backward, gain=_GAIN)
         _require(error_size <= _TOLERANCE, f"In {prefix}, backward does not undo forward (off by {error_size:.2g})")
     return codec

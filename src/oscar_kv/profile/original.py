@@ -87,7 +87,7 @@ def read_original_folder(folder: Path) -> Profile:
         raise OscarError(
             f"{folder} holds {', '.join(found[:6])}. Keep exactly one k_rotation*.pt and one v_rotation*.pt in it."
         )
-    inner = sorted({str(path.parent) for pattern in ("*/", "*/*/") for path in folder.glob(f"{pattern}k_rotation*.pt")})
+    inner = sorted({str(path.parent) for up in ("*/", "*/*/") for path in folder.glob(f"{up}[kK]_[rR]otation*")})
     fix = f"Use {' or '.join(inner[:3])}" if inner else "Give a profile's file, or a folder with those two"
     raise OscarError(f"The folder {folder} has no k_rotation*.pt and v_rotation*.pt. {fix}.")
 
