@@ -72,6 +72,8 @@ def _look_up(
     loaded: tuple[Any, Any] | None,
 ) -> "Profile | _CacheEntry":
     method = _known(method)
+    if profile == "":  # as from an unset shell variable
+        raise OscarError("`--profile` is empty. Give a file, a folder or `zoo`, or leave it out.")
     config = load_config(model_name) if loaded is None else loaded[0].config
     attention_layers(config)  # refuse an unsupported model before anything is fetched for it
     identity = ModelIdentity.from_config(config) if loaded is None else ModelIdentity.from_model(loaded[0])
@@ -115,6 +117,8 @@ def cached_profile_path(
     clips = [KEY_CLIP if key_clip is None else key_clip, VALUE_CLIP if value_clip is None else value_clip]
     if method != "paper" and (key_clip, value_clip) != (None, None):
         raise OscarError(f"The method {method!r} does not clip. Leave out the clips, or use `paper`.")
+    if wrong := [clip for clip in clips if not 0 < clip <= 1]:  # before any weights are loaded
+        raise OscarError(f"The clip ratio {wrong[0]} is out of range. Use a value above 0 and at most 1.")
     key = {
         "identity": dataclasses.asdict(dataclasses.replace(identity, name=None)),
         "revision": model_revision(model_name),

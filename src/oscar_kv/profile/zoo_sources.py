@@ -27,7 +27,7 @@ def open_source(name: str) -> Source:
     if hub.lower() not in _REPOSITORIES:
         if not os.path.isdir(folder := Path(name).expanduser()):
             raise OscarError(f"There is no folder {name}. Use a folder, `huggingface` or `modelscope`.")
-        return Folder(folder)
+        return Folder(Path(os.path.abspath(folder)))
     repository = repository or _REPOSITORIES[hub.lower()]
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
         raise OscarError(f"{repository!r} is not a repository's id. Write {hub}:OWNER/NAME.")
@@ -42,18 +42,18 @@ class Folder:
         return str(self.root)
 
     def files(self) -> list[str]:
-        # Paths begin with the folder's own name, so that it may also be the folder of one model.
-        root = Path(os.path.abspath(self.root))
-        found = (file for depth in range(4) for file in root.glob("*/" * depth + "*.[pP][tT]"))
-        return [file.relative_to(root.parent if self._is_one_model(root) else root).as_posix() for file in found]
+        top, found = self._top(), (f for depth in range(4) for f in self.root.glob("*/" * depth + "*.[pP][tT]"))
+        return [file.relative_to(top).as_posix() for file in found]
 
     def fetch(self, file: str, scratch: Path) -> Path:
-        root = Path(os.path.abspath(self.root))
-        return (root.parent if self._is_one_model(root) else root) / file
+        return self._top() / file
 
-    @staticmethod
-    def _is_one_model(root: Path) -> bool:
-        return any(root.glob("[kK]_*.*")) or any(root.glob("seq*_group*/[kK]_*.*"))
+    def _top(self) -> Path:
+        """The folder above the models' own, since people also give one model's, or one calibration's."""
+        if self.root.match("seq*_group*"):
+            return self.root.parent.parent
+        one_model = any(self.root.glob("[kK]_*.*")) or any(self.root.glob("seq*_group*"))
+        return self.root.parent if one_model else self.root
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,40 @@
+"""Profiles that users already have must load, and store rows as they always did. Add fixtures; never remake one.
+
+The version 1 files hold every rounding and width with random matrices. The rows in `results.safetensors` lie clear of
+rounding boundaries, so that their codes are the same on any CPU.
+"""
+
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from oscar_kv import load_profile
+from oscar_kv.profile import ModelIdentity
+from oscar_kv.profile.file import FORMAT_VERSION
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def test_every_version_has_a_fixture():
+    assert all((FIXTURES / f"profile-v{version}.safetensors").exists() for version in range(1, FORMAT_VERSION + 1))
+
+
+def test_version_1_says_what_it_said():
+    profile = load_profile(FIXTURES / "profile-v1.safetensors")
+    rope, fingerprint = {"rope_theta": 10000.0}, {"embedding": [0.5, -0.25, 0.125]}
+    assert profile.identity == ModelIdentity("example/tiny", "llama", 4, 4, 2, 16, rope, fingerprint)
+    assert (profile.method, profile.origin) == ("refined", {"tokens": 8192, "seed": 0})
+    assert (list(profile.layers), profile.statistics["layers.0.key.error"].item()) == ([0, 1, 3], 0.125)
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("profile-v*")), ids=lambda path: path.stem)
+def test_rows_are_stored_and_restored_as_before(path):
+    results = safetensors.torch.load_file(FIXTURES / "results.safetensors")
+    for index, side, codec in load_profile(path).codecs():
+        rows, codes, scales, decoded = (
+            results[f"{path.stem}.{index}.{side}.{part}"] for part in ("rows", "codes", "scales", "decoded")
+        )
+        torch.testing.assert_close(codec.encode(rows), (codes, scales), rtol=0, atol=0)
+        torch.testing.assert_close(codec.decode(codes, scales), decoded)
