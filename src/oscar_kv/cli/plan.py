@@ -1,5 +1,47 @@
+"""`oscar-kv plan`: what fits on a GPU, from the model's config alone."""
+
+import dataclasses
+import json
+from typing import Annotated
+
 import typer
+
+from oscar_kv.cli.options import JsonOption, ModelArgument
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command()(plan)
+
+
+def plan(
+    model: ModelArgument,
+    gpu_memory: Annotated[float, typer.Option(metavar="G", help="GiB of each GPU.")] = 80,
+    context: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Tokens of each request. Default: 32,768 or the model's limit."),
+    ] = None,
+    tp: Annotated[int, typer.Option(metavar="N", min=1, help="GPUs that share the model (tensor parallel).")] = 1,
+    mem_fraction_static: Annotated[
+        float, typer.Option(help="The share of each GPU that SGLang gives to weights and cache.")
+    ] = 0.83,
+    as_json: JsonOption = False,
+) -> None:
+    """How many tokens and requests SGLang can hold in BF16, in FP8 and in the 2-bit cache. Fetches no weights."""
+    from oscar_kv.engines.sglang.plan import make_plan
+    from oscar_kv.models import load_config
+
+    result = make_plan(
+        load_config(model), gpu_gib=gpu_memory, fraction=mem_fraction_static, context=context, tp_size=tp
+    )
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result), indent=2))
+        return
+    print(
+        f"{tp} x {gpu_memory:g} GiB, each with {result.weight_gib:.1f} of weights and {result.cache_gib:.1f} of cache"
+    )
+    print(f"{'Cache':<8}{'Bits':>6}{'Tokens':>14}{'vs BF16':>9}  Requests of {result.context:,} tokens")
+    for row in result.caches:
+        gain = row.tokens / max(result.caches[0].tokens, 1)
+        print(f"{row.cache:<8}{row.bits_per_element:>6.2f}{row.tokens:>14,}{gain:>8.1f}x  {row.requests:,}")
+    if result.most_requests > result.caches[-1].requests:
+        print(f"With --max-running-requests {result.most_requests}, that many fit in the 2-bit cache.")

@@ -1,0 +1,93 @@
+"""Capacity from a model's config alone, by the server's own arithmetic."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from oscar_kv.attention import PAGE, Windows
+from oscar_kv.codec.synthetic import random_layer_codec
+from oscar_kv.engines.sglang import budget, support
+from oscar_kv.engines.sglang.budget import GIB
+from oscar_kv.errors import OscarError
+from oscar_kv.profile import ModelIdentity
+
+_CONTEXT = 32768
+_CHUNK = 8192  # SGLang's prefill chunk on cards of 60 to 160 GiB
+
+
+@dataclass(frozen=True)
+class Capacity:
+    cache: str
+    bits_per_element: float
+    tokens: int
+    requests: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    context: int
+    weight_gib: float  # of one GPU, like cache_gib
+    cache_gib: float
+    caches: list[Capacity]
+    most_requests: int  # in the 2-bit cache, with the cap on running requests raised to this
+
+
+def make_plan(config: Any, *, gpu_gib: float, fraction: float, context: int | None, tp_size: int) -> Plan:
+    if not 0 < gpu_gib < math.inf or not 0 < fraction <= 1:
+        raise OscarError("--gpu-memory must be above 0, and --mem-fraction-static above 0 and at most 1. Correct them.")
+    support.require_model(config)
+    shape, windows = ModelIdentity.from_config(config), Windows()
+    assert shape.layer_count and shape.query_heads and shape.kv_heads and shape.head_dim
+    if shape.query_heads % tp_size:
+        raise OscarError(
+            f"{shape.query_heads} query heads cannot be divided among {tp_size} GPUs. Choose another --tp."
+        )
+    _, kv_heads = budget.rank_heads(shape.kv_heads, tp_size)
+    context = context or min(_CONTEXT, config.max_position_embeddings)
+    weights = weight_bytes(config) / tp_size
+    if (memory := int(gpu_gib * GIB * fraction - weights)) <= 0:
+        raise OscarError(
+            f"The weights need {weights / GIB:.1f} GiB on each GPU, of the {gpu_gib * fraction:.1f} GiB for weights "
+            "and cache. Raise --tp or --gpu-memory."
+        )
+    cost = budget.costs(
+        [random_layer_codec(shape.head_dim, 1)] * shape.layer_count,  # it has the default method's layout
+        windows,
+        kv_heads=kv_heads,
+        query_heads=shape.query_heads // tp_size,
+        context=max(context, config.max_position_embeddings),
+        chunk=_CHUNK,
+    )
+    ours, slots = budget.divide(memory, cost, windows), -(-context // PAGE) * PAGE
+    plain = {"BF16": (16, memory // cost.plain_token), "FP8": (8, 2 * memory // cost.plain_token)}
+    caches = [Capacity(name, bits, tokens, tokens // context) for name, (bits, tokens) in plain.items()]
+    requests = min(ours.requests, ours.tokens // slots)
+    caches.append(Capacity("2-bit", 16 * cost.token / cost.plain_token, ours.tokens, requests))
+    most = (ours.tokens * cost.token + ours.requests * cost.request) // (slots * cost.token + cost.request)
+    return Plan(context, weights / GIB, memory / GIB, caches, most if ours.tokens // slots > requests else requests)
+
+
+def weight_bytes(config: Any) -> float:
+    """Quantized checkpoints are counted as is usual for them: the layers' matrices narrow, the rest at 16 bits."""
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        parameters = dict(AutoModelForCausalLM.from_config(config).named_parameters())
+    bits = _weight_bits(getattr(config, "quantization_config", None))
+    return sum(p.numel() * (bits if ".layers." in name and p.ndim > 1 else 16) / 8 for name, p in parameters.items())
+
+
+def _weight_bits(quantization: Any) -> float:
+    if not quantization:
+        return 16
+    fields = quantization if isinstance(quantization, dict) else quantization.to_dict()
+    groups = [group.get("weights") or {} for group in (fields.get("config_groups") or {}).values()]
+    name = f"{fields.get('quant_method')} {fields.get('quant_algo', '')}".lower()
+    bits = fields.get("bits") or max((group.get("num_bits", 0) for group in groups), default=0)
+    bits = bits or (4 if "fp4" in name or fields.get("load_in_4bit") else 0)
+    bits = bits or (8 if "fp8" in name or "int8" in name or fields.get("load_in_8bit") else 0)
+    if not bits:
+        raise OscarError(f"The size of {name.strip()!r} weights is not known. Plan with the unquantized model.")
+    return bits if bits >= 8 else bits + 0.25  # narrow formats have a scale and an offset for each group

@@ -1,0 +1,103 @@
+"""What the environment says about the cache. SGLang's workers inherit it, so they all read the same."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from oscar_kv.errors import OscarError
+
+DTYPE = "int2"  # the value of --kv-cache-dtype
+BACKEND = "oscar"  # the value of --attention-backend
+
+PROFILE = "OSCAR_KV_PROFILE"
+METHOD = "OSCAR_KV_METHOD"
+SINK_ENTRIES = "OSCAR_KV_SINK_ENTRIES"
+GROUP_SIZE = "_OSCAR_KV_GROUP_SIZE"  # private: it carries --kv-cache-quant-group-size to the workers
+# Where the original has a variable for a setting, it is ours too.
+WINDOWS = "SGLANG_ENABLE_MIXED_KV_WINDOWS"
+SINK = "SGLANG_MIXED_KV_PREFIX_TOKENS"
+RECENT = "SGLANG_MIXED_KV_RECENT_TOKENS"
+KEY_ROTATION = "SGLANG_OSCAR_K_ROTATION_PATH"
+VALUE_ROTATION = "SGLANG_OSCAR_V_ROTATION_PATH"
+KEY_CLIP = "SGLANG_OSCAR_K_CLIP_RATIO"
+VALUE_CLIP = "SGLANG_OSCAR_V_CLIP_RATIO"
+FOLD = "SGLANG_OSCAR_ABSORB_V_ROTATION"
+
+_ORIGINAL_PREFIXES = ("SGLANG_OSCAR_", "SGLANG_MIXED_KV_")
+_HONOURED = (SINK, RECENT, KEY_ROTATION, VALUE_ROTATION, KEY_CLIP, VALUE_CLIP, FOLD)
+_OTHER_ROUNDING = (
+    "SGLANG_LLOYD_MAX",
+    "SGLANG_OSCAR_K_QUANTIZER",
+    "SGLANG_OSCAR_V_QUANTIZER",
+    "SGLANG_OSCAR_K_CLIP_PER_LAYER",
+    "SGLANG_OSCAR_K_CLIP_PER_HEAD",
+)
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    profile: str | None
+    method: str | None
+    rotations: tuple[str, str] | None  # the original's key file and value file
+    group_size: int | None
+    key_clip: float | None
+    value_clip: float | None
+    sink: int
+    recent: int
+    fold_values: bool
+    sink_entries: int | None
+    without_effect: tuple[str, ...]  # the original's variables that are set and mean nothing here
+
+
+def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
+    def read(name: str, parse: Callable[[str], T], default: T, wanted: str) -> T:
+        if not (text := environment.get(name, "").strip()):
+            return default
+        try:
+            return parse(text)
+        except (KeyError, ValueError):
+            raise OscarError(f"{name}={text!r} cannot be read. Set it to {wanted}.") from None
+
+    def switch(name: str) -> bool:
+        return read(name, lambda text: _SWITCH[text.lower()], True, "0 or 1")
+
+    profile, method, keys, values = (
+        environment.get(name) or None for name in (PROFILE, METHOD, KEY_ROTATION, VALUE_ROTATION)
+    )
+    if (keys is None) != (values is None):
+        raise OscarError(f"Only one of {KEY_ROTATION} and {VALUE_ROTATION} is set. Set both or neither.")
+    if keys and profile:
+        raise OscarError(f"Both a profile ({PROFILE} or --profile) and {KEY_ROTATION} are given. Keep one.")
+    for name in _OTHER_ROUNDING:
+        if _SWITCH.get(environment.get(name, "").strip().lower() or "0", True):
+            raise OscarError(f"{name} asks for a rounding of the original's that oscar-kv does not have. Unset it.")
+    windows = switch(WINDOWS)
+    unused = [name for name in environment if name.startswith(_ORIGINAL_PREFIXES) and name not in _HONOURED]
+    unused += [name for name in (SINK, RECENT) if name in environment and not windows]
+    return Settings(
+        profile=profile,
+        method=method and method.lower(),
+        rotations=(keys, values) if keys and values else None,
+        group_size=read(GROUP_SIZE, int, None, "32, 64 or 128"),
+        key_clip=read(KEY_CLIP, _ratio, None, "a ratio such as 0.96"),
+        value_clip=read(VALUE_CLIP, _ratio, None, "a ratio such as 0.92"),
+        sink=read(SINK, _count, 64, "a number of tokens") if windows else 0,
+        recent=read(RECENT, _count, 256, "a number of tokens") if windows else 0,
+        fold_values=switch(FOLD),
+        sink_entries=read(SINK_ENTRIES, lambda text: _count(text, 1), None, "a whole number from 1 up"),
+        without_effect=tuple(sorted(unused)),
+    )
+
+
+def _ratio(text: str) -> float:
+    return float(text) or 1.0  # the original writes "no clipping" as 0
+
+
+def _count(text: str, least: int = 0) -> int:
+    if int(text) < least:
+        raise ValueError(text)
+    return int(text)
