@@ -162,8 +162,8 @@ def test_stepwise_prefill_is_what_decoding_gives(windows, softcap):
 
 
 def test_small_shared_memory(emulated):
-    """Consumer cards have 99 KiB a block, which takes fewer warps of both kinds."""
-    emulated.card = dataclasses.replace(emulated.card, shared_bytes=101376)
+    """Consumer cards have no copy engine, and 99 KiB a block, which takes fewer warps of both kinds."""
+    emulated.card = dataclasses.replace(emulated.card, architecture=86, shared_bytes=101376)
     run = Sequences(
         random_layer_codec(256, 1, bits=(2, 4)), path="fused", device="cpu", heads=1, share=16, windows=SMALL
     )

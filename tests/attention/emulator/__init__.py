@@ -24,8 +24,8 @@ def library(source, defines):
 
 
 class EmulatedGpu:
-    def __init__(self, processors=5, shared_bytes=232448):
-        self.card = Card(90, processors, shared_bytes)
+    def __init__(self):
+        self.card = Card(90, 5, 232448)
 
     def kernel(self, source, defines, name):
         return getattr(library(source, defines), name)

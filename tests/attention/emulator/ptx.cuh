@@ -12,6 +12,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -35,7 +36,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
 using std::max, std::min;
 
-struct Copy { void* to; const void* from; int size; bool wanted; };
+struct Copy { void* to; const void* from; int size; };
 struct Gate { int arrived = 0, opened = 0; };
 struct Thread {
   ucontext_t context;
@@ -120,18 +121,32 @@ inline void require_aligned(const void* pointer, size_t size) {
   if ((size_t)pointer % size) fprintf(stderr, "misaligned access of %zu bytes\n", size), abort();
 }
 template <class T> T load(const T* from) { return require_aligned(from, sizeof(T)), *from; }
-inline void prefetch(const void*) {}
-inline void copy(const Copy& what) {
-  require_aligned(what.to, what.size), require_aligned(what.from, what.size);
-  memset(what.to, ~0, what.size);
-  threads[threadIdx.x].copies.back().push_back(what);
+inline void touch(const void*) {}
+inline void prefetch(const void* from, int bytes) { require_aligned(from, 16), require_aligned((void*)(size_t)bytes, 16); }
+inline Copy begin_copy(void* to, const void* from, int size, int alignment) {
+  require_aligned(to, alignment), require_aligned(from, alignment), memset(to, ~0, size);
+  return {to, from, size};
 }
-inline void copy_16(void* to, const void* from, bool wanted = true) { copy({to, from, 16, wanted}); }
-inline void copy_4(void* to, const void* from) { copy({to, from, 4, true}); }
+inline void copy_16(void* to, const void* from) { threads[threadIdx.x].copies.back().push_back(begin_copy(to, from, 16, 16)); }
+inline void copy_4(void* to, const void* from) { threads[threadIdx.x].copies.back().push_back(begin_copy(to, from, 4, 4)); }
 inline void commit_copies() { threads[threadIdx.x].copies.emplace_back(); }
 template <int PENDING> void await_copies() {
   for (auto& groups = threads[threadIdx.x].copies; groups.size() > PENDING + 1; groups.pop_front())
-    for (const Copy& what : groups.front()) what.wanted ? memcpy(what.to, what.from, what.size) : memset(what.to, 0, what.size);
+    for (const Copy& what : groups.front()) memcpy(what.to, what.from, what.size);
+}
+
+// A signal counts its completed copies.
+static std::map<i64*, Copy> bulk_copies;
+inline void init_signal(i64* signal) { *signal = 0; }
+inline void order_before_bulk() {}
+inline void copy_bulk(void* to, const void* from, int bytes, i64* signal) {
+  if (!bulk_copies.emplace(signal, begin_copy(to, from, bytes, 16)).second) fprintf(stderr, "signal in use\n"), abort();
+}
+inline void await_bulk(i64* signal, u32 parity) {
+  sync_warp();
+  if (*signal % 2 != parity) return;
+  const Copy what = bulk_copies.at(signal);
+  memcpy(what.to, what.from, what.size), bulk_copies.erase(signal), ++*signal;
 }
 
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }

@@ -52,7 +52,9 @@ class Matrices:
             side.mean = self._keep(codec.mean)
         if codec.feedback is not None:
             weights = -codec.feedback.triu(1)
-            side.feedback, side.blocks = self._keep(_fragments(weights)), self._keep(_diagonal_blocks(weights))
+            columns, rows = torch.tril_indices(codec.head_dim // 16, codec.head_dim // 16)
+            side.feedback = self._keep(_fragments(weights)[:, columns, rows])  # the tiles that are not all zero
+            side.blocks = self._keep(_diagonal_blocks(weights))
         return side
 
 

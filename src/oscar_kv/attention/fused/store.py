@@ -41,7 +41,7 @@ class FusedStore(Store):
         keys, values = self._checked(count, batch.table, keys, values)
         inputs = (tokens(keys), tokens(values))
         write = arguments.Write(self._layer(), arguments.table(batch.table), inputs, batch.tokens.data_ptr(), count)
-        self._launch("write_tokens", self._grid(count), write, shared=_BLOCK_TOKENS * (self.head_dim + 16))
+        self._launch("write_tokens", self._grid(count), write, shared=_BLOCK_TOKENS * (5 * self.head_dim + 16))
 
     def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
         count, query_heads, size = queries.shape

@@ -73,7 +73,8 @@ class Decode:
     stages: int  # pages in each one's ring
     edge_warps: int = 4  # that pack new tokens and attend over the windows
     resident: int = 1  # blocks on each multiprocessor
-    start_cost: int = 16  # pages that could be read in the time it takes to begin and end a segment
+    start_cost: int = 32  # pages that could be read in the time it takes to begin and end a segment
+    bulk: bool = True  # the copy engine fetches the pages
 
     @classmethod
     def choose(cls, format: Format, queries: int, softcap: bool, card: Card) -> "Decode":
@@ -86,7 +87,7 @@ class Decode:
         held = -(-queries // 8) * (format.head_dim * 3 // 8 + format.groups * 6)
         warps = 12 if held <= 64 else 8 if held <= 112 else 4
         choices = [(warps, 3, 4), (warps, 2, 4), *((fewer, 2, 2) for fewer in range(warps, 0, -1))]
-        builds = (cls(format, queries, softcap, *choice) for choice in choices)
+        builds = (cls(format, queries, softcap, *choice, bulk=card.architecture >= 90) for choice in choices)
         return next(build for build in builds if build.shared_bytes <= card.shared_bytes)
 
     @property
@@ -102,10 +103,10 @@ class Decode:
         """An upper bound on AttendMemory, which the build checks."""
         format, size = self.format, self.format.head_dim
         planes = sum(-(-size * bits // 128) for bits in (format.key_bits, format.value_bits))
-        stage = planes * (PAGE * 16 + 64) + PAGE * 4 * format.groups * (2 if format.rounding == "minmax" else 1)
-        result = self.queries * (size + 4) * 4 + 144
+        stage = planes * PAGE * 16 + PAGE * 4 * format.groups * (2 if format.rounding == "minmax" else 1)
+        result = self.queries * (size + 4) * 4 + 256
         edge = 2 * self.window_tile * (2 * size + 16) + 64 * (self.window_tile + 8)
-        return self.warps * max(self.stages * stage, result) + 2 * result + edge
+        return self.warps * (max(self.stages * stage, result) + 8 * self.stages) + 2 * result + edge + 128
 
     @property
     def defines(self) -> Defines:
@@ -117,5 +118,6 @@ class Decode:
             ("STAGES", self.stages),
             ("EDGE_WARPS", self.edge_warps),
             ("RESIDENT", self.resident),
+            ("BULK", int(self.bulk)),
             ("SHARED_BYTES", self.shared_bytes),
         )

@@ -4,10 +4,16 @@
 #include "step.cuh"
 #include "write.cuh"
 
-constexpr int EDGE_THREADS = EDGE_WARPS * 32, EXACT_STRIDE = DIM * 2 + 16;
+constexpr int EDGE_THREADS = EDGE_WARPS * 32, EXACT_STRIDE = DIM * 2 + 16, PIECES = DIM / 8;
+constexpr int PACK_COST = 3;  // window tiles that take as long as packing sixteen rows
+constexpr bool STAGED = ROUNDING == FEEDBACK && DIM <= 32 * EDGE_WARPS;  // the feedback fits where the windows go
 
-union alignas(16) EdgeMemory {
-  char codes[EDGE_WARPS][CODES_BYTES];
+union alignas(128) EdgeMemory {
+  struct {
+    Packing rows;
+    uint4 triangle[STAGED ? TRIANGLE : 1];
+    float4 diagonal[STAGED ? DIAGONAL : 1];
+  } packing;
   struct {
     char rows[2][WINDOW_TILE][EXACT_STRIDE];
     float scores[16][WINDOW_TILE + 8];
@@ -17,70 +23,99 @@ union alignas(16) EdgeMemory {
 DEVICE int edge_thread() { return threadIdx.x - WARPS * 32; }
 DEVICE void edge_barrier() { barrier<2, EDGE_THREADS>(); }
 
-// Packing starts from the last block and the windows from the first, so small batches do both at once.
-DEVICE void pack_new_tokens(const Step& a, EdgeMemory& memory) {
-  const int warp = edge_thread() / 32, lane = lane_index(), items = (a.batch + 15) / 16 * a.layer.heads * 2;
-  for (int item = (warp + 1) * a.blocks - 1 - blockIdx.x; item < items; item += EDGE_WARPS * a.blocks) {
-    const int which = item % 2, head = item / 2 % a.layer.heads, first = item / 2 / a.layer.heads * 16;
-    const Side& side = a.layer.sides[which];
-    prefetch_head(side.forward.fragments, head, DIM * DIM * 2, lane, 32);
-    prefetch_head(side.feedback, head, DIM * DIM * 2, lane, 32);
-    prefetch_head(side.blocks, head, DIM * 32, lane, 32);
-    int token[2], slot[2];
-    bool used[2];
-    UNROLLED(r, 2) {
-      token[r] = first + lane / 4 + 8 * r, used[r] = token[r] < a.batch;
-      slot[r] = used[r] ? slot_of(a.table, load(a.rows + token[r]), max(load(a.lengths + token[r]) - 1, 0)) : 0;
-    }
-    write_codes(a.layer, a.inputs[which], which, head, token, used, slot, memory.codes[warp]);
+// The rounding is a chain of dependent steps in one warp, so all warps first bring what it needs close.
+DEVICE void pack_new_tokens(const Step& a, EdgeMemory& memory, int item) {
+  const int warp = warp_index() - WARPS, which = item % 2, head = item / 2 % a.layer.heads, first = item / 2 / a.layer.heads * 16;
+  const Side& side = a.layer.sides[which];
+  auto& packing = memory.packing;
+  if (warp == 0 && side.forward.fragments) prefetch(columns_at(side.forward.fragments, head, 0) - lane_index(), DIM * DIM * 2);
+  int token[2], row[2], length[2], slot[2];
+  bool used[2];
+  UNROLLED(r, 2) {
+    token[r] = first + lane_index() / 4 + 8 * r, used[r] = token[r] < a.batch;
+    row[r] = load(a.rows + min(token[r], a.batch - 1)), length[r] = load(a.lengths + min(token[r], a.batch - 1));
   }
+  edge_barrier();
+  Feedback feedback = feedback_of(side, head);
+  if (STAGED) {
+    for (int i = edge_thread(); i < TRIANGLE; i += EDGE_THREADS) copy_16(packing.triangle + i, feedback.triangle + i);
+    for (int i = edge_thread(); i < DIAGONAL; i += EDGE_THREADS) copy_16(packing.diagonal + i, feedback.diagonal + i);
+    feedback = {packing.triangle, packing.diagonal};
+  }
+  commit_copies();
+  float unit[2];
+  rotate_rows<EDGE_WARPS>(packing.rows, unit, side, a.inputs[which], head, token, used, warp);
+  await_copies<0>();
+  edge_barrier();
+  if (warp) return;
+  UNROLLED(r, 2) slot[r] = slot_of(a.table, row[r], max(length[r] - 1, 0));
+  write_codes(packing.rows, unit, a.layer, which, head, feedback, used, slot);
 }
 
-// Which places of a request's exact copy its query sees.
-struct Visible {
-  int sink, ring, length, newest, recent;
+// One request's exact tokens in one KV head, and the queries that read them.
+struct Window {
+  int segment, sink, ring, length, newest, recent;
+  char* kept[2];
+  uint4 fresh;  // a thread's piece of the new key and value
+  u32 q[PAIRS][4];
 
-  DEVICE Visible(const Step& a, int request)
-      : sink(a.layer.sink), ring(a.layer.ring), length(load(a.lengths + request)), newest(place_of(a.layer, length - 1)),
-        recent(length - packed_end(a, request)) {}
+  DEVICE Window(const Step& a, int segment) : segment(segment), sink(a.layer.sink), ring(a.layer.ring) {
+    const int request = segment / a.layer.heads, head = segment % a.layer.heads, g = lane_index() / 4, t = lane_index() % 4;
+    const int row = load(a.rows + request);
+    length = load(a.lengths + request), recent = length - packed_end(a, request);
+    fresh = load((const uint4*)row_of(a.inputs[edge_thread() / PIECES % 2], request, head) + edge_thread() % PIECES);
+    UNROLLED(r, 2) {
+      const u32* query = (const u32*)row_of(a.queries, request, head * QUERIES + g + 8 * r) + t;
+      UNROLLED(n, BLOCKS) q[n / 2][n % 2 * 2 + r] = 8 * r < QUERIES && g + 8 * r < QUERIES ? load(query + 4 * n) : 0;
+    }
+    newest = place_of(a.layer, length - 1);
+    UNROLLED(side, 2) kept[side] = exact_of(a.layer, row, side, head, 0);
+  }
 
-  DEVICE bool operator()(int place) const {
+  DEVICE bool sees(int place) const {
     if (place < sink) return place < length;
     return length > sink && place < sink + ring && newest - place + (place > newest ? ring : 0) < recent;
   }
+  // How many places from `first` on may hold a token.
+  DEVICE int filled(int first) const { return min(length, sink + ring) - first; }
 };
 
-DEVICE void attend_window(const Step& a, EdgeMemory& memory, int segment, int tile) {
-  constexpr int PIECES = DIM / 8;
-  const int warp = edge_thread() / 32, lane = lane_index(), g = lane / 4, t = lane % 4;
-  const int request = segment / a.layer.heads, head = segment % a.layer.heads, first = tile * WINDOW_TILE;
-  const int row = load(a.rows + request), record = window_record(a, segment, tile);
-  const Visible visible(a, request);
-  auto& window = memory.window;
-
+// Fill shared memory with a tile, and keep the new token if it belongs there. Returns a bit for each visible place.
+DEVICE i64 fetch_tile(EdgeMemory& memory, const Window& window, int first) {
+  auto& rows = memory.window.rows;
+  const int thread = edge_thread(), filled = window.filled(first);
   edge_barrier();
-  UNROLLED(side, 2) {
-    const char *kept = exact_of(a.layer, row, side, head, 0), *fresh = row_of(a.inputs[side], request, head);
-    UNROLLED(i, PAIRS) {
-      const int piece = i * EDGE_THREADS + edge_thread(), place = first + piece / PIECES, at = piece % PIECES * 16;
-      const bool seen = visible(place);
-      copy_16(window.rows[side][piece / PIECES] + at, (seen && place != visible.newest ? kept + place * (DIM * 2) : fresh) + at, seen);
-    }
+  UNROLLED(i, PAIRS) {
+    const bool even = EDGE_THREADS % PIECES == 0;  // then one address serves all turns
+    const int place = even ? i * (EDGE_THREADS / PIECES) + thread / PIECES : (i * EDGE_THREADS + thread) / PIECES;
+    const int at = (even ? thread : i * EDGE_THREADS + thread) % PIECES * 16;
+    if (place < filled)
+      UNROLLED(side, 2) copy_16(rows[side][place] + at, window.kept[side] + first * (DIM * 2) + thread * 16 + i * EDGE_THREADS * 16);
   }
   commit_copies();
-  u32 q[PAIRS][4];
-  UNROLLED(k, PAIRS) UNROLLED(i, 4) {
-    const int query = g + i % 2 * 8;
-    q[k][i] = i % 2 * 8 < QUERIES && query < QUERIES
-        ? load((const u32*)row_of(a.queries, request, head * QUERIES + query) + 8 * k + i / 2 * 4 + t) : 0;
-  }
+  i64 visible = 0;
+  UNROLLED(i, WINDOW_TILE / 32) visible |= (i64)ballot(window.sees(first + 32 * i + lane_index())) << 32 * i;
   await_copies<0>();
   edge_barrier();
 
-  if (visible.newest >= first && visible.newest < first + WINDOW_TILE)
-    for (int piece = edge_thread(); piece < 2 * PIECES; piece += EDGE_THREADS)
-      ((uint4*)exact_of(a.layer, row, piece / PIECES, head, visible.newest))[piece % PIECES] =
-          ((const uint4*)window.rows[piece / PIECES][visible.newest - first])[piece % PIECES];
+  const int newest = window.newest - first;
+  const bool has_newest = newest >= 0 && newest < WINDOW_TILE, has_gaps = visible != (WINDOW_TILE == 64 ? -1ll : 0xffffffffll);
+  if (has_newest && thread < 2 * PIECES) {
+    const int side = thread / PIECES, at = thread % PIECES * 16;
+    *(uint4*)(rows[side][newest] + at) = *(uint4*)((side ? window.kept[1] : window.kept[0]) + window.newest * (DIM * 2) + at) = window.fresh;
+  }
+  if (has_gaps)  // a weight of zero does not hide a NaN
+    for (int piece = thread; piece < WINDOW_TILE * PIECES; piece += EDGE_THREADS)
+      if (!(visible >> piece / PIECES & 1)) ((uint4*)rows[1][piece / PIECES])[piece % PIECES] = {0, 0, 0, 0};
+  if (has_newest || has_gaps) edge_barrier();
+  return visible;
+}
+
+DEVICE void attend_tile(const Step& a, EdgeMemory& memory, const Window& from, int tile) {
+  const int warp = edge_thread() / 32, lane = lane_index(), g = lane / 4, t = lane % 4, record = window_record(a, from.segment, tile);
+  const u32 visible = fetch_tile(memory, from, tile * WINDOW_TILE) >> (16 * warp + 2 * t);
+  auto& window = memory.window;
+  auto& q = from.q;
 
   // Each warp scores 16 tokens, then sums some channels over all of them. Query heads are the rows here.
   float dots[2][4] = {};
@@ -92,7 +127,7 @@ DEVICE void attend_window(const Step& a, EdgeMemory& memory, int segment, int ti
   UNROLLED(half, 2) UNROLLED(i, QUERIES > 8 ? 4 : 2) {
     const int token = 16 * warp + 8 * half + 2 * t + i % 2;
     const float score = dots[half][i] * a.scale;
-    window.scores[g + i / 2 * 8][token] = !visible(first + token) ? 2 * NOTHING : SOFTCAP ? capped(a, score) : score;
+    window.scores[g + i / 2 * 8][token] = !(visible >> (8 * half + i % 2) & 1) ? 2 * NOTHING : SOFTCAP ? capped(a, score) : score;
   }
   edge_barrier();
 
@@ -127,19 +162,19 @@ DEVICE void attend_window(const Step& a, EdgeMemory& memory, int segment, int ti
   }
 }
 
-DEVICE void prefetch_window(const Step& a, int segment, int tile) {
-  const int request = segment / a.layer.heads, row = load(a.rows + request), first = tile * WINDOW_TILE;
-  const int places = min(WINDOW_TILE, min(load(a.lengths + request), a.layer.sink + a.layer.ring) - first);
-  UNROLLED(side, 2)
-    prefetch_head(exact_of(a.layer, row, side, segment % a.layer.heads, first), 0, places * DIM * 2, edge_thread(), EDGE_THREADS);
-}
-
+// Packing and window tiles lie on one line, which is cut evenly among the blocks.
 DEVICE void work_at_edge(const Step& a, EdgeMemory& memory) {
-  pack_new_tokens(a, memory);
-  const int items = a.batch * a.layer.heads * a.window_tiles;
-  for (int item = blockIdx.x; item < items; item += a.blocks) {
-    const int next = item + a.blocks;
-    if (next < items) prefetch_window(a, next / a.window_tiles, next % a.window_tiles);
-    attend_window(a, memory, item / a.window_tiles, item % a.window_tiles);
+  const int packing = (a.batch + 15) / 16 * a.layer.heads * 2 * PACK_COST, line = packing + a.batch * a.layer.heads * a.window_tiles;
+  const int share = block_share(a, line), begin = blockIdx.x * share, end = min(line, begin + share);
+  for (int item = (begin + PACK_COST - 1) / PACK_COST; item * PACK_COST < min(end, packing); item++) pack_new_tokens(a, memory, item);
+
+  for (int at = max(begin - packing, 0); at < end - packing;) {
+    const int first = at % a.window_tiles, last = min(a.window_tiles, first + end - packing - at);
+    const Window window(a, at / a.window_tiles);
+    const int ahead = min(window.filled(first * WINDOW_TILE), min(last - first, 8) * WINDOW_TILE);
+    if (last - first > 1 && ahead > 0 && edge_thread() < 32)
+      UNROLLED(side, 2) prefetch(window.kept[side] + first * WINDOW_TILE * (DIM * 2), ahead * (DIM * 2));
+    for (int tile = first; tile < last; tile++) attend_tile(a, memory, window, tile);
+    at += last - first;
   }
 }

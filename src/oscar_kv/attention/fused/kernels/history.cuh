@@ -8,7 +8,7 @@ struct WarpResult {
   float sums[QUERIES][ROW_FLOATS];
   float reference[QUERIES], total[QUERIES];
 };
-union alignas(16) WarpMemory {  // each warp has its own ring of pages, so the loop needs no barrier
+union alignas(128) WarpMemory {
   char stages[STAGES][STAGE_BYTES];
   WarpResult result;
 };
@@ -16,6 +16,7 @@ struct HistoryMemory {
   WarpMemory warps[WARPS];
   float queries[QUERIES][ROW_FLOATS], merged[QUERIES][ROW_FLOATS];
   float unit[16], bias[16];
+  i64 signals[WARPS][STAGES];
 };
 
 DEVICE void history_barrier() { barrier<1, HISTORY_THREADS>(); }
@@ -36,7 +37,7 @@ DEVICE void rotate_queries(const Step& a, HistoryMemory& memory, const Rows& x, 
   if (warp >= PAIRS) return;
   const Narrow input = narrow(x);
   if (warp == 0 && t == 0) UNROLLED(r, TILES)
-    memory.unit[g + 8 * r] = input.unit[r] * (a.layer.query.unit * MATRIX_GAIN * 16777216.f * a.scale);
+    memory.unit[g + 8 * r] = fmaxf(input.unit[r] * (a.layer.query.unit * MATRIX_GAIN * 16777216.f * a.scale), TINY);
   for (int pair = warp; pair < PAIRS; pair += WARPS) {
     if (pair > warp) columns = load_columns(a.layer.query, head, pair);
     float y[2][4];
@@ -137,47 +138,44 @@ DEVICE void restore_values(const Step& a, const HistoryMemory& memory, Columns c
 }
 
 // Pages `first` to `last` (exclusive) of one segment, dealt to the warps in turn.
-DEVICE void attend_pages(const Step& a, HistoryMemory& memory, int request, int head, int first, int last) {
-  const int warp = threadIdx.x / 32, row = load(a.rows + request), end = packed_end(a, request);
-  WarpMemory& own = memory.warps[warp];
-  auto find = [&](int page) { return page < last ? slot_of(a.table, row, page * PAGE) : -1; };
-  auto fetch = [&](int slot, int stage) {
-    if (slot >= 0) fetch_page(own.stages[stage], page_of(a.layer, slot, head));
-    commit_copies();
+DEVICE void attend_pages(const Step& a, HistoryMemory& memory, Ring& ring, int request, int head, int first, int last) {
+  const int warp = warp_index(), row = load(a.rows + request), end = packed_end(a, request);
+  const int turns = (last - first - warp + WARPS - 1) / WARPS;
+  auto position = [&](int turn) { return (first + warp + turn * WARPS) * PAGE; };
+  auto look_up = [&](int turn) { return turn + lane_index() < turns ? slot_of(a.table, row, position(turn + lane_index())) : 0; };
+  int slots = look_up(0);  // of 32 turns, one a lane
+  auto fetch = [&](int turn, int stage) {
+    ring.fetch(stage, page_of(a.layer, shuffle(slots, turn % 32), head), turn < turns);
+    if (turn % 32 == 31) slots = look_up(turn + 1);
   };
 
   // All that the start needs is asked for at once, before the pages crowd the memory system.
-  int slots[STAGES];
-  UNROLLED(stage, STAGES) slots[stage] = find(first + warp + stage * WARPS);
+  const Side* sides = a.layer.sides;
   Rows x;
   Columns columns = {};
   if (warp < PAIRS) columns = load_columns(a.layer.query, head, warp);
   UNROLLED(r, 2) load_row(x, r, row_of(a.queries, request, head * QUERIES + lane_index() / 4 + 8 * r), is_query(r));
-  prefetch_head(a.layer.sides[1].backward.fragments, head, DIM * DIM * 2, threadIdx.x, HISTORY_THREADS);
-  UNROLLED(side, 2) prefetch_head(a.layer.sides[side].mean, head, DIM * 4, threadIdx.x, HISTORY_THREADS);
-  UNROLLED(stage, STAGES - 1) fetch(slots[stage], stage);
+  UNROLLED(side, 2) if (sides[side].mean && threadIdx.x < DIM / 8) touch(sides[side].mean + head * DIM + 8 * threadIdx.x);
+  ring.open();
+  UNROLLED(stage, STAGES) fetch(stage, stage);
+  if (warp == 0 && sides[1].backward.fragments) prefetch(columns_at(sides[1].backward.fragments, head, 0) - lane_index(), DIM * DIM * 2);
   rotate_queries(a, memory, x, columns, head);
   history_barrier();
   const Queries q = read_queries(memory);
 
   Softmax state = {};
   UNROLLED(tile, TILES) UNROLLED(c, 2) state.reference[tile][c] = NOTHING;
-  int next = slots[STAGES - 1], stage = 0;
-  for (int page = first + warp; page < last; page += WARPS) {
-    fetch(next, stage ? stage - 1 : STAGES - 1);
-    next = find(page + STAGES * WARPS);
-    await_copies<STAGES - 1>();
+  for (int turn = 0, stage = 0; turn < turns; turn++, stage = stage + 1 < STAGES ? stage + 1 : 0) {
+    scan_page(state, a, ring.await(stage), q, a.layer.sink - position(turn), end - position(turn));
     sync_warp();
-    scan_page(state, a, own.stages[stage], q, a.layer.sink - page * PAGE, end - page * PAGE);
-    sync_warp();
-    stage = stage + 1 < STAGES ? stage + 1 : 0;
+    fetch(turn + STAGES, stage);
   }
 
   const int record = history_record(a, request * a.layer.heads + head, blockIdx.x);
   const Matrix& backward = a.layer.sides[1].backward;
-  keep_result(own.result, state);
   columns = {};
   if (warp < PAIRS && backward.fragments) columns = load_columns(backward, head, warp);
+  keep_result(memory.warps[warp].result, state);
   history_barrier();
   merge_warps(a, memory, record);
   history_barrier();
@@ -185,9 +183,13 @@ DEVICE void attend_pages(const Step& a, HistoryMemory& memory, int request, int 
 }
 
 DEVICE void attend_history(const Step& a, HistoryMemory& memory) {
+  if (lane_index() < a.batch) touch(a.rows + lane_index());
   const int heads = a.layer.heads, line = line_before(a, a.batch), share = block_share(a, line);
   const int begin = blockIdx.x * share, end = min(line, begin + share);
   if (begin >= end) return;
+
+  const int warp = warp_index();
+  Ring ring(memory.warps[warp].stages, memory.signals[warp]);
 
   // Skip the requests that end before this block's share, 32 at a time.
   int request = 0, at = 0;
@@ -208,7 +210,7 @@ DEVICE void attend_history(const Step& a, HistoryMemory& memory) {
   while (at < end) {
     const int cost = segment_cost(a, request), origin = at + a.start_cost - a.layer.sink / PAGE;
     const int first = max(begin, at + a.start_cost), last = min(end, at + cost);
-    if (first < last) attend_pages(a, memory, request, head, first - origin, last - origin);
+    if (first < last) attend_pages(a, memory, ring, request, head, first - origin, last - origin);
     at += cost;
     if (!cost || ++head == heads) head = 0, request++;
   }

@@ -44,6 +44,7 @@ struct Tokens {  // [tokens, heads, DIM]; strides in bytes
 };
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE int warp_index() { return shuffle((int)threadIdx.x / 32, 0); }  // the shuffle tells the compiler that lanes agree
 DEVICE char* row_of(const Tokens& x, int token, int head) { return x.data + token * x.token_stride + head * x.head_stride; }
 
 DEVICE int slot_of(const Table& table, int row, int position) {

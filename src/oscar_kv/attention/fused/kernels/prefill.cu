@@ -31,8 +31,12 @@ KERNEL(write_tokens, THREADS, DIM > 128 ? 2 : 4, Write) {
     if (position < a.layer.sink || position >= end - a.layer.ring)
       copy_row(exact_of(a.layer, row, side, head, place_of(a.layer, position)), row_of(a.inputs[side], token[r], head));
   }
-  if (ballot(used[0]))
-    write_codes(a.layer, a.inputs[side], side, head, token, used, slot, shared_memory() + threadIdx.x / 32 * CODES_BYTES);
+  if (!ballot(used[0])) return;
+  Packing& memory = ((Packing*)shared_memory())[threadIdx.x / 32];
+  const Side& codec = a.layer.sides[side];
+  float unit[2];
+  rotate_rows<1>(memory, unit, codec, a.inputs[side], head, token, used, 0);
+  write_codes(memory, unit, a.layer, side, head, feedback_of(codec, head), used, slot);
 }
 
 struct Unpack {
@@ -77,15 +81,18 @@ KERNEL(unpack_tokens, THREADS, DIM > 128 ? 2 : 4, Unpack) {
     }
   }
   if (!ballot(packed[0] || packed[1])) return;
-  float unit[2];
-  transform(y, unit, side.backward, head);
+  if (side.backward.fragments) {
+    const Narrow input = narrow(y);
+    UNROLLED(pair, PAIRS) multiply(y[2 * pair], y[2 * pair + 1], input, load_columns(side.backward, head, pair));
+    UNROLLED(n, BLOCKS) UNROLLED(i, 4) y[n][i] *= input.unit[i / 2] * side.backward.unit;
+  }
   constexpr float LARGEST = BF16 ? 3e38f : 65504.f;  // quantization error must not push a finite value to infinity
   auto finite = [&](float x) { return x > LARGEST ? LARGEST : x < -LARGEST ? -LARGEST : x; };
   UNROLLED(n, BLOCKS) {
     const float2 mean = mean_at(side, head, n);
     UNROLLED(r, 2) if (packed[r])
       ((u32*)row_of(a.outputs[which], token_index(r), head))[4 * n + lane_index() % 4] =
-          pack<BF16>(finite(fmaf(y[n][2 * r], unit[r], mean.x)), finite(fmaf(y[n][2 * r + 1], unit[r], mean.y)));
+          pack<BF16>(finite(y[n][2 * r] + mean.x), finite(y[n][2 * r + 1] + mean.y));
   }
 }
 

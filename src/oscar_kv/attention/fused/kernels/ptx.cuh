@@ -18,18 +18,50 @@ DEVICE char* shared_memory() {
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 template <class T> DEVICE T load(const T* from) { return __ldg(from); }
-DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+DEVICE void touch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
-// Asynchronous copies to shared memory. Where `wanted` is false, zeros arrive instead.
-DEVICE void copy_16(void* to, const void* from, bool wanted = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0)
-               : "memory");
+// One warp brings `bytes` (a multiple of 16) into L2.
+DEVICE void prefetch(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#else
+  for (int at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)from + at));
+#endif
+}
+
+// Asynchronous copies to shared memory. Neighbouring lanes must write neighbouring bytes: when the halves of a
+// 32-byte sector land apart, the memory system delivers half as much.
+DEVICE void copy_16(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 DEVICE void copy_4(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// Hopper's copy engine: one thread asks for a run of bytes, and a signal in shared memory flips when it is there.
+// The bytes are read once a step, so they are the first that L2 gives up.
+DEVICE void init_signal(i64* signal) { asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(signal)) : "memory"); }
+#if __CUDA_ARCH__ >= 900
+DEVICE void order_before_bulk() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void copy_bulk(void* to, const void* from, int bytes, i64* signal) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy;}"
+      ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
+}
+DEVICE void await_bulk(i64* signal, u32 parity) {
+  for (u32 done = 0; !done;)
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+        : "=r"(done) : "r"(shared_address(signal)), "r"(parity) : "memory");
+}
+#else
+DEVICE void order_before_bulk() { __trap(); }
+DEVICE void copy_bulk(void*, const void*, int, i64*) { __trap(); }
+DEVICE void await_bulk(i64*, u32) { __trap(); }
+#endif
 
 DEVICE void sync_warp() { __syncwarp(); }
 template <int ID, int THREADS> DEVICE void barrier() { asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory"); }

@@ -2,19 +2,32 @@
 #pragma once
 #include "rows.cuh"
 
-constexpr int CODES_STRIDE = DIM + 16, CODES_BYTES = 16 * CODES_STRIDE;
 constexpr int GROUP_BLOCKS = GROUP_SIZE / 8;
 constexpr float WHOLE = 12582912.f;  // 1.5·2^23: adding it rounds to an integer, which lands in the lowest bits
+
+struct Packing {
+  float4 rows[BLOCKS][32];  // each lane's `Rows`; feedback replaces them by their errors as it goes
+  char codes[16][DIM + 16];
+};
+
+// One head's share of Side::feedback and Side::blocks, in global or shared memory.
+constexpr int TRIANGLE = PAIRS * (PAIRS + 1) / 2 * 32, DIAGONAL = BLOCKS * 16;
+struct Feedback {
+  const uint4* triangle;
+  const float4* diagonal;
+};
+DEVICE Feedback feedback_of(const Side& side, int head) { return {side.feedback + head * TRIANGLE, side.blocks + head * DIAGONAL}; }
 
 struct Scales {
   float scale[2][GROUPS], centre[2][GROUPS];
 };
 
+DEVICE void spread(float (&to)[4], const float4& from) { to[0] = from.x, to[1] = from.y, to[2] = from.z, to[3] = from.w; }
 DEVICE float biased_code(float level, float top) { return fminf(fmaxf(level, 0.f), top) + WHOLE; }
 DEVICE float nearest_code(float level, float top) { return biased_code(level, top) - WHOLE; }
-DEVICE void keep_codes(char* codes, int block, int r, float first, float second, float top) {
+DEVICE void keep_codes(Packing& memory, int block, int r, float first, float second, float top) {
   const int lane = lane_index();
-  *(u16*)(codes + (lane / 4 + 8 * r) * CODES_STRIDE + 8 * block + lane % 4 * 2) =
+  *(u16*)&memory.codes[lane / 4 + 8 * r][8 * block + lane % 4 * 2] =
       (u16)(__float_as_uint(biased_code(first, top)) + (__float_as_uint(biased_code(second, top)) << 8));
 }
 
@@ -32,7 +45,9 @@ DEVICE void clip(Rows& y, int rank) {
 }
 
 // minmax and absmax.
-DEVICE Scales round_to_range(Rows& y, char* codes, const Side& side, float top) {
+DEVICE Scales round_to_range(Packing& memory, const Side& side, float top) {
+  Rows y;
+  UNROLLED(n, BLOCKS) spread(y[n], memory.rows[n][lane_index()]);
   if (CENTRED && side.clip_rank > 1) clip(y, side.clip_rank);
   Scales result;
   UNROLLED(r, 2) UNROLLED(group, GROUPS) {
@@ -47,7 +62,7 @@ DEVICE Scales round_to_range(Rows& y, char* codes, const Side& side, float top) 
     const float per_level = reciprocal(fmaxf(result.scale[r][group], TINY));
     UNROLLED(n, GROUP_BLOCKS) {
       const int block = group * GROUP_BLOCKS + n;
-      keep_codes(codes, block, r, (y[block][2 * r] - low) * per_level, (y[block][2 * r + 1] - low) * per_level, top);
+      keep_codes(memory, block, r, (y[block][2 * r] - low) * per_level, (y[block][2 * r + 1] - low) * per_level, top);
     }
   }
   return result;
@@ -72,51 +87,59 @@ DEVICE void feed_within_block(float (&level)[4], const float4 (&weights)[4], flo
   }
 }
 
-// Errors reach later blocks through the tensor cores, in units of the row's largest step.
-DEVICE Scales round_with_feedback(Rows& y, char* codes, const Side& side, int head, float top) {
-  float step[2][GROUPS], largest[2], energy[2] = {}, overlap[2] = {};
+// Errors reach later blocks through the tensor cores, in units of the row's largest step. The loop stays rolled: in
+// a decode step one warp runs it once, and would otherwise wait for its instructions to be fetched.
+DEVICE Scales round_with_feedback(Packing& memory, const Side& side, const Feedback& feedback, float top) {
+  const int lane = lane_index();
+  float step[2][GROUPS] = {}, largest[2], shrink[2], energy[2] = {}, overlap[2] = {};
+  UNROLLED(n, BLOCKS) {
+    const float4 y = memory.rows[n][lane];
+    step[0][n / GROUP_BLOCKS] += y.x * y.x + y.y * y.y, step[1][n / GROUP_BLOCKS] += y.z * y.z + y.w * y.w;
+  }
   UNROLLED(r, 2) {
     largest[r] = 1e-10f;
     UNROLLED(group, GROUPS) {
-      float squares = 0;
-      UNROLLED(n, GROUP_BLOCKS) UNROLLED(e, 2) {
-        const float value = y[group * GROUP_BLOCKS + n][2 * r + e];
-        squares = fmaf(value, value, squares);
-      }
-      squares = quad_sum(squares);
+      const float squares = quad_sum(step[r][group]);
       energy[r] += squares;
       step[r][group] = side.step * sqrtf(squares * (1.f / GROUP_SIZE));
       largest[r] = fmaxf(largest[r], step[r][group]);
     }
-    const float shrink = reciprocal(largest[r]);
-    energy[r] *= shrink * shrink;
-    UNROLLED(group, GROUPS) step[r][group] = GROUPS == 1 ? 1.f : fmaxf(step[r][group] * shrink, 1e-6f);
-    UNROLLED(n, BLOCKS) UNROLLED(e, 2) y[n][2 * r + e] *= shrink;
+    shrink[r] = reciprocal(largest[r]);
+    energy[r] *= shrink[r] * shrink[r];
+    UNROLLED(group, GROUPS) step[r][group] = GROUPS == 1 ? 1.f : fmaxf(step[r][group] * shrink[r], 1e-6f);
   }
 
-  u32 errors[PAIRS][4] = {};
-  UNROLLED(pair, PAIRS) {
-    const uint4* columns = columns_at(side.feedback, head, pair);
-    float moved[2][4];
-    UNROLLED(half, 2) UNROLLED(i, 4) moved[half][i] = y[2 * pair + half][i];
-    UNROLLED(k, PAIRS) if (k < pair) accumulate(moved[0], moved[1], errors[k], load(columns + k * 32));
-    const u32 diagonal = load(columns + pair * 32).z;
+  const uint4* columns = feedback.triangle + lane;
+#pragma unroll 1
+  for (int pair = 0; pair < PAIRS; columns += ++pair * 32) {
+    float size[2], y[2][4], moved[2][4];
+    float4 weights[2][4];
+    UNROLLED(group, GROUPS) if (!group || pair >= group * GROUP_BLOCKS / 2) size[0] = step[0][group], size[1] = step[1][group];
     UNROLLED(half, 2) {
-      const int block = 2 * pair + half, group = block / GROUP_BLOCKS;
-      float4 weights[4];
-      UNROLLED(j, 4) weights[j] = load(side.blocks + ((head * BLOCKS + block) * 4 + j) * 4 + lane_index() % 4);
-      if (half) mma<false>(moved[1], errors[pair][0], errors[pair][1], 0, 0, diagonal, 0);
+      spread(y[half], memory.rows[2 * pair + half][lane]);
+      UNROLLED(i, 4) moved[half][i] = y[half][i] *= shrink[i / 2];
+      UNROLLED(j, 4) weights[half][j] = feedback.diagonal[((2 * pair + half) * 4 + j) * 4 + lane % 4];
+    }
+    const u32 across = columns[pair * 32].z;  // from the pair's first block to its second
+#pragma unroll 2
+    for (int k = 0; k < pair; k++) {
+      const uint4 earlier = *(const uint4*)&memory.rows[2 * k][lane];
+      accumulate(moved[0], moved[1], {earlier.x, earlier.y, earlier.z, earlier.w}, columns[k * 32]);
+    }
+    u32 errors[2][2];
+    UNROLLED(half, 2) {
+      if (half) mma<false>(moved[1], errors[0][0], errors[0][1], 0, 0, across, 0);
       float level[4];
-      UNROLLED(i, 4) level[i] = fmaf(moved[half][i], GROUPS == 1 ? 1.f : reciprocal(step[i / 2][group]), top / 2);
-      feed_within_block(level, weights, top);
+      UNROLLED(i, 4) level[i] = fmaf(moved[half][i], GROUPS == 1 ? 1.f : reciprocal(size[i / 2]), top / 2);
+      feed_within_block(level, weights[half], top);
       UNROLLED(r, 2) {
         const float first = nearest_code(level[2 * r], top), second = nearest_code(level[2 * r + 1], top);
-        const float size = step[r][group];
-        keep_codes(codes, block, r, level[2 * r], level[2 * r + 1], top);
-        errors[pair][2 * half + r] = pack<false>((level[2 * r] - first) * size, (level[2 * r + 1] - second) * size);
-        overlap[r] += size * (y[block][2 * r] * (first - top / 2) + y[block][2 * r + 1] * (second - top / 2));
+        keep_codes(memory, 2 * pair + half, r, level[2 * r], level[2 * r + 1], top);
+        errors[half][r] = pack<false>((level[2 * r] - first) * size[r], (level[2 * r + 1] - second) * size[r]);
+        overlap[r] += size[r] * (y[half][2 * r] * (first - top / 2) + y[half][2 * r + 1] * (second - top / 2));
       }
     }
+    *(uint4*)&memory.rows[2 * pair][lane] = {errors[0][0], errors[0][1], errors[1][0], errors[1][1]};
   }
 
   Scales result = {};

@@ -63,20 +63,3 @@ DEVICE void multiply(float (&low)[4], float (&high)[4], const Narrow& x, const C
   UNROLLED(i, 4) low[i] = high[i] = 0;
   UNROLLED(k, PAIRS) accumulate(low, high, x.a[k], columns.b[k]);
 }
-
-// x becomes x·matrix, in units of `unit`, small enough that its squares can be summed.
-DEVICE void transform(Rows& x, float (&unit)[2], const Matrix& matrix, int head) {
-  const Narrow input = narrow(x);
-  UNROLLED(r, 2) unit[r] = input.unit[r] * matrix.unit;
-  if (matrix.fragments) {
-    UNROLLED(pair, PAIRS) multiply(x[2 * pair], x[2 * pair + 1], input, load_columns(matrix, head, pair));
-  } else {
-    UNROLLED(n, BLOCKS) UNROLLED(i, 4) x[n][i] *= reciprocal(unit[i / 2]);
-  }
-}
-
-// Threads `index` of `count` bring one head's share of an array into L2.
-DEVICE void prefetch_head(const void* array, int head, int bytes, int index, int count) {
-  if (array)
-    for (int at = index * 128; at < bytes; at += count * 128) prefetch((const char*)array + head * bytes + at);
-}

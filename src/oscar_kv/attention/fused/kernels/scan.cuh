@@ -5,48 +5,12 @@
 // the sums (values) undo the factor, and scales apply to scores and weights, never to codes. Keys use fp16 for its
 // precision, values bf16 for its range. Tokens are the rows of a product and query heads its columns.
 #pragma once
+#include "ring.cuh"
 #include "step.cuh"
 
 constexpr int TILES = (QUERIES + 7) / 8;  // of 8 query heads
 constexpr float HEADROOM = 60;            // weights are about 2^60, which lifts products with codes into fp32's range
-constexpr float SLACK = 8;                // a score may pass the reference by this much before the sums are rescaled
-
-// In shared memory, a side's codes lie in planes of 16 bytes a token, which ldmatrix reads without bank conflicts.
-template <int BITS_> struct Planes {
-  static constexpr int BITS = BITS_, BYTES = DIM * BITS / 8, FIELDS = 8 / BITS, COUNT = (BYTES + 15) / 16;
-  static constexpr int STRIDE = PAGE * 16 + (COUNT == 1 ? 0 : COUNT == 2 ? 64 : COUNT <= 4 ? 32 : 16), SIZE = COUNT * STRIDE;
-  static constexpr float MIDDLE = ((1 << BITS) - 1) / 2.f;
-
-  static DEVICE int channel(int plane, int field) { return field * BYTES + 16 * plane; }
-  static DEVICE int group(int plane, int field) { return channel(plane, field) / GROUP_SIZE; }
-  static DEVICE u32 codes(u32 word, int field) { return word & (((1u << BITS) - 1) * 0x10001u << field * BITS); }
-  static DEVICE float shrink(int field) { return 1.f / (1 << field * BITS); }
-
-  static DEVICE void fetch(char* to, const char* from) {
-    constexpr u32 PIECE = BYTES % 16 ? 4 : 16, PIECES = BYTES / PIECE;
-    const u32 lane = lane_index();
-    auto place = [](u32 piece) { return (int)(piece % PIECES * PIECE / 16 * STRIDE + piece / PIECES * 16 + piece % PIECES * PIECE % 16); };
-    from += lane * PIECE;
-    UNROLLED(i, 2 * PIECES) {
-      // Where a row's pieces divide the warp, one address serves all turns.
-      char* target = 32 % PIECES ? to + place(i * 32 + lane) : to + place(lane) + place(i * 32);
-      if (PIECE == 16) copy_16(target, from + i * 32 * 16);
-      else copy_4(target, from + i * 32 * 4);
-    }
-  }
-};
-typedef Planes<KEY_BITS> Keys;
-typedef Planes<VALUE_BITS> Values;
-constexpr int STAGE_SCALES = Keys::SIZE + Values::SIZE, STAGE_BYTES = STAGE_SCALES + PAGE * SCALES * 4;
-
-DEVICE void fetch_page(char* stage, const char* page) {
-  Keys::fetch(stage, page);
-  Values::fetch(stage + Keys::SIZE, page + PAGE * KEY_BYTES);
-  UNROLLED(i, (SCALES + 1) / 2) {
-    const int at = (i * 32 + lane_index()) * 16;
-    if (at < PAGE * SCALES * 4) copy_16(stage + STAGE_SCALES + at, page + SCALES_AT + at);
-  }
-}
+constexpr float HEAVY = 0x1p74f;          // weights that pass this have the sums rescaled
 
 struct alignas(SCALES >= 4 ? 16 : SCALES * 4) TokenScales {
   u32 words[SCALES];
@@ -73,7 +37,7 @@ typedef float Scores[2][TILES][4];
 
 DEVICE void score_keys(Scores& scores, const char* keys, const TokenScales (&scales)[2][2], const Queries& q) {
   u32 words[Keys::COUNT][4];
-  UNROLLED(plane, Keys::COUNT) load_matrices<false>(words[plane], keys + plane * Keys::STRIDE + lane_index() * 16);
+  UNROLLED(plane, Keys::COUNT) load_matrices<false>(words[plane], keys + lane_index() * Keys::ROW + plane * 16);
   UNROLLED(group, GROUPS) {
     Scores dots;
     UNROLLED(m, 2) UNROLLED(tile, TILES) UNROLLED(i, 4) dots[m][tile][i] = -Keys::MIDDLE * q.sum[tile][group][i % 2];
@@ -92,27 +56,33 @@ DEVICE void score_keys(Scores& scores, const char* keys, const TokenScales (&sca
   }
 }
 
-DEVICE void raise_reference(Softmax& state, const Scores& scores) {
-  float best[TILES][2];
-  bool passed = false;
+// Turn scores into weights. No maximum is taken unless the weights come out too heavy, which is rare after the first
+// tokens: the scan is short of the integer unit, which also does comparisons.
+DEVICE void weigh(Scores& weights, Softmax& state, const Scores& scores, const float (&unit)[TILES][2]) {
+  float added[TILES][2], heaviest = 0;
   UNROLLED(tile, TILES) UNROLLED(c, 2) {
-    best[tile][c] = fmaxf(fmaxf(scores[0][tile][c], scores[0][tile][c + 2]), fmaxf(scores[1][tile][c], scores[1][tile][c + 2]));
-    passed |= best[tile][c] - state.reference[tile][c] > HEADROOM + SLACK;
+    UNROLLED(m, 2) UNROLLED(r, 2)
+      weights[m][tile][2 * r + c] = exp2_fast(fmaf(scores[m][tile][2 * r + c], unit[tile][c], -state.reference[tile][c]));
+    added[tile][c] = (weights[0][tile][c] + weights[0][tile][c + 2]) + (weights[1][tile][c] + weights[1][tile][c + 2]);
+    heaviest = tile || c ? heaviest + added[tile][c] : added[tile][c];
   }
-  if (!ballot(passed)) return;  // the usual case after the first tokens
-  UNROLLED(tile, TILES) UNROLLED(c, 2) {
-    UNROLLED(i, 3) best[tile][c] = fmaxf(best[tile][c], shuffle_xor(best[tile][c], 4 << i));
-    const float raised = fmaxf(state.reference[tile][c], best[tile][c] - HEADROOM);
+  if (ballot(heaviest > HEAVY)) UNROLLED(tile, TILES) UNROLLED(c, 2) {
+    float best = fmaxf(fmaxf(scores[0][tile][c], scores[0][tile][c + 2]), fmaxf(scores[1][tile][c], scores[1][tile][c + 2]));
+    UNROLLED(i, 3) best = fmaxf(best, shuffle_xor(best, 4 << i));
+    const float raised = fmaxf(state.reference[tile][c], __fmul_rn(best, unit[tile][c]) - HEADROOM);
     const float decay = exp2_fast(state.reference[tile][c] - raised);
-    state.reference[tile][c] = raised, state.total[tile][c] *= decay;
+    state.reference[tile][c] = raised, state.total[tile][c] *= decay, added[tile][c] = 0;
     UNROLLED(group, GROUPS) UNROLLED(e, 1 + CENTRED) state.shift[tile][group][2 * e + c] *= decay;
     UNROLLED(plane, Values::COUNT) UNROLLED(field, Values::FIELDS) UNROLLED(e, 2) state.sums[tile][plane][field][2 * e + c] *= decay;
+    UNROLLED(m, 2) UNROLLED(r, 2)  // rounded as `raised` was, so that no score is too large to stay finite
+      added[tile][c] += weights[m][tile][2 * r + c] = exp2_fast(__fmul_rn(scores[m][tile][2 * r + c], unit[tile][c]) - raised);
   }
+  UNROLLED(tile, TILES) UNROLLED(c, 2) state.total[tile][c] += added[tile][c];
 }
 
 DEVICE void add_values(Softmax& state, const char* values, const TokenScales (&scales)[2][2], const Scores& weights) {
   u32 words[Values::COUNT][4];
-  UNROLLED(plane, Values::COUNT) load_matrices<true>(words[plane], values + plane * Values::STRIDE + lane_index() * 16);
+  UNROLLED(plane, Values::COUNT) load_matrices<true>(words[plane], values + lane_index() * Values::ROW + plane * 16);
   UNROLLED(m, 2) UNROLLED(group, GROUPS) {
     u32 b[TILES][2];
     UNROLLED(tile, TILES) UNROLLED(r, 2) {
@@ -135,27 +105,23 @@ DEVICE void add_values(Softmax& state, const char* values, const TokenScales (&s
 // The page in `stage`, of which only tokens `begin` to `end` are history.
 DEVICE void scan_page(Softmax& state, const Step& a, const char* stage, const Queries& q, int begin, int end) {
   const int g = lane_index() / 4;
+  float unit[TILES][2];
+  UNROLLED(tile, TILES) UNROLLED(c, 2) unit[tile][c] = SOFTCAP ? 1 : q.unit[tile][c];
   UNROLLED(half, 2) {
     TokenScales scales[2][2];
     UNROLLED(m, 2) UNROLLED(r, 2) scales[m][r] = ((const TokenScales*)(stage + STAGE_SCALES))[32 * half + 16 * m + 8 * r + g];
-    Scores scores;
-    score_keys(scores, stage + half * 32 * 16, scales, q);
-    UNROLLED(m, 2) UNROLLED(tile, TILES) UNROLLED(i, 4) {
-      float& score = scores[m][tile][i];
-      score = SOFTCAP ? capped(a, fmaf(score, q.unit[tile][i % 2], q.bias[tile][i % 2])) : __fmul_rn(score, q.unit[tile][i % 2]);
-    }
+    Scores scores, weights;
+    score_keys(scores, stage + 32 * half * Keys::ROW, scales, q);
+    if (SOFTCAP) UNROLLED(m, 2) UNROLLED(tile, TILES) UNROLLED(i, 4)
+      scores[m][tile][i] = capped(a, fmaf(scores[m][tile][i], q.unit[tile][i % 2], q.bias[tile][i % 2]));
     if (begin > 0 || end < PAGE) UNROLLED(m, 2) UNROLLED(r, 2) {
       const int token = 32 * half + 16 * m + 8 * r + g;
       if (token < begin || token >= end) {  // such a slot may hold anything, NaN included
         scales[m][r] = {};
-        UNROLLED(tile, TILES) UNROLLED(c, 2) scores[m][tile][2 * r + c] = 2 * NOTHING;
+        UNROLLED(tile, TILES) UNROLLED(c, 2) scores[m][tile][2 * r + c] = __uint_as_float(0xff800000);  // −∞
       }
     }
-    raise_reference(state, scores);
-    UNROLLED(m, 2) UNROLLED(tile, TILES) UNROLLED(i, 4) {
-      scores[m][tile][i] = exp2_fast(scores[m][tile][i] - state.reference[tile][i % 2]);
-      state.total[tile][i % 2] += scores[m][tile][i];
-    }
-    add_values(state, stage + Keys::SIZE + half * 32 * 16, scales, scores);
+    weigh(weights, state, scores, unit);
+    add_values(state, stage + Keys::SIZE + 32 * half * Values::ROW, scales, weights);
   }
 }

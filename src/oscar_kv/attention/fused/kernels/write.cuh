@@ -1,29 +1,48 @@
-// One warp rotates, rounds and packs the keys, or the values, of sixteen tokens in one head.
+// Rotate, round and pack the keys, or the values, of sixteen tokens in one head.
+// token[r] is a lane's row g + 8r in the input, and slot[r] is where that goes if it is used.
 #pragma once
 #include "rounding.cuh"
 
-// token[r] is this lane's row g + 8r in `input`, and slot[r] is where it goes if it is used.
-// `codes` is CODES_BYTES of the warp's own shared memory.
-DEVICE void write_codes(const Layer& layer, const Tokens& input, int which, int head, const int (&token)[2],
-                        const bool (&used)[2], const int (&slot)[2], char* codes) {
+// SHARERS warps, of which this is number `own`, leave the rotated rows in `memory`. They are in units of `unit`, and
+// small enough that their squares can be summed.
+template <int SHARERS>
+DEVICE void rotate_rows(Packing& memory, float (&unit)[2], const Side& side, const Tokens& input, int head,
+                        const int (&token)[2], const bool (&used)[2], int own) {
+  Rows x;
+  UNROLLED(r, 2) load_row(x, r, row_of(input, token[r], head), used[r]);
+  if (side.mean) UNROLLED(n, BLOCKS) {
+    const float2 mean = mean_at(side, head, n);
+    UNROLLED(r, 2) x[n][2 * r] -= mean.x, x[n][2 * r + 1] -= mean.y;
+  }
+  const Narrow rows = narrow(x);
+  UNROLLED(r, 2) unit[r] = rows.unit[r] * side.forward.unit;
+  if (side.forward.fragments) {
+#pragma unroll 2
+    for (int pair = own; pair < PAIRS; pair += SHARERS) {
+      float y[2][4];
+      multiply(y[0], y[1], rows, load_columns(side.forward, head, pair));
+      UNROLLED(half, 2) memory.rows[2 * pair + half][lane_index()] = {y[half][0], y[half][1], y[half][2], y[half][3]};
+    }
+  } else if (own == 0) {
+    UNROLLED(n, BLOCKS) {
+      const float2 upper = unpack<false>(rows.a[n / 2][n % 2 * 2]), lower = unpack<false>(rows.a[n / 2][n % 2 * 2 + 1]);
+      memory.rows[n][lane_index()] = {upper.x, upper.y, lower.x, lower.y};
+    }
+  }
+}
+
+// One warp rounds the rotated rows and stores them.
+DEVICE void write_codes(Packing& memory, const float (&unit)[2], const Layer& layer, int which, int head,
+                        const Feedback& feedback, const bool (&used)[2], const int (&slot)[2]) {
   const Side& side = layer.sides[which];
   const int lane = lane_index(), bits = which ? VALUE_BITS : KEY_BITS, bytes = DIM * bits / 8;
   const float top = (1 << bits) - 1;
-
-  Rows y;
-  UNROLLED(r, 2) load_row(y, r, row_of(input, token[r], head), used[r]);
-  UNROLLED(n, BLOCKS) {
-    const float2 mean = mean_at(side, head, n);
-    UNROLLED(r, 2) y[n][2 * r] -= mean.x, y[n][2 * r + 1] -= mean.y;
-  }
-  float unit[2];
-  transform(y, unit, side.forward, head);
-  const Scales scales = ROUNDING == FEEDBACK ? round_with_feedback(y, codes, side, head, top) : round_to_range(y, codes, side, top);
+  const Scales scales = ROUNDING == FEEDBACK ? round_with_feedback(memory, side, feedback, top) : round_to_range(memory, side, top);
   sync_warp();
 
   UNROLLED(r, 2) if (used[r]) {
     char* page = page_of(layer, slot[r], head);
-    const char* row = codes + (lane / 4 + 8 * r) * CODES_STRIDE;
+    const char* row = memory.codes[lane / 4 + 8 * r];
     for (int at = lane % 4 * 4; at < bytes; at += 16) {
       u32 word = 0;
       UNROLLED(field, 4) if (field * bits < 8) word |= *(const u32*)(row + field * bytes + at) << field * bits;
@@ -35,5 +54,4 @@ DEVICE void write_codes(const Layer& layer, const Tokens& input, int which, int 
       else scales_in(page, slot[r], which)[group] = (u16)both;
     }
   }
-  sync_warp();
 }
