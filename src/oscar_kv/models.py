@@ -126,7 +126,9 @@ def _explain(name: str, causes: list[BaseException]) -> str | None:
             f"{name} is neither a folder nor a repository on the Hugging Face Hub. "
             "Check the spelling; if it is private, run `hf auth login`."
         )
-    if among(hub.LocalEntryNotFoundError, hub.OfflineModeIsEnabled):
+    # By name, since the Hub's client changes its HTTP library between releases.
+    dropped = any(kind.__name__ == "TransportError" for cause in causes for kind in type(cause).__mro__)
+    if dropped or among(hub.LocalEntryNotFoundError, hub.OfflineModeIsEnabled):
         return (
             f"Cannot reach the Hugging Face Hub, and {name} is not downloaded. "
             "Check the network and HF_HUB_OFFLINE, or give a local folder."
@@ -164,7 +166,9 @@ def _placement(device: str | None) -> Any:
 
 
 def _has_bfloat16_instructions() -> bool:
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    """Whether the CPU has them and oneDNN, which does the matrix products, may use them."""
+    present = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return bool(present and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _is_faster_in_float32(model: Any) -> bool:

@@ -12,7 +12,7 @@ from oscar_kv.engines.transformers.answer import DEMO_PROMPT
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model, tiny_tokenizer
 from tests.transformers_engine.support import generate
 
-_PROMPT = "A keeper's handbook. " * 30
+_PROMPT = " ".join(["A handbook for keepers."] * 26)
 
 
 def _invoke(*arguments):
