@@ -38,6 +38,8 @@ def forms(documents):
         "blank-lines.JSONL": "\n \n" + lines(records).replace("\n", "\n\n") + '{"text": ""}\n{"text": null}\n',
         "prompt.ndjson": lines({" Prompt": f"\n{text}\r\n", "text": None} for text in documents),
         "lines.jsonl.txt": lines(records),
+        "fenced.json": f"```json\n{json.dumps(documents)}\n```\n",
+        "fenced.csv": f"```csv\n{table([['text'], *([text] for text in documents)])}```",
         "commas.csv": table(rows),
         "semicolons.CSV": "sep=;\n" + table(rows, delimiter=";"),
         "tabs.tsv": table(rows, delimiter="\t"),
@@ -115,6 +117,11 @@ def test_a_prompt_is_one_document_as_written(tmp_path):
         read_prompt(write(tmp_path, "a.json", '["x", "y"]'))
 
 
+def test_stray_spaces_change_a_prompt_less_than_calibration(tmp_path):
+    path = write(tmp_path, "a.txt", " One  \ntwo \n")
+    assert (read_texts(path), read_prompt(path)) == (["One\ntwo"], "One  \ntwo")
+
+
 def test_a_pipe():
     reader, writer = os.pipe()
     os.write(writer, lines([{"text": "x"}]).encode())
@@ -142,6 +149,7 @@ def test_csv_cells(tmp_path):
         ("a.txt", "one\ncafé".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
         ("a.txt", "cut short".encode("utf-16")[:-1], "not valid UTF-16"),
         ("a.bin", bytes(64), "binary"),
+        ("a.txt", "one stray\0 NUL", "NUL bytes"),
         ("a.pdf", "%PDF-1.7", "a PDF"),
         ("a.jsonl.gz", b"\x1f\x8b\x08", "gzip"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b",}', "line 3, column .* not valid JSON"),

@@ -27,7 +27,8 @@ class _Object(list[tuple[str, Any]]):
 def clean(text: str) -> str:
     """One spelling of a text: LF, composed accents, and no blank lines around it. The first line keeps its indent."""
     text = unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text)).rstrip()
-    return text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
+    text = text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
+    return re.sub(r"^ (?=\S)", "", text)  # one space is a slip, not an indent
 
 
 def json_documents(text: str, where: str) -> list[Document]:

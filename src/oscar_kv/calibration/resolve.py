@@ -24,7 +24,7 @@ from oscar_kv.models import attention_layers, explained, load_config, load_model
 from oscar_kv.profile import ModelIdentity, Profile, load_profile
 from oscar_kv.profile.file import FORMAT_VERSION
 from oscar_kv.profile.original import KEY_CLIP, VALUE_CLIP
-from oscar_kv.profile.zoo import zoo_profile
+from oscar_kv.profile.zoo import short_name, zoo_profile
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
@@ -94,6 +94,11 @@ def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -
     identity = ModelIdentity.from_config(config)
     profile.require_model(identity)
     profile.require_layers(attention_layers(config))
+    # Qwen3-4B and Qwen3-8B have one geometry. Names are only a hint, though: a model's folder may be called anything.
+    ours, theirs = profile.identity.name, identity.name
+    unproven = profile.identity.fingerprint is None and profile.method in METHODS
+    if unproven and ours and theirs and short_name(ours).lower() != short_name(theirs).lower():
+        _say(f"Warning: this profile is for {ours!r}, and holds no weights to compare with those of {theirs!r}.")
     if (method := _known(method)) in (None, profile.method):
         return profile
     if (profile.method, method) != ("paper", "refined"):

@@ -42,7 +42,10 @@ def default_texts() -> list[Document]:
 
 def read_texts(path: str | os.PathLike[str]) -> list[Document]:
     """The documents of a file or a folder, in order: each a text, or a list of chat messages."""
-    return _read(path, sniff=True)
+    return [
+        _trimmed(text) if isinstance(text, str) else [m | {"content": _trimmed(m["content"])} for m in text]
+        for text in _read(path, sniff=True)
+    ]
 
 
 def read_prompt(path: str | os.PathLike[str]) -> Document:
@@ -54,6 +57,11 @@ def read_prompt(path: str | os.PathLike[str]) -> Document:
             "Keep one, or save the whole as a .txt file to use it as written."
         )
     return documents[0]
+
+
+def _trimmed(text: str) -> str:
+    """Editors add and remove spaces at the ends of lines unasked."""
+    return "\n".join(line.rstrip(" \t") for line in text.split("\n"))
 
 
 def _read(path: str | os.PathLike[str], sniff: bool) -> list[Document]:
@@ -102,7 +110,7 @@ def _decode(content: bytes, file: Path) -> str:
             "Save the file as UTF-8 text."
         ) from None
     if "\0" in text:
-        raise OscarError(f"{file} holds binary data. Use text saved as UTF-8.")
+        raise OscarError(f"{file} holds NUL bytes, so it is binary or damaged. Use text saved as UTF-8.")
     # Files joined with `cat` keep a mark at the start of each part; DOS tools end a file with Ctrl-Z.
     return re.sub("(?m)^\ufeff+", "", re.sub(r"\r\r\n|\r\n?", "\n", text)).removesuffix("\x1a")
 
@@ -112,11 +120,17 @@ def encoding_of(content: bytes) -> str:
     for mark, encoding in _MARKS:
         if content.startswith(mark):
             return encoding
-    # Text has no NUL, so zero bytes that keep to one side of each pair are UTF-16 without its mark.
+    # A zero byte on the same side of most pairs is UTF-16 without its mark. Fewer could be stray NULs in UTF-8.
     first, second = content[0::2].count(0), content[1::2].count(0)
-    if max(first, second) > 10 * min(first, second) and len(content) % 2 == 0:
+    if max(first, second) > max(10 * min(first, second), len(content) / 4):
         return "utf-16-be" if first > second else "utf-16-le"
     return "utf-8"
+
+
+def _unfenced(text: str) -> str:
+    """Without the Markdown fence that comes along when data is copied from a chat. Line numbers stay as they are."""
+    fenced = re.fullmatch(r"```\w*(\n.*\n)```", text.rstrip(), re.DOTALL)
+    return fenced[1] if fenced else text
 
 
 def _parse(text: str, file: Path, sniff: bool) -> list[Document]:
@@ -124,9 +138,9 @@ def _parse(text: str, file: Path, sniff: bool) -> list[Document]:
     if not text.strip():
         return []
     if suffix in _JSON_SUFFIXES:
-        return json_documents(text, str(file))
+        return json_documents(_unfenced(text), str(file))
     if suffix in _CSV_SUFFIXES:
-        return csv_documents(text, str(file))
+        return csv_documents(_unfenced(text), str(file))
     if (sniff or not suffix) and text.lstrip()[0] in "[{":
         with contextlib.suppress(OscarError):  # a pipe, or records that an editor saved as .txt
             return json_documents(text, str(file))

@@ -46,7 +46,7 @@ def import_(
     output: Annotated[Path, typer.Option("--output", "-o", help="The profile's file.")],
     value_file: Annotated[Path | None, typer.Argument(help="The value file, after a key file.")] = None,
     model: Annotated[
-        str | None, typer.Option(help="The model's id or folder. The profile then refuses others.")
+        str | None, typer.Option(help="The model's id or folder, to record its name and geometry.")
     ] = None,
     method: _Method = None,
     group_size: GroupSizeOption = None,

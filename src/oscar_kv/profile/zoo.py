@@ -74,15 +74,15 @@ def zoo_profile(model: str) -> Profile:
         try:
             return load_profile(path)
         except OscarError as error:
-            raise OscarError(f"{error} `oscar-kv zoo pull {_short_name(model)}` replaces it.") from error
+            raise OscarError(f"{error} `oscar-kv zoo pull {short_name(model)}` replaces it.") from error
     return pull(model, open_source("huggingface"))[0]
 
 
 def pulled_path(model: str) -> Path:
-    return cache_dir() / "zoo" / f"{_short_name(model).lower()}.safetensors"
+    return cache_dir() / "zoo" / f"{short_name(model).lower()}.safetensors"
 
 
-def _short_name(model: str) -> str:
+def short_name(model: str) -> str:
     """`Qwen3-8B`, from the model's id, its folder, or its snapshot in Hugging Face's cache."""
     path = os.path.abspath(os.path.expanduser(model))
     snapshot = re.search(r"models--[^/\\]+--([^/\\]+)[/\\]snapshots", path)
@@ -90,7 +90,7 @@ def _short_name(model: str) -> str:
 
 
 def _choose(model: str, entries: list[Entry], source: Source) -> Entry:
-    name = _short_name(model)
+    name = short_name(model)
     found = [entry for entry in entries if entry.folder.lower() == model.strip("/").lower() and "/" in entry.folder]
     found = found or [entry for entry in entries if entry.model.lower() == name.lower()]
     if not found:
