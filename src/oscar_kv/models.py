@@ -14,6 +14,7 @@ from huggingface_hub import errors as hub
 from oscar_kv.errors import OscarError
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_SHAPES = {"head_dim", "num_attention_heads", "num_key_value_heads"}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
 
 
@@ -72,6 +73,8 @@ def attention_layers(config: Any) -> list[int]:
         raise OscarError(f"{name} uses multi-head latent attention (MLA), which is not supported. {instead}")
     if getattr(text, "num_kv_shared_layers", None) or "reuse" in (getattr(text, "kv_sharing_modes", None) or ()):
         raise OscarError(f"{name} shares keys and values between layers, which is not supported. {instead}")
+    if _SHAPES & set(getattr(text, "per_layer_attributes", None) or ()):
+        raise OscarError(f"{name} has layers with different attention shapes, which is not supported. {instead}")
     if not getattr(text, "num_attention_heads", None):
         raise OscarError(f"{name} has no attention layers, so it has no KV cache. {instead}")
     window, limit = getattr(text, "sliding_window", None), getattr(text, "max_position_embeddings", None)

@@ -1,5 +1,7 @@
 """Each supported family through calibration and generation, and the models that are refused."""
 
+import copy
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
@@ -102,6 +104,20 @@ def test_a_window_that_never_slides_is_packed():
         forward(model, cache, tokens(1, 10_000))
 
 
+@pytest.mark.parametrize(("prompt", "chunk"), [(30, None), (50, None), (90, 64)])
+def test_phi3_stays_on_the_packed_cache_past_its_rope_switch(prompt, chunk):
+    """Past 32 tokens here, its `generate` swaps whatever cache it has for a new stock one."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    model = tiny_model("phi3", hidden_size=128, original_max_position_embeddings=32, rope_parameters=rope)
+    profile = random_profile(model)
+    OscarCache(model, profile)
+    model = copy.deepcopy(model)
+    cache = OscarCache(model, profile)
+    result = generate(model, cache, tokens(1, prompt), 6, prefill_chunk_size=chunk, output_logits=True)
+    assert cache.get_seq_length() == prompt + 5
+    assert error(result.logits[-1], forward(model, None, result.sequences[:, :-1])[:, -1]) < CPU.tolerance
+
+
 def test_a_multimodal_model_takes_text_and_refuses_image_masks():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = AutoConfig.for_model(
@@ -130,6 +146,7 @@ def test_a_multimodal_model_takes_text_and_refuses_image_masks():
         ("t5", "encoder-decoder"),
         ("mistral", "no plain full-attention layer"),  # its first release slides in every layer
         ("mamba", "no attention layers"),
+        ("gemma4_text", "different attention shapes"),
         ("gemma3n_text", "shares keys and values"),
     ],
 )

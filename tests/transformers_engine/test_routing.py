@@ -121,6 +121,7 @@ def test_a_pass_that_fails_midway_asks_for_a_reset(model, profile, failure):
         ({"attention_mask": torch.ones(2, 31)}, "changes which cached tokens"),
         ({}, "changes which cached tokens"),
         ({"input_ids": tokens(3, 1)}, "holds 2 sequences"),
+        ({"use_cache": False}, "use_cache=True"),
         ({"output_attentions": True}, "attention weights"),
     ],
 )

@@ -142,6 +142,8 @@ class OscarCache(RoutedCache):
         mask = arguments.get("attention_mask")
         if mask is not None and getattr(mask, "ndim", None) != 2:
             raise OscarError("OscarCache cannot apply a prepared mask. Pass a 2D attention_mask of ones and zeros.")
+        if arguments.get("use_cache") is False:  # `generate` would feed the cached tokens again at every step
+            raise OscarError("A cache was passed with use_cache=False. Pass use_cache=True.")
         if arguments.get("output_attentions"):
             raise OscarError("OscarCache never forms attention weights. Use the stock cache for output_attentions.")
         self._running = id(module)

@@ -9,6 +9,7 @@ import functools
 import inspect
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -48,6 +49,25 @@ def ready(model: Any) -> None:
             if isinstance(module, PreTrainedModel) and _before not in module._forward_pre_hooks.values():
                 module.register_forward_pre_hook(_before, with_kwargs=True)
                 module.register_forward_hook(_after, with_kwargs=True, always_call=True)
+        if hasattr(model.config, "original_max_position_embeddings") and model.can_generate():
+            prepare = model.prepare_inputs_for_generation
+            if getattr(prepare, "func", None) is not _keep_cache:
+                kept = functools.partial(_keep_cache, prepare)
+                model.prepare_inputs_for_generation = functools.update_wrapper(kept, prepare)
+
+
+def _keep_cache(prepare: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Phi-3 drops its cache where its RoPE changes, to start over on a stock one. Start over on ours instead."""
+    inputs = prepare(*args, **kwargs)
+    name = next((name for name, value in kwargs.items() if isinstance(value, RoutedCache)), None)
+    if name is None or _cache_among((), inputs) is not None:
+        return inputs
+    inputs = prepare(*args, **kwargs | {name: None, "next_sequence_length": None})
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    if ids is None or (mask is not None and mask.shape[1] != ids.shape[1]):
+        raise OscarError("This model changes its RoPE here and must read the sequence again. Pass all its tokens.")
+    kwargs[name].reset()
+    return inputs | {name: kwargs[name]}
 
 
 def _cache_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> RoutedCache | None:
