@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from oscar_kv import OscarCache, OscarError, load_profile
+from oscar_kv import OscarCache, OscarError, calibrate, load_profile
 from oscar_kv.calibration.resolve import resolve_profile
 from oscar_kv.models import cache_argument
 from oscar_kv.profile.original import read_original, write_original
+from oscar_kv.profile.profile import SIDES
 from tests.files.helpers import KEY_FILE, VALUE_FILE, assert_identical, rotation_states, run, write_pair
-from tests.tiny_models import random_profile, tiny_model
+from tests.tiny_models import random_profile, tiny_model, tiny_tokenizer
 
 
 def assert_round_trip(folder, scratch):
@@ -26,7 +27,7 @@ def later_states():
     """Rotations for each of two KV heads that are not orthogonal, and a key mean."""
     generator, states = torch.Generator().manual_seed(1), rotation_states()
     for state, inverse in zip(states, ("q_rotation", "o_rotation"), strict=True):
-        state.update(format_version=3, objective="oscar2", source_grouping="head", calibration={"tokens": 5})
+        state.update(format_version=3, objective="oscar2", source_grouping="head", calibration={"model_path": "a/b"})
         for entry in state["layers"].values():
             entry["rotation"] = (0.3 * torch.randn(2, 32, 1, generator=generator)).exp() * entry["rotation"]
             entry[inverse] = entry["rotation"].inverse().mT.contiguous()
@@ -73,9 +74,21 @@ def test_import_and_export_keep_every_bit(tmp_path):
     )
 
 
+def test_a_calibrated_profile_exports_in_the_originals_schema(tmp_path):
+    profile = calibrate(tiny_model("gemma3"), tiny_tokenizer(), method="paper", tokens=2048)
+    for path, side, objective in zip(write_original(profile, tmp_path), SIDES, ("qqt", "sst"), strict=True):
+        rotation = getattr(profile.layers[1], side).forward[0]
+        entry = {"layer_id": 1, "rotation": rotation, "eigenvalues": profile.statistics[f"layers.1.{side}.eigenvalues"]}
+        header = {"format_version": 1, "objective": f"{objective}_r_h_pbr", "source_grouping": "layer"}
+        assert path.name == f"{side[0]}_rotation_{objective}_r_h_pbr.pt"
+        assert_identical(torch.load(path, weights_only=True), header | {"layers": {1: entry}})
+
+
 def test_later_fields_act_as_the_original_defines_them(tmp_path):
     states = later_states()
-    layer = load_profile(write_pair(tmp_path, states)).layers[0]
+    profile = load_profile(write_pair(tmp_path, states))
+    assert (profile.identity.name, profile.identity.kv_heads) == ("a/b", 2)
+    layer = profile.layers[0]
     keys, values = (state["layers"][0] for state in states)
     q, k, weights = (
         torch.randn(2, 9, n, generator=torch.Generator().manual_seed(s)) for s, n in enumerate((32, 32, 9))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -102,6 +103,8 @@ def _find(profile: str | None, model: str | None, method: str | None) -> "Profil
         )
     if profile in (None, "zoo"):
         raise OscarError("No profile is named. Give its file or folder, or add `--model MODEL`.")
+    if not os.path.exists(os.path.expanduser(str(profile))):
+        raise OscarError(f"There is no file or folder {profile}. For a model's cached profile, use `--model MODEL`.")
     from oscar_kv.profile import load_profile
 
     _require_method(found := load_profile(str(profile)), method)

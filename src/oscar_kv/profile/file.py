@@ -164,7 +164,8 @@ def _identity(described: dict[str, Any]) -> ModelIdentity:
     for name in ("layer_count", "query_heads", "kv_heads", "head_dim"):
         count = described.get(name)
         _require(count is None or (type(count) is int and count > 0), f"The model's {name} is not a positive integer")
-    _require(isinstance(described.get("rope"), dict | None), "The model's rope is not a record")
+    for name, kind in (("name", str), ("model_type", str), ("rope", dict)):
+        _require(isinstance(described.get(name), kind | None), f"The model's {name} has the wrong type")
     parts = described.get("fingerprint") or {}
     numeric = isinstance(parts, dict) and all(
         isinstance(part, list) and all(isinstance(number, float) for number in part) for part in parts.values()
@@ -179,7 +180,7 @@ def _codec(settings: dict[str, Any], prefix: str, unused: dict[str, Tensor], ide
     for name, tensor in tensors.items():
         _require(tensor.ndim > 1 and tensor.numel(), f"{prefix}.{name} has the wrong shape {list(tensor.shape)}")
     try:
-        codec = Codec(**settings, **tensors)
+        codec = Codec(**settings | tensors)
     except OscarError as error:
         raise OscarError(f"In {prefix}: {error}") from error
     _require(identity.head_dim in (None, codec.head_dim), f"{prefix} is for another head size")

@@ -43,7 +43,7 @@ def read_original(
     value_clip: float | None = None,
     group_size: int | None = None,
 ) -> Profile:
-    """The `paper` profile of two rotation files. They do not name their model, so only its geometry can be checked."""
+    """The `paper` profile of two rotation files. Of their model, only the geometry can be checked."""
     codecs: dict[str, dict[int, Codec]] = {}
     statistics: dict[str, Tensor] = {}
     headers = {}
@@ -67,9 +67,11 @@ def read_original(
         raise OscarError(
             f"{key_path} and {value_path} mix head sizes or head counts. Use a pair for a model with one geometry."
         )
+    calibration = headers["key"].get("calibration")  # later versions name their model here
+    name = calibration.get("model_path") if isinstance(calibration, dict) else None
     return Profile(
         "paper",
-        ModelIdentity(head_dim=sizes.pop(), kv_heads=heads.pop() if heads else None),
+        ModelIdentity(name and str(name), head_dim=sizes.pop(), kv_heads=heads.pop() if heads else None),
         {index: LayerCodec(codecs["key"][index], codecs["value"][index]) for index in sorted(codecs["key"])},
         {"source": "original", "original": headers},
         statistics,
@@ -118,7 +120,7 @@ def _read_file(path: Path, side: str) -> tuple[dict[str, Any], dict[int, dict[st
     state = load_torch_file(path)
     if not isinstance(state, dict) or not isinstance(state.get("layers"), dict) or not state["layers"]:
         raise OscarError(f"{path} is not a rotation file: it has no `layers`. Use the original's {side} rotations.")
-    header = {}
+    header: dict[str, Any] = {}
     for name in (name for name in state if name != "layers"):
         try:
             header |= json.loads(json.dumps({name: state[name]}, allow_nan=False))

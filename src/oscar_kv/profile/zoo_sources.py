@@ -93,6 +93,8 @@ class ModelScope:
 
     @staticmethod
     def _client() -> Any:
+        # A few megabytes are not worth the client's search for a cloud region, which asks a metadata service.
+        os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
         try:
             import modelscope_hub
         except ImportError as error:
