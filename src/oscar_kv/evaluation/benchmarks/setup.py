@@ -97,7 +97,7 @@ def stored_settings(options: Options, engine: str) -> tuple[dict[str, Any], dict
     shared = {"model": options.model, "engine": engine, "sink": options.sink, "recent": options.recent}
     if engine == "base-url":
         return shared, {method: {"base_url": options.api_root} for method in options.methods}
-    from oscar_kv.calibration.resolve import _revision as model_revision
+    from oscar_kv.calibration.resolve import model_revision
     from oscar_kv.evaluation.benchmarks.runners.profiles import profile_source
 
     shared |= {"weights": digest(model_revision(options.model)), "sglang_args": options.server_flags}
