@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.codec import LayerCodec
-from oscar_kv.codec.codec import SCALE_DTYPE
+from oscar_kv.codec.rounding import SCALE_DTYPE
 
 PAGE = 64  # slots; slot s is in page s // PAGE
 

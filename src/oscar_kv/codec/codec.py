@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from oscar_kv.codec import packing, rounding
+from oscar_kv.codec.rounding import SCALE_DTYPE
 from oscar_kv.errors import OscarError
 
 GROUP_SIZES = (32, 64, 128)
 ROUNDING_BITS = {"feedback": (2, 4), "minmax": (2, 4), "absmax": (2, 4), "lloyd": (3,)}
 TENSOR_FIELDS = ("forward", "backward", "mean", "feedback")
-SCALE_DTYPE = torch.bfloat16  # float32's range, so no activation overflows it; its rounding is far below the codes'
 
 
 def fit_group_size(group_size: int, head_dim: int) -> int:
@@ -31,7 +31,7 @@ class Codec:
     """A row x is stored as the rounded y = (x − mean)·forward, and stands for ŷ·backward + mean.
 
     Tensors are float32. Their first axis is the KV head, or 1 where all heads share them. The matrices need not be
-    orthogonal; without them the row is rounded as it comes.
+    orthogonal, nor each other's inverse; without them the row is rounded as it comes.
     """
 
     head_dim: int

@@ -7,6 +7,7 @@ a scale, and for `minmax` a centre. A code stands for scale·(code − middle) +
 import torch
 from torch import Tensor
 
+SCALE_DTYPE = torch.bfloat16  # float32's range, so no activation overflows it; its rounding is far below the codes'
 TINY = 1e-30  # keeps a row of zeros finite
 _BLOCK = 16  # channels rounded one by one before their errors reach the rest of the row in one product
 
@@ -47,14 +48,13 @@ def lloyd(rows: Tensor) -> tuple[Tensor, Tensor]:
 def feedback(rows: Tensor, bits: int, step: float, matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Round channel after channel, and let the later ones make up for each error.
 
-    Levels are `step` root mean squares of the group apart. Channel i's error e takes matrix[i, j]·e off each j > i.
-    The scale then makes the row unbiased, ⟨x, x̂⟩ = ‖x‖²: a least-squares scale would shrink old keys against the
-    exact recent ones.
+    The scale is `step` root mean squares of the group. Channel i's error e takes matrix[i, j]·e off each j > i.
+    Nothing refits the scale afterwards: that would move the very directions which feedback has made accurate.
     """
     top, group_size = 2**bits - 1, rows.shape[-1]
-    peak = rows.abs().amax((-2, -1), keepdim=True).clamp_min(TINY)
-    rows = rows / peak
-    steps = step * _rms(rows).clamp_min(1e-6)
+    steps = step * _rms(rows)
+    steps = torch.maximum(steps, 1e-6 * steps.amax(-2, keepdim=True))  # an empty group still receives errors
+    steps = steps.to(SCALE_DTYPE).to(rows.dtype)
     rest = rows.flatten(-2).mT.clone(memory_format=torch.contiguous_format)  # [heads, channels, tokens]
     upper, done = matrix.triu(1).expand(len(rest), -1, -1), []
     for start in range(0, rest.shape[1], _BLOCK):
@@ -64,11 +64,7 @@ def feedback(rows: Tensor, bits: int, step: float, matrix: Tensor) -> tuple[Tens
             block.addcmul_(spread, channel.round().clamp_(0, top).sub_(channel))
         done.append(block.round().clamp_(0, top))
         rest[:, stop:].baddbmm_(upper[:, start:stop, stop:].mT, (done[-1] - block) * unit)
-    codes = torch.cat(done, 1).mT.reshape(rows.shape)
-    energy = rows.square().sum((-2, -1), keepdim=True)
-    overlap = (rows * steps * (codes - top / 2)).sum((-2, -1), keepdim=True)
-    # The floor bounds the scale where feedback has left the codes nearly at right angles to the row.
-    return codes, peak * steps * energy / torch.maximum(overlap, energy / 4).clamp_min(TINY)
+    return torch.cat(done, 1).mT.reshape(rows.shape), steps
 
 
 def _rms(rows: Tensor) -> Tensor:
