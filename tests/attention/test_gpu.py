@@ -10,6 +10,7 @@ import torch
 
 import oscar_kv
 from oscar_kv.attention import DecodeBatch, PrefillBatch, Scoring, Span, Store
+from oscar_kv.attention.fused.variant import Card, Decode
 from oscar_kv.bench.inputs import filled_store, normal
 from oscar_kv.codec.synthetic import random_layer_codec
 from tests.attention import activations
@@ -113,3 +114,12 @@ def test_real_activations(captured, method, layer):
     assert max(errors) < 1e-2
     for side, exact, stored in zip((codec.key, codec.value), run.seen[0], run.stored(0), strict=True):
         assert (stored - exact).norm() / (side.decode(*side.encode(exact)) - exact).norm() == pytest.approx(1, abs=0.02)
+
+
+def test_the_build_for_ampere(monkeypatch):
+    """Its settings and its way of fetching pages, on whatever card is here."""
+    card = Card(86, 0, 101376)
+    monkeypatch.setattr("oscar_kv.attention.fused.store._choose", lambda *shape: Decode.choose(*shape[:3], card))
+    run = on_gpu(random_layer_codec(128, 2), capacity=50_000)
+    run.write({0: 49_000, 1: 500})
+    assert run.decode([0, 1, 2]) < 1e-2

@@ -73,7 +73,7 @@ class Decode:
     stages: int  # pages in each one's ring
     edge_warps: int = 4  # that pack new tokens and attend over the windows
     resident: int = 1  # blocks on each multiprocessor
-    start_cost: int = 32  # pages that could be read in the time it takes to begin and end a segment
+    start_cost: int = 48  # pages that could be read in the time it takes to begin and end a segment
     bulk: bool = True  # the copy engine fetches the pages
 
     @classmethod
@@ -83,10 +83,11 @@ class Decode:
                 f"The GPU kernels take up to {MAX_QUERIES} query heads a KV head, not {queries}. "
                 f"Split the model over more GPUs, {_USE_TORCH}"
             )
-        # Registers that the scan holds: a block of 16 warps leaves a thread 128, one of 12 has 168, one of 8 has 255.
+        # A block of 12 warps leaves a thread 168 registers, and one of 8 leaves 255. More warps, or more stages, only
+        # lengthen the queue that every other load waits in.
         held = -(-queries // 8) * (format.head_dim * 3 // 8 + format.groups * 6)
-        warps = 12 if held <= 64 else 8 if held <= 112 else 4
-        choices = [(warps, 3, 4), (warps, 2, 4), *((fewer, 2, 2) for fewer in range(warps, 0, -1))]
+        warps, stages = (8, 2) if held <= 108 and format.head_dim <= 128 else (4, 3)
+        choices = [(warps, stages, 4), *((fewer, 2, 2) for fewer in range(warps, 0, -1))]
         builds = (cls(format, queries, softcap, *choice, bulk=card.architecture >= 90) for choice in choices)
         return next(build for build in builds if build.shared_bytes <= card.shared_bytes)
 

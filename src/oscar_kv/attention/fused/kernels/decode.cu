@@ -11,7 +11,7 @@ static_assert(sizeof(AttendMemory) <= SHARED_BYTES, "variant.py reserves too lit
 KERNEL(attend, HISTORY_THREADS + EDGE_THREADS, RESIDENT, Step) {
   AttendMemory& memory = *(AttendMemory*)shared_memory();
   release_next_kernel();
-  if (threadIdx.x < HISTORY_THREADS) attend_history(a, memory.history);
+  if (warp_index() < WARPS) attend_history(a, memory.history);
   else work_at_edge(a, memory.edge);
 }
 
@@ -37,8 +37,9 @@ struct alignas(16) Mixture {
 KERNEL(merge, MERGE_THREADS, 1, Step) {
   const int query = blockIdx.x % QUERIES, segment = blockIdx.x / QUERIES, request = segment / a.layer.heads;
   const int head = segment % a.layer.heads, way = threadIdx.x / MERGE_LANES, piece = threadIdx.x % MERGE_LANES;
-  const int cost = segment_cost(a, request), share = block_share(a, line_before(a, a.batch));
-  const int at = line_before(a, request) + head * cost, first = (at + a.start_cost) / share;
+  const Line line = measure_line(a, request);
+  const int cost = segment_cost(a, packed_end(a, request)), share = block_share(a, line.length);
+  const int at = line.before + head * cost, first = (at + a.start_cost) / share;
   const int count = a.window_tiles + (cost ? (at + cost - 1) / share + 1 - first : 0);
   Mixture own = {{0, 0, 0, 0}, NOTHING, 0};
   if (a.sinks && way == 0) own.most = fmaxf(load(a.sinks + head * QUERIES + query) * LOG2E, NOTHING), own.total = 1;

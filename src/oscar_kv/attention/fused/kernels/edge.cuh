@@ -5,7 +5,7 @@
 #include "write.cuh"
 
 constexpr int EDGE_THREADS = EDGE_WARPS * 32, EXACT_STRIDE = DIM * 2 + 16, PIECES = DIM / 8;
-constexpr int PACK_COST = 3;  // window tiles that take as long as packing sixteen rows
+constexpr int PACK_COST = 4;  // window tiles that take as long as packing sixteen rows
 constexpr bool STAGED = ROUNDING == FEEDBACK && DIM <= 32 * EDGE_WARPS;  // the feedback fits where the windows go
 
 union alignas(128) EdgeMemory {
@@ -29,6 +29,7 @@ DEVICE void pack_new_tokens(const Step& a, EdgeMemory& memory, int item) {
   const Side& side = a.layer.sides[which];
   auto& packing = memory.packing;
   if (warp == 0 && side.forward.fragments) prefetch(columns_at(side.forward.fragments, head, 0) - lane_index(), DIM * DIM * 2);
+  if (warp == 1 && side.mean) prefetch(side.mean + head * DIM, DIM * 4);
   int token[2], row[2], length[2], slot[2];
   bool used[2];
   UNROLLED(r, 2) {
@@ -162,14 +163,16 @@ DEVICE void attend_tile(const Step& a, EdgeMemory& memory, const Window& from, i
   }
 }
 
-// Packing and window tiles lie on one line, which is cut evenly among the blocks.
+// The packing is dealt to the blocks in turn. Each then takes a run of window tiles, shorter if it had more to pack.
 DEVICE void work_at_edge(const Step& a, EdgeMemory& memory) {
-  const int packing = (a.batch + 15) / 16 * a.layer.heads * 2 * PACK_COST, line = packing + a.batch * a.layer.heads * a.window_tiles;
-  const int share = block_share(a, line), begin = blockIdx.x * share, end = min(line, begin + share);
-  for (int item = (begin + PACK_COST - 1) / PACK_COST; item * PACK_COST < min(end, packing); item++) pack_new_tokens(a, memory, item);
+  const int block = blockIdx.x, packs = (a.batch + 15) / 16 * a.layer.heads * 2, tiles = a.batch * a.layer.heads * a.window_tiles;
+  for (int item = block; item < packs; item += a.blocks) pack_new_tokens(a, memory, item);
 
-  for (int at = max(begin - packing, 0); at < end - packing;) {
-    const int first = at % a.window_tiles, last = min(a.window_tiles, first + end - packing - at);
+  const int busy = packs % a.blocks, brief = max(block_share(a, tiles + busy * PACK_COST) - PACK_COST, 0);
+  const int full = (max(tiles - busy * brief, 0) + a.blocks - busy - 1) / (a.blocks - busy);
+  const int begin = min(block, busy) * brief + max(block - busy, 0) * full, end = min(tiles, begin + (block < busy ? brief : full));
+  for (int at = begin; at < end;) {
+    const int first = at % a.window_tiles, last = min(a.window_tiles, first + end - at);
     const Window window(a, at / a.window_tiles);
     const int ahead = min(window.filled(first * WINDOW_TILE), min(last - first, 8) * WINDOW_TILE);
     if (last - first > 1 && ahead > 0 && edge_thread() < 32)

@@ -24,10 +24,10 @@ DEVICE bool is_query(int r) { return 8 * r < QUERIES && lane_index() / 4 + 8 * r
 
 // Each warp turns 16 channels of the queries at a time; `columns` are those of its first turn.
 DEVICE void rotate_queries(const Step& a, HistoryMemory& memory, const Rows& x, Columns columns, int head) {
-  const int warp = threadIdx.x / 32, g = lane_index() / 4, t = lane_index() % 4;
+  const int warp = warp_index(), g = lane_index() / 4, t = lane_index() % 4;
   if (warp == WARPS - 1) UNROLLED(r, TILES) {  // the keys' mean adds the same to every score of a head
     float dot = 0;
-    UNROLLED(n, BLOCKS) {
+    if (a.layer.sides[0].mean) UNROLLED(n, BLOCKS) {
       const float2 mean = mean_at(a.layer.sides[0], head, n);
       dot += mean.x * x[n][2 * r] + mean.y * x[n][2 * r + 1];
     }
@@ -111,7 +111,7 @@ DEVICE void merge_warps(const Step& a, HistoryMemory& memory, int record) {
 }
 
 DEVICE void restore_values(const Step& a, const HistoryMemory& memory, Columns columns, int head, int record) {
-  const int warp = threadIdx.x / 32, g = lane_index() / 4, t = lane_index() % 4;
+  const int warp = warp_index(), g = lane_index() / 4, t = lane_index() % 4;
   const Side& side = a.layer.sides[1];
   if (warp >= PAIRS) return;
   auto merged = [&](int block, int r) { return is_query(r) ? *(const float2*)&memory.merged[g + 8 * r][8 * block + 2 * t] : float2{0, 0}; };
@@ -137,10 +137,15 @@ DEVICE void restore_values(const Step& a, const HistoryMemory& memory, Columns c
   }
 }
 
-// Pages `first` to `last` (exclusive) of one segment, dealt to the warps in turn.
-DEVICE void attend_pages(const Step& a, HistoryMemory& memory, Ring& ring, int request, int head, int first, int last) {
-  const int warp = warp_index(), row = load(a.rows + request), end = packed_end(a, request);
-  const int turns = (last - first - warp + WARPS - 1) / WARPS;
+// Pages `first` to `last` (exclusive) of one segment, whose history stops before position `end`.
+struct Pages {
+  int request, head, row, end, first, last;
+};
+
+// The pages are dealt to the warps in turn.
+DEVICE void attend_pages(const Step& a, HistoryMemory& memory, Ring& ring, const Pages& pages) {
+  const int warp = warp_index(), request = pages.request, head = pages.head, row = pages.row, end = pages.end, first = pages.first;
+  const int turns = (u32)(pages.last - first - warp + WARPS - 1) / WARPS;
   auto position = [&](int turn) { return (first + warp + turn * WARPS) * PAGE; };
   auto look_up = [&](int turn) { return turn + lane_index() < turns ? slot_of(a.table, row, position(turn + lane_index())) : 0; };
   int slots = look_up(0);  // of 32 turns, one a lane
@@ -156,7 +161,6 @@ DEVICE void attend_pages(const Step& a, HistoryMemory& memory, Ring& ring, int r
   if (warp < PAIRS) columns = load_columns(a.layer.query, head, warp);
   UNROLLED(r, 2) load_row(x, r, row_of(a.queries, request, head * QUERIES + lane_index() / 4 + 8 * r), is_query(r));
   UNROLLED(side, 2) if (sides[side].mean && threadIdx.x < DIM / 8) touch(sides[side].mean + head * DIM + 8 * threadIdx.x);
-  ring.open();
   UNROLLED(stage, STAGES) fetch(stage, stage);
   if (warp == 0 && sides[1].backward.fragments) prefetch(columns_at(sides[1].backward.fragments, head, 0) - lane_index(), DIM * DIM * 2);
   rotate_queries(a, memory, x, columns, head);
@@ -183,35 +187,31 @@ DEVICE void attend_pages(const Step& a, HistoryMemory& memory, Ring& ring, int r
 }
 
 DEVICE void attend_history(const Step& a, HistoryMemory& memory) {
-  if (lane_index() < a.batch) touch(a.rows + lane_index());
-  const int heads = a.layer.heads, line = line_before(a, a.batch), share = block_share(a, line);
-  const int begin = blockIdx.x * share, end = min(line, begin + share);
-  if (begin >= end) return;
-
-  const int warp = warp_index();
+  const int warp = warp_index(), lane = lane_index();
   Ring ring(memory.warps[warp].stages, memory.signals[warp]);
+  if (lane < a.batch) touch(a.rows + lane);
+  const int line = measure_line(a, 0).length, share = block_share(a, line), end = min(line, ((int)blockIdx.x + 1) * share);
 
-  // Skip the requests that end before this block's share, 32 at a time.
-  int request = 0, at = 0;
-  for (int skipped = 32; skipped == 32; request += skipped) {
-    const int lane = lane_index(), cost = request + lane < a.batch ? segment_cost(a, request + lane) * heads : 0;
-    int running = cost;
+  // Each lane looks at one of 32 requests, from `requests` on, whose part of the line starts at `base`.
+  for (int at = blockIdx.x * share, requests = 0, base = 0; at < end;) {
+    const int request = min(requests + lane, a.batch - 1), row = load(a.rows + request), stop = packed_end(a, request);
+    const int own_cost = requests + lane < a.batch ? segment_cost(a, stop) : 0, span = own_cost * a.layer.heads;
+    int running = span;
     UNROLLED(i, 5) {
-      const int below = shuffle(running, max(lane - (1 << i), 0));
+      const int below = shuffle(running, (lane - (1 << i)) & 31);
       if (lane >= 1 << i) running += below;
     }
-    skipped = __popc(ballot(at + running <= begin));
-    const int passed = shuffle(running, max(skipped - 1, 0));
-    if (skipped) at += passed;
-  }
-
-  int head = (begin - at) / segment_cost(a, request);
-  at += head * segment_cost(a, request);
-  while (at < end) {
-    const int cost = segment_cost(a, request), origin = at + a.start_cost - a.layer.sink / PAGE;
-    const int first = max(begin, at + a.start_cost), last = min(end, at + cost);
-    if (first < last) attend_pages(a, memory, ring, request, head, first - origin, last - origin);
-    at += cost;
-    if (!cost || ++head == heads) head = 0, request++;
+    const int owner = __popc(ballot(base + running <= at));
+    if (owner == 32) {
+      base += warp_sum(span), requests += 32;
+      continue;
+    }
+    const int cost = shuffle(own_cost, owner), before = base + shuffle(running - span, owner);
+    const int head = (u32)(at - before) / (u32)cost, start = before + head * cost + a.start_cost;
+    const int first = max(at, start), origin = start - (u32)a.layer.sink / PAGE;
+    at = min(end, start - a.start_cost + cost);
+    if (first >= at) continue;
+    attend_pages(a, memory, ring, {requests + owner, head, shuffle(row, owner), shuffle(stop, owner), first - origin, at - origin});
+    if (at < end) ring.reclaim();
   }
 }

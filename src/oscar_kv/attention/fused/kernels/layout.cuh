@@ -52,7 +52,7 @@ DEVICE int slot_of(const Table& table, int row, int position) {
   return load(table.first_slots + row * table.row_stride + page * table.page_stride) + position - (page << table.page_shift);
 }
 DEVICE char* page_of(const Layer& layer, int slot, int head) {
-  return layer.pool + ((i64)((u32)slot / PAGE) * layer.heads + head) * PAGE_BYTES;
+  return layer.pool + (i64)((u32)slot / PAGE * layer.heads + head) * PAGE_BYTES;
 }
 DEVICE char* codes_in(char* page, int slot, int side) {
   return page + (side ? PAGE * KEY_BYTES + slot % PAGE * VALUE_BYTES : slot % PAGE * KEY_BYTES);

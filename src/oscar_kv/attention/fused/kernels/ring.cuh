@@ -35,10 +35,11 @@ struct Ring {
   u32 parities;  // of each stage's signal
 
   DEVICE Ring(char (*stages)[STAGE_BYTES], i64* signals) : stages(stages), signals(signals), parities(0) {
-    if (WHOLE_PAGES && lane_index() < STAGES) init_signal(signals + lane_index());
+    if (WHOLE_PAGES && lane_index() == 0) UNROLLED(stage, STAGES) init_signal(signals + stage);
+    reclaim();
   }
-  // Call after the memory has served another purpose.
-  DEVICE void open() {
+  // Call after the memory has served another purpose. It waits for every load in flight.
+  DEVICE void reclaim() {
     if (WHOLE_PAGES) order_before_bulk();
     sync_warp();
   }

@@ -45,7 +45,7 @@ DEVICE void clip(Rows& y, int rank) {
 }
 
 // minmax and absmax.
-DEVICE Scales round_to_range(Packing& memory, const Side& side, float top) {
+DEVICE Scales round_to_range(Packing& memory, const float (&unit)[2], const Side& side, float top) {
   Rows y;
   UNROLLED(n, BLOCKS) spread(y[n], memory.rows[n][lane_index()]);
   if (CENTRED && side.clip_rank > 1) clip(y, side.clip_rank);
@@ -58,8 +58,8 @@ DEVICE Scales round_to_range(Packing& memory, const Side& side, float top) {
     }
     low = -quad_max(-low), high = quad_max(high);
     if (!CENTRED) high = fmaxf(high, -low), low = -high;
-    result.scale[r][group] = (high - low) * reciprocal(top), result.centre[r][group] = (high + low) / 2;
-    const float per_level = reciprocal(fmaxf(result.scale[r][group], TINY));
+    const float scale = (high - low) * reciprocal(top), per_level = reciprocal(fmaxf(scale, TINY));
+    result.scale[r][group] = scale * unit[r], result.centre[r][group] = (high + low) / 2 * unit[r];
     UNROLLED(n, GROUP_BLOCKS) {
       const int block = group * GROUP_BLOCKS + n;
       keep_codes(memory, block, r, (y[block][2 * r] - low) * per_level, (y[block][2 * r + 1] - low) * per_level, top);
@@ -89,35 +89,38 @@ DEVICE void feed_within_block(float (&level)[4], const float4 (&weights)[4], flo
 
 // Errors reach later blocks through the tensor cores, in units of the row's largest step. The loop stays rolled: in
 // a decode step one warp runs it once, and would otherwise wait for its instructions to be fetched.
-DEVICE Scales round_with_feedback(Packing& memory, const Side& side, const Feedback& feedback, float top) {
+DEVICE Scales round_with_feedback(Packing& memory, const float (&unit)[2], const Side& side, const Feedback& feedback, float top) {
   const int lane = lane_index();
-  float step[2][GROUPS] = {}, largest[2], shrink[2], energy[2] = {}, overlap[2] = {};
+  float step[2][GROUPS] = {}, shrink[2];
+  Scales result = {};
   UNROLLED(n, BLOCKS) {
     const float4 y = memory.rows[n][lane];
     step[0][n / GROUP_BLOCKS] += y.x * y.x + y.y * y.y, step[1][n / GROUP_BLOCKS] += y.z * y.z + y.w * y.w;
   }
   UNROLLED(r, 2) {
-    largest[r] = 1e-10f;
+    float largest = 0;
     UNROLLED(group, GROUPS) {
-      const float squares = quad_sum(step[r][group]);
-      energy[r] += squares;
-      step[r][group] = side.step * sqrtf(squares * (1.f / GROUP_SIZE));
-      largest[r] = fmaxf(largest[r], step[r][group]);
+      step[r][group] = side.step * sqrtf(quad_sum(step[r][group]) * (1.f / GROUP_SIZE));
+      largest = fmaxf(largest, step[r][group]);
     }
-    shrink[r] = reciprocal(largest[r]);
-    energy[r] *= shrink[r] * shrink[r];
-    UNROLLED(group, GROUPS) step[r][group] = GROUPS == 1 ? 1.f : fmaxf(step[r][group] * shrink[r], 1e-6f);
+    auto stored = [&](float size) { return unpack<true>(pack<true>(size * unit[r], 0)).x; };
+    const float per_largest = reciprocal(fmaxf(stored(largest), TINY));
+    shrink[r] = fminf(unit[r] * per_largest, -NOTHING);
+    UNROLLED(group, GROUPS) {
+      result.scale[r][group] = stored(fmaxf(step[r][group], 1e-6f * largest));
+      step[r][group] = GROUPS == 1 ? 1.f : fmaxf(result.scale[r][group] * per_largest, 1e-7f);
+    }
   }
 
   const uint4* columns = feedback.triangle + lane;
 #pragma unroll 1
   for (int pair = 0; pair < PAIRS; columns += ++pair * 32) {
-    float size[2], y[2][4], moved[2][4];
+    float size[2], moved[2][4];
     float4 weights[2][4];
     UNROLLED(group, GROUPS) if (!group || pair >= group * GROUP_BLOCKS / 2) size[0] = step[0][group], size[1] = step[1][group];
     UNROLLED(half, 2) {
-      spread(y[half], memory.rows[2 * pair + half][lane]);
-      UNROLLED(i, 4) moved[half][i] = y[half][i] *= shrink[i / 2];
+      spread(moved[half], memory.rows[2 * pair + half][lane]);
+      UNROLLED(i, 4) moved[half][i] *= shrink[i / 2];
       UNROLLED(j, 4) weights[half][j] = feedback.diagonal[((2 * pair + half) * 4 + j) * 4 + lane % 4];
     }
     const u32 across = columns[pair * 32].z;  // from the pair's first block to its second
@@ -136,16 +139,9 @@ DEVICE Scales round_with_feedback(Packing& memory, const Side& side, const Feedb
         const float first = nearest_code(level[2 * r], top), second = nearest_code(level[2 * r + 1], top);
         keep_codes(memory, 2 * pair + half, r, level[2 * r], level[2 * r + 1], top);
         errors[half][r] = pack<false>((level[2 * r] - first) * size[r], (level[2 * r + 1] - second) * size[r]);
-        overlap[r] += size[r] * (y[half][2 * r] * (first - top / 2) + y[half][2 * r + 1] * (second - top / 2));
       }
     }
     *(uint4*)&memory.rows[2 * pair][lane] = {errors[0][0], errors[0][1], errors[1][0], errors[1][1]};
-  }
-
-  Scales result = {};
-  UNROLLED(r, 2) {
-    const float gain = energy[r] * reciprocal(fmaxf(fmaxf(quad_sum(overlap[r]), energy[r] / 4), TINY));
-    UNROLLED(group, GROUPS) result.scale[r][group] = gain * largest[r] * step[r][group];
   }
   return result;
 }

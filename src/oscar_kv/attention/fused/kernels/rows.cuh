@@ -12,14 +12,15 @@ DEVICE float quad_max(float x) { x = fmaxf(x, shuffle_xor(x, 1)); return fmaxf(x
 
 // Row r of this lane, from 16-bit memory; zeros where it is not wanted.
 DEVICE void load_row(Rows& x, int r, const char* row, bool wanted) {
+  const u32* own = (const u32*)row + lane_index() % 4;
   UNROLLED(n, BLOCKS) {
-    const float2 both = unpack<BF16>(wanted ? load((const u32*)row + 4 * n + lane_index() % 4) : 0);
+    const float2 both = unpack<BF16>(wanted ? load(own + 4 * n) : 0);
     x[n][2 * r] = both.x, x[n][2 * r + 1] = both.y;
   }
 }
 
 DEVICE float2 mean_at(const Side& side, int head, int block) {
-  return side.mean ? load((const float2*)(side.mean + head * DIM) + 4 * block + lane_index() % 4) : float2{0, 0};
+  return side.mean ? load((const float2*)(side.mean + head * DIM) + lane_index() % 4 + 4 * block) : float2{0, 0};
 }
 
 // Rows in fp16, each divided by a power of two, `unit`, that puts its peak in [2^13, 2^14). So no finite input

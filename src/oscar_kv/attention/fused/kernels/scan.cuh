@@ -32,22 +32,23 @@ struct Softmax {
   float reference[TILES][2], total[TILES][2];
 };
 
-// [m][tile][2r + c] is token 16m + 8r + g of the 32.
-typedef float Scores[2][TILES][4];
+// [m][tile][2r + c] is token 16m + 8r + g of a run. Two products are always under way; more would spill registers.
+constexpr int SLICES = 2 / TILES, RUN = 16 * SLICES;
+typedef float Scores[SLICES][TILES][4];
 
-DEVICE void score_keys(Scores& scores, const char* keys, const TokenScales (&scales)[2][2], const Queries& q) {
-  u32 words[Keys::COUNT][4];
-  UNROLLED(plane, Keys::COUNT) load_matrices<false>(words[plane], keys + lane_index() * Keys::ROW + plane * 16);
+DEVICE void score_keys(Scores& scores, const char* keys, const TokenScales (&scales)[SLICES][2], const Queries& q) {
+  u32 words[Keys::COUNT][2 * SLICES];
+  UNROLLED(plane, Keys::COUNT) load_matrices<false>(words[plane], keys + lane_index() % RUN * Keys::ROW + plane * 16);
   UNROLLED(group, GROUPS) {
     Scores dots;
-    UNROLLED(m, 2) UNROLLED(tile, TILES) UNROLLED(i, 4) dots[m][tile][i] = -Keys::MIDDLE * q.sum[tile][group][i % 2];
-    UNROLLED(plane, Keys::COUNT) UNROLLED(field, Keys::FIELDS) if (Keys::group(plane, field) == group) UNROLLED(m, 2) {
+    UNROLLED(m, SLICES) UNROLLED(tile, TILES) UNROLLED(i, 4) dots[m][tile][i] = -Keys::MIDDLE * q.sum[tile][group][i % 2];
+    UNROLLED(plane, Keys::COUNT) UNROLLED(field, Keys::FIELDS) if (Keys::group(plane, field) == group) UNROLLED(m, SLICES) {
       const u32 upper = words[plane][2 * m], lower = words[plane][2 * m + 1];
       UNROLLED(tile, TILES)
         mma<false>(dots[m][tile], Keys::codes(upper, field), Keys::codes(lower, field), Keys::codes(upper >> 8, field),
                    Keys::codes(lower >> 8, field), q.b[tile][plane][field][0], q.b[tile][plane][field][1]);
     }
-    UNROLLED(m, 2) UNROLLED(tile, TILES) UNROLLED(i, 4) {
+    UNROLLED(m, SLICES) UNROLLED(tile, TILES) UNROLLED(i, 4) {
       const TokenScales& token = scales[m][i / 2];
       float& score = scores[m][tile][i];
       score = group ? fmaf(dots[m][tile][i], token.scale(0, group), score) : dots[m][tile][i] * token.scale(0, group);
@@ -61,29 +62,30 @@ DEVICE void score_keys(Scores& scores, const char* keys, const TokenScales (&sca
 DEVICE void weigh(Scores& weights, Softmax& state, const Scores& scores, const float (&unit)[TILES][2]) {
   float added[TILES][2], heaviest = 0;
   UNROLLED(tile, TILES) UNROLLED(c, 2) {
-    UNROLLED(m, 2) UNROLLED(r, 2)
+    UNROLLED(m, SLICES) UNROLLED(r, 2)
       weights[m][tile][2 * r + c] = exp2_fast(fmaf(scores[m][tile][2 * r + c], unit[tile][c], -state.reference[tile][c]));
-    added[tile][c] = (weights[0][tile][c] + weights[0][tile][c + 2]) + (weights[1][tile][c] + weights[1][tile][c + 2]);
+    added[tile][c] = weights[0][tile][c] + weights[0][tile][c + 2];
+    if (SLICES > 1) added[tile][c] += weights[SLICES - 1][tile][c] + weights[SLICES - 1][tile][c + 2];
     heaviest = tile || c ? heaviest + added[tile][c] : added[tile][c];
   }
   if (ballot(heaviest > HEAVY)) UNROLLED(tile, TILES) UNROLLED(c, 2) {
-    float best = fmaxf(fmaxf(scores[0][tile][c], scores[0][tile][c + 2]), fmaxf(scores[1][tile][c], scores[1][tile][c + 2]));
+    float best = fmaxf(fmaxf(scores[0][tile][c], scores[0][tile][c + 2]), fmaxf(scores[SLICES - 1][tile][c], scores[SLICES - 1][tile][c + 2]));
     UNROLLED(i, 3) best = fmaxf(best, shuffle_xor(best, 4 << i));
     const float raised = fmaxf(state.reference[tile][c], __fmul_rn(best, unit[tile][c]) - HEADROOM);
     const float decay = exp2_fast(state.reference[tile][c] - raised);
     state.reference[tile][c] = raised, state.total[tile][c] *= decay, added[tile][c] = 0;
     UNROLLED(group, GROUPS) UNROLLED(e, 1 + CENTRED) state.shift[tile][group][2 * e + c] *= decay;
     UNROLLED(plane, Values::COUNT) UNROLLED(field, Values::FIELDS) UNROLLED(e, 2) state.sums[tile][plane][field][2 * e + c] *= decay;
-    UNROLLED(m, 2) UNROLLED(r, 2)  // rounded as `raised` was, so that no score is too large to stay finite
+    UNROLLED(m, SLICES) UNROLLED(r, 2)  // rounded as `raised` was, so that no score is too large to stay finite
       added[tile][c] += weights[m][tile][2 * r + c] = exp2_fast(__fmul_rn(scores[m][tile][2 * r + c], unit[tile][c]) - raised);
   }
   UNROLLED(tile, TILES) UNROLLED(c, 2) state.total[tile][c] += added[tile][c];
 }
 
-DEVICE void add_values(Softmax& state, const char* values, const TokenScales (&scales)[2][2], const Scores& weights) {
-  u32 words[Values::COUNT][4];
-  UNROLLED(plane, Values::COUNT) load_matrices<true>(words[plane], values + lane_index() * Values::ROW + plane * 16);
-  UNROLLED(m, 2) UNROLLED(group, GROUPS) {
+DEVICE void add_values(Softmax& state, const char* values, const TokenScales (&scales)[SLICES][2], const Scores& weights) {
+  u32 words[Values::COUNT][2 * SLICES];
+  UNROLLED(plane, Values::COUNT) load_matrices<true>(words[plane], values + lane_index() % RUN * Values::ROW + plane * 16);
+  UNROLLED(m, SLICES) UNROLLED(group, GROUPS) {
     u32 b[TILES][2];
     UNROLLED(tile, TILES) UNROLLED(r, 2) {
       const float scale = scales[m][r].scale(1, group);
@@ -107,21 +109,21 @@ DEVICE void scan_page(Softmax& state, const Step& a, const char* stage, const Qu
   const int g = lane_index() / 4;
   float unit[TILES][2];
   UNROLLED(tile, TILES) UNROLLED(c, 2) unit[tile][c] = SOFTCAP ? 1 : q.unit[tile][c];
-  UNROLLED(half, 2) {
-    TokenScales scales[2][2];
-    UNROLLED(m, 2) UNROLLED(r, 2) scales[m][r] = ((const TokenScales*)(stage + STAGE_SCALES))[32 * half + 16 * m + 8 * r + g];
+  UNROLLED(part, PAGE / RUN) {
+    TokenScales scales[SLICES][2];
+    UNROLLED(m, SLICES) UNROLLED(r, 2) scales[m][r] = ((const TokenScales*)(stage + STAGE_SCALES))[RUN * part + 16 * m + 8 * r + g];
     Scores scores, weights;
-    score_keys(scores, stage + 32 * half * Keys::ROW, scales, q);
-    if (SOFTCAP) UNROLLED(m, 2) UNROLLED(tile, TILES) UNROLLED(i, 4)
+    score_keys(scores, stage + RUN * part * Keys::ROW, scales, q);
+    if (SOFTCAP) UNROLLED(m, SLICES) UNROLLED(tile, TILES) UNROLLED(i, 4)
       scores[m][tile][i] = capped(a, fmaf(scores[m][tile][i], q.unit[tile][i % 2], q.bias[tile][i % 2]));
-    if (begin > 0 || end < PAGE) UNROLLED(m, 2) UNROLLED(r, 2) {
-      const int token = 32 * half + 16 * m + 8 * r + g;
+    if (begin > 0 || end < PAGE) UNROLLED(m, SLICES) UNROLLED(r, 2) {
+      const int token = RUN * part + 16 * m + 8 * r + g;
       if (token < begin || token >= end) {  // such a slot may hold anything, NaN included
         scales[m][r] = {};
         UNROLLED(tile, TILES) UNROLLED(c, 2) scores[m][tile][2 * r + c] = __uint_as_float(0xff800000);  // −∞
       }
     }
     weigh(weights, state, scores, unit);
-    add_values(state, stage + Keys::SIZE + 32 * half * Values::ROW, scales, weights);
+    add_values(state, stage + Keys::SIZE + RUN * part * Values::ROW, scales, weights);
   }
 }

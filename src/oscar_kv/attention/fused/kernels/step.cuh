@@ -30,21 +30,23 @@ DEVICE int packed_end(const Step& a, int request) {
 
 // A segment is one request's history in one KV head. All segments lie on one line of pages, which is cut evenly, so
 // ragged batches balance under a fixed grid. `start_cost` empty pages before each stand for the time to begin it.
-DEVICE int segment_cost(const Step& a, int request) {
-  const int end = packed_end(a, request);
-  return end > a.layer.sink ? (end + PAGE - 1) / PAGE - a.layer.sink / PAGE + a.start_cost : 0;
+DEVICE int segment_cost(const Step& a, int end) {
+  return end > a.layer.sink ? (u32)(end + PAGE - 1) / PAGE - (u32)a.layer.sink / PAGE + a.start_cost : 0;
 }
-DEVICE int warp_sum(int x) {
-  UNROLLED(i, 5) x += shuffle_xor(x, 1 << i);
-  return x;
+// The length of the line, and of its part before one request.
+struct Line {
+  int length, before;
+};
+DEVICE Line measure_line(const Step& a, int request) {
+  Line line = {};
+#pragma unroll 1
+  for (int first = 0; first < a.batch; first += 32) {
+    const int own = first + lane_index(), cost = own < a.batch ? segment_cost(a, packed_end(a, own)) * a.layer.heads : 0;
+    line.length += warp_sum(cost), line.before += warp_sum(own < request ? cost : 0);
+  }
+  return line;
 }
-// The length of the line for the first `requests`.
-DEVICE int line_before(const Step& a, int requests) {
-  int sum = 0;
-  for (int request = lane_index(); request < requests; request += 32) sum += segment_cost(a, request);
-  return warp_sum(sum) * a.layer.heads;
-}
-DEVICE int block_share(const Step& a, int line) { return max(1, (line + a.blocks - 1) / a.blocks); }
+DEVICE int block_share(const Step& a, int line) { return max(1, (int)((u32)(line + a.blocks - 1) / (u32)a.blocks)); }
 
 // Records of the windows come first. A block and a segment meet at most once, and no two meetings have the same sum.
 DEVICE int window_record(const Step& a, int segment, int tile) { return segment * a.window_tiles + tile; }

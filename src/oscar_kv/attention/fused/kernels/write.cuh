@@ -37,7 +37,7 @@ DEVICE void write_codes(Packing& memory, const float (&unit)[2], const Layer& la
   const Side& side = layer.sides[which];
   const int lane = lane_index(), bits = which ? VALUE_BITS : KEY_BITS, bytes = DIM * bits / 8;
   const float top = (1 << bits) - 1;
-  const Scales scales = ROUNDING == FEEDBACK ? round_with_feedback(memory, side, feedback, top) : round_to_range(memory, side, top);
+  const Scales scales = ROUNDING == FEEDBACK ? round_with_feedback(memory, unit, side, feedback, top) : round_to_range(memory, unit, side, top);
   sync_warp();
 
   UNROLLED(r, 2) if (used[r]) {
@@ -49,7 +49,7 @@ DEVICE void write_codes(Packing& memory, const float (&unit)[2], const Layer& la
       *(u32*)(codes_in(page, slot[r], which) + at) = word;
     }
     if (lane % 4 == 0) UNROLLED(group, GROUPS) {
-      const u32 both = pack<true>(scales.scale[r][group] * unit[r], scales.centre[r][group] * unit[r]);
+      const u32 both = pack<true>(scales.scale[r][group], scales.centre[r][group]);
       if (CENTRED) ((u32*)scales_in(page, slot[r], which))[group] = both;
       else scales_in(page, slot[r], which)[group] = (u16)both;
     }

@@ -1,0 +1,85 @@
+"""Building and choosing kernels. NVRTC needs no GPU."""
+
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+from oscar_kv import OscarError
+from oscar_kv.attention import Windows, create_store
+from oscar_kv.attention.fused import compiler
+from oscar_kv.attention.fused.variant import Card, Decode, Format
+from oscar_kv.codec.synthetic import random_layer_codec
+from tests.attention.reference import Sequences
+
+needs_nvrtc = pytest.mark.skipif(sys.platform != "linux", reason="the test extra brings NVRTC on Linux only")
+CARDS = [Card(80, 108, 166912), Card(89, 128, 101376), Card(90, 132, 232448), Card(100, 148, 232448)]
+SMALLEST = Format(16, 16, 2, 2, "absmax", True)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("card", "format", "queries"),
+    [
+        (CARDS[0], Format(128, 128, 2, 2, "feedback", True), 4),
+        (CARDS[1], Format(256, 128, 4, 4, "feedback", False), 16),
+        (CARDS[2], Format(128, 64, 2, 4, "minmax", True), 12),
+        (CARDS[3], Format(80, 80, 2, 2, "feedback", True), 1),
+    ],
+)
+def test_kernels_compile_for_each_generation(card, format, queries):
+    decode = Decode.choose(format, queries, True, card)
+    for source, defines, name in (("decode.cu", decode.defines, b"attend"), ("prefill.cu", format.defines, b"combine")):
+        assert name in compiler.build(source, defines, card.architecture)
+
+
+def test_every_shape_fits_every_card():
+    for card, size, bits, queries in itertools.product(CARDS, (64, 128, 256), (2, 4), (1, 16)):
+        build = Decode.choose(Format(size, 32, bits, bits, "minmax", True), queries, False, card)
+        assert build.shared_bytes <= card.shared_bytes
+        assert build.bulk == (card.architecture >= 90)
+
+
+@needs_nvrtc
+def test_the_disk_cache_survives_races_and_damage(tmp_path, monkeypatch):
+    monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path))
+    with ThreadPoolExecutor(3) as ranks:
+        (image,) = set(ranks.map(lambda _: compiler.build("prefill.cu", SMALLEST.defines, 80), range(3)))
+    (file,) = (tmp_path / "kernels").iterdir()
+    with mock.patch.object(compiler, "_compile", side_effect=compiler._compile) as compile:
+        assert (compiler.build("prefill.cu", SMALLEST.defines, 80), compile.call_count) == (image, 0)
+        file.write_bytes(file.read_bytes()[:-100])
+        assert (compiler.build("prefill.cu", SMALLEST.defines, 80), compile.call_count) == (image, 1)
+
+
+@needs_nvrtc
+def test_an_unwritable_cache_is_reported(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path / "file"))
+    with pytest.warns(UserWarning, match="OSCAR_KV_CACHE"):
+        assert b"combine" in compiler.build("prefill.cu", SMALLEST.defines, 80)
+
+
+def test_the_fused_path_never_falls_back():
+    settings = {"kv_heads": 1, "windows": Windows(), "dtype": torch.bfloat16, "device": "cpu"}
+    with pytest.raises(OscarError, match="needs an NVIDIA GPU"):
+        create_store(random_layer_codec(64, 1), path="fused", **settings)
+    with pytest.raises(OscarError, match="no attention path 'fast'"):
+        create_store(random_layer_codec(64, 1), path="fast", **settings)
+
+
+@pytest.mark.parametrize(
+    ("codec", "settings", "cause"),
+    [
+        ({}, {"dtype": torch.float32}, "bfloat16 or float16"),
+        ({"rounding": "lloyd", "bits": (3, 3)}, {}, "no 'lloyd' rounding"),
+        ({}, {"share": 17}, "up to 16 query heads"),
+        ({}, {"page_size": 16}, "pages of 16 tokens"),
+    ],
+)
+def test_what_the_kernels_lack_is_refused(emulated, codec, settings, cause):
+    with pytest.raises(OscarError, match=cause):
+        Sequences(random_layer_codec(64, 2, **codec), path="fused", device="cpu", **settings).decode([0])
