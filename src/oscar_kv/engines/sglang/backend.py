@@ -36,7 +36,7 @@ class Backend(AttentionBackend):
         return 1  # padding is a first token in row 0, which no request gets
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        if forward_batch.forward_mode.is_decode():
+        if not forward_batch.forward_mode.is_extend():
             return
         rows = forward_batch.req_pool_indices_cpu
         rows = (forward_batch.req_pool_indices if rows is None else rows).tolist()

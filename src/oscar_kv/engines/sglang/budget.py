@@ -35,7 +35,6 @@ class Budget:
     tokens: int
     requests: int
     sinks: int
-    used_bytes: int
 
 
 def rank_heads(kv_heads: int, tp_size: int, rank: int = 0) -> tuple[int, int]:
@@ -101,4 +100,4 @@ def divide(
     tokens = min((memory - beside) // cost.token, most_tokens) // page_size * page_size
     if not tokens:
         raise OscarError(f"--max-total-tokens {max_tokens} is less than a page. Use at least {page_size}.")
-    return Budget(tokens, requests, sinks, beside + tokens * cost.token)
+    return Budget(tokens, requests, sinks)

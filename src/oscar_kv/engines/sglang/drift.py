@@ -45,8 +45,8 @@ class DriftSampler:
         self._pending: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
         self._means: dict[int, tuple[int, Tensor]] = {}
         self._prefilled: dict[int, int] = {}
-        for index in stores:  # moves matrices and loads kernels now, not under traffic
-            self.measure(index, 0, self._tokens)
+        for index in stores:  # moves matrices, loads kernels and pins memory now, not under traffic
+            self.measure(index, 0, self._tokens).to("cpu", non_blocking=True)
 
     def before_prefill(self, spans: Sequence[Span]) -> None:
         self._advance(sum(span.count for span in spans) // _PREFILL_TOKENS)

@@ -60,15 +60,16 @@ def _size_cache(_: Any, sizer: Any, memory_before_weights: float) -> tuple[Memor
         chunk=schedule.chunked_prefill_size if schedule.chunked_prefill_size > 0 else config.context_len,
         itemsize=sizer.model_dtype.itemsize,
     )
-    plan = budget.divide(
+    divide = functools.partial(
+        budget.divide,
         memory,
         cost,
         windows,
         page_size=schedule.page_size,
-        max_tokens=schedule.max_total_tokens,
         requests=schedule.max_running_requests,
         sinks=0 if get_memory().disable_radix_cache else settings.sink_entries,
     )
+    plan = divide(max_tokens=schedule.max_total_tokens)
     unfolded = model.why_not_foldable(blocks) if settings.fold_values else "turned off"
     pool = Pool(
         codecs if unfolded else {index: model.fold(blocks[index], codec) for index, codec in codecs.items()},
@@ -82,11 +83,12 @@ def _size_cache(_: Any, sizer: Any, memory_before_weights: float) -> tuple[Memor
     model.forbid_weight_updates(sizer.model)
     serving = Serving(profile, codecs, blocks, pool)
     if parallel.tp_rank == 0:
+        room, plain = divide().tokens, max(memory // cost.plain_token, 1)
         log.info(
-            f"oscar-kv: {profile.method} cache at {profile.bits_per_element:.2f} bits an element holds "
-            f"{plan.tokens:,} tokens, {plan.tokens * cost.plain_token / plan.used_bytes:.2f}x BF16's "
-            f"{plan.used_bytes // cost.plain_token:,} in the same {plan.used_bytes / budget.GIB:.2f} GiB; "
-            f"{plan.requests} running requests with {windows.sink} + {windows.recent} exact tokens; "
+            f"oscar-kv: {profile.method} cache at {profile.bits_per_element:.2f} bits an element: {room:,} tokens fit "
+            f"in {memory / budget.GIB:.1f} GiB, {room / plain:.2f}x BF16's {plain:,}"
+            + (f" (--max-total-tokens keeps {plan.tokens:,})" if schedule.max_total_tokens else "")
+            + f"; {plan.requests} running requests with {windows.sink} + {windows.recent} exact tokens; "
             f"{plan.sinks} shared sinks; {pool.stores[0].path} attention; "
             + (f"values not folded ({unfolded})" if unfolded else "values folded")
         )

@@ -1,0 +1,119 @@
+"""Runs in SGLang's environment: `python -m tests.sglang_engine.inside JOBS.json RESULTS.json`.
+
+SGLang is slow to import and holds one model a process, so each job gets a fork of one process.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from sglang.benchmark import model_batch
+from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
+
+from oscar_kv.bench import model_worker
+from oscar_kv.errors import OscarError
+
+
+def resolve(flags):
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+
+    arguments = prepare_server_args(flags)
+    arguments.resolve_once()
+    return {name: getattr(resolving_view(arguments), name) for name in ("attention_backend", "page_size")}
+
+
+def resolve_without_a_hook(flags):
+    del model_batch.Req._compute_max_prefix_len
+    return resolve(flags)
+
+
+def prefill(runner, prompts):
+    requests = model_batch.prepare_synthetic_inputs_for_latency_test(len(prompts), None, prompts)
+    return model_batch.extend(requests, runner)
+
+
+def generate(flags, prompt):
+    runner = model_worker.load_runner(flags)
+    token, logits, batch = prefill(runner, [prompt])
+    steps = [logits.log_softmax(-1)[0].max(0)]
+    for _ in range(5):
+        token, logits = model_batch.decode(token, batch, runner)
+        steps.append(logits.log_softmax(-1)[0].max(0))
+    stores = getattr(runner.token_to_kv_pool, "stores", None)
+    return {
+        "tokens": [int(step.indices) for step in steps],
+        "logprobs": [float(step.values) for step in steps],
+        "folded": stores and stores[0].codec.value.forward is None,
+        "patched": model_batch.Req._compute_max_prefix_len.__module__.startswith("oscar_kv"),
+    }
+
+
+def graph_replay(flags, prompts):
+    """The largest difference between an eager decode step and one run as SGLang's graph runner runs it.
+
+    A graph keeps the tensors that it saw at capture, so a replay here goes back to the metadata of the capture.
+    """
+    runner = model_worker.load_runner(flags)
+    backend, padded = runner.attn_backend, len(prompts) + 1
+    backend.init_cuda_graph_state(2 * runner.max_running_requests, 2 * runner.max_running_requests)
+    lengths = torch.full((padded,), backend.get_cuda_graph_seq_len_fill_value())
+    static = SimpleNamespace(forward_mode=ForwardMode.DECODE, req_pool_indices=0 * lengths, seq_lens=lengths)
+    backend.init_forward_metadata_out_graph(static, in_capture=True)
+    backend.init_forward_metadata_in_graph(static)
+    captured = backend.forward_metadata
+
+    _, _, batch = prefill(runner, prompts)
+    layer, differences = runner.model.model.layers[0].self_attn.attn, []
+    q = torch.randn(padded, layer.tp_q_head_num * layer.head_dim)
+    k, v = torch.randn(2, padded, layer.tp_k_head_num, layer.head_dim)
+    for _ in range(3):
+        batch.input_ids = torch.ones(len(prompts), dtype=torch.int64)
+        batch.prepare_for_decode()
+        static.req_pool_indices[:-1], static.seq_lens[:-1] = batch.req_pool_indices, batch.seq_lens
+        backend.init_forward_metadata_out_graph(static)
+        backend.init_forward_metadata_in_graph(static)
+        backend.forward_metadata = captured
+        # The overlap scheduler may write to its table from here on.
+        table = runner.req_to_token_pool.req_to_token
+        kept = table.clone()
+        table.zero_()
+        replayed = backend.forward(q, k, v, layer, static)
+        table.copy_(kept)
+        backend.init_forward_metadata(batch)
+        differences.append((backend.forward(q[:-1], k[:-1], v[:-1], layer, batch) - replayed[:-1]).abs().max())
+    return float(max(differences))
+
+
+def run(job, connection):
+    os.environ.update(job.pop("variables", {}))
+    try:
+        with torch.no_grad():
+            connection.send(globals()[job.pop("run")](**job))
+    except OscarError as error:
+        connection.send({"refused": str(error)})
+    except BaseException:
+        connection.send({"crashed": traceback.format_exc()})
+
+
+if __name__ == "__main__":
+    load_plugins()
+    import few_models.dense  # noqa: F401
+
+    import oscar_kv.engines.sglang.worker  # noqa: F401
+
+    results = {}
+    for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
+        ours, theirs = multiprocessing.Pipe()
+        child = multiprocessing.get_context("fork").Process(target=run, args=(job, theirs))
+        child.start()
+        theirs.close()
+        results[name] = ours.recv() if ours.poll(200) else {"crashed": "It hung."}
+        child.kill()
+    Path(sys.argv[2]).write_text(json.dumps(results))
