@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,22 +16,27 @@ from oscar_kv.attention import Scoring
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 
+_PROJECTIONS = ("o_proj", "dense", "out_proj")
+
 
 @dataclass(frozen=True, eq=False)
 class Activations:
-    """One sequence in one layer. Tensors are float32 [heads, tokens, D]."""
+    """One sequence in one layer. The first three tensors are float32 [heads, tokens, D]."""
 
     layer: int
     queries: Tensor
     keys: Tensor
     values: Tensor
     scoring: Scoring
-    module: nn.Module | None = None  # the layer's attention, where there is a model
+    # Where there is a model: attention's output [1, tokens, heads, D], as autograd knows it; the layer's output
+    # projection; and that projection's input, which differs from the output where a gate stands between them.
     output: Tensor | None = None
+    projection: nn.Module | None = None
+    gated: Tensor | None = None
 
 
 Observer = Callable[[Activations], None]
-_observer: contextvars.ContextVar[tuple[set[int], Observer] | None] = contextvars.ContextVar("observer", default=None)
+_report: contextvars.ContextVar[Callable[..., None] | None] = contextvars.ContextVar("report", default=None)
 
 
 @contextlib.contextmanager
@@ -48,22 +54,47 @@ def evaluating(model: Any) -> Iterator[None]:
 
 def watch(model: Any, ids: Tensor, observer: Observer, *, offset: int = 0) -> None:
     """Prefill ids [tokens] at positions from `offset` on, and show `observer` each full-attention layer."""
+    ids = ids[None].to(model.device)
+    positions = torch.arange(offset, offset + ids.shape[1], device=ids.device)[None]
+    with watching(model, observer):
+        model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=1)
+
+
+@contextlib.contextmanager
+def watching(model: Any, observer: Observer) -> Iterator[None]:
+    """For one forward pass over one whole sequence. The model is left as it was, whatever happens."""
     text, unseen = model.config.get_text_config(decoder=True), set(attention_layers(model.config))
     plain = getattr(model, "_supports_sdpa", False) and not getattr(text, "attn_logit_softcapping", None)
     backend = "sdpa" if plain else "eager"
-    name, before = f"oscar_kv_watch_{backend}", text._attn_implementation
+    name = f"oscar_kv_watch_{backend}"
     AttentionInterface.register(name, _attention(backend))
     AttentionMaskInterface.register(name, AttentionMaskInterface()[backend])
-    ids = ids[None].to(model.device)
-    token = _observer.set((unseen, observer))
-    try:
+
+    def report(module: nn.Module, rows: list[Tensor], scoring: Scoring, output: Tensor) -> None:
+        if (layer := getattr(module, "layer_idx", -1)) not in unseen:
+            return
+        queries, keys, values = (tensor.detach()[0].float() for tensor in rows)
+        if not all(tensor.isfinite().all() for tensor in (queries, keys, values)):
+            raise OscarError(f"The model's layer {layer} overflows in {output.dtype}. Load it in bfloat16 or float32.")
+        projection = next((getattr(module, part) for part in _PROJECTIONS if hasattr(module, part)), None)
+        seen = Activations(layer, queries, keys, values, scoring, output, projection)
+
+        def deliver(_: Any, inputs: tuple[Tensor, ...]) -> None:
+            hook.remove()
+            unseen.remove(layer)
+            observer(dataclasses.replace(seen, gated=inputs[0].detach().reshape(output.shape)))
+
+        if projection is None:
+            unseen.remove(layer)
+            observer(seen)
+        else:
+            hook = undo.enter_context(projection.register_forward_pre_hook(deliver))
+
+    with contextlib.ExitStack() as undo, evaluating(model):
+        undo.callback(_report.reset, _report.set(report))
+        undo.callback(setattr, text, "_attn_implementation", text._attn_implementation)
         text._attn_implementation = name
-        with evaluating(model):
-            positions = torch.arange(offset, offset + ids.shape[1], device=ids.device)[None]
-            model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=1)
-    finally:
-        text._attn_implementation = before
-        _observer.reset(token)
+        yield
     if unseen:
         raise OscarError(
             f"Layer {min(unseen)} of this {text.model_type} model does not use transformers' attention interface, "
@@ -78,13 +109,9 @@ def _attention(backend: str) -> Callable[..., Any]:
         else:
             stock = AttentionInterface()[backend]
         result = stock(module, query, key, value, *args, **kwargs)
-        unseen, observer = _observer.get() or (set(), None)
-        if observer and (layer := getattr(module, "layer_idx", -1)) in unseen:
-            unseen.remove(layer)
+        if report := _report.get():
             scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-            scoring = Scoring(scale, kwargs.get("softcap"), kwargs.get("s_aux"))
-            rows = query[0].float(), key[0].float(), value[0].float()
-            observer(Activations(layer, *rows, scoring, module, result[0][0].transpose(0, 1).float()))
+            report(module, [query, key, value], Scoring(scale, kwargs.get("softcap"), kwargs.get("s_aux")), result[0])
         return result
 
     return attend

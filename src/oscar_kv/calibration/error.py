@@ -1,12 +1,15 @@
 """The one figure of rounding error that calibration records and a server samples."""
 
-import torch
 from torch import Tensor
 
 from oscar_kv.codec import Codec
+from oscar_kv.codec.rounding import TINY
 
 
 def relative_error(codec: Codec, exact: Tensor, restored: Tensor) -> Tensor:
-    """‖restored − exact‖² / ‖exact‖², averaged over rows [KV heads, n, D]. A scalar on the rows' device; no sync."""
-    exact, tiny = exact.float(), torch.finfo(torch.float32).tiny
-    return ((restored.float() - exact).square().sum(-1) / exact.square().sum(-1).clamp_min(tiny)).mean()
+    """Σ‖restored − exact‖² / Σ‖exact‖² of each head's rows [KV heads, n, D], averaged over heads.
+
+    The rows are in the model's basis. The result is a scalar on their device, and nothing waits for it.
+    """
+    exact = exact.float()
+    return ((restored.float() - exact).square().sum((1, 2)) / exact.square().sum((1, 2)).clamp_min(TINY)).mean()

@@ -1,12 +1,13 @@
 """Profiles that need no calibration: the paper's baselines, and the original's files with better rounding."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oscar_kv.calibration.names import BASELINES, DEFAULT_METHOD, METHODS, RECIPE_VERSION
-from oscar_kv.calibration.refined import refined_codec
+from oscar_kv.calibration.refined import Source, key_codec, value_codec
 from oscar_kv.calibration.rope import layer_rope
 from oscar_kv.codec import Codec, LayerCodec, fit_group_size
 from oscar_kv.codec.rotation import hadamard, paper_mixing
@@ -56,12 +57,17 @@ def upgrade(profile: Profile, config: Any) -> Profile:
     profile.require_model(ModelIdentity.from_config(config))
     layers = {}
     for (index, layer), name in zip(profile.layers.items(), names, strict=True):
-        eigenvalues = profile.statistics[name].double()
-        basis = layer.key.forward.double() @ paper_mixing(eigenvalues).T
+        key, value, eigenvalues = layer.key, layer.value, profile.statistics[name].double()
+        assert key.forward is not None
+        basis = key.forward.double() @ paper_mixing(eigenvalues).T
         cost = layer_rope(config, index).spread_moment(basis * eigenvalues @ basis.mT)
-        costs = cost, torch.eye(layer.value.head_dim).double()[None]
-        old = layer.key, layer.value
+        # The file says nothing of the keys themselves, but they tend to be large where the queries are.
+        values, vectors = torch.linalg.eigh(cost)
+        guess = vectors * values.clamp_min(0).sqrt()[:, None] @ vectors.mT
+        zero, eye = torch.zeros_like(values), torch.eye(key.head_dim, dtype=torch.float64)[None]
+        plain = value_codec(Source(zero, eye, eye), bits=value.bits, group_size=value.group_size)
         layers[index] = LayerCodec(
-            *(refined_codec(c, bits=o.bits, group_size=o.group_size) for c, o in zip(costs, old, strict=True))
+            key_codec(Source(zero, guess, cost), bits=key.bits, group_size=key.group_size, shrink=0.5),
+            dataclasses.replace(plain, forward=value.forward, backward=value.backward),
         )
     return Profile("refined", profile.identity, layers, {**profile.origin, "upgraded_from": "paper"})

@@ -1,62 +1,136 @@
 """Running sums over one layer's activations. Their size does not depend on the number of tokens."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
 from oscar_kv.calibration.capture import Activations
+from oscar_kv.calibration.refined import Source
+from oscar_kv.calibration.replay import fitting_windows, grouped_product, replays
+from oscar_kv.calibration.rope import Rope
 
-SAMPLE = 256  # rows kept of each KV head
-_SINK = 4  # the first tokens of a sequence are unlike the rest, and are never read from codes
+_SAMPLE = 256  # rows kept of each KV head
+_TINY = 1e-30
 
 
 class Moment:
-    """The weighted mean and second moment of rows, for each head."""
+    """The weighted mean and second moment of rows, for each head, in float64 on the CPU."""
 
     def __init__(self) -> None:
-        self._sums: list[Tensor] = []
+        self._weight = self._first = self._second = torch.zeros((), dtype=torch.float64)
 
     def add(self, rows: Tensor, weights: Tensor | None = None) -> None:
         """Rows [heads, n, D] with weights [heads, n]."""
-        rows = rows.cpu().double() if rows.device.type == "mps" else rows.double()
+        rows = (rows.cpu() if rows.is_mps else rows).double()  # Apple's GPUs have no float64
         weights = torch.ones_like(rows[..., :1]) if weights is None else weights[..., None].to(rows)
-        sums = [weights.sum(1), (rows * weights).sum(1), (rows * weights).mT @ rows]
-        self._sums = [old + new.cpu() for old, new in zip(self._sums or [0, 0, 0], sums, strict=True)]
+        weighted = rows * weights
+        self._weight = self._weight + weights.sum(1).cpu()
+        self._first = self._first + weighted.sum(1).cpu()
+        self._second = self._second + (weighted.mT @ rows).cpu()
 
     @property
     def mean(self) -> Tensor:
-        return self._sums[1] / self._sums[0].clamp_min(1e-300)
+        return self._first / self._weight.clamp_min(_TINY)
 
     @property
     def second(self) -> Tensor:
-        return self._sums[2] / self._sums[0].clamp_min(1e-300)[..., None]
+        return self._second / self._weight.clamp_min(_TINY)[..., None]
 
 
-class LayerMoments:
+class Sample:
+    """Keys and values drawn evenly from all those past the sink: `rows` is [2, KV heads, n, D]."""
+
     def __init__(self, seed: int) -> None:
-        self.tokens = 0
-        self.queries, self.keys, self.values, self.paper_values = Moment(), Moment(), Moment(), Moment()
-        self.output_cost: Tensor | None = None
-        self.sample = torch.empty(0)  # [2, KV heads, at most SAMPLE, D]: keys and values, drawn evenly
-        self._lots, self._generator = torch.empty(0), torch.Generator().manual_seed(seed)
+        self.rows, self._lots, self._generator = torch.empty(0), torch.empty(0), torch.Generator().manual_seed(seed)
+
+    def add(self, seen: Activations) -> None:
+        rows = torch.stack([seen.keys, seen.values])[:, :, fitting_windows(seen.keys.shape[1]).sink :].cpu()
+        lots = torch.cat([self._lots, torch.rand(rows.shape[2], generator=self._generator)])
+        self._lots, kept = lots.topk(min(_SAMPLE, len(lots)))
+        self.rows = torch.cat([self.rows, rows], 2)[:, :, kept]
+
+
+class PaperMoments:
+    """The paper's covariances. It weighs each value by k·C·kᵀ, so values must wait until the queries' C is complete."""
+
+    def __init__(self) -> None:
+        self.queries, self.values = Moment(), Moment()
+
+    def add_queries(self, seen: Activations) -> None:
+        self.queries.add(seen.queries.reshape(len(seen.keys), -1, seen.keys.shape[2]))
+
+    def add_values(self, seen: Activations) -> None:
+        self.values.add(seen.values, (seen.keys @ self.queries.second.to(seen.keys) * seen.keys).sum(-1))
+
+
+class RefinedMoments:
+    """Moments weighted by the attention that packed tokens really get.
+
+    With attention weights p, an error e in key j moves the output o by p·(q·e)·(v_j − o), and one in value j by p·e.
+    Plain moments mislead: the most read values are far smaller than the average, and few queries look far back.
+    """
+
+    def __init__(self) -> None:
+        self.queries, self.keys, self.values = Moment(), Moment(), Moment()
+        self._reads = self._outputs = self._gated = torch.zeros(())  # for each query head
+        self._grams: Tensor | None = None
 
     def add(self, seen: Activations) -> None:
         heads, count, size = seen.keys.shape
-        self.tokens += count
-        self.queries.add(seen.queries.reshape(heads, -1, size))
-        rows = torch.stack([seen.keys, seen.values])[:, :, min(_SINK, count - 1) :]
-        self.keys.add(rows[0])
-        self.values.add(rows[1])
-        lots = torch.cat([self._lots, torch.rand(rows.shape[2], generator=self._generator)])
-        self._lots, kept = lots.topk(min(SAMPLE, len(lots)))
-        self.sample = torch.cat([self.sample, rows.cpu()], 2)[:, :, kept]
-        if self.output_cost is None and seen.module is not None:
-            linear = getattr(seen.module, "o_proj", None) or seen.module.dense
-            eye = torch.eye(len(seen.queries) * size, device=seen.keys.device, dtype=linear.weight.dtype)
-            weight = (linear(eye) - linear(0 * eye[:1])).float().view(-1, size, linear.out_features)
-            self.output_cost = (weight @ weight.mT).view(heads, -1, size, size).sum(1).cpu().double()
+        windows, attended = fitting_windows(count), seen.keys.new_zeros(heads, count)
+        if self._grams is None:
+            self._grams = _projection_grams(seen)
+        loudness = self._grams.diagonal(0, 1, 2).mean(-1).view(heads, -1, 1).to(seen.keys)
+        queries, stakes = [], []
+        for tile in replays(seen, windows):
+            squares, values, output = tile.weights.square_().mul_(tile.packed), tile.values, tile.output
+            reads = squares.sum(-1)
+            distances = (
+                grouped_product(squares, values.square().sum(-1, keepdim=True))[..., 0]
+                - 2 * (grouped_product(squares, values) * output).sum(-1)
+                + reads * output.square().sum(-1)
+            )
+            queries.append(tile.queries)
+            stakes.append(distances.clamp_min(0) * loudness)
+            attended[:, : values.shape[1]] += (squares.sum(2) * loudness).sum(1)
+            self._reads = self._reads + reads.sum(-1).flatten().cpu()
+        if not queries:
+            return
+        self.queries.add(torch.cat(queries, 2).view(heads, -1, size), _hedged(torch.cat(stakes, 2).flatten(1)))
+        packed = slice(windows.sink, count - windows.ring)
+        weights = _hedged(attended[:, packed].sqrt())  # the root keeps a few tokens from deciding everything
+        self.keys.add(seen.keys[:, packed], weights)
+        self.values.add(seen.values[:, packed], weights)
+        if seen.output is not None and seen.gated is not None:
+            self._outputs = self._outputs + seen.output[0].float().square().sum(0).cpu()
+            self._gated = self._gated + seen.gated[0].float().square().sum(0).cpu()
 
-    def add_paper_values(self, seen: Activations) -> None:
-        """The paper weighs each value by k·C·kᵀ, so this must wait until the query covariance C is complete."""
-        self.paper_values.add(seen.values, (seen.keys @ self.queries.second.to(seen.keys) * seen.keys).sum(-1))
+    def key_source(self, rope: Rope) -> Source:
+        mean, second = rope.spread_mean(self.keys.mean), rope.spread_moment(self.keys.second)
+        return Source(mean, second - mean[..., None] * mean[:, None], rope.spread_moment(self.queries.second))
+
+    def value_source(self) -> Source:
+        assert self._grams is not None
+        mean, size = self.values.mean, self._grams.shape[-1]
+        gates = ((self._gated + _TINY) / (self._outputs + _TINY)).sqrt().expand(len(self._grams), size)
+        costs = self._grams.double() * gates[..., None] * gates[:, None] * self._reads[:, None, None]
+        covariance = self.values.second - mean[..., None] * mean[:, None]
+        return Source(mean, covariance, costs.view(len(mean), -1, size, size).sum(1))
+
+
+def _hedged(weights: Tensor) -> Tensor:
+    """Every row counts a little, since other text is read in other ways."""
+    return weights + 0.1 * weights.mean(-1, keepdim=True) + 1e-20
+
+
+def _projection_grams(seen: Activations) -> Tensor:
+    """W·Wᵀ [query heads, D, D] of each head's part of the output projection, or identities without one.
+
+    The weights are read by calling the module, which also works where they are quantized, adapted or offloaded.
+    """
+    heads, _, size = seen.queries.shape
+    if seen.projection is None or seen.gated is None:
+        return torch.eye(size).expand(heads, -1, -1)
+    probe = torch.eye(heads * size + 1, heads * size, dtype=seen.gated.dtype, device=seen.gated.device)
+    rows = seen.projection(probe[None])[0].float()  # the last one is the bias
+    weights = (rows[:-1] - rows[-1]).unflatten(0, (heads, size))
+    return (weights @ weights.mT).cpu()

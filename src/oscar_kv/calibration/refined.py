@@ -1,20 +1,114 @@
-"""The default method's codec, from what rows look like and what an error in them costs."""
+"""The default method's codecs, from what rows look like and what an error in them costs.
+
+Both sides start in the basis where the rows' covariance S is the identity and the cost G is diagonal. Its entries
+λ = eig(S·G) say how much each direction matters. Everything is float64 and for each KV head.
+"""
+
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from oscar_kv.calibration.mixing import shaping
 from oscar_kv.codec import Codec
-from oscar_kv.codec.rotation import paper_rotation
 
-STEPS = {2: 1.15, 4: 0.38}
+# By bits, in standard deviations of what is rounded.
+_KEY_STEPS = {2: 1.1, 4: 0.34}
+_VALUE_STEPS = {2: 1.12, 4: 0.36}
+_HEADROOM = 1.1  # softmax punishes a rare large error more than its square, so keys get wider steps than planned
+_MOST_NOISE = 0.95  # no direction is given up entirely
 
 
-def refined_codec(cost: Tensor, *, bits: int, group_size: int) -> Codec:
-    rotation, size = paper_rotation(cost.mean(0))[0], cost.shape[-1]
-    cost = rotation.T @ cost @ rotation
-    cost = cost + (0.02 * cost.diagonal(0, 1, 2).mean(-1) + 1e-30)[:, None, None] * torch.eye(size)
-    upper = torch.linalg.cholesky(cost.inverse(), upper=True)
-    feedback, forward = (upper / upper.diagonal(0, 1, 2)[..., None]).float(), rotation[None].float()
-    return Codec(
-        size, bits, group_size, "feedback", step=STEPS[bits], forward=forward, backward=forward.mT, feedback=feedback
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The rows of one layer and side. An error e costs e·cost·eᵀ."""
+
+    mean: Tensor  # [heads, D]
+    covariance: Tensor  # [heads, D, D]
+    cost: Tensor  # [heads, D, D]
+
+
+def key_codec(source: Source, *, bits: int, group_size: int, shrink: float = 0.85) -> Codec:
+    """Reverse water-filling: the error is the same in all directions that matter, and the rest get almost no bits.
+
+    Rounding acts like a channel with a fixed ratio of signal to noise. A filter before it, noise feedback around it
+    and a Wiener filter after it make the best of such a channel (Zamir, Kochman and Erez, 2008), so `backward` is
+    not the inverse of `forward`. `shrink` is the Wiener filter's exponent. It is under 1 because a query looks for
+    the key that resembles it, and a shrunken old key loses against the exact recent ones.
+    """
+    covariance = _damped(source.covariance, 0.1, floor=1e-5)
+    whiten, importance = _joint_basis(covariance, _damped(source.cost, 0.05, floor=1e-5))
+    steps, step = torch.full_like(importance[:, :1], _KEY_STEPS[bits]), 0.0
+    # A layer has one step, in units of a row's size, and that size depends on the design. So it is settled in turns.
+    for _ in range(3):
+        gain, noise_ratio = _rounding_channel(steps, bits)
+        noise = _water_filling(importance, noise_ratio / (1 + noise_ratio))
+        mixing, spread = shaping(noise)
+        signal = ((1 - noise) * (1 + noise_ratio)).sqrt()
+        # The rounder feeds back its whole error. `loop` cancels the part of it that is only a loss of gain.
+        loop = (torch.eye(noise.shape[1]) - (1 / gain - 1)[..., None] * spread).inverse()
+        forward = whiten * signal[:, None] @ mixing @ loop
+        size = (covariance @ forward * forward).sum(1).mean(1, keepdim=True).sqrt()
+        step = step or float((steps / size).mean())
+        steps = step * size
+    backward = mixing.mT * ((1 - noise) ** shrink / signal / gain)[:, None] @ whiten.inverse()
+    return _codec(source, bits, group_size, step * _HEADROOM, forward, backward, spread @ loop / gain[..., None])
+
+
+def value_codec(source: Source, *, bits: int, group_size: int) -> Codec:
+    """Partial whitening and noise feedback. The matrices are inverses, so that they can be folded into the weights."""
+    whiten, importance = _joint_basis(
+        *(_damped(m, d, 1e-3) for m, d in ((source.covariance, 0.2), (source.cost, 0.05)))
     )
+    mixing, spread = shaping(importance**-0.75)
+    forward = whiten * importance[:, None] ** 0.125 @ mixing
+    return _codec(source, bits, group_size, _VALUE_STEPS[bits], forward, forward.inverse(), spread)
+
+
+def _codec(
+    source: Source, bits: int, group_size: int, step: float, forward: Tensor, backward: Tensor, feedback: Tensor
+) -> Codec:
+    # Rounding ignores a row's size. Equal norms keep both matrices well inside the range of float16.
+    balance = (torch.linalg.matrix_norm(backward) / torch.linalg.matrix_norm(forward)).sqrt()[:, None, None]
+    tensors = (t.float().contiguous() for t in (forward * balance, backward / balance, source.mean, feedback))
+    return Codec(forward.shape[-1], bits, group_size, "feedback", 1.0, step, *tensors)
+
+
+def _damped(matrix: Tensor, share: float, floor: float) -> Tensor:
+    """At a geometric mean of about 1, with `share` added to each eigenvalue and none below `floor` of the largest.
+
+    The usual arithmetic mean would let a few huge channels, such as a key bias, flatten all the others.
+    """
+    values, vectors = torch.linalg.eigh(matrix)
+    values = values.clamp_min(1e-30)
+    values = values.maximum(floor * values[:, -1:])
+    return vectors * (values / _geometric_mean(values) + share)[:, None] @ vectors.mT
+
+
+def _joint_basis(covariance: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
+    """T for which x·T is white and its cost is diagonal, and that diagonal: ascending, with a geometric mean of 1."""
+    root = torch.linalg.cholesky(covariance)
+    importance, vectors = torch.linalg.eigh(root.mT @ cost @ root)
+    return root.inverse().mT @ vectors, importance / _geometric_mean(importance)
+
+
+def _rounding_channel(steps: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Rounding a unit Gaussian u gives gain·(u + w), with w uncorrelated to u. Returns the gain and w's variance."""
+    counts = torch.arange(1, 2 ** (bits - 1))
+    edges = steps * counts  # the positive thresholds; there is one more at zero
+    gain = steps * (1 + 2 * (-edges.square() / 2).exp().sum(-1, keepdim=True)) / math.sqrt(2 * math.pi)
+    power = steps.square() * (0.25 + 4 * (counts * torch.special.ndtr(-edges)).sum(-1, keepdim=True))
+    return gain, power / gain.square() - 1
+
+
+def _water_filling(importance: Tensor, mean_noise: Tensor) -> Tensor:
+    """Each direction's share of noise, min(θ/λ, most), with the θ that gives the geometric mean `mean_noise`."""
+    level = mean_noise.clone()
+    for _ in range(40):  # each turn closes the gap by the fraction of directions under the cap
+        level *= mean_noise / _geometric_mean((level / importance).clamp_max(_MOST_NOISE))
+    return (level / importance).clamp_max(_MOST_NOISE)
+
+
+def _geometric_mean(values: Tensor) -> Tensor:
+    return values.log().mean(-1, keepdim=True).exp()

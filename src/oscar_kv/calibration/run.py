@@ -1,26 +1,38 @@
-"""Calibration from end to end."""
+"""Calibration from end to end, of a model or of the original's activation dumps."""
 
-from collections.abc import Sequence
+import collections
+import dataclasses
+import math
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from oscar_kv.calibration.capture import watch
-from oscar_kv.calibration.error import relative_error
-from oscar_kv.calibration.methods import rotated_codec
-from oscar_kv.calibration.moments import LayerMoments
-from oscar_kv.calibration.names import DEFAULT_METHOD, DEFAULT_TOKENS, PAPER_CLIPS, SIDES
-from oscar_kv.calibration.refined import refined_codec
-from oscar_kv.calibration.rope import layer_rope
-from oscar_kv.calibration.sequences import SEQUENCE, Text, sequences, shuffled_pieces
-from oscar_kv.codec import LayerCodec, fit_group_size
-from oscar_kv.codec.rotation import paper_rotation
+from torch import Tensor
+
+from oscar_kv.attention import Scoring
+from oscar_kv.calibration.budget import divergences
+from oscar_kv.calibration.capture import Activations, Observer, watch
+from oscar_kv.calibration.dumps import read_dumps
+from oscar_kv.calibration.fit import Fit, fit
+from oscar_kv.calibration.names import DEFAULT_METHOD, DEFAULT_TOKENS, MIN_TOKENS, RECIPE_VERSION
+from oscar_kv.calibration.progress import track
+from oscar_kv.calibration.rope import Rope, layer_rope, model_rope
+from oscar_kv.calibration.sequences import SEQUENCE, Text, as_texts, sequences, shuffled_pieces
+from oscar_kv.calibration.settings import Settings
+from oscar_kv.calibration.texts import default_texts
+from oscar_kv.codec import LayerCodec
+from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity, Profile
+from oscar_kv.profile.profile import spans
+
+_PROBE_TOKENS, _PROBE_SHIFT = 8, 5
 
 
 def calibrate(
     model: Any,
     tokenizer: Any,
-    texts: Sequence[Text] | None = None,
+    texts: Iterable[Text] | None = None,
     *,
     method: str = DEFAULT_METHOD,
     tokens: int = DEFAULT_TOKENS,
@@ -28,31 +40,111 @@ def calibrate(
     bits: float | None = None,
     key_clip: float | None = None,
     value_clip: float | None = None,
+    fit_clips: bool = False,
     seed: int = 0,
 ) -> Profile:
-    if texts is None:
-        from oscar_kv.calibration.texts import default_texts
+    """Fit a profile to a transformers model, which is left as it was.
 
-        texts = default_texts()
-    moments = {index: LayerMoments(seed) for index in attention_layers(model.config)}
-    for add in [LayerMoments.add, LayerMoments.add_paper_values][: 1 + (method == "paper")]:
-        for ids in sequences(tokenizer, shuffled_pieces(tokenizer, texts, seed), SEQUENCE, tokens):
-            watch(model, ids, lambda seen, add=add: add(moments[seen.layer], seen))
-    identity, layers, statistics = ModelIdentity.from_model(model), {}, {}
-    group = fit_group_size(group_size, identity.head_dim)
-    for index, layer in moments.items():
-        codecs = []
-        for side, rows, clip in zip(SIDES, layer.sample, (key_clip, value_clip), strict=True):
-            if method == "paper":
-                moment = layer.queries if side == "key" else layer.paper_values
-                rotation, values = paper_rotation(moment.second.mean(0))
-                statistics[f"layers.{index}.{side}.eigenvalues"] = values.float()
-                codec = rotated_codec(rotation, 2, group, "minmax", PAPER_CLIPS[side] if clip is None else clip)
-            else:
-                rope = layer_rope(model.config, index)
-                cost = rope.spread_moment(layer.queries.second) if side == "key" else layer.output_cost
-                codec = refined_codec(cost, bits=2, group_size=group)
-            statistics[f"layers.{index}.{side}.error"] = relative_error(codec, rows, codec.decode(*codec.encode(rows)))
-            codecs.append(codec)
-        layers[index] = LayerCodec(*codecs)
-    return Profile(method, identity, layers, {"tokens": layer.tokens, "seed": seed}, statistics)
+    Args:
+        texts: documents, each a string or a list of chat messages. The default is the package's own text.
+        method: "refined", or "paper" for OSCAR as published.
+        tokens: the most tokens to read. Memory does not depend on it.
+        group_size: how many channels share a scale: 32, 64 or 128.
+        bits: a budget in bits an element, scales included, spent on 4-bit codes where they help most.
+        key_clip, value_clip: for "paper", the quantiles at which rows are clipped (0.96 and 0.92).
+        fit_clips: for "paper", choose the clips that are not given for each layer.
+        seed: decides which parts of the texts are read.
+    """
+    settings = Settings(method, tokens, group_size, bits, key_clip, value_clip, fit_clips, seed)
+    if not hasattr(model, "get_input_embeddings"):
+        raise OscarError(f"Expected a transformers model, not a {type(model).__name__}. Pass the loaded model.")
+    layers, identity = attention_layers(model.config), ModelIdentity.from_model(model)
+    wide = math.floor(2 * len(layers) * settings.wide_share(identity.head_dim or 0) + 1e-6)
+    corpus = Corpus(model.config, tokenizer, texts, settings)
+
+    def stream(task: str, observer: Observer) -> None:
+        for ids in corpus.read(task):
+            watch(model, ids, observer)
+
+    result = fit(stream, _measured_ropes(model, next(iter(corpus))), settings)
+    places = list(result.codecs)
+    if 0 < wide < len(places):
+        harm = divergences(model, corpus.read("Ranking layers"), result.codecs, seed)
+        places.sort(key=lambda place: -harm[place])
+    for place in places[:wide]:
+        result.codecs[place] = result.widen[place]()
+    return _profile(result, identity, settings, text="default" if texts is None else "given", tokens=corpus.tokens)
+
+
+def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Settings) -> Profile:
+    """Fit a profile to all the activations in a dump. The config gives the RoPE, and no weights are needed."""
+    if settings.bits is not None:
+        raise OscarError("A bit budget needs the model's gradients, which a dump lacks. Leave out one of the two.")
+    layers, identity = attention_layers(config), ModelIdentity.from_config(config)
+    geometry, counts = [identity.query_heads, identity.kv_heads, identity.head_dim], collections.Counter[int]()
+    settings.wide_share(identity.head_dim or 0)
+
+    def stream(task: str, observer: Observer) -> None:
+        counts.clear()
+        for index, *chunk in track(read_dumps(folder), task):
+            if (found := [chunk[0].shape[1], *chunk[1].shape[1:]]) != geometry:
+                raise OscarError(
+                    f"The dump's query heads, KV heads and head size are {found}, and the model's {geometry}. "
+                    "Name the model that was dumped, and dump it without tensor parallelism."
+                )
+            counts[index] += len(chunk[0])
+            for queries, keys, values in zip(*(rows.transpose(0, 1).split(SEQUENCE, 1) for rows in chunk), strict=True):
+                if index in layers:
+                    observer(Activations(index, queries, keys, values, Scoring(keys.shape[2] ** -0.5)))
+        if sorted(counts) != layers:
+            raise OscarError(
+                f"The dump has layers {spans(counts)}, and the model's full-attention layers are {spans(layers)}. "
+                "Name the model that was dumped."
+            )
+        _require_tokens(min(counts.values()), "dump")
+
+    result = fit(stream, {index: layer_rope(config, index) for index in layers}, settings)
+    return _profile(result, identity, settings, text="dump", tokens=min(counts.values()))
+
+
+class Corpus:
+    """The calibration sequences. They are tokenized anew for each pass, so none is kept."""
+
+    def __init__(self, config: Any, tokenizer: Any, texts: Iterable[Text] | None, settings: Settings) -> None:
+        limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or SEQUENCE
+        self._tokenizer, self._settings, self._length = tokenizer, settings, min(SEQUENCE, limit)
+        self._texts = default_texts() if texts is None else as_texts(texts)
+        self.tokens = sum(len(ids) for ids in self)
+        _require_tokens(self.tokens, "text")
+
+    def __iter__(self) -> Iterator[Tensor]:
+        pieces = shuffled_pieces(self._tokenizer, self._texts, self._settings.seed)
+        return sequences(self._tokenizer, pieces, self._length, self._settings.tokens)
+
+    def read(self, task: str) -> Iterator[Tensor]:
+        return track(self, task, math.ceil(self.tokens / self._length))
+
+
+def _require_tokens(count: int, source: str) -> None:
+    if count < MIN_TOKENS:
+        raise OscarError(
+            f"The {source} has {count} tokens, and calibration needs at least {MIN_TOKENS}. "
+            f"Give a longer {source}, of about {DEFAULT_TOKENS:,} tokens."
+        )
+
+
+def _measured_ropes(model: Any, ids: Tensor) -> dict[int, Rope]:
+    """Configs do not say how channels pair up or which layers skip RoPE, so see how the keys turn when text moves."""
+    rope, keys = model_rope(model.config), collections.defaultdict(list)
+    for offset in (0, _PROBE_SHIFT):
+        watch(model, ids[:_PROBE_TOKENS], lambda seen: keys[seen.layer].append(seen.keys.cpu()), offset=offset)
+    return {index: rope.matching(before, after, _PROBE_SHIFT) for index, (before, after) in sorted(keys.items())}
+
+
+def _profile(result: Fit, identity: ModelIdentity, settings: Settings, **facts: Any) -> Profile:
+    layers = {index: LayerCodec(result.codecs[index, "key"], result.codecs[index, "value"]) for index in result.samples}
+    asked = {
+        name: value for name, value in dataclasses.asdict(settings).items() if name in ("bits", "fit_clips") and value
+    }
+    origin = {"recipe": RECIPE_VERSION, "seed": settings.seed, **facts, **asked}
+    return Profile(settings.method, identity, layers, origin, result.statistics | result.errors())

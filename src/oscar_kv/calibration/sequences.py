@@ -15,6 +15,18 @@ SEQUENCE = 1024  # long enough that most of it leaves the exact windows
 _PIECE = 8192  # characters
 
 
+def as_texts(texts: Iterable[Text]) -> list[Text]:
+    """A caller's documents, checked. One string is one document, not its letters."""
+    documents: list[Any] = [texts] if isinstance(texts, str) or not isinstance(texts, Iterable) else list(texts)
+    for text in documents:
+        chat = isinstance(text, list) and all(isinstance(part, dict) and "content" in part for part in text)
+        if not isinstance(text, str) and not chat:
+            raise OscarError(
+                f"A {type(text).__name__} is no text. Pass a list of strings, or of lists of chat messages."
+            )
+    return [text for text in documents if text]
+
+
 def render(tokenizer: Any, text: Text) -> str:
     """A chat as the model would meet it; a model without a chat template gets the bare messages."""
     if isinstance(text, str):

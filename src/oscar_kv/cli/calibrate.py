@@ -1,5 +1,110 @@
+"""`oscar-kv calibrate`: fit a profile to a model."""
+
+import dataclasses
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
 import typer
+
+from oscar_kv.calibration.names import DEFAULT_METHOD, DEFAULT_TOKENS
+from oscar_kv.cli import options
+from oscar_kv.errors import OscarError
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command()(calibrate)
+
+
+def calibrate(
+    model: options.ModelArgument,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Text, JSON, JSON Lines, CSV or a folder. Default: built in.")
+    ] = None,
+    from_dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The original's activation dumps, in place of running the model.")
+    ] = None,
+    method: Annotated[str, typer.Option(metavar="M", help="refined or paper.")] = DEFAULT_METHOD,
+    tokens: Annotated[
+        int | None, typer.Option(metavar="N", help=f"The most tokens to read ({DEFAULT_TOKENS:,}).")
+    ] = None,
+    bits: Annotated[
+        float | None,
+        typer.Option(
+            metavar="B", help="Bits an element, scales included, to spend on 4-bit layers where they help most."
+        ),
+    ] = None,
+    group_size: options.GroupSizeOption = None,
+    key_clip: options.KeyClipOption = None,
+    value_clip: options.ValueClipOption = None,
+    fit_clips: Annotated[bool, typer.Option("--fit-clips", help="For paper: choose each layer's clips.")] = False,
+    seed: Annotated[int, typer.Option(help="Decides which parts of the text are read.")] = 0,
+    device: Annotated[str, typer.Option(help="auto, cpu, or a GPU such as cuda:0.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")] = "auto",
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Default: the cache, where the other commands look."),
+    ] = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Fit a profile to a model, in one file."""
+    if from_dump is not None and (data is not None or tokens is not None):
+        raise OscarError("A dump is read whole, in place of text. Leave out --data and --tokens, or --from-dump.")
+
+    from oscar_kv.calibration import run
+    from oscar_kv.calibration.resolve import cached_profile_path
+    from oscar_kv.calibration.settings import Settings
+    from oscar_kv.calibration.texts import read_texts
+    from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
+    from oscar_kv.profile import ModelIdentity
+
+    # Whatever can be refused without the weights is refused before they load.
+    wanted, size = DEFAULT_TOKENS if tokens is None else tokens, 128 if group_size is None else group_size
+    settings = Settings(method.lower(), wanted, size, bits, key_clip, value_clip, fit_clips, seed)
+    texts = None if data is None else read_texts(data)
+    if output is not None:
+        output = require_writable(output, inputs=[data])
+    config = load_config(model)
+    attention_layers(config)
+    settings.wide_share(ModelIdentity.from_config(config).head_dim or 0)
+    with explained(model):
+        if from_dump is not None:
+            started = time.perf_counter()
+            profile = run.calibrate_dumps(from_dump, config, settings)
+        else:
+            if (found := run.Corpus(config, load_tokenizer(model), texts, settings).tokens) < wanted:
+                print(f"The text has only {found:,} of the {wanted:,} tokens asked for.", file=sys.stderr)
+            loaded = load_model(model, dtype=dtype, device=device)
+            started = time.perf_counter()
+            profile = run.calibrate(*loaded, texts, **dataclasses.asdict(settings))
+    seconds = time.perf_counter() - started
+    path = output or cached_profile_path(
+        model, config, method=settings.method, group_size=size, key_clip=key_clip, value_clip=value_clip
+    )
+    profile.save(path)
+
+    count, wide = profile.origin["tokens"], sum(codec.bits == 4 for *_, codec in profile.codecs())
+    if as_json:
+        figures = {"method": profile.method, "bits_per_element": profile.bits_per_element, "tokens": count}
+        print(json.dumps({"model": model, "path": str(path), **figures, "seconds": seconds}, indent=2))
+        return
+    mixed = f" ({wide} of {2 * len(profile.layers)} layers' keys and values at 4 bits)" if wide else ""
+    print(f"Fitted {profile.method} to {count:,} tokens in {seconds:.0f} s.")
+    print(f"Packed history takes {profile.bits_per_element:.3f} bits an element{mixed}.")
+    print(f"Saved {path}" + ("" if output else ", where the other commands find it without --profile."))
+
+
+def require_writable(path: Path, *, inputs: list[Path | None]) -> Path:
+    """Refuse an output path before the long work, not after it."""
+    path = Path(os.path.expanduser(path))
+    if os.path.isdir(path):
+        raise OscarError(f"{path} is a folder. Give a file's name.")
+    if os.path.exists(path) and any(source and os.path.exists(source) and path.samefile(source) for source in inputs):
+        raise OscarError(f"{path} is also an input, and would be lost. Write to another file.")
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise OscarError(f"Cannot write {path}: {folder} is not a writable folder. Choose a writable path.")
+    return path

@@ -1,0 +1,117 @@
+"""From a stream of activations to codecs. The stream may come from a model or from the original's dumps."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from oscar_kv.calibration.capture import Activations, Observer
+from oscar_kv.calibration.error import relative_error
+from oscar_kv.calibration.methods import rotated_codec
+from oscar_kv.calibration.moments import PaperMoments, RefinedMoments, Sample
+from oscar_kv.calibration.refined import key_codec, value_codec
+from oscar_kv.calibration.replay import fitting_windows, replays, rounding_errors
+from oscar_kv.calibration.rope import Rope
+from oscar_kv.calibration.settings import Settings
+from oscar_kv.codec import Codec, fit_group_size
+from oscar_kv.codec.rotation import paper_rotation
+from oscar_kv.profile.original import KEY_CLIP, VALUE_CLIP
+from oscar_kv.profile.profile import SIDES
+
+Place = tuple[int, str]  # a layer's index and a side
+
+_CLIPS = (0.8, 0.86, 0.92, 0.96, 0.98, 1.0)
+
+
+class Stream(Protocol):
+    def __call__(self, task: str, observer: Observer) -> None:
+        """Show `observer` all the activations. Each call shows the same ones."""
+
+
+@dataclass(eq=False)
+class Fit:
+    """Each layer's codecs, and how to make one at 4 bits."""
+
+    codecs: dict[Place, Codec] = field(default_factory=dict)
+    widen: dict[Place, Callable[[], Codec]] = field(default_factory=dict)
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+    samples: dict[int, Sample] = field(default_factory=dict)
+
+    def errors(self) -> dict[str, Tensor]:
+        """What a server compares its live rounding error with."""
+        found = {}
+        for (index, side), codec in self.codecs.items():
+            rows = self.samples[index].rows[SIDES.index(side)]
+            found[f"layers.{index}.{side}.error"] = relative_error(codec, rows, codec.decode(*codec.encode(rows)))
+        return found
+
+
+def fit(stream: Stream, ropes: dict[int, Rope], settings: Settings) -> Fit:
+    """2-bit codecs for the layers in `ropes`."""
+    result = Fit(samples={index: Sample(settings.seed) for index in ropes})
+    group_size = fit_group_size(settings.group_size, next(iter(ropes.values())).head_dim)
+    if settings.method == "paper":
+        _fit_paper(result, stream, group_size, settings)
+    else:
+        _fit_refined(result, stream, group_size, ropes)
+    return result
+
+
+def _fit_refined(result: Fit, stream: Stream, group_size: int, ropes: dict[int, Rope]) -> None:
+    moments = {index: RefinedMoments() for index in ropes}
+
+    def add(seen: Activations) -> None:
+        moments[seen.layer].add(seen)
+        result.samples[seen.layer].add(seen)
+
+    def design(index: int, side: str, bits: int = 4) -> Codec:
+        if side == "key":
+            return key_codec(moments[index].key_source(ropes[index]), bits=bits, group_size=group_size)
+        return value_codec(moments[index].value_source(), bits=bits, group_size=group_size)
+
+    stream("Calibrating", add)
+    for place in ((index, side) for index in ropes for side in SIDES):
+        result.codecs[place], result.widen[place] = design(*place, 2), functools.partial(design, *place)
+
+
+def _fit_paper(result: Fit, stream: Stream, group_size: int, settings: Settings) -> None:
+    moments = {index: PaperMoments() for index in result.samples}
+
+    def add(seen: Activations) -> None:
+        moments[seen.layer].add_values(seen)
+        result.samples[seen.layer].add(seen)
+
+    stream("Calibrating keys", lambda seen: moments[seen.layer].add_queries(seen))
+    stream("Calibrating values", add)
+    given = {"key": settings.key_clip, "value": settings.value_clip}
+    for index, layer in moments.items():
+        for side, moment, clip in zip(SIDES, (layer.queries, layer.values), (KEY_CLIP, VALUE_CLIP), strict=True):
+            rotation, eigenvalues = paper_rotation(moment.second.mean(0))
+            result.statistics[f"layers.{index}.{side}.eigenvalues"] = eigenvalues.float()
+            result.codecs[index, side] = rotated_codec(rotation, 2, group_size, "minmax", given[side] or clip)
+            # At 4 bits a clip costs more than it saves.
+            result.widen[index, side] = functools.partial(rotated_codec, rotation, 4, group_size, "minmax")
+    if settings.fit_clips:
+        _fit_clips(result, stream, [side for side in SIDES if given[side] is None])
+
+
+def _fit_clips(result: Fit, stream: Stream, sides: list[str]) -> None:
+    """Give each layer the clips that move its attention's output least."""
+    losses: dict[Place, Tensor] = defaultdict(lambda: torch.zeros(len(_CLIPS)))
+
+    def add(seen: Activations) -> None:
+        tiles = list(replays(seen, fitting_windows(seen.keys.shape[1]), most=128))
+        for side in sides:
+            codec, rows = result.codecs[seen.layer, side], seen.keys if side == "key" else seen.values
+            for choice, clip in enumerate(_CLIPS):
+                errors = {f"{side}_errors": rounding_errors(dataclasses.replace(codec, clip=clip), rows)}
+                losses[seen.layer, side][choice] += sum(float(t.output_error(**errors).square().sum()) for t in tiles)
+
+    stream("Fitting clips", add)
+    for place, loss in losses.items():
+        result.codecs[place] = dataclasses.replace(result.codecs[place], clip=_CLIPS[int(loss.argmin())])

@@ -1,0 +1,77 @@
+"""One layer's attention again, a tile of queries at a time, to see what packed keys and values mean to it."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from oscar_kv.attention import Windows
+from oscar_kv.calibration.capture import Activations
+from oscar_kv.codec import Codec
+
+_SCORES = 2**22  # the most scores of a tile
+_NEGLIGIBLE = -30.0  # log-weights stop here: their squares would be subnormal, which is very slow on a CPU
+
+
+class Replay:
+    """Tensors are [KV heads, query heads of one KV head, queries, ...]."""
+
+    def __init__(self, seen: Activations, windows: Windows, positions: Tensor) -> None:
+        end = int(positions[-1]) + 1
+        self.positions, self._scoring = positions, seen.scoring
+        self.queries = seen.queries[:, positions].unflatten(0, (len(seen.keys), -1))
+        self.values = seen.values[:, :end]
+        tokens = torch.arange(end, device=positions.device)
+        self.packed = (tokens >= windows.sink) & (tokens <= positions[:, None] - windows.ring)
+        self._future = tokens > positions[:, None]
+        self._products = grouped_product(self.queries, seen.keys[:, :end].mT)
+        self.weights = self._softmax(self._products)
+        self.output = grouped_product(self.weights, self.values)
+
+    def output_error(self, key_errors: Tensor | None = None, value_errors: Tensor | None = None) -> Tensor:
+        """How the output moves when the packed keys, values or both are off by errors [KV heads, tokens, D]."""
+        end, weights, moved = self.values.shape[1], self.weights, torch.zeros_like(self.output)
+        if key_errors is not None:
+            shifts = grouped_product(self.queries, key_errors[:, :end].mT)
+            weights = self._softmax(self._products.addcmul(shifts, self.packed))
+            moved = grouped_product(weights, self.values) - self.output
+        if value_errors is not None:
+            moved += grouped_product(weights * self.packed, value_errors[:, :end])
+        return moved
+
+    def _softmax(self, products: Tensor) -> Tensor:
+        scores, cap, sinks = products * self._scoring.scale, self._scoring.softcap, self._scoring.sinks
+        if cap is not None:
+            scores.div_(cap).tanh_().mul_(cap)
+        top = scores.masked_fill_(self._future, -torch.inf).amax(-1, keepdim=True)
+        weights = scores.sub_(top).clamp_min_(_NEGLIGIBLE).exp_()
+        total = weights.sum(-1, keepdim=True)
+        if sinks is not None:
+            total += (sinks.detach().to(top).view(len(top), -1, 1, 1) - top).exp()
+        return weights.div_(total)
+
+
+def replays(seen: Activations, windows: Windows, *, most: int | None = None) -> Iterator[Replay]:
+    """Tiles of the queries that read any packed token, or of `most` evenly spaced ones among them."""
+    heads, count, _ = seen.queries.shape
+    if count > windows.size:
+        stride = 1 if most is None else -(-(count - windows.size) // most)
+        positions = torch.arange(windows.size, count, stride, device=seen.queries.device)
+        for tile in positions.split(max(8, min(128, _SCORES // (heads * count)))):
+            yield Replay(seen, windows, tile)
+
+
+def fitting_windows(count: int) -> Windows:
+    """The default windows, or smaller ones where they would leave little of a short sequence packed."""
+    default = Windows()
+    return Windows(min(default.sink, count // 8), min(default.recent, count // 4))
+
+
+def rounding_errors(codec: Codec, rows: Tensor) -> Tensor:
+    codec = codec.to(rows.device)
+    return codec.decode(*codec.encode(rows)) - rows
+
+
+def grouped_product(grouped: Tensor, shared: Tensor) -> Tensor:
+    """[KV heads, group, n, a] times [KV heads, a, b], without a copy of `shared` for each query head."""
+    return (grouped.flatten(1, 2) @ shared).unflatten(1, grouped.shape[1:3])

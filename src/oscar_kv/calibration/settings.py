@@ -1,0 +1,54 @@
+"""What a calibration is asked for, checked before any work is done."""
+
+import math
+from dataclasses import dataclass
+
+from oscar_kv.calibration.names import BASELINES, DEFAULT_METHOD, DEFAULT_TOKENS, METHODS, MIN_TOKENS
+from oscar_kv.codec import Codec, fit_group_size
+from oscar_kv.errors import OscarError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `calibrate`, which describes them."""
+
+    method: str = DEFAULT_METHOD
+    tokens: int = DEFAULT_TOKENS
+    group_size: int = 128
+    bits: float | None = None
+    key_clip: float | None = None
+    value_clip: float | None = None
+    fit_clips: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.method in BASELINES:
+            raise OscarError(
+                f"The baseline {self.method!r} needs no calibration. Pass it as `--method` where you use it."
+            )
+        if self.method not in METHODS:
+            raise OscarError(f"There is no method {self.method!r} to calibrate. Use one of: {', '.join(METHODS)}.")
+        if not isinstance(self.tokens, int) or self.tokens < MIN_TOKENS:
+            raise OscarError(f"{self.tokens!r} tokens will not do. Ask for a whole number, at least {MIN_TOKENS}.")
+        if not isinstance(self.seed, int) or not 0 <= self.seed < 2**63:
+            raise OscarError(f"The seed {self.seed!r} is out of range. Use a whole number from 0 to 2**63 - 1.")
+        if self.bits is not None and not (isinstance(self.bits, int | float) and math.isfinite(self.bits)):
+            raise OscarError(f"The budget {self.bits!r} is not a number of bits. Give one such as 3.25.")
+        clips = [clip for clip in (self.key_clip, self.value_clip) if clip is not None]
+        if self.method != "paper" and (clips or self.fit_clips):
+            raise OscarError(f"The method {self.method!r} does not clip. Leave out the clips, or use `paper`.")
+        if wrong := [clip for clip in clips if not (isinstance(clip, int | float) and 0 < clip <= 1)]:
+            raise OscarError(f"The clip ratio {wrong[0]!r} is out of range. Use a value above 0 and at most 1.")
+        fit_group_size(self.group_size, 128)
+
+    def wide_share(self, head_dim: int) -> float:
+        """The share of layers' sides that the budget lets have 4 bits. It also refuses an unsupported head size."""
+        codec = Codec(head_dim, 2, fit_group_size(self.group_size, head_dim), "minmax")
+        scales = codec.scale_count if self.method == "paper" else codec.scale_count // 2
+        least = 2 + 16 * scales / head_dim
+        if self.bits is not None and self.bits < least - 1e-9:
+            raise OscarError(
+                f"A budget of {self.bits:g} bits is too small: with their scales, 2-bit codes take {least:.4g} here. "
+                "Ask for more, or leave the budget out."
+            )
+        return 0.0 if self.bits is None else min(1.0, max(0.0, self.bits - least) / 2)
