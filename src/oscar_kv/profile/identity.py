@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 # Stored profiles hold samples taken by these rules, so a change to them needs new part names.
 _SAMPLES = 128
@@ -92,9 +92,9 @@ class ModelIdentity:
                 yield f"RoPE's {name}", self.rope.get(name, "unset"), model.rope.get(name, "unset")
 
 
-def attention_modules(model: nn.Module) -> dict[int, Any]:
+def attention_modules(model: Any) -> dict[int, Any]:
     """The text decoder's attention modules by layer, where they have the usual projections."""
-    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model  # type: ignore[operator]
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
     return {
         module.layer_idx: module
         for module in decoder.modules()

@@ -1,7 +1,6 @@
 """The cache that users pass to a transformers model."""
 
 import copy
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
-from oscar_kv.attention import PATHS, Windows, create_store
+from oscar_kv.attention import PATHS, Windows
 from oscar_kv.engines.transformers.fold import fold_model, fold_of
 from oscar_kv.engines.transformers.layer import NOT_ROUTED, PackedLayer
 from oscar_kv.engines.transformers.layout import Layout
@@ -63,12 +62,12 @@ class OscarCache(RoutedCache):
         self._fresh = {index: copy.deepcopy(layer) for index, layer in enumerate(layers) if index not in codecs}
         self._layout, self._fold = Layout(windows), fold and fold.token
         self._running: int | None = None  # the outermost module of the pass under way
+        settings: dict[str, Any] = {"kv_heads": identity.kv_heads, "windows": windows, "path": attention}
+        if self._window_dtype is not None:
+            settings["dtype"] = self._window_dtype
         for index, codec in codecs.items():
-            settings = {"kv_heads": identity.kv_heads, "windows": windows, "path": attention}
-            create = functools.partial(
-                _create_store, codec.with_folded_values() if fold else codec, self._window_dtype, **settings
-            )
-            layers[index] = PackedLayer(index, self._layout, create, self._stepwise)
+            stored = codec.with_folded_values() if fold else codec
+            layers[index] = PackedLayer(index, self._layout, stored, settings, self._stepwise)
         super().__init__(layers=layers)
         self._packed: list[PackedLayer] = [layers[index] for index in packed]
 
@@ -92,7 +91,7 @@ class OscarCache(RoutedCache):
         self._running = None
         for layer in self._packed:
             layer.reset()
-        for index, fresh in self._fresh.items():  # before 5.18, their own `reset` keeps their length
+        for index, fresh in self._fresh.items():  # in transformers 5.17, their own `reset` keeps their tensors
             self.layers[index] = copy.deepcopy(fresh)
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -170,10 +169,6 @@ def require_path(attention: str) -> None:
         raise OscarError(f"There is no attention path {attention!r}. Use one of: {', '.join(PATHS)}.")
     if attention == "fused" and not torch.cuda.is_available():
         raise OscarError("The fused attention path needs an NVIDIA GPU, and PyTorch finds none. Use auto or torch.")
-
-
-def _create_store(codec: Any, window_dtype: torch.dtype | None, *, dtype: torch.dtype, **settings: Any) -> Any:
-    return create_store(codec, dtype=window_dtype or dtype, **settings)
 
 
 def _unwrapped(model: Any) -> Any:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
-from oscar_kv.attention import PAGE, DecodeBatch, Scoring, Store
+from oscar_kv.attention import PAGE, DecodeBatch, Scoring, Store, create_store
+from oscar_kv.codec import LayerCodec
 from oscar_kv.engines.transformers.layout import Layout, Moves
 from oscar_kv.errors import OscarError
 
@@ -50,9 +50,11 @@ class PackedLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, index: int, layout: Layout, create_store: Callable[..., Store], stepwise: bool) -> None:
+    def __init__(self, index: int, layout: Layout, codec: LayerCodec, settings: dict[str, Any], stepwise: bool) -> None:
+        """`settings` are arguments of `create_store`; the dtype and the device default to the values'."""
         super().__init__()
-        self.index, self.layout, self._create_store, self._stepwise = index, layout, create_store, stepwise
+        self.index, self.layout = index, layout
+        self._codec, self._settings, self._stepwise = codec, settings, stepwise
         self.store: Store | None = None  # made on first use: only then is an offloaded layer's device known
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PackedLayer:
@@ -65,8 +67,9 @@ class PackedLayer(CacheLayerMixin):
         return twin
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        settings: dict[str, Any] = {"dtype": value_states.dtype, "device": value_states.device} | self._settings
         with torch.inference_mode(False):
-            self.store = self._create_store(dtype=value_states.dtype, device=value_states.device)
+            self.store = create_store(self._codec, **settings)
         self.is_initialized, self._dtype = True, value_states.dtype
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Handle, Handle]:
