@@ -20,7 +20,7 @@ def respond(path, body, _):
 
 if __name__ == "__main__":
     child = subprocess.Popen(["/bin/sh", "-c", "trap '' TERM; sleep 600"])
-    settings = {name: value for name, value in os.environ.items() if name.startswith("OSCAR_KV_")}
+    settings = {name: value for name, value in os.environ.items() if "OSCAR" in name}
     with open("starts.jsonl", "a") as file:
         print(json.dumps({"pids": [os.getpid(), child.pid], "flags": sys.argv[1:], "settings": settings}), file=file)
     if "--refuse" in sys.argv:

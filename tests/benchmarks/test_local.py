@@ -59,7 +59,9 @@ def test_greedy_replies_are_those_of_generate(run_eval, command, model, tmp_path
         assert reply["cut_off"] == (new[-1] not in STOPS)
 
 
-def test_a_reply_does_not_depend_on_its_batch(run_eval, command, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "qwen3_5"])
+def test_a_reply_does_not_depend_on_its_batch(run_eval, command, tmp_path, monkeypatch, family):
+    command = [*command, "--model", save_tiny_model(tmp_path / family, family, eos_token_id=STOPS)]
     monkeypatch.setattr(local, "PREFILL_CHUNK", 400)  # the shortest row of a batch then starts with a chunk of padding
     methods = ["--method", "bf16", "--method", "saw-int4", "--seeds", 2]
     run_eval(*command, *methods, "-o", "batched")

@@ -70,6 +70,12 @@ def test_a_visible_folder_is_read_only(sandbox, tmp_path, monkeypatch):
     assert "Read-only" in sandbox.run("import made_up\nopen(made_up.__file__, 'w')").error
 
 
+def test_an_old_bubblewrap_allows_no_writes_at_all(sandbox):
+    old = dataclasses.replace(sandbox, has_scratch=False)
+    assert old.run("print(1)").output == "1\n"
+    assert "Read-only" in old.run("open('note', 'w')").error
+
+
 def test_there_is_no_network(sandbox):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         source = f"import socket\nsocket.socket().connect({listener.getsockname()!r})"

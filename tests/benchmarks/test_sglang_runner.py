@@ -1,4 +1,4 @@
-"""The runner, and the real `oscar-kv serve`, around a stand-in for SGLang."""
+"""The runner, and the real `oscar-kv serve`, around a stand-in for SGLang and once around SGLang itself."""
 
 import json
 import os
@@ -10,8 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from oscar_kv.evaluation.benchmarks.runners import sglang
 from oscar_kv.profile import load_profile
-from tests.benchmarks.helpers import gpqa_rows, saved, wait_until
+from tests.benchmarks.helpers import events, gpqa_rows, saved, wait_until
+from tests.sglang_engine import servers
 from tests.tiny_models import save_tiny_model
 
 HERE = Path(__file__).resolve().parent
@@ -43,14 +45,16 @@ def wait_for_all_to_stop():
     wait_until(lambda: all(is_gone(pid) for start in starts() for pid in start["pids"]), 30)
 
 
-def test_each_method_gets_its_own_server_on_loopback(run_eval, command):
-    command += ["--method", "bf16", "--method", "quarot", "--sglang-args", "--tp-size 2"]
+def test_each_method_gets_its_own_server_on_loopback(run_eval, command, monkeypatch):
+    monkeypatch.setenv("SGLANG_OSCAR_K_CLIP_RATIO", "0.5")
+    command += ["--method", "bf16", "--method", "paper", "--sglang-args", "--tp-size 2"]
     report = run_eval(*command).report
     assert [row["score"]["mean"] for row in report["results"]] == [100, 100]
     stock, packed = (" ".join(start["flags"]) for start in starts())
     assert "--kv-cache-dtype" not in stock and "--kv-cache-dtype int2" in packed
     assert all("--tp-size 2 --host 127.0.0.1" in flags for flags in (stock, packed))
-    assert load_profile(starts()[1]["settings"]["OSCAR_KV_PROFILE"]).method == "quarot"
+    assert load_profile(starts()[1]["settings"]["OSCAR_KV_PROFILE"]).method == "paper"
+    assert "SGLANG_OSCAR_K_CLIP_RATIO" not in starts()[1]["settings"]
     wait_for_all_to_stop()
     assert run_eval(*command).report == report and len(starts()) == 2
 
@@ -92,3 +96,18 @@ with running([sys.executable, "-m", "sglang.launch_server", "--port", "0"], path
 )
 def test_what_would_serve_another_cache_is_refused(run_eval, command, arguments, cause):
     assert cause in run_eval(*command, *arguments).error and not Path("starts.jsonl").exists()
+
+
+@pytest.mark.sglang
+def test_in_sglang_the_question_reads_the_haystack_from_the_packed_cache(run_eval, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", servers.sglang_python())
+    monkeypatch.setattr(sglang, "is_installed", lambda: True)
+    for name, value in servers.environment().items():
+        monkeypatch.setenv(name, value)
+    flags = [*servers.CPU, "--max-total-tokens", "8192", "--skip-server-warmup", "--grammar-backend", "none"]
+    needle = ("--lengths", "2K", "--depths", 100, "--needles", "single", "--max-tokens", 4)
+    model = ("--model", save_tiny_model(tmp_path / "model"), "--method", "quarot", "--sglang-args", " ".join(flags))
+    result = run_eval("niah", *needle, *model, "-o", "run")
+    assert not result.error and not any("prefix hit" in note for note in result.report["notes"])
+    (reply,) = events(tmp_path / "run", "reply")
+    assert 1800 < reply["prompt_tokens"] <= 2048 - 128 and 256 <= reply["prompt_tokens"] - reply["cached_tokens"] <= 320

@@ -103,15 +103,15 @@ def evaluate(
         return report(Run.read(show.expanduser()))
     if not tasks or not model:
         raise OscarError("Name at least one task and a model, as in `oscar-kv eval math500 --model Qwen/Qwen3-8B`.")
-    lists = {
+    given |= {
         "tasks": tuple(map(plain_name, tasks)),
         "methods": tuple(name.lower() for name in method or ()),
         "data": tuple(data or ()),
     }
     with _interruptible():
-        run_benchmarks(Options(**given | lists), progress, report)
+        run_benchmarks(Options(**given), progress, report)
     if not summary["complete"]:
-        raise OscarError("The run is partial. The same command asks again for what is missing.")
+        raise OscarError("The run is partial. Repeat the command for what is not fully graded; the rest is kept.")
 
 
 @contextlib.contextmanager

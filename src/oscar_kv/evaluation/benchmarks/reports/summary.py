@@ -123,7 +123,7 @@ def _notes(run: Run, rows: list[_Row]) -> Iterator[str]:
     planned, graded, failed = (sum(row[count] for row in rows) for count in ("planned", "graded", "failed"))
     if graded < planned:
         yield (
-            f"PARTIAL RUN: {graded:,} of {planned:,} replies are graded, and {failed:,} requests failed. "
+            f"PARTIAL RUN: {graded:,} of {planned:,} replies are graded (failed requests: {failed:,}). "
             "Scores cover the graded replies only; the rest count as neither right nor wrong."
         )
     windows = run.settings["sink"] + run.settings["recent"]
@@ -145,7 +145,7 @@ def _notes(run: Run, rows: list[_Row]) -> Iterator[str]:
         if short := [row for row in own if row["cut_off"] >= 10]:
             yield f"{task}: {_names(short, 'cut_off')} of the replies were cut off by --max-tokens or the context."
         if empty := sum(row["empty"] for row in own):
-            yield f"{task}: in {empty:,} replies the model stopped without a word. They count as wrong."
+            yield f"{task}: replies in which the model stopped without a word count as wrong ({empty:,})."
         if task == Niah.name and (unsure := [row for row in packed if not _read_the_cache(run, row["method"])]):
             yield (
                 f"{task}: the server did not report a prefix hit for every prompt of {_names(unsure)}. Without one, "

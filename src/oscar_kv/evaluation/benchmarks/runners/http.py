@@ -99,7 +99,7 @@ class Client:
                     self._watch()
                 if tries == self._options.retries:
                     self._failed_in_a_row += 1
-                    return Failure(f"{error}, after {tries + 1} tries")
+                    return Failure(f"{error} (try {tries + 1} of {tries + 1})")
                 pause = max(error.pause, FIRST_PAUSE * 2**tries * random.uniform(0.5, 1))
                 await asyncio.sleep(min(pause, LONGEST_PAUSE))
                 tries += 1

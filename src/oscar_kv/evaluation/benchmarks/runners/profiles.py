@@ -1,6 +1,7 @@
 """A run keeps its own copy of each profile, so that it resumes with the very same one."""
 
 import hashlib
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -36,3 +37,10 @@ def profile_source(options: Options) -> str:
 def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+if __name__ == "__main__":  # MODEL METHOD: calibrate into the cache
+    try:
+        resolve_profile(sys.argv[1], method=sys.argv[2])
+    except OscarError as error:
+        sys.exit(str(error))

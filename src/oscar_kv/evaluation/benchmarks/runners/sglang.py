@@ -26,6 +26,8 @@ _OWN_FLAGS = (
     *("--host", "--port", "--model-path", "--served-model-name", "--api-key", "--allow-auto-truncate"),
     *("--kv-cache-dtype", "--kv-cache-quant-group-size", "--profile", "--method", "--sink", "--recent"),
 )
+# Left in a shell by the original's launch line, these would change the cache behind the run's settings.
+_OWN_VARIABLES = ("SGLANG_OSCAR_", "SGLANG_MIXED_KV_", "SGLANG_ENABLE_MIXED_KV_WINDOWS")
 
 
 def is_installed() -> bool:
@@ -58,7 +60,7 @@ class SglangRunner:
         calibrates = method in METHODS and self._options.profile is None and not profile.exists()
         if calibrates and not cached_profile_path(model, load_config(model), method=method).exists():
             # In a process of its own, which gives all of the GPU's memory back before a server measures it.
-            command = [sys.executable, "-m", "oscar_kv", "calibrate", model, "--method", method, "-o", str(profile)]
+            command = [sys.executable, "-m", "oscar_kv.evaluation.benchmarks.runners.profiles", model, method]
             if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
                 raise OscarError(f"Calibrating {model} failed, as shown above. Fix that, or pass a --profile.")
         self._profiles[method] = profile
@@ -86,7 +88,7 @@ class SglangRunner:
             start = ["sglang.launch_server", "--model-path", options.model]
         else:
             start = ["oscar_kv", "serve", options.model, "--profile", str(self._profiles[method])]
-            start += ["--sink", str(options.sink), "--recent", str(options.recent)]
+            start += ["--method", method, "--sink", str(options.sink), "--recent", str(options.recent)]
         ours = ["--host", _HOST, "--port", str(port), "--enable-cache-report"]
         return [sys.executable, "-m", *start, *options.server_flags, *ours]
 
@@ -94,9 +96,10 @@ class SglangRunner:
 @contextlib.contextmanager
 def running(command: Sequence[str], log: Path) -> Iterator[Callable[[], None]]:
     """Run a server with all its children for the length of the block. Yields a check that raises once it has died."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OWN_VARIABLES)}
     with log.open("ab") as output:
         server = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
         )
     # Its pipe closes when this process ends, by SIGKILL too. A server left behind would hold the GPUs.
     guard = subprocess.Popen(

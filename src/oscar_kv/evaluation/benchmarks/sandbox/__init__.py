@@ -40,6 +40,7 @@ class Outcome:
 class Sandbox:
     bubblewrap: str | None  # None runs programs with the limits alone
     limits: Limits = Limits()
+    has_scratch: bool = True  # bubblewrap before 0.7 cannot bound a folder's size, so then nothing is writable
 
     @classmethod
     def find(cls, *, allow_unsandboxed: bool = False) -> "Sandbox":
@@ -49,16 +50,18 @@ class Sandbox:
                 raise OscarError("bubblewrap is not installed")
             if platform.machine() not in seccomp.MACHINES:
                 raise OscarError(f"the sandbox does not support {platform.machine()} processors")
-            cls(bubblewrap).run("")
-        except OscarError as error:
+            usage = subprocess.run([bubblewrap, "--help"], capture_output=True).stdout
+            found = cls(bubblewrap, has_scratch=b"--size" in usage)
+            found.run("")
+        except (OscarError, OSError) as error:
             if not allow_unsandboxed:
                 raise OscarError(
                     f"Grading runs model-written code, and there is no sandbox: {str(error).rstrip('.')}. "
-                    "Install bubblewrap 0.7 or later and allow user namespaces, "
+                    "Install bubblewrap and allow user namespaces, "
                     "or pass --allow-unsandboxed on a machine that you can throw away."
                 ) from error
             return cls(None)
-        return cls(bubblewrap)
+        return found
 
     def run(self, source: str, stdin: str = "", *, as_script: bool = True) -> Outcome:
         """Run one program to its end. Only a fault of the sandbox itself raises, so that it is never graded."""
@@ -124,7 +127,8 @@ class Sandbox:
         python = [str(_PYTHON), f"{sys.base_prefix}/lib", f"{sys.base_prefix}/lib64", *_PACKAGES]
         arguments = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
         # The scratch folder comes first, as Python itself may be installed under /tmp.
-        arguments += ["--size", str(self.limits.output_bytes), "--tmpfs", "/tmp", "--chdir", "/tmp"]
+        scratch = ["--size", str(self.limits.output_bytes), "--tmpfs"] if self.has_scratch else ["--dir"]
+        arguments += [*scratch, "/tmp", "--chdir", "/tmp"]
         for path in system + python:
             arguments += ["--ro-bind-try", path, path]
         arguments += ["--ro-bind", str(folder / "program"), "/program", "--ro-bind", str(_LAUNCHER), "/launcher"]

@@ -1,6 +1,5 @@
 """Runs inside the sandbox, without this package: sets the limits, says that it has started, runs the program."""
 
-import contextlib
 import json
 import os
 import resource
@@ -19,8 +18,11 @@ def main() -> None:
         # The second between the soft and the hard limit lets SIGXCPU, which names the cause, come before SIGKILL.
         pair = [wanted, wanted + (name == "RLIMIT_CPU")]
         soft, hard = (value if ceiling == resource.RLIM_INFINITY else min(value, ceiling) for value in pair)
-        with contextlib.suppress(() if sys.platform == "linux" else ValueError):  # macOS refuses some
+        try:
             resource.setrlimit(kind, (soft, hard))
+        except ValueError:
+            if sys.platform == "linux":  # macOS refuses some, and has no sandbox to begin with
+                raise
     sys.path += settings["packages"]
     site.setquit()  # contest programs call exit()
     program = types.ModuleType(settings["name"])

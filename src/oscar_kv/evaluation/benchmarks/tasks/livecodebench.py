@@ -54,7 +54,7 @@ class LiveCodeBench(DatasetTask):
         return (row for row in rows if first <= _contest_date(row) <= last)
 
     def read(self, row: Row) -> dict[str, Any]:
-        problem = {
+        problem: dict[str, Any] = {
             "question": row.text("question_content").strip(),
             "starter": row.text("starter_code", default="").rstrip(),
             "private": row.get("private_test_cases") or [],  # left encoded, at a fraction of the size
