@@ -82,7 +82,7 @@ class PrefillBatch:
 
     @cached_property
     def device_offsets(self) -> Tensor:
-        return torch.tensor(self.offsets, dtype=torch.int32).to(self.table.first_slots.device)
+        return self._to_device(torch.tensor(self.offsets))
 
     @cached_property
     def tokens(self) -> Tensor:
@@ -91,7 +91,12 @@ class PrefillBatch:
         owner = torch.repeat_interleave(spans[:, 2] - spans[:, 1])
         tokens = spans[owner].T.contiguous()
         tokens[1] += torch.arange(len(owner)) - torch.tensor(self.offsets)[owner]
-        return tokens.to(self.table.first_slots.device, torch.int32)
+        return self._to_device(tokens)
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        """A copy from pageable memory would make the host wait for all queued GPU work."""
+        device, tensor = self.table.first_slots.device, tensor.int()
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @dataclass(frozen=True, eq=False)

@@ -59,15 +59,15 @@ CASES = (
 
 def oscar_steps(case: Case, codec: LayerCodec) -> list[timing.Call]:
     """Each call rotates the queries, packs the new token, and attends over the windows and the history."""
-    count, steps = len(case.lengths), []
+    count, scoring = len(case.lengths), Scoring(case.head_dim**-0.5)
     columns = torch.tensor([range(count), case.lengths, [0] * count], dtype=torch.int32).cuda()
-    for _ in range(-(-timing.COLD_BYTES // case.bytes_read(codec))):
+
+    def layer() -> timing.Call:
         store, table = filled_store(codec, case.kv_heads, list(case.lengths))
-        inputs = [normal(count, heads, case.head_dim) for heads in (case.query_heads, case.kv_heads, case.kv_heads)]
-        steps.append(
-            functools.partial(store.decode, *inputs, DecodeBatch(table, *columns), Scoring(case.head_dim**-0.5))
-        )
-    return steps
+        queries, keys, values = (normal(count, n, case.head_dim) for n in (case.query_heads, *[case.kv_heads] * 2))
+        return functools.partial(store.decode, queries, keys, values, DecodeBatch(table, *columns), scoring)
+
+    return [layer() for _ in range(-(-timing.COLD_BYTES // case.bytes_read(codec)))]
 
 
 def bf16_times(case: Case) -> dict[str, float]:
@@ -85,7 +85,7 @@ def bf16_times(case: Case) -> dict[str, float]:
         functools.partial(attend, [draw(count, length) for length, count in collections.Counter(case.lengths).items()])
         for _ in range(-(-timing.COLD_BYTES // case.bf16_bytes))
     ]
-    times = {}
+    times: dict[str, float] = {}
     for name, backend in (("flash", SDPBackend.FLASH_ATTENTION), ("cudnn", SDPBackend.CUDNN_ATTENTION)):
         with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
             try:

@@ -1,6 +1,5 @@
 """Chunked prefill of one layer, write included, beside the fastest BF16 attention on the same card."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,19 +40,12 @@ def measure(context: int, method: str) -> dict[str, Any]:
     codec = random_layer_codec(HEAD_DIM, KV_HEADS, rounding_of(method))
     store, table = filled_store(codec, KV_HEADS, [context])
     inputs = [normal(context, heads, HEAD_DIM) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS)]
-    chunks = [
-        functools.partial(
-            store.prefill,
-            *(tensor[start : start + CHUNK] for tensor in inputs),
-            PrefillBatch(table, (Span(0, start, CHUNK),)),
-            Scoring(HEAD_DIM**-0.5),
-        )
-        for start in range(0, context, CHUNK)
-    ]
+    queries, keys, values = (tensor.split(CHUNK) for tensor in inputs)
 
     def prefill() -> None:
-        for chunk in chunks:
-            chunk()
+        for i in range(len(queries)):
+            batch = PrefillBatch(table, (Span(0, i * CHUNK, CHUNK),))
+            store.prefill(queries[i], keys[i], values[i], batch, Scoring(HEAD_DIM**-0.5))
 
     held = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()

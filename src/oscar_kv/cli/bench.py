@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from oscar_kv.cli import bench_model
 from oscar_kv.errors import OscarError
 
 Row = dict[str, Any]
@@ -76,4 +77,5 @@ def register(app: typer.Typer) -> None:
     group = typer.Typer(no_args_is_help=True, help="Measure speed against BF16 on this machine's GPU.")
     group.command()(attention)
     group.command()(prefill)
+    bench_model.register(group)
     app.add_typer(group, name="bench")

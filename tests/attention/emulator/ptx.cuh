@@ -126,7 +126,6 @@ inline void require_aligned(const void* pointer, size_t size) {
   if ((size_t)pointer % size) fprintf(stderr, "misaligned access of %zu bytes\n", size), abort();
 }
 template <class T> T load(const T* from) { return require_aligned(from, sizeof(T)), *from; }
-inline void touch(const void*) {}
 inline void prefetch(const void* from, int bytes) { require_aligned(from, 16), require_aligned((void*)(size_t)bytes, 16); }
 inline Copy begin_copy(void* to, const void* from, int size, int alignment) {
   require_aligned(to, alignment), require_aligned(from, alignment), memset(to, ~0, size);

@@ -35,7 +35,7 @@ Step = _structure(
     inputs=Tokens * 2,
     **_all(c_void_p, "rows lengths exact_from sinks partials weights output"),
     **_all(c_float, "scale softcap"),
-    **_all(c_int, "batch blocks window_tiles start_cost"),
+    **_all(c_int, "batch blocks window_tiles"),
 )
 Write = _structure("Write", layer=Layer, table=Table, inputs=Tokens * 2, tokens=c_void_p, count=c_int)
 Unpack = _structure(

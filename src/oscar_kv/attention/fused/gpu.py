@@ -21,7 +21,8 @@ class Gpu:
             raise OscarError("The GPU kernels need cuda-bindings. Run `pip install cuda-bindings`.") from error
         properties = torch.cuda.get_device_properties(index)
         architecture = 10 * properties.major + properties.minor
-        self.card = Card(architecture, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+        shared = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        self.card = Card(architecture, properties.multi_processor_count, shared)
         self._driver, self._index = driver, index
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
         self._modules: dict[tuple[str, Defines], Any] = {}

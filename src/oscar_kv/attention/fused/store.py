@@ -54,7 +54,7 @@ class FusedStore(Store):
         if not count:
             return output
         build, attend, merge = self._decode_kernels(query_heads, scoring)
-        blocks, tiles = self._gpu.card.processors * build.resident, -(-self.windows.size // build.window_tile)
+        blocks, tiles = self._gpu.card.processors, -(-self.windows.size // build.window_tile)
         results = (count * self.kv_heads * (tiles + 1) + blocks) * build.queries
         scratch = queries.new_empty(results * (size + 1), dtype=torch.float32)
         sinks = None if scoring.sinks is None else scoring.sinks.to(scratch.device, torch.float32).contiguous()
@@ -73,7 +73,6 @@ class FusedStore(Store):
             batch=count,
             blocks=blocks,
             window_tiles=tiles,
-            start_cost=build.start_cost,
         )
         self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
         self._gpu.launch(merge, (count * query_heads, 1, 1), _THREADS, _THREADS * 32, step, early=True)

@@ -71,10 +71,8 @@ class Decode:
     softcap: bool
     warps: int  # that scan the history
     stages: int  # pages in each one's ring
-    edge_warps: int = 4  # that pack new tokens and attend over the windows
-    resident: int = 1  # blocks on each multiprocessor
-    start_cost: int = 48  # pages that could be read in the time it takes to begin and end a segment
-    bulk: bool = True  # the copy engine fetches the pages
+    edge_warps: int  # that pack new tokens and attend over the windows
+    bulk: bool  # the copy engine fetches the pages
 
     @classmethod
     def choose(cls, format: Format, queries: int, softcap: bool, card: Card) -> "Decode":
@@ -83,10 +81,11 @@ class Decode:
                 f"The GPU kernels take up to {MAX_QUERIES} query heads a KV head, not {queries}. "
                 f"Split the model over more GPUs, {_USE_TORCH}"
             )
+        # The scan holds about `held` registers.
         # A block of 12 warps leaves a thread 168 registers, and one of 8 leaves 255. More warps, or more stages, only
         # lengthen the queue that every other load waits in.
         held = -(-queries // 8) * (format.head_dim * 3 // 8 + format.groups * 6)
-        warps, stages = (8, 2) if held <= 108 and format.head_dim <= 128 else (4, 3)
+        warps, stages = (8, 2) if held <= 108 else (4, 3)
         choices = [(warps, stages, 4), *((fewer, 2, 2) for fewer in range(warps, 0, -1))]
         builds = (cls(format, queries, softcap, *choice, bulk=card.architecture >= 90) for choice in choices)
         return next(build for build in builds if build.shared_bytes <= card.shared_bytes)
@@ -107,7 +106,7 @@ class Decode:
         stage = planes * PAGE * 16 + PAGE * 4 * format.groups * (2 if format.rounding == "minmax" else 1)
         result = self.queries * (size + 4) * 4 + 256
         edge = 2 * self.window_tile * (2 * size + 16) + 64 * (self.window_tile + 8)
-        return self.warps * (max(self.stages * stage, result) + 8 * self.stages) + 2 * result + edge + 128
+        return self.warps * (max(self.stages * stage, result) + 8 * self.stages) + result + edge + 128
 
     @property
     def defines(self) -> Defines:
@@ -118,7 +117,6 @@ class Decode:
             ("WARPS", self.warps),
             ("STAGES", self.stages),
             ("EDGE_WARPS", self.edge_warps),
-            ("RESIDENT", self.resident),
             ("BULK", int(self.bulk)),
             ("SHARED_BYTES", self.shared_bytes),
         )

@@ -8,7 +8,7 @@ struct AttendMemory {
 };
 static_assert(sizeof(AttendMemory) <= SHARED_BYTES, "variant.py reserves too little shared memory");
 
-KERNEL(attend, HISTORY_THREADS + EDGE_THREADS, RESIDENT, Step) {
+KERNEL(attend, HISTORY_THREADS + EDGE_THREADS, 1, Step) {
   AttendMemory& memory = *(AttendMemory*)shared_memory();
   release_next_kernel();
   if (warp_index() < WARPS) attend_history(a, memory.history);
@@ -39,7 +39,7 @@ KERNEL(merge, MERGE_THREADS, 1, Step) {
   const int head = segment % a.layer.heads, way = threadIdx.x / MERGE_LANES, piece = threadIdx.x % MERGE_LANES;
   const Line line = measure_line(a, request);
   const int cost = segment_cost(a, packed_end(a, request)), share = block_share(a, line.length);
-  const int at = line.before + head * cost, first = (at + a.start_cost) / share;
+  const int at = line.before + head * cost, first = (at + START_COST) / share;
   const int count = a.window_tiles + (cost ? (at + cost - 1) / share + 1 - first : 0);
   Mixture own = {{0, 0, 0, 0}, NOTHING, 0};
   if (a.sinks && way == 0) own.most = fmaxf(load(a.sinks + head * QUERIES + query) * LOG2E, NOTHING), own.total = 1;

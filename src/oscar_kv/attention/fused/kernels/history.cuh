@@ -14,7 +14,9 @@ union alignas(128) WarpMemory {
 };
 struct HistoryMemory {
   WarpMemory warps[WARPS];
-  float queries[QUERIES][ROW_FLOATS], merged[QUERIES][ROW_FLOATS];
+  union {
+    float queries[QUERIES][ROW_FLOATS], merged[QUERIES][ROW_FLOATS];
+  };
   float unit[16], bias[16];
   i64 signals[WARPS][STAGES];
 };
@@ -160,7 +162,7 @@ DEVICE void attend_pages(const Step& a, HistoryMemory& memory, Ring& ring, const
   Columns columns = {};
   if (warp < PAIRS) columns = load_columns(a.layer.query, head, warp);
   UNROLLED(r, 2) load_row(x, r, row_of(a.queries, request, head * QUERIES + lane_index() / 4 + 8 * r), is_query(r));
-  UNROLLED(side, 2) if (sides[side].mean && threadIdx.x < DIM / 8) touch(sides[side].mean + head * DIM + 8 * threadIdx.x);
+  if (warp == WARPS - 1) UNROLLED(side, 2) if (sides[side].mean) prefetch(sides[side].mean + head * DIM, DIM * 4);
   UNROLLED(stage, STAGES) fetch(stage, stage);
   if (warp == 0 && sides[1].backward.fragments) prefetch(columns_at(sides[1].backward.fragments, head, 0) - lane_index(), DIM * DIM * 2);
   rotate_queries(a, memory, x, columns, head);
@@ -189,7 +191,6 @@ DEVICE void attend_pages(const Step& a, HistoryMemory& memory, Ring& ring, const
 DEVICE void attend_history(const Step& a, HistoryMemory& memory) {
   const int warp = warp_index(), lane = lane_index();
   Ring ring(memory.warps[warp].stages, memory.signals[warp]);
-  if (lane < a.batch) touch(a.rows + lane);
   const int line = measure_line(a, 0).length, share = block_share(a, line), end = min(line, ((int)blockIdx.x + 1) * share);
 
   // Each lane looks at one of 32 requests, from `requests` on, whose part of the line starts at `base`.
@@ -207,11 +208,11 @@ DEVICE void attend_history(const Step& a, HistoryMemory& memory) {
       continue;
     }
     const int cost = shuffle(own_cost, owner), before = base + shuffle(running - span, owner);
-    const int head = (u32)(at - before) / (u32)cost, start = before + head * cost + a.start_cost;
+    const int head = (u32)(at - before) / (u32)cost, start = before + head * cost + START_COST;
     const int first = max(at, start), origin = start - (u32)a.layer.sink / PAGE;
-    at = min(end, start - a.start_cost + cost);
+    at = min(end, start - START_COST + cost);
     if (first >= at) continue;
     attend_pages(a, memory, ring, {requests + owner, head, shuffle(row, owner), shuffle(stop, owner), first - origin, at - origin});
-    if (at < end) ring.reclaim();
+    if (at < end) history_barrier(), ring.reclaim();
   }
 }

@@ -18,7 +18,6 @@ DEVICE char* shared_memory() {
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 template <class T> DEVICE T load(const T* from) { return __ldg(from); }
-DEVICE void touch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
 // One warp brings `bytes` (a multiple of 16) into L2.
 DEVICE void prefetch(const void* from, int bytes) {

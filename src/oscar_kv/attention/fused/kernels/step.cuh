@@ -1,9 +1,10 @@
 // A decode step's arguments, and how its packed history is divided among blocks.
-// The build also defines QUERIES (query heads a KV head), SOFTCAP, WARPS, STAGES, EDGE_WARPS and RESIDENT.
+// The build also defines QUERIES (query heads a KV head), SOFTCAP, WARPS, STAGES and EDGE_WARPS.
 #pragma once
 #include "rows.cuh"
 
 constexpr int WINDOW_TILE = 16 * EDGE_WARPS;  // exact tokens in one partial result
+constexpr int START_COST = 32;                // pages that a block could read in the time it takes to begin and end a segment
 
 struct Step {
   Layer layer;
@@ -15,7 +16,7 @@ struct Step {
   float* weights;      // [records, QUERIES]: log2 of each softmax denominator
   char* output;
   float scale, softcap;  // both times log2(e)
-  int batch, blocks, window_tiles, start_cost;
+  int batch, blocks, window_tiles;
 };
 
 DEVICE float capped(const Step& a, float score) {
@@ -29,9 +30,9 @@ DEVICE int packed_end(const Step& a, int request) {
 }
 
 // A segment is one request's history in one KV head. All segments lie on one line of pages, which is cut evenly, so
-// ragged batches balance under a fixed grid. `start_cost` empty pages before each stand for the time to begin it.
+// ragged batches balance under a fixed grid. START_COST empty pages before each stand for the time to begin it.
 DEVICE int segment_cost(const Step& a, int end) {
-  return end > a.layer.sink ? (u32)(end + PAGE - 1) / PAGE - (u32)a.layer.sink / PAGE + a.start_cost : 0;
+  return end > a.layer.sink ? (u32)(end + PAGE - 1) / PAGE - (u32)a.layer.sink / PAGE + START_COST : 0;
 }
 // The length of the line, and of its part before one request.
 struct Line {
