@@ -3,8 +3,9 @@ import shutil
 import pytest
 import torch
 
-from oscar_kv import OscarError
+from oscar_kv import OscarError, load_profile
 from oscar_kv.calibration.dumps import read_dumps
+from tests.files.helpers import run
 
 
 @pytest.fixture
@@ -23,6 +24,24 @@ def test_chunks_come_in_order_without_the_warm_up(dump):
     chunks = list(read_dumps(dump))
     assert [(layer, v.unique().item()) for layer, _, _, v in chunks] == [(3, 302), (3, 310), (11, 1102), (11, 1110)]
     assert [(t.shape[1], t.dtype) for t in chunks[0][1:]] == [(heads, torch.float32) for heads in (4, 2, 2)]
+
+
+def test_a_dump_gives_the_papers_spectra(model_folder, tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(3, 400, heads, 32, generator=generator) for heads in (4, 2, 2))
+    for layer in (0, 1):
+        for part, chunks in zip("qkv", (q, k, v), strict=True):
+            (folder := tmp_path / f"layer_{layer}" / part).mkdir(parents=True)
+            for number, chunk in enumerate(chunks):
+                torch.save(chunk.clone(), folder / f"{number}.pt")
+    run(f"calibrate {model_folder} --from-dump {tmp_path} --method paper -o {tmp_path}/profile")
+    q, k, v = (part[1:].flatten(0, 1).double() for part in (q, k, v))
+    queries = torch.einsum("thgi,thgj->hij", *[q.unflatten(1, (2, 2))] * 2) / (2 * len(q))
+    weights = torch.einsum("thi,hij,thj->th", k, queries, k)
+    values = torch.einsum("th,thi,thj->hij", weights / weights.sum(0), v, v)
+    for side, moment in (("key", queries), ("value", values)):
+        found = load_profile(tmp_path / "profile").statistics[f"layers.1.{side}.eigenvalues"]
+        torch.testing.assert_close(found.double(), torch.linalg.eigvalsh(moment.mean(0)), rtol=1e-4, atol=0)
 
 
 def replace(name, value):

@@ -176,11 +176,12 @@ def _identity(described: dict[str, Any]) -> ModelIdentity:
 
 def _codec(settings: dict[str, Any], prefix: str, unused: dict[str, Tensor], identity: ModelIdentity) -> Codec:
     _require_fields(_DEFAULTS | settings, _SETTINGS, prefix)
-    tensors = {name: unused.pop(f"{prefix}.{name}") for name in TENSOR_FIELDS if f"{prefix}.{name}" in unused}
+    present = [name for name in TENSOR_FIELDS if f"{prefix}.{name}" in unused]
+    tensors: dict[str, Any] = {name: unused.pop(f"{prefix}.{name}") for name in present}
     for name, tensor in tensors.items():
         _require(tensor.ndim > 1 and tensor.numel(), f"{prefix}.{name} has the wrong shape {list(tensor.shape)}")
     try:
-        codec = Codec(**settings | tensors)
+        codec = Codec(**settings, **tensors)
     except OscarError as error:
         raise OscarError(f"In {prefix}: {error}") from error
     _require(identity.head_dim in (None, codec.head_dim), f"{prefix} is for another head size")
