@@ -17,7 +17,7 @@ from oscar_kv.calibration.fit import Fit, fit
 from oscar_kv.calibration.names import DEFAULT_METHOD, DEFAULT_TOKENS, MIN_TOKENS, RECIPE_VERSION
 from oscar_kv.calibration.progress import track
 from oscar_kv.calibration.rope import Rope, layer_rope, model_rope
-from oscar_kv.calibration.sequences import SEQUENCE, Text, as_texts, sequences, shuffled_pieces
+from oscar_kv.calibration.sequences import SEQUENCE, Text, as_texts, pieces, sequences
 from oscar_kv.calibration.settings import Settings
 from oscar_kv.calibration.texts import default_texts
 from oscar_kv.codec import LayerCodec
@@ -118,8 +118,8 @@ class Corpus:
         _require_tokens(self.tokens, "text")
 
     def __iter__(self) -> Iterator[Tensor]:
-        pieces = shuffled_pieces(self._tokenizer, self._texts, self._settings.seed)
-        return sequences(self._tokenizer, pieces, self._length, self._settings.tokens)
+        shuffled = pieces(self._tokenizer, self._texts, self._settings.seed)
+        return sequences(self._tokenizer, shuffled, self._length, self._settings.tokens)
 
     def read(self, task: str) -> Iterator[Tensor]:
         return track(self, task, math.ceil(self.tokens / self._length))

@@ -56,17 +56,25 @@ def sequences(tokenizer: Any, pieces: Iterable[str], length: int, limit: int) ->
         yield torch.tensor(start + held)
 
 
-def shuffled_pieces(tokenizer: Any, texts: Sequence[Text], seed: int) -> Iterator[str]:
-    """The texts in a seeded order, long ones in pieces, so that a token budget samples all of them."""
-    places = [
-        (index, first)
-        for index, text in enumerate(texts)
-        for first in range(0, len(text) if isinstance(text, str) else 1, _PIECE)
-    ]
-    random.Random(seed).shuffle(places)
-    for index, first in places:
+def pieces(tokenizer: Any, texts: Sequence[Text], seed: int | None = None) -> Iterator[str]:
+    """The texts, long ones in pieces. A seed shuffles those, so that a token budget samples all of the texts."""
+    places = [(index, part) for index, text in enumerate(texts) for part in _parts(text)]
+    if seed is not None:
+        random.Random(seed).shuffle(places)
+    for index, part in places:
         text = texts[index]
-        if not isinstance(text, str):
-            yield render(tokenizer, text)
+        if isinstance(text, str):
+            yield text[part] + ("\n\n" if part.stop == len(text) else "")
         else:
-            yield text[first : first + _PIECE] + ("\n\n" if first + _PIECE >= len(text) else "")
+            yield render(tokenizer, text)
+
+
+def _parts(text: Text) -> Iterator[slice]:
+    """Cuts fall before a space where there is one, so that they split no token."""
+    first = 0
+    while isinstance(text, str) and first + _PIECE < len(text):
+        space = text.rfind(" ", first + _PIECE // 2, first + _PIECE)
+        stop = space if space > 0 else first + _PIECE
+        yield slice(first, stop)
+        first = stop
+    yield slice(first, len(text))

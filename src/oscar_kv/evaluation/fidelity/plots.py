@@ -1,0 +1,69 @@
+"""A report's plots."""
+
+import io
+import warnings
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+
+from oscar_kv.evaluation.fidelity.measure import Report
+from oscar_kv.evaluation.fidelity.tables import labels, printable
+
+# Names are the user's text and never formulas. A fixed salt makes the same report give the same file.
+_STYLE = {"text.parse_math": False, "svg.hashsalt": "oscar-kv", "axes.spines.top": False, "axes.spines.right": False}
+_FLOOR = 1e-6  # of the logarithmic axes
+_LAYER_PLOTS = {"key_error": "Keys", "value_error": "Values", "attention_error": "Attention output"}
+
+
+def kl_against_bits(*reports: Report) -> bytes:
+    """An SVG with one panel for each report. A method's profiles are joined by a line."""
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(9, 4.2), layout="constrained")
+        for axes, report in zip(figure.subplots(1, len(reports), sharey=True, squeeze=False)[0], reports, strict=True):
+            for index, method in enumerate(dict.fromkeys(result.method for result in report.results)):
+                results = sorted((r for r in report.results if r.method == method), key=lambda r: r.bits_per_element)
+                bits, colour = [result.bits_per_element for result in results], f"C{index}"
+                axes.plot(bits, [max(r.near.kl, _FLOOR) for r in results], "o-", color=colour, label=printable(method))
+                lows, highs = ([max(r.near.kl_interval[end], _FLOOR) for r in results] for end in (0, 1))
+                axes.vlines(bits, lows, highs, color=colour)
+                if far := [max(r.far.kl, _FLOOR) for r in results if r.far]:
+                    axes.plot(bits, far, "D:", color=colour, markersize=9, markerfacecolor="none")
+            axes.set(xlabel="Bits an element of packed history", title=printable(report.model))
+            _logarithmic(axes)
+        figure.axes[0].set_ylabel(
+            "Mean KL, nats (dots near, diamonds far)" if reports[0].far_offset else "Mean KL, nats"
+        )
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+        return _svg(figure)
+
+
+def errors_by_layer(report: Report) -> bytes:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(9, 3.8), layout="constrained")
+        for axes, (field, title) in zip(figure.subplots(1, 3, sharey=True), _LAYER_PLOTS.items(), strict=True):
+            for result in report.results:
+                errors = [max(getattr(layer, field), _FLOOR) for layer in result.layers]
+                axes.plot([layer.layer for layer in result.layers], errors, ".-", linewidth=1)
+            axes.set(xlabel="Layer", title=title)
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+            _logarithmic(axes)
+        figure.axes[0].set_ylabel("Relative squared error")
+        figure.legend(figure.axes[0].lines, labels(report), loc="outside lower center", ncols=4, frameon=False)
+        return _svg(figure)
+
+
+def _logarithmic(axes: Axes) -> None:
+    axes.set_yscale("log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.grid(alpha=0.25)
+
+
+def _svg(figure: Figure) -> bytes:
+    image = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # about letters of a name that the font lacks
+        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+    return image.getvalue()
