@@ -3,6 +3,7 @@ import json
 import os
 import random
 import threading
+from pathlib import Path
 
 import pytest
 import safetensors
@@ -186,6 +187,19 @@ def test_an_interrupt_while_saving_leaves_the_old_file(path, monkeypatch):
         make_profile(method="paper").save(path)
     assert list(path.parent.iterdir()) == [path]
     assert path.read_bytes() == before
+
+
+def test_a_file_replaced_just_before_it_is_opened(path, tmp_path, monkeypatch):
+    make_profile(origin={"note": "x" * 999}).save(longer := tmp_path / "longer")
+    real_open = Path.open
+
+    def replace_then_open(self, *arguments):
+        if longer.exists():
+            longer.replace(path)
+        return real_open(self, *arguments)
+
+    monkeypatch.setattr(Path, "open", replace_then_open)
+    assert load_profile(path).origin == {"note": "x" * 999}
 
 
 def test_a_reader_among_two_writers_sees_only_whole_files(path):

@@ -1,12 +1,14 @@
 """What must hold of anything read from a file, and the safe way to read a `torch.save` file."""
 
+import contextlib
 import os
 import pickle
 import stat
 import warnings
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -17,17 +19,19 @@ MAX_BYTES = 4 * 2**30  # over twice a profile with matrices for each of 64 KV he
 MAX_LAYER = 4095
 
 
-def require_file(path: Path) -> int:
-    """The size of a readable, regular file within the limit."""
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    """A regular file within the limit, and its size. Read through this one handle: the path may be replaced."""
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait
             raise OscarError(f"{path} is not a regular file. Check the path.")
-        path.open("rb").close()
+        with path.open("rb") as stream:
+            _require_size(size := os.fstat(stream.fileno()).st_size, path)
+            if stream.peek().startswith(b"version https://git-lfs."):
+                raise OscarError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+            yield stream, size
     except OSError as error:
         raise OscarError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    _require_size(status.st_size, path)
-    return status.st_size
 
 
 def _require_size(size: int, path: Path) -> None:
@@ -35,35 +39,27 @@ def _require_size(size: int, path: Path) -> None:
         raise OscarError(f"{path} holds more than the limit of {MAX_BYTES // 2**30} GiB. Check the path.")
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as stream:
-        if stream.read(24) == b"version https://git-lfs.":
-            raise OscarError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-
-
-def load_torch_file(path: str | os.PathLike[str]) -> Any:
+def load_torch_file(path: Path) -> Any:
     """Tensors and plain containers only: `weights_only` runs no code from the file."""
-    path = Path(path)
-    require_file(path)
-    refuse_lfs_pointer(path)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            _require_size(sum(entry.file_size for entry in archive.infolist()), path)
-            # torch.load does not compare the archive's checksums. Zero means that torch.save wrote none.
-            if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
-                raise OscarError(f"{path} is corrupted: a checksum does not match. Copy or download it again.")
-        with warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except OscarError:
-        raise
-    except pickle.UnpicklingError as error:
-        raise OscarError(
-            f"{path} holds objects other than tensors and plain values, which are unsafe to load. Save it without them."
-        ) from error
-    except Exception as error:  # a damaged archive fails with almost any type
-        raise OscarError(
-            f"{path} is cut short, or was not written by torch.save. Copy or download it again."
-        ) from error
+    again = "Copy or download it again."
+    with opened(path) as (stream, _):
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                _require_size(sum(entry.file_size for entry in archive.infolist()), path)
+                # torch.load does not compare the archive's checksums. Zero means that torch.save wrote none.
+                if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                    raise OscarError(f"{path} is corrupted: a checksum does not match. {again}")
+            stream.seek(0)
+            with warnings.catch_warnings(action="ignore"):
+                return torch.load(stream, map_location="cpu", weights_only=True)
+        except OscarError:
+            raise
+        except pickle.UnpicklingError as error:
+            raise OscarError(
+                f"{path} holds objects other than tensors and plain values, which are unsafe. Save it without them."
+            ) from error
+        except Exception as error:  # a damaged archive fails with almost any type
+            raise OscarError(f"{path} is cut short, or was not written by torch.save. {again}") from error
 
 
 def layer_index(value: Any) -> int | None:

@@ -25,7 +25,7 @@ from oscar_kv.codec import Codec, LayerCodec
 from oscar_kv.codec.codec import TENSOR_FIELDS
 from oscar_kv.errors import OscarError
 from oscar_kv.files import write_atomically
-from oscar_kv.profile.checks import inverse_error, layer_index, refuse_lfs_pointer, require_file
+from oscar_kv.profile.checks import inverse_error, layer_index, opened
 from oscar_kv.profile.identity import ModelIdentity
 from oscar_kv.profile.original import read_original_folder
 from oscar_kv.profile.profile import SIDES, Profile
@@ -84,11 +84,8 @@ def load_profile(path: str | os.PathLike[str]) -> Profile:
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    size = require_file(path)
-    refuse_lfs_pointer(path)
     again = "Copy it again, or run `oscar-kv calibrate`."
-    # One handle for everything: the path may be replaced meanwhile, and a mapped file overwritten in place.
-    with path.open("rb") as stream:
+    with opened(path) as (stream, size):
         start = stream.read(9)
         length = int.from_bytes(start[:8], "little")
         if start.startswith(b"PK\x03\x04") and start[8:] != b"{":
@@ -113,7 +110,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             if size < whole:
                 raise OscarError(f"{path} is cut short, at {size:,} of {whole:,} bytes. {again}")
             stream.seek(0)
-            tensors = safetensors.torch.load(stream.read())
+            tensors = safetensors.torch.load(stream.read())  # not mapped: the file may later be overwritten in place
         except (ValueError, TypeError, LookupError, RuntimeError, safetensors.SafetensorError) as error:
             raise OscarError(f"{path} is corrupted: its header makes no sense. {again}") from error
     if header.get("checksum") != _checksum(header, tensors):
