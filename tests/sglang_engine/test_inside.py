@@ -24,7 +24,8 @@ REFUSED_FLAGS = {
     "--pp-size 2": "pipeline parallelism",
     "--tp-size 2 --attn-dp-size 2": "data-parallel attention",
     "--enable-mixed-chunk": "mixed prefill and decode",
-    "--page-size 16": "multiple of 64",
+    "--page-size 16": "power of two from 64",
+    "--page-size 192": "power of two from 64",
     "--cuda-graph-backend-prefill breakable": "no CUDA graphs for prefill",
     "--model-impl transformers": "SGLang's own models",
 }

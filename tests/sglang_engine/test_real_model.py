@@ -80,7 +80,7 @@ def test_chunked_prefill_agrees_with_oscar_cache(server, loaded, profile):
     assert "#new-token: 192" in server.log
     errors = (answer.logprobs - replay(model, profile, prompt, answer)).abs()
     print(f"against OscarCache: mean {errors.mean():.4f}, largest {errors.max():.4f}")
-    assert errors.mean() < 0.03 and errors.max() < 0.2
+    assert errors.mean() < 0.01 and errors.max() < 0.05  # room for a code that rounds the other way
 
 
 def test_a_prefix_hit_recalls_a_fact_from_the_packed_history(server):

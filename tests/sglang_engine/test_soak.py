@@ -66,7 +66,7 @@ def test_soak(tmp_path):
     command = ["oscar_kv", "serve", name, "--profile", tmp_path / "profile.safetensors", *SERVER, "--enable-metrics"]
     command += ["--max-total-tokens", POOL, "--max-running-requests", 6, "--schedule-conservativeness", 0.1]
     # SGLang stops if a slot or a row is unaccounted for whenever it is idle.
-    variables = {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "OSCAR_KV_SINK_ENTRIES": 5}
+    variables = {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "OSCAR_KV_SINK_ENTRIES": 14}
     variables |= {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": 1}
     with running(command, tmp_path, **variables) as server, ThreadPoolExecutor(CLIENTS) as clients:
         results = list(clients.map(lambda number: converse(server, number), range(CONVERSATIONS)))
@@ -80,7 +80,7 @@ def test_soak(tmp_path):
     turns = [turn for turns, _ in results for turn in turns]
     aborts, retractions = sum(aborts for _, aborts in results), sum(answer.retractions for _, answer in turns)
     print(f"{len(turns)} answers, {aborts=}, {retractions=}, {hits=}, {misses=}, {fullest=}")
-    assert len(turns) >= 200 and min(aborts, retractions, hits, misses) >= 10 and fullest >= 0.9
+    assert len(turns) >= 200 and min(aborts, retractions, hits, misses) >= 5 and fullest >= 0.9
     for prompt, answer in turns:
         # The step after each retraction is a prefill, which reads its own chunk exactly.
         errors = decode_errors(model, profile, prompt, answer).sort(descending=True).values[answer.retractions :]

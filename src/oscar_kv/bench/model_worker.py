@@ -12,14 +12,14 @@ from sglang.benchmark import model_batch
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
-from oscar_kv.attention import PAGE, PageTable, PrefillBatch, Span, Store
+from oscar_kv.attention import Span
+from oscar_kv.bench.inputs import fill
 from oscar_kv.engines.sglang import drift, worker
 from oscar_kv.errors import OscarError
 from oscar_kv.files import write_atomically
 
 _WARM_UP = 4  # steps
 _REPEATS = 3
-_DISTINCT_PAGES = 16
 
 
 def load_runner(flags: list[str]) -> Any:
@@ -35,24 +35,11 @@ def fill_cache(runner: Any) -> None:
     pool = runner.token_to_kv_pool
     if worker.serving is not None:
         for store in pool.stores.values():
-            _fill_store(store)
+            fill(store)
     else:
         for layer in range(pool.layer_num):
             for buffer in pool.get_kv_buffer(layer):
                 buffer.normal_()
-
-
-def _fill_store(store: Store) -> None:
-    """Real codes of random rows, repeated through the pool: it is the distinct addresses that defeat the L2 cache."""
-    device, pages = store.pool.device, min(_DISTINCT_PAGES, len(store.pool))
-    table = PageTable(PAGE * torch.arange(pages, dtype=torch.int32, device=device)[None], PAGE)
-    keys, values = torch.randn(2, pages * PAGE, store.kv_heads, store.head_dim, dtype=store.exact.dtype, device=device)
-    store.write(keys, values, PrefillBatch(table, (Span(0, 0, pages * PAGE),)))
-    while pages < len(store.pool):
-        count = min(pages, len(store.pool) - pages)
-        store.pool[pages : pages + count] = store.pool[:count]
-        pages += count
-    store.exact.normal_()
 
 
 def admit(runner: Any, size: int, context: int) -> Any:

@@ -57,9 +57,9 @@ def costs(
     """Heads are one rank's; `chunk` is the most tokens of one prefill step."""
     size = max(codec.key.head_dim for codec in codecs)
     elements = 2 * len(codecs) * kv_heads * size
-    # Each layer has six 16-bit matrices a head for the kernels. The drift sampler and the store's reader each have
-    # up to six in float32.
-    matrices = len(codecs) * kv_heads * size * size * 6 * (2 + 2 * 4)
+    # Each layer has under seven 16-bit matrices a head for the kernels. The drift sampler and the store's reader each
+    # have up to six in float32.
+    matrices = len(codecs) * kv_heads * size * size * (7 * 2 + 2 * 6 * 4)
     scratch = (2 * min(context, _UNPACKED_TOKENS) * kv_heads + _QUERY_COPIES * chunk * query_heads) * size * itemsize
     return Costs(
         token=kv_heads * sum(codec.token_bytes for codec in codecs),

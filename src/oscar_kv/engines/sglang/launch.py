@@ -105,8 +105,10 @@ def _first_step(server_args: Any, previous: Step) -> None:
     support.require_version(sglang.__version__)
     support.require_features(given)
     _require_hooks()
-    if given.page_size is not None and (given.page_size <= 0 or given.page_size % _PAGE):
-        raise OscarError(f"The 2-bit cache cannot use --page-size {given.page_size}. Use a multiple of {_PAGE}.")
+    if given.page_size is not None and (given.page_size < _PAGE or given.page_size.bit_count() > 1):
+        raise OscarError(
+            f"The 2-bit cache cannot use --page-size {given.page_size}. Use a power of two from {_PAGE} up."
+        )
     unused = [f"--{name.replace('_', '-')} {value}" for name, value in backends.items() if value not in (None, BACKEND)]
     if unused := [*unused, *read_settings().without_effect]:
         log.warning(
