@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Runs GPU tests of the kernels under NVIDIA's compute-sanitizer. Usage: scripts/sanitize-gpu.sh [TOOL ...]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # each tensor gets its own allocation, so a stray access is seen
+[ $# -gt 0 ] || set -- memcheck racecheck synccheck
+for tool; do
+  # cuda-bindings probes the driver for functions at import, and each miss would count as an API error.
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
+    --kernel-name 'regex=^(attend|merge|write_tokens|unpack_tokens|combine)$' \
+    "${PYTHON:-python}" -m pytest -q -m gpu tests/attention \
+    -k "formats or ragged or around_the_windows or crops or soft_caps or several_blocks or ampere"
+done
