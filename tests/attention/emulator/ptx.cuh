@@ -183,12 +183,12 @@ template <bool BRAIN> __attribute__((noinline)) void mma(float (&c)[4], u32 a0, 
     c[i] = sum;
   }
 }
-template <bool TRANSPOSED, int COUNT> void load_matrices(u32 (&m)[COUNT], const void* row) {
+template <bool TRANSPOSED> void load_matrices(u32 (&m)[4], const void* row) {
   struct Row { u16 at[8]; } own;
   require_aligned(row, 16), memcpy(&own, row, 16);
   const Row* rows = gather(own);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  for (int i = 0; i < COUNT; i++, rows += 8)
+  for (int i = 0; i < 4; i++, rows += 8)
     m[i] = TRANSPOSED ? rows[2 * t].at[g] | (u32)rows[2 * t + 1].at[g] << 16 : rows[g].at[2 * t] | (u32)rows[g].at[2 * t + 1] << 16;
 }
 inline u32 transpose(u32 matrix) {

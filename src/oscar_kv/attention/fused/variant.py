@@ -72,6 +72,7 @@ class Decode:
     warps: int  # that scan the history
     stages: int  # pages in each one's ring
     edge_warps: int  # that pack new tokens and attend over the windows
+    slices: int  # runs of 16 tokens that a warp works on at once
     bulk: bool  # the copy engine fetches the pages
 
     @classmethod
@@ -81,13 +82,13 @@ class Decode:
                 f"The GPU kernels take up to {MAX_QUERIES} query heads a KV head, not {queries}. "
                 f"Split the model over more GPUs, {_USE_TORCH}"
             )
-        # The scan holds about `held` registers.
-        # A block of 12 warps leaves a thread 168 registers, and one of 8 leaves 255. More warps, or more stages, only
-        # lengthen the queue that every other load waits in.
+        # The scan holds about `held` registers. With the edge warps, 12 warps leave a thread 128, 8 leave 168 and 4
+        # leave 255. More stages than are needed only lengthen the queue that every other load waits in.
         held = -(-queries // 8) * (format.head_dim * 3 // 8 + format.groups * 6)
-        warps, stages = (8, 2) if held <= 108 else (4, 3)
+        warps, stages = (12, 2) if held <= 54 else (8, 2) if held <= 108 else (4, 3)
+        slices = 4 if held <= 60 and queries <= 8 else 2
         choices = [(warps, stages, 4), *((fewer, 2, 2) for fewer in range(warps, 0, -1))]
-        builds = (cls(format, queries, softcap, *choice, bulk=card.architecture >= 90) for choice in choices)
+        builds = (cls(format, queries, softcap, *choice, slices, card.architecture >= 90) for choice in choices)
         return next(build for build in builds if build.shared_bytes <= card.shared_bytes)
 
     @property
@@ -117,6 +118,7 @@ class Decode:
             ("WARPS", self.warps),
             ("STAGES", self.stages),
             ("EDGE_WARPS", self.edge_warps),
+            ("SLICES", self.slices),
             ("BULK", int(self.bulk)),
             ("SHARED_BYTES", self.shared_bytes),
         )

@@ -117,7 +117,7 @@ template <bool BRAIN> DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// Four or two 8 × 8 matrices of half-words. Lane 8m + r names row r of matrix m, and receives [g][2t, 2t+1] of each.
+// Four 8 × 8 matrices of half-words. Lane 8m + r names row r of matrix m, and receives [g][2t, 2t+1] of each.
 template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&m)[4], const void* row) {
   if (TRANSPOSED)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -125,12 +125,6 @@ template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&m)[4], const void* ro
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
         : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(row)) : "memory");
-}
-template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&m)[2], const void* row) {
-  if (TRANSPOSED)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];" : "=r"(m[0]), "=r"(m[1]) : "r"(shared_address(row)) : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];" : "=r"(m[0]), "=r"(m[1]) : "r"(shared_address(row)) : "memory");
 }
 DEVICE u32 transpose(u32 matrix) {
   u32 turned;

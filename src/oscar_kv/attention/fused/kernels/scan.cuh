@@ -32,13 +32,22 @@ struct Softmax {
   float reference[TILES][2], total[TILES][2];
 };
 
-// [m][tile][2r + c] is token 16m + 8r + g of a run. Two products are always under way; more would spill registers.
-constexpr int SLICES = 2 / TILES, RUN = 16 * SLICES;
+// [m][tile][2r + c] is token 16m + 8r + g of a run. The build defines SLICES: more hide latency, and take registers.
+constexpr int RUN = 16 * SLICES;
 typedef float Scores[SLICES][TILES][4];
+
+// words[2m + r] has a plane of tokens 16m + 8r to 16m + 8r + 7.
+template <bool TRANSPOSED, int ROW> DEVICE void load_plane(u32 (&words)[2 * SLICES], const char* plane) {
+  UNROLLED(i, SLICES / 2) {
+    u32 some[4];
+    load_matrices<TRANSPOSED>(some, plane + (32 * i + lane_index()) * ROW);
+    UNROLLED(j, 4) words[4 * i + j] = some[j];
+  }
+}
 
 DEVICE void score_keys(Scores& scores, const char* keys, const TokenScales (&scales)[SLICES][2], const Queries& q) {
   u32 words[Keys::COUNT][2 * SLICES];
-  UNROLLED(plane, Keys::COUNT) load_matrices<false>(words[plane], keys + lane_index() % RUN * Keys::ROW + plane * 16);
+  UNROLLED(plane, Keys::COUNT) load_plane<false, Keys::ROW>(words[plane], keys + plane * 16);
   UNROLLED(group, GROUPS) {
     Scores dots;
     UNROLLED(m, SLICES) UNROLLED(tile, TILES) UNROLLED(i, 4) dots[m][tile][i] = -Keys::MIDDLE * q.sum[tile][group][i % 2];
@@ -65,11 +74,12 @@ DEVICE void weigh(Scores& weights, Softmax& state, const Scores& scores, const f
     UNROLLED(m, SLICES) UNROLLED(r, 2)
       weights[m][tile][2 * r + c] = exp2_fast(fmaf(scores[m][tile][2 * r + c], unit[tile][c], -state.reference[tile][c]));
     added[tile][c] = weights[0][tile][c] + weights[0][tile][c + 2];
-    if (SLICES > 1) added[tile][c] += weights[SLICES - 1][tile][c] + weights[SLICES - 1][tile][c + 2];
+    UNROLLED(m, SLICES) if (m) added[tile][c] += weights[m][tile][c] + weights[m][tile][c + 2];
     heaviest = tile || c ? heaviest + added[tile][c] : added[tile][c];
   }
   if (ballot(heaviest > HEAVY)) UNROLLED(tile, TILES) UNROLLED(c, 2) {
-    float best = fmaxf(fmaxf(scores[0][tile][c], scores[0][tile][c + 2]), fmaxf(scores[SLICES - 1][tile][c], scores[SLICES - 1][tile][c + 2]));
+    float best = scores[0][tile][c];
+    UNROLLED(m, SLICES) UNROLLED(r, 2) best = fmaxf(best, scores[m][tile][2 * r + c]);
     UNROLLED(i, 3) best = fmaxf(best, shuffle_xor(best, 4 << i));
     const float raised = fmaxf(state.reference[tile][c], __fmul_rn(best, unit[tile][c]) - HEADROOM);
     const float decay = exp2_fast(state.reference[tile][c] - raised);
@@ -84,7 +94,7 @@ DEVICE void weigh(Scores& weights, Softmax& state, const Scores& scores, const f
 
 DEVICE void add_values(Softmax& state, const char* values, const TokenScales (&scales)[SLICES][2], const Scores& weights) {
   u32 words[Values::COUNT][2 * SLICES];
-  UNROLLED(plane, Values::COUNT) load_matrices<true>(words[plane], values + lane_index() % RUN * Values::ROW + plane * 16);
+  UNROLLED(plane, Values::COUNT) load_plane<true, Values::ROW>(words[plane], values + plane * 16);
   UNROLLED(m, SLICES) UNROLLED(group, GROUPS) {
     u32 b[TILES][2];
     UNROLLED(tile, TILES) UNROLLED(r, 2) {
