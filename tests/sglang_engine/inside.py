@@ -39,6 +39,14 @@ def prefill(runner, prompts):
     return model_batch.extend(requests, runner)
 
 
+def generate_quantized(flags, prompt):
+    """No quantized format runs on a plain CPU, so the projections get a method that only has another type."""
+    from sglang.srt.layers import linear
+
+    linear.UnquantizedLinearMethod = type("Quantized", (linear.UnquantizedLinearMethod,), {})
+    return generate(flags, prompt)
+
+
 def generate(flags, prompt):
     runner = model_worker.load_runner(flags)
     token, logits, batch = prefill(runner, [prompt])

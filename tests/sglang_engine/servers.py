@@ -125,6 +125,16 @@ def last_logprobs(model, cache, tokens):
     return logits[0, -1].log_softmax(-1)
 
 
+def after_a_hit(model, profile, earlier, cached):
+    """The cache of a request that found `cached` tokens of an earlier prompt: their codes and sink, and no ring."""
+    cache = OscarCache(model, profile)
+    for start in range(0, len(earlier), CHUNK):
+        last_logprobs(model, cache, earlier[start : start + CHUNK])
+    assert len(earlier) - cached >= 256
+    cache.crop(cached - len(earlier))
+    return cache
+
+
 def replay(model, profile, prompt, answer, *, cache=None, chunk=CHUNK):
     """What `OscarCache` gives an answer's tokens, with the server's chunks. It takes up after what `cache` holds."""
     cache = OscarCache(model, profile) if cache is None else cache

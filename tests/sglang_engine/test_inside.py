@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import torch
 
+from oscar_kv import OscarCache
 from oscar_kv.models import load_model
 from tests.sglang_engine.servers import CPU, Answer, environment, random_tokens, replay, sglang_python
 from tests.tiny_models import random_profile, save_tiny_model, tiny_config, tiny_model
@@ -34,6 +35,7 @@ REFUSED = {
     "gemma2": "does not support Gemma2ForCausalLM",
     "other shapes": "kv_heads is 1 in the profile and 2 in the model",
     "other weights": "the weights differ",
+    "other rope": "RoPE's rope_theta",
     "no hook": "could not hook into sglang.srt.managers.req",
     "no memory": "Lower --max-running-requests",
     "backend alone": "Add --kv-cache-dtype int2",
@@ -47,6 +49,7 @@ def folder(tmp_path_factory):
         save_tiny_model(folder / family, family, **(MINIMAX if family == "minimax_m2" else {}))
         random_profile(tiny_model(family)).save(folder / f"{family}.profile")
     random_profile(tiny_model(num_key_value_heads=1)).save(folder / "shapes.profile")
+    random_profile(tiny_model(rope_theta=7.0)).save(folder / "rope.profile")
     random_profile(tiny_model(seed=1)).save(folder / "weights.profile")
     tiny_config("deepseek_v3", architectures=["DeepseekV3ForCausalLM"]).save_pretrained(folder / "mla")
     tiny_config("gemma2", architectures=["Gemma2ForCausalLM"]).save_pretrained(folder / "gemma2")
@@ -76,6 +79,10 @@ def results(folder):
         "yarn": job("resolve", *INT2, "--json-model-override-args", yarn),
         "stock": job("generate", "--attention-backend", "torch_native", prompt=PROMPT),
         "unfolded": job("generate", *INT2, variables={"SGLANG_OSCAR_ABSORB_V_ROTATION": "0"}, prompt=PROMPT),
+        "quantized": job("generate_quantized", *INT2, prompt=PROMPT),
+        "no prefix cache": job("generate", *INT2, "--disable-radix-cache", prompt=PROMPT),
+        "no windows": job("generate", *INT2, variables={"SGLANG_ENABLE_MIXED_KV_WINDOWS": "0"}, prompt=PROMPT),
+        "other rope": job("resolve", *INT2, "--json-model-override-args", yarn, profile="rope"),
         "large pages": job("generate", *INT2, "--page-size", "128", prompt=PROMPT),
         "graph": job("graph_replay", *INT2, prompts=[PROMPT[:447], PROMPT[100:163], PROMPT[150:]]),
     }
@@ -90,13 +97,14 @@ def test_refusal(results, case, words):
     assert words in results[case].get("refused", ""), results[case]
 
 
-@pytest.mark.parametrize("case", [*FAMILIES, "unfolded", "large pages"])
+@pytest.mark.parametrize("case", [*FAMILIES, "unfolded", "quantized", "large pages", "no prefix cache", "no windows"])
 def test_agrees_with_oscar_cache(results, folder, case):
     result, family = results[case], case if case in FAMILIES else "llama"
-    assert result.get("folded") == (case != "unfolded"), result
+    assert result.get("folded") == (case not in ("unfolded", "quantized")), result
     model, _ = load_model(str(folder / family), dtype="float32", device="cpu")
     answer = Answer(result["tokens"], torch.tensor(result["logprobs"]), 0, 0)
-    expected = replay(model, random_profile(model), PROMPT, answer, chunk=len(PROMPT))
+    cache = OscarCache(model, random_profile(model), **({"sink": 0, "recent": 0} if case == "no windows" else {}))
+    expected = replay(model, None, PROMPT, answer, cache=cache, chunk=len(PROMPT))
     torch.testing.assert_close(answer.logprobs, expected, atol=0.02, rtol=0)
 
 

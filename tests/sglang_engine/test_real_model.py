@@ -7,10 +7,11 @@ import textwrap
 
 import openai
 import pytest
+import torch
 
 from oscar_kv.calibration.resolve import resolve_profile
 from oscar_kv.models import load_model
-from tests.sglang_engine.servers import SERVER, replay, running
+from tests.sglang_engine.servers import SERVER, Answer, after_a_hit, replay, running
 
 pytestmark = [pytest.mark.sglang, pytest.mark.model]
 
@@ -83,9 +84,20 @@ def test_chunked_prefill_agrees_with_oscar_cache(server, loaded, profile):
     assert errors.mean() < 0.01 and errors.max() < 0.05  # room for a code that rounds the other way
 
 
-def test_a_prefix_hit_recalls_a_fact_from_the_packed_history(server):
-    notes = f"{PROSE[:400]}\n\nThe password of the blue door is marmalade.\n\n{PROSE[400:1600]}\n\n"
-    chat(server, notes + "What is this text about?")
-    reply = chat(server, notes + "What is the password of the blue door?")
-    assert reply.usage.prompt_tokens_details.cached_tokens >= 192
-    assert "marmalade" in reply.choices[0].message.content.lower()
+def test_a_prefix_hit_agrees_with_oscar_cache(server, loaded, profile):
+    model, tokenizer = loaded
+    texts = [f"{PROSE[:1600]}\n\n{question}" for question in ("What is this text about?", "Name one function.")]
+    chat(server, texts[0])
+    reply = chat(server, texts[1], logprobs=True)
+    cached = reply.usage.prompt_tokens_details.cached_tokens
+    assert cached == (reply.usage.prompt_tokens - 256) // 64 * 64 > 0
+
+    first, second = (
+        tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)["input_ids"]
+        for text in texts
+    )
+    scored = reply.choices[0].logprobs.content[:6]
+    tokens = [token for row in scored for token in tokenizer.encode(row.token)]
+    answer = Answer(tokens, torch.tensor([row.logprob for row in scored]), cached, 0)
+    cache = after_a_hit(model, profile, first, cached)
+    torch.testing.assert_close(answer.logprobs, replay(model, profile, second, answer, cache=cache), atol=0.05, rtol=0)

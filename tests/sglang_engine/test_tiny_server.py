@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from oscar_kv import OscarCache, calibrate
+from oscar_kv import calibrate
 from oscar_kv.calibration.resolve import cached_profile_path
 from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from oscar_kv.profile.original import read_original, write_original
-from tests.sglang_engine.servers import SERVER, last_logprobs, random_tokens, replay, running, two_ranks
+from tests.sglang_engine.servers import SERVER, after_a_hit, random_tokens, replay, running, two_ranks
 from tests.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.sglang
@@ -62,11 +62,7 @@ def test_prefix_hit_restores_the_sink_and_refills_the_ring(server, model, profil
     server.generate(random_tokens(400, seed=3), 1)  # takes the row that `first` had
     answer = server.generate(second, 8)
     assert answer.cached == 512
-
-    cache = OscarCache(model, profile)
-    for start in range(0, 960, 192):
-        last_logprobs(model, cache, first[start : start + 192])
-    cache.crop(512 - 960)  # by more than the ring, which leaves it empty as a hit does
+    cache = after_a_hit(model, profile, first, 512)
     torch.testing.assert_close(answer.logprobs, replay(model, profile, second, answer, cache=cache), **CLOSE)
 
 

@@ -66,11 +66,9 @@ def bench_model(
     """
     config = load_config(model)
     support.require_model(config)
-    ours = {_OURS: ["--kv-cache-dtype", settings.DTYPE]}
-    stock = {
-        f"triton, {n} splits": ["--attention-backend", "triton", "--triton-attention-num-kv-splits", str(n)]
-        for n in splits
-    }
+    setups = {_OURS: ["--kv-cache-dtype", settings.DTYPE], **({} if splits else {"default": []})}
+    for count in splits:
+        setups[f"triton, {count} splits"] = ["--attention-backend=triton", f"--triton-attention-num-kv-splits={count}"]
     job = {"contexts": sorted(set(contexts)), "steps": steps}
     common = ["--model-path", model, "--load-format", "dummy", "--disable-prefill-cuda-graph", *flags]
     with contextlib.ExitStack() as stack:
@@ -80,7 +78,7 @@ def bench_model(
         # Ours goes first: any memory that the waiting processes hold then counts against it.
         workers = {
             name: _Worker(stack, folder / f"{number}.json", job | {"flags": [*common, *own]}, profile)
-            for number, (name, own) in enumerate((ours | (stock or {"default": []})).items())
+            for number, (name, own) in enumerate(setups.items())
         }
         runs = {}
         for name, worker in workers.items():

@@ -11,6 +11,7 @@ from oscar_kv.engines.sglang.pool import Pool
 
 
 class Backend(AttentionBackend):
+    forward_metadata: Any  # the step's DecodeBatch or PrefillBatch
     extend_dummy_seqs_capped_by_req_pool = True
 
     def __init__(self, pool: Pool, request_pool: Any, layers: list[Any]) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel
@@ -16,7 +15,7 @@ from oscar_kv.profile import ModelIdentity
 _SAMPLED_TOKENS = 1024  # by `ModelIdentity.with_weights`
 
 
-def attention_blocks(model: torch.nn.Module) -> dict[int, Any]:
+def attention_blocks(model: Any) -> dict[int, Any]:
     """By layer index, the modules that hold `attn`, `qkv_proj` and `o_proj`."""
     found = [module for module in model.modules() if isinstance(getattr(module, "attn", None), RadixAttention)]
     for layer in (block.attn for block in found):
@@ -41,12 +40,16 @@ def identify(model: Any, config: Any, blocks: Mapping[int, Any]) -> ModelIdentit
             projections[index] = weight[-2 * rows :], weight[-rows:]
     # SGLang pads the table. A rank with only part of a very small one has too few rows to sample.
     table, tokens = model.model.embed_tokens, config.vocab_size
-    whole = hasattr(table, "weight") and len(table.weight) >= min(tokens, _SAMPLED_TOKENS)
+    whole = hasattr(table, "weight") and len(table.weight) >= min(tokens, _SAMPLED_TOKENS) and not _is_packed(table)
     return identity.with_weights(table.weight[:tokens] if whole else None, projections)
 
 
 def _is_plain(linear: Any) -> bool:
-    return type(linear.quant_method) is UnquantizedLinearMethod and not getattr(linear, "use_intel_amx_backend", False)
+    return type(linear.quant_method) is UnquantizedLinearMethod and not _is_packed(linear)
+
+
+def _is_packed(module: Any) -> bool:
+    return getattr(module, "use_intel_amx_backend", False)
 
 
 def why_not_foldable(blocks: Mapping[int, Any]) -> str | None:

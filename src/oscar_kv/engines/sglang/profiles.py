@@ -11,7 +11,8 @@ from typing import Any
 from oscar_kv.calibration import resolve
 from oscar_kv.engines.sglang.settings import PROFILE, Settings, read_settings
 from oscar_kv.errors import OscarError
-from oscar_kv.profile import Profile, load_profile
+from oscar_kv.models import load_config
+from oscar_kv.profile import ModelIdentity, Profile, load_profile
 from oscar_kv.profile.original import read_original
 from oscar_kv.profile.zoo import zoo_profile
 
@@ -31,7 +32,7 @@ def find_profile(arguments: Any, config: Any, settings: Settings) -> Profile | N
         found = zoo_profile(model) if settings.profile == "zoo" else load_profile(settings.profile)
     elif (found := resolve.find_profile(model, method=settings.method, **recipe)) is None:
         return None
-    if _overrides_rope(arguments):
+    if found.identity.rope != ModelIdentity.from_config(config).rope and _has_checkpoints_rope(found, model):
         found = dataclasses.replace(found, identity=dataclasses.replace(found.identity, rope=None))
     return resolve.adapt_profile(found, config, method=settings.method).with_settings(**recipe)
 
@@ -47,13 +48,16 @@ def prepare_profile(arguments: Any, config: Any, settings: Settings) -> None:
         if child.returncode or find_profile(arguments, config, settings) is None:
             lines = child.stdout.decode(errors="replace").splitlines() or [f"It ended with status {child.returncode}."]
             raise OscarError(f"Calibration failed. {lines[-1]} A profile made elsewhere can be named in {PROFILE}.")
-    if _overrides_rope(arguments):
-        log.warning("oscar-kv: RoPE is overridden, so the profile's RoPE settings are not checked against the model's.")
+    if any(name.startswith("rope_") for name in json.loads(arguments.json_model_override_args)):
+        log.warning("oscar-kv: RoPE is overridden. A profile that was calibrated without that may fit less well.")
 
 
-def _overrides_rope(arguments: Any) -> bool:
-    """That is how people turn on YaRN for a model that was calibrated without it."""
-    return any(name.startswith("rope_") for name in json.loads(arguments.json_model_override_args))
+def _has_checkpoints_rope(profile: Profile, model: str) -> bool:
+    """SGLang's RoPE settings differ from the checkpoint's when a flag turns on YaRN, or remote code spells them."""
+    try:
+        return profile.identity.rope == ModelIdentity.from_config(load_config(model)).rope
+    except OscarError:
+        return False
 
 
 def _recipe(settings: Settings) -> dict[str, Any]:
