@@ -23,7 +23,12 @@ def even_mixing(noise: Tensor) -> Tensor:
 
 
 def shaping(noise: Tensor) -> tuple[Tensor, Tensor]:
-    """`even_mixing`, and the strictly upper N for which white errors e·(I + N) have that spectrum, up to a factor."""
-    mixing = even_mixing(noise)
-    upper = torch.linalg.cholesky(mixing.mT * noise[:, None] @ mixing, upper=True)
+    """`even_mixing`, and the strictly upper N for which white errors e·(I + N) have that spectrum, up to a factor.
+
+    `noise` is [heads, groups, channels]. Each group is shaped by itself: one that took up the errors of the groups
+    before it would need a wider step than they do.
+    """
+    blocks = even_mixing(noise.flatten(0, 1)).unflatten(0, noise.shape[:2])
+    mixing = torch.stack([torch.block_diag(*head) for head in blocks])
+    upper = torch.linalg.cholesky(mixing.mT * noise.flatten(1)[:, None] @ mixing, upper=True)
     return mixing, (upper / upper.diagonal(0, 1, 2)[..., None]).triu(1)

@@ -38,13 +38,13 @@ def key_codec(source: Source, *, bits: int, group_size: int, shrink: float = 0.8
     the key that resembles it, and a shrunken old key loses against the exact recent ones.
     """
     covariance = _damped(source.covariance, 0.1, floor=1e-5)
-    whiten, importance = _joint_basis(covariance, _damped(source.cost, 0.05, floor=1e-5))
-    steps, step = torch.full_like(importance[:, :1], _KEY_STEPS[bits]), 0.0
+    whiten, importance = _joint_basis(covariance, _damped(source.cost, 0.05, floor=1e-5), group_size)
+    steps, step = torch.full_like(importance[:, 0, :1], _KEY_STEPS[bits]), 0.0
     # A layer has one step, in units of a row's size, and that size depends on the design. So it is settled in turns.
     for _ in range(3):
         gain, noise_ratio = _rounding_channel(steps, bits)
-        noise = _water_filling(importance, noise_ratio / (1 + noise_ratio))
-        mixing, spread = shaping(noise)
+        grouped = _water_filling(importance, (noise_ratio / (1 + noise_ratio))[:, None])
+        noise, (mixing, spread) = grouped.flatten(1), shaping(grouped)
         signal = ((1 - noise) * (1 + noise_ratio)).sqrt()
         # The rounder feeds back its whole error. `loop` cancels the part of it that is only a loss of gain.
         loop = (torch.eye(noise.shape[1]) - (1 / gain - 1)[..., None] * spread).inverse()
@@ -58,11 +58,10 @@ def key_codec(source: Source, *, bits: int, group_size: int, shrink: float = 0.8
 
 def value_codec(source: Source, *, bits: int, group_size: int) -> Codec:
     """Partial whitening and noise feedback. The matrices are inverses, so that they can be folded into the weights."""
-    whiten, importance = _joint_basis(
-        *(_damped(m, d, 1e-3) for m, d in ((source.covariance, 0.2), (source.cost, 0.05)))
-    )
+    covariance, cost = _damped(source.covariance, 0.2, floor=1e-3), _damped(source.cost, 0.05, floor=1e-3)
+    whiten, importance = _joint_basis(covariance, cost, group_size)
     mixing, spread = shaping(importance**-0.75)
-    forward = whiten * importance[:, None] ** 0.125 @ mixing
+    forward = whiten * importance.flatten(1)[:, None] ** 0.125 @ mixing
     return _codec(source, bits, group_size, _VALUE_STEPS[bits], forward, forward.inverse(), spread)
 
 
@@ -86,11 +85,16 @@ def _damped(matrix: Tensor, share: float, floor: float) -> Tensor:
     return vectors * (values / _geometric_mean(values) + share)[:, None] @ vectors.mT
 
 
-def _joint_basis(covariance: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
-    """T for which x·T is white and its cost is diagonal, and that diagonal: ascending, with a geometric mean of 1."""
+def _joint_basis(covariance: Tensor, cost: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    """T for which x·T is white and its cost is diagonal, and that diagonal as [heads, groups, channels].
+
+    The directions are dealt to the groups back and forth, so that each gets a like share, in ascending order.
+    """
     root = torch.linalg.cholesky(covariance)
     importance, vectors = torch.linalg.eigh(root.mT @ cost @ root)
-    return root.inverse().mT @ vectors, importance / _geometric_mean(importance)
+    deal = torch.arange(importance.shape[1]).view(group_size, -1)
+    deal[1::2] = deal[1::2].flip(1)
+    return root.inverse().mT @ vectors[..., deal.T.flatten()], (importance / _geometric_mean(importance))[:, deal.T]
 
 
 def _rounding_channel(steps: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -104,9 +108,9 @@ def _rounding_channel(steps: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
 def _water_filling(importance: Tensor, mean_noise: Tensor) -> Tensor:
     """Each direction's share of noise, min(θ/λ, most), with the θ that gives the geometric mean `mean_noise`."""
-    level = mean_noise.clone()
+    level = mean_noise
     for _ in range(40):  # each turn closes the gap by the fraction of directions under the cap
-        level *= mean_noise / _geometric_mean((level / importance).clamp_max(_MOST_NOISE))
+        level = level * mean_noise / _geometric_mean((level / importance).clamp_max(_MOST_NOISE))
     return (level / importance).clamp_max(_MOST_NOISE)
 
 

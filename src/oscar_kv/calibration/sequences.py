@@ -17,7 +17,7 @@ _PIECE = 8192  # characters
 
 def as_texts(texts: Iterable[Text]) -> list[Text]:
     """A caller's documents, checked. One string is one document, not its letters."""
-    documents: list[Any] = [texts] if isinstance(texts, str) or not isinstance(texts, Iterable) else list(texts)
+    documents: list[Any] = [texts] if isinstance(texts, str | dict) or not isinstance(texts, Iterable) else list(texts)
     for text in documents:
         chat = isinstance(text, list) and all(isinstance(part, dict) and "content" in part for part in text)
         if not isinstance(text, str) and not chat:

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from oscar_kv import OscarError, calibrate, load_profile, models
+from oscar_kv.calibration.capture import watch
+from oscar_kv.calibration.resolve import find_profile
+from oscar_kv.calibration.run import Corpus
+from oscar_kv.calibration.settings import Settings
+from oscar_kv.cli import build_app
+from tests.tiny_models import save_tiny_model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"), "qwen3")
+
+
+@pytest.fixture(scope="module")
+def dump(tmp_path_factory, model, tokenizer):
+    root = tmp_path_factory.mktemp("dump")
+    for chunk, ids in enumerate(Corpus(model.config, tokenizer, None, Settings(tokens=1025)), 1):
+
+        def save(seen, chunk=chunk):
+            for part, rows in zip("qkv", (seen.queries, seen.keys, seen.values), strict=True):
+                (root / f"layer_{seen.layer}" / part).mkdir(parents=True, exist_ok=True)
+                torch.save(rows.transpose(0, 1).clone(), root / f"layer_{seen.layer}" / part / f"{chunk}.pt")
+
+        watch(model, ids, save)
+    return root
+
+
+def _run(*arguments):
+    command = ["calibrate", *map(str, arguments), "--device", "cpu"]
+    return CliRunner().invoke(build_app(), command, catch_exceptions=False)
+
+
+def test_the_profile_lands_where_other_commands_look(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path))
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(300))))
+    result = _run(folder, "--data", tmp_path / "text.txt", "--bits", 3, "--json")
+    assert json.loads(result.stdout).items() >= {"bits_per_element": 3.0, "tokens": 1091}.items()
+    assert "only 1,091 of the 8,192 tokens" in result.stderr
+    assert find_profile(folder).origin["bits"] == 3
+
+
+@pytest.mark.parametrize("method", ["paper", "refined"])
+def test_a_dump_gives_what_the_model_gives(folder, dump, model, tokenizer, tmp_path, method):
+    assert "1,025 tokens" in _run(folder, "--from-dump", dump, "--method", method, "-o", tmp_path / "profile").stdout
+    dumped, live = load_profile(tmp_path / "profile"), calibrate(model, tokenizer, method=method, tokens=1025)
+    assert dumped.statistics.keys() == live.statistics.keys()
+    for name, figure in live.statistics.items():  # only `refined` uses the output projection, which a dump lacks
+        torch.testing.assert_close(dumped.statistics[name], figure, atol=0, rtol=1e-4 if method == "paper" else 0.3)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"), [({"num_key_value_heads": 4}, "head size are"), ({"num_hidden_layers": 3}, "layers 0-1")]
+)
+def test_the_dump_of_another_model_is_refused(dump, tmp_path, config, message):
+    with pytest.raises(OscarError, match=message):
+        _run(save_tiny_model(tmp_path, **config), "--from-dump", dump)
+
+
+def test_mistakes_are_refused_before_the_weights_load(folder, dump, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "load_model", None)
+    (short := tmp_path / "short.txt").write_text("Hello.")
+    for arguments, message in [
+        (["--data", short], "8 tokens"),
+        (["--data", short, "-o", short], "also an input"),
+        (["-o", tmp_path], "is a folder"),
+        (["-o", short / "profile"], "not a writable folder"),
+        (["--bits", 2], "too small"),
+        (["--tokens", 0], "at least 512"),
+        (["--from-dump", dump, "--data", short], "in place of text"),
+        (["--from-dump", dump, "--bits", 3], "gradients"),
+    ]:
+        with pytest.raises(OscarError, match=message):
+            _run(folder, *arguments)
+    assert short.read_text() == "Hello."
