@@ -8,8 +8,10 @@ from typer.testing import CliRunner
 
 from oscar_kv.cli import eval as command
 from oscar_kv.errors import OscarError
-from oscar_kv.evaluation.benchmarks.runners import http
 from oscar_kv.evaluation.benchmarks.sandbox import Sandbox
+
+# A GPU host may have no `eval` extra, and must still be able to collect its own tests.
+http = pytest.importorskip("oscar_kv.evaluation.benchmarks.runners.http")
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 
-import pyarrow.parquet
 import pytest
 
 from oscar_kv.errors import OscarError
@@ -24,6 +23,7 @@ from tests.benchmarks.helpers import (
     serving,
 )
 
+pyarrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
 ROWS = gpqa_rows(3)
 
 
@@ -35,7 +35,7 @@ def as_csv(rows, delimiter=","):
 
 
 def as_parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO())
+    parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO())
     return file.getvalue()
 
 

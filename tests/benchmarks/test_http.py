@@ -110,11 +110,15 @@ def test_a_short_context_limits_the_reply_and_a_long_prompt_fails_alone(ask):
 
 @pytest.mark.parametrize(
     ("response", "fix"),
-    [((401, b"", {}), "OPENAI_API_KEY"), ((404, b"", {}), "--model"), ((400, b"Unknown: top_k", {}), "--top-k 0")],
+    [
+        ((401, b"", {}), "OPENAI_API_KEY"),
+        ((404, b"\x1b[2J", {}), "--model"),
+        ((400, b"Unknown: top_k", {}), "--top-k 0"),
+    ],
 )
 def test_what_no_retry_can_mend_ends_the_run(ask, response, fix):
     result = ask(lambda *_: response, "--concurrency", 1)
-    assert fix in result.error and result.tries == {0: 1}
+    assert fix in result.error and result.error.isprintable() and result.tries == {0: 1}
 
 
 def test_a_slow_reply_times_out(ask):

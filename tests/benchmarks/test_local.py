@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from oscar_kv.attention import Store
+from oscar_kv.evaluation.benchmarks.options import Options
 from oscar_kv.evaluation.benchmarks.runners import local
-from oscar_kv.evaluation.benchmarks.runners.base import Sampling
+from oscar_kv.evaluation.benchmarks.runners.base import Request, Sampling
 from oscar_kv.evaluation.benchmarks.runners.chat import encode
 from oscar_kv.evaluation.benchmarks.runners.sampling import sample
 from oscar_kv.evaluation.benchmarks.tasks import Gpqa
@@ -136,3 +137,19 @@ def test_changed_weights_never_mix(run_eval, command, tmp_path):
     save_tiny_model(tmp_path / "own", seed=1)
     assert "weights was" in run_eval(*command).error
     assert json.loads((tmp_path / "run" / "report.json").read_text())["complete"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_kind_of_method_runs_and_a_slow_path_is_announced(tmp_path, device):
+    name = save_tiny_model(tmp_path / "wide", head_dim=64, eos_token_id=STOPS)
+    rows = [row | {"Question": "x" * (200 + 70 * n)} for n, row in enumerate(gpqa_rows(4))]
+    task, said = Gpqa([saved(tmp_path, rows)]), []
+    requests = [Request(task, problem, 0, Sampling(1, 0.95, 40, 24)) for problem in task.problems]
+    runner = local.LocalRunner(Options(("gpqa",), name, dtype="bfloat16", device=device), said.append)
+    for method in ("bf16", "quarot", "turboquant"):
+        assert runner.prepare(method, tmp_path / method)["device"] == device
+        results = {}
+        runner.answer(method, requests, set(requests), results.__setitem__)
+        assert set(results) == set(requests)
+        assert all(reply.prompt_tokens > 320 and 1 <= reply.reply_tokens <= 24 for reply in results.values())
+    assert ["PyTorch attention path" in line for line in said] == [True] * (device == "cuda")

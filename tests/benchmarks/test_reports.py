@@ -2,7 +2,6 @@ import io
 import math
 import random
 
-import matplotlib.image
 import pytest
 
 from oscar_kv.evaluation.benchmarks.folder import Key, Result, Run
@@ -10,6 +9,8 @@ from oscar_kv.evaluation.benchmarks.reports import paper, statistics, text, writ
 from oscar_kv.evaluation.benchmarks.reports.summary import summarize
 from oscar_kv.evaluation.benchmarks.runners.base import Reply
 from oscar_kv.evaluation.benchmarks.tasks import Verdict
+
+matplotlib, image = map(pytest.importorskip, ("matplotlib", "matplotlib.image"))
 
 
 def made_up_run(task, scores, model="m", reply=None):
@@ -90,6 +91,6 @@ def test_names_stay_text_and_the_heat_map_shows_the_scores(tmp_path, capsys):
     markdown, _, picture = (path.read_bytes() for path in write_reports(summary, tmp_path))
     assert b"\\<b\\>\\[red\\]a\\|b" in markdown and b"\x1b" not in markdown and b"PARTIAL" in markdown
     assert b"| niah | bf16 | 100.0 (n=2) | 50.0 (n=2) |" in markdown
-    pixels = matplotlib.image.imread(io.BytesIO(picture))
+    pixels = image.imread(io.BytesIO(picture))
     for colour in (*matplotlib.colormaps["viridis"]([0.5, 1.0]), (0.85, 0.85, 0.85, 1)):
         assert (abs(pixels - colour).max(-1) < 0.01).mean() > 0.03

@@ -29,7 +29,7 @@ def _option(text: str, panel: str | None = None, metavar: str | None = None) -> 
 def evaluate(
     tasks: Annotated[
         list[str] | None,
-        typer.Argument(metavar="TASK...", help="gpqa, humaneval, livecodebench, aime25, math500, niah."),
+        typer.Argument(metavar="TASK", help="gpqa, humaneval, livecodebench, aime25, math500, niah."),
     ] = None,
     model: Annotated[str | None, _option("A Hugging Face id or a folder; with --base-url, the served name.")] = None,
     method: Annotated[

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import rich.progress
 from rich.console import Console
 
-from oscar_kv.evaluation.benchmarks.reports.text import printable
+from oscar_kv.printing import printable
 
 _LOG_SECONDS = 30
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from oscar_kv.errors import OscarError
-from oscar_kv.evaluation.benchmarks import setup
+from oscar_kv.evaluation.benchmarks import configuration
 from oscar_kv.evaluation.benchmarks.folder import Key, OpenRun, Run
 from oscar_kv.evaluation.benchmarks.options import Options
 from oscar_kv.evaluation.benchmarks.progress import Progress
@@ -30,12 +30,12 @@ def run_benchmarks(options: Options, progress: Progress, finish: Callable[[Run],
     sandbox = Sandbox.find(allow_unsandboxed=options.allow_unsandboxed) if runs_code else None
     if sandbox and not sandbox.bubblewrap:
         progress.say("There is no sandbox: model-written code runs with your files and your network.")
-    options, engine = setup.with_methods(options), setup.choose_engine(options)
-    tokenizer, context = setup.tokenizer_and_context(options)
-    path = options.output or setup.default_folder(options, engine)
-    runner = setup.make_runner(engine, options, tokenizer, path, progress.say)
+    options, engine = configuration.with_methods(options), configuration.choose_engine(options)
+    tokenizer, context = configuration.tokenizer_and_context(options)
+    path = options.output or configuration.default_folder(options, engine)
+    runner = configuration.make_runner(engine, options, tokenizer, path, progress.say)
     tasks = load_tasks(options, tokenizer, context, progress.say)
-    settings, methods = setup.stored_settings(options, engine)
+    settings, methods = configuration.stored_settings(options, engine)
     with OpenRun.locked(path) as run:
         run.plan(settings, {task.name: _planned(task, options, tokenizer) for task in tasks}, methods, options.seeds)
         progress.say(f"Running with {engine}. Replies are saved in {path}, and the same command resumes.")

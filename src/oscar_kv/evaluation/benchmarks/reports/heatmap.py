@@ -8,7 +8,8 @@ import matplotlib
 import numpy
 from matplotlib.figure import Figure
 
-from oscar_kv.evaluation.benchmarks.reports.text import length_label, printable
+from oscar_kv.evaluation.benchmarks.reports.text import length_label
+from oscar_kv.printing import printable
 
 _PANELS_ACROSS = 5
 

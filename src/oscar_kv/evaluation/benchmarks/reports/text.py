@@ -9,16 +9,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from oscar_kv.printing import printable
+
 _LEGEND = (
     "Score: percent, with its standard error over problems. vs bf16: the difference on the same problems and seeds, "
     "with its 95% interval. Exact: replies that never left the exact windows."
 )
 _NONE = "–"
-
-
-def printable(text: str) -> str:
-    """One line, with control codes spelt out."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in " ".join(text.split()))
 
 
 def length_label(tokens: int) -> str:

@@ -17,6 +17,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.benchmarks.options import Options
 from oscar_kv.evaluation.benchmarks.runners.base import Deliver, Failure, Reply, Request
 from oscar_kv.evaluation.benchmarks.runners.chat import template_switches
+from oscar_kv.printing import printable
 
 CONCURRENCY = 32
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 120.0  # seconds between tries
@@ -128,7 +129,7 @@ class Client:
             raise _Retry(f"the connection failed ({str(error) or type(error).__name__})") from error
         if (status := response.status_code) == 200:
             return response
-        reason = f"HTTP {status}: {' '.join(response.text[:400].split())}"
+        reason = f"HTTP {status}: {printable(response.text[:400])}"
         if status in (401, 403):
             raise OscarError(f"{self._root} refuses access (HTTP {status}). Set OPENAI_API_KEY to its key.")
         if status in (404, 405) or response.is_redirect:

@@ -19,6 +19,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.benchmarks.options import BF16, Options
 from oscar_kv.evaluation.benchmarks.runners.base import Deliver, Request
 from oscar_kv.evaluation.benchmarks.runners.http import Client
+from oscar_kv.printing import printable
 
 _HOST = "127.0.0.1"
 _STOP_SECONDS = 20
@@ -137,4 +138,4 @@ def _last_complaint(log: Path) -> str:
         file.seek(max(0, log.stat().st_size - 20_000))
         lines = file.read().decode(errors="replace").splitlines()
     found = [line.strip() for line in lines if "Error:" in line or "error:" in line or line.startswith("oscar-kv:")]
-    return f" ({found[-1]:.300})" if found else ""
+    return f" ({printable(found[-1]):.300})" if found else ""

@@ -1,0 +1,6 @@
+"""Text from users, files and servers, made safe for a terminal."""
+
+
+def printable(text: str) -> str:
+    """One line, with control codes spelt out."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in " ".join(text.split()))
