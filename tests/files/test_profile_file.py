@@ -214,3 +214,20 @@ def test_a_reader_among_two_writers_sees_only_whole_files(path):
     while any(writer.is_alive() for writer in writers):
         assert load_profile(path).method == "refined"
     assert load_profile(path).origin in [profile.origin for profile in profiles]
+
+
+@pytest.mark.parametrize("write", [safetensors.torch.save_file, torch.save])
+def test_a_models_weights_are_never_replaced(tmp_path, write):
+    write({"lm_head.weight": torch.ones(4)}, weights := tmp_path / "model.safetensors")
+    before = weights.read_bytes()
+    with pytest.raises(OscarError, match="would destroy it"):
+        make_profile().save(weights)
+    assert weights.read_bytes() == before
+
+
+def test_a_damaged_profile_may_be_replaced(path):
+    whole = path.read_bytes()
+    for damaged in (b"", whole[:5], whole[:40], whole[:-1], whole.replace(b"oscar_kv", b"oscar_kw")):
+        path.write_bytes(damaged)
+        make_profile().save(path)
+        assert path.read_bytes() == whole

@@ -6,6 +6,7 @@ has each side's settings. Tensors are `layers.<index>.<key|value>.<field of Code
 refused, because ignoring it could.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -32,6 +33,7 @@ from oscar_kv.profile.profile import SIDES, Profile
 
 FORMAT_VERSION = 1
 _ENTRY = "oscar_kv"
+_MAX_HEADER = 100_000_000  # the limit of safetensors
 _HEADER = {"version": int, "method": str, "identity": dict, "origin": dict, "layers": dict, "checksum": str}
 _SETTINGS = {
     field.name: {"int": int, "float": float, "str": str}[str(field.type)]
@@ -45,6 +47,7 @@ _GAIN, _TOLERANCE = 1.5, 1e-2  # `backward` may carry a gain that undoes the rou
 
 def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
     """The same profile gives the same bytes. What could not be loaded again is not written."""
+    require_replaceable(path)
     tensors = {f"statistics.{name}": tensor for name, tensor in profile.statistics.items()}
     layers: dict[int, dict[str, Any]] = {}
     for index, side, codec in profile.codecs():
@@ -67,6 +70,23 @@ def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
         raise OscarError(f"{path} was not written. {error}") from error
     content = safetensors.torch.save(tensors, {_ENTRY: _canonical(header)})
     write_atomically(Path(path).expanduser(), content)
+
+
+def require_replaceable(path: str | os.PathLike[str]) -> None:
+    """A model's weights are also `.safetensors`, and may lie in the same folder. A damaged profile may be replaced."""
+    file = Path(path).expanduser()
+    if not os.path.isfile(file):
+        return
+    with contextlib.suppress(OSError, ValueError, RecursionError), file.open("rb") as stream:
+        start = stream.read(9)
+        length = int.from_bytes(start[:8], "little")
+        if start[8:] == b"{" and 0 < length <= _MAX_HEADER:
+            names = json.loads(b"{" + (table := stream.read(length - 1)))
+            foreign = _ENTRY.encode() not in table and not any(name.endswith(".key.forward") for name in names)
+        else:
+            foreign = start.startswith((b"PK\x03\x04", b"GGUF"))
+        if foreign:
+            raise OscarError(f"{file} is not a profile, and saving one there would destroy it. Choose another name.")
 
 
 def load_profile(path: str | os.PathLike[str]) -> Profile:
@@ -92,7 +112,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             raise OscarError(f"{path} is not a profile. If it is one of the original's two files, give their folder.")
         if len(start) < 9:
             raise OscarError(f"{path} is {'cut short' if start else 'empty'}. {again}")
-        if start[8:] != b"{" or not 0 < length <= 100_000_000:  # the limit of safetensors
+        if start[8:] != b"{" or not 0 < length <= _MAX_HEADER:
             raise OscarError(f"{path} is not a profile: it is no safetensors file. Use one from `oscar-kv calibrate`.")
         if size < 8 + length:
             raise OscarError(f"{path} is cut short, at {size:,} bytes. {again}")
