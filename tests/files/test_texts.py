@@ -206,3 +206,16 @@ def test_the_default_text_is_long_varied_and_does_not_repeat():
     words = " ".join(flat).split()
     phrases = [tuple(words[start : start + 8]) for start in range(len(words) - 7)]
     assert len(set(phrases)) > 0.995 * len(phrases)
+
+
+@pytest.mark.parametrize("name", ["lines.jsonl", "list.json"])
+def test_a_list_inside_each_record_is_no_wrapper(tmp_path, name):
+    def saved(records):
+        content = "\n".join(map(json.dumps, records)) if name == "lines.jsonl" else json.dumps(records)
+        (tmp_path / name).write_text(content)
+        return tmp_path / name
+
+    with pytest.raises(OscarError, match="only 'context', 'answers'"):
+        read_texts(saved([{"context": "A long passage.", "answers": [{"text": "Paris"}]}] * 2))
+    chat = [{"role": "user", "content": "Hello"}]
+    assert read_texts(saved([{"id": 1, "conversation": chat}] * 2)) == [chat, chat]

@@ -37,7 +37,7 @@ def json_documents(text: str, where: str) -> list[Document]:
         values = list(_json_values(text, where))
         if all(_is_message(value) for _, value in values):
             return _documents([value for _, value in values], where)
-        return [document for place, value in values for document in _documents(value, place)]
+        return [document for place, value in values for document in _documents(value, place, whole=len(values) == 1)]
     except RecursionError:
         raise OscarError(f"{where} is nested too deeply. Use a list of records with {_WANTED}.") from None
 
@@ -61,13 +61,14 @@ def _integer(digits: str) -> int | float:
     return int(digits) if len(digits) < 100 else float(digits)  # int() raises on thousands of digits
 
 
-def _documents(value: Any, where: str) -> list[Document]:
+def _documents(value: Any, where: str, whole: bool = False) -> list[Document]:
+    """`whole` says that the value is all that its file holds."""
     if value is None:
         return []
     if isinstance(value, str):
         return [text] if (text := _text(value, where)) else []
     if isinstance(value, _Object):
-        return _record(value, where)
+        return _record(value, where, whole)
     if not isinstance(value, list):
         raise OscarError(f"{where}: {value} is not text. Use a string, or a record with {_WANTED}.")
     if any(map(_is_message, value)):
@@ -76,11 +77,12 @@ def _documents(value: Any, where: str) -> list[Document]:
     return [found for number, item in enumerate(value, 1) for found in _documents(item, f"{where}, item {number}")]
 
 
-def _record(record: _Object, where: str) -> list[Document]:
+def _record(record: _Object, where: str, whole: bool = False) -> list[Document]:
     fields = [(name, value) for name, value in record if _name(name) in _FIELDS]
     if not fields:
         lists = [value for _, value in record if type(value) is list and any(type(item) is _Object for item in value)]
-        if len(lists) == 1:  # {"data": [records]}
+        # {"data": [records]}. In one record among many, a list that is no chat is only a part, such as its answers.
+        if len(lists) == 1 and (whole or len(record) == 1 or any(map(_is_message, lists[0]))):
             return _documents(lists[0], where)
         if not record:
             return []
