@@ -68,7 +68,7 @@ def test_json_has_the_packed_caches_answer_and_its_measured_size(run, folder, mo
 def test_the_report_says_when_the_cache_was_not_put_to_the_test(run):
     short, long = run("--prompt", "Hello", "--max-new-tokens", 1), run("--prompt", _PROMPT, "--fold-values")
     assert "fit the exact windows" in short and "smaller" not in short
-    assert "fit the exact windows" not in long
+    assert "fit the exact windows" not in long and "KiB at 16 bits" in short
     assert all(part in long for part in ("at 16 bits", "an element", "tokens a second", "torch", "cut off"))
 
 
@@ -127,3 +127,17 @@ def test_the_demo_finds_a_fact_that_is_held_in_2_bits():
     assert "Admiral Biscuit" in report["text"]
     assert report["prompt_tokens"] > 3800
     assert report["bf16_bytes"] > 4 * report["cache_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--group-size", 48], "group size 48"),
+        (["--key-clip", 0.9], "does not clip"),
+        (["--method", "Paper", "--value-clip", 2], "out of range"),
+    ],
+)
+def test_bad_calibration_settings_are_refused_before_the_weights_load(folder, monkeypatch, arguments, message):
+    monkeypatch.setattr(models, "load_model", None)
+    with pytest.raises(OscarError, match=message):
+        _invoke(folder, "--prompt", "a", *arguments)

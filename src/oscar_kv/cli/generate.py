@@ -61,8 +61,8 @@ def generate(
         raise OscarError("--temperature and --top-p must be finite. Give a number such as 0.7.")
 
     from oscar_kv.attention import Windows
-    from oscar_kv.calibration.names import METHODS
-    from oscar_kv.calibration.resolve import resolve_profile
+    from oscar_kv.calibration.names import DEFAULT_METHOD, METHODS
+    from oscar_kv.calibration.resolve import cached_profile_path, resolve_profile
     from oscar_kv.calibration.texts import read_prompt
     from oscar_kv.engines.transformers.answer import DEMO_PROMPT, answer, encode_prompt
     from oscar_kv.engines.transformers.cache import require_path
@@ -85,6 +85,9 @@ def generate(
         value_clip=value_clip,
     )
     recipe = resolve() if profile is not None or (method and method.lower() not in METHODS) else None
+    if recipe is None:  # naming the profile checks its settings
+        size, chosen = 128 if group_size is None else group_size, (method or DEFAULT_METHOD).lower()
+        cached_profile_path(model, config, method=chosen, group_size=size, key_clip=key_clip, value_clip=value_clip)
     loaded = load_model(model, dtype=dtype, device=device)
     recipe = recipe or resolve(loaded=loaded)
 
@@ -116,6 +119,10 @@ def _stream(text: str) -> None:
     print(_CONTROL.sub("", text).encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
+def _size(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.1f} KiB"
+
+
 def _report(result: "Answer", method: str, history_bits: float, exact_tokens: int) -> list[str]:
     held, speed = result.footprint, result.tokens_per_second
     tokens = result.prompt_tokens + result.new_tokens - 1  # the last one is never fed back
@@ -123,7 +130,7 @@ def _report(result: "Answer", method: str, history_bits: float, exact_tokens: in
     ratio = held.bf16_bytes / held.cache_bytes
     rows = {
         "Tokens": f"{result.prompt_tokens:,} of prompt, {result.new_tokens:,} new{cut}",
-        "Cache": f"{held.cache_bytes / 2**20:,.1f} MiB, against {held.bf16_bytes / 2**20:,.1f} MiB at 16 bits"
+        "Cache": f"{_size(held.cache_bytes)}, against {_size(held.bf16_bytes)} at 16 bits"
         + (f" ({ratio:.1f}x smaller)" if ratio > 1 else ""),
         "Bits": f"{held.bits_per_element:.2f} an element with the exact windows, {history_bits:.2f} in packed history",
         "Speed": (f"{speed:,.1f} tokens a second; " if speed else "")
