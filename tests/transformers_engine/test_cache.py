@@ -2,15 +2,17 @@
 
 import copy
 import gc
+import pickle
 import random
 import types
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
 
-from oscar_kv import OscarCache
+from oscar_kv import OscarCache, OscarError
 from oscar_kv.attention import PAGE, Store
 from oscar_kv.codec import Codec
 from oscar_kv.engines.transformers import StepwiseCache
@@ -146,6 +148,35 @@ def test_deep_copies_are_independent(path):
             assert torch.equal(forward(model, cache, ids), forward(model, expected, ids))
 
 
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_hybrid_cache_filled_with_gradients_on_is_copied(family):
+    model = tiny_model(family)
+    cache = OscarCache(model, random_profile(model))
+    model(tokens(1, 30), past_key_values=cache)
+    twin = copy.deepcopy(cache)
+    assert torch.equal(forward(model, twin, tokens(1, 1)), forward(model, cache, tokens(1, 1)))
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.copy])
+def test_other_copies_are_refused(model, profile, duplicate):
+    with pytest.raises(OscarError, match="deepcopy"):
+        duplicate(OscarCache(model, profile))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_cropping_a_hybrid_model_names_its_fix(family):
+    model, ids = tiny_model(family), tokens(1, 41)
+    cache = OscarCache(model, random_profile(model))
+    forward(model, cache, ids[:, :40])
+    with pytest.raises(OscarError, match="activate_past_recording"):
+        cache.crop(-3)
+    if family == "gemma3":
+        cache.activate_past_recording()
+        forward(model, cache, tokens(1, 3, seed=1))
+        cache.crop(-3)
+    assert error(forward(model, cache, ids[:, 40:]), forward(model, None, ids)[:, 40:]) < 1e-4
+
+
 def test_a_cache_filled_in_inference_mode_goes_on_outside_it(model, profile):
     cache = OscarCache(model, profile)
     with torch.inference_mode():
@@ -215,3 +246,28 @@ def test_128k_tokens_take_at_most_2_30_bits_an_element(monkeypatch, rounding):
     forward(model, cache, tokens(1, 1), mask)
     assert cache.nbytes <= _held_bytes(cache) <= 2.30 / 8 * length * 2 * 128
     assert cache.nbytes > 2.125 / 8 * length * 2 * 128
+
+
+class _LargestTensor(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, torch.Tensor):
+                self.nbytes = max(self.nbytes, tensor.nbytes)
+        return result
+
+
+def test_an_8k_chunk_on_a_100k_prefix_takes_bounded_scratch(monkeypatch):
+    """No tensor is larger than the packed pool. The prefix's keys, unpacked, would be six times that."""
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
+    model = tiny_model(num_hidden_layers=1, hidden_size=8, intermediate_size=8, **heads).model
+    cache = OscarCache(model, random_profile(model))
+    with torch.no_grad():
+        with monkeypatch.context() as patch:
+            patch.setattr(Store, "prefill", lambda store, queries, *rest: queries)  # its arithmetic would take minutes
+            model(tokens(1, 102_400), past_key_values=cache)
+        with _LargestTensor() as largest:
+            model(tokens(1, 8192), past_key_values=cache)
+    assert 8192 * 32 * 4 <= largest.nbytes <= cache.layers[0].store.pool.nbytes

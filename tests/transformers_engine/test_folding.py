@@ -1,10 +1,12 @@
 import copy
+import threading
 
 import pytest
 import torch
 from transformers import DynamicCache
 
 from oscar_kv import OscarCache, OscarError, load_profile
+from oscar_kv.engines.transformers import cache as cache_module
 from tests.tiny_models import FAMILIES, random_profile, tiny_model
 from tests.transformers_engine.support import both_paths, error, forward, tokens
 
@@ -89,3 +91,38 @@ def test_models_that_cannot_fold_are_left_untouched(family, change, message):
         OscarCache(model, profile, fold_values=True)
     assert all(torch.equal(weight.float(), old) for weight, old in zip(model.parameters(), before, strict=True))
     assert OscarCache(model, profile).get_seq_length() == 0
+
+
+def test_a_fold_through_the_inner_model_holds_for_the_outer(model, profile):
+    before = OscarCache(model, profile)
+    OscarCache(model.model, profile, fold_values=True)
+    weight = model.model.layers[0].self_attn.v_proj.weight.clone()
+    forward(model, OscarCache(model, profile, fold_values=True), tokens(1, 9))
+    assert torch.equal(model.model.layers[0].self_attn.v_proj.weight, weight)
+    with pytest.raises(OscarError, match="folded after"):
+        forward(model, before, tokens(1, 9))
+
+
+def test_two_threads_fold_a_model_once(model, profile, monkeypatch):
+    fold, calls = cache_module.fold_model, []
+    other = threading.Thread(target=OscarCache, args=(model, profile), kwargs={"fold_values": True})
+
+    def overtaken(*arguments):
+        calls.append(arguments)
+        if len(calls) == 1:
+            other.start()
+            other.join(0.2)
+        return fold(*arguments)
+
+    monkeypatch.setattr(cache_module, "fold_model", overtaken)
+    OscarCache(model, profile, fold_values=True)
+    other.join()
+    assert len(calls) == 1
+
+
+def test_folded_caches_share_their_codecs(model, profile):
+    """The GPU keeps one arranged copy of the matrices for each codec object."""
+    first, second = (OscarCache(model, profile, fold_values=True) for _ in range(2))
+    for cache in (first, second):
+        forward(model, cache, tokens(1, 1))
+    assert first.layers[0].store.codec is second.layers[0].store.codec

@@ -1,21 +1,24 @@
 """The cache that users pass to a transformers model."""
 
 import copy
+import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from oscar_kv.attention import PATHS, Windows
-from oscar_kv.engines.transformers.fold import fold_model, fold_of
+from oscar_kv.engines.transformers.fold import fold_model, folded_codec, mark_of
 from oscar_kv.engines.transformers.layer import NOT_ROUTED, PackedLayer
 from oscar_kv.engines.transformers.layout import Layout
 from oscar_kv.engines.transformers.routing import RoutedCache, ready
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity, Profile
+
+_readying = threading.Lock()  # or two threads could each fold one model
 
 
 class OscarCache(RoutedCache):
@@ -47,16 +50,18 @@ class OscarCache(RoutedCache):
             raise OscarError(f"Expected a profile, not a {type(profile).__name__}. Use oscar_kv.load_profile(path).")
         require_path(attention)
         model, windows = _unwrapped(model), Windows(sink, recent)
-        packed, fold = attention_layers(model.config), fold_of(model)
-        identity = fold.identity if fold else ModelIdentity.from_model(model)
-        profile.require_model(identity)
-        profile.require_layers(packed)
-        codecs = {index: profile.layers[index] for index in packed}
-        if fold and not fold.matches(codecs):
-            raise OscarError("Another profile's values are folded into this model. Load the model again.")
-        ready(model)
-        if fold_values and not fold:
-            fold = fold_model(model, identity, codecs)
+        packed = attention_layers(model.config)
+        with _readying:
+            self._model, fold = mark_of(model).token, mark_of(model).fold
+            identity = fold.identity if fold else ModelIdentity.from_model(model)
+            profile.require_model(identity)
+            profile.require_layers(packed)
+            codecs = {index: profile.layers[index] for index in packed}
+            if fold and not fold.matches(codecs):
+                raise OscarError("Another profile's values are folded into this model. Load the model again.")
+            ready(model)
+            if fold_values and not fold:
+                fold = fold_model(model, identity, codecs)
 
         layers = DynamicCache(config=model.config).layers
         self._fresh = {index: copy.deepcopy(layer) for index, layer in enumerate(layers) if index not in codecs}
@@ -66,13 +71,24 @@ class OscarCache(RoutedCache):
         if self._window_dtype is not None:
             settings["dtype"] = self._window_dtype
         for index, codec in codecs.items():
-            stored = codec.with_folded_values() if fold else codec
+            stored = folded_codec(codec) if fold else codec
             layers[index] = PackedLayer(index, self._layout, stored, settings, self._stepwise)
         super().__init__(layers=layers)
         self._packed: list[PackedLayer] = [layers[index] for index in packed]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(length={self._layout.columns}, nbytes={self.nbytes})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OscarCache":
+        for layer in self._stock():  # filled outside `no_grad`, their states are tensors that PyTorch will not copy
+            memo |= {id(state): state.detach().clone() for state in _tensors(vars(layer)) if not state.is_leaf}
+        memo[id(self)] = twin = object.__new__(type(self))
+        twin.__dict__ = copy.deepcopy(vars(self), memo)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        # Its layout may change between releases, and on a GPU it holds addresses.
+        raise OscarError("An OscarCache cannot be saved or copied shallowly. Use copy.deepcopy(cache).")
 
     @property
     def nbytes(self) -> int:
@@ -100,8 +116,17 @@ class OscarCache(RoutedCache):
             raise OscarError(f"crop({change}) is ambiguous. Pass the tokens to drop as a negative number.")
         self._require_whole()
         change = max(change, -self._layout.columns)
-        for layer in self._stock():  # first, as they may refuse
-            layer.crop(change)
+        try:
+            for layer in self._stock():  # first, as they may refuse
+                layer.crop(change)
+        except RuntimeError as error:
+            if "activate_past_recording" not in str(error):
+                raise
+            raise OscarError(
+                "This model's sliding or linear layers have dropped the states that crop needs. "
+                "Go back to a copy.deepcopy(cache) made earlier, or for sliding layers "
+                "call cache.activate_past_recording() before the tokens to drop."
+            ) from error
         if change:
             self._layout.crop(self._layout.columns + change)
 
@@ -135,8 +160,10 @@ class OscarCache(RoutedCache):
         if self._running not in (None, id(module)):
             return
         self._require_whole()
-        fold = fold_of(module)
-        if (fold and fold.token) != self._fold:
+        mark = mark_of(module)
+        if mark.token != self._model:
+            raise OscarError("This model is not the one that the cache was made for. Make a new OscarCache for it.")
+        if (mark.fold and mark.fold.token) != self._fold:
             raise OscarError("The model's values were folded after this cache was made. Make a new OscarCache.")
         mask = arguments.get("attention_mask")
         if mask is not None and getattr(mask, "ndim", None) != 2:
@@ -145,7 +172,22 @@ class OscarCache(RoutedCache):
             raise OscarError("A cache was passed with use_cache=False. Pass use_cache=True.")
         if arguments.get("output_attentions"):
             raise OscarError("OscarCache never forms attention weights. Use the stock cache for output_attentions.")
+        self._require_new_tokens(arguments)
         self._running = id(module)
+
+    def _require_new_tokens(self, arguments: dict[str, Any]) -> None:
+        """Given no more tokens than the cache holds, `generate` passes on none of them, or all of them again."""
+        inputs, positions, mask = map(arguments.get, ("input_ids", "position_ids", "attention_mask"))
+        if not (columns := self._layout.columns) or inputs is None or positions is None:
+            return
+        count = inputs.shape[-1]
+        # Only a length that is suspect already makes the host wait for the positions.
+        again = count == columns and (mask is None or mask.shape[1] == count) and int(positions.max()) < columns
+        if again or not count:
+            raise OscarError(
+                f"The input adds nothing to the {columns} tokens in the cache. Pass them with at least one more, "
+                "or call cache.reset() for a new prompt."
+            )
 
     def _exit(self, module: nn.Module, succeeded: bool) -> None:
         if self._running != id(module):

@@ -1,6 +1,7 @@
 """Folding a profile's value matrices into a transformers model, and remembering that it happened."""
 
 import secrets
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,11 +15,12 @@ from oscar_kv.errors import OscarError
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.profile.identity import attention_modules, is_plain
 
-_RECORD = "_oscar_kv_fold"
+_MARK = "_oscar_kv_mark"
 _OUTPUTS = ("o_proj", "dense", "out_proj")
 # Whatever else an attention module holds might act on the values, so it rules folding out.
 _HARMLESS = {"q_proj", "k_proj", "v_proj", "qkv_proj", *_OUTPUTS, "q_norm", "k_norm", "q_layernorm", "k_layernorm"}
 _HARMLESS |= {"sinks", "rotary_fn", "rotary_emb", "resid_dropout", "qk_norm"}
+_folded: weakref.WeakKeyDictionary[LayerCodec, LayerCodec] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +36,28 @@ class Fold:
         )
 
 
-def fold_of(model: nn.Module) -> Fold | None:
-    return model.__dict__.get(_RECORD)
+@dataclass(eq=False)
+class Mark:
+    """What caches know a model by. Its inner models share it, since each can be called or given to a cache."""
+
+    token: str = field(default_factory=secrets.token_hex)  # the same in copies of the model
+    fold: Fold | None = None
+
+
+def mark_of(model: nn.Module) -> Mark:
+    if _MARK not in model.__dict__:
+        parts = [module.__dict__ for module in model.modules() if hasattr(module, "get_decoder")]
+        mark = next((part[_MARK] for part in parts if _MARK in part), Mark())
+        for part in (model.__dict__, *parts):
+            part.setdefault(_MARK, mark)
+    return model.__dict__[_MARK]
+
+
+def folded_codec(codec: LayerCodec) -> LayerCodec:
+    """The same object for every cache of a profile, so that they share one copy of its matrices on the GPU."""
+    if codec not in _folded:
+        _folded[codec] = codec.with_folded_values()
+    return _folded[codec]
 
 
 def fold_model(model: Any, identity: ModelIdentity, layers: Mapping[int, LayerCodec]) -> Fold:
@@ -43,21 +65,15 @@ def fold_model(model: Any, identity: ModelIdentity, layers: Mapping[int, LayerCo
     modules = attention_modules(model)
     targets = {index: _targets(modules.get(index), identity) for index in layers}
     fold = Fold(identity, {index: layer.value for index, layer in layers.items()})
-    _record(model, Fold(identity, {}))  # matches no profile, so a model left half folded is refused
+    mark_of(model).fold = Fold(identity, {})  # matches no profile, so a model left half folded is refused
     with torch.inference_mode():  # may change weights that were made in either mode
         for index, (values, output) in targets.items():
             folded = [fold_value_projection(tensor, fold.values[index]) for tensor in values]
             folded.append(fold_output_projection(output, fold.values[index]))
             for tensor, new in zip((*values, output), folded, strict=True):
                 tensor.copy_(new)
-    _record(model, fold)
+    mark_of(model).fold = fold
     return fold
-
-
-def _record(model: Any, fold: Fold) -> None:
-    for module in model.modules():
-        if hasattr(module, "get_decoder"):  # the model and its inner models, which can each be called
-            module.__dict__[_RECORD] = fold
 
 
 def _targets(attention: Any, identity: ModelIdentity) -> tuple[list[Tensor], Tensor]:
