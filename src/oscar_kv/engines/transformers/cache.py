@@ -83,7 +83,7 @@ class OscarCache(RoutedCache):
         for layer in self._stock():  # filled outside `no_grad`, their states are tensors that PyTorch will not copy
             memo |= {id(state): state.detach().clone() for state in _tensors(vars(layer)) if not state.is_leaf}
         memo[id(self)] = twin = object.__new__(type(self))
-        twin.__dict__ = copy.deepcopy(vars(self), memo)
+        twin.__dict__ = copy.deepcopy(self.__dict__, memo)
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
