@@ -19,16 +19,18 @@ def cache_dir() -> Path:
 @contextlib.contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` once the block succeeds, so readers never see part of a file."""
-    target = Path(path)
+    target = Path(os.path.realpath(path))  # write through a link, as an ordinary write does
     temporary = target.parent / f".{target.name}.{secrets.token_hex(6)}.tmp"
     try:
+        if target.exists() and not target.is_file():
+            raise OscarError(f"Cannot write {path}: it is a folder or a device. Name an ordinary file.")
         target.parent.mkdir(parents=True, exist_ok=True)
         yield temporary
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
         temporary.replace(target)
     except OSError as error:
-        raise OscarError(f"Cannot write {target}: {error.strerror or error}. Choose a writable path.") from error
+        raise OscarError(f"Cannot write {path}: {error.strerror or error}. Choose a writable path.") from error
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()

@@ -1,5 +1,6 @@
 """Building and choosing kernels. NVRTC needs no GPU."""
 
+import ctypes
 import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -83,3 +84,9 @@ def test_the_fused_path_never_falls_back():
 def test_what_the_kernels_lack_is_refused(emulated, codec, settings, cause):
     with pytest.raises(OscarError, match=cause):
         Sequences(random_layer_codec(64, 2, **codec), path="fused", device="cpu", **settings).decode([0])
+
+
+def test_a_card_that_drops_subnormals_is_refused(emulated, monkeypatch):
+    monkeypatch.setattr(emulated, "launch", lambda *call: ctypes.memset(call[-1].sums, 0, 8))
+    with pytest.raises(OscarError, match="drop subnormal"):
+        Sequences(random_layer_codec(64, 2), path="fused", device="cpu")

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from oscar_kv.attention import Windows
+from oscar_kv.attention import DecodeBatch, Windows
 from oscar_kv.codec import LayerCodec
 from oscar_kv.codec.synthetic import random_layer_codec
 from tests.attention.reference import Sequences
@@ -136,6 +136,30 @@ def test_extreme_rows_stay_finite_and_harm_no_other(sequences, format, side):
     assert odd.prefill({0: 4}) < 2 * TOLERANCE  # the unpacked prefix is bf16, whose step at 1e5 is 512
     queries, *new = odd.draw(1)
     assert odd.decode([0], (queries * 0, *new)) < TOLERANCE
+
+
+def test_a_large_key_mean_costs_no_precision(sequences):
+    codec, bias = random_layer_codec(64, 2), torch.zeros(64).index_fill(0, torch.tensor([30, 31, 62, 63]), 450)
+    codec = LayerCodec(dataclasses.replace(codec.key, mean=codec.key.mean + bias), codec.value)
+    run = sequences(codec, windows=SMALL)
+
+    def biased(count):
+        queries, keys, values = run.draw(count)
+        return queries, keys + bias.to(keys), values
+
+    run.write({0: 150}, biased(150))
+    assert max(run.decode([0], biased(1)), run.prefill({0: 4}, biased(4))) < TOLERANCE
+
+
+@pytest.mark.parametrize("format", [FORMATS[0], FORMATS[6]], ids=["feedback", "minmax"])
+def test_a_nan_shows_in_its_own_sequence_only(sequences, format):
+    run = sequences(random_layer_codec(format[0], 2, format[2]), share=format[1], windows=SMALL)
+    inputs = run.draw(160)
+    inputs[1][30, :, 0] = torch.nan
+    run.write({0: 80, 1: 80}, inputs)
+    columns = torch.tensor([[0, 1], [81, 81], [0, 0]], dtype=torch.int32, device=inputs[0].device)
+    output = run.store.decode(*run.draw(2), DecodeBatch(run.table, *columns), run.scoring)
+    assert output[0].isnan().all() and output[1].isfinite().all()
 
 
 def test_prefix_of_several_blocks(sequences, monkeypatch):

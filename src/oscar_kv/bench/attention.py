@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -85,16 +84,11 @@ def bf16_times(case: Case) -> dict[str, float]:
         functools.partial(attend, [draw(count, length) for length, count in collections.Counter(case.lengths).items()])
         for _ in range(-(-timing.COLD_BYTES // case.bf16_bytes))
     ]
-    times: dict[str, float] = {}
+    times = {}
     for name, backend in (("flash", SDPBackend.FLASH_ATTENTION), ("cudnn", SDPBackend.CUDNN_ATTENTION)):
-        with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
-            try:
-                calls[0]()
-            except RuntimeError:
-                if not times:
-                    raise
-                continue  # cuDNN lacks some shapes on some cards; the row lists the backends that ran
-            times[name] = timing.replayed_microseconds(calls)
+        with sdpa_kernel(backend):
+            if timing.is_available(name, calls[0]):
+                times[name] = timing.replayed_microseconds(calls)
     return times
 
 

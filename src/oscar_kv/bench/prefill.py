@@ -33,7 +33,7 @@ def bf16_calls(queries: Tensor, keys: Tensor, values: Tensor) -> dict[str, timin
                 seen = (keys[:, :, part], values[:, :, part])
                 aten._scaled_dot_product_cudnn_attention(queries[:, :, own], *seen, None, True, 0.0, part is own)
 
-    return {"flash": flash, "cudnn": cudnn}
+    return {name: call for name, call in (("flash", flash), ("cudnn", cudnn)) if timing.is_available(name, call)}
 
 
 def measure(context: int, method: str) -> dict[str, Any]:

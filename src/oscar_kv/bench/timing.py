@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -22,6 +23,18 @@ def require_gpu() -> torch.device:
 def fits(nbytes: int) -> bool:
     torch.cuda.empty_cache()
     return nbytes + 2**30 < torch.cuda.mem_get_info()[0]
+
+
+def is_available(backend: str, call: Call) -> bool:
+    """cuDNN lacks some shapes on some cards. Each row lists the backends that ran."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            call()
+    except RuntimeError as error:
+        if backend != "cudnn" or isinstance(error, torch.OutOfMemoryError):
+            raise
+        return False
+    return True
 
 
 def microseconds(call: Call, repeats: int = 15) -> float:

@@ -1,19 +1,34 @@
 """The `oscar-kv` command. Each module here parses arguments and prints; it imports its machinery when it runs."""
 
 import importlib
+import importlib.metadata
 import sys
+from typing import Annotated
 
 import typer
 
 from oscar_kv.errors import OscarError
+from oscar_kv.printing import printable
 
 # Each module has `register(app)`, which adds its command or group of commands.
 _COMMANDS = ("generate", "calibrate", "serve", "check", "eval", "bench", "plan", "profile", "zoo")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print("oscar-kv", importlib.metadata.version("oscar-kv"))
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """A 2-bit KV cache for language models."""
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback(help="A 2-bit KV cache for language models.")(lambda: None)
+    app.callback()(_options)
     for name in _COMMANDS:
         importlib.import_module(f"{__name__}.{name}").register(app)
     return app
@@ -23,5 +38,5 @@ def main() -> None:
     try:
         build_app()(prog_name="oscar-kv")
     except OscarError as error:
-        print("oscar-kv:", " ".join(str(error).split()), file=sys.stderr)
+        print("oscar-kv:", printable(str(error)), file=sys.stderr)
         sys.exit(1)

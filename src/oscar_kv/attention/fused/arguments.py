@@ -39,8 +39,16 @@ Step = _structure(
 )
 Write = _structure("Write", layer=Layer, table=Table, inputs=Tokens * 2, tokens=c_void_p, count=c_int)
 Unpack = _structure(
-    "Unpack", layer=Layer, table=Table, outputs=Tokens * 2, **_all(c_int, "row first count packed_begin packed_end")
+    "Unpack",
+    layer=Layer,
+    table=Table,
+    outputs=Tokens * 2,
+    **_all(c_int, "row first count packed_begin packed_end centre_keys"),
 )
+Shift = _structure(
+    "Shift", keys=Side, queries=Tokens, lse=c_void_p, lse_stride=c_int64, scale=c_float, count=c_int, share=c_int
+)
+Probe = _structure("Probe", sums=c_void_p)
 Result = _structure("Result", output=Tokens, lse=c_void_p, lse_stride=c_int64, wide=c_int)
 Combine = _structure("Combine", inputs=Result * 2, merged=Result, count=c_int, heads=c_int)
 

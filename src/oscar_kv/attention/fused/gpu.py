@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from oscar_kv.attention.fused.compiler import build, checked
-from oscar_kv.attention.fused.variant import Card, Defines
+from oscar_kv.attention.fused.variant import USE_TORCH, Card, Defines
 from oscar_kv.errors import OscarError
 
 
@@ -72,7 +72,6 @@ class Gpu:
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda" or torch.version.cuda is None or torch.cuda.get_device_capability(device) < (8, 0):
         raise OscarError(
-            f"The fused path needs an NVIDIA GPU from Ampere on, and {device} is not one. "
-            'Move the model, or ask for the slow PyTorch path with attention="torch".'
+            f"The fused path needs an NVIDIA GPU from Ampere on, and {device} is not one. Move the model, {USE_TORCH}"
         )
     return Gpu(device.index)

@@ -11,9 +11,10 @@ from oscar_kv.attention.batch import DecodeBatch, PageTable, PrefillBatch, Scori
 from oscar_kv.attention.fused import arguments, dense, gpu
 from oscar_kv.attention.fused.arguments import aligned, tokens
 from oscar_kv.attention.fused.matrices import Matrices
-from oscar_kv.attention.fused.variant import Decode, Format
+from oscar_kv.attention.fused.variant import USE_TORCH, Decode, Format
 from oscar_kv.attention.store import Store
 from oscar_kv.codec import LayerCodec
+from oscar_kv.errors import OscarError
 
 PREFIX_BLOCK = 4 * dense.ROUND  # the most tokens of a prefix that are unpacked at once
 _THREADS, _BLOCK_TOKENS = 128, 64  # of every kernel in prefill.cu, and of `merge`
@@ -22,18 +23,30 @@ _LOG2E = math.log2(math.e)
 _choose = functools.cache(Decode.choose)
 
 
+@functools.cache
+def _require_subnormals(card: gpu.Gpu, format: Format, device: torch.device) -> None:
+    sums = torch.zeros(2, dtype=torch.float32, device=device)
+    probe = card.kernel("prefill.cu", format.defines, "probe")
+    card.launch(probe, (1, 1, 1), _THREADS, 0, arguments.Probe(sums.data_ptr()))
+    if sums.tolist() != [48, 48]:
+        raise OscarError(
+            f"This GPU's tensor cores drop subnormal numbers, which the kernels need. Use another, {USE_TORCH}"
+        )
+
+
 class FusedStore(Store):
     path = "fused"
 
     def __init__(self, codec: LayerCodec, **settings: Any) -> None:
         super().__init__(codec, **settings)
-        gpu.gpu_of(self.pool.device)
+        card = self._gpu
         self._format = Format.of(codec, self.exact.dtype)
+        _require_subnormals(card, self._format, self.pool.device)
         self._matrices = Matrices.of(codec, self.kv_heads, self.pool.device)
 
     def warm_up(self, query_heads: int, scoring: Scoring) -> None:
         self._decode_kernels(query_heads, scoring)
-        for name in ("write_tokens", "unpack_tokens", "combine"):
+        for name in ("write_tokens", "unpack_tokens", "shift_lse", "combine"):
             self._gpu.kernel("prefill.cu", self._format.defines, name)
 
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
@@ -98,24 +111,34 @@ class FusedStore(Store):
     def _add_prefix(
         self, queries: Tensor, output: Tensor, lse: Tensor, table: PageTable, span: Span, scoring: Scoring
     ) -> Tensor:
-        """Merge attention over the span's prefix into `output`, and return the new log-sum-exp."""
+        """Merge attention over the span's prefix into `output`, and return the log-sum-exp that sinks need."""
         regular = span.start - span.start % dense.ROUND if dense.suits_cudnn(queries) else span.start
         firsts = [*range(0, regular, PREFIX_BLOCK), *([regular] if regular < span.start else [])]
         packed = self.windows.packed_range(span.start, span.exact_from)
         scratch = self.exact.new_empty(2, min(span.start, PREFIX_BLOCK), self.kv_heads, self.head_dim)
         # Sums over several blocks stay in float32, so that rounding does not grow with the prefix.
         running = output.new_empty(output.shape, dtype=torch.float32) if len(firsts) > 1 else output
-        so_far = output
+        so_far, centred = output, self.codec.key.mean is not None and scoring.softcap is None
+        if centred:
+            self._shift(lse, queries, -scoring.scale)
         for first, stop in zip(firsts, [*firsts[1:], span.start], strict=True):
             keys, values = scratch[:, : stop - first]
             unpack = arguments.Unpack(self._layer(), arguments.table(table), (tokens(keys), tokens(values)))
             unpack.row, unpack.first, unpack.count = span.row, first, stop - first
-            unpack.packed_begin, unpack.packed_end = packed.start, packed.stop
+            unpack.packed_begin, unpack.packed_end, unpack.centre_keys = packed.start, packed.stop, centred
             self._launch("unpack_tokens", self._grid(stop - first), unpack)
             merged = (output if stop == span.start else running, lse.new_empty(lse.shape))
             self._combine((so_far, lse), dense.attend(queries, keys, values, scoring, False), merged)
             so_far, lse = merged
+        if centred and scoring.sinks is not None:
+            self._shift(lse, queries, scoring.scale)
         return lse
+
+    def _shift(self, lse: Tensor, queries: Tensor, scale: float) -> None:
+        count, heads, _ = queries.shape
+        keys, share = self._matrices.sides[0], heads // self.kv_heads
+        shift = arguments.Shift(keys, tokens(queries), lse.data_ptr(), lse.stride(0), scale, count, share)
+        self._launch("shift_lse", (self._grid(count)[0], heads, 1), shift)
 
     def _combine(self, *results: tuple[Tensor, Tensor]) -> None:
         first, second, merged = (

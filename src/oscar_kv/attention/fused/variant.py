@@ -10,7 +10,7 @@ from oscar_kv.errors import OscarError
 
 MAX_QUERIES = 16  # query heads a KV head
 _ROUNDINGS = ("feedback", "minmax", "absmax")
-_USE_TORCH = 'or ask for the slow PyTorch path with attention="torch".'
+USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention torch).'
 
 Defines = tuple[tuple[str, int], ...]
 
@@ -37,13 +37,11 @@ class Format:
     def of(cls, codec: LayerCodec, dtype: torch.dtype) -> "Format":
         key, value = codec.key, codec.value
         if dtype not in (torch.bfloat16, torch.float16):
-            raise OscarError(
-                f"The GPU kernels do not take {dtype}. Load the model in bfloat16 or float16, {_USE_TORCH}"
-            )
+            raise OscarError(f"The GPU kernels do not take {dtype}. Load the model in bfloat16 or float16, {USE_TORCH}")
         if key.rounding not in _ROUNDINGS:
-            raise OscarError(f"The GPU kernels have no {key.rounding!r} rounding. Use another method, {_USE_TORCH}")
+            raise OscarError(f"The GPU kernels have no {key.rounding!r} rounding. Use another method, {USE_TORCH}")
         if (key.head_dim, key.group_size, key.rounding) != (value.head_dim, value.group_size, value.rounding):
-            raise OscarError(f"The GPU kernels need keys and values rounded alike. Calibrate again, {_USE_TORCH}")
+            raise OscarError(f"The GPU kernels need keys and values rounded alike. Calibrate again, {USE_TORCH}")
         return cls(key.head_dim, key.group_size, key.bits, value.bits, key.rounding, dtype == torch.bfloat16)
 
     @property
@@ -80,7 +78,7 @@ class Decode:
         if queries > MAX_QUERIES:
             raise OscarError(
                 f"The GPU kernels take up to {MAX_QUERIES} query heads a KV head, not {queries}. "
-                f"Split the model over more GPUs, {_USE_TORCH}"
+                f"Split the model over more GPUs, {USE_TORCH}"
             )
         # The scan holds about `held` registers. With the edge warps, 12 warps leave a thread 128, 8 leave 168 and 4
         # leave 255. More stages than are needed only lengthen the queue that every other load waits in.

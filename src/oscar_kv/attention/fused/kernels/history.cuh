@@ -28,12 +28,7 @@ DEVICE bool is_query(int r) { return 8 * r < QUERIES && lane_index() / 4 + 8 * r
 DEVICE void rotate_queries(const Step& a, HistoryMemory& memory, const Rows& x, Columns columns, int head) {
   const int warp = warp_index(), g = lane_index() / 4, t = lane_index() % 4;
   if (warp == WARPS - 1) UNROLLED(r, TILES) {  // the keys' mean adds the same to every score of a head
-    float dot = 0;
-    if (a.layer.sides[0].mean) UNROLLED(n, BLOCKS) {
-      const float2 mean = mean_at(a.layer.sides[0], head, n);
-      dot += mean.x * x[n][2 * r] + mean.y * x[n][2 * r + 1];
-    }
-    dot = quad_sum(dot);
+    const float dot = dot_with_mean(x, r, a.layer.sides[0], head);
     if (t == 0) memory.bias[g + 8 * r] = dot * a.scale;
   }
   if (warp >= PAIRS) return;

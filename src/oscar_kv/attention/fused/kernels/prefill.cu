@@ -43,7 +43,7 @@ struct Unpack {
   Layer layer;
   Table table;
   Tokens outputs[2];
-  int row, first, count, packed_begin, packed_end;
+  int row, first, count, packed_begin, packed_end, centre_keys;
 };
 
 template <int BITS> DEVICE void dequantize(Rows& y, int r, const char* codes, const u16* scales) {
@@ -63,11 +63,15 @@ template <int BITS> DEVICE void dequantize(Rows& y, int r, const char* codes, co
 }
 
 // Positions `first` to `first + count` of a row in the model's basis: from codes in the packed range, else exact.
+// With `centre_keys`, keys come without their mean: a large bias would use up all of 16 bits.
 KERNEL(unpack_tokens, THREADS, DIM > 128 ? 2 : 4, Unpack) {
   const int head = blockIdx.y, which = blockIdx.z;
   const Side& side = a.layer.sides[which];
   Rows y = {};
   bool packed[2];
+  const bool centred = a.centre_keys && which == 0;
+  constexpr float LARGEST = BF16 ? 3e38f : 65504.f;  // quantization error must not push a finite value to infinity
+  auto finite = [&](float x) { return x > LARGEST ? LARGEST : x < -LARGEST ? -LARGEST : x; };
   UNROLLED(r, 2) {
     const int token = token_index(r), position = a.first + token;
     packed[r] = token < a.count && position >= a.packed_begin && position < a.packed_end;
@@ -77,7 +81,13 @@ KERNEL(unpack_tokens, THREADS, DIM > 128 ? 2 : 4, Unpack) {
       if (KEY_BITS == VALUE_BITS || !which) dequantize<KEY_BITS>(y, r, codes_in(page, slot, which), scales_in(page, slot, which));
       else dequantize<VALUE_BITS>(y, r, codes_in(page, slot, which), scales_in(page, slot, which));
     } else if (token < a.count) {
-      copy_row(row_of(a.outputs[which], token, head), exact_of(a.layer, a.row, which, head, place_of(a.layer, position)));
+      const u32* from = (const u32*)exact_of(a.layer, a.row, which, head, place_of(a.layer, position)) + lane_index() % 4;
+      u32* to = (u32*)row_of(a.outputs[which], token, head) + lane_index() % 4;
+#pragma unroll 4
+      for (int n = 0; n < BLOCKS; n++) {
+        const float2 both = unpack<BF16>(from[4 * n]), mean = centred ? mean_at(side, head, n) : float2{0, 0};
+        to[4 * n] = pack<BF16>(finite(both.x - mean.x), finite(both.y - mean.y));
+      }
     }
   }
   if (!ballot(packed[0] || packed[1])) return;
@@ -86,13 +96,31 @@ KERNEL(unpack_tokens, THREADS, DIM > 128 ? 2 : 4, Unpack) {
     UNROLLED(pair, PAIRS) multiply(y[2 * pair], y[2 * pair + 1], input, load_columns(side.backward, head, pair));
     UNROLLED(n, BLOCKS) UNROLLED(i, 4) y[n][i] *= input.unit[i / 2] * side.backward.unit;
   }
-  constexpr float LARGEST = BF16 ? 3e38f : 65504.f;  // quantization error must not push a finite value to infinity
-  auto finite = [&](float x) { return x > LARGEST ? LARGEST : x < -LARGEST ? -LARGEST : x; };
   UNROLLED(n, BLOCKS) {
-    const float2 mean = mean_at(side, head, n);
+    const float2 mean = centred ? float2{0, 0} : mean_at(side, head, n);
     UNROLLED(r, 2) if (packed[r])
       ((u32*)row_of(a.outputs[which], token_index(r), head))[4 * n + lane_index() % 4] =
           pack<BF16>(finite(y[n][2 * r] + mean.x), finite(y[n][2 * r + 1] + mean.y));
+  }
+}
+
+struct Shift {
+  Side keys;
+  Tokens queries;
+  float* lse;  // [query heads, tokens]
+  i64 lse_stride;
+  float scale;
+  int count, share;
+};
+
+// Add scale·q·mean to each log-sum-exp: what centring the keys takes from every score. Block y is the query head.
+KERNEL(shift_lse, THREADS, 1, Shift) {
+  const int head = blockIdx.y;
+  Rows q;
+  UNROLLED(r, 2) load_row(q, r, row_of(a.queries, token_index(r), head), token_index(r) < a.count);
+  UNROLLED(r, 2) {
+    const float dot = dot_with_mean(q, r, a.keys, head / a.share);
+    if (token_index(r) < a.count && lane_index() % 4 == 0) a.lse[head * a.lse_stride + token_index(r)] += a.scale * dot;
   }
 }
 
@@ -139,4 +167,17 @@ KERNEL(combine, THREADS, 1, Combine) {
     ((uint4*)to)[piece] = {pack<BF16>(y[0].x, y[0].y), pack<BF16>(y[1].x, y[1].y), pack<BF16>(y[2].x, y[2].y), pack<BF16>(y[3].x, y[3].y)};
   }
   if (piece == 0) a.merged.lse[head * a.merged.lse_stride + token] = most + log2f(first + second) * (1 / LOG2E);
+}
+
+struct Probe {
+  float* sums;
+};
+
+// The scan feeds subnormal floats to the tensor cores, for which PTX promises nothing. Both sums should be 48.
+KERNEL(probe, THREADS, 1, Probe) {
+  const u32 threes = 0x00030003, half = pack<false>(0x1p14f, 0x1p14f), brain = pack<true>(0x1p60f, 0x1p60f);
+  float sums[2][4] = {};
+  mma<false>(sums[0], threes, threes, threes, threes, half, half);
+  mma<true>(sums[1], threes, threes, threes, threes, brain, brain);
+  if (threadIdx.x == 0) a.sums[0] = sums[0][0] * 0x1p10f, a.sums[1] = sums[1][0] * 0x1p73f;
 }

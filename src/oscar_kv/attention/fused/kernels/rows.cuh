@@ -22,6 +22,14 @@ DEVICE void load_row(Rows& x, int r, const char* row, bool wanted) {
 DEVICE float2 mean_at(const Side& side, int head, int block) {
   return side.mean ? load((const float2*)(side.mean + head * DIM) + lane_index() % 4 + 4 * block) : float2{0, 0};
 }
+DEVICE float dot_with_mean(const Rows& x, int r, const Side& side, int head) {
+  float dot = 0;
+  if (side.mean) UNROLLED(n, BLOCKS) {
+    const float2 mean = mean_at(side, head, n);
+    dot += mean.x * x[n][2 * r] + mean.y * x[n][2 * r + 1];
+  }
+  return quad_sum(dot);
+}
 
 // Rows in fp16, each divided by a power of two, `unit`, that puts its peak in [2^13, 2^14). So no finite input
 // overflows, and a product is more precise than one in bf16.

@@ -15,7 +15,11 @@ DEVICE void rotate_rows(Packing& memory, float (&unit)[2], const Side& side, con
     UNROLLED(r, 2) x[n][2 * r] -= mean.x, x[n][2 * r + 1] -= mean.y;
   }
   const Narrow rows = narrow(x);
-  UNROLLED(r, 2) unit[r] = rows.unit[r] * side.forward.unit;
+  UNROLLED(r, 2) {
+    float poison = 0;  // NaN if the row is not finite; it reaches the scales, so that a broken model is not masked
+    UNROLLED(n, BLOCKS) UNROLLED(e, 2) poison = fmaf(x[n][2 * r + e], 0, poison);
+    unit[r] = rows.unit[r] * side.forward.unit + quad_sum(poison);
+  }
   if (side.forward.fragments) {
 #pragma unroll 2
     for (int pair = own; pair < PAIRS; pair += SHARERS) {

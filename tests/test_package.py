@@ -1,0 +1,58 @@
+"""The package as a whole: its surface, its command, and how it writes files."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import oscar_kv
+from oscar_kv.files import atomic_path, write_atomically
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, **settings):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True, **settings).stdout
+
+
+def test_the_public_names():
+    assert sorted(oscar_kv.__all__) == ["OscarCache", "OscarError", "Profile", "calibrate", "load_profile"]
+    assert all(getattr(oscar_kv, name).__name__ == name for name in oscar_kv.__all__)
+
+
+def test_the_command_starts_without_the_heavy_libraries():
+    code = "import sys, oscar_kv.cli as c; c.build_app(); print({'torch', 'transformers'} & set(sys.modules))"
+    assert python("-c", code).strip() == "set()"
+    assert python("-m", "oscar_kv", "--version").startswith("oscar-kv 0.")
+
+
+def test_a_wheel_holds_the_kernels_and_the_texts(tmp_path):
+    python("-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    files = (path for path in (ROOT / "src" / "oscar_kv").rglob("*") if path.is_file() and path.suffix != ".pyc")
+    assert {path.relative_to(ROOT / "src").as_posix() for path in files} <= set(zipfile.ZipFile(wheel).namelist())
+
+
+def test_an_interrupted_write_keeps_the_old_file(tmp_path):
+    write_atomically(tmp_path / "file", "old")
+    with pytest.raises(KeyboardInterrupt), atomic_path(tmp_path / "file") as temporary:
+        temporary.write_text("half")
+        raise KeyboardInterrupt
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "link").symlink_to("file")
+    write_atomically(tmp_path / "link", "new")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "file").read_text() == "new"
+
+
+def test_only_ordinary_files_are_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, tmp_path / "pipe"):
+        with pytest.raises(oscar_kv.OscarError, match="ordinary file"):
+            write_atomically(path, "new")
+    assert (tmp_path / "pipe").is_fifo()
