@@ -1,6 +1,8 @@
+import collections
 import io
 import math
 import random
+import re
 
 import pytest
 
@@ -94,3 +96,14 @@ def test_names_stay_text_and_the_heat_map_shows_the_scores(tmp_path, capsys):
     pixels = image.imread(io.BytesIO(picture))
     for colour in (*matplotlib.colormaps["viridis"]([0.5, 1.0]), (0.85, 0.85, 0.85, 1)):
         assert (abs(pixels - colour).max(-1) < 0.01).mean() > 0.03
+
+
+def test_a_full_size_row_fits_a_terminal(capsys, monkeypatch):
+    draw = random.Random(0)
+    scores = {m: {str(n): draw.choices([0, 1], k=5) for n in range(500)} for m in ("turboquant", "paper", "bf16")}
+    run = made_up_run("livecodebench", scores, "Qwen/Qwen3-8B")
+    run.tasks["livecodebench"]["settings"] = collections.defaultdict(int)
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("COLUMNS", "80")
+    text.show(summarize(run))
+    assert re.search(r"paper +[\d.]+ ± [\d.]+ +\S+ \[\S+, \S+\] +2500/2500 +0% +0% +46.32", capsys.readouterr().out)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from oscar_kv.calibration.names import BASELINES, METHODS
 from oscar_kv.evaluation.benchmarks.folder import Key, Run
 from oscar_kv.evaluation.benchmarks.options import BF16
 from oscar_kv.evaluation.benchmarks.reports import paper
@@ -18,7 +19,8 @@ _Row = dict[str, Any]
 
 
 def summarize(run: Run) -> dict[str, Any]:
-    methods = sorted(run.methods, key=lambda method: method != BF16)
+    order = {method: place for place, method in enumerate((BF16, *METHODS, *BASELINES))}
+    methods = sorted(run.methods, key=lambda method: order.get(method, len(order)))
     rows = [_row(run, task, method) for task in run.tasks for method in methods if (task, method) in run.seeds]
     means = [mean for method in methods if (mean := _mean(run, method, rows))]
     return {

@@ -1,11 +1,13 @@
 """The summary as text. Names and messages that came from users or servers stay text in each form."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -28,12 +30,16 @@ def show(summary: dict[str, Any]) -> None:
         console.width = 200  # a file has no edge at which to fold a table
     console.print(Text(printable(_title(summary)), "bold"))
     for header, *rows in _tables(summary):
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=console.width < 100)
-        for index, name in enumerate(header):
-            table.add_column(Text(name), justify="left" if index < 2 else "right", overflow="fold")
-        for row in rows:
-            table.add_row(*(Text(printable(cell)) for cell in row))
-        console.print(table)
+        # A task is a heading above its methods, and not a column, so that the table fits 80 characters.
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for index, name in enumerate(header[1:]):
+            table.add_column(Text(name), justify="right" if index else "left", overflow="fold")
+        for task, group in itertools.groupby(rows, lambda row: row[0]):
+            table.add_row(Text(printable(task), "bold"))
+            for _, method, *figures in group:
+                table.add_row(Text(f"  {printable(method)}"), *map(Text, figures))
+        console.print(Padding(table, (1, 0, 0, 0), expand=False))
+    console.print()
     for line in (_LEGEND, *summary["notes"]):
         console.print(Text(printable(line)), soft_wrap=True)
 
