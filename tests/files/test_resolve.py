@@ -128,6 +128,10 @@ def test_baselines_and_settings_need_no_calibration(tmp_path, calibrations):
     pair = write_pair(tmp_path / "pair", rotation_states(size=128))
     layer = resolve_profile(str(tmp_path), profile=pair, group_size=64, value_clip=1).layers[0]
     assert (layer.key.group_size, layer.key.clip, layer.value.clip) == (64, 0.96, 1)
+    upgraded = resolve_profile(str(tmp_path), profile=pair, method="refined", group_size=64)
+    assert not upgraded.layers[0].key.feedback[:, :64, 64:].any()  # fitted to those groups, not cut into them
+    with pytest.raises(OscarError, match="fitted to groups of 64"):
+        upgraded.with_settings(group_size=32)
     assert not calibrations
 
 

@@ -81,7 +81,7 @@ def _look_up(
     if profile is not None:
         found = zoo_profile(model_name) if profile == "zoo" else load_profile(profile)
         found.require_model(identity)
-        return adapt_profile(found, config, method=method).with_settings(group_size=group_size, **clips)
+        return adapt_profile(found.with_settings(group_size=group_size), config, method=method).with_settings(**clips)
     size = 128 if group_size is None else group_size
     if method in BASELINES:
         return baseline_profile(method, config, group_size=size).with_settings(**clips)

@@ -66,7 +66,7 @@ def import_(
         from oscar_kv.models import load_config
 
         config = load_config(model)
-        profile = adapt_profile(profile, config, method=method)
+        profile = adapt_profile(profile.with_settings(group_size=group_size), config, method=method)
         if profile.identity.model_type is None:
             profile = dataclasses.replace(profile, identity=ModelIdentity.from_config(config))
     _require_method(profile, method)

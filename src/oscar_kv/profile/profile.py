@@ -64,6 +64,11 @@ class Profile:
             if clip is not None and codec.rounding != "minmax":
                 raise OscarError(f"The method {self.method!r} does not clip. Leave out the clips, or use `paper`.")
             size = codec.group_size if group_size is None else fit_group_size(group_size, codec.head_dim)
+            if size < codec.group_size and codec.rounding == "feedback":  # it would cost more bits and round worse
+                raise OscarError(
+                    f"This profile is fitted to groups of {codec.group_size}. "
+                    f"Leave out the group size, or run `oscar-kv calibrate --group-size {group_size}`."
+                )
             clip = codec.clip if clip is None else clip
             if (size, clip) != (codec.group_size, codec.clip):
                 codec = dataclasses.replace(codec, group_size=size, clip=clip)
