@@ -2,7 +2,7 @@ import numpy
 import pytest
 import torch
 
-from oscar_kv import OscarError, calibrate
+from oscar_kv import OscarCache, OscarError, calibrate
 from oscar_kv.attention import Windows
 from oscar_kv.calibration import run
 from oscar_kv.calibration.capture import watch
@@ -235,6 +235,13 @@ def test_pieces_join_up_to_the_text_and_every_sequence_starts_as_a_prompt(tokeni
 def test_wrong_arguments_are_refused(model, tokenizer, arguments, message):
     with pytest.raises(OscarError, match=message):
         calibrate(model, tokenizer, **arguments)
+
+
+def test_a_folded_model_is_refused(tokenizer):
+    model = tiny_model()
+    OscarCache(model, random_profile(model), fold_values=True)
+    with pytest.raises(OscarError, match="Load the model again"):
+        calibrate(model, tokenizer)
 
 
 def test_an_overflow_is_refused(tokenizer):

@@ -51,7 +51,7 @@ def test_the_page_is_self_contained_and_names_stay_text(folder, tmp_path):
     profiles = ["--profile", tmp_path / name, "--profile", folder / "refined"]
     result = _run(folder, *_QUICK, *profiles, "--text", tmp_path / f"{name}.txt", "--report", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert "<b>[red]$x_$?[2J.txt" in result.stdout and "\x1b" not in result.stdout + page
+    assert r"<b>[red]$x_$\x1b[2J.txt" in result.stdout and "\x1b" not in result.stdout + page
     assert "&lt;b&gt;[red]" in page and not re.search("<b>|<script|<link|https?:", page)
     images = re.findall(r'src="data:image/svg\+xml;base64,([^"]+)"', page)
     assert len(images) == page.count("src=") == 2

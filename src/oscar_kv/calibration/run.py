@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,7 @@ from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.profile.profile import spans
 
 _PROBE_TOKENS, _PROBE_SHIFT = 8, 5
+_RANKING_SEQUENCES = 4  # layers differ by orders of magnitude, and gradients are slow
 
 
 def calibrate(
@@ -58,6 +60,8 @@ def calibrate(
     settings = Settings(method, tokens, group_size, bits, key_clip, value_clip, fit_clips, seed)
     if not hasattr(model, "get_input_embeddings"):
         raise OscarError(f"Expected a transformers model, not a {type(model).__name__}. Pass the loaded model.")
+    if any(getattr(vars(module).get("_oscar_kv_mark"), "fold", None) for module in model.modules()):
+        raise OscarError("A profile's values are folded into this model's weights. Load the model again.")
     layers, identity = attention_layers(model.config), ModelIdentity.from_model(model)
     wide = math.floor(2 * len(layers) * settings.wide_share(identity.head_dim or 0) + 1e-6)
     corpus = Corpus(model.config, tokenizer, texts, settings)
@@ -69,7 +73,7 @@ def calibrate(
     result = fit(stream, _measured_ropes(model, next(iter(corpus))), settings)
     places = list(result.codecs)
     if 0 < wide < len(places):
-        harm = divergences(model, corpus.read("Ranking layers"), result.codecs, seed)
+        harm = divergences(model, corpus.read("Ranking layers", _RANKING_SEQUENCES), result.codecs, seed)
         places.sort(key=lambda place: -harm[place])
     for place in places[:wide]:
         result.codecs[place] = result.widen[place]()
@@ -121,8 +125,9 @@ class Corpus:
         shuffled = pieces(self._tokenizer, self._texts, self._settings.seed)
         return sequences(self._tokenizer, shuffled, self._length, self._settings.tokens)
 
-    def read(self, task: str) -> Iterator[Tensor]:
-        return track(self, task, math.ceil(self.tokens / self._length))
+    def read(self, task: str, most: float = math.inf) -> Iterator[Tensor]:
+        count = int(min(most, math.ceil(self.tokens / self._length)))
+        return track(itertools.islice(self, count), task, count)
 
 
 def _require_tokens(count: int, source: str) -> None:

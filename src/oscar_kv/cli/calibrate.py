@@ -13,6 +13,7 @@ import typer
 from oscar_kv.calibration.names import DEFAULT_METHOD, DEFAULT_TOKENS
 from oscar_kv.cli import options
 from oscar_kv.errors import OscarError
+from oscar_kv.printing import printable
 
 
 def register(app: typer.Typer) -> None:
@@ -60,6 +61,7 @@ def calibrate(
     from oscar_kv.calibration.texts import read_texts
     from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
     from oscar_kv.profile import ModelIdentity
+    from oscar_kv.profile.file import require_replaceable
 
     # Whatever can be refused without the weights is refused before they load.
     wanted, size = DEFAULT_TOKENS if tokens is None else tokens, 128 if group_size is None else group_size
@@ -67,6 +69,7 @@ def calibrate(
     texts = None if data is None else read_texts(data)
     if output is not None:
         output = require_writable(output, inputs=[data])
+        require_replaceable(output)
     config = load_config(model)
     attention_layers(config)
     settings.wide_share(ModelIdentity.from_config(config).head_dim or 0)
@@ -94,7 +97,7 @@ def calibrate(
     mixed = f" ({wide} of {2 * len(profile.layers)} layers' keys and values at 4 bits)" if wide else ""
     print(f"Fitted {profile.method} to {count:,} tokens in {seconds:.0f} s.")
     print(f"Packed history takes {profile.bits_per_element:.3f} bits an element{mixed}.")
-    print(f"Saved {path}" + ("" if output else ", where the other commands find it without --profile."))
+    print(f"Saved {printable(str(path))}" + ("" if output else ", where the other commands find it without --profile."))
 
 
 def require_writable(path: Path, *, inputs: list[Path | None]) -> Path:

@@ -14,6 +14,7 @@ import typer
 from oscar_kv.cli import options
 from oscar_kv.cli.calibrate import require_writable
 from oscar_kv.errors import OscarError
+from oscar_kv.printing import printable
 
 if TYPE_CHECKING:
     from oscar_kv.evaluation.fidelity.measure import Report
@@ -91,7 +92,7 @@ def check(
         from oscar_kv.evaluation.fidelity.page import page
 
         write_atomically(report, page(found, verdict))
-        print(f"Wrote {report}", file=sys.stderr)
+        print(f"Wrote {printable(str(report))}", file=sys.stderr)
     if verdict:
         print(verdict, file=sys.stderr)
     if passed is False:
@@ -119,7 +120,7 @@ def _show(found: "Report") -> None:
 
     # A figure that was cut short to fit would mislead, so lines keep their length on a narrow terminal.
     console, labels = Console(markup=False, emoji=False, highlight=False, width=1000), tables.labels(found)
-    print(tables.printable(found.model), textwrap.fill(tables.conditions(found), 100), sep="\n")
+    print(printable(found.model), textwrap.fill(tables.conditions(found), 100), sep="\n")
     for header, *rows in (tables.summary(found), tables.by_text(found)):
         table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for row in rows:

@@ -5,6 +5,7 @@ from html import escape
 
 from oscar_kv.evaluation.fidelity import plots, tables
 from oscar_kv.evaluation.fidelity.measure import Report
+from oscar_kv.printing import printable
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 68rem; margin: 2rem auto;
@@ -19,7 +20,7 @@ small { color: #59636e } .gate { padding: .6rem 1rem; background: #f3f5f7; font-
 
 
 def page(report: Report, verdict: str | None = None) -> str:
-    title, labels = escape(f"Fidelity of {tables.printable(report.model)}"), tables.labels(report)
+    title, labels = escape(f"Fidelity of {printable(report.model)}"), tables.labels(report)
     sizes = ", ".join(
         f"{label} {result.bits_per_element_with_windows:.2f}"
         for label, result in zip(labels, report.results, strict=True)

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from oscar_kv.evaluation.fidelity.measure import Report
-from oscar_kv.evaluation.fidelity.tables import labels, printable
+from oscar_kv.evaluation.fidelity.tables import labels
+from oscar_kv.printing import printable
 
 # Names are the user's text and never formulas. A fixed salt makes the same report give the same file.
 _STYLE = {"text.parse_math": False, "svg.hashsalt": "oscar-kv", "axes.spines.top": False, "axes.spines.right": False}

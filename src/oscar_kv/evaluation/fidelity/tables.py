@@ -4,6 +4,7 @@ from pathlib import PurePath
 
 from oscar_kv.evaluation.fidelity.figures import Interval
 from oscar_kv.evaluation.fidelity.measure import Report, Result
+from oscar_kv.printing import printable
 
 Table = list[list[str]]  # the first row is the header
 
@@ -11,15 +12,13 @@ Table = list[list[str]]  # the first row is the header
 def labels(report: Report) -> list[str]:
     """Each result's method, and its file where that tells two apart."""
     methods = [result.method for result in report.results]
-    names = [PurePath(result.profile or "cached").stem for result in report.results]
+    names = [PurePath(result.profile or "cached").name.removesuffix(".safetensors") for result in report.results]
+    if len(set(zip(methods, names, strict=True))) < len(names):
+        names = [result.profile or "cached" for result in report.results]
     return [
         printable(method if methods.count(method) == 1 else f"{method} ({name})")
         for method, name in zip(methods, names, strict=True)
     ]
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
 def conditions(report: Report) -> str:
