@@ -19,6 +19,10 @@ from tests.attention.reference import Sequences, worst_error
 pytestmark = pytest.mark.gpu
 on_gpu = functools.partial(Sequences, path="fused", device="cuda")
 
+# Prefill rounds the unpacked prefix to the model's dtype, as a stock cache does. Every token stays under 1e-2, but in
+# bfloat16 the worst of its heads need not.
+PREFIX_HEAD_BOUND = 2.5e-2
+
 
 def in_pytorch(store):
     plain = Store(
@@ -74,8 +78,10 @@ def test_long_prefill_matches_pytorch(start, count):
     torch.manual_seed(0)
     store, table = filled_store(random_layer_codec(128, 2), 2, [start + count])
     plain, batch = in_pytorch(store), PrefillBatch(table, (Span(0, start, count),))
-    step = (*normal(count, 12, 128).split([8, 2, 2], 1), batch, Scoring(128**-0.5))
-    assert worst_error(store.prefill(*step), plain.prefill(*step).double().cpu()) < 1e-2
+    queries, *step = (*normal(count, 12, 128).split([8, 2, 2], 1), batch, Scoring(128**-0.5))
+    got, want = store.prefill(queries, *step), plain.prefill(queries.float(), *step).double().cpu()
+    assert worst_error(got.flatten(1), want.flatten(1)) < 1e-2
+    assert worst_error(got, want) < PREFIX_HEAD_BOUND
     assert torch.equal(store.exact, plain.exact)
 
 
@@ -108,10 +114,13 @@ def test_real_activations(captured, method, layer):
     run = on_gpu(codec, heads=3, share=3, rows=1, capacity=len(rows))
     run.scoring = Scoring(64**-0.5)
     first, second, rest = rows.split([900, len(rows) - 916, 16])
-    errors = [run.prefill({0: len(chunk)}, chunk.split([9, 3, 3], 1)) for chunk in (first, second)]
-    errors.append(max(run.decode([0], token.split([9, 3, 3], 1)) for token in rest.split(1)))
-    print(f"{method}, layer {layer}: worst relative errors of two chunks and of decoding {errors}")
-    assert max(errors) < 1e-2
+    own = run.prefill({0: len(first)}, first.split([9, 3, 3], 1))
+    prefix_head = run.prefill({0: len(second)}, second.split([9, 3, 3], 1))
+    prefix_token = run.token_error
+    decoded = max(run.decode([0], token.split([9, 3, 3], 1)) for token in rest.split(1))
+    print(f"{method}, layer {layer}: {own=:.4f} {prefix_token=:.4f} {prefix_head=:.4f} {decoded=:.4f}")
+    assert max(own, prefix_token, decoded) < 1e-2
+    assert prefix_head < PREFIX_HEAD_BOUND
     for side, exact, stored in zip((codec.key, codec.value), run.seen[0], run.stored(0), strict=True):
         assert (stored - exact).norm() / (side.decode(*side.encode(exact)) - exact).norm() == pytest.approx(1, abs=0.02)
 

@@ -1,5 +1,6 @@
 """Chunked prefill of one layer, write included, beside the fastest BF16 attention on the same card."""
 
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from oscar_kv.codec.synthetic import random_layer_codec
 
 QUERY_HEADS, KV_HEADS, HEAD_DIM, CHUNK = 32, 8, 128, 8192
 CONTEXTS = (32768, 65536, 131072)
+_TURN_TOKENS = 2**19  # shorter contexts get more turns
 
 
 def bf16_calls(queries: Tensor, keys: Tensor, values: Tensor) -> dict[str, timing.Call]:
@@ -51,10 +53,13 @@ def measure(context: int, method: str) -> dict[str, Any]:
     torch.cuda.reset_peak_memory_stats()
     prefill()
     scratch = torch.cuda.max_memory_allocated() - held
-    # In turns, because a card under this load warms up and lowers its clock.
+    # A card under this load warms up and lowers its clock. So they take short turns, in alternating order.
     calls = {"oscar": prefill} | bf16_calls(*inputs)
-    turns = [{name: timing.microseconds(call, 1) for name, call in calls.items()} for _ in range(3)]
-    theirs = {name: sorted(turn[name] for turn in turns)[1] for name in calls}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(max(4, _TURN_TOKENS // context)):
+        for name in list(calls)[:: 1 if turn % 2 else -1]:
+            times[name].append(timing.microseconds(calls[name], repeats=1, warm_ups=1))
+    theirs = {name: statistics.median(own) for name, own in times.items()}
     ours = theirs.pop("oscar")
     return {
         "case": f"{context // 1024}K in chunks of {CHUNK // 1024}K",

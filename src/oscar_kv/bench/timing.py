@@ -37,17 +37,17 @@ def is_available(backend: str, call: Call) -> bool:
     return True
 
 
-def microseconds(call: Call, repeats: int = 15) -> float:
-    """The median, by device events, after two warm-up calls."""
+def microseconds(call: Call, repeats: int = 15, warm_ups: int = 2) -> float:
+    """The median, by device events."""
     times = []
-    for _ in range(repeats + 2):
+    for _ in range(warm_ups + repeats):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         call()
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3)
-    return statistics.median(times[2:])
+    return statistics.median(times[warm_ups:])
 
 
 def replayed_microseconds(calls: Sequence[Call]) -> float:

@@ -70,8 +70,8 @@ KERNEL(unpack_tokens, THREADS, DIM > 128 ? 2 : 4, Unpack) {
   Rows y = {};
   bool packed[2];
   const bool centred = a.centre_keys && which == 0;
-  constexpr float LARGEST = BF16 ? 3e38f : 65504.f;  // quantization error must not push a finite value to infinity
-  auto finite = [&](float x) { return x > LARGEST ? LARGEST : x < -LARGEST ? -LARGEST : x; };
+  constexpr float LARGEST = 65504;  // in fp16, quantization error must not push a finite value to infinity
+  auto finite = [&](float x) { return BF16 ? x : x > LARGEST ? LARGEST : x < -LARGEST ? -LARGEST : x; };
   UNROLLED(r, 2) {
     const int token = token_index(r), position = a.first + token;
     packed[r] = token < a.count && position >= a.packed_begin && position < a.packed_end;
@@ -96,11 +96,21 @@ KERNEL(unpack_tokens, THREADS, DIM > 128 ? 2 : 4, Unpack) {
     UNROLLED(pair, PAIRS) multiply(y[2 * pair], y[2 * pair + 1], input, load_columns(side.backward, head, pair));
     UNROLLED(n, BLOCKS) UNROLLED(i, 4) y[n][i] *= input.unit[i / 2] * side.backward.unit;
   }
-  UNROLLED(n, BLOCKS) {
-    const float2 mean = centred ? float2{0, 0} : mean_at(side, head, n);
-    UNROLLED(r, 2) if (packed[r])
-      ((u32*)row_of(a.outputs[which], token_index(r), head))[4 * n + lane_index() % 4] =
-          pack<BF16>(finite(y[n][2 * r] + mean.x), finite(y[n][2 * r + 1] + mean.y));
+  // Neighbouring lanes trade halves of two blocks, so that a quad writes a whole 32-byte sector at a time.
+  const int t = lane_index() % 4, odd = t % 2;
+  UNROLLED(pair, PAIRS) {
+    float2 mean[2] = {};
+    if (!centred) UNROLLED(half, 2) mean[half] = mean_at(side, head, 2 * pair + half);
+    UNROLLED(r, 2) {
+      u32 words[2];
+      UNROLLED(half, 2) {
+        const float (&block)[4] = y[2 * pair + half];
+        words[half] = pack<BF16>(finite(block[2 * r] + mean[half].x), finite(block[2 * r + 1] + mean[half].y));
+      }
+      const u32 traded = shuffle_xor(odd ? words[0] : words[1], 1);
+      if (packed[r])
+        ((uint2*)row_of(a.outputs[which], token_index(r), head))[4 * pair + 2 * odd + t / 2] = {odd ? traded : words[0], odd ? words[1] : traded};
+    }
   }
 }
 
