@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import torch
 from sglang.benchmark import model_batch
+from sglang.srt.layers.quantization import unquant
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
@@ -41,9 +42,7 @@ def prefill(runner, prompts):
 
 def generate_quantized(flags, prompt):
     """No quantized format runs on a plain CPU, so the projections get a method that only has another type."""
-    from sglang.srt.layers import linear
-
-    linear.UnquantizedLinearMethod = type("Quantized", (linear.UnquantizedLinearMethod,), {})
+    unquant.UnquantizedLinearMethod = type("Quantized", (unquant.UnquantizedLinearMethod,), {})
     return generate(flags, prompt)
 
 
@@ -99,6 +98,18 @@ def graph_replay(flags, prompts):
     return float(max(differences))
 
 
+def add_models():
+    from sglang.srt.models import glm4_moe, minimax_m2, mistral, qwen3_moe
+    from sglang.srt.models.registry import ModelRegistry
+
+    def qk_norm(self, q, k):  # SGLang has this one only as a GPU kernel
+        return [torch.rms_norm(x, x.shape[-1:], n.weight, self._eps) for x, n in ((q, self._q_norm), (k, self._k_norm))]
+
+    minimax_m2.MiniMaxM2QKRMSNorm.forward = qk_norm
+    experts = (glm4_moe.Glm4MoeForCausalLM, minimax_m2.MiniMaxM2ForCausalLM, qwen3_moe.Qwen3MoeForCausalLM)
+    ModelRegistry.models |= {model.__name__: model for model in (*experts, mistral.MistralForCausalLM)}
+
+
 def run(job, connection):
     os.environ.update(job.pop("variables", {}))
     try:
@@ -112,10 +123,7 @@ def run(job, connection):
 
 if __name__ == "__main__":
     load_plugins()
-    import few_models.dense  # noqa: F401
-
-    import oscar_kv.engines.sglang.worker  # noqa: F401
-
+    add_models()
     results = {}
     for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
         ours, theirs = multiprocessing.Pipe()

@@ -104,7 +104,7 @@ def running(arguments, folder, **variables):
         )
         server, deadline = Server(http, process, log_path), time.monotonic() + _START_SECONDS
         try:
-            while "ready to roll" not in server.log:
+            while not all(line in server.log for line in ("ready to roll", "Uvicorn running")):
                 if process.poll() is not None or time.monotonic() > deadline:
                     pytest.fail(f"The server did not start:\n{server.log[-6000:]}", pytrace=False)
                 time.sleep(0.2)

@@ -135,7 +135,7 @@ def test_a_refusal_ends_the_command_with_one_line(folder):
 
 def test_bench_model(folder):
     command = [sglang_python(), "-m", "oscar_kv", "bench", "model", folder / "llama", "--json", *CPU]
-    command += ["--context", "100", "--context", "600", "--steps", "2", "--max-total-tokens", "2048"]
+    command += ["--context", "100", "--context", "600", "--steps", "2", "--max-total-tokens", "2112"]
     command += ["--attention-backend", "torch_native"]
     result = json.loads(subprocess.run(command, env=environment(), stdout=subprocess.PIPE, timeout=600).stdout)
     assert [(row["context"], row["batch"], row["bf16_batch"]) for row in result["rows"]] == [
@@ -143,4 +143,4 @@ def test_bench_model(folder):
         (600, 1, 1),
         (600, 3, 3),
     ]
-    assert result["tokens"] == 2048 and result["drift_share"] > 0
+    assert result["tokens"] == 2112 and result["drift_share"] > 0

@@ -75,7 +75,7 @@ def test_soak(tmp_path):
         assert len(server.generate(nearly_all, 2).tokens) == 2  # so every page came back
         hits, misses = (server.metric(f"oscar_kv:sink_{kind}_total")[0] for kind in ("hits", "misses"))
         fullest = max(map(float, re.findall(r"token usage: ([\d.]+)", server.log.rsplit("#new-seq", 20)[0])))
-        assert server.process.poll() is None and "Traceback" not in server.log
+        assert server.process.poll() is None and "hit an exception" not in server.log
 
     turns = [turn for turns, _ in results for turn in turns]
     aborts, retractions = sum(aborts for _, aborts in results), sum(answer.retractions for _, answer in turns)

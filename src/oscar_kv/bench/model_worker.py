@@ -101,7 +101,8 @@ def time_drift(runner: Any, state: worker.Serving, context: int) -> float:
 def measure(flags: list[str], contexts: list[int], steps: int) -> dict[str, Any]:
     runner = load_runner(flags)
     longest = contexts[-1] + _WARM_UP + _REPEATS * steps
-    fitting = runner.max_total_num_tokens // (longest + runner.page_size)
+    # Before each step SGLang wants a free page for every request.
+    fitting = runner.max_total_num_tokens // ((-(-longest // runner.page_size) + 1) * runner.page_size)
     if not fitting or longest > runner.model_config.context_len:
         limit = min(runner.max_total_num_tokens, runner.model_config.context_len)
         raise OscarError(f"{longest:,} tokens are needed, and the model or cache takes {limit:,}. Lower --context.")
