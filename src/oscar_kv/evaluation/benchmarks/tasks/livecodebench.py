@@ -19,9 +19,13 @@ from oscar_kv.evaluation.benchmarks.sandbox import Sandbox
 from oscar_kv.evaluation.benchmarks.tasks.base import DatasetTask, Verdict
 
 # LeetCode's judge has these names in scope, and solutions rely on it. `builtins` comes last for pow(a, b, modulus).
-_MODULES = "string re collections heapq bisect copy math random itertools functools operator typing builtins"
-_PRELUDE = "".join(f"import {module}\nfrom {module} import *\n" for module in _MODULES.split())
-_PRELUDE += "import sys\nsys.setrecursionlimit(50000)\nsys.set_int_max_str_digits(0)\n"
+_MODULES = (
+    *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random", "statistics"),
+    *("itertools", "functools", "operator", "io", "sys", "json", "typing", "builtins"),
+)
+# The modules themselves follow their contents, or `bisect`, `copy` and `random` would be the functions of those names.
+_PRELUDE = "".join(f"from {module} import *\n" for module in _MODULES) + f"import {', '.join(_MODULES)}\n"
+_PRELUDE += "sys.setrecursionlimit(50000)\nsys.set_int_max_str_digits(0)\n"
 # The result goes on a line of its own, after whatever the solution prints.
 _CALL = """
 import json as _json, sys as _sys
