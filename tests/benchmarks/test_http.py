@@ -52,6 +52,13 @@ def test_requests_have_the_papers_sampling_and_their_own_seeds(ask, monkeypatch,
     assert not any(b"made-up-key" in file.read_bytes() for file in (tmp_path / "run").iterdir())
 
 
+def test_a_key_that_the_server_quotes_is_not_stored(ask, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-key")
+    assert ask(lambda *_: (400, b"No budget for made-up-key", {})).row["failed"] == 4
+    stored = b"".join(file.read_bytes() for file in (tmp_path / "run").iterdir())
+    assert b"No budget for [key]" in stored and b"made-up-key" not in stored
+
+
 FAULTS = {
     "429": (429, b"slow down", {"Retry-After": "0"}),
     "500": (500, b"oops", {}),

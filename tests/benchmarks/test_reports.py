@@ -83,6 +83,14 @@ def test_the_papers_cells_agree_with_its_means(model):
     )
 
 
+def test_other_windows_are_not_comparable_with_the_paper():
+    run = made_up_run("aime25", {"paper": {"a": [1]}}, model="Qwen/Qwen3-8B")
+    run.settings["recent"] = 4096
+    sampling = {"temperature": 1.0, "top_p": 0.95, "top_k": 40, "max_tokens": 32768}
+    run.tasks["aime25"]["settings"] = sampling | {"problem_count": 30}
+    assert any(note.endswith("as this run has recent 4096 for 256.") for note in summarize(run)["notes"])
+
+
 def test_names_stay_text_and_the_heat_map_shows_the_scores(tmp_path, capsys):
     name = "<b>[red]a|b\x1b[2J:smile:$\\frac$"
     scores = {"bf16": {"2048/0/single": [1, 1], "4096/50/single": [1, 0], "4096/0/single": [None, None]}}

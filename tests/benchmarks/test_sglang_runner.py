@@ -69,6 +69,14 @@ def test_a_server_that_ends_is_reported_with_its_last_words(run_eval, command, f
     wait_for_all_to_stop()
 
 
+def test_bf16_stays_bf16_where_the_checkpoint_asks_for_fp8(run_eval, command, tmp_path):
+    config = tmp_path / "model" / "config.json"
+    asked = {"quant_method": "modelopt", "kv_cache_scheme": {"type": "float", "num_bits": 8}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": asked}))
+    run_eval(*command, "--method", "bf16")
+    assert "--kv-cache-dtype bfloat16" in " ".join(starts()[0]["flags"])
+
+
 def test_the_server_stops_when_the_run_is_killed(command):
     script = """
 import pathlib, sys, time
@@ -90,6 +98,8 @@ with running([sys.executable, "-m", "sglang.launch_server", "--port", "0"], path
         (["--method", "turboquant"], "--engine transformers"),
         (["--sglang-args", "--hos=anywhere"], "decides --host"),
         (["--sglang-args", "--kv-cache-dtype fp8_e5m2"], "decides --kv-cache-dtype"),
+        (["--sglang-args", "--config fp8.yaml"], "cannot store --config"),
+        (["--sglang-args", "--admin-api-key=made-up"], "cannot store --admin-api-key. Take"),
         (["--sglang-args", "'"], "Cannot split"),
         (["--method", "int3"], "no method 'int3'"),
     ],

@@ -33,6 +33,6 @@ def published(model: str, method: str, task: str) -> float | None:
 
 
 def departures(task: str, settings: dict[str, Any]) -> list[str]:
-    """Where a task's settings differ from the paper's."""
-    theirs = _SAMPLING | {"problem_count": PROBLEMS[task]}
+    """Where the settings of a task and its run differ from the paper's."""
+    theirs = _SAMPLING | {"problem_count": PROBLEMS[task], "sink": 64, "recent": 256}
     return [f"{name} {settings[name]} for {value}" for name, value in theirs.items() if settings[name] != value]

@@ -153,7 +153,8 @@ def _notes(run: Run, rows: list[_Row]) -> Iterator[str]:
                 f"{task}: the server did not report a prefix hit for every prompt of {_names(unsure)}. Without one, "
                 "the question may see the needle in an exact prefill; the reply's later tokens still read the cache."
             )
-        if any(row["paper"] for row in own) and (changes := paper.departures(task, run.tasks[task]["settings"])):
+        settings = run.settings | run.tasks[task]["settings"]
+        if any(row["paper"] for row in own) and (changes := paper.departures(task, settings)):
             yield f"{task}: not comparable with the paper's figure, as this run has {', '.join(changes)}."
     if any(row["paper"] for row in rows):
         yield "The column Paper is as published (arXiv 2605.17757). Every other figure was measured in this run."

@@ -47,6 +47,7 @@ class Client:
         watch: Callable[[], None] | None = None,
     ) -> None:
         self._root, self._options, self._tokenizer, self._watch = root, options, tokenizer, watch
+        self._secret = key if key and len(key) >= 8 else None  # a placeholder such as "x" is part of other words
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._failed_in_a_row = 0
 
@@ -129,7 +130,9 @@ class Client:
             raise _Retry(f"the connection failed ({str(error) or type(error).__name__})") from error
         if (status := response.status_code) == 200:
             return response
-        reason = f"HTTP {status}: {printable(response.text[:400])}"
+        # Gateways quote the key in their errors, and failures are stored.
+        said = response.text.replace(self._secret, "[key]") if self._secret else response.text
+        reason = f"HTTP {status}: {printable(said[:400])}"
         if status in (401, 403):
             raise OscarError(f"{self._root} refuses access (HTTP {status}). Set OPENAI_API_KEY to its key.")
         if status in (404, 405) or response.is_redirect:

@@ -27,6 +27,8 @@ _OWN_FLAGS = (
     *("--host", "--port", "--model-path", "--served-model-name", "--api-key", "--allow-auto-truncate"),
     *("--kv-cache-dtype", "--kv-cache-quant-group-size", "--profile", "--method", "--sink", "--recent"),
 )
+# A run stores its servers' flags, and its report shows them. A file of flags would escape that and the check above.
+_UNSTORABLE_FLAGS = ("--config", "--admin-api-key", "--ssl-keyfile-password", "--watermark-config")
 # Left in a shell by the original's launch line, these would change the cache behind the run's settings.
 _OWN_VARIABLES = ("SGLANG_OSCAR_", "SGLANG_MIXED_KV_", "SGLANG_ENABLE_MIXED_KV_WINDOWS")
 
@@ -47,6 +49,8 @@ class SglangRunner:
             # SGLang's parser also takes any start of a flag's name.
             if own := next((own for own in _OWN_FLAGS if own.startswith(given)), None):
                 raise OscarError(f"eval decides {own} itself. Take it out of --sglang-args.")
+            if hidden := next((flag for flag in _UNSTORABLE_FLAGS if flag.startswith(given)), None):
+                raise OscarError(f"A run stores its settings, and cannot store {hidden}. Take it out of --sglang-args.")
         self._options, self._tokenizer, self._folder, self._say = options, tokenizer, folder, say
         self._profiles: dict[str, Path] = {}
 
@@ -87,6 +91,8 @@ class SglangRunner:
         options = self._options
         if method == BF16:
             start = ["sglang.launch_server", "--model-path", options.model]
+            if _asks_for_a_quantized_cache(options.model):
+                start += ["--kv-cache-dtype", "bfloat16"]
         else:
             start = ["oscar_kv", "serve", options.model, "--profile", str(self._profiles[method])]
             start += ["--method", method, "--sink", str(options.sink), "--recent", str(options.recent)]
@@ -124,6 +130,16 @@ def running(command: Sequence[str], log: Path) -> Iterator[Callable[[], None]]:
         finally:
             guard.communicate()
             server.wait()
+
+
+def _asks_for_a_quantized_cache(model: str) -> bool:
+    """Some quantized checkpoints do. Left to itself, SGLang would then serve an FP8 cache as the reference."""
+    from oscar_kv.models import load_config
+
+    given = getattr(load_config(model), "quantization_config", None) or {}
+    fields = given if isinstance(given, dict) else given.to_dict()
+    parts = (fields, fields.get("quantization") or {})
+    return any(part.get(name) for part in parts for name in ("kv_cache_scheme", "kv_cache_quant_algo"))
 
 
 def _is_healthy(root: str) -> bool:
