@@ -46,6 +46,19 @@ def generate_quantized(flags, prompt):
     return generate(flags, prompt)
 
 
+def generate_with_lora(flags, prompt):
+    """SGLang's LoRA layers ask for pinned memory, which needs a GPU."""
+
+    def unpinned(make):
+        return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+    for name in ("tensor", "zeros", "empty", "full", "arange"):
+        setattr(torch, name, unpinned(getattr(torch, name)))
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    lora = "--enable-lora --max-lora-rank 8 --lora-target-modules qkv_proj o_proj --lora-backend torch_native"
+    return generate([*flags, *lora.split()], prompt)
+
+
 def generate(flags, prompt):
     runner = model_worker.load_runner(flags)
     token, logits, batch = prefill(runner, [prompt])

@@ -17,6 +17,7 @@ FAMILIES = ["llama", "mistral", "qwen3", "qwen3_moe", "glm4_moe", "minimax_m2"]
 # What the released checkpoint's config spells out, and transformers takes for granted.
 MINIMAX = {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True, "rotary_dim": 16}
 PROMPT = random_tokens(500, seed=0)
+UNFOLDED = ["unfolded", "quantized", "lora"]
 INT2 = ["--kv-cache-dtype", "int2"]
 REFUSED_FLAGS = {
     "--speculative-algorithm NGRAM": "speculative decoding",
@@ -79,6 +80,7 @@ def results(folder):
         "yarn": job("resolve", *INT2, "--json-model-override-args", yarn),
         "stock": job("generate", "--attention-backend", "torch_native", prompt=PROMPT),
         "unfolded": job("generate", *INT2, variables={"SGLANG_OSCAR_ABSORB_V_ROTATION": "0"}, prompt=PROMPT),
+        "lora": job("generate_with_lora", *INT2, prompt=PROMPT),
         "quantized": job("generate_quantized", *INT2, prompt=PROMPT),
         "no prefix cache": job("generate", *INT2, "--disable-radix-cache", prompt=PROMPT),
         "no windows": job("generate", *INT2, variables={"SGLANG_ENABLE_MIXED_KV_WINDOWS": "0"}, prompt=PROMPT),
@@ -97,10 +99,10 @@ def test_refusal(results, case, words):
     assert words in results[case].get("refused", ""), results[case]
 
 
-@pytest.mark.parametrize("case", [*FAMILIES, "unfolded", "quantized", "large pages", "no prefix cache", "no windows"])
+@pytest.mark.parametrize("case", [*FAMILIES, *UNFOLDED, "large pages", "no prefix cache", "no windows"])
 def test_agrees_with_oscar_cache(results, folder, case):
     result, family = results[case], case if case in FAMILIES else "llama"
-    assert result.get("folded") == (case not in ("unfolded", "quantized")), result
+    assert result.get("folded") == (case not in UNFOLDED), result
     model, _ = load_model(str(folder / family), dtype="float32", device="cpu")
     answer = Answer(result["tokens"], torch.tensor(result["logprobs"]), 0, 0)
     cache = OscarCache(model, random_profile(model), **({"sink": 0, "recent": 0} if case == "no windows" else {}))

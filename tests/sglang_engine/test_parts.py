@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig
 from typer.testing import CliRunner
 
-from oscar_kv import OscarError
+from oscar_kv import OscarError, calibrate
 from oscar_kv.attention import PageTable, PrefillBatch, Span, Windows, create_store
 from oscar_kv.bench.model import compare
 from oscar_kv.calibration.error import relative_error
@@ -18,9 +18,12 @@ from oscar_kv.cli import build_app
 from oscar_kv.codec.synthetic import random_layer_codec
 from oscar_kv.engines.sglang import budget, drift, support
 from oscar_kv.engines.sglang.plan import make_plan, weight_bytes
+from oscar_kv.engines.sglang.profiles import find_profile
 from oscar_kv.engines.sglang.rows import Rows
-from oscar_kv.engines.sglang.settings import read_settings
+from oscar_kv.engines.sglang.settings import GROUP_SIZE, KEY_ROTATION, METHOD, VALUE_ROTATION, read_settings
 from oscar_kv.engines.sglang.sinks import SinkStore, sink_key
+from oscar_kv.profile.original import write_original
+from tests.tiny_models import tiny_model, tiny_tokenizer
 
 GIB = 2**30
 QWEN3_8B = {
@@ -162,6 +165,12 @@ def test_plan_refusals(changes, words):
         make_plan(qwen3_8b(), **{"gpu_gib": 80, "fraction": 0.83, "context": None, "tp_size": 1} | changes)
 
 
+def test_ranks_must_agree():
+    support.require_agreement(["64 sinks"] * 2)
+    with pytest.raises(OscarError, match=r"rank 2 has \[8 sinks\]"):
+        support.require_agreement(["64 sinks", "64 sinks", "8 sinks"])
+
+
 def test_sliding_windows_and_other_versions_are_refused():
     with pytest.raises(OscarError, match="sliding windows"):
         support.require_model(qwen3_8b(use_sliding_window=True, max_window_layers=30))
@@ -179,6 +188,9 @@ def test_sliding_windows_and_other_versions_are_refused():
         ),
         ({"SGLANG_MIXED_KV_RECENT_TOKENS": "-1"}, "a number of tokens"),
         ({"SGLANG_OSCAR_ABSORB_V_ROTATION": "maybe"}, "0 or 1"),
+        ({"OSCAR_KV_PROFILE": ""}, "is empty"),
+        ({KEY_ROTATION: "", VALUE_ROTATION: " "}, "is empty"),
+        ({"SGLANG_OSCAR_K_CLIP_RATIO": ""}, "is empty"),
         ({"OSCAR_KV_SINK_ENTRIES": "0"}, "from 1 up"),
         ({"SGLANG_LLOYD_MAX": "1"}, "does not have"),
     ],
@@ -186,6 +198,15 @@ def test_sliding_windows_and_other_versions_are_refused():
 def test_bad_variables(variables, words):
     with pytest.raises(OscarError, match=words):
         read_settings(variables)
+
+
+@pytest.mark.parametrize("method", ["paper", "refined"])
+def test_the_originals_files_take_the_group_size_with_either_method(tmp_path, method):
+    model = tiny_model("qwen3", head_dim=64)
+    keys, values = write_original(calibrate(model, tiny_tokenizer(), method="paper", tokens=1024), tmp_path)
+    variables = {KEY_ROTATION: str(keys), VALUE_ROTATION: str(values), GROUP_SIZE: "32", METHOD: method}
+    profile = find_profile(SimpleNamespace(model_path=str(tmp_path)), model.config, read_settings(variables))
+    assert (profile.method, profile.layers[0].key.group_size, profile.layers[0].key.clip) == (method, 32, 1.0)
 
 
 def test_the_originals_ways_to_say_off():

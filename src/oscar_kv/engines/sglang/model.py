@@ -35,13 +35,17 @@ def identify(model: Any, config: Any, blocks: Mapping[int, Any]) -> ModelIdentit
         return identity
     projections = {}
     for index, block in blocks.items():
-        if _is_plain(block.qkv_proj):
-            weight, rows = block.qkv_proj.weight, block.attn.tp_k_head_num * block.attn.head_dim
+        if _is_plain(qkv := _without_lora(block.qkv_proj)):
+            weight, rows = qkv.weight, block.attn.tp_k_head_num * block.attn.head_dim
             projections[index] = weight[-2 * rows :], weight[-rows:]
     # SGLang pads the table. A rank with only part of a very small one has too few rows to sample.
-    table, tokens = model.model.embed_tokens, config.vocab_size
+    table, tokens = _without_lora(model.model.embed_tokens), config.vocab_size
     whole = hasattr(table, "weight") and len(table.weight) >= min(tokens, _SAMPLED_TOKENS) and not _is_packed(table)
     return identity.with_weights(table.weight[:tokens] if whole else None, projections)
+
+
+def _without_lora(module: Any) -> Any:
+    return getattr(module, "base_layer", module)
 
 
 def _is_plain(linear: Any) -> bool:

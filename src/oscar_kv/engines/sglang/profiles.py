@@ -34,6 +34,7 @@ def find_profile(arguments: Any, config: Any, settings: Settings) -> Profile | N
         return None
     if found.identity.rope != ModelIdentity.from_config(config).rope and _has_checkpoints_rope(found, model):
         found = dataclasses.replace(found, identity=dataclasses.replace(found.identity, rope=None))
+    found = found.with_settings(group_size=settings.group_size)  # first, as an upgrade is fitted to the group size
     return resolve.adapt_profile(found, config, method=settings.method).with_settings(**recipe)
 
 

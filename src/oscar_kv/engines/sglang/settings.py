@@ -65,9 +65,12 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     def switch(name: str) -> bool:
         return read(name, lambda text: _SWITCH[text.lower()], True, "0 or 1")
 
-    profile, method, keys, values = (
-        environment.get(name) or None for name in (PROFILE, METHOD, KEY_ROTATION, VALUE_ROTATION)
-    )
+    names = (PROFILE, METHOD, KEY_ROTATION, VALUE_ROTATION)
+    profile, method, keys, values = map(environment.get, names)
+    # A template that left one blank would otherwise get the default cache without a word.
+    for name in (*names, *_HONOURED, WINDOWS, SINK_ENTRIES):
+        if name in environment and not environment[name].strip():
+            raise OscarError(f"{name}, or the flag that sets it, is empty. Give it a value, or leave it out.")
     if (keys is None) != (values is None):
         raise OscarError(f"Only one of {KEY_ROTATION} and {VALUE_ROTATION} is set. Set both or neither.")
     if keys and profile:

@@ -80,6 +80,16 @@ def require_features(arguments: Any) -> None:
         )
 
 
+def require_agreement(caches: list[str]) -> None:
+    """`caches` describes each tensor-parallel rank's. Ranks that differ would find prefixes of different lengths."""
+    for rank, cache in enumerate(caches):
+        if cache != caches[0]:
+            raise OscarError(
+                f"Rank 0 has the cache [{caches[0]}] and rank {rank} has [{cache}]. "
+                "Give every machine the same profile, flags and variables."
+            )
+
+
 def require_model(config: Any) -> None:
     """`config` is a transformers config."""
     from oscar_kv.models import attention_layers

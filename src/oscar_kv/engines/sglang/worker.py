@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import get_memory, get_model, get_observability,
 
 from oscar_kv.attention import Span, Windows
 from oscar_kv.codec import LayerCodec
-from oscar_kv.engines.sglang import budget, model
+from oscar_kv.engines.sglang import budget, model, support
 from oscar_kv.engines.sglang.backend import Backend
 from oscar_kv.engines.sglang.drift import DriftSampler
 from oscar_kv.engines.sglang.metrics import Metrics
@@ -70,6 +70,11 @@ def _size_cache(_: Any, sizer: Any, memory_before_weights: float) -> tuple[Memor
         sinks=0 if get_memory().disable_radix_cache else settings.sink_entries,
     )
     plan = divide(max_tokens=schedule.max_total_tokens)
+    if parallel.tp_size > 1:
+        caches = [""] * parallel.tp_size
+        own = f"{profile.method}, {profile.bits_per_element:.3f} bits, {windows}, {plan}"
+        torch.distributed.all_gather_object(caches, own, group=parallel.tp_group.cpu_group)
+        support.require_agreement(caches)
     unfolded = model.why_not_foldable(blocks) if settings.fold_values else "turned off"
     pool = Pool(
         codecs if unfolded else {index: model.fold(blocks[index], codec) for index, codec in codecs.items()},
