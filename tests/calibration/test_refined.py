@@ -76,7 +76,7 @@ def test_drift_rises_with_the_codec_of_other_rows():
     for design in (key_codec, value_codec):
         right, wrong = (design(fitted, bits=2, group_size=64) for fitted in (source, other))
         first, second, mismatched = (
-            float(relative_error(codec, part, part + rounding_errors(codec, part)))
+            float(relative_error(part, part + rounding_errors(codec, part)))
             for codec, part in ((right, rows[:, :1000]), (right, rows[:, 1000:]), (wrong, rows))
         )
         assert second == pytest.approx(first, rel=0.05)

@@ -113,7 +113,7 @@ def test_drift_is_the_error_of_the_latest_tokens_at_a_steady_rate(folded):
     for _ in range(3 * drift.INTERVAL):
         sampler.before_decode(torch.tensor([1]), [420])  # too few generated tokens to sample
     sides = zip((codec.key, codec.value), rows[:, :, 336:400], strict=True)
-    expected = [float(relative_error(side, exact, side.decode(*side.encode(exact)))) for side, exact in sides]
+    expected = [float(relative_error(exact, side.decode(*side.encode(exact)))) for side, exact in sides]
     assert reports == [pytest.approx((0, *expected), rel=1e-3)]
     for _ in range(10 * drift.INTERVAL):
         sampler.before_decode(torch.tensor([1]), [500])

@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-from oscar_kv.codec import Codec
 from oscar_kv.codec.rounding import TINY
 
 
-def relative_error(codec: Codec, exact: Tensor, restored: Tensor) -> Tensor:
+def relative_error(exact: Tensor, restored: Tensor) -> Tensor:
     """Σ‖restored − exact‖² / Σ‖exact‖² of each head's rows [KV heads, n, D], averaged over heads.
 
     The rows are in the model's basis. The result is a scalar on their device, and nothing waits for it.

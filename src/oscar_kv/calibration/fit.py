@@ -47,7 +47,7 @@ class Fit:
         found = {}
         for (index, side), codec in self.codecs.items():
             rows = self.samples[index].rows[SIDES.index(side)]
-            found[f"layers.{index}.{side}.error"] = relative_error(codec, rows, codec.decode(*codec.encode(rows)))
+            found[f"layers.{index}.{side}.error"] = relative_error(rows, codec.decode(*codec.encode(rows)))
         return found
 
 

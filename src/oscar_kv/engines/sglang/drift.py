@@ -68,7 +68,7 @@ class DriftSampler:
         packed_keys, packed_values = store.read_packed(self._table.slots(row, positions))
         if store.codec.value.backward is None and codec.value.backward is not None:  # folded into the weights
             values, packed_values = values @ codec.value.backward, packed_values @ codec.value.backward
-        errors = relative_error(codec.key, keys, packed_keys), relative_error(codec.value, values, packed_values)
+        errors = relative_error(keys, packed_keys), relative_error(values, packed_values)
         return torch.stack(errors)
 
     def _choose(self, written: list[tuple[int, int, int]], samples: int) -> None:

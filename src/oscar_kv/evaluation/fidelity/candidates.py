@@ -30,8 +30,8 @@ def requests(model_name: str, sources: Sequence[str], methods: Sequence[str]) ->
         if upgraded:
             chosen.append((source, "refined"))
     chosen += [(None, method) for method in wanted if method not in {served for _, served in chosen}]
-    for source, served in chosen:
-        find_profile(model_name, profile=source, method=served)
+    for given, served in chosen:
+        find_profile(model_name, profile=given, method=served)
     return chosen or [(None, None)]
 
 

@@ -46,8 +46,8 @@ def layer_errors(
             sides = (layer.key, seen.keys), (layer.value, seen.values)
             errors = [rounding_errors(codec, rows) for codec, rows in sides]
             found = [
-                float(relative_error(codec, rows[:, sink:], (rows + error)[:, sink:]))
-                for (codec, rows), error in zip(sides, errors, strict=True)
+                float(relative_error(rows[:, sink:], (rows + error)[:, sink:]))
+                for (_, rows), error in zip(sides, errors, strict=True)
             ]
             found.append(sum(float(tile.output_error(*errors).square().sum()) for tile in tiles) / energy)
             total[seen.layer] = torch.tensor(found) / len(sequences) + total.get(seen.layer, 0)

@@ -32,7 +32,7 @@ def kl_against_bits(*reports: Report) -> bytes:
                 if far := [max(r.far.kl, _FLOOR) for r in results if r.far]:
                     axes.plot(bits, far, "D:", color=colour, markersize=9, markerfacecolor="none")
             axes.set(xlabel="Bits an element of packed history", title=printable(report.model))
-            _logarithmic(axes)
+            _logarithmic(axes, 1, 2, 5)
         figure.axes[0].set_ylabel(
             "Mean KL, nats (dots near, diamonds far)" if reports[0].far_offset else "Mean KL, nats"
         )
@@ -49,15 +49,15 @@ def errors_by_layer(report: Report) -> bytes:
                 axes.plot([layer.layer for layer in result.layers], errors, ".-", linewidth=1)
             axes.set(xlabel="Layer", title=title)
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-            _logarithmic(axes)
+            _logarithmic(axes, 1)
         figure.axes[0].set_ylabel("Relative squared error")
         figure.legend(figure.axes[0].lines, labels(report), loc="outside lower center", ncols=4, frameon=False)
         return _svg(figure)
 
 
-def _logarithmic(axes: Axes) -> None:
+def _logarithmic(axes: Axes, *ticks: int) -> None:
     axes.set_yscale("log")
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_locator(LogLocator(subs=ticks, numticks=20))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid(alpha=0.25)
