@@ -29,8 +29,8 @@ def kl_against_bits(*reports: Report) -> bytes:
                 axes.plot(bits, [max(r.near.kl, _FLOOR) for r in results], "o-", color=colour, label=printable(method))
                 lows, highs = ([max(r.near.kl_interval[end], _FLOOR) for r in results] for end in (0, 1))
                 axes.vlines(bits, lows, highs, color=colour)
-                if far := [max(r.far.kl, _FLOOR) for r in results if r.far]:
-                    axes.plot(bits, far, "D:", color=colour, markersize=9, markerfacecolor="none")
+                if far := [(r.bits_per_element, max(r.far.kl, _FLOOR)) for r in results if r.far]:
+                    axes.plot(*zip(*far, strict=True), "D:", color=colour, markersize=9, markerfacecolor="none")
             axes.set(xlabel="Bits an element of packed history", title=printable(report.model))
             _logarithmic(axes, 1, 2, 5)
         figure.axes[0].set_ylabel(
