@@ -162,7 +162,7 @@ def test_csv_cells(tmp_path):
         ("a.jsonl", '{"messages": [{"role": "robot", "content": "x"}]}', "unknown role 'robot'"),
         ("a.jsonl", '{"messages": [{"role": "user", "text": "x"}]}', "message 1"),
         ("a.json", '[{"role": "user", "content": [{"type": "image"}]}]', "not text"),
-        ("a.json", "[" * 5000, "nested too deeply"),
+        ("a.json", "[" * 500_000, "nested too deeply"),
         ("a.csv", "question,answer\na,b\n", "no column named .*'question,answer'"),
         ("a.csv", "text,prompt\na,b\n", "line 2 is ambiguous"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4 has 3 cells"),
