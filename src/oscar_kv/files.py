@@ -39,3 +39,16 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
 def write_atomically(path: str | os.PathLike[str], content: bytes | str) -> None:
     with atomic_path(path) as temporary:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def require_writable(path: Path, *, inputs: list[Path | None]) -> Path:
+    """Refuse an output path before the long work, not after it."""
+    path = Path(os.path.expanduser(path))
+    if os.path.isdir(path):
+        raise OscarError(f"{path} is a folder. Give a file's name.")
+    if os.path.exists(path) and any(source and os.path.exists(source) and path.samefile(source) for source in inputs):
+        raise OscarError(f"{path} is also an input, and would be lost. Write to another file.")
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise OscarError(f"Cannot write {path}: {folder} is not a writable folder. Choose a writable path.")
+    return path

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from oscar_kv.cli import bench_model
+from oscar_kv.cli.options import JsonOption
 from oscar_kv.errors import OscarError
 
 Row = dict[str, Any]
 Method = Annotated[str, typer.Option(help="refined or paper.")]
-Json = Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")]
 Plot = Annotated[Path | None, typer.Option(help="Also draw the rows in this .png, .svg or .pdf file.")]
 
 _TIMES: dict[str, Callable[[Row], str]] = {
@@ -23,7 +23,7 @@ _TIMES: dict[str, Callable[[Row], str]] = {
 }
 
 
-def attention(method: Method = "refined", as_json: Json = False, plot: Plot = None) -> None:
+def attention(method: Method = "refined", as_json: JsonOption = False, plot: Plot = None) -> None:
     """Time a whole decode step of one layer beside the fastest BF16 attention."""
     from oscar_kv.bench.attention import run
 
@@ -31,7 +31,7 @@ def attention(method: Method = "refined", as_json: Json = False, plot: Plot = No
     _report("One layer's decode step", run(method), _TIMES | columns, as_json, plot)
 
 
-def prefill(method: Method = "refined", as_json: Json = False, plot: Plot = None) -> None:
+def prefill(method: Method = "refined", as_json: JsonOption = False, plot: Plot = None) -> None:
     """Time chunked prefill of one layer, write included, beside the fastest BF16 attention."""
     from oscar_kv.bench.prefill import run
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ import typer
 from oscar_kv.calibration.names import DEFAULT_METHOD, DEFAULT_TOKENS
 from oscar_kv.cli import options
 from oscar_kv.errors import OscarError
+from oscar_kv.files import require_writable
 from oscar_kv.printing import printable
 
 
@@ -43,8 +43,8 @@ def calibrate(
     value_clip: options.ValueClipOption = None,
     fit_clips: Annotated[bool, typer.Option("--fit-clips", help="For paper: choose each layer's clips.")] = False,
     seed: Annotated[int, typer.Option(help="Decides which parts of the text are read.")] = 0,
-    device: Annotated[str, typer.Option(help="auto, cpu, or a GPU such as cuda:0.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")] = "auto",
+    device: options.DeviceOption = "auto",
+    dtype: options.DtypeOption = "auto",
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Default: the cache, where the other commands look."),
@@ -98,16 +98,3 @@ def calibrate(
     print(f"Fitted {profile.method} to {count:,} tokens in {seconds:.0f} s.")
     print(f"Packed history takes {profile.bits_per_element:.3f} bits an element{mixed}.")
     print(f"Saved {printable(str(path))}" + ("" if output else ", where the other commands find it without --profile."))
-
-
-def require_writable(path: Path, *, inputs: list[Path | None]) -> Path:
-    """Refuse an output path before the long work, not after it."""
-    path = Path(os.path.expanduser(path))
-    if os.path.isdir(path):
-        raise OscarError(f"{path} is a folder. Give a file's name.")
-    if os.path.exists(path) and any(source and os.path.exists(source) and path.samefile(source) for source in inputs):
-        raise OscarError(f"{path} is also an input, and would be lost. Write to another file.")
-    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
-    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-        raise OscarError(f"Cannot write {path}: {folder} is not a writable folder. Choose a writable path.")
-    return path

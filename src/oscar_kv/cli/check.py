@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from oscar_kv.cli import options
-from oscar_kv.cli.calibrate import require_writable
 from oscar_kv.errors import OscarError
+from oscar_kv.files import require_writable, write_atomically
 from oscar_kv.printing import printable
 
 if TYPE_CHECKING:
@@ -49,9 +49,9 @@ def check(
     far: Annotated[bool, typer.Option(help="Also measure at positions past 100,000.")] = True,
     sink: options.SinkOption = 64,
     recent: options.RecentOption = 256,
-    device: Annotated[str, typer.Option(help="auto, cpu, or a GPU such as cuda:0.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")] = "auto",
-    attention: Annotated[str, typer.Option(help="auto, fused (NVIDIA GPUs) or torch (any device).")] = "auto",
+    device: options.DeviceOption = "auto",
+    dtype: options.DtypeOption = "auto",
+    attention: options.AttentionOption = "auto",
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write one page with plots.")] = None,
     max_kl: Annotated[
         float | None, typer.Option(min=0, metavar="X", help="Exit with status 3 if any mean KL is above X.")
@@ -71,7 +71,6 @@ def check(
     from oscar_kv.evaluation.fidelity.candidates import candidates, requests
     from oscar_kv.evaluation.fidelity.measure import measure
     from oscar_kv.evaluation.fidelity.passages import read_passages
-    from oscar_kv.files import write_atomically
     from oscar_kv.models import explained, load_config, load_model, load_tokenizer
 
     # Whatever can be refused without the weights is refused before they load.

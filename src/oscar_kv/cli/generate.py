@@ -42,9 +42,9 @@ def generate(
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the model's.")] = None,
     top_p: Annotated[float | None, typer.Option(min=0, max=1, help="Default: the model's.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For sampling.")] = 0,
-    device: Annotated[str, typer.Option(help="auto, cpu, or a GPU such as cuda:0.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")] = "auto",
-    attention: Annotated[str, typer.Option(help="auto, fused (NVIDIA GPUs) or torch (any device).")] = "auto",
+    device: options.DeviceOption = "auto",
+    dtype: options.DtypeOption = "auto",
+    attention: options.AttentionOption = "auto",
     fold_values: Annotated[
         bool, typer.Option("--fold-values", help="Fold the values' matrices into the loaded weights.")
     ] = False,

@@ -35,4 +35,7 @@ ValueClipOption = Annotated[
 ]
 SinkOption = Annotated[int, typer.Option("--sink", min=0, help="First tokens that are also kept exact.")]
 RecentOption = Annotated[int, typer.Option("--recent", min=0, help="Last tokens that are also kept exact.")]
+DeviceOption = Annotated[str, typer.Option(help="auto, cpu, or a GPU such as cuda:0.")]
+DtypeOption = Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")]
+AttentionOption = Annotated[str, typer.Option(help="auto, fused (NVIDIA GPUs) or torch (any device).")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
