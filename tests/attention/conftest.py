@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from oscar_kv.attention.fused import gpu
+from oscar_kv.attention.cuda import gpu
 from tests.attention.emulator import EmulatedGpu
 from tests.attention.reference import Sequences
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from oscar_kv.attention import PAGE, DecodeBatch, PageTable, PrefillBatch, Scoring, Span, Windows, create_store
+from oscar_kv.attention import PAGE, DecodeBatch, LayerSpec, PageTable, PrefillBatch, Scoring, Span, Windows, open_store
 
 
 def decode_page_bytes(pool, codec, heads, slots):
@@ -46,7 +46,7 @@ def softmax_attention(queries, keys, values, visible, scoring):
         scores = queries[:, head] @ keys[head // share].T * scoring.scale
         if scoring.softcap:
             scores = np.tanh(scores / scoring.softcap) * scoring.softcap
-        sink = -np.inf if scoring.sinks is None else float(scoring.sinks[head])
+        sink = -np.inf if scoring.null_logits is None else float(scoring.null_logits[head])
         scores = np.where(visible, scores, -np.inf)
         top = np.maximum(scores.max(1, keepdims=True), sink)
         weights = np.exp(scores - top)
@@ -70,12 +70,9 @@ class Sequences:
         self.random = torch.Generator().manual_seed(0)
         self.windows, self.shape = windows or Windows(), (heads, share, codec.key.head_dim)
         pages = -(-capacity // page_size)
-        self.store = create_store(
-            codec, kv_heads=heads, windows=self.windows, dtype=dtype, device=device, path=path,
-            slots=spare_slots + rows * pages * page_size, rows=rows,
-        )  # fmt: skip
-        self.store.pool.fill_(255)  # NaN wherever a scale was never written
-        self.store.exact.fill_(torch.nan)
+        spec = LayerSpec(codec, heads, self.windows, dtype)
+        buffers = spec.allocate((spare_slots + rows * pages * page_size) // PAGE, rows, device)
+        self.store = open_store(spec, *(buffer.fill_(255) for buffer in buffers), path)  # NaN until written
         first_slots = torch.randperm(rows * pages, generator=self.random).view(pages, rows) * page_size + spare_slots
         self.table = PageTable(first_slots.to(device, torch.int32).T, page_size)
         learned = (2 + torch.randn(heads * share, generator=self.random)).to(device) if sinks else None
@@ -86,7 +83,7 @@ class Sequences:
     def draw(self, count):
         """Queries, keys and values as strided views of one tensor, as a fused projection gives them."""
         heads, share, size = self.shape
-        fused = torch.randn(count, heads * (share + 2), size, generator=self.random).to(self.store.exact)
+        fused = torch.randn(count, heads * (share + 2), size, generator=self.random).to(self.store.exact[0])
         return fused.split([heads * share, heads, heads], 1)
 
     def crop(self, row, count):

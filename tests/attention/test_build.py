@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from oscar_kv import OscarError
-from oscar_kv.attention import Windows, create_store
-from oscar_kv.attention.fused import compiler
-from oscar_kv.attention.fused.variant import Card, Decode, Format
+from oscar_kv.attention import LayerSpec, Windows, open_store
+from oscar_kv.attention.cuda import compiler
+from oscar_kv.attention.cuda.variant import Card, Decode, Format
 from oscar_kv.codec.synthetic import random_layer_codec
 from tests.attention.reference import Sequences
 
@@ -69,11 +69,11 @@ def test_an_unwritable_cache_is_reported(tmp_path, monkeypatch):
 
 
 def test_the_fused_path_never_falls_back():
-    settings = {"kv_heads": 1, "windows": Windows(), "dtype": torch.bfloat16, "device": "cpu"}
+    spec = LayerSpec(random_layer_codec(64, 1), 1, Windows(), torch.bfloat16)
     with pytest.raises(OscarError, match="needs an NVIDIA GPU"):
-        create_store(random_layer_codec(64, 1), path="fused", **settings)
+        open_store(spec, *spec.allocate(1, 1, "cpu"), "fused")
     with pytest.raises(OscarError, match="no attention path 'fast'"):
-        create_store(random_layer_codec(64, 1), path="fast", **settings)
+        open_store(spec, *spec.allocate(1, 1, "cpu"), "fast")
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ import torch
 
 import oscar_kv
 from oscar_kv.attention import DecodeBatch, PrefillBatch, Scoring, Span, Store
-from oscar_kv.attention.fused.variant import Card, Decode
-from oscar_kv.bench.inputs import filled_store, normal
+from oscar_kv.attention.cuda.variant import Card, Decode
 from oscar_kv.codec.synthetic import random_layer_codec
+from oscar_kv.evaluation.speed.inputs import filled_store, normal
 from tests.attention import activations
 from tests.attention.reference import Sequences, worst_error
 
@@ -25,12 +25,7 @@ PREFIX_HEAD_BOUND = 2.5e-2
 
 
 def in_pytorch(store):
-    plain = Store(
-        store.codec, kv_heads=store.kv_heads, windows=store.windows, dtype=store.exact.dtype,
-        device=store.pool.device, slots=0, rows=0,
-    )  # fmt: skip
-    plain.pool, plain.exact = store.pool.clone(), store.exact.clone()
-    return plain
+    return Store(store.spec, store.pool.clone(), store.rows.clone())
 
 
 def test_a_graph_replays_with_other_rows_and_lengths():
@@ -73,7 +68,7 @@ def test_long_decode_matches_pytorch_and_repeats_exactly(lengths, sharpness, bit
     output = store.decode(*step)
     assert worst_error(output, plain.decode(*step).double().cpu()) < 1e-2
     assert all(torch.equal(store.decode(*step), output) for _ in range(20))
-    assert torch.equal(store.exact, plain.exact)
+    assert torch.equal(store.rows, plain.rows)
 
 
 @pytest.mark.parametrize(("start", "count"), [(8192, 2048), (45000, 2048), (45000, 100)])
@@ -85,7 +80,7 @@ def test_long_prefill_matches_pytorch(start, count):
     got, want = store.prefill(queries, *step), plain.prefill(queries.float(), *step).double().cpu()
     assert worst_error(got.flatten(1), want.flatten(1)) < 1e-2
     assert worst_error(got, want) < PREFIX_HEAD_BOUND
-    assert torch.equal(store.exact, plain.exact)
+    assert torch.equal(store.rows, plain.rows)
 
 
 def test_scratch_does_not_grow_with_the_prefix():
@@ -132,7 +127,7 @@ def test_real_activations(captured, method, layer):
 def test_the_build_for_ampere(monkeypatch, bits):
     """Its settings and its way of fetching pages, on whatever card is here."""
     card = Card(86, 0, 101376)
-    monkeypatch.setattr("oscar_kv.attention.fused.store._choose", lambda *shape: Decode.choose(*shape[:3], card))
+    monkeypatch.setattr("oscar_kv.attention.cuda.store._choose", lambda *shape: Decode.choose(*shape[:3], card))
     run = on_gpu(random_layer_codec(128, 2, bits=bits), capacity=50_000)
     run.write({0: 49_000, 1: 500})
     assert run.decode([0, 1, 2]) < 1e-2

@@ -196,7 +196,7 @@ def test_a_nan_shows_in_its_own_sequence_only(sequences, format):
 
 def test_prefix_of_several_blocks(sequences, monkeypatch):
     monkeypatch.setattr("oscar_kv.attention.store.BLOCK", 50)
-    monkeypatch.setattr("oscar_kv.attention.fused.store.PREFIX_BLOCK", 50)
+    monkeypatch.setattr("oscar_kv.attention.cuda.store.PREFIX_BLOCK", 50)
     run = sequences(random_layer_codec(64, 2), windows=SMALL, sinks=True)
     run.write({0: 170, 1: 50})
     assert run.prefill({1: 3, 0: 30}) < TOLERANCE

@@ -6,10 +6,10 @@ from typer.testing import CliRunner
 
 from oscar_kv import OscarError, calibrate, load_profile, models
 from oscar_kv.calibration.capture import watch
-from oscar_kv.calibration.resolve import find_profile
 from oscar_kv.calibration.run import Corpus
 from oscar_kv.calibration.settings import Settings
 from oscar_kv.cli import build_app
+from oscar_kv.resolve import find_profile
 from tests.tiny_models import save_tiny_model
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from oscar_kv.calibration import refined
-from oscar_kv.calibration.error import relative_error
 from oscar_kv.calibration.mixing import shaping
 from oscar_kv.calibration.refined import Source, key_codec, value_codec
 from oscar_kv.calibration.replay import rounding_errors
+from oscar_kv.codec.error import relative_error
 
 
 def _gaussian(size, spread, seed=0):

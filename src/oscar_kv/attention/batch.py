@@ -2,23 +2,27 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from oscar_kv import defaults
 from oscar_kv.errors import OscarError
 
 MAX_WINDOW = 65536
+MAX_DRAFTS = 8  # tokens a sequence in one decode step
 
 
 @dataclass(frozen=True)
 class Windows:
     """The tokens that attention reads exactly: the first `sink`, and the last `recent` up to the query's own."""
 
-    sink: int = 64
-    recent: int = 256
+    sink: int = defaults.SINK
+    recent: int = defaults.RECENT
+    spare: int = 0  # more places in the ring, so that this many tokens can be taken back without a trace
 
     def __post_init__(self) -> None:
         for name, value in (("sink", self.sink), ("recent", self.recent)):
@@ -26,8 +30,12 @@ class Windows:
                 raise OscarError(f"{name}={value!r} is out of range. Use a whole number from 0 to {MAX_WINDOW}.")
 
     @property
-    def ring(self) -> int:
+    def reach(self) -> int:
         return max(self.recent, 1)  # a query always sees its own token exactly
+
+    @property
+    def ring(self) -> int:
+        return self.reach + self.spare
 
     @property
     def size(self) -> int:
@@ -39,7 +47,7 @@ class Windows:
 
     def packed_range(self, position: int, exact_from: int) -> range:
         """The tokens that the query at `position` reads from codes."""
-        return range(min(self.sink, position), min(position, max(self.sink, position + 1 - self.ring, exact_from)))
+        return range(min(self.sink, position), min(position, max(self.sink, position + 1 - self.reach, exact_from)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +77,7 @@ class PrefillBatch:
 
     table: PageTable
     spans: tuple[Span, ...]
+    plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # a backend's, shared by the layers
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -101,22 +110,27 @@ class PrefillBatch:
 
 @dataclass(frozen=True, eq=False)
 class DecodeBatch:
-    """One new token for each sequence. The tensors are int32 [batch] on the device, so a CUDA graph can hold them."""
+    """As many new tokens for each sequence. The tensors are int32 [batch] on the device, so a graph can hold them."""
 
     table: PageTable
     rows: Tensor
-    lengths: Tensor  # the new token included
+    lengths: Tensor  # the new tokens included
     exact_from: Tensor  # as in Span
+    count: int = 1  # up to MAX_DRAFTS, and to one more than the windows' `spare`
 
     def as_prefill(self) -> PrefillBatch:
         columns = zip(self.rows.tolist(), self.lengths.tolist(), self.exact_from.tolist(), strict=True)
-        return PrefillBatch(self.table, tuple(Span(row, length - 1, 1, first) for row, length, first in columns))
+        spans = tuple(Span(row, length - self.count, self.count, first) for row, length, first in columns)
+        return PrefillBatch(self.table, spans)
+
+
+Batch = PrefillBatch | DecodeBatch
 
 
 @dataclass(frozen=True, eq=False)
 class Scoring:
-    """score = softcap·tanh(scale·q·k/softcap). `sinks` [query heads] are learned logits that only take weight."""
+    """score = softcap·tanh(scale·q·k/softcap). `null_logits` [query heads] take weight and bring no value."""
 
     scale: float
     softcap: float | None = None
-    sinks: Tensor | None = None
+    null_logits: Tensor | None = None  # gpt-oss calls them sinks

@@ -28,9 +28,9 @@ class Partial:
         lse.copy_(torch.logaddexp(lse, other.lse))
 
     def finish(self, scoring: Scoring) -> Tensor:
-        """[queries, query heads, D], after the learned sinks have taken their share."""
-        if scoring.sinks is not None:
-            self.output.mul_(torch.sigmoid(self.lse - scoring.sinks.float()[:, None])[..., None])
+        """[queries, query heads, D], after the null logits have taken their share."""
+        if scoring.null_logits is not None:
+            self.output.mul_(torch.sigmoid(self.lse - scoring.null_logits.float()[:, None])[..., None])
         return self.output.transpose(0, 1)
 
 

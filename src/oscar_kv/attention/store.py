@@ -5,60 +5,51 @@ import functools
 import torch
 from torch import Tensor
 
-from oscar_kv.attention import pool
-from oscar_kv.attention.batch import DecodeBatch, PageTable, PrefillBatch, Scoring, Span, Windows
+from oscar_kv.attention.batch import Batch, DecodeBatch, PageTable, PrefillBatch, Scoring, Span
 from oscar_kv.attention.partial import Partial, attend
-from oscar_kv.attention.pool import PAGE
+from oscar_kv.attention.spec import LayerSpec, gather, scatter
 from oscar_kv.codec import LayerCodec
-from oscar_kv.errors import OscarError
 
 BLOCK = 4096  # the most tokens that are packed or unpacked at once
 _BAND = 128  # queries that share one mask in `prefill_stepwise`
 
 
 class Store:
-    """Every token is in `pool` as codes. Each row of `exact` also has its sequence's sink and ring.
+    """Works on the two buffers that its spec describes. Their owner does the paging, and may copy any entry of either.
 
-    Engines own the paging: they may copy pages of `pool` and rows of `exact`, or replace either with a tensor that
-    differs only in its first axis. Queries are [tokens, query heads, D]; keys and values are [tokens, KV heads, D].
+    Queries are [tokens, query heads, D]; keys and values are [tokens, KV heads, D].
     """
 
     path = "torch"
 
-    def __init__(
-        self,
-        codec: LayerCodec,
-        *,
-        kv_heads: int,
-        windows: Windows,
-        dtype: torch.dtype,
-        device: torch.device,
-        slots: int,
-        rows: int,
-    ) -> None:
-        for side in (codec.key, codec.value):
-            if side.heads not in (1, kv_heads):
-                raise OscarError(f"The profile has {side.heads} KV heads and the model {kv_heads}. Calibrate again.")
-        self.codec, self.kv_heads, self.head_dim, self.windows = codec, kv_heads, codec.key.head_dim, windows
-        self.pool = pool.allocate(codec, slots, kv_heads, device)
-        # Axis 1 is keys, then values. Both are in the model's own basis and dtype.
-        self.exact = torch.zeros(rows, 2, kv_heads, windows.size, self.head_dim, dtype=dtype, device=device)
+    def __init__(self, spec: LayerSpec, pool: Tensor, rows: Tensor) -> None:
+        self.spec, self.codec, self.kv_heads, self.windows = spec, spec.codec, spec.kv_heads, spec.windows
+        self.head_dim = spec.codec.key.head_dim
+        self.borrow(pool, rows)
+
+    def borrow(self, pool: Tensor, rows: Tensor) -> None:
+        """Work on these buffers from now on. They are on the device of the first ones."""
+        for buffer, size in ((pool, self.spec.page_bytes), (rows, self.spec.row_bytes)):
+            if (buffer.dtype, buffer.shape[1:], buffer.stride(-1)) != (torch.uint8, (size,), 1):
+                raise ValueError(f"Expected uint8 entries of {size} adjacent bytes, got {list(buffer.shape)}")
+        self.pool, self.rows = pool, rows
+        self.exact, self.sections = self.spec.exact(rows), self.spec.sections(pool)
 
     @property
     def nbytes(self) -> int:
-        return self.pool.nbytes + self.exact.nbytes
+        return self.pool.nbytes + self.rows.nbytes
 
     @functools.cached_property
     def _codec(self) -> LayerCodec:
         return self.codec.to(self.pool.device)
 
-    def reserve(self, slots: int) -> None:
-        """Grow the pool by whole pages until it has `slots` slots."""
-        if (missing := slots - len(self.pool) * PAGE) > 0:
-            self.pool = torch.cat([self.pool, pool.allocate(self.codec, missing, self.kv_heads, self.pool.device)])
+    def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
+        """Build what a prefill, or a decode of `count` tokens, would wait for. It leaves the buffers as they are."""
 
-    def warm_up(self, query_heads: int, scoring: Scoring) -> None:
-        """Build whatever the first step would otherwise wait for. It leaves the store as it is."""
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
+        if isinstance(batch, DecodeBatch):
+            return self.decode(queries, keys, values, batch, scoring)
+        return self.prefill(queries, keys, values, batch, scoring)
 
     @torch.no_grad()
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
@@ -67,14 +58,14 @@ class Store:
         rows, positions, ends = batch.tokens.long()
         slots = table.first_slots[rows, positions // table.page_size] + positions % table.page_size
         kept = ((positions < windows.sink) | (positions >= ends - windows.ring)).nonzero()[:, 0]
-        sides = zip((keys, values), (self._codec.key, self._codec.value), self._sections(), strict=True)
-        for side, (new, codec, sections) in enumerate(sides):
-            self.exact[rows[kept], side, :, windows.place(positions[kept])] = new[kept].to(self.exact.dtype)
+        sides = zip((keys, values), (self._codec.key, self._codec.value), self.sections, self.exact, strict=True)
+        for new, codec, sections, exact in sides:
+            exact[rows[kept], :, windows.place(positions[kept])] = new[kept].to(exact.dtype)
             for block, where in zip(new.split(BLOCK), slots.split(BLOCK), strict=True):
-                pool.scatter(sections, where, *codec.encode(block.transpose(0, 1)))
+                scatter(sections, where, *codec.encode(block.transpose(0, 1)))
 
     def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
-        """Write one token a sequence and attend from it."""
+        """`prefill` for a few tokens a sequence, whose places the host need not know."""
         return self.prefill(queries, keys, values, batch.as_prefill(), scoring)
 
     @torch.no_grad()
@@ -97,7 +88,7 @@ class Store:
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring
     ) -> Tensor:
         """What decoding the spans token by token gives, at the cost of a prefill. Fidelity is measured with this."""
-        sink, ring = self.windows.sink, self.windows.ring
+        sink, ring = self.windows.sink, self.windows.reach
         prefixes = [self._exact_prefix(span) for span, _ in batch.pieces()]
         self.write(keys, values, batch)
         output = torch.empty_like(queries, memory_format=torch.contiguous_format)
@@ -105,7 +96,9 @@ class Store:
             own, end = queries[where].transpose(0, 1).float(), span.start + span.count
             new = torch.arange(span.start, end, device=own.device)
             positions = torch.cat([before, new])
-            exact = torch.cat([exact, torch.stack([keys[where], values[where]]).transpose(1, 2)], 2)
+            exact = [
+                torch.cat([old, x[where].transpose(0, 1)], 1) for old, x in zip(exact, (keys, values), strict=True)
+            ]
             bands = []
             for band, at in zip(own.split(_BAND, 1), new.split(_BAND), strict=True):
                 visible = (positions <= at[:, None]) & ((positions < sink) | (positions > at[:, None] - ring))
@@ -126,21 +119,18 @@ class Store:
         keys, values = self._dequantize(slots)
         return self._codec.key.restore(keys), self._codec.value.restore(values)
 
-    def _sections(self) -> tuple[list[pool.Section], list[pool.Section]]:
-        return pool.sections(self.pool, self.codec, self.kv_heads)
-
     def _dequantize(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = (
-            codec.dequantize(*pool.gather(sections, slots.long()))
-            for codec, sections in zip((self._codec.key, self._codec.value), self._sections(), strict=True)
+            codec.dequantize(*gather(sections, slots.long()))
+            for codec, sections in zip((self._codec.key, self._codec.value), self.sections, strict=True)
         )
         return keys, values
 
-    def _exact_prefix(self, span: Span) -> tuple[Tensor, Tensor]:
-        """The positions before a span that its first token reads exactly, and their copies [2, KV heads, n, D]."""
+    def _exact_prefix(self, span: Span) -> tuple[Tensor, list[Tensor]]:
+        """The positions before a span that its first token reads exactly, and their copies [KV heads, n, D]."""
         packed = self.windows.packed_range(span.start, span.exact_from)
         positions = torch.cat([torch.arange(packed.start), torch.arange(packed.stop, span.start)]).to(self.pool.device)
-        return positions, self.exact[span.row].index_select(2, self.windows.place(positions))
+        return positions, [side[span.row].index_select(1, self.windows.place(positions)) for side in self.exact]
 
     def _absorb_history(self, result: Partial, queries: Tensor, table: PageTable, span: Span, scoring: Scoring) -> None:
         packed = self.windows.packed_range(span.start, span.exact_from)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from oscar_kv.calibration.allocation import Harm, allocate
 from oscar_kv.calibration.capture import Activations, Observer
-from oscar_kv.calibration.error import relative_error
 from oscar_kv.calibration.methods import rotated_codec
 from oscar_kv.calibration.moments import PaperMoments, RefinedMoments, Sample
 from oscar_kv.calibration.refined import WIDTHS, key_codec, value_codec
@@ -21,6 +20,7 @@ from oscar_kv.calibration.replay import fitting_windows, replays, rounding_error
 from oscar_kv.calibration.rope import Rope
 from oscar_kv.calibration.settings import Settings
 from oscar_kv.codec import Codec, fit_group_size, join_heads
+from oscar_kv.codec.error import relative_error
 from oscar_kv.codec.rotation import paper_rotation
 from oscar_kv.profile.original import KEY_CLIP, VALUE_CLIP
 from oscar_kv.profile.profile import SIDES

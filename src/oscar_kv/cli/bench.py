@@ -25,7 +25,7 @@ _TIMES: dict[str, Callable[[Row], str]] = {
 
 def attention(method: Method = "refined", as_json: JsonOption = False, plot: Plot = None) -> None:
     """Time a whole decode step of one layer beside the fastest BF16 attention."""
-    from oscar_kv.bench.attention import run
+    from oscar_kv.evaluation.speed.attention import run
 
     columns = {"GB/s (ceiling)": lambda row: f"{row['gb_per_second']:,.0f} ({row['ceiling_gb_per_second']:,.0f})"}
     _report("One layer's decode step", run(method), _TIMES | columns, as_json, plot)
@@ -33,7 +33,7 @@ def attention(method: Method = "refined", as_json: JsonOption = False, plot: Plo
 
 def prefill(method: Method = "refined", as_json: JsonOption = False, plot: Plot = None) -> None:
     """Time chunked prefill of one layer, write included, beside the fastest BF16 attention."""
-    from oscar_kv.bench.prefill import run
+    from oscar_kv.evaluation.speed.prefill import run
 
     columns = {
         "TFLOP/s": lambda row: f"{row['tflops']:.0f}",
@@ -52,7 +52,7 @@ def _report(
     from rich.console import Console
     from rich.table import Column, Table
 
-    from oscar_kv.bench import plot
+    from oscar_kv.evaluation.speed import plot
 
     if picture:
         plot.check_target(picture)

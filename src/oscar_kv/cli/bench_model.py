@@ -34,7 +34,7 @@ def bench_model(
 ) -> None:
     """Decode speed and capacity in SGLang against BF16, on one GPU with random weights. Other flags go to SGLang."""
     require_sglang(model, invocation.args)
-    from oscar_kv.bench.model import bench_model as measure
+    from oscar_kv.evaluation.speed.model import bench_model as measure
 
     result = measure(
         model,

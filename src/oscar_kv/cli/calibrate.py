@@ -56,13 +56,13 @@ def calibrate(
         raise OscarError("A dump is read whole, in place of text. Leave out --data and --tokens, or --from-dump.")
 
     from oscar_kv.calibration import run
-    from oscar_kv.calibration.resolve import cached_profile_path
     from oscar_kv.calibration.settings import Settings
     from oscar_kv.calibration.texts import read_texts
     from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
     from oscar_kv.profile import ModelIdentity
     from oscar_kv.profile.file import require_replaceable
     from oscar_kv.profile.summary import width_shares
+    from oscar_kv.resolve import cached_profile_path
 
     # Whatever can be refused without the weights is refused before they load.
     wanted, size = DEFAULT_TOKENS if tokens is None else tokens, 128 if group_size is None else group_size

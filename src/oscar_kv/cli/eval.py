@@ -13,7 +13,7 @@ import typer
 from oscar_kv.calibration.names import BASELINES, METHODS
 from oscar_kv.cli.options import JsonOption, ProfileOption, RecentOption, SinkOption
 from oscar_kv.errors import OscarError
-from oscar_kv.evaluation.benchmarks.options import BF16, RULES, Options, plain_name
+from oscar_kv.evaluation.tasks.options import BF16, RULES, Options, plain_name
 
 _EXTRA = ("httpx", "math_verify", "matplotlib", "pyarrow")
 _SAMPLING, _ENGINE, _TASKS = "Sampling", "Where the model runs", "For single tasks"
@@ -87,11 +87,11 @@ def evaluate(
     given = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise OscarError(f'eval needs {", ".join(missing)}. Run `pip install ".[eval]"` in the project\'s folder.')
-    from oscar_kv.evaluation.benchmarks.folder import Run
-    from oscar_kv.evaluation.benchmarks.progress import Progress
-    from oscar_kv.evaluation.benchmarks.reports import text, write_reports
-    from oscar_kv.evaluation.benchmarks.reports.summary import summarize
-    from oscar_kv.evaluation.benchmarks.run import run_benchmarks
+    from oscar_kv.evaluation.tasks.folder import Run
+    from oscar_kv.evaluation.tasks.progress import Progress
+    from oscar_kv.evaluation.tasks.reports import text, write_reports
+    from oscar_kv.evaluation.tasks.reports.summary import summarize
+    from oscar_kv.evaluation.tasks.run import run_benchmarks
 
     progress, summary = Progress(), {}
 

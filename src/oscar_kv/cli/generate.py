@@ -62,11 +62,11 @@ def generate(
 
     from oscar_kv.attention import Windows
     from oscar_kv.calibration.names import DEFAULT_METHOD, METHODS
-    from oscar_kv.calibration.resolve import cached_profile_path, resolve_profile
     from oscar_kv.calibration.texts import read_prompt
     from oscar_kv.engines.transformers.answer import DEMO_PROMPT, answer, encode_prompt
     from oscar_kv.engines.transformers.cache import require_path
     from oscar_kv.models import explained, load_config, load_model, load_tokenizer
+    from oscar_kv.resolve import cached_profile_path, resolve_profile
 
     # Whatever can be refused without the weights is refused before they load.
     windows = Windows(sink, recent)

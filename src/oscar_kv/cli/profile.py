@@ -62,8 +62,8 @@ def import_(
         raise OscarError(f"{output} would be taken for one of the original's files. Name it .safetensors.")
     profile = load_profile(source) if value_file is None else read_original(source, value_file)
     if model is not None:
-        from oscar_kv.calibration.resolve import adapt_profile
         from oscar_kv.models import load_config
+        from oscar_kv.resolve import adapt_profile
 
         config = load_config(model)
         profile = adapt_profile(profile.with_settings(group_size=group_size), config, method=method)
@@ -93,7 +93,7 @@ def export(
 
 def _find(profile: str | None, model: str | None, method: str | None) -> "Profile":
     if model is not None:
-        from oscar_kv.calibration.resolve import find_profile
+        from oscar_kv.resolve import find_profile
 
         if found := find_profile(model, profile=profile, method=method):
             return found

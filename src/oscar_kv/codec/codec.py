@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -201,4 +202,9 @@ class LayerCodec:
 
     def with_folded_values(self) -> LayerCodec:
         """For a model whose `v_proj` applies `value.forward` and whose `o_proj` applies `value.backward`."""
+        return self._folded
+
+    @functools.cached_property
+    def _folded(self) -> LayerCodec:
+        """One object for every cache of a profile, so that they share one copy of its matrices on the GPU."""
         return LayerCodec(self.key, self.value.folded())

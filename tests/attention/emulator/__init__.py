@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from oscar_kv.attention.fused.compiler import sources
-from oscar_kv.attention.fused.variant import Card
+from oscar_kv.attention.cuda.compiler import sources
+from oscar_kv.attention.cuda.variant import Card
 
 FAULTS = {1: "the launch does not match the kernel", 2: "deadlock", 3: "write past shared memory"}
 

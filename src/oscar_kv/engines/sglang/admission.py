@@ -9,7 +9,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_schedule
 
-from oscar_kv.engines.sglang.budget import SPARE_PAGES
+from oscar_kv.cache.budget import SPARE_PAGES
 
 
 def length_limits(original: Callable[..., tuple[int, int]], context: int, pool: int, **options: Any) -> tuple[int, int]:

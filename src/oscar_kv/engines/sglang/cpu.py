@@ -7,7 +7,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from oscar_kv.engines.sglang.budget import SPARE_PAGES
+from oscar_kv.cache.budget import SPARE_PAGES
 
 _CHUNK = 1024  # SGLang's watchdog ends a server whose step takes five minutes
 _TOKENS = 32768

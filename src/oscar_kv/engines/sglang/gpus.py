@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from oscar_kv.attention.fused.variant import MAX_QUERIES, USE_TORCH, Format
-from oscar_kv.engines.sglang.budget import rank_heads
+from oscar_kv.attention.cuda.variant import MAX_QUERIES, USE_TORCH, Format
+from oscar_kv.cache.budget import rank_heads
 from oscar_kv.errors import OscarError
 from oscar_kv.profile import ModelIdentity, Profile
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oscar_kv.engines.sglang.rows import Rows
+from oscar_kv.cache.rows import Rows
 from oscar_kv.profile import Profile
 
 _SIDES = ("key", "value")

@@ -7,8 +7,8 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel
 
+from oscar_kv.cache.folding import fold_output_projection, fold_value_projection
 from oscar_kv.codec import LayerCodec
-from oscar_kv.engines.folding import fold_output_projection, fold_value_projection
 from oscar_kv.errors import OscarError
 from oscar_kv.profile import ModelIdentity
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from oscar_kv.attention import PAGE, Windows
+from oscar_kv.cache import budget
+from oscar_kv.cache.budget import GIB
 from oscar_kv.calibration.settings import Settings
 from oscar_kv.codec.synthetic import random_layer_codec
-from oscar_kv.engines.sglang import budget, cards, support
-from oscar_kv.engines.sglang.budget import GIB
+from oscar_kv.engines.sglang import cards, support
 from oscar_kv.errors import OscarError
 from oscar_kv.profile import ModelIdentity
 

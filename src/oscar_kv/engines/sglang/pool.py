@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 import torch
 from sglang.srt.mem_cache.memory_pool import KVCache
 
-from oscar_kv.attention import Windows, create_store
+from oscar_kv.attention import PAGE, LayerSpec, Windows, open_store
+from oscar_kv.cache.budget import Budget
+from oscar_kv.cache.rows import Rows
+from oscar_kv.cache.sinks import SinkStore
 from oscar_kv.codec import LayerCodec
-from oscar_kv.engines.sglang.budget import Budget
-from oscar_kv.engines.sglang.rows import Rows
-from oscar_kv.engines.sglang.sinks import SinkStore
 
 
 class Pool(KVCache):
@@ -27,18 +27,16 @@ class Pool(KVCache):
     ) -> None:
         # SGLang's fused RoPE kernel writes keys straight into any pool that claims to be bfloat16.
         super().__init__(budget.tokens, page_size, torch.uint8, len(codecs), device.type, enable_memory_saver=False)
-        self.stores = {
-            index: create_store(
-                codec, kv_heads=kv_heads, windows=windows, dtype=dtype, device=device, slots=budget.tokens + page_size
-            )
-            for index, codec in codecs.items()
-        }
         rows = budget.requests + 1  # row 0 takes the padding of CUDA graphs
+        specs = {index: LayerSpec(codec, kv_heads, windows, dtype) for index, codec in codecs.items()}
         # One tensor for all layers, so that a sink moves in one copy.
-        exact = self.stores[0].exact.new_zeros(len(codecs), rows, *self.stores[0].exact.shape[1:])
-        for store, own in zip(self.stores.values(), exact, strict=True):
-            store.exact = own
-        self.sinks = SinkStore(exact[..., : windows.sink, :], budget.sinks) if budget.sinks else None
+        exact = torch.zeros(len(codecs), rows, specs[0].row_bytes, dtype=torch.uint8, device=device)
+        self.stores = {
+            index: open_store(spec, spec.allocate((budget.tokens + page_size) // PAGE, 0, device)[0], own)
+            for (index, spec), own in zip(specs.items(), exact, strict=True)
+        }
+        sinks = exact.view(len(codecs), rows, 2, kv_heads, windows.size, -1)[..., : windows.sink, :]
+        self.sinks = SinkStore(sinks, budget.sinks) if budget.sinks else None
         self.rows = Rows(rows, windows, self.sinks)
         self._finalize_allocation_log(budget.tokens)
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from typing import Any
 
-from oscar_kv.calibration import resolve
+from oscar_kv import resolve
 from oscar_kv.engines.sglang.settings import PROFILE, Settings, read_settings
 from oscar_kv.errors import OscarError
 from oscar_kv.models import load_config

@@ -12,10 +12,11 @@ from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 from sglang.srt.runtime_context import get_memory, get_model, get_observability, get_parallel, get_schedule, get_serving
 
 from oscar_kv.attention import Span, Windows
+from oscar_kv.cache import budget
+from oscar_kv.cache.drift import DriftSampler
 from oscar_kv.codec import LayerCodec
-from oscar_kv.engines.sglang import admission, budget, cpu, gpus, model, support
+from oscar_kv.engines.sglang import admission, cpu, gpus, model, support
 from oscar_kv.engines.sglang.backend import Backend
-from oscar_kv.engines.sglang.drift import DriftSampler
 from oscar_kv.engines.sglang.metrics import Metrics
 from oscar_kv.engines.sglang.pool import Pool
 from oscar_kv.engines.sglang.profiles import find_profile

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from oscar_kv.attention import PATHS, Windows
+from oscar_kv.cache.layout import Layout, Step
 from oscar_kv.engines.transformers.exact import Prefix
-from oscar_kv.engines.transformers.fold import fold_model, folded_codec, mark_of
 from oscar_kv.engines.transformers.generation import UNKNOWN, CachedIds, changes_rope, drafts, guard_generation
 from oscar_kv.engines.transformers.layer import NOT_ROUTED, PackedLayer, tensors_in
-from oscar_kv.engines.transformers.layout import Layout, Step
 from oscar_kv.engines.transformers.routing import RoutedCache, ready
+from oscar_kv.engines.transformers.weights import fold_model, mark_of
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity, Profile
@@ -79,7 +79,7 @@ class OscarCache(RoutedCache):
         if self._window_dtype is not None:
             settings["dtype"] = self._window_dtype
         for index, codec in codecs.items():
-            stored = folded_codec(codec) if fold else codec
+            stored = codec.with_folded_values() if fold else codec
             layers[index] = PackedLayer(index, self._layout, stored, settings, self._stepwise)
         super().__init__(layers=layers)
         self._packed: list[PackedLayer] = [layers[index] for index in packed]

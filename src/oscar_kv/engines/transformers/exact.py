@@ -14,8 +14,8 @@ from transformers.cache_utils import CacheLayerMixin
 
 from oscar_kv.attention import Scoring, Windows
 from oscar_kv.attention.partial import Partial, attend
+from oscar_kv.cache.layout import Layout
 from oscar_kv.engines.transformers.layer import Handle, PackedLength, tensors_in
-from oscar_kv.engines.transformers.layout import Layout
 from oscar_kv.engines.transformers.routing import RoutedCache, ready
 from oscar_kv.models import attention_layers, is_widened
 

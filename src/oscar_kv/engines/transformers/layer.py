@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
-from oscar_kv.attention import PAGE, DecodeBatch, Scoring, Store, create_store
+from oscar_kv.attention import DecodeBatch, LayerSpec, Scoring, Store, open_store
+from oscar_kv.cache.layout import Layout, Moves, Step
 from oscar_kv.codec import LayerCodec
-from oscar_kv.engines.transformers.layout import Layout, Moves, Step
 from oscar_kv.errors import OscarError
 
 NOT_ROUTED = (
@@ -68,13 +68,14 @@ class PackedLayer(CacheLayerMixin):
         if self.store is not None:
             twin.store = copy.copy(self.store)  # shares the profile's matrices and the compiled kernels
             with torch.inference_mode(False):
-                twin.store.pool, twin.store.exact = self.store.pool.clone(), self.store.exact.clone()
+                twin.store.borrow(self.store.pool.clone(), self.store.rows.clone())
         return twin
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         settings: dict[str, Any] = {"dtype": value_states.dtype, "device": value_states.device} | self._settings
         with torch.inference_mode(False):
-            self.store = create_store(self._codec, **settings)
+            spec = LayerSpec(self._codec, settings["kv_heads"], settings["windows"], settings["dtype"])
+            self.store = open_store(spec, *spec.allocate(0, 0, settings["device"]), settings["path"])
         self.is_initialized, self._dtype = True, value_states.dtype
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Handle, Handle]:
@@ -124,7 +125,7 @@ class PackedLayer(CacheLayerMixin):
     def fork(self, rows: Moves) -> None:
         if self.store is not None:
             self._grow(self.store)
-            rows.apply(self.store.exact)
+            rows.apply(self.store.rows)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         length = PackedLength(self.layout.columns + query_length)
@@ -141,7 +142,7 @@ class PackedLayer(CacheLayerMixin):
     def reset(self) -> None:
         if (store := self.store) is not None:
             with torch.inference_mode(False):
-                store.pool, store.exact = store.pool[:0].clone(), store.exact[:0].clone()
+                store.borrow(store.pool[:0].clone(), store.rows[:0].clone())
 
     def offload(self) -> NoReturn:
         raise OscarError("OscarCache cannot be offloaded. Keep it on the model's devices.")
@@ -163,12 +164,12 @@ class PackedLayer(CacheLayerMixin):
         return store
 
     def _grow(self, store: Store) -> None:
-        pages, rows = self.layout.pages, self.layout.rows - store.exact.shape[0]
-        if rows > 0 or store.pool.shape[0] < pages:
+        pages, rows = self.layout.pages - len(store.pool), self.layout.rows - len(store.rows)
+        if rows > 0 or pages > 0:
             with torch.inference_mode(False):  # or the cache could never be written outside that mode
-                store.reserve(pages * PAGE)
-                if rows > 0:
-                    store.exact = torch.cat([store.exact, store.exact.new_zeros(rows, *store.exact.shape[1:])])
+                more = store.spec.allocate(max(pages, 0), max(rows, 0), store.pool.device)
+                pairs = zip((store.pool, store.rows), more, strict=True)
+                store.borrow(*(torch.cat([old, new]) if len(new) else old for old, new in pairs))
 
 
 def _by_token(states: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from oscar_kv.engines.transformers.layout import Gaps, Layout
+from oscar_kv.cache.layout import Gaps, Layout
 from oscar_kv.errors import OscarError
 
 _CHECKED_AT_ONCE = 2**24  # elements of a mask

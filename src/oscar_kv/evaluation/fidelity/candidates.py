@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from oscar_kv.attention import PAGE, Windows
-from oscar_kv.calibration.resolve import find_profile, resolve_profile
 from oscar_kv.engines.transformers import StepwiseCache
 from oscar_kv.engines.transformers.answer import Footprint
 from oscar_kv.profile import Profile
+from oscar_kv.resolve import find_profile, resolve_profile
 
 _UNFUSED = ("lloyd", "fp8")  # roundings that the fused kernels lack
 

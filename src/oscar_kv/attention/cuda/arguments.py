@@ -1,0 +1,83 @@
+"""The structures that the kernels take, field for field as in `kernels/`."""
+
+from ctypes import Structure, c_float, c_int, c_int64, c_uint16, c_void_p
+from typing import Any
+
+from torch import Tensor
+
+from oscar_kv.attention.batch import PageTable
+from oscar_kv.attention.cuda.variant import MAX_MIXED_HEADS
+from oscar_kv.attention.spec import PAGE
+from oscar_kv.errors import OscarError
+
+
+def _structure(name: str, **fields: Any) -> Any:
+    return type(name, (Structure,), {"_fields_": list(fields.items())})
+
+
+def _all(kind: Any, names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), kind)
+
+
+RunningBits = c_uint16 * (2 * MAX_MIXED_HEADS + 1)
+Matrix = _structure("Matrix", fragments=c_void_p, unit=c_float)
+Side = _structure(
+    "Side", forward=Matrix, backward=Matrix, **_all(c_void_p, "feedback blocks mean steps"), clip_rank=c_int
+)
+Layer = _structure(
+    "Layer",
+    sides=Side * 2,
+    query=Matrix,
+    pool=c_void_p,
+    exact=c_void_p,
+    **_all(c_int, "heads sink ring"),
+    bits_before=RunningBits,
+)
+Table = _structure("Table", first_slots=c_void_p, row_stride=c_int64, page_stride=c_int64, page_shift=c_int)
+Tokens = _structure("Tokens", data=c_void_p, token_stride=c_int64, head_stride=c_int64)
+Step = _structure(
+    "Step",
+    layer=Layer,
+    table=Table,
+    queries=Tokens,
+    inputs=Tokens * 2,
+    **_all(c_void_p, "rows lengths exact_from sinks partials weights output"),
+    **_all(c_float, "scale softcap"),
+    **_all(c_int, "batch blocks window_tiles"),
+)
+Write = _structure("Write", layer=Layer, table=Table, inputs=Tokens * 2, tokens=c_void_p, count=c_int)
+Unpack = _structure(
+    "Unpack",
+    layer=Layer,
+    table=Table,
+    outputs=Tokens * 2,
+    **_all(c_int, "row first count packed_begin packed_end centre_keys"),
+)
+Shift = _structure(
+    "Shift", keys=Side, queries=Tokens, lse=c_void_p, lse_stride=c_int64, scale=c_float, count=c_int, share=c_int
+)
+Probe = _structure("Probe", sums=c_void_p)
+Result = _structure("Result", output=Tokens, lse=c_void_p, lse_stride=c_int64, wide=c_int)
+Combine = _structure("Combine", inputs=Result * 2, merged=Result, count=c_int, heads=c_int)
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """`tensor` [tokens, heads, D], or a copy if the kernels cannot read its rows in pieces of 16 bytes."""
+    token_stride, head_stride, step = tensor.stride()
+    if step == 1 and token_stride % 8 == 0 and head_stride % 8 == 0 and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+def tokens(tensor: Tensor) -> Any:
+    return Tokens(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, tensor.stride(1) * tensor.itemsize)
+
+
+def table(pages: PageTable) -> Any:
+    if pages.page_size < PAGE or pages.page_size.bit_count() != 1:
+        raise OscarError(f"The GPU kernels cannot use pages of {pages.page_size} tokens. Use 64, 128 or 256.")
+    return Table(pages.first_slots.data_ptr(), *pages.first_slots.stride(), pages.page_size.bit_length() - 1)

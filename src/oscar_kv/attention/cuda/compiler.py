@@ -1,0 +1,73 @@
+"""Compile the kernels with NVRTC, which comes with PyTorch's CUDA build, and keep the result on disk."""
+
+import contextlib
+import functools
+import hashlib
+import warnings
+from importlib import resources
+from typing import Any
+
+from oscar_kv.attention.cuda.variant import Defines
+from oscar_kv.errors import OscarError
+from oscar_kv.files import cache_dir, write_atomically
+
+
+@functools.cache
+def sources() -> dict[str, bytes]:
+    folder = resources.files(__package__) / "kernels"
+    return {file.name: file.read_bytes() for file in sorted(folder.iterdir(), key=lambda file: file.name)}
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a call into cuda-bindings, which returns its status first."""
+    status, *values = result
+    if int(status):
+        raise RuntimeError(f"CUDA call failed: {status.name}")
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def build(name: str, defines: Defines, architecture: int) -> bytes:
+    """The machine code of `kernels/<name>`. Ranks that start together may each compile it; all write the same file."""
+    options = [f"-arch=sm_{architecture}", "-std=c++17", "-default-device"]  # generic lambdas need the last
+    options += [f"-D{key}={value}" for key, value in defines]
+    key = hashlib.sha256(repr((name, options, checked(_nvrtc().nvrtcVersion()), sources())).encode()).hexdigest()
+    path = cache_dir() / "kernels" / key[:32]
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:  # the driver would crash on a damaged image
+            return stored[32:]
+    image = _compile(name, options)
+    try:
+        write_atomically(path, hashlib.sha256(image).digest() + image)
+    except OscarError:
+        warnings.warn(f"Cannot cache kernels in {path.parent}; set OSCAR_KV_CACHE to a writable folder.", stacklevel=1)
+    return image
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise OscarError(f"NVRTC did not load ({error}). Install PyTorch's CUDA build, which brings it.") from error
+    return nvrtc
+
+
+def _compile(name: str, options: list[str]) -> bytes:
+    nvrtc, files = _nvrtc(), sources()
+    names = [file.encode() for file in files]
+    program = checked(nvrtc.nvrtcCreateProgram(files[name], b"main.cu", len(files), list(files.values()), names))
+    try:
+        if int(nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]):
+            log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            checked(nvrtc.nvrtcGetProgramLog(program, log))
+            raise OscarError(
+                f"NVRTC could not build {name} with {options[0]}: {' '.join(log.decode().split())[:1000]} "
+                "Install a PyTorch whose CUDA version supports this GPU."
+            )
+        image = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, image))
+        return image
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

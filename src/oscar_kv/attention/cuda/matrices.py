@@ -1,0 +1,80 @@
+"""A layer's codec, arranged on the GPU as the kernels read it."""
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oscar_kv.attention.cuda import arguments
+from oscar_kv.attention.cuda.variant import MAX_MIXED_HEADS
+from oscar_kv.codec import Codec, LayerCodec
+from oscar_kv.codec.rounding import clip_rank
+
+_GAIN = 256  # MATRIX_GAIN in rows.cuh
+_arranged: weakref.WeakKeyDictionary[LayerCodec, dict[Any, "Matrices"]] = weakref.WeakKeyDictionary()
+
+
+class Matrices:
+    """Owns the tensors that `sides` and `query` point to."""
+
+    def __init__(self, codec: LayerCodec, heads: int, device: torch.device) -> None:
+        self._heads, self._device = heads, device
+        self._tensors: list[Tensor] = []
+        self.sides = (self._side(codec.key), self._side(codec.value))
+        widths = itertools.chain.from_iterable(codec.widths(heads)[:MAX_MIXED_HEADS])
+        self.bits_before = arguments.RunningBits(0, *itertools.accumulate(widths))
+        backward = codec.key.backward
+        self.query = self._matrix(torch.eye(codec.key.head_dim)[None] if backward is None else backward.mT)
+
+    @classmethod
+    def of(cls, codec: LayerCodec, heads: int, device: torch.device) -> "Matrices":
+        """One copy serves every cache that uses the profile."""
+        known = _arranged.setdefault(codec, {})
+        if (heads, device) not in known:
+            known[heads, device] = cls(codec, heads, device)
+        return known[heads, device]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Matrices":
+        return self
+
+    def _keep(self, tensor: Tensor) -> int:
+        self._tensors.append(tensor.to(self._device).expand(self._heads, *tensor.shape[1:]).contiguous())
+        return self._tensors[-1].data_ptr()
+
+    def _matrix(self, matrix: Tensor | None) -> Any:
+        if matrix is None:
+            return arguments.Matrix(None, 1.0)
+        unit = matrix.abs().sum(-2).max().item() / _GAIN
+        return arguments.Matrix(self._keep(_fragments(matrix / unit)), unit)
+
+    def _side(self, codec: Codec) -> Any:
+        side = arguments.Side(self._matrix(codec.forward), self._matrix(codec.backward))
+        side.steps, side.clip_rank = (
+            self._keep(torch.tensor(codec.steps(), dtype=torch.float32)),
+            clip_rank(codec.clip, codec.head_dim),
+        )
+        if codec.mean is not None:
+            side.mean = self._keep(codec.mean)
+        if codec.feedback is not None:
+            weights = -codec.feedback.triu(1)
+            columns, rows = torch.tril_indices(codec.head_dim // 16, codec.head_dim // 16)
+            side.feedback = self._keep(_fragments(weights)[:, columns, rows])  # the tiles that are not all zero
+            side.blocks = self._keep(_diagonal_blocks(weights))
+        return side
+
+
+def _fragments(matrix: Tensor) -> Tensor:
+    """fp16 [heads, 16 columns, 16 rows, lane, 8]: a lane's operands of two `mma`s in one load.
+
+    Row 16k + 8b + 2t + e of column 16p + 8n + g goes to [p, k, 4g + t, 4n + 2b + e].
+    """
+    pairs = matrix.shape[-1] // 16
+    return matrix.half().reshape(-1, pairs, 2, 4, 2, pairs, 2, 8).permute(0, 5, 1, 7, 3, 6, 2, 4)
+
+
+def _diagonal_blocks(matrix: Tensor) -> Tensor:
+    """The 8 × 8 blocks on the diagonal. Row 2j + e of column 2t + c goes to [block, j, t, c, e]."""
+    blocks = matrix.shape[-1] // 8
+    return matrix.reshape(-1, blocks, 4, 2, blocks, 4, 2).diagonal(dim1=1, dim2=4).permute(0, 5, 1, 3, 4, 2)

@@ -1,0 +1,146 @@
+"""Which build of the kernels a layer needs. Launch settings follow from the shape and the card: nothing is tuned."""
+
+from dataclasses import dataclass
+
+import torch
+
+from oscar_kv.attention.spec import PAGE
+from oscar_kv.codec import LayerCodec
+from oscar_kv.errors import OscarError
+
+MAX_QUERIES = 16  # query heads a KV head
+MAX_MIXED_HEADS = 128  # KV heads with widths of their own
+PAGE_OVERHEAD = 12  # a page with b bits of key and value takes this plus b; on an H100, 8 to 40 do equally well
+_ROUNDINGS = ("feedback", "minmax", "absmax")
+USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention torch).'
+
+Defines = tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Card:
+    architecture: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # the most that one block may use
+
+
+@dataclass(frozen=True)
+class Format:
+    """All that the kernels must know about stored bytes."""
+
+    head_dim: int
+    group_size: int
+    key_bits: int  # both are 0 where each head has its own
+    value_bits: int
+    rounding: str
+    bf16: bool
+
+    @classmethod
+    def of(cls, codec: LayerCodec, dtype: torch.dtype) -> "Format":
+        key, value = codec.key, codec.value
+        if dtype not in (torch.bfloat16, torch.float16):
+            raise OscarError(f"The GPU kernels do not take {dtype}. Load the model in bfloat16 or float16, {USE_TORCH}")
+        if key.rounding not in _ROUNDINGS:
+            raise OscarError(f"The GPU kernels have no {key.rounding!r} rounding. Use another method, {USE_TORCH}")
+        if (key.head_dim, key.group_size, key.rounding) != (value.head_dim, value.group_size, value.rounding):
+            raise OscarError(f"The GPU kernels need keys and values rounded alike. Calibrate again, {USE_TORCH}")
+        if isinstance(key.bits, int) and isinstance(value.bits, int):
+            bits = key.bits, value.bits
+        elif (heads := max(key.heads, value.heads)) <= MAX_MIXED_HEADS:
+            bits = 0, 0
+        else:
+            raise OscarError(
+                f"The GPU kernels take up to {MAX_MIXED_HEADS} KV heads of different widths, not {heads}. "
+                f"Use `--method paper`, {USE_TORCH}"
+            )
+        return cls(key.head_dim, key.group_size, *bits, key.rounding, dtype == torch.bfloat16)
+
+    def stage_bytes(self, *widths: int) -> int:
+        """A page in shared memory, where each row is padded to whole planes of 16 bytes."""
+        planes = sum(-(-self.head_dim * bits // 128) for bits in widths)
+        return planes * PAGE * 16 + PAGE * 4 * self.groups * (2 if self.rounding == "minmax" else 1)
+
+    @property
+    def groups(self) -> int:
+        return self.head_dim // self.group_size
+
+    @property
+    def defines(self) -> Defines:
+        return (
+            ("DIM", self.head_dim),
+            ("GROUP_SIZE", self.group_size),
+            ("KEY_BITS", self.key_bits),
+            ("VALUE_BITS", self.value_bits),
+            ("ROUNDING", _ROUNDINGS.index(self.rounding)),
+            ("BF16", int(self.bf16)),
+        )
+
+
+@dataclass(frozen=True)
+class Decode:
+    """A build of decode.cu."""
+
+    format: Format
+    queries: int
+    softcap: bool
+    warps: int  # that scan the history
+    stages: int  # pages in each one's ring
+    edge_warps: int  # that pack new tokens and attend over the windows
+    slices: int  # runs of 16 tokens that a warp works on at once
+    bulk: bool  # the copy engine fetches the pages
+
+    @classmethod
+    def choose(cls, format: Format, queries: int, softcap: bool, card: Card) -> "Decode":
+        if queries > MAX_QUERIES:
+            raise OscarError(
+                f"The GPU kernels take up to {MAX_QUERIES} query heads a KV head, not {queries}. "
+                f"Split the model over more GPUs, {USE_TORCH}"
+            )
+        # The scan holds about `held` registers. With the edge warps, 12 warps leave a thread 128, 8 leave 168 and 4
+        # leave 255. More stages than are needed only lengthen the queue that every other load waits in.
+        padded = format.head_dim if format.key_bits else -(-format.head_dim // 128) * 128
+        held = -(-queries // 8) * (padded * 3 // 8 + format.groups * 6)
+        warps, stages = (12, 2) if held <= 54 else (8, 2) if held <= 108 else (4, 3)
+        slices = 4 if held <= 60 and queries <= 8 else 2
+        choices = [(warps, stages, 4), *((fewer, 2, 2) for fewer in range(warps, 0, -1))]
+        builds = (cls(format, queries, softcap, *choice, slices, card.architecture >= 90) for choice in choices)
+        return next(build for build in builds if build.shared_bytes <= card.shared_bytes)
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.warps + self.edge_warps)
+
+    @property
+    def window_tile(self) -> int:
+        return 16 * self.edge_warps
+
+    @property
+    def ring_bytes(self) -> int:
+        format = self.format
+        if format.key_bits:
+            return self.stages * format.stage_bytes(format.key_bits, format.value_bits)
+        return max(self.stages * format.stage_bytes(2, 2), format.stage_bytes(4, 4))
+
+    @property
+    def shared_bytes(self) -> int:
+        """An upper bound on AttendMemory, which the build checks."""
+        size = self.format.head_dim
+        result = self.queries * (size + 4) * 4 + 256
+        edge = 2 * self.window_tile * (2 * size + 16) + 64 * (self.window_tile + 8)
+        return self.warps * (max(self.ring_bytes, result) + 8 * self.stages) + result + edge + 128
+
+    @property
+    def defines(self) -> Defines:
+        return (
+            *self.format.defines,
+            ("QUERIES", self.queries),
+            ("SOFTCAP", int(self.softcap)),
+            ("WARPS", self.warps),
+            ("STAGES", self.stages),
+            ("RING_BYTES", self.ring_bytes),
+            ("PAGE_OVERHEAD", PAGE_OVERHEAD),
+            ("EDGE_WARPS", self.edge_warps),
+            ("SLICES", self.slices),
+            ("BULK", int(self.bulk)),
+            ("SHARED_BYTES", self.shared_bytes),
+        )

@@ -1,0 +1,108 @@
+"""What one layer keeps, and where each byte of it is. docs/design.md draws the layout."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from oscar_kv.attention.batch import Windows
+from oscar_kv.codec import Codec, LayerCodec
+from oscar_kv.codec.rounding import SCALE_DTYPE
+from oscar_kv.errors import OscarError
+
+PAGE = 64  # slots; slot s is in page s // PAGE
+
+
+@dataclass(frozen=True, eq=False)
+class Section:
+    """One side of neighbouring KV heads that have the same widths, as views [heads, pages, PAGE, n] of a pool."""
+
+    heads: slice
+    bits: int
+    codes: Tensor
+    scales: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class LayerSpec:
+    """A layer has two buffers of bytes, each with any stride between its entries.
+
+    The pool [pages, page_bytes] has every token as codes. The rows [sequences, row_bytes] have the exact windows.
+    """
+
+    codec: LayerCodec
+    kv_heads: int
+    windows: Windows
+    dtype: torch.dtype  # of the windows
+
+    def __post_init__(self) -> None:
+        for side in self.sides:
+            if side.heads not in (1, self.kv_heads):
+                raise OscarError(
+                    f"The profile has {side.heads} KV heads and the model {self.kv_heads}. Calibrate again."
+                )
+
+    @property
+    def sides(self) -> tuple[Codec, Codec]:
+        return self.codec.key, self.codec.value
+
+    @property
+    def elements(self) -> int:
+        """Of one token's keys and values."""
+        return self.kv_heads * sum(side.head_dim for side in self.sides)
+
+    @cached_property
+    def page_bytes(self) -> int:
+        return PAGE * self.codec.token_bytes(self.kv_heads)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return self.windows.size * self.elements * self.dtype.itemsize
+
+    def allocate(self, pages: int, rows: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
+        """A pool and rows of zeros."""
+        pool = torch.zeros(pages, self.page_bytes, dtype=torch.uint8, device=device)
+        return pool, pool.new_zeros(rows, self.row_bytes)
+
+    def exact(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows as keys and values [rows, KV heads, places, D], in the basis in which they arrived."""
+        sizes = [self.kv_heads * self.windows.size * side.head_dim for side in self.sides]
+        keys, values = (
+            part.unflatten(1, (self.kv_heads, self.windows.size, -1)) for part in rows.view(self.dtype).split(sizes, 1)
+        )
+        return keys, values
+
+    def sections(self, pool: Tensor) -> tuple[list[Section], list[Section]]:
+        """The keys' and the values'. A head has its key codes, its value codes, then each token's scales for both."""
+        found: tuple[list[Section], list[Section]] = [], []
+        counts, first, at = [side.scale_count for side in self.sides], 0, 0
+        for widths, alike in itertools.groupby(self.codec.widths(self.kv_heads)):
+            heads = len(list(alike))
+            sizes = [PAGE * side.head_dim * bits // 8 for side, bits in zip(self.sides, widths, strict=True)]
+            sizes.append(PAGE * sum(counts) * SCALE_DTYPE.itemsize)
+            run = pool[:, at : at + heads * sum(sizes)].unflatten(1, (heads, -1)).transpose(0, 1)
+            *codes, both = run.split(sizes, -1)
+            scales = both.view(SCALE_DTYPE).unflatten(-1, (PAGE, sum(counts))).split(counts, -1)
+            for side, bits, own_codes, own_scales in zip(found, widths, codes, scales, strict=True):
+                side.append(Section(slice(first, first + heads), bits, own_codes.unflatten(-1, (PAGE, -1)), own_scales))
+            first, at = first + heads, at + heads * sum(sizes)
+        return found
+
+
+def scatter(side: list[Section], slots: Tensor, codes: Tensor, scales: Tensor) -> None:
+    """Store what `Codec.encode` gave."""
+    pages, offsets = slots // PAGE, slots % PAGE
+    for section in side:
+        section.codes[:, pages, offsets] = codes[section.heads, :, : section.codes.shape[-1]]
+        section.scales[:, pages, offsets] = scales[section.heads]
+
+
+def gather(side: list[Section], slots: Tensor) -> tuple[Tensor, Tensor]:
+    """What `scatter` stored."""
+    pages, offsets = slots // PAGE, slots % PAGE
+    codes = side[0].codes.new_zeros(side[-1].heads.stop, len(slots), max(part.codes.shape[-1] for part in side))
+    for section in side:
+        codes[section.heads, :, : section.codes.shape[-1]] = section.codes[:, pages, offsets]
+    return codes, torch.cat([section.scales[:, pages, offsets] for section in side])

@@ -1,0 +1,96 @@
+"""The rounding error of live traffic. A ring holds exact copies of tokens that the pool holds as codes."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from oscar_kv.attention import PageTable, Span, Store
+from oscar_kv.codec import LayerCodec
+from oscar_kv.codec.error import relative_error
+
+INTERVAL = 64  # decode steps for each sample of one layer
+TOKENS = 64  # of one request, in a sample
+_PREFILL_TOKENS = 64  # count as one decode step
+_SMOOTHING = 8  # a layer's figure is about the mean of this many samples
+
+
+class DriftSampler:
+    """Samples one layer after another. The host never waits for the device: it reads each result a step or more later.
+
+    A step's tokens are sampled just before the next step. They are written by then, and nothing has overwritten them,
+    even if their request has ended.
+    """
+
+    def __init__(
+        self,
+        stores: Mapping[int, Store],
+        codecs: Mapping[int, LayerCodec],
+        table: PageTable,
+        report: Callable[[int, float, float], None],
+    ) -> None:
+        """`codecs` are the profile's, before any folding. `report` gets a layer and its key and value errors."""
+        self._stores, self._table, self._report = stores, table, report
+        self._device = table.first_slots.device
+        self._codecs = {index: codec.to(self._device) for index, codec in codecs.items()}
+        self._windows = next(iter(stores.values())).windows
+        self._tokens = min(TOKENS, self._windows.ring)
+        self._layers, self._turn = itertools.cycle(stores), itertools.count()
+        self._credit = self._most_credit = INTERVAL * len(stores)  # so that every layer soon has a figure
+        self._due: list[tuple[int, int]] = []  # row, and the end of the tokens to sample
+        self._pending: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
+        self._means: dict[int, tuple[int, Tensor]] = {}
+        self._prefilled: dict[int, int] = {}
+        for index in stores:  # moves matrices, loads kernels and pins memory now, not under traffic
+            self.measure(index, 0, self._tokens).to("cpu", non_blocking=True)
+
+    def before_prefill(self, spans: Sequence[Span]) -> None:
+        self._advance(sum(span.count for span in spans) // _PREFILL_TOKENS)
+        self._prefilled |= {span.row: span.start + span.count for span in spans}
+        self._choose([(span.row, span.start, span.start + span.count) for span in spans], self._credit // INTERVAL)
+
+    def before_decode(self, rows: Tensor, ends: Sequence[int]) -> None:
+        self._advance(1)
+        if self._credit >= INTERVAL:
+            # Generated tokens only: the prefix cache may have swapped a prompt's pages for another request's.
+            columns = zip(rows.tolist(), ends, strict=True)
+            self._choose([(row, self._prefilled.get(row, end), end) for row, end in columns], 1)
+
+    def measure(self, index: int, row: int, end: int) -> Tensor:
+        """The errors [2] of a layer's keys and values, over the tokens of `row` that end at `end`."""
+        store, codec = self._stores[index], self._codecs[index]
+        positions = torch.arange(end - self._tokens, end, device=self._device)
+        keys, values = (side[row].index_select(1, self._windows.place(positions)).float() for side in store.exact)
+        packed_keys, packed_values = store.read_packed(self._table.slots(row, positions))
+        if store.codec.value.backward is None and codec.value.backward is not None:  # folded into the weights
+            values, packed_values = values @ codec.value.backward, packed_values @ codec.value.backward
+        errors = relative_error(keys, packed_keys), relative_error(values, packed_values)
+        return torch.stack(errors)
+
+    def _choose(self, written: list[tuple[int, int, int]], samples: int) -> None:
+        enough = [(row, end) for row, start, end in written if end - max(start, self._windows.sink) >= self._tokens]
+        if enough:
+            self._due = [enough[next(self._turn) % len(enough)] for _ in range(samples)]
+            self._credit -= samples * INTERVAL
+
+    def _advance(self, credit: int) -> None:
+        self._credit = min(self._credit + credit, self._most_credit)
+        for row, end in self._due:
+            index = next(self._layers)
+            errors, done = self.measure(index, row, end).to("cpu", non_blocking=True), None
+            if self._device.type == "cuda":
+                done = torch.cuda.Event()
+                done.record()
+            self._pending.append((index, errors, done))
+        self._due = []
+        while self._pending and ((done := self._pending[0][2]) is None or done.query()):
+            index, errors, _ = self._pending.popleft()
+            count, mean = self._means.get(index, (0, errors))
+            # A figure that is not finite is reported once, and then must not poison the later ones.
+            mean = mean.lerp(errors, 1 / min(count + 1, _SMOOTHING)).where(mean.isfinite(), errors)
+            self._means[index] = count + 1, mean
+            self._report(index, *mean.tolist())

@@ -1,0 +1,32 @@
+"""The stores of all layers."""
+
+from torch import Tensor
+
+from oscar_kv.attention import Batch, Scoring, Store, open_store, require_path
+from oscar_kv.cache.spec import CacheSpec
+
+
+class PackedCache:
+    """Runs steps on buffers that a subclass allocates, or that an engine lends."""
+
+    def __init__(self, spec: CacheSpec, path: str = "auto") -> None:
+        require_path(path)
+        self.spec, self.path = spec, path
+        self.stores: dict[int, Store] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(store.nbytes for store in self.stores.values())
+
+    def lend(self, index: int, pool: Tensor, rows: Tensor) -> Store:
+        """Let a layer work on these buffers from now on."""
+        store, spec = self.stores.get(index), self.spec.layers[index]
+        if store is None or store.spec is not spec or store.pool.device != pool.device:
+            store = self.stores[index] = open_store(spec, pool, rows, self.path)
+        elif store.pool is not pool or store.rows is not rows:
+            store.borrow(pool, rows)
+        return store
+
+    def run(self, index: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
+        """One layer's part of a step: store the new tokens and attend from them. All layers take the same batch."""
+        return self.stores[index].attend(queries, keys, values, batch, scoring)

@@ -1,0 +1,63 @@
+"""Stores and tensors of random content. Zeros would flatter a GPU, which spends less power on them."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from oscar_kv.attention import PAGE, LayerSpec, PageTable, Store, Windows, open_store
+from oscar_kv.codec import LayerCodec
+from oscar_kv.codec.synthetic import random_layer_codec
+from oscar_kv.errors import OscarError
+
+_ROUNDINGS = {"refined": "feedback", "paper": "minmax"}
+# Speed depends on how the widths fall, so they follow every third layer of SmolLM3-3B, and average 2.25 bits
+# as it does: the keys of its four KV heads, then their values.
+_WIDTHS: tuple[str, ...] = ("1222 1111", "1122 2222", "1212 1211", "2242 1122", "1442 1441", "4244 4444")
+_WIDTHS += ("2444 1442", "2212 2112", "2212 2112", "4224 4424", "2221 1111", "1222 1122")
+
+
+def layer_codecs(method: str, head_dim: int, kv_heads: int, group_size: int = 128) -> list[LayerCodec]:
+    """Random matrices in a method's layout, for as many layers as it takes to be typical of a model."""
+    require_method(method)
+    if method == "paper" or head_dim % 32:
+        return [random_layer_codec(head_dim, kv_heads, _ROUNDINGS[method], group_size=group_size)]
+
+    def widths(digits: str) -> tuple[int, ...]:
+        return tuple(int(digits[head % len(digits)]) for head in range(kv_heads))
+
+    return [
+        random_layer_codec(head_dim, kv_heads, bits=(widths(keys), widths(values)), group_size=group_size)
+        for keys, values in map(str.split, _WIDTHS)
+    ]
+
+
+def require_method(method: str) -> None:
+    if method not in _ROUNDINGS:
+        raise OscarError(f"The speed benchmarks have no method {method!r}. Use refined or paper.")
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.randn(*shape, dtype=torch.bfloat16, device="cuda")
+
+
+def fill(store: Store) -> None:
+    """Give every slot random codes with plausible scales, and every window random rows."""
+    store.pool.random_(0, 256)
+    for section in itertools.chain(*store.sections):
+        section.scales.uniform_(2 / 2**section.bits, 6 / 2**section.bits)
+        if store.codec.key.has_centre:
+            section.scales[..., 1::2].normal_(0, 0.1)
+    for side in store.exact:
+        side.normal_()
+
+
+def filled_store(codec: LayerCodec, kv_heads: int, lengths: list[int], spare: int = 0) -> tuple[Store, PageTable]:
+    """A full store with a row for each length. The rows share no page, and the pages are shuffled."""
+    pages = [-(-length // PAGE) for length in lengths]
+    # A layer of its own, so that its matrices are as cold as its pages.
+    spec = LayerSpec(LayerCodec(codec.key, codec.value), kv_heads, Windows(spare=spare), torch.bfloat16)
+    store = open_store(spec, *spec.allocate(sum(pages), len(lengths), "cuda"))
+    fill(store)
+    first_slots = (torch.randperm(sum(pages), dtype=torch.int32) * PAGE).split(pages)
+    return store, PageTable(torch.nn.utils.rnn.pad_sequence(list(first_slots), batch_first=True).cuda(), PAGE)

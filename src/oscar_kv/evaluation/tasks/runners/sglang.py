@@ -1,0 +1,151 @@
+"""Starts an SGLang server on loopback for each method, and always stops it."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from oscar_kv.calibration.names import METHODS
+from oscar_kv.errors import OscarError
+from oscar_kv.evaluation.tasks.options import BF16, Options
+from oscar_kv.evaluation.tasks.runners.base import Deliver, Request
+from oscar_kv.evaluation.tasks.runners.http import Client
+from oscar_kv.printing import printable
+
+_HOST = "127.0.0.1"
+_STOP_SECONDS = 20
+_OWN_FLAGS = (
+    *("--host", "--port", "--model-path", "--served-model-name", "--api-key", "--allow-auto-truncate"),
+    *("--kv-cache-dtype", "--kv-cache-quant-group-size", "--profile", "--method", "--sink", "--recent"),
+)
+# A run stores its servers' flags, and its report shows them. A file of flags would escape that and the check above.
+_UNSTORABLE_FLAGS = ("--config", "--admin-api-key", "--ssl-keyfile-password", "--watermark-config")
+# Left in a shell by the original's launch line, these would change the cache behind the run's settings.
+_OWN_VARIABLES = ("SGLANG_OSCAR_", "SGLANG_MIXED_KV_", "SGLANG_ENABLE_MIXED_KV_WINDOWS")
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("sglang") is not None
+
+
+class SglangRunner:
+    """`bf16` is stock SGLang, and every other method is `oscar-kv serve`. Logs go to `folder`."""
+
+    def __init__(self, options: Options, tokenizer: Any, folder: Path, say: Callable[[str], None]) -> None:
+        if not is_installed():
+            raise OscarError('SGLang is not installed. Run `pip install ".[sglang]"`, or use --engine transformers.')
+        from oscar_kv.evaluation.tasks.runners.profiles import has_no_kernel
+
+        if slow := next((method for method in options.methods if has_no_kernel(options.model, method)), None):
+            raise OscarError(f"{slow} runs only on the PyTorch attention path. Use --engine transformers for it.")
+        for given in (flag.partition("=")[0] for flag in options.server_flags if flag.startswith("--")):
+            # SGLang's parser also takes any start of a flag's name.
+            if own := next((own for own in _OWN_FLAGS if own.startswith(given)), None):
+                raise OscarError(f"eval decides {own} itself. Take it out of --sglang-args.")
+            if hidden := next((flag for flag in _UNSTORABLE_FLAGS if flag.startswith(given)), None):
+                raise OscarError(f"A run stores its settings, and cannot store {hidden}. Take it out of --sglang-args.")
+        self._options, self._tokenizer, self._folder, self._say = options, tokenizer, folder, say
+        self._profiles: dict[str, Path] = {}
+
+    def prepare(self, method: str, profile: Path) -> dict[str, Any]:
+        if method == BF16:
+            return {}
+        from oscar_kv.evaluation.tasks.runners.profiles import pinned_profile
+        from oscar_kv.models import load_config
+        from oscar_kv.resolve import cached_profile_path
+
+        model = self._options.model
+        calibrates = method in METHODS and self._options.profile is None and not profile.exists()
+        if calibrates and not cached_profile_path(model, load_config(model), method=method).exists():
+            # In a process of its own, which gives all of the GPU's memory back before a server measures it.
+            command = [sys.executable, "-m", "oscar_kv.evaluation.tasks.runners.profiles", model, method]
+            if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
+                raise OscarError(f"Calibrating {model} failed, as shown above. Fix that, or pass a --profile.")
+        self._profiles[method] = profile
+        return pinned_profile(self._options, method, profile)[1]
+
+    def answer(self, method: str, requests: Sequence[Request], wanted: Collection[Request], deliver: Deliver) -> None:
+        with socket.socket() as probe:
+            probe.bind((_HOST, 0))
+            port = probe.getsockname()[1]
+        root, log = f"http://{_HOST}:{port}", self._folder / f"server-{method}.log"
+        self._say(f"Starting SGLang for {method}; its log is {log}")
+        with running(self.command(method, port), log) as watch:
+            deadline = time.monotonic() + self._options.timeout
+            while not _is_healthy(root):
+                watch()
+                if time.monotonic() > deadline:
+                    raise OscarError(f"SGLang was not ready within --timeout {self._options.timeout:g} s. See {log}.")
+                time.sleep(0.5)
+            client = Client(f"{root}/v1", self._options, self._tokenizer, watch=watch)
+            client.answer([request for request in requests if request in wanted], deliver)
+
+    def command(self, method: str, port: int) -> list[str]:
+        options = self._options
+        if method == BF16:
+            from oscar_kv.evaluation.tasks.checkpoints import asks_for_a_quantized_cache
+
+            start = ["sglang.launch_server", "--model-path", options.model]
+            if asks_for_a_quantized_cache(options.model, options.server_flags):
+                start += ["--kv-cache-dtype", "bfloat16"]
+        else:
+            start = ["oscar_kv", "serve", options.model, "--profile", str(self._profiles[method])]
+            start += ["--method", method, "--sink", str(options.sink), "--recent", str(options.recent)]
+        ours = ["--host", _HOST, "--port", str(port), "--enable-cache-report"]
+        return [sys.executable, "-m", *start, *options.server_flags, *ours]
+
+
+@contextlib.contextmanager
+def running(command: Sequence[str], log: Path) -> Iterator[Callable[[], None]]:
+    """Run a server with all its children for the length of the block. Yields a check that raises once it has died."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OWN_VARIABLES)}
+    with log.open("ab") as output:
+        server = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
+        )
+    # Its pipe closes when this process ends, by SIGKILL too. A server left behind would hold the GPUs.
+    guard = subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r _; kill -s KILL -- "-$0"', str(server.pid)],
+        stdin=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+    def watch() -> None:
+        if server.poll() is not None:
+            raise OscarError(f"SGLang ended with status {server.returncode}{_last_complaint(log)}. See {log}.")
+
+    try:
+        yield watch
+    finally:
+        try:
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(server.pid, signal.SIGTERM)
+                server.wait(_STOP_SECONDS)
+        finally:
+            guard.communicate()
+            server.wait()
+
+
+def _is_healthy(root: str) -> bool:
+    try:
+        return httpx.get(f"{root}/health", timeout=30, trust_env=False).status_code == 200
+    except httpx.RequestError:
+        return False
+
+
+def _last_complaint(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 20_000))
+        lines = file.read().decode(errors="replace").splitlines()
+    found = [line.strip() for line in lines if "Error:" in line or "error:" in line or line.startswith("oscar-kv:")]
+    return f" ({printable(found[-1]):.300})" if found else ""

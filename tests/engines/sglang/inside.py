@@ -1,0 +1,197 @@
+"""Runs in SGLang's environment: `python -m tests.engines.sglang.inside JOBS.json RESULTS.json`.
+
+SGLang is slow to import and holds one model a process, so each job gets a fork of one process.
+"""
+
+import functools
+import json
+import multiprocessing
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from sglang.benchmark import model_batch
+from sglang.srt.layers.quantization import unquant
+from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
+
+from oscar_kv.errors import OscarError
+from oscar_kv.evaluation.speed import model_worker
+from tests.engines.sglang.patience import wait_for
+
+
+def resolve(flags):
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+
+    arguments = prepare_server_args(flags)
+    arguments.resolve_once()
+    return {name: getattr(resolving_view(arguments), name) for name in ("attention_backend", "page_size")}
+
+
+def resolve_without_a_hook(flags):
+    del model_batch.Req._compute_max_prefix_len
+    return resolve(flags)
+
+
+def resolve_on_cards(flags, cards, cuda="13.0"):
+    """`cards` has each one's name and compute capability."""
+    torch.version.cuda = cuda
+    torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: len(cards)
+    torch.cuda.get_device_name = lambda index=0: cards[index][0]
+    torch.cuda.get_device_capability = lambda index=0: tuple(cards[index][1:])
+    return resolve(flags)
+
+
+def memory_settings(flags, cases):
+    """SGLang's own fraction and chunk, for each card size, parallel size and cap on requests."""
+    from sglang.srt.arg_groups import memory_hook
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+
+    found = []
+    for gib, ranks, requests in cases:
+        memory_hook.get_device_memory_capacity = lambda _, gib=gib: gib * 1024
+        cap = [f"--max-running-requests={requests}"] if requests else []
+        arguments = prepare_server_args([*flags, f"--tp-size={ranks}", *cap])
+        arguments.resolve_once()
+        final = resolving_view(arguments)
+        found.append([final.mem_fraction_static, final.chunked_prefill_size])
+    return found
+
+
+def prefill(runner, prompts):
+    requests = model_batch.prepare_synthetic_inputs_for_latency_test(len(prompts), None, prompts)
+    return model_batch.extend(requests, runner)
+
+
+def generate_quantized(flags, prompt):
+    """No quantized format runs on a plain CPU, so the projections get a method that only has another type."""
+    unquant.UnquantizedLinearMethod = type("Quantized", (unquant.UnquantizedLinearMethod,), {})
+    return generate(flags, prompt)
+
+
+def generate_with_lora(flags, prompt):
+    """SGLang's LoRA layers ask for pinned memory, which needs a GPU."""
+
+    def unpinned(make):
+        return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+    for name in ("tensor", "zeros", "empty", "full", "arange"):
+        setattr(torch, name, unpinned(getattr(torch, name)))
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    lora = "--enable-lora --max-lora-rank 8 --lora-target-modules qkv_proj o_proj --lora-backend torch_native"
+    return generate([*flags, *lora.split()], prompt)
+
+
+def generate(flags, prompt):
+    runner = model_worker.load_runner(flags)
+    token, logits, batch = prefill(runner, [prompt])
+    steps = [logits.log_softmax(-1)[0].max(0)]
+    for _ in range(5):
+        token, logits = model_batch.decode(token, batch, runner)
+        steps.append(logits.log_softmax(-1)[0].max(0))
+    stores = getattr(runner.token_to_kv_pool, "stores", None)
+    return {
+        "tokens": [int(step.indices) for step in steps],
+        "logprobs": [float(step.values) for step in steps],
+        "folded": stores and stores[0].codec.value.forward is None,
+        "patched": model_batch.Req._compute_max_prefix_len.__module__.startswith("oscar_kv"),
+    }
+
+
+def graph_replay(flags, prompts):
+    """The largest difference between an eager decode step and one run as SGLang's graph runner runs it.
+
+    A graph keeps the tensors that it saw at capture, so a replay here goes back to the metadata of the capture.
+    """
+    runner = model_worker.load_runner(flags)
+    backend, padded = runner.attn_backend, len(prompts) + 1
+    backend.init_cuda_graph_state(2 * runner.max_running_requests, 2 * runner.max_running_requests)
+    lengths = torch.full((padded,), backend.get_cuda_graph_seq_len_fill_value())
+    static = SimpleNamespace(forward_mode=ForwardMode.DECODE, req_pool_indices=0 * lengths, seq_lens=lengths)
+    backend.init_forward_metadata_out_graph(static, in_capture=True)
+    backend.init_forward_metadata_in_graph(static)
+    captured = backend.forward_metadata
+
+    _, _, batch = prefill(runner, prompts)
+    layer, differences = runner.model.model.layers[0].self_attn.attn, []
+    q = torch.randn(padded, layer.tp_q_head_num * layer.head_dim)
+    k, v = torch.randn(2, padded, layer.tp_k_head_num, layer.head_dim)
+    for _ in range(3):
+        batch.input_ids = torch.ones(len(prompts), dtype=torch.int64)
+        batch.prepare_for_decode()
+        static.req_pool_indices[:-1], static.seq_lens[:-1] = batch.req_pool_indices, batch.seq_lens
+        backend.init_forward_metadata_out_graph(static)
+        backend.init_forward_metadata_in_graph(static)
+        backend.forward_metadata = captured
+        # The overlap scheduler may write to its table from here on.
+        table = runner.req_to_token_pool.req_to_token
+        kept = table.clone()
+        table.zero_()
+        replayed = backend.forward(q, k, v, layer, static)
+        table.copy_(kept)
+        backend.init_forward_metadata(batch)
+        differences.append((backend.forward(q[:-1], k[:-1], v[:-1], layer, batch) - replayed[:-1]).abs().max())
+    return float(max(differences))
+
+
+def padded_step(flags, prompts, size):
+    """The largest difference between a decode step and the same one padded to `size` requests, as for many ranks."""
+    runner = model_worker.load_runner(flags)
+    backend, layer, count = runner.attn_backend, runner.model.model.layers[0].self_attn.attn, len(prompts)
+    _, _, batch = prefill(runner, prompts)
+    batch.input_ids = torch.ones(count, dtype=torch.int64)
+    batch.prepare_for_decode()
+    q = torch.randn(size, layer.tp_q_head_num * layer.head_dim)
+    k, v = torch.randn(2, size, layer.tp_k_head_num, layer.head_dim)
+    rows, lengths = torch.zeros(size).long(), torch.full((size,), backend.get_cpu_graph_seq_len_fill_value())
+    rows[:count], lengths[:count] = batch.req_pool_indices, batch.seq_lens
+
+    def step(end):
+        part = SimpleNamespace(forward_mode=ForwardMode.DECODE, req_pool_indices=rows[:end], seq_lens=lengths[:end])
+        backend.init_forward_metadata(part)
+        return backend.forward(q[:end], k[:end], v[:end], layer, part)[:count], backend.forward_metadata.rows.data_ptr()
+
+    (plain, before), (padded, _), (_, after) = step(count), step(size), step(count)
+    return {"difference": float((plain - padded).abs().max()), "buffer_kept": before == after}
+
+
+def add_models():
+    from sglang.srt.models import glm4_moe, minimax_m2, mistral, qwen3_moe
+    from sglang.srt.models.registry import ModelRegistry
+
+    def qk_norm(self, q, k):  # SGLang has this one only as a GPU kernel
+        return [torch.rms_norm(x, x.shape[-1:], n.weight, self._eps) for x, n in ((q, self._q_norm), (k, self._k_norm))]
+
+    minimax_m2.MiniMaxM2QKRMSNorm.forward = qk_norm
+    experts = (glm4_moe.Glm4MoeForCausalLM, minimax_m2.MiniMaxM2ForCausalLM, qwen3_moe.Qwen3MoeForCausalLM)
+    ModelRegistry.models |= {model.__name__: model for model in (*experts, mistral.MistralForCausalLM)}
+
+
+def run(job, connection):
+    os.environ.update(job.pop("variables", {}))
+    try:
+        with torch.no_grad():
+            connection.send(globals()[job.pop("run")](**job))
+    except OscarError as error:
+        connection.send({"refused": str(error)})
+    except BaseException:
+        connection.send({"crashed": traceback.format_exc()})
+
+
+if __name__ == "__main__":
+    load_plugins()
+    add_models()
+    results = {}
+    for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
+        ours, theirs = multiprocessing.Pipe()
+        child = multiprocessing.get_context("fork").Process(target=run, args=(job, theirs))
+        child.start()
+        theirs.close()
+        answered = wait_for(functools.partial(ours.poll, 1), child.pid)
+        results[name] = ours.recv() if answered else {"crashed": "It hung."}
+        child.kill()
+    Path(sys.argv[2]).write_text(json.dumps(results))

@@ -1,0 +1,151 @@
+"""Real SGLang servers on the CPU, in an environment of their own, reached over loopback."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+
+from oscar_kv import OscarCache
+from oscar_kv.models import cache_argument
+from tests.engines.sglang.patience import wait_for
+
+ROOT = Path(__file__).parents[3]
+CPU = ["--device", "cpu", "--dtype", "float32", "--mem-fraction-static", "0.9"]
+CHUNK = 192  # shorter than the ring, so that a chunk can follow one that left the ring part full
+SERVER = [*CPU, "--max-total-tokens", "8192", "--chunked-prefill-size", str(CHUNK), "--sleep-on-idle"]
+_NEVER = 1800  # seconds, for a request or a step that takes one or two
+NO_WATCHDOG = ["--watchdog-timeout", str(_NEVER)]
+SERVER += ["--skip-server-warmup", "--grammar-backend", "none", *NO_WATCHDOG]
+
+
+def sglang_python():
+    python = Path(os.environ.get("OSCAR_KV_SGLANG_PYTHON") or ROOT / ".venv-sglang/bin/python")
+    if not python.exists():
+        reason = f"{python} does not exist: run scripts/sglang-cpu-env.sh, or set OSCAR_KV_SGLANG_PYTHON"
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    return str(python)
+
+
+def environment(**more):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("SGLANG_")}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)
+    return {
+        **inherited,
+        "PYTHONPATH": os.pathsep.join(map(str, (ROOT / "src", ROOT, Path(__file__).parent))),
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+        "OMP_WAIT_POLICY": "PASSIVE",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NO_PROXY": "127.0.0.1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_EXTERNAL_MODEL_PACKAGE": "few_models",
+        **{name: str(value) for name, value in more.items()},
+    }
+
+
+def two_ranks():
+    """Variables for --tp-size 2."""
+    cores = sorted(os.sched_getaffinity(0))
+    return {"SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}"}
+
+
+@dataclass
+class Answer:
+    tokens: list[int]
+    logprobs: torch.Tensor
+    cached: int
+    retractions: int
+
+
+@dataclass
+class Server:
+    http: httpx.Client
+    process: subprocess.Popen
+    log_path: Path
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def generate(self, prompt, count, **fields):
+        sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, **fields}
+        info = self.http.post("/generate", json=body).raise_for_status().json()["meta_info"]
+        scored = info.get("output_token_logprobs") or []
+        tokens, logprobs = [row[1] for row in scored], torch.tensor([row[0] for row in scored])
+        return Answer(tokens, logprobs, info["cached_tokens"], info["num_retractions"])
+
+    def metric(self, name, **labels):
+        """The values of the series that have these labels."""
+        lines = re.findall(rf"^{name}\{{(.*)\}} (\S+)$", self.http.get("/metrics", follow_redirects=True).text, re.M)
+        return [float(value) for have, value in lines if all(f'{k}="{v}"' in have for k, v in labels.items())]
+
+
+@contextlib.contextmanager
+def running(arguments, folder, **variables):
+    """`arguments` follow `python -m`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sglang_python(), "-m", *map(str, arguments), "--port", str(port)]
+    log_path = Path(folder, f"server-{port}.log")
+    with (
+        log_path.open("wb") as log,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=_NEVER, trust_env=False) as http,
+    ):
+        process = subprocess.Popen(
+            command, env=environment(**variables), stdout=log, stderr=log, start_new_session=True
+        )
+        server = Server(http, process, log_path)
+
+        def settled():
+            time.sleep(0.5)
+            ready = all(line in server.log for line in ("ready to roll", "Uvicorn running"))
+            return ready or process.poll() is not None
+
+        try:
+            if not wait_for(settled, process.pid) or process.poll() is not None:
+                pytest.fail(f"The server did not start:\n{server.log[-6000:]}", pytrace=False)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def random_tokens(count, seed):
+    return torch.randint(3, 259, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+@torch.no_grad()
+def last_logprobs(model, cache, tokens):
+    logits = model(torch.tensor([tokens]), logits_to_keep=1, **cache_argument(model, cache)).logits
+    return logits[0, -1].log_softmax(-1)
+
+
+def after_a_hit(model, profile, earlier, cached):
+    """The cache of a request that found `cached` tokens of an earlier prompt: their codes and sink, and no ring."""
+    cache = OscarCache(model, profile)
+    for start in range(0, len(earlier), CHUNK):
+        last_logprobs(model, cache, earlier[start : start + CHUNK])
+    assert len(earlier) - cached >= 256
+    cache.crop(cached - len(earlier))
+    return cache
+
+
+def replay(model, profile, prompt, answer, *, cache=None, chunk=CHUNK):
+    """What `OscarCache` gives an answer's tokens, with the server's chunks. It takes up after what `cache` holds."""
+    cache = OscarCache(model, profile) if cache is None else cache
+    for start in range(cache.get_seq_length(), len(prompt), chunk):
+        steps = [last_logprobs(model, cache, prompt[start : start + chunk])]
+    steps += [last_logprobs(model, cache, [token]) for token in answer.tokens[:-1]]
+    return torch.stack(steps)[range(len(steps)), answer.tokens]

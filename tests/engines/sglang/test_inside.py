@@ -1,0 +1,185 @@
+"""SGLang's argument handling and model runner, without a server around them."""
+
+import itertools
+import json
+
+import pytest
+import torch
+
+from oscar_kv import OscarCache
+from oscar_kv.engines.sglang import cards
+from oscar_kv.models import load_model
+from tests.engines.sglang import patience
+from tests.engines.sglang.servers import CPU, Answer, environment, random_tokens, replay, sglang_python
+from tests.tiny_models import random_profile, save_tiny_model, tiny_config, tiny_model
+
+pytestmark = pytest.mark.sglang
+
+FAMILIES = ["llama", "mistral", "qwen3", "qwen3_moe", "glm4_moe", "minimax_m2"]
+# What the released checkpoint's config spells out, and transformers takes for granted.
+MINIMAX = {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True, "rotary_dim": 16}
+PROMPT = random_tokens(500, seed=0)
+UNFOLDED = ["unfolded", "quantized", "lora"]
+INT2 = ["--kv-cache-dtype", "int2"]
+REFUSED_FLAGS = {
+    "--speculative-algorithm NGRAM": "speculative decoding",
+    "--disaggregation-mode prefill": "disaggregation",
+    "--enable-hierarchical-cache": "hierarchical cache",
+    "--pp-size 2": "pipeline parallelism",
+    "--tp-size 2 --attn-dp-size 2": "data-parallel attention",
+    "--enable-mixed-chunk": "mixed prefill and decode",
+    "--page-size 16": "power of two from 64",
+    "--page-size 192": "power of two from 64",
+    "--chunked-prefill-size 100": "a multiple of 64",
+    "--device cuda:0": "sees no GPU",
+    "--cuda-graph-backend-prefill breakable": "no CUDA graphs for prefill",
+    "--model-impl transformers": "SGLang's own models",
+}
+REFUSED = {
+    "mla": "latent attention",
+    "gemma2": "does not support Gemma2ForCausalLM",
+    "other shapes": "kv_heads is 1 in the profile and 2 in the model",
+    "other weights": "the weights differ",
+    "other rope": "RoPE's rope_theta",
+    "no hook": "could not hook into sglang.srt.managers.req",
+    "no memory": "Lower --max-running-requests",
+    "backend alone": "Add --kv-cache-dtype int2",
+    "T4": "GPU 0 is Tesla T4. Use another, or serve slowly on the CPU with `oscar-kv serve MODEL --device cpu`",
+    "ROCm": "GPU 0 is MI300X",
+    "ranks without a GPU": "leave out --tp-size",
+}
+WIDTHS = (1, 4)
+CARDS = [*itertools.product((16, 20, 24, 48, 60, 64, 80, 141, 160), (1, 4), [None]), (24, 2, 900), (80, 1, 8)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for family in FAMILIES:
+        save_tiny_model(folder / family, family, **(MINIMAX if family == "minimax_m2" else {}))
+        random_profile(tiny_model(family)).save(folder / f"{family}.profile")
+    random_profile(tiny_model(num_key_value_heads=1)).save(folder / "shapes.profile")
+    random_profile(tiny_model(rope_theta=7.0)).save(folder / "rope.profile")
+    random_profile(tiny_model(), bits=WIDTHS).save(folder / "widths.profile")
+    random_profile(tiny_model(seed=1)).save(folder / "weights.profile")
+    tiny_config("deepseek_v3", architectures=["DeepseekV3ForCausalLM"]).save_pretrained(folder / "mla")
+    tiny_config("gemma2", architectures=["Gemma2ForCausalLM"]).save_pretrained(folder / "gemma2")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def jobs(folder):
+    def job(run, *flags, model="llama", profile=None, variables=(), **more):
+        return {
+            "run": run,
+            "flags": ["--model-path", str(folder / model), *CPU, "--max-total-tokens", "2048", *flags],
+            "variables": {"OSCAR_KV_PROFILE": str(folder / f"{profile or model}.profile"), **dict(variables)},
+            **more,
+        }
+
+    yarn = json.dumps({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}})
+    jobs = {flags: job("resolve", *INT2, *flags.split()) for flags in REFUSED_FLAGS}
+    jobs |= {family: job("generate", *INT2, model=family, prompt=PROMPT) for family in FAMILIES}
+    jobs |= {name: job("resolve", *INT2, model=name) for name in ("mla", "gemma2")}
+    jobs |= {
+        "other shapes": job("resolve", *INT2, profile="shapes"),
+        "other weights": job("generate", *INT2, profile="weights", prompt=PROMPT),
+        "no hook": job("resolve_without_a_hook", *INT2),
+        "no memory": job("generate", *INT2, "--max-running-requests", "100000000", prompt=PROMPT),
+        "backend alone": job("resolve", "--attention-backend", "oscar"),
+        "yarn": job("resolve", *INT2, "--json-model-override-args", yarn),
+        "stock": job("generate", "--attention-backend", "torch_native", prompt=PROMPT),
+        "unfolded": job("generate", *INT2, variables={"SGLANG_OSCAR_ABSORB_V_ROTATION": "0"}, prompt=PROMPT),
+        "lora": job("generate_with_lora", *INT2, prompt=PROMPT),
+        "quantized": job("generate_quantized", *INT2, prompt=PROMPT),
+        "no prefix cache": job("generate", *INT2, "--disable-radix-cache", prompt=PROMPT),
+        "no windows": job("generate", *INT2, variables={"SGLANG_ENABLE_MIXED_KV_WINDOWS": "0"}, prompt=PROMPT),
+        "other rope": job("resolve", *INT2, "--json-model-override-args", yarn, profile="rope"),
+        "large pages": job("generate", *INT2, "--page-size", "128", prompt=PROMPT),
+        "graph": job("graph_replay", *INT2, prompts=[PROMPT[:447], PROMPT[100:163], PROMPT[150:]]),
+    }
+    # With no profile, so that a refusal that came late would calibrate first.
+    bare = ["--model-path", str(folder / "llama")]
+    stock = [*bare, "--device", "cuda", "--attention-backend", "triton", "--disable-prefill-cuda-graph"]
+    return jobs | {
+        "widths": job("generate", *INT2, profile="widths", prompt=PROMPT),
+        "padded": job("padded_step", *INT2, "--max-running-requests", "2", prompts=[PROMPT, PROMPT[:70]], size=8),
+        "T4": {"run": "resolve_on_cards", "flags": [*bare, *INT2], "cards": [("Tesla T4", 7, 5)]},
+        "ROCm": {"run": "resolve_on_cards", "flags": [*bare, *INT2], "cards": [("MI300X", 9, 4)], "cuda": None},
+        "ranks without a GPU": {"run": "resolve", "flags": [*bare, *INT2, "--tp-size", "2"]},
+        "cards": {"run": "memory_settings", "flags": stock, "cases": CARDS},
+    }
+
+
+@pytest.fixture(scope="module")
+def results(folder, jobs):
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    command = [sglang_python(), "-m", "tests.engines.sglang.inside", folder / "jobs.json", folder / "results.json"]
+    ended = patience.run(command, env=environment())
+    assert ended.returncode == 0, ended.stderr
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.mark.parametrize(("case", "words"), (REFUSED_FLAGS | REFUSED).items())
+def test_refusal(results, case, words):
+    assert words in results[case].get("refused", ""), results[case]
+
+
+@pytest.mark.parametrize("case", [*FAMILIES, *UNFOLDED, "large pages", "no prefix cache", "no windows", "widths"])
+def test_agrees_with_oscar_cache(results, folder, case):
+    result, family = results[case], case if case in FAMILIES else "llama"
+    assert result.get("folded") == (case not in UNFOLDED), result
+    model, _ = load_model(str(folder / family), dtype="float32", device="cpu")
+    answer = Answer(result["tokens"], torch.tensor(result["logprobs"]), 0, 0)
+    profile = random_profile(model, bits=WIDTHS if case == "widths" else 2)
+    cache = OscarCache(model, profile, **({"sink": 0, "recent": 0} if case == "no windows" else {}))
+    expected = replay(model, None, PROMPT, answer, cache=cache, chunk=len(PROMPT))
+    torch.testing.assert_close(answer.logprobs, expected, atol=0.02, rtol=0)
+
+
+def test_without_the_flag_sglang_is_unchanged(results):
+    result = results["stock"]
+    assert result.get("patched") is False and results["llama"]["patched"], result
+    with torch.no_grad():
+        logits = tiny_model()(torch.tensor([PROMPT + result["tokens"][:-1]])).logits[0, -6:]
+    torch.testing.assert_close(torch.tensor(result["logprobs"]), logits.log_softmax(-1).amax(-1), atol=1e-4, rtol=0)
+
+
+def test_yarn_keeps_the_profile(results):
+    assert results["yarn"] == {"attention_backend": "oscar", "page_size": 64}
+
+
+def test_a_padded_graph_replay_equals_the_eager_step(results):
+    assert results["graph"] == 0
+
+
+def test_an_eager_step_may_be_padded_past_the_last_row(results):
+    assert results["padded"] == {"difference": 0, "buffer_kept": True}
+
+
+def test_plan_knows_sglangs_choices_for_each_card(results):
+    assert results["cards"] == [[cards.static_fraction(*case), cards.prefill_chunk(case[0])] for case in CARDS]
+
+
+def test_a_refusal_ends_the_command_with_one_line(folder):
+    command = [sglang_python(), "-m", "oscar_kv", "serve", folder / "llama", *CPU, "--enable-hierarchical-cache"]
+    ended = patience.run(command, env=environment())
+    assert ended.returncode == 1 and "Traceback" not in ended.stderr
+    assert ended.stderr.splitlines()[-1].startswith(
+        "oscar-kv: The 2-bit cache does not support the hierarchical cache."
+    )
+
+
+def test_bench_model(folder):
+    command = [sglang_python(), "-m", "oscar_kv", "bench", "model", folder / "llama", "--json", *CPU]
+    command += ["--context", "100", "--context", "600", "--steps", "2", "--max-total-tokens", "2112"]
+    command += ["--attention-backend", "torch_native"]
+    ended = patience.run(command, env=environment())
+    assert ended.returncode == 0, ended.stderr
+    result = json.loads(ended.stdout)
+    assert [(row["context"], row["batch"], row["bf16_batch"]) for row in result["rows"]] == [
+        (100, 1, 1),
+        (600, 1, 1),
+        (600, 3, 3),
+    ]
+    assert result["tokens"] == 2112 and result["drift_share"] > 0

@@ -1,0 +1,101 @@
+"""`oscar-kv plan`."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from oscar_kv import OscarError, calibrate
+from oscar_kv.cli import build_app
+from oscar_kv.engines.sglang.plan import make_plan, weight_bytes
+from tests.engines.sglang.configs import qwen3_8b
+from tests.tiny_models import tiny_model, tiny_tokenizer
+
+GIB = 2**30
+
+
+@pytest.fixture
+def plan(tmp_path):
+    qwen3_8b().save_pretrained(tmp_path)
+
+    def run(*flags, as_json=True):
+        arguments = ["plan", str(tmp_path), *map(str, flags), *["--json"] * as_json]
+        printed = CliRunner().invoke(build_app(), arguments, catch_exceptions=False).stdout
+        return json.loads(printed) if as_json else printed
+
+    return run
+
+
+def test_plan_for_qwen3_8b(plan):
+    result = plan()
+    bf16, fp8, ours = result["caches"]
+    assert result["weight_gib"] == pytest.approx(2 * 8.19e9 / GIB, rel=1e-3)
+    assert (result["mem_fraction_static"], result["chunked_prefill_size"]) == (0.836, 8192)
+    assert bf16["tokens"] == int(result["cache_gib"] * GIB) // (36 * 8 * 128 * 2 * 2) == fp8["tokens"] // 2
+    assert ours["bits_per_element"] == 2.25
+    assert ours["tokens"] >= 6.2 * bf16["tokens"] and ours["requests"] == ours["tokens"] // 32768
+    table = plan("--context", 2048, as_json=False)
+    assert f"{ours['tokens']:,}" in table and "--max-running-requests" in table
+
+
+def test_a_small_card_gets_sglangs_fraction_unless_one_is_given(plan):
+    own, given = plan("--gpu-memory", 24), plan("--gpu-memory", 24, "--mem-fraction-static", 0.83)
+    assert (own["mem_fraction_static"], own["chunked_prefill_size"]) == (0.714, 4096)
+    assert own["caches"][2]["tokens"] == pytest.approx(44_000, rel=0.02)
+    assert given["cache_gib"] + given["weight_gib"] == pytest.approx(0.83 * 24)
+
+
+@pytest.mark.parametrize(("gib", "context"), [(80, 512), (80, 32768), (24, 2048), (24, 40960)])
+def test_the_advised_cap_on_requests_is_the_largest_that_fits(gib, context):
+    def plan_with(cap):
+        return make_plan(qwen3_8b(), gpu_gib=gib, context=context, max_requests=cap)
+
+    most = plan_with(None).most_requests
+    assert plan_with(most).caches[2].requests == most >= plan_with(most + 1).caches[2].requests
+
+
+def test_bits_and_windows_cost_memory(plan):
+    def ours(*flags):
+        return plan("--max-running-requests", 100, *flags)["caches"][2]
+
+    usual, wide, ring = ours(), ours("--bits", 4.125), ours("--recent", 512)
+    assert wide["bits_per_element"] == 4.125
+    assert wide["tokens"] * 4.125 == pytest.approx(usual["tokens"] * usual["bits_per_element"], rel=1e-3)
+    assert usual["tokens"] - ring["tokens"] == pytest.approx(101 * 256 * 16 / usual["bits_per_element"], abs=64)
+    assert ours("--sink", 0)["tokens"] > usual["tokens"]
+
+
+@pytest.mark.parametrize(("head_dim", "layers", "bits"), [(128, 8, None), (32, 2, 3.5), (48, 2, 3.1), (32, 2, None)])
+def test_plan_counts_what_a_calibrated_profile_takes(head_dim, layers, bits):
+    model = tiny_model(head_dim=head_dim, num_hidden_layers=layers, architectures=["LlamaForCausalLM"])
+    profile = calibrate(model, tiny_tokenizer(), tokens=512, bits=bits)
+    for ranks in (1, 2):
+        planned = make_plan(model.config, gpu_gib=24, tp_size=ranks, bits=bits).caches[2].bits_per_element
+        assert planned == pytest.approx(profile.bits_per_element)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "gigabytes"), [({"quant_method": "fp8"}, 9.44), ({"quant_method": "awq", "bits": 4}, 6.18)]
+)
+def test_plan_counts_quantized_weights(quantization, gigabytes):
+    assert weight_bytes(qwen3_8b(quantization_config=quantization)) == pytest.approx(gigabytes * 1e9, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--gpu-memory 16", "Raise --tp"),
+        ("--gpu-memory 1", "of the 0.0 GiB"),
+        ("--gpu-memory nan", "above 0"),
+        ("--gpu-memory 1e300", "below 1,000,000"),
+        ("--mem-fraction-static 0", "above 0"),
+        ("--tp 3", "cannot be divided"),
+        ("--bits 2", "too small"),
+        ("--bits inf", "not a number of bits"),
+        ("--recent 100000000", "out of range"),
+        ("--max-running-requests 2000", "Lower --max-running-requests"),
+    ],
+)
+def test_plan_refusals(plan, flags, words):
+    with pytest.raises(OscarError, match=words):
+        plan(*flags.split())

@@ -1,0 +1,142 @@
+"""One small random model through `oscar-kv serve`, alone and on two ranks, and the original's launch line."""
+
+import pytest
+import torch
+
+from oscar_kv import calibrate
+from oscar_kv.models import load_model
+from oscar_kv.profile import load_profile
+from oscar_kv.profile.original import read_original, write_original
+from oscar_kv.resolve import cached_profile_path
+from tests.engines.sglang.servers import SERVER, after_a_hit, random_tokens, replay, running, two_ranks
+from tests.tiny_models import random_profile, save_tiny_model
+
+pytestmark = pytest.mark.sglang
+
+ADMIN_KEY = "test"
+# Arithmetic in another order tips a few codes. A cache without its sink, or a 16-bit one, is off by ten times this.
+CLOSE = {"atol": 0.02, "rtol": 0}
+
+
+@pytest.fixture(scope="module")
+def name(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"), "qwen2")  # it has biases, which folding must turn too
+
+
+@pytest.fixture(scope="module")
+def model(name):
+    return load_model(name, dtype="float32", device="cpu")[0]
+
+
+@pytest.fixture(scope="module")
+def server(name, tmp_path_factory):
+    command = ["oscar_kv", "serve", name, *SERVER, "--enable-metrics", "--admin-api-key", ADMIN_KEY]
+    with running(command, tmp_path_factory.mktemp("log"), OSCAR_KV_SINK_ENTRIES=4) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def profile(server, name, model):
+    """The one that the server calibrated, since there was none."""
+    return load_profile(cached_profile_path(name, model.config))
+
+
+def test_start_up_line_and_address(server, profile):
+    (line,) = [line for line in server.log.splitlines() if "bits an element" in line]
+    assert f"refined cache at {profile.bits_per_element:.2f} bits an element" in line and "x BF16" in line
+    assert line.endswith("values folded")
+    assert "running on http://127.0.0.1:" in server.log
+
+
+@pytest.mark.parametrize("length", [5, 63, 64, 65, 319, 320, 321, 900])
+def test_agrees_with_oscar_cache(server, model, profile, length):
+    prompt = random_tokens(length, seed=length)
+    answer = server.generate(prompt, 8)
+    torch.testing.assert_close(answer.logprobs, replay(model, profile, prompt, answer), **CLOSE)
+
+
+def test_prefix_hit_restores_the_sink_and_refills_the_ring(server, model, profile):
+    first = random_tokens(960, seed=1)
+    second = first[:520] + random_tokens(300, seed=2)
+    server.generate(first, 1)
+    server.generate(random_tokens(400, seed=3), 1)  # takes the row that `first` had
+    answer = server.generate(second, 8)
+    assert answer.cached == 512
+    cache = after_a_hit(model, profile, first, 512)
+    torch.testing.assert_close(answer.logprobs, replay(model, profile, second, answer, cache=cache), **CLOSE)
+
+
+def test_generated_tokens_are_cached_even_after_a_prompt_shorter_than_the_sink(server):
+    prompt = random_tokens(20, seed=4)
+    answer = server.generate(prompt, 330)
+    assert server.generate(prompt + answer.tokens + random_tokens(260, seed=5), 1).cached == 320
+
+
+@pytest.mark.parametrize("field", ["cache_salt", "extra_key"])
+def test_tenants_share_nothing(server, field):
+    prompt = random_tokens(600, seed=6)
+    cached = [server.generate(prompt, 1, **{field: tenant}).cached for tenant in ("a", "b", "a", "b")]
+    assert cached == [0, 0, 320, 320]
+
+
+def test_an_evicted_sink_is_a_counted_miss(server):
+    prompt = random_tokens(600, seed=7)
+    first = server.generate(prompt, 4)
+    for seed in range(10, 14):
+        server.generate(random_tokens(320, seed), 1)
+    (before,) = server.metric("oscar_kv:sink_misses_total")
+    again = server.generate(prompt, 4)
+    assert (again.cached, again.tokens) == (0, first.tokens)
+    assert server.metric("oscar_kv:sink_misses_total") == [before + 1]
+    assert server.generate(prompt, 1).cached == 320
+
+
+def test_weights_cannot_be_swapped_under_the_profile(server, name):
+    headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
+    reply = server.http.post("/update_weights_from_disk", json={"model_path": name}, headers=headers).json()
+    assert not reply["success"] and "Restart it with the new ones" in reply["message"]
+
+
+def test_two_ranks_whose_heads_differ_in_width(name, model, tmp_path):
+    profile, first = random_profile(model, bits=(1, 4)), random_tokens(768, seed=20)
+    second = first[:500] + random_tokens(280, seed=21)
+    profile.save(path := tmp_path / "widths.safetensors")
+    command = ["oscar_kv", "serve", name, "--profile", path, *SERVER, "--tp-size", "2"]
+    with running(command, tmp_path, **two_ranks()) as sharded:
+        fresh, hit = sharded.generate(first, 8), sharded.generate(second, 8)
+    assert (fresh.cached, hit.cached) == (0, 448)
+    torch.testing.assert_close(fresh.logprobs, replay(model, profile, first, fresh), **CLOSE)
+    cache = after_a_hit(model, profile, first, 448)
+    torch.testing.assert_close(hit.logprobs, replay(model, profile, second, hit, cache=cache), **CLOSE)
+
+
+def test_the_originals_launch_line_with_a_replicated_kv_head(tmp_path):
+    name = save_tiny_model(tmp_path / "model", "qwen3", num_key_value_heads=1, head_dim=64)
+    model, tokenizer = load_model(name, dtype="float32", device="cpu")
+    keys, values = write_original(calibrate(model, tokenizer, method="paper", tokens=2048), tmp_path)
+    variables = {
+        "SGLANG_ENABLE_MIXED_KV_WINDOWS": 1,
+        "SGLANG_OSCAR_K_ROTATION_PATH": keys,
+        "SGLANG_OSCAR_V_ROTATION_PATH": values,
+        "SGLANG_OSCAR_K_CLIP_RATIO": 0.96,
+        "SGLANG_OSCAR_V_CLIP_RATIO": 0.92,
+        "SGLANG_OSCAR_ABSORB_V_ROTATION": 1,
+        "SGLANG_MIXED_KV_PREFIX_TOKENS": 64,
+        "SGLANG_MIXED_KV_RECENT_TOKENS": 256,
+        "SGLANG_MIXED_KV_HP_MAX_SPLITS": 8,
+        "SGLANG_MIXED_KV_HP_DTYPE": "bfloat16",
+        "SGLANG_MIXED_KV_SCALE_DTYPE": "float32",
+    }
+    line = (
+        f"sglang.launch_server --model-path {name} --tensor-parallel-size 2 --kv-cache-dtype int2 "
+        "--kv-cache-quant-group-size 32 --prefill-attention-backend fa3 --decode-attention-backend triton "
+        "--trust-remote-code"
+    )
+    with running([*line.split(), *SERVER], tmp_path, **variables, **two_ranks()) as server:
+        prompt = random_tokens(700, seed=30)
+        answer = server.generate(prompt, 8)
+        assert "paper cache at 3.00 bits" in server.log
+        (notice,) = [line for line in server.log.splitlines() if "have no effect" in line]
+    assert all(word in notice for word in ("fa3", "triton", "HP_MAX_SPLITS", "HP_DTYPE", "SCALE_DTYPE"))
+    profile = read_original(keys, values, key_clip=0.96, value_clip=0.92, group_size=32)
+    torch.testing.assert_close(answer.logprobs, replay(model, profile, prompt, answer), **CLOSE)

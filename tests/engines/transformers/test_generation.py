@@ -1,0 +1,158 @@
+"""The ways of `generate`."""
+
+import time
+
+import pytest
+import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from transformers import AutoModelForCausalLM, DynamicCache, Qwen3Config
+
+from oscar_kv import OscarCache, Profile
+from oscar_kv.codec.synthetic import random_layer_codec
+from oscar_kv.engines.transformers.answer import Footprint
+from oscar_kv.profile import ModelIdentity
+from tests.engines.transformers.support import GPU, QWEN3_8B_HEADS, both_paths, error, forward, generate, tokens
+from tests.tiny_models import random_profile, save_tiny_model, tiny_model
+
+_PADDED = (torch.arange(40) >= torch.tensor([[0], [33]])).long()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"attention_mask": _PADDED},
+        {"attention_mask": _PADDED, "prefill_chunk_size": 16},
+        {"attention_mask": _PADDED, "do_sample": True, "num_return_sequences": 2},
+        {"attention_mask": _PADDED, "num_beams": 3},
+    ],
+    ids=["greedy", "padded", "chunked", "sampled", "beams"],
+)
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_tokens_match_the_stock_cache_inside_the_windows(family, settings):
+    model, results = tiny_model(family), []
+    for cache in (None, OscarCache(model, random_profile(model))):
+        torch.manual_seed(0)
+        results.append(generate(model, cache, tokens(2, 40), 8, **settings).sequences)
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "assistant"])
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_drafts_are_verified_and_rolled_back(family, drafter):
+    model, ids = tiny_model(family), tokens(1, 150).repeat(1, 2)[:, :170]
+    settings = {"prompt_lookup_num_tokens": 4} if drafter == "lookup" else {"assistant_model": tiny_model(seed=1)}
+    cache = OscarCache(model, random_profile(model))
+    found = generate(model, cache, ids, 12, eos_token_id=2, **settings).sequences
+    assert torch.equal(found, generate(model, None, ids, 12, eos_token_id=2).sequences)
+    assert cache.get_seq_length() == found.shape[1] - 1
+
+
+@both_paths
+def test_drafts_past_the_windows_leave_only_the_accepted_tokens(path):
+    model = path.model(num_hidden_layers=1)
+    profile, ids = random_profile(model), tokens(1, 400).repeat(1, 2)[:, :450]
+    drafted, plain = OscarCache(model, profile), OscarCache(model, profile)
+    found = generate(model, drafted, ids, 20, prompt_lookup_num_tokens=4, eos_token_id=2).sequences
+    forward(model, plain, found[:, :-1])
+    for cache in (drafted, plain):  # a whole window more, so that both have the same tokens exact
+        forward(model, cache, tokens(1, 256, seed=1))
+    last = [forward(model, cache, tokens(1, 8)) for cache in (drafted, plain)]
+    assert error(*last) < (5e-3 if path.name == "torch" else 0.1)
+
+
+@both_paths
+def test_beams_past_the_windows_never_cross(path):
+    """Each beam's logits must be what its own tokens give in a cache of their own."""
+    model = path.model(num_hidden_layers=1)
+    profile, prompt, count = random_profile(model), 310, 30
+    settings = {"sink": 64, "recent": 8}  # the beams' own tokens reach the codes
+    for windows in ({}, settings):
+        cache = OscarCache(model, profile, **windows)
+        beams = generate(
+            model, cache, tokens(1, prompt), count, num_beams=3, num_return_sequences=3, output_logits=True
+        )
+        assert cache.get_seq_length() == prompt + count - 1
+        assert len(beams.beam_indices.unique()) == 3
+        alone = OscarCache(model, profile, **windows)
+        for step, chunk in enumerate(beams.sequences[:, :-1].split([prompt] + [1] * (count - 1), 1)):
+            found = beams.logits[step][beams.beam_indices[:, step].long()]
+            assert error(found, forward(model, alone, chunk)[:, -1]) < max(path.tolerance, 1e-2)
+
+
+def test_several_turns_on_one_cache_with_padding_between_them(model, profile):
+    results = []
+    for cache in (DynamicCache(config=model.config), OscarCache(model, profile)):
+        ids, mask = tokens(2, 0), _PADDED[:, :0]
+        for turn in range(3):
+            ids, mask = torch.cat([ids, tokens(2, 40, seed=turn)], 1), torch.cat([mask, _PADDED.roll(turn, 0)], 1)
+            ids = generate(model, cache, ids, 4, attention_mask=mask).sequences
+            mask = torch.nn.functional.pad(mask, (0, 4), value=1)
+        results.append(ids)
+    assert torch.equal(*results)
+
+
+def test_a_model_with_offloaded_layers(tmp_path, model, profile):
+    placement = dict.fromkeys(["model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    placement |= dict.fromkeys(["model.embed_tokens", "model.layers.1"], "disk")
+    offloaded = AutoModelForCausalLM.from_pretrained(
+        save_tiny_model(tmp_path), device_map=placement, offload_folder=tmp_path / "offload"
+    )
+    assert offloaded.model.layers[1].self_attn.k_proj.weight.is_meta
+    assert ModelIdentity.from_model(offloaded).fingerprint == profile.identity.fingerprint
+    results = []
+    for each in (model, offloaded):
+        cache = OscarCache(each, profile, sink=2, recent=4)
+        with torch.no_grad():
+            results.append([each(ids, past_key_values=cache).logits for ids in tokens(2, 41).split(40, 1)][-1])
+    assert torch.equal(*results)
+
+
+@pytest.mark.gpu
+def test_a_model_spread_over_two_devices():
+    model = GPU.model()
+    add_hook_to_module(model.model.layers[1].cpu(), AlignDevicesHook("cpu", io_same_device=True))
+    cache, stock = OscarCache(model, random_profile(model)), DynamicCache(config=model.config)
+    mask = torch.ones(2, 42, dtype=torch.long)
+    for columns in torch.arange(42).split([40, 1, 1]):
+        logits = [
+            forward(model, each, tokens(2, 42)[:, columns], mask[:, : columns[-1] + 1]) for each in (cache, stock)
+        ]
+        assert error(*logits) < GPU.tolerance
+        for each in (cache, stock):
+            each.reorder_cache(torch.tensor([1, 1], device="cuda"))
+    assert Footprint.of(cache).attention == "fused+torch"
+
+
+@pytest.mark.gpu
+def test_qwen3_8b_shapes_at_100k_tokens(capsys):
+    config = Qwen3Config(
+        vocab_size=151936,
+        hidden_size=4096,
+        intermediate_size=12288,
+        num_hidden_layers=36,
+        max_position_embeddings=131072,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+        **QWEN3_8B_HEADS,
+    )
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    codec = random_layer_codec(128, 8)
+    cache = OscarCache(model, Profile("refined", ModelIdentity.from_model(model), dict.fromkeys(range(36), codec)))
+    times = [time.perf_counter()]
+
+    def clock(ids, scores):
+        assert scores.isfinite().all()  # which also waits for the GPU
+        times.append(time.perf_counter())
+        return scores
+
+    result = generate(model, cache, tokens(1, 100_000), 40, prefill_chunk_size=8192, logits_processor=[clock])
+    held = Footprint.of(cache)
+    with capsys.disabled():
+        print(
+            f"\nQwen3-8B's shapes at 100K on {torch.cuda.get_device_name()}: prompt {times[1] - times[0]:.1f} s, "
+            f"{32 / (times[-1] - times[-33]):.1f} tokens a second, {held.bits_per_element:.3f} bits an element"
+        )
+    assert result.sequences.shape == (1, 100_040)
+    assert held.attention == "fused"
+    assert held.bits_per_element <= 2.30

@@ -1,0 +1,126 @@
+"""A cache that is used again answers the prompt that it is given, or refuses."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from transformers import pipeline
+
+from oscar_kv import OscarCache, OscarError
+from oscar_kv.models import cache_argument
+from tests.engines.transformers.support import forward, generate, tokens
+from tests.tiny_models import random_profile, tiny_model, tiny_tokenizer
+
+FIRST, OTHER = tokens(2, 100), tokens(2, 140, seed=1)
+PROMPTS = {
+    "the same": FIRST,
+    "shorter": FIRST[:, :40],
+    "unrelated": OTHER[:, :60],
+    "unrelated and longer": OTHER,
+    "a rewritten turn": torch.cat([FIRST[:, :70], OTHER[:, :60]], 1),
+    "one row rewritten": torch.stack([torch.cat([FIRST[0], OTHER[0, :20]]), OTHER[1, :120]]),
+}
+
+
+@pytest.mark.parametrize("padding", [0, 4])
+@pytest.mark.parametrize("case", PROMPTS)
+def test_a_second_prompt_gets_its_own_answer(model, profile, case, padding):
+    def answer(cache, ids):
+        mask = (torch.arange(ids.shape[1]) >= padding).long().expand(2, -1)
+        return generate(model, cache, ids, 9, attention_mask=mask).sequences
+
+    answer(cache := OscarCache(model, profile), FIRST)
+    assert torch.equal(answer(cache, PROMPTS[case]), answer(None, PROMPTS[case]))
+    assert cache.get_seq_length() == PROMPTS[case].shape[1] + 8
+
+
+@pytest.mark.parametrize("case", ["the same", "a rewritten turn"])
+def test_drafting_on_a_used_cache(model, profile, case):
+    generate(model, cache := OscarCache(model, profile), FIRST[:1], 5)
+    found = generate(model, cache, PROMPTS[case][:1], 5, prompt_lookup_num_tokens=3).sequences
+    assert torch.equal(found, generate(model, None, PROMPTS[case][:1], 5).sequences)
+    assert cache.get_seq_length() == found.shape[1] - 1
+
+
+def test_keys_of_a_longer_rope_are_not_kept_for_a_short_prompt():
+    factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "original_max_position_embeddings": 90}
+    model = tiny_model(rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, **factors})
+    generate(model, cache := OscarCache(model, random_profile(model)), FIRST, 3)
+    assert torch.equal(*(generate(model, each, FIRST[:, :70], 9).sequences for each in (cache, None)))
+
+
+def test_only_what_differs_and_the_recent_window_are_read_again(model, profile):
+    cache, read = OscarCache(model, profile, sink=4, recent=16), []
+    with model.model.embed_tokens.register_forward_hook(lambda _, ids, rows: read.append(rows.shape[1])):
+        turn = generate(model, cache, FIRST, 1).sequences
+        for ids in (torch.cat([turn, OTHER[:, :9]], 1), PROMPTS["a rewritten turn"], FIRST[:, :50]):
+            generate(model, cache, ids, 1)
+    assert read == [100, 10, 60, 16]
+
+
+def test_ids_follow_crops_and_reordered_rows(model, profile):
+    cache, read = OscarCache(model, profile), []
+    with torch.no_grad():
+        model(FIRST, **cache_argument(model, cache))
+    cache.crop(-30)
+    cache.batch_select_indices(torch.tensor([1]))
+    with model.model.embed_tokens.register_forward_hook(lambda _, ids, rows: read.append(rows.shape[1])):
+        found = generate(model, cache, FIRST[1:], 3).sequences
+    assert read[0] == 30 and torch.equal(found, generate(model, None, FIRST[1:], 3).sequences)
+
+
+def test_a_pipeline_with_two_prompts_and_one_cache(model, profile):
+    run = pipeline(
+        "text-generation", model, tokenizer=tiny_tokenizer(), max_new_tokens=8, do_sample=False, device="cpu"
+    )
+    prompts = ["The Eiffel Tower is in", "To make a good soup of lentils, first take"]
+    assert run(prompts, **cache_argument(model, OscarCache(model, profile))) == run(prompts)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_layers_that_cannot_go_back_refuse_and_lose_nothing(family):
+    model = tiny_model(family)
+    turn = generate(model, cache := OscarCache(model, random_profile(model)), FIRST, 3).sequences
+    with pytest.raises(OscarError, match="only 70 of the 102 cached tokens"):
+        generate(model, cache, PROMPTS["a rewritten turn"], 3)
+    for ids in (turn, OTHER):  # going on works, and so does starting anew
+        assert torch.equal(*(generate(model, each, ids, 3).sequences for each in (cache, None)))
+
+
+def test_embeddings_that_add_nothing_are_refused(model, profile):
+    forward(model, cache := OscarCache(model, profile), FIRST)
+    with pytest.raises(OscarError, match="adds nothing to the 100 tokens"):
+        model.generate(inputs_embeds=model.model.embed_tokens(OTHER[:, :50]), **cache_argument(model, cache))
+
+
+def test_continuous_batching_is_refused():
+    model = tiny_model("mistral")
+    with pytest.raises(OscarError, match="would ignore OscarCache"):
+        model.generate_batch([[5, 6]], max_new_tokens=2, past_key_values=OscarCache(model, random_profile(model)))
+
+
+@pytest.mark.parametrize("part", ["model", "forward", "layers"])
+def test_compiling_is_refused(part):
+    torch.compiler.reset()
+    model = call = tiny_model()
+    cache = OscarCache(model, random_profile(model))
+    if part == "model":
+        call = torch.compile(model, backend="eager")
+    elif part == "forward":
+        model.forward = torch.compile(model.forward, backend="eager")
+    else:
+        model.model.layers[0].compile(backend="eager")
+    with pytest.raises(OscarError, match=r"torch\.compile"), torch.no_grad():
+        call(FIRST, **cache_argument(model, cache))
+
+
+def test_the_guards_keep_no_model_alive():
+    model = tiny_model()
+    OscarCache(model, random_profile(model))
+    gc.disable()
+    try:
+        alive, model = weakref.ref(model), None
+        assert alive() is None
+    finally:
+        gc.enable()

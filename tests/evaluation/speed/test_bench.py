@@ -1,0 +1,49 @@
+"""The speed benchmarks' plumbing. No test here asserts a time."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from oscar_kv import OscarError
+from oscar_kv.cli import build_app
+from oscar_kv.evaluation.speed import attention, plot, prefill
+
+
+def bench(*arguments):
+    return CliRunner().invoke(build_app(), ["bench", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_the_bytes_that_a_step_must_read():
+    case = attention.Case("", (1000, 100))
+    assert case.bytes_read(case.codecs("refined")) == 8 * (680 * 72 + 420 * 512)
+    assert case.bytes_read(case.codecs("paper")) == 8 * (680 * 72 + 420 * 512)
+
+
+@pytest.mark.parametrize("command", ["attention", "prefill"])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [([], "need an NVIDIA GPU"), (["--method", "x"], "no method 'x'"), (["--plot", "a.txt"], ".png")],
+)
+def test_refusals(monkeypatch, command, flags, cause):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(OscarError, match=cause):
+        bench(command, *flags)
+
+
+def test_the_plot_shows_each_row(tmp_path):
+    row = {"case": "3 × 7K", "speedup": 4.56, "gb_per_second": 1234, "ceiling_gb_per_second": 3000, "card": "A card"}
+    plot.save([row], "Title", tmp_path / "plot.svg")
+    assert all(text in (tmp_path / "plot.svg").read_text() for text in ("3 × 7K", "4.56×", "1234", "A card"))
+
+
+@pytest.mark.gpu
+def test_the_rows_fields(monkeypatch):
+    monkeypatch.setattr(attention, "CASES", [attention.Case("small", (32768,) * 4)])
+    monkeypatch.setattr(prefill, "CONTEXTS", [16384])
+    (decoded,), (filled,) = (json.loads(bench(command, "--json").stdout) for command in ("attention", "prefill"))
+    assert (decoded["batch"], decoded["context"], decoded["kv_heads"], filled["context"]) == (4, 32768, 8, 16384)
+    for row in (decoded, filled):
+        assert row["speedup"] == row["bf16_microseconds"] / row["microseconds"]
+    assert "small" in bench("attention").stdout
