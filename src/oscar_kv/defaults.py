@@ -3,3 +3,7 @@
 SINK = 64  # first tokens that stay exact
 RECENT = 256  # last tokens that stay exact
 GROUP_SIZE = 128  # channels that share a scale
+KEY_CLIP, VALUE_CLIP = 0.96, 0.92  # the paper's quantiles; the original's files hold none
+METHOD = "refined"
+TOKENS = 8192  # that a calibration reads
+BITS = 2.25  # `refined`'s budget: what `paper` takes at head size 128, or about 2.28 with the windows at 128K

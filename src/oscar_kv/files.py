@@ -1,13 +1,14 @@
-"""Where cached files live, and how any file is written."""
+"""Where cached files live, how any file is written, and how one of tensors is opened."""
 
 import contextlib
 import glob
 import os
 import secrets
+import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, BinaryIO
 
 from oscar_kv.errors import OscarError
 
@@ -79,3 +80,23 @@ def require_writable(path: Path, *, inputs: list[Path | None], fix: str = "Choos
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise OscarError(f"Cannot write {path}: {folder} is not a writable folder. {fix}.")
     return path
+
+
+@contextlib.contextmanager
+def opened(path: Path, max_bytes: int) -> Iterator[tuple[BinaryIO, int]]:
+    """A regular file within the limit, and its size. Read through this one handle: the path may be replaced."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait
+            raise OscarError(f"{path} is not a regular file. Check the path.")
+        with path.open("rb") as stream:
+            require_size(path, size := os.fstat(stream.fileno()).st_size, max_bytes)
+            if stream.peek().startswith(b"version https://git-lfs."):
+                raise OscarError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+            yield stream, size
+    except OSError as error:
+        raise OscarError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def require_size(path: Path, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise OscarError(f"{path} holds more than the limit of {max_bytes // 2**30:,} GiB. Check the path.")

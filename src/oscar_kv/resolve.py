@@ -6,6 +6,8 @@ import hashlib
 import json
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,16 +15,17 @@ from typing import Any
 import filelock
 import huggingface_hub
 
-from oscar_kv.calibration.methods import baseline_profile, upgrade
-from oscar_kv.calibration.names import BASELINES, DEFAULT_METHOD, DEFAULT_TOKENS, METHODS, RECIPES
+from oscar_kv import defaults
+from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.calibration.run import calibrate
+from oscar_kv.calibration.upgrade import upgrade
 from oscar_kv.codec import fit_group_size
 from oscar_kv.errors import OscarError
 from oscar_kv.files import cache_dir
+from oscar_kv.methods import BASELINES, CALIBRATED, method_named, require_clips, traits
 from oscar_kv.models import attention_layers, explained, load_config, load_model
 from oscar_kv.printing import say
 from oscar_kv.profile import ModelIdentity, Profile, load_profile
-from oscar_kv.profile.original import KEY_CLIP, VALUE_CLIP
 from oscar_kv.profile.zoo import short_name, zoo_profile
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -63,6 +66,33 @@ def find_profile(
     return found if isinstance(found, Profile) else found.read()
 
 
+def calibrate_apart(
+    model_name: str,
+    *,
+    method: str | None = None,
+    group_size: int | None = None,
+    key_clip: float | None = None,
+    value_clip: float | None = None,
+    download_dir: str | None = None,
+    on_cpu: bool = False,
+    fix: str = "A profile made elsewhere can be named with --profile.",
+) -> Profile:
+    """The cached profile, calibrated if need be in a process of its own, which gives back all of the GPU's memory.
+
+    `on_cpu` hides the GPUs from that process. `fix` ends the message if it fails.
+    """
+    asked: dict[str, Any] = {"method": method, "group_size": group_size, "key_clip": key_clip, "value_clip": value_clip}
+    if found := find_profile(model_name, **asked):
+        return found
+    command = [sys.executable, "-m", __name__, model_name, json.dumps(asked | {"download_dir": download_dir})]
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
+    child = subprocess.run(command, env=os.environ | hidden, stdout=subprocess.PIPE)
+    if child.returncode or (found := find_profile(model_name, **asked)) is None:
+        lines = child.stdout.decode(errors="replace").splitlines() or [f"It ended with status {child.returncode}."]
+        raise OscarError(f"Calibration failed. {lines[-1]} {fix}")
+    return found
+
+
 def _look_up(
     model_name: str,
     profile: str | os.PathLike[str] | None,
@@ -83,11 +113,11 @@ def _look_up(
         found = zoo_profile(model_name) if profile == "zoo" else load_profile(profile)
         found.require_model(identity)
         return adapt_profile(found.with_settings(group_size=group_size), config, method=method).with_settings(**clips)
-    size = 128 if group_size is None else group_size
+    size = defaults.GROUP_SIZE if group_size is None else group_size
     if method in BASELINES:
         return baseline_profile(method, config, group_size=size).with_settings(**clips)
-    settings = {"method": method or DEFAULT_METHOD, "group_size": size, **clips}
-    recipes = range(RECIPES[settings["method"]], 1, -1)
+    settings = {"method": method or defaults.METHOD, "group_size": size, **clips}
+    recipes = range(traits(settings["method"]).recipe, 1, -1)
     path, *older = (cached_profile_path(model_name, config, **settings, recipe=recipe) for recipe in recipes)
     return _CacheEntry(path, older, model_name, identity, settings, loaded)
 
@@ -99,12 +129,12 @@ def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -
     profile.require_layers(attention_layers(config))
     # Qwen3-4B and Qwen3-8B have one geometry. Names are only a hint, though: a model's folder may be called anything.
     ours, theirs = profile.identity.name, identity.name
-    unproven = profile.identity.fingerprint is None and profile.method in METHODS
+    unproven = profile.identity.fingerprint is None and profile.method in CALIBRATED
     if unproven and ours and theirs and short_name(ours).lower() != short_name(theirs).lower():
         say(f"Warning: this profile is for {ours!r}, and holds no weights to compare with those of {theirs!r}.")
-    if (method := _known(method)) in (None, profile.method):
+    if (method := _known(method)) is None or method == profile.method:
         return profile
-    if (profile.method, method) != ("paper", "refined"):
+    if traits(profile.method).upgrade is not traits(method):
         raise OscarError(
             f"A {profile.method!r} profile cannot serve the method {method!r}. Leave out `--profile` or `--method`."
         )
@@ -115,24 +145,27 @@ def cached_profile_path(
     model_name: str,
     config: Any,
     *,
-    method: str = DEFAULT_METHOD,
-    group_size: int = 128,
+    method: str = defaults.METHOD,
+    group_size: int = defaults.GROUP_SIZE,
     key_clip: float | None = None,
     value_clip: float | None = None,
     recipe: int | None = None,
 ) -> Path:
     """Where `resolve_profile` looks for a model's profile. It needs no weights, so that a server need not load any."""
     identity = ModelIdentity.from_config(config)
-    clips = [KEY_CLIP if key_clip is None else key_clip, VALUE_CLIP if value_clip is None else value_clip]
-    if method != "paper" and (key_clip, value_clip) != (None, None):
-        raise OscarError(f"The method {method!r} does not clip. Leave out the clips, or use `paper`.")
+    clips = [
+        defaults.KEY_CLIP if key_clip is None else key_clip,
+        defaults.VALUE_CLIP if value_clip is None else value_clip,
+    ]
+    if (key_clip, value_clip) != (None, None):
+        require_clips(method)
     if wrong := [clip for clip in clips if not 0 < clip <= 1]:  # before any weights are loaded
         raise OscarError(f"The clip ratio {wrong[0]} is out of range. Use a value above 0 and at most 1.")
     key = {
         "identity": dataclasses.asdict(dataclasses.replace(identity, name=None)),
         "revision": model_revision(model_name),
         "settings": [method, fit_group_size(group_size, identity.head_dim or 0), *map(float, clips)],
-        "recipe": [recipe or RECIPES[method], 1, DEFAULT_TOKENS],  # any change here hides users' cached profiles
+        "recipe": [recipe or traits(method).recipe, 1, defaults.TOKENS],  # any change hides cached profiles
     }
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
     label = re.sub(r"[^A-Za-z0-9_.-]+", "-", os.path.basename(os.path.abspath(model_name)))[:80]
@@ -140,9 +173,7 @@ def cached_profile_path(
 
 
 def _known(method: str | None) -> str | None:
-    if method is not None and method.lower() not in (*METHODS, *BASELINES):
-        raise OscarError(f"There is no method {method!r}. Use one of: {', '.join((*METHODS, *BASELINES))}.")
-    return method and method.lower()
+    return None if method is None else method_named(method).name
 
 
 def model_revision(model_name: str) -> Any:
@@ -220,3 +251,11 @@ def _locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+if __name__ == "__main__":  # for `calibrate_apart`, which reads an error from the last line of the output
+    try:
+        resolve_profile(sys.argv[1], **json.loads(sys.argv[2]))
+    except OscarError as failure:
+        print(*str(failure).split())
+        sys.exit(1)

@@ -5,12 +5,13 @@ import torch
 from oscar_kv import OscarCache, OscarError, calibrate
 from oscar_kv.attention import Windows
 from oscar_kv.calibration import run
+from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.calibration.capture import watch
-from oscar_kv.calibration.methods import baseline_profile, upgrade
 from oscar_kv.calibration.moments import RefinedMoments
 from oscar_kv.calibration.replay import replays, rounding_errors
 from oscar_kv.calibration.sequences import pieces, sequences
 from oscar_kv.calibration.settings import Settings
+from oscar_kv.calibration.upgrade import upgrade
 from oscar_kv.engines.transformers import StepwiseCache
 from oscar_kv.evaluation.fidelity.candidates import Candidate
 from oscar_kv.evaluation.fidelity.measure import measure

@@ -99,7 +99,7 @@ def test_other_errors_keep_their_traceback():
 
 @pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_a_cpu_without_bfloat16_instructions_gets_float32(tmp_path, monkeypatch, native, expected):
-    monkeypatch.setattr(models, "_has_bfloat16_instructions", lambda: native)
+    monkeypatch.setattr(models.loading, "_has_bfloat16_instructions", lambda: native)
     name = save_tiny_model(tmp_path, dtype=torch.bfloat16)
     assert models.load_model(name, device="cpu")[0].dtype == expected
     assert models.load_model(name, device="cpu", dtype="float16")[0].dtype == torch.float16

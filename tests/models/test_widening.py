@@ -11,7 +11,7 @@ _IDS = torch.arange(3, 83)[None]
 
 @pytest.fixture(autouse=True)
 def _slow_bfloat16(monkeypatch):
-    monkeypatch.setattr(models, "_has_bfloat16_instructions", lambda: False)
+    monkeypatch.setattr(models.loading, "_has_bfloat16_instructions", lambda: False)
     monkeypatch.setattr(widening, "_TILE", 1024)
 
 
@@ -47,7 +47,7 @@ def test_fused_experts_keep_the_checkpoints_dtype(tmp_path):
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
     name, limit = save_tiny_model(tmp_path, dtype=torch.bfloat16), tmp_path / "memory.max"
-    monkeypatch.setattr(models, "_MEMORY_LIMITS", [limit])
+    monkeypatch.setattr(models.loading, "_MEMORY_LIMITS", [limit])
     for text, kept in (("max\n", torch.float32), ("1000\n", torch.bfloat16)):
         limit.write_text(text)
         assert models.load_model(name, device="cpu")[0].lm_head.weight.dtype == kept

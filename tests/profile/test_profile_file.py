@@ -33,10 +33,10 @@ def rewrite(path, change):
     """Edit a file as another program might, checksum included."""
     with safetensors.safe_open(path, "pt") as opened:
         header = json.loads(opened.metadata()["oscar_kv"])
+    del header["checksum"]
     tensors = safetensors.torch.load(path.read_bytes())
     change(header, tensors)
-    header["checksum"] = file._checksum(header, tensors)
-    path.write_bytes(safetensors.torch.save(tensors, {"oscar_kv": json.dumps(header)}))
+    file.PROFILE_FILE.write(path, header, tensors)
 
 
 def test_everything_survives_a_round_trip(path):

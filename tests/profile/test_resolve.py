@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import huggingface_hub.constants
 import pytest
 
-from oscar_kv import OscarError, load_profile, resolve
+from oscar_kv import OscarError, load_profile, methods, resolve
 from oscar_kv.models import load_config, load_model
 from oscar_kv.resolve import cached_profile_path, find_profile, resolve_profile
 from tests.profile.helpers import rotation_states, run, write_pair
@@ -65,7 +66,7 @@ def test_the_key_covers_identity_revision_settings_and_recipe(tmp_path, monkeypa
         path(method="paper", value_clip=0.9),
     ]
     assert path(method="paper", key_clip=0.96) == path(method="paper")
-    monkeypatch.setitem(resolve.RECIPES, "refined", resolve.RECIPES["refined"] + 1)
+    monkeypatch.setitem(methods.ALL, "refined", dataclasses.replace(methods.REFINED, recipe=methods.REFINED.recipe + 1))
     assert len({*paths, path()}) == len(paths) + 1
 
 

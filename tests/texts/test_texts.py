@@ -8,8 +8,8 @@ import unicodedata
 import pytest
 
 from oscar_kv import OscarError, calibrate
-from oscar_kv.calibration import texts
-from oscar_kv.calibration.texts import default_texts, read_prompt, read_texts
+from oscar_kv.calibration.sequences import default_texts
+from oscar_kv.texts.documents import read_prompt, read_texts
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 DOCUMENTS = ['Café, "quoted"; and\ttabbed | piped.\n\nA second paragraph.', "    indented 中文 \u2028 😀", "007"]
@@ -134,7 +134,7 @@ def test_a_pipe():
 def test_gzip_counts_by_its_unpacked_size(tmp_path, monkeypatch):
     path = write(tmp_path, "a.csv.GZ", gzip.compress(b"id,text\n1," + b"x" * 1000))
     assert read_texts(path) == ["x" * 1000]
-    monkeypatch.setattr(texts, "MAX_BYTES", 500)
+    monkeypatch.setattr("oscar_kv.texts.documents.MAX_BYTES", 500)
     with pytest.raises(OscarError, match="larger than"):
         read_texts(path)
 
@@ -196,7 +196,7 @@ def test_limits_and_missing_files(tmp_path, monkeypatch):
     with pytest.raises(OscarError, match="larger than 64 MiB"):
         read_texts(tmp_path / "a.txt")
     write(tmp_path, "b.txt", "x")
-    monkeypatch.setattr(texts, "MAX_FILES", 1)
+    monkeypatch.setattr("oscar_kv.texts.documents.MAX_FILES", 1)
     with pytest.raises(OscarError, match="more than 1 files"):
         read_texts(tmp_path)
 

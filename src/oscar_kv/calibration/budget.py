@@ -14,9 +14,8 @@ from torch import Tensor
 from oscar_kv.calibration.capture import Activations, watching
 from oscar_kv.calibration.fit import Place
 from oscar_kv.calibration.replay import fitting_windows, replays, rounding_errors
-from oscar_kv.codec import Codec
+from oscar_kv.codec import SIDES, Codec
 from oscar_kv.errors import OscarError
-from oscar_kv.profile.profile import SIDES
 
 
 def divergences(

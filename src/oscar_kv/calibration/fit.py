@@ -12,18 +12,17 @@ import torch
 from torch import Tensor
 
 from oscar_kv.calibration.allocation import Harm, allocate
+from oscar_kv.calibration.baselines import rotated_codec
 from oscar_kv.calibration.capture import Activations, Observer
-from oscar_kv.calibration.methods import rotated_codec
 from oscar_kv.calibration.moments import PaperMoments, RefinedMoments, Sample
 from oscar_kv.calibration.refined import WIDTHS, key_codec, value_codec
 from oscar_kv.calibration.replay import fitting_windows, replays, rounding_errors
 from oscar_kv.calibration.rope import Rope
 from oscar_kv.calibration.settings import Settings
-from oscar_kv.codec import Codec, fit_group_size, join_heads
+from oscar_kv.codec import SIDES, Codec, fit_group_size, join_heads
 from oscar_kv.codec.error import relative_error
 from oscar_kv.codec.rotation import paper_rotation
-from oscar_kv.profile.original import KEY_CLIP, VALUE_CLIP
-from oscar_kv.profile.profile import SIDES
+from oscar_kv.defaults import KEY_CLIP, VALUE_CLIP
 
 Place = tuple[int, str]  # a layer's index and a side
 
@@ -59,10 +58,10 @@ def fit(stream: Stream, ropes: dict[int, Rope], settings: Settings, gains: Mappi
     result = Fit(samples={index: Sample(settings.seed) for index in ropes})
     size = next(iter(ropes.values())).head_dim
     group_size = fit_group_size(settings.group_size, size)
-    if settings.method == "paper":
-        _fit_paper(result, stream, group_size, settings)
-    else:
+    if settings.traits.by_head:
         _fit_refined(result, stream, group_size, ropes, gains, settings.code_bits(size))
+    else:
+        _fit_paper(result, stream, group_size, settings)
     return result
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from oscar_kv import defaults
 from oscar_kv.attention import Scoring
 from oscar_kv.calibration.budget import divergences
 from oscar_kv.calibration.capture import Activations, Observer, watch
@@ -18,18 +19,17 @@ from oscar_kv.calibration.dumps import read_dumps
 from oscar_kv.calibration.fit import Fit, fit
 from oscar_kv.calibration.gains import layer_gains
 from oscar_kv.calibration.lookups import with_lookups
-from oscar_kv.calibration.names import DEFAULT_METHOD, DEFAULT_TOKENS, MIN_TOKENS, RECIPES
 from oscar_kv.calibration.progress import track
 from oscar_kv.calibration.replay import fitting_windows
 from oscar_kv.calibration.rope import Rope, layer_rope, model_rope
-from oscar_kv.calibration.sequences import SEQUENCES, Text, as_texts, pieces, sequences
-from oscar_kv.calibration.settings import Settings
-from oscar_kv.calibration.texts import default_texts
+from oscar_kv.calibration.sequences import as_texts, default_texts, pieces, sequences
+from oscar_kv.calibration.settings import MIN_TOKENS, Settings
 from oscar_kv.codec import LayerCodec
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.profile.profile import spans
+from oscar_kv.texts.records import Document
 
 _PROBE_TOKENS, _PROBE_SHIFT = 8, 5
 _GAIN_TOKENS = 64  # read once more for every layer
@@ -39,11 +39,11 @@ _RANKING_TOKENS = 4096  # layers differ by orders of magnitude, and gradients ar
 def calibrate(
     model: Any,
     tokenizer: Any,
-    texts: Iterable[Text] | None = None,
+    texts: Iterable[Document] | None = None,
     *,
-    method: str = DEFAULT_METHOD,
-    tokens: int = DEFAULT_TOKENS,
-    group_size: int = 128,
+    method: str = defaults.METHOD,
+    tokens: int = defaults.TOKENS,
+    group_size: int = defaults.GROUP_SIZE,
     bits: float | None = None,
     key_clip: float | None = None,
     value_clip: float | None = None,
@@ -77,7 +77,7 @@ def calibrate(
             watch(model, ids, observer)
 
     ropes = _measured_ropes(model, first)
-    if settings.method == "refined":
+    if settings.traits.by_head:
         gains = layer_gains(model, first[:_GAIN_TOKENS], layers)
         result = fit(stream, ropes, settings, gains)
     else:
@@ -93,12 +93,12 @@ def calibrate(
 
 def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Settings) -> Profile:
     """Fit a profile to all the activations in a dump. The config gives the RoPE, and no weights are needed."""
-    if settings.bits is not None and settings.method == "paper":
+    if settings.bits is not None and not settings.traits.by_head:
         raise OscarError("A bit budget for `paper` needs gradients, which a dump lacks. Leave out one of the two.")
     layers, identity = attention_layers(config), ModelIdentity.from_config(config)
     geometry, counts = [identity.query_heads, identity.kv_heads, identity.head_dim], collections.Counter[int]()
     settings.code_bits(identity.head_dim or 0)
-    length = SEQUENCES[settings.method]
+    length = settings.traits.sequence
 
     def stream(task: str, observer: Observer, tokens: float = math.inf) -> None:
         counts.clear()
@@ -126,8 +126,8 @@ def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Setti
 class Corpus:
     """The calibration sequences. They are tokenized anew for each pass, so none is kept."""
 
-    def __init__(self, config: Any, tokenizer: Any, texts: Iterable[Text] | None, settings: Settings) -> None:
-        length = SEQUENCES[settings.method]
+    def __init__(self, config: Any, tokenizer: Any, texts: Iterable[Document] | None, settings: Settings) -> None:
+        length = settings.traits.sequence
         limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or length
         self._tokenizer, self._settings, self._length = tokenizer, settings, min(length, limit)
         self._texts = default_texts() if texts is None else as_texts(texts)
@@ -138,7 +138,7 @@ class Corpus:
         shuffled = pieces(self._tokenizer, self._texts, self._settings.seed)
         draw = random.Random(self._settings.seed)
         for ids in sequences(self._tokenizer, shuffled, self._length, self._settings.tokens):
-            planted = self._settings.method == "refined"
+            planted = self._settings.traits.lookups
             yield with_lookups(ids, self._tokenizer, draw, fitting_windows(len(ids))) if planted else ids
 
     def read(self, task: str, tokens: float = math.inf) -> Iterator[Tensor]:
@@ -150,7 +150,7 @@ def _require_tokens(count: int, source: str) -> None:
     if count < MIN_TOKENS:
         raise OscarError(
             f"The {source} has {count} tokens, and calibration needs at least {MIN_TOKENS}. "
-            f"Give a longer {source}, of about {DEFAULT_TOKENS:,} tokens."
+            f"Give a longer {source}, of about {defaults.TOKENS:,} tokens."
         )
 
 
@@ -167,5 +167,5 @@ def _profile(result: Fit, identity: ModelIdentity, settings: Settings, **facts: 
     asked = {
         name: value for name, value in dataclasses.asdict(settings).items() if name in ("bits", "fit_clips") and value
     }
-    origin = {"recipe": RECIPES[settings.method], "seed": settings.seed, **facts, **asked}
+    origin = {"recipe": settings.traits.recipe, "seed": settings.seed, **facts, **asked}
     return Profile(settings.method, identity, layers, origin, result.statistics | result.errors())

@@ -2,21 +2,26 @@
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oscar_kv.errors import OscarError
+from oscar_kv.texts.documents import read_texts
+from oscar_kv.texts.records import Document
 
-Text = str | list[dict[str, Any]]  # a document, or a chat's messages
-
-SEQUENCES = {"refined": 2048, "paper": 1024}  # tokens: long enough that most of them leave the exact windows
 _PIECE = 8192  # characters
 _CHAT_PIECE = 2**19  # a chat is read in order, and cut only to bound the tokenizer's memory
 
 
-def as_texts(texts: Iterable[Text]) -> list[Text]:
+def default_texts() -> list[Document]:
+    """The model-written calibration text of the package. Any prefix of the list is varied."""
+    return read_texts(Path(__file__).with_name("data"))
+
+
+def as_texts(texts: Iterable[Document]) -> list[Document]:
     """A caller's documents, checked. One string is one document, not its letters."""
     documents: list[Any] = [texts] if isinstance(texts, str | dict) or not isinstance(texts, Iterable) else list(texts)
     for text in documents:
@@ -28,7 +33,7 @@ def as_texts(texts: Iterable[Text]) -> list[Text]:
     return [text for text in documents if text]
 
 
-def render(tokenizer: Any, text: Text) -> str:
+def render(tokenizer: Any, text: Document) -> str:
     """A chat as the model would meet it; a model without a chat template gets the bare messages."""
     if isinstance(text, str):
         return text
@@ -57,7 +62,7 @@ def sequences(tokenizer: Any, pieces: Iterable[str], length: int, limit: int) ->
         yield torch.tensor(start + held)
 
 
-def pieces(tokenizer: Any, texts: Sequence[Text], seed: int | None = None) -> Iterator[str]:
+def pieces(tokenizer: Any, texts: Sequence[Document], seed: int | None = None) -> Iterator[str]:
     """The texts, long ones in pieces. A seed shuffles those, so that a token budget samples all of the texts."""
     places = [(index, part) for index, text in enumerate(texts) for part in _parts(text)]
     if seed is not None:
@@ -71,7 +76,7 @@ def pieces(tokenizer: Any, texts: Sequence[Text], seed: int | None = None) -> It
             yield from (chat[own] for own in _parts(chat, _CHAT_PIECE))
 
 
-def _parts(text: Text, size: int = _PIECE) -> Iterator[slice]:
+def _parts(text: Document, size: int = _PIECE) -> Iterator[slice]:
     """Cuts fall before a space where there is one, so that they split no token."""
     first = 0
     while isinstance(text, str) and first + size < len(text):

@@ -3,18 +3,21 @@
 import math
 from dataclasses import dataclass
 
-from oscar_kv.calibration.names import BASELINES, DEFAULT_BITS, DEFAULT_METHOD, DEFAULT_TOKENS, METHODS, MIN_TOKENS
+from oscar_kv import defaults
 from oscar_kv.codec import Codec, fit_group_size
 from oscar_kv.errors import OscarError
+from oscar_kv.methods import ALL, BASELINES, CALIBRATED, Method, require_clips
+
+MIN_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class Settings:
     """The arguments of `calibrate`, which describes them."""
 
-    method: str = DEFAULT_METHOD
-    tokens: int = DEFAULT_TOKENS
-    group_size: int = 128
+    method: str = defaults.METHOD
+    tokens: int = defaults.TOKENS
+    group_size: int = defaults.GROUP_SIZE
     bits: float | None = None
     key_clip: float | None = None
     value_clip: float | None = None
@@ -26,8 +29,8 @@ class Settings:
             raise OscarError(
                 f"The baseline {self.method!r} needs no calibration. Pass it as `--method` where you use it."
             )
-        if self.method not in METHODS:
-            raise OscarError(f"There is no method {self.method!r} to calibrate. Use one of: {', '.join(METHODS)}.")
+        if self.method not in CALIBRATED:
+            raise OscarError(f"There is no method {self.method!r} to calibrate. Use one of: {', '.join(CALIBRATED)}.")
         if not isinstance(self.tokens, int) or self.tokens < MIN_TOKENS:
             raise OscarError(f"{self.tokens!r} tokens will not do. Ask for a whole number, at least {MIN_TOKENS}.")
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**63:
@@ -35,21 +38,25 @@ class Settings:
         if self.bits is not None and not (isinstance(self.bits, int | float) and math.isfinite(self.bits)):
             raise OscarError(f"The budget {self.bits!r} is not a number of bits. Give one such as 3.25.")
         clips = [clip for clip in (self.key_clip, self.value_clip) if clip is not None]
-        if self.method != "paper" and (clips or self.fit_clips):
-            raise OscarError(f"The method {self.method!r} does not clip. Leave out the clips, or use `paper`.")
+        if clips or self.fit_clips:
+            require_clips(self.method)
         if wrong := [clip for clip in clips if not (isinstance(clip, int | float) and 0 < clip <= 1)]:
             raise OscarError(f"The clip ratio {wrong[0]!r} is out of range. Use a value above 0 and at most 1.")
         fit_group_size(self.group_size, 128)
 
+    @property
+    def traits(self) -> Method:
+        return ALL[self.method]
+
     def code_bits(self, head_dim: int) -> float:
         """The mean width of a code that the budget allows, 2 to 4. It also refuses an unsupported head size."""
         codec = Codec(head_dim, 2, fit_group_size(self.group_size, head_dim), "minmax")
-        scales = codec.scale_count if self.method == "paper" else codec.scale_count // 2
+        scales = codec.scale_count if self.traits.rounding == "minmax" else codec.scale_count // 2
         least = 2 + 16 * scales / head_dim
         if self.bits is not None and self.bits < least - 1e-9:
             raise OscarError(
                 f"A budget of {self.bits:g} bits is too small: with their scales, 2-bit codes take {least:.4g} here. "
                 "Ask for more, or leave the budget out."
             )
-        budget = self.bits or (DEFAULT_BITS if self.method == "refined" else least)
+        budget = self.bits or self.traits.budget or least
         return 2 + min(2.0, max(0.0, budget - least))

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from oscar_kv.calibration.names import DEFAULT_METHOD, DEFAULT_TOKENS
+from oscar_kv import defaults
 from oscar_kv.cli import options
 from oscar_kv.errors import OscarError
 from oscar_kv.files import require_writable
+from oscar_kv.methods import CALIBRATED
 from oscar_kv.printing import printable
 
 
@@ -28,14 +29,15 @@ def calibrate(
     from_dump: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The original's activation dumps, in place of running the model.")
     ] = None,
-    method: Annotated[str, typer.Option(metavar="M", help="refined or paper.")] = DEFAULT_METHOD,
+    method: Annotated[str, typer.Option(metavar="M", help=f"{' or '.join(CALIBRATED)}.")] = defaults.METHOD,
     tokens: Annotated[
-        int | None, typer.Option(metavar="N", help=f"The most tokens to read ({DEFAULT_TOKENS:,}).")
+        int | None, typer.Option(metavar="N", help=f"The most tokens to read ({defaults.TOKENS:,}).")
     ] = None,
     bits: Annotated[
         float | None,
         typer.Option(
-            metavar="B", help="Bits an element, scales included, spent where they help most (2.25 for refined)."
+            metavar="B",
+            help=f"Bits an element, scales included, spent where they help most ({defaults.BITS} for refined).",
         ),
     ] = None,
     group_size: options.GroupSizeOption = None,
@@ -57,20 +59,21 @@ def calibrate(
 
     from oscar_kv.calibration import run
     from oscar_kv.calibration.settings import Settings
-    from oscar_kv.calibration.texts import read_texts
     from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
     from oscar_kv.profile import ModelIdentity
-    from oscar_kv.profile.file import require_replaceable
+    from oscar_kv.profile.file import PROFILE_FILE
     from oscar_kv.profile.summary import width_shares
     from oscar_kv.resolve import cached_profile_path
+    from oscar_kv.texts.documents import read_texts
 
     # Whatever can be refused without the weights is refused before they load.
-    wanted, size = DEFAULT_TOKENS if tokens is None else tokens, 128 if group_size is None else group_size
+    wanted = defaults.TOKENS if tokens is None else tokens
+    size = defaults.GROUP_SIZE if group_size is None else group_size
     settings = Settings(method.lower(), wanted, size, bits, key_clip, value_clip, fit_clips, seed)
     texts = None if data is None else read_texts(data)
     if output is not None:
         output = require_writable(output, inputs=[data])
-        require_replaceable(output)
+        PROFILE_FILE.require_replaceable(output)
     config = load_config(model)
     attention_layers(config)
     settings.code_bits(ModelIdentity.from_config(config).head_dim or 0)

@@ -10,9 +10,11 @@ from typing import Annotated
 
 import typer
 
+from oscar_kv import defaults
 from oscar_kv.cli import options
 from oscar_kv.errors import OscarError
 from oscar_kv.files import require_writable, write_atomically
+from oscar_kv.methods import ALL
 from oscar_kv.printing import printable
 
 _GATE_FAILED = 3  # 1 is an error and 2 a wrong command line
@@ -36,9 +38,7 @@ def check(
     ] = None,
     method: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="M", help="refined, paper, fp8, naive, quarot, saw-int4 or turboquant; repeat to compare."
-        ),
+        typer.Option(metavar="M", help=f"{', '.join(ALL)}; repeat to compare."),
     ] = None,
     context: Annotated[
         str | None, typer.Option(metavar="N,N", help="Lengths in tokens, such as 4K,32K (2048). K is 1,024.")
@@ -50,8 +50,8 @@ def check(
         ),
     ] = None,
     far: Annotated[bool, typer.Option(help="Also measure at positions past 100,000.")] = True,
-    sink: options.SinkOption = 64,
-    recent: options.RecentOption = 256,
+    sink: options.SinkOption = defaults.SINK,
+    recent: options.RecentOption = defaults.RECENT,
     device: options.DeviceOption = "auto",
     dtype: options.DtypeOption = "auto",
     attention: options.AttentionOption = "auto",

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from oscar_kv.calibration.names import BASELINES, METHODS
 from oscar_kv.cli.options import JsonOption, ProfileOption, RecentOption, SinkOption
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.options import BF16, RULES, Options, plain_name
+from oscar_kv.methods import ALL
 
 _EXTRA = ("httpx", "math_verify", "matplotlib", "pyarrow")
 _SAMPLING, _ENGINE, _TASKS = "Sampling", "Where the model runs", "For single tasks"
@@ -37,7 +37,7 @@ def evaluate(
     model: Annotated[str | None, _option("A Hugging Face id or a folder; with --base-url, the served name.")] = None,
     method: Annotated[
         list[str] | None,
-        _option(f"Repeat it: {', '.join((BF16, *METHODS, *BASELINES))} (the first two).", None, "M"),
+        _option(f"Repeat it: {', '.join((BF16, *ALL))} (the first two).", None, "M"),
     ] = None,
     profile: ProfileOption = None,
     seeds: Annotated[int, _option("Replies to each problem.")] = Options.seeds,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from oscar_kv import defaults
 from oscar_kv.cli import options
 from oscar_kv.errors import OscarError
 
@@ -36,8 +37,8 @@ def generate(
     group_size: options.GroupSizeOption = None,
     key_clip: options.KeyClipOption = None,
     value_clip: options.ValueClipOption = None,
-    sink: options.SinkOption = 64,
-    recent: options.RecentOption = 256,
+    sink: options.SinkOption = defaults.SINK,
+    recent: options.RecentOption = defaults.RECENT,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the model's.")] = None,
     top_p: Annotated[float | None, typer.Option(min=0, max=1, help="Default: the model's.")] = None,
@@ -61,12 +62,12 @@ def generate(
         raise OscarError("--temperature and --top-p must be finite. Give a number such as 0.7.")
 
     from oscar_kv.attention import Windows
-    from oscar_kv.calibration.names import DEFAULT_METHOD, METHODS
-    from oscar_kv.calibration.texts import read_prompt
     from oscar_kv.engines.transformers.answer import DEMO_PROMPT, answer, encode_prompt
     from oscar_kv.engines.transformers.cache import require_path
+    from oscar_kv.methods import CALIBRATED
     from oscar_kv.models import explained, load_config, load_model, load_tokenizer
     from oscar_kv.resolve import cached_profile_path, resolve_profile
+    from oscar_kv.texts.documents import read_prompt
 
     # Whatever can be refused without the weights is refused before they load.
     windows = Windows(sink, recent)
@@ -84,9 +85,9 @@ def generate(
         key_clip=key_clip,
         value_clip=value_clip,
     )
-    recipe = resolve() if profile is not None or (method and method.lower() not in METHODS) else None
+    recipe = resolve() if profile is not None or (method and method.lower() not in CALIBRATED) else None
     if recipe is None:  # naming the profile checks its settings
-        size, chosen = 128 if group_size is None else group_size, (method or DEFAULT_METHOD).lower()
+        size, chosen = defaults.GROUP_SIZE if group_size is None else group_size, (method or defaults.METHOD).lower()
         cached_profile_path(model, config, method=chosen, group_size=size, key_clip=key_clip, value_clip=value_clip)
     loaded = load_model(model, dtype=dtype, device=device)
     recipe = recipe or resolve(loaded=loaded)

@@ -4,6 +4,9 @@ from typing import Annotated
 
 import typer
 
+from oscar_kv.defaults import GROUP_SIZE, KEY_CLIP, METHOD, VALUE_CLIP
+from oscar_kv.methods import BASELINES, CALIBRATED
+
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model id, or a model's folder.")]
 
 ProfileOption = Annotated[
@@ -20,18 +23,19 @@ MethodOption = Annotated[
     typer.Option(
         "--method",
         metavar="M",
-        help="refined (the default, unless --profile has another) or paper; "
-        "or a baseline: fp8, naive, quarot, saw-int4, turboquant.",
+        help=f"{' or '.join(CALIBRATED)}; or a baseline: {', '.join(BASELINES)}. "
+        f"Default: that of --profile, or else {METHOD}.",
     ),
 ]
 GroupSizeOption = Annotated[
-    int | None, typer.Option("--group-size", help="Channels that share a scale: 32, 64 or 128 (the default).")
+    int | None, typer.Option("--group-size", help=f"Channels that share a scale: 32, 64 or 128 ({GROUP_SIZE}).")
 ]
 KeyClipOption = Annotated[
-    float | None, typer.Option("--key-clip", help="For paper: the quantile at which keys are clipped (0.96).")
+    float | None, typer.Option("--key-clip", help=f"For paper: the quantile at which keys are clipped ({KEY_CLIP}).")
 ]
 ValueClipOption = Annotated[
-    float | None, typer.Option("--value-clip", help="For paper: the quantile at which values are clipped (0.92).")
+    float | None,
+    typer.Option("--value-clip", help=f"For paper: the quantile at which values are clipped ({VALUE_CLIP})."),
 ]
 SinkOption = Annotated[int, typer.Option("--sink", min=0, help="First tokens that are also kept exact.")]
 RecentOption = Annotated[int, typer.Option("--recent", min=0, help="Last tokens that are also kept exact.")]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from oscar_kv.calibration.names import DEFAULT_BITS
+from oscar_kv import defaults
 from oscar_kv.cli.options import JsonOption, ModelArgument, RecentOption, SinkOption
 
 
@@ -30,10 +30,10 @@ def plan(
         int | None, typer.Option(metavar="N", min=1, help="Requests that get exact windows. Default: from memory.")
     ] = None,
     bits: Annotated[
-        float | None, typer.Option(metavar="B", help=f"Bits an element, as in calibrate ({DEFAULT_BITS}).")
+        float | None, typer.Option(metavar="B", help=f"Bits an element, as in calibrate ({defaults.BITS}).")
     ] = None,
-    sink: SinkOption = 64,
-    recent: RecentOption = 256,
+    sink: SinkOption = defaults.SINK,
+    recent: RecentOption = defaults.RECENT,
     as_json: JsonOption = False,
 ) -> None:
     """How many tokens and requests SGLang can hold in BF16, in FP8 and in the 2-bit cache. Fetches no weights."""

@@ -11,6 +11,7 @@ import typer
 
 from oscar_kv.cli.options import GroupSizeOption, JsonOption, KeyClipOption, ValueClipOption
 from oscar_kv.errors import OscarError
+from oscar_kv.methods import PAPER
 
 if TYPE_CHECKING:
     from oscar_kv.profile import Profile
@@ -82,7 +83,7 @@ def export(
     """Write a `paper` profile as the original's two files, and print the settings that its server needs."""
     from oscar_kv.profile.original import launch_settings, write_original
 
-    found = _find(profile, model, "paper" if profile is None else None)
+    found = _find(profile, model, PAPER.name if profile is None else None)
     variables, group_size = launch_settings(found)
     key, value = write_original(found, output)
     paths = {"SGLANG_OSCAR_K_ROTATION_PATH": key.absolute(), "SGLANG_OSCAR_V_ROTATION_PATH": value.absolute()}

@@ -16,6 +16,7 @@ from oscar_kv.codec import packing, rounding
 from oscar_kv.codec.rounding import SCALE_DTYPE
 from oscar_kv.errors import OscarError
 
+SIDES = ("key", "value")
 GROUP_SIZES = (32, 64, 128)
 ROUNDING_BITS = {"feedback": (1, 2, 4), "minmax": (2, 4), "absmax": (2, 4), "lloyd": (3,), "fp8": (8,)}
 TENSOR_FIELDS = ("forward", "backward", "mean", "feedback")

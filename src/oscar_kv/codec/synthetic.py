@@ -3,13 +3,20 @@
 import torch
 
 from oscar_kv.codec.codec import Codec, LayerCodec, fit_group_size
+from oscar_kv.defaults import GROUP_SIZE, KEY_CLIP
 
 Bits = int | tuple[int, ...]  # for all heads, or for each
 _STEPS = {1: 2.0, 2: 1.1, 4: 0.36}
 
 
 def random_codec(
-    head_dim: int, heads: int, rounding: str = "feedback", *, bits: Bits = 2, group_size: int = 128, seed: int = 0
+    head_dim: int,
+    heads: int,
+    rounding: str = "feedback",
+    *,
+    bits: Bits = 2,
+    group_size: int = GROUP_SIZE,
+    seed: int = 0,
 ) -> Codec:
     """`feedback` has every optional part, as `refined` does; the others have one shared rotation, as `paper` does."""
     generator = torch.Generator().manual_seed(seed)
@@ -20,7 +27,7 @@ def random_codec(
 
     if rounding != "feedback":
         rotation = torch.linalg.qr(normal(1, head_dim, head_dim)).Q
-        return Codec(head_dim, bits, group_size, rounding, clip=0.96, forward=rotation, backward=rotation.mT)
+        return Codec(head_dim, bits, group_size, rounding, clip=KEY_CLIP, forward=rotation, backward=rotation.mT)
     rotation = torch.linalg.qr(normal(heads, head_dim, head_dim)).Q
     gains = (0.3 * normal(heads, head_dim, 1)).exp()
     return Codec(
@@ -37,7 +44,12 @@ def random_codec(
 
 
 def random_layer_codec(
-    head_dim: int, heads: int, rounding: str = "feedback", *, bits: tuple[Bits, Bits] = (2, 2), group_size: int = 128
+    head_dim: int,
+    heads: int,
+    rounding: str = "feedback",
+    *,
+    bits: tuple[Bits, Bits] = (2, 2),
+    group_size: int = GROUP_SIZE,
 ) -> LayerCodec:
     key, value = (
         random_codec(head_dim, heads, rounding, bits=width, group_size=group_size, seed=seed)

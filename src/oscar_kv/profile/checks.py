@@ -1,51 +1,28 @@
 """What must hold of anything read from a file, and the safe way to read a `torch.save` file."""
 
-import contextlib
-import os
 import pickle
-import stat
 import warnings
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from oscar_kv.errors import OscarError
+from oscar_kv.files import opened, require_size
 
 MAX_BYTES = 4 * 2**30  # over twice a profile with matrices for each of 64 KV heads in 80 layers
 MAX_LAYER = 4095
 
 
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """A regular file within the limit, and its size. Read through this one handle: the path may be replaced."""
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait
-            raise OscarError(f"{path} is not a regular file. Check the path.")
-        with path.open("rb") as stream:
-            _require_size(size := os.fstat(stream.fileno()).st_size, path)
-            if stream.peek().startswith(b"version https://git-lfs."):
-                raise OscarError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-            yield stream, size
-    except OSError as error:
-        raise OscarError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-
-
-def _require_size(size: int, path: Path) -> None:
-    if size > MAX_BYTES:
-        raise OscarError(f"{path} holds more than the limit of {MAX_BYTES // 2**30} GiB. Check the path.")
-
-
 def load_torch_file(path: Path) -> Any:
     """Tensors and plain containers only: `weights_only` runs no code from the file."""
     again = "Copy or download it again."
-    with opened(path) as (stream, _):
+    with opened(path, MAX_BYTES) as (stream, _):
         try:
             with zipfile.ZipFile(stream) as archive:
-                _require_size(sum(entry.file_size for entry in archive.infolist()), path)
+                require_size(path, sum(entry.file_size for entry in archive.infolist()), MAX_BYTES)
                 # torch.load does not compare the archive's checksums. Zero means that torch.save wrote none.
                 if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
                     raise OscarError(f"{path} is corrupted: a checksum does not match. {again}")

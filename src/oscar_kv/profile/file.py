@@ -2,57 +2,61 @@
 
 Version 1 holds one metadata entry, `oscar_kv`: `{version, method, identity, origin, layers, checksum}`, where `layers`
 has each side's settings. Tensors are `layers.<index>.<key|value>.<field of Codec>` and `statistics.<name>`.
-`origin` and the statistics may grow freely, since they never change how rows are stored. Any other unknown field is
+`origin` and the statistics may grow freely, since they never change how vectors are stored. Any other unknown field is
 refused, because ignoring it could.
 
 Version 2 adds 1-bit codes, and lets `bits` and `step` be lists with an entry for each KV head. A profile that needs
 neither is written as version 1, which older releases read.
 """
 
-import contextlib
 import dataclasses
-import hashlib
+import itertools
 import json
 import os
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import safetensors
-import safetensors.torch
-import torch
 from torch import Tensor
 
-from oscar_kv.codec import Codec, LayerCodec
+from oscar_kv.codec import SIDES, Codec, LayerCodec
 from oscar_kv.errors import OscarError
-from oscar_kv.files import write_atomically
-from oscar_kv.profile.checks import inverse_error, layer_index, opened
+from oscar_kv.profile.checks import MAX_BYTES, inverse_error, layer_index
 from oscar_kv.profile.identity import ModelIdentity
-from oscar_kv.profile.original import read_original_folder
-from oscar_kv.profile.profile import SIDES, Profile
+from oscar_kv.tensor_file import TensorFile
+
+if TYPE_CHECKING:
+    from oscar_kv.profile.profile import Profile
 
 FORMAT_VERSION = 2
-_ENTRY = "oscar_kv"
-_MAX_HEADER = 100_000_000  # the limit of safetensors
-_HEADER = {"version": int, "method": str, "identity": dict, "origin": dict, "layers": dict, "checksum": str}
+PROFILE_FILE = TensorFile(
+    name="profile",
+    entry="oscar_kv",
+    version=FORMAT_VERSION,
+    max_bytes=MAX_BYTES,
+    command="oscar-kv calibrate",
+    telltale=".key.forward",
+    for_archives="If it is one of the original's two files, give their folder.",
+)
+_HEADER = {"version": int, "method": str, "identity": dict, "origin": dict, "layers": dict}
 _SETTINGS = {"head_dim": int, "bits": int, "group_size": int, "rounding": str, "clip": float, "step": float}
 _DEFAULTS = {"clip": 1.0, "step": 1.0}
 _BY_HEAD = ("bits", "step")
 _TENSORS = ("forward", "backward", "mean", "feedback")
 _GAIN, _TOLERANCE = 1.5, 1e-2  # `backward` may carry a gain that undoes the rounding's shrinkage
 
+_Fields = tuple[str, ModelIdentity, dict[int, LayerCodec], dict[str, Any], dict[str, Tensor]]  # of a `Profile`
 
-def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
+
+def save_profile(profile: "Profile", path: str | os.PathLike[str]) -> None:
     """The same profile gives the same bytes. What could not be loaded again is not written."""
-    require_replaceable(path)
     tensors = {f"statistics.{name}": tensor for name, tensor in profile.statistics.items()}
     layers: dict[int, dict[str, Any]] = {}
     for index, side, codec in profile.codecs():
         layers.setdefault(index, {})[side] = {name: _setting(codec, name) for name in _SETTINGS}
         tensors |= {f"layers.{index}.{side}.{name}": tensor for name, tensor in codec.tensors().items()}
-    # Copies, because safetensors refuses tensors that share memory.
-    tensors = {name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
     described = {
         "version": max(_version(codec) for *_, codec in profile.codecs()) if layers else 1,
         "method": profile.method,
@@ -61,13 +65,11 @@ def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
         "layers": layers,
     }
     header = json.loads(json.dumps(described))  # as the reader will see it
-    header["checksum"] = _checksum(header, tensors)
     try:
         _assemble(header, tensors)
     except OscarError as error:
         raise OscarError(f"{path} was not written. {error}") from error
-    content = safetensors.torch.save(tensors, {_ENTRY: _canonical(header)})
-    write_atomically(Path(path).expanduser(), content)
+    PROFILE_FILE.write(path, header, tensors)
 
 
 def _setting(codec: Codec, name: str) -> Any:
@@ -79,86 +81,15 @@ def _version(codec: Codec) -> int:
     return 2 if codec.bits == 1 or any(isinstance(getattr(codec, name), tuple) for name in _BY_HEAD) else 1
 
 
-def require_replaceable(path: str | os.PathLike[str]) -> None:
-    """A model's weights are also `.safetensors`, and may lie in the same folder. A damaged profile may be replaced."""
-    file = Path(path).expanduser()
-    if not os.path.isfile(file):
-        return
-    with contextlib.suppress(OSError, ValueError, RecursionError), file.open("rb") as stream:
-        start = stream.read(9)
-        length = int.from_bytes(start[:8], "little")
-        if start[8:] == b"{" and 0 < length <= _MAX_HEADER:
-            names = json.loads(b"{" + (table := stream.read(length - 1)))
-            foreign = _ENTRY.encode() not in table and not any(name.endswith(".key.forward") for name in names)
-        else:
-            foreign = start.startswith((b"PK\x03\x04", b"GGUF"))
-        if foreign:
-            raise OscarError(f"{file} is not a profile, and saving one there would destroy it. Choose another name.")
-
-
-def load_profile(path: str | os.PathLike[str]) -> Profile:
-    """Read a profile's file, or a folder with the original's two rotation files, which loads as `paper`."""
-    file = Path(path).expanduser()
-    if os.path.isdir(file):
-        return read_original_folder(file)
-    if path == "zoo" and not os.path.exists(file):
-        raise OscarError("`zoo` needs a model's name. Run `oscar-kv zoo pull MODEL -o FILE`, then load that file.")
-    header, tensors = _read(file)
+def read_profile(path: Path) -> _Fields:
+    header, tensors = PROFILE_FILE.read(path)
     try:
         return _assemble(header, tensors)
     except OscarError as error:
-        raise OscarError(f"{file} cannot be used. {error}") from error
+        raise OscarError(f"{path} cannot be used. {error}") from error
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    again = "Copy it again, or run `oscar-kv calibrate`."
-    with opened(path) as (stream, size):
-        start = stream.read(9)
-        length = int.from_bytes(start[:8], "little")
-        if start.startswith(b"PK\x03\x04") and start[8:] != b"{":
-            raise OscarError(f"{path} is not a profile. If it is one of the original's two files, give their folder.")
-        if len(start) < 9:
-            raise OscarError(f"{path} is {'cut short' if start else 'empty'}. {again}")
-        if start[8:] != b"{" or not 0 < length <= _MAX_HEADER:
-            raise OscarError(f"{path} is not a profile: it is no safetensors file. Use one from `oscar-kv calibrate`.")
-        if size < 8 + length:
-            raise OscarError(f"{path} is cut short, at {size:,} bytes. {again}")
-        try:
-            table = json.loads(b"{" + stream.read(length - 1))
-            if _ENTRY not in (table.get("__metadata__") or {}):
-                raise OscarError(f"{path} holds tensors, but is not a profile. Use a file from `oscar-kv calibrate`.")
-            header = json.loads(table.pop("__metadata__")[_ENTRY])
-            if header["version"] > FORMAT_VERSION:
-                raise OscarError(
-                    f"{path} has format version {header['version']}, and this release reads up to {FORMAT_VERSION}. "
-                    "Upgrade oscar-kv, or calibrate again with this one."
-                )
-            whole = 8 + length + max((entry["data_offsets"][1] for entry in table.values()), default=0)
-            if size < whole:
-                raise OscarError(f"{path} is cut short, at {size:,} of {whole:,} bytes. {again}")
-            stream.seek(0)
-            tensors = safetensors.torch.load(stream.read())  # not mapped: the file may later be overwritten in place
-        except (ValueError, TypeError, LookupError, RuntimeError, safetensors.SafetensorError) as error:
-            raise OscarError(f"{path} is corrupted: its header makes no sense. {again}") from error
-    if header.get("checksum") != _checksum(header, tensors):
-        raise OscarError(f"{path} is corrupted: its checksum does not match. {again}")
-    return header, tensors
-
-
-def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"))
-
-
-def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
-    """SHA-256 of the content, not of the file, so that it does not depend on how safetensors lays it out."""
-    digest = hashlib.sha256(_canonical({name: item for name, item in header.items() if name != "checksum"}).encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(_canonical([name, str(tensor.dtype), list(tensor.shape)]).encode())
-        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def _assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> Profile:
+def _assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> _Fields:
     _require_fields(header, _HEADER, "The header")
     _require(header["version"] >= 1, f"There is no format version {header['version']}")
     _require(re.fullmatch(r"[\w.+-]{1,64}", header["method"]), f"{header['method'][:70]!r} is not a method's name")
@@ -175,13 +106,13 @@ def _assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> Profile:
         layers[index] = LayerCodec(*(_codec(sides[side], f"layers.{index}.{side}", unused, identity) for side in SIDES))
     statistics = {name.removeprefix("statistics."): t for name, t in unused.items() if name.startswith("statistics.")}
     _refuse_unknown(unused, [f"statistics.{name}" for name in statistics], "The file")
-    profile = Profile(header["method"], identity, dict(sorted(layers.items())), header["origin"], statistics)
-    for index, side, codec in profile.codecs():
+    for index, side in itertools.product(sorted(layers), SIDES):
+        codec = getattr(layers[index], side)
         _require(_version(codec) <= header["version"], f"Layer {index} does not fit format version {header['version']}")
         for kind, shape in (("eigenvalues", (codec.head_dim,)), ("error", ())):
             found = statistics.get(name := f"layers.{index}.{side}.{kind}")
             _require(found is None or found.shape == shape, f"The statistic {name!r} has the wrong shape")
-    return profile
+    return header["method"], identity, dict(sorted(layers.items())), header["origin"], statistics
 
 
 def _identity(described: dict[str, Any]) -> ModelIdentity:
@@ -214,7 +145,7 @@ def _codec(settings: dict[str, Any], prefix: str, unused: dict[str, Tensor], ide
         raise OscarError(f"In {prefix}: {error}") from error
     _require(identity.head_dim in (None, codec.head_dim), f"{prefix} is for another head size")
     _require(codec.heads in (1, identity.kv_heads or codec.heads), f"{prefix} is for another number of KV heads")
-    # The `backward` of keys rounded with feedback is fitted to the rounded rows, as a filter, and is no inverse.
+    # The `backward` of keys rounded with feedback is fitted to the rounded vectors, as a filter, and is no inverse.
     fitted = codec.rounding == "feedback" and prefix.endswith(".key")
     if codec.forward is not None and codec.backward is not None and not fitted:
         error_size = inverse_error(codec.forward, codec.backward, gain=_GAIN)

@@ -16,15 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oscar_kv.codec import Codec, LayerCodec, fit_group_size
+from oscar_kv.codec import SIDES, Codec, LayerCodec, fit_group_size
+from oscar_kv.defaults import GROUP_SIZE, KEY_CLIP, VALUE_CLIP
 from oscar_kv.errors import OscarError
 from oscar_kv.files import atomic_path
+from oscar_kv.methods import PAPER, traits
 from oscar_kv.printing import say
 from oscar_kv.profile.checks import inverse_error, is_finite_floats, layer_index, load_torch_file
 from oscar_kv.profile.identity import ModelIdentity
-from oscar_kv.profile.profile import SIDES, Profile
+from oscar_kv.profile.profile import Profile
 
-KEY_CLIP, VALUE_CLIP = 0.96, 0.92  # the paper's; the files hold none
 # Where the authors ship these beside a shared rotation, it is because the shared one ruins the model.
 PER_HEAD = ("k_rotation_perhead.pt", "v_rotation_perhead.pt")
 
@@ -59,7 +60,7 @@ def read_original(
         codecs[side] = {}
         for index, entry in entries.items():
             where = f"{path}, layer {index}"
-            codecs[side][index] = _codec(entry, side, clip, 128 if group_size is None else group_size, where)
+            codecs[side][index] = _codec(entry, side, clip, GROUP_SIZE if group_size is None else group_size, where)
             if "eigenvalues" in entry:
                 # Only the paper's objective lets the covariance be recovered from them, as an upgrade does.
                 usable = headers[side].get("objective") == _OBJECTIVES[side] and entry["eigenvalues"].ndim == 1
@@ -76,7 +77,7 @@ def read_original(
     calibration = headers["key"].get("calibration")  # later versions name their model here
     name = calibration.get("model_path") if isinstance(calibration, dict) else None
     return Profile(
-        "paper",
+        PAPER.name,
         ModelIdentity(name and str(name), head_dim=sizes.pop(), kv_heads=heads.pop() if heads else None),
         {index: LayerCodec(codecs["key"][index], codecs["value"][index]) for index in sorted(codecs["key"])},
         {"source": "original", "original": headers},
@@ -193,7 +194,7 @@ def _codec(entry: dict[str, Tensor], side: str, clip: float, group_size: int, wh
 def launch_settings(profile: Profile) -> tuple[dict[str, float], int]:
     """What the two files cannot hold: the original's variables for the clips, and the group size."""
     again = "Export a profile from `oscar-kv calibrate --method paper`, with 2 bits and fixed clips."
-    if profile.method != "paper":
+    if traits(profile.method) is not PAPER:
         raise OscarError(f"The original cannot apply the rounding of a {profile.method!r} profile. {again}")
     first = profile.layers[min(profile.layers)]
     for index, side, codec in profile.codecs():

@@ -8,11 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from oscar_kv.codec import Codec, LayerCodec, fit_group_size
+from oscar_kv.codec import SIDES, Codec, LayerCodec, fit_group_size
 from oscar_kv.errors import OscarError
+from oscar_kv.profile.file import save_profile
 from oscar_kv.profile.identity import ModelIdentity
-
-SIDES = ("key", "value")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,8 +83,6 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically."""
-        from oscar_kv.profile.file import save_profile
-
         save_profile(self, path)
 
 

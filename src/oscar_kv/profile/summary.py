@@ -5,8 +5,8 @@ import json
 from collections import Counter, defaultdict
 from typing import Any
 
-from oscar_kv.codec import Codec
-from oscar_kv.profile.profile import SIDES, Profile, spans
+from oscar_kv.codec import SIDES, Codec
+from oscar_kv.profile.profile import Profile, spans
 
 
 def summarize(profile: Profile) -> dict[str, Any]:

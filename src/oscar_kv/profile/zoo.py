@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from oscar_kv.codec.codec import GROUP_SIZES
+from oscar_kv.defaults import GROUP_SIZE, KEY_CLIP, VALUE_CLIP
 from oscar_kv.errors import OscarError
 from oscar_kv.files import cache_dir
 from oscar_kv.printing import say
-from oscar_kv.profile.file import load_profile
-from oscar_kv.profile.original import KEY_CLIP, PER_HEAD, VALUE_CLIP, find_pair, read_original
+from oscar_kv.profile.loading import load_profile
+from oscar_kv.profile.original import PER_HEAD, find_pair, read_original
 from oscar_kv.profile.profile import Profile
 from oscar_kv.profile.zoo_sources import Source, open_source
 
@@ -43,7 +44,7 @@ class Entry:
     @property
     def group_size(self) -> int:
         named = re.search(r"_group(\d+)", self.folder)
-        return int(named[1]) if named and int(named[1]) in GROUP_SIZES else 128
+        return int(named[1]) if named and int(named[1]) in GROUP_SIZES else GROUP_SIZE
 
     @property
     def clips(self) -> tuple[float, float]:

@@ -12,7 +12,7 @@ import torch
 from typer.testing import CliRunner
 
 from oscar_kv import OscarError, resolve
-from oscar_kv.calibration.methods import baseline_profile
+from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.cli import build_app
 from oscar_kv.engines.sglang import cpu, gpus, profiles
 from oscar_kv.engines.sglang.settings import read_settings

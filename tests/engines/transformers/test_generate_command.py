@@ -84,7 +84,7 @@ def test_the_first_run_calibrates_and_a_widened_model_keeps_16_bit_windows(tmp_p
     monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path / "cache"))
     name, reports = save_tiny_model(tmp_path / "model", dtype=torch.bfloat16), []
     for native in (True, False):
-        monkeypatch.setattr(models, "_has_bfloat16_instructions", lambda native=native: native)
+        monkeypatch.setattr(models.loading, "_has_bfloat16_instructions", lambda native=native: native)
         reports.append(
             json.loads(_invoke(name, "--prompt", _PROMPT, "--device", "cpu", "--max-new-tokens", 1, "--json"))
         )

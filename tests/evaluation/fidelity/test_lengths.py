@@ -5,7 +5,7 @@ import torch
 
 from oscar_kv import OscarCache
 from oscar_kv.attention import Windows
-from oscar_kv.calibration.methods import baseline_profile
+from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.evaluation.fidelity import probing
 from oscar_kv.evaluation.fidelity.candidates import Candidate
 from oscar_kv.evaluation.fidelity.haystack import Probe, Probes

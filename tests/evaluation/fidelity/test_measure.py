@@ -5,7 +5,7 @@ import torch
 
 from oscar_kv import OscarCache, calibrate
 from oscar_kv.attention import Windows
-from oscar_kv.calibration.methods import baseline_profile
+from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.evaluation.fidelity import measure as measuring
 from oscar_kv.evaluation.fidelity.candidates import Candidate
 from oscar_kv.evaluation.fidelity.figures import compare, summarize

@@ -7,10 +7,9 @@ from typing import Any
 from oscar_kv.attention import PAGE, Windows
 from oscar_kv.engines.transformers import StepwiseCache
 from oscar_kv.engines.transformers.answer import Footprint
+from oscar_kv.methods import traits
 from oscar_kv.profile import Profile
 from oscar_kv.resolve import find_profile, resolve_profile
-
-_UNFUSED = ("lloyd", "fp8")  # roundings that the fused kernels lack
 
 Sizes = tuple[float, float, str]
 
@@ -21,11 +20,10 @@ class Candidate:
     source: str | None = None  # as given to --profile
 
     def windows(self, asked: Windows) -> Windows:
-        """`fp8` stands for what servers run today, and they keep no token exact."""
-        return Windows(0, 0) if self.profile.method == "fp8" else asked
+        return asked if traits(self.profile.method).windows else Windows(0, 0)
 
     def cache(self, model: Any, asked: Windows, attention: str) -> StepwiseCache:
-        if attention == "auto" and any(codec.rounding in _UNFUSED for *_, codec in self.profile.codecs()):
+        if attention == "auto" and not traits(self.profile.method).fused:
             attention = "torch"  # the report names the path that was used
         windows = self.windows(asked)
         return StepwiseCache(model, self.profile, sink=windows.sink, recent=windows.recent, attention=attention)
@@ -49,11 +47,12 @@ def requests(model_name: str, sources: Sequence[str], methods: Sequence[str]) ->
     found = {source: resolve_profile(model_name, profile=source).method for source in sources}
     chosen: list[tuple[str | None, str | None]] = []
     for source, method in found.items():
-        upgraded = method == "paper" and "refined" in wanted and "refined" not in found.values()
-        if not upgraded or "paper" in wanted:
+        better = upgrade.name if (upgrade := traits(method).upgrade) else None
+        upgraded = better in wanted and better not in found.values()
+        if not upgraded or method in wanted:
             chosen.append((source, method))
         if upgraded:
-            chosen.append((source, "refined"))
+            chosen.append((source, better))
     chosen += [(None, method) for method in wanted if method not in {served for _, served in chosen}]
     for given, served in chosen:
         find_profile(model_name, profile=given, method=served)

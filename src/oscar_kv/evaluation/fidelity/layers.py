@@ -10,9 +10,9 @@ from torch import Tensor
 from oscar_kv.attention import Windows
 from oscar_kv.calibration.capture import Activations, watch
 from oscar_kv.calibration.replay import replays, rounding_errors
+from oscar_kv.codec import SIDES
 from oscar_kv.codec.error import relative_error
 from oscar_kv.profile import Profile
-from oscar_kv.profile.profile import SIDES
 
 _PACKED_TOKENS = 704  # beside the windows; with the default ones that makes 1,024
 _QUERIES = 128

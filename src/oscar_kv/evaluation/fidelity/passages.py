@@ -10,9 +10,9 @@ from torch import Tensor
 
 from oscar_kv.attention import Windows
 from oscar_kv.calibration.sequences import pieces, sequences
-from oscar_kv.calibration.texts import read_texts
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.fidelity.haystack import TEXT_TOKENS, NoRoom, Probes, plant
+from oscar_kv.texts.documents import read_texts
 
 CONTEXT = 2048
 MOST_SCORED = 1024

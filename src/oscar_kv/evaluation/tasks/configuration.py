@@ -7,13 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from oscar_kv.calibration.names import DEFAULT_METHOD, METHODS
+from oscar_kv import defaults
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.options import BF16, Options
 from oscar_kv.evaluation.tasks.runners import sglang
 from oscar_kv.evaluation.tasks.runners.base import Runner
 from oscar_kv.evaluation.tasks.runners.http import UrlRunner
 from oscar_kv.evaluation.tasks.suites.base import digest
+from oscar_kv.methods import CALIBRATED, traits
 
 # These add to a run, or leave its replies alone. Changing any other option names another default folder.
 _SAME_RUN = (
@@ -39,7 +40,7 @@ def with_methods(options: Options) -> Options:
         from oscar_kv.resolve import resolve_profile
 
         methods = (BF16, resolve_profile(options.model, profile=options.profile).method)
-    return dataclasses.replace(options, methods=methods or (BF16, DEFAULT_METHOD))
+    return dataclasses.replace(options, methods=methods or (BF16, defaults.METHOD))
 
 
 def choose_engine(options: Options) -> str:
@@ -47,9 +48,7 @@ def choose_engine(options: Options) -> str:
     if engine == "auto":
         import torch
 
-        from oscar_kv.evaluation.tasks.runners.profiles import has_no_kernel
-
-        fits = not (options.dtype or options.device or any(has_no_kernel(options.model, m) for m in options.methods))
+        fits = not (options.dtype or options.device) and all(traits(method).fused for method in options.methods)
         is_faster = fits and sglang.is_installed() and torch.cuda.is_available()
         engine = "sglang" if options.sglang_args or is_faster else "transformers"
     options.refuse_unless(engine == "sglang", "--engine sglang", "sglang_args")
@@ -107,4 +106,4 @@ def stored_settings(
 
     shared |= {"weights": weights_digest(options.model, before.get("weights")), "sglang_args": options.server_flags}
     shared |= {"dtype": options.dtype, "device": options.device}
-    return shared, {m: {"profile": profile_source(options)} if m in METHODS else {} for m in options.methods}
+    return shared, {m: {"profile": profile_source(options)} if m in CALIBRATED else {} for m in options.methods}

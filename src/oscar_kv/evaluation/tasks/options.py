@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from oscar_kv.calibration.names import BASELINES, METHODS
+from oscar_kv import defaults
 from oscar_kv.errors import OscarError
+from oscar_kv.methods import ALL, CALIBRATED
 
 BF16 = "bf16"
 ENGINES = ("auto", "sglang", "transformers")
@@ -34,8 +35,8 @@ class Options:
     temperature: float | None = None
     top_p: float = 0.95
     top_k: int = 40
-    sink: int = 64
-    recent: int = 256
+    sink: int = defaults.SINK
+    recent: int = defaults.RECENT
     engine: str = "auto"
     base_url: str | None = None
     tokenizer: str | None = None
@@ -72,12 +73,14 @@ class Options:
             raise OscarError(f"There is no engine {self.engine!r}. Use one of: {', '.join(ENGINES)}, or --base-url.")
         if self.match not in (None, *RULES):
             raise OscarError(f"There is no --match {self.match!r}. Use one of: {', '.join(RULES)}.")
-        known = (BF16, *METHODS, *BASELINES)
+        known = (BF16, *ALL)
         if self.base_url is None:
             if unknown := [method for method in self.methods if method not in known]:
                 raise OscarError(f"There is no method {unknown[0]!r}. Use any of: {', '.join(known)}.")
-            if self.profile and self.methods and not set(self.methods) & set(METHODS):
-                raise OscarError(f"--profile serves only {' and '.join(METHODS)}. Add one as a --method, or drop it.")
+            if self.profile and self.methods and not set(self.methods) & set(CALIBRATED):
+                raise OscarError(
+                    f"--profile serves only {' and '.join(CALIBRATED)}. Add one as a --method, or drop it."
+                )
         elif len(self.methods) > 1 or not all(map(LABEL.fullmatch, self.methods)):
             raise OscarError(
                 "A server has one cache, and with --base-url, --method only names it. Give one short name; "

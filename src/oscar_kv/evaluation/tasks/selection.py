@@ -5,11 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from oscar_kv.calibration.texts import read_texts
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.options import Options, plain_name
 from oscar_kv.evaluation.tasks.runners.chat import encode, render
 from oscar_kv.evaluation.tasks.suites import TASKS, LiveCodeBench, Niah, Prompts, Task, niah
+from oscar_kv.texts.documents import read_texts
 
 
 def load_tasks(options: Options, tokenizer: Any, context: int | None, say: Callable[[str], None]) -> list[Task]:

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from oscar_kv.calibration.names import BASELINES, METHODS
 from oscar_kv.evaluation.tasks.folder import Key, Run
 from oscar_kv.evaluation.tasks.matching import MEANINGS
 from oscar_kv.evaluation.tasks.options import BF16
@@ -16,6 +15,7 @@ from oscar_kv.evaluation.tasks.reports.statistics import Estimate, average, diff
 from oscar_kv.evaluation.tasks.runners.base import Reply
 from oscar_kv.evaluation.tasks.suites import TASKS, LiveCodeBench, Niah, Prompts
 from oscar_kv.evaluation.tasks.suites.livecodebench import NEAR_MISS, TOLERANCE
+from oscar_kv.methods import ALL
 
 FORMAT_VERSION = 1
 _NAMED = 10  # problems in a note
@@ -23,7 +23,7 @@ _Row = dict[str, Any]
 
 
 def summarize(run: Run) -> dict[str, Any]:
-    order = {method: place for place, method in enumerate((BF16, *METHODS, *BASELINES))}
+    order = {method: place for place, method in enumerate((BF16, *ALL))}
     methods = sorted(run.methods, key=lambda method: order.get(method, len(order)))
     rows = [_row(run, task, method) for task in run.tasks for method in methods if (task, method) in run.seeds]
     means = [mean for method in methods if (mean := _mean(run, method, rows))]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from oscar_kv.calibration.records import Document
 from oscar_kv.evaluation.tasks.suites.base import Task, digest
+from oscar_kv.texts.records import Document
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from oscar_kv.calibration.records import Document
 from oscar_kv.evaluation.tasks.suites import Task
 from oscar_kv.texts.prompts import tokenize
+from oscar_kv.texts.records import Document
 
 
 def template_switches(tokenizer: Any, task: type[Task] | Task) -> dict[str, bool]:

@@ -15,9 +15,10 @@ from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.options import BF16, Options
 from oscar_kv.evaluation.tasks.runners.base import Deliver, Failure, Reply, Request
 from oscar_kv.evaluation.tasks.runners.chat import encode
-from oscar_kv.evaluation.tasks.runners.profiles import has_no_kernel, pinned_profile
+from oscar_kv.evaluation.tasks.runners.profiles import pinned_profile
 from oscar_kv.evaluation.tasks.runners.sampling import sample
 from oscar_kv.evaluation.tasks.suites.niah import QUESTION_TOKENS
+from oscar_kv.methods import traits
 from oscar_kv.models import cache_argument, explained, load_model
 
 BATCH = 16
@@ -43,7 +44,7 @@ class LocalRunner:
             self._caches[method] = lambda: DynamicCache(config=model.config)
             return settings
         pinned, described = pinned_profile(options, method, profile, self._loaded)
-        attention = "torch" if has_no_kernel(options.model, method) else "auto"
+        attention = "auto" if traits(method).fused else "torch"
         if attention == "torch" and model.device.type == "cuda":
             self._say(f"{method} has no fused kernel: it runs on the PyTorch attention path, which is much slower.")
         self._caches[method] = lambda: OscarCache(

@@ -1,19 +1,13 @@
 """A run keeps its own copy of each profile, so that it resumes with the very same one."""
 
 import hashlib
-import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from oscar_kv.attention.cuda.variant import Format
-from oscar_kv.calibration.methods import baseline_profile
-from oscar_kv.calibration.names import BASELINES, METHODS
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.options import Options
 from oscar_kv.evaluation.tasks.suites.base import digest
-from oscar_kv.models import load_config
+from oscar_kv.methods import CALIBRATED
 from oscar_kv.profile import Profile, load_profile
 from oscar_kv.resolve import resolve_profile
 
@@ -21,22 +15,10 @@ from oscar_kv.resolve import resolve_profile
 def pinned_profile(options: Options, method: str, path: Path, loaded: Any = None) -> tuple[Profile, dict[str, Any]]:
     """The profile at `path`, resolved into it first if need be, and the settings that stand for it."""
     if not path.exists():
-        source = options.profile if method in METHODS else None
+        source = options.profile if method in CALIBRATED else None
         resolve_profile(options.model, profile=source, method=method, loaded=loaded).save(path)
     profile = load_profile(path)
     return profile, {"profile_digest": _file_digest(path), "bits": round(profile.bits_per_element, 3)}
-
-
-def has_no_kernel(model: str, method: str) -> bool:
-    """Whether a method is a baseline that only the PyTorch attention path can store."""
-    if method not in BASELINES:
-        return False
-    codec = next(iter(baseline_profile(method, load_config(model)).layers.values()))
-    try:
-        Format.of(codec, torch.bfloat16)
-    except OscarError:
-        return True
-    return False
 
 
 def profile_source(options: Options) -> str:
@@ -54,10 +36,3 @@ def profile_source(options: Options) -> str:
 def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-
-
-if __name__ == "__main__":  # MODEL METHOD: calibrate into the cache
-    try:
-        resolve_profile(sys.argv[1], method=sys.argv[2])
-    except OscarError as error:
-        sys.exit(str(error))

@@ -14,11 +14,11 @@ from typing import Any
 
 import httpx
 
-from oscar_kv.calibration.names import METHODS
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.options import BF16, Options
 from oscar_kv.evaluation.tasks.runners.base import Deliver, Request
 from oscar_kv.evaluation.tasks.runners.http import Client
+from oscar_kv.methods import CALIBRATED, traits
 from oscar_kv.printing import printable
 
 _HOST = "127.0.0.1"
@@ -43,9 +43,7 @@ class SglangRunner:
     def __init__(self, options: Options, tokenizer: Any, folder: Path, say: Callable[[str], None]) -> None:
         if not is_installed():
             raise OscarError('SGLang is not installed. Run `pip install ".[sglang]"`, or use --engine transformers.')
-        from oscar_kv.evaluation.tasks.runners.profiles import has_no_kernel
-
-        if slow := next((method for method in options.methods if has_no_kernel(options.model, method)), None):
+        if slow := next((method for method in options.methods if not traits(method).fused), None):
             raise OscarError(f"{slow} runs only on the PyTorch attention path. Use --engine transformers for it.")
         for given in (flag.partition("=")[0] for flag in options.server_flags if flag.startswith("--")):
             # SGLang's parser also takes any start of a flag's name.
@@ -60,16 +58,10 @@ class SglangRunner:
         if method == BF16:
             return {}
         from oscar_kv.evaluation.tasks.runners.profiles import pinned_profile
-        from oscar_kv.models import load_config
-        from oscar_kv.resolve import cached_profile_path
+        from oscar_kv.resolve import calibrate_apart
 
-        model = self._options.model
-        calibrates = method in METHODS and self._options.profile is None and not profile.exists()
-        if calibrates and not cached_profile_path(model, load_config(model), method=method).exists():
-            # In a process of its own, which gives all of the GPU's memory back before a server measures it.
-            command = [sys.executable, "-m", "oscar_kv.evaluation.tasks.runners.profiles", model, method]
-            if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
-                raise OscarError(f"Calibrating {model} failed, as shown above. Fix that, or pass a --profile.")
+        if method in CALIBRATED and self._options.profile is None and not profile.exists():
+            calibrate_apart(self._options.model, method=method)
         self._profiles[method] = profile
         return pinned_profile(self._options, method, profile)[1]
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from oscar_kv.calibration.records import Document
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.datasets import Columns, Row, download, read_rows
 from oscar_kv.evaluation.tasks.sandbox import Sandbox
+from oscar_kv.texts.records import Document
 
 MAX_PROMPT = 4 * 2**20  # characters; a tokenizer takes over a hundred bytes of memory for each
 MAX_PROMPTS = 128 * 2**20

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from oscar_kv import defaults
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.sandbox import Sandbox
 from oscar_kv.evaluation.tasks.suites.base import Task, Verdict, digest
@@ -54,8 +55,8 @@ class Niah(Task):
         lengths: Sequence[int] = LENGTHS,
         depths: Sequence[int] = DEPTHS,
         kinds: Sequence[str] = tuple(KINDS),
-        sink: int = 64,
-        recent: int = 256,
+        sink: int = defaults.SINK,
+        recent: int = defaults.RECENT,
         haystack: str | None = None,
         limit: int | None = None,
     ) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from oscar_kv.calibration.records import Document, clean, field_documents
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.datasets import Row
 from oscar_kv.evaluation.tasks.expected import expected_answers, expressions, readings
@@ -13,6 +12,7 @@ from oscar_kv.evaluation.tasks.matching import CHOICES, MATCHERS
 from oscar_kv.evaluation.tasks.options import RULES
 from oscar_kv.evaluation.tasks.sandbox import Sandbox
 from oscar_kv.evaluation.tasks.suites.base import DatasetTask, Verdict, digest
+from oscar_kv.texts.records import Document, clean, field_documents
 from oscar_kv.texts.tables import as_records, listed
 
 _PROMPT = ("prompt", "messages", "question", "problem", "input", "instruction", "text")

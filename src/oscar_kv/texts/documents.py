@@ -10,9 +10,9 @@ import os
 import re
 from pathlib import Path
 
-from oscar_kv.calibration.records import Document, clean, csv_documents, json_documents
 from oscar_kv.errors import OscarError
 from oscar_kv.texts.decoding import decoded, opened, unfenced
+from oscar_kv.texts.records import Document, clean, csv_documents, json_documents
 
 MAX_BYTES = 64 * 2**20
 MAX_FILES = 10_000
@@ -20,11 +20,6 @@ MAX_FILES = 10_000
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _CSV_SUFFIXES = (".csv", ".tsv")
 _SYSTEM_FILES = re.compile(r"\..*|~\$.*|thumbs\.db|desktop\.ini|__macosx|__pycache__", re.IGNORECASE)
-
-
-def default_texts() -> list[Document]:
-    """The model-written calibration text of the package. Any prefix of the list is varied."""
-    return read_texts(Path(__file__).with_name("data"))
 
 
 def read_texts(path: str | os.PathLike[str]) -> list[Document]:

@@ -1,0 +1,45 @@
+"""The paper's baselines, whose profiles need no calibration."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oscar_kv.codec import Codec, LayerCodec, fit_group_size
+from oscar_kv.codec.rotation import hadamard
+from oscar_kv.defaults import GROUP_SIZE
+from oscar_kv.errors import OscarError
+from oscar_kv.methods import ALL, BASELINES
+from oscar_kv.models import attention_layers
+from oscar_kv.profile import ModelIdentity, Profile
+
+
+def baseline_profile(method: str, config: Any, *, group_size: int = GROUP_SIZE) -> Profile:
+    """One of `BASELINES`, with the same codec for the keys and values of every layer."""
+    if method not in BASELINES:
+        raise OscarError(f"There is no baseline {method!r}. Use one of: {', '.join(BASELINES)}.")
+    identity, baseline = ModelIdentity.from_config(config), ALL[method]
+    size = identity.head_dim
+    assert size is not None
+    group = fit_group_size(group_size, size)
+    if baseline.rotation == "none":
+        codec = Codec(size, baseline.bits, group, baseline.rounding)
+    else:
+        codec = rotated_codec(_rotation(baseline.rotation, size, group), baseline.bits, group, baseline.rounding)
+    return Profile(method, identity, dict.fromkeys(attention_layers(config), LayerCodec(codec, codec)))
+
+
+def _rotation(kind: str, size: int, group: int) -> Tensor:
+    if kind == "hadamard":
+        return hadamard(size)
+    if kind == "hadamard by group":
+        return torch.block_diag(*[hadamard(group)] * (size // group))
+    normal = torch.randn(size, size, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    basis, triangle = torch.linalg.qr(normal)
+    return basis * triangle.diagonal().sign()
+
+
+def rotated_codec(rotation: Tensor, bits: int, group_size: int, rounding: str, clip: float = 1.0) -> Codec:
+    """A codec whose heads share one orthogonal matrix [D, D]."""
+    forward = rotation[None].float()
+    return Codec(len(rotation), bits, group_size, rounding, clip, forward=forward, backward=forward.mT.contiguous())

@@ -1,0 +1,64 @@
+"""Every method, and what sets it apart. Other code asks a method for its traits. Importing this loads no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from oscar_kv import defaults
+from oscar_kv.errors import OscarError
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    rounding: str = "minmax"  # as in `Codec`
+    fused: bool = True  # the fused kernels have this rounding
+    windows: bool = True  # it is measured with exact first and last tokens
+
+    # Of a baseline, which needs only a model's config:
+    bits: int = 2
+    rotation: Literal["none", "hadamard", "hadamard by group", "random"] = "none"
+
+    # Of a method that is calibrated:
+    recipe: int = 0  # raise it when the same inputs give another profile, to renew the cached ones
+    sequence: int = 0  # tokens read at once: so many that most of them leave the exact windows
+    clips: bool = False  # it takes `key_clip` and `value_clip`
+    by_head: bool = False  # each KV head gets its own matrices and width, not each layer
+    budget: float | None = None  # bits an element, where none are asked for; None is the least possible
+    lookups: bool = False  # facts to look up are planted in its calibration text
+    upgrade: "Method | None" = None  # what its profiles can become without calibrating again
+
+
+REFINED = Method("refined", "feedback", recipe=3, sequence=2048, by_head=True, budget=defaults.BITS, lookups=True)
+PAPER = Method("paper", "minmax", recipe=2, sequence=1024, clips=True, upgrade=REFINED)
+
+ALL = {
+    method.name: method
+    for method in (
+        REFINED,
+        PAPER,
+        Method("fp8", "fp8", bits=8, fused=False, windows=False),  # servers that run it keep no token exact
+        Method("naive", "absmax"),
+        Method("quarot", "minmax", rotation="hadamard"),
+        Method("saw-int4", "minmax", bits=4, rotation="hadamard by group"),
+        Method("turboquant", "lloyd", bits=3, rotation="random", fused=False),
+    )
+}
+CALIBRATED = tuple(name for name, method in ALL.items() if method.recipe)
+BASELINES = tuple(name for name in ALL if name not in CALIBRATED)
+
+
+def method_named(name: str) -> Method:
+    """The method that a user asks for, in any letter case."""
+    if name.lower() not in ALL:
+        raise OscarError(f"There is no method {name!r}. Use one of: {', '.join(ALL)}.")
+    return ALL[name.lower()]
+
+
+def traits(name: str) -> Method:
+    """Of a name that needs no check, as in a profile's file. One that this release lacks has no special traits."""
+    return ALL.get(name) or Method(name)
+
+
+def require_clips(name: str) -> None:
+    if not traits(name).clips:
+        raise OscarError(f"The method {name!r} does not clip. Leave out the clips, or use `paper`.")

@@ -1,0 +1,136 @@
+"""Loading Hugging Face models, and passing them a cache."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from oscar_kv.errors import OscarError
+from oscar_kv.models.failures import explained
+from oscar_kv.models.layers import attention_layers
+from oscar_kv.models.widening import can_widen_at_use, widen_at_use
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # of a container
+
+
+def load_config(name: str) -> Any:
+    from transformers import AutoConfig
+
+    with _loading(name, "config"):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    with _loading(name, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Without tokenizer files, transformers builds an empty tokenizer from the config.
+    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise OscarError(f"{name} has no tokenizer files. Save the model's tokenizer beside its weights.")
+    return tokenizer
+
+
+def load_model(
+    name: str,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: str | None = None,
+    reserve: int = 0,
+    download_dir: str | None = None,
+) -> tuple[Any, Any]:
+    """A causal language model and its tokenizer, spread over the devices at hand unless `device` names one.
+
+    Without `dtype` it is the checkpoint's, or float32 on a CPU that would only emulate that. There the weights
+    stay in 16 bits if float32 ones would not leave room to work and `reserve` bytes more.
+    `download_dir` takes the place of the Hub's cache for the weights alone, as in SGLang.
+    """
+    from transformers import AutoModelForCausalLM, GenerationConfig
+
+    if isinstance(dtype, str):
+        if dtype != "auto" and dtype not in DTYPES:
+            raise OscarError(f"There is no dtype {dtype!r}. Use one of: {', '.join(DTYPES)}.")
+        dtype = DTYPES.get(dtype)
+    placement = _placement(device)
+    attention_layers(config := load_config(name))  # refuse before downloading the weights
+    tokenizer = load_tokenizer(name)
+    options = {"device_map": placement}
+    if download_dir:  # it may hold nothing but the weights
+        options |= {"cache_dir": download_dir, "config": config, "generation_config": GenerationConfig()}
+    with _loading(name, "weights"):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True, **options
+        )
+        if missing := report["missing_keys"]:  # transformers fills them with random numbers
+            raise OscarError(f"{name} lacks {len(missing)} of its weights, such as {min(missing)}. Fetch it again.")
+        if dtype is None and _is_faster_in_float32(model):  # the config keeps the checkpoint's dtype
+            if 3 * model.get_memory_footprint() + reserve < _available_memory():
+                model.float()
+            elif can_widen_at_use(model):
+                widen_at_use(model)
+    return model.eval(), tokenizer
+
+
+def is_widened(model: Any) -> bool:
+    """Whether a 16-bit model computes in float32 only because the CPU is faster that way."""
+    return bool(model.dtype == torch.float32 and model.config.dtype in (torch.bfloat16, torch.float16))
+
+
+def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+    """The keyword that passes a cache. Newer transformers warn about the old name, and older ones ignore the new."""
+    renamed = "cache" in inspect.signature(model.forward).parameters
+    return {"cache" if renamed else "past_key_values": cache}
+
+
+@contextlib.contextmanager
+def _loading(name: str, part: str) -> Iterator[None]:
+    if Path(name).is_file() or (Path(name).is_dir() and not Path(name, "config.json").is_file()):
+        raise OscarError(f"{name} is not a model's folder. Give the folder that holds config.json, or a Hub id.")
+    try:
+        with explained(name):
+            yield
+    except OscarError:
+        raise
+    except Exception as error:  # each file format's parser has its own type, and all mean unusable files
+        if "trust_remote_code" in str(error):
+            raise OscarError(
+                f"{name} needs its own Python code, which oscar-kv never runs. Use a model that transformers supports."
+            ) from error
+        cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        raise OscarError(f"Cannot load the {part} of {name}: {cause}. Check the model's files.") from error
+
+
+def _placement(device: str | None) -> Any:
+    if device in (None, "auto"):
+        return "auto"
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.item()
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise OscarError(f"There is no device {device!r} here. Use auto, cpu, or a GPU such as cuda:0.") from error
+
+
+def _has_bfloat16_instructions() -> bool:
+    """Whether the CPU has them and oneDNN, which does the matrix products, may use them."""
+    present = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return bool(present and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _is_faster_in_float32(model: Any) -> bool:
+    if getattr(model, "is_quantized", False) or any(weight.device.type != "cpu" for weight in model.parameters()):
+        return False
+    return not (model.dtype == torch.float32 or (model.dtype == torch.bfloat16 and _has_bfloat16_instructions()))
+
+
+def _available_memory() -> int:
+    available = psutil.virtual_memory().available
+    for path in _MEMORY_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or no limit in it
+            available = min(available, int(Path(path).read_text()))
+    return available
