@@ -49,7 +49,7 @@ def test_paper_is_the_published_recipe(model, tokenizer):
             numpy.concatenate([getattr(one, name).double() for one in seen if one.layer == index], 1)
             for name in ("queries", "keys", "values")
         )
-        keys = [rows.T @ rows / len(rows) for rows in q.reshape(2, -1, 32)]
+        keys = [vectors.T @ vectors / len(vectors) for vectors in q.reshape(2, -1, 32)]
         weights = [numpy.einsum("ti,ij,tj->t", k[h], keys[h], k[h]) for h in range(2)]
         values = [(v[h].T * weights[h] / weights[h].mean()) @ v[h] / 1500 for h in range(2)]
         for side, covariances, clip in (("key", keys, 0.96), ("value", values, 0.92)):
@@ -71,7 +71,7 @@ def test_a_replay_is_the_attention_of_the_packed_cache(family):
     with torch.no_grad(), seen.projection.register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0])):
         model(_IDS[None], **cache_argument(model, cache))
     layer, gates = profile.layers[seen.layer], seen.gated / seen.output
-    packed, exact = (rows[0].transpose(0, 1) for rows in (outputs[0].view_as(gates) / gates, seen.output))
+    packed, exact = (vectors[0].transpose(0, 1) for vectors in (outputs[0].view_as(gates) / gates, seen.output))
     errors = rounding_errors(layer.key, seen.keys), rounding_errors(layer.value, seen.values)
     tiles = list(replays(seen, windows))
     assert torch.cat([tile.positions for tile in tiles]).tolist() == list(range(20, 400))
@@ -179,10 +179,10 @@ def test_the_baselines_are_as_documented():
     config = tiny_model(head_dim=128).config
     profiles = {name: baseline_profile(name, config) for name in ("naive", "quarot", "saw-int4", "turboquant")}
     assert [profile.bits_per_element for profile in profiles.values()] == [2.125, 2.25, 4.25, 3.125]
-    rows = torch.randn(2, 500, 128, generator=torch.Generator().manual_seed(0))
-    rows[..., 0] *= 12  # an outlier channel, which only `naive` does not spread
+    vectors = torch.randn(2, 500, 128, generator=torch.Generator().manual_seed(0))
+    vectors[..., 0] *= 12  # an outlier channel, which only `naive` does not spread
     errors = {
-        name: float(rounding_errors(profile.layers[0].key, rows).square().sum() / rows.square().sum())
+        name: float(rounding_errors(profile.layers[0].key, vectors).square().sum() / vectors.square().sum())
         for name, profile in profiles.items()
     }
     assert errors["naive"] > 3 * errors["quarot"] > 9 * errors["turboquant"] > 27 * errors["saw-int4"]

@@ -24,9 +24,9 @@ def dump(tmp_path_factory, model, tokenizer):
     for chunk, ids in enumerate(Corpus(model.config, tokenizer, None, Settings("paper", 1025)), 1):
 
         def save(seen, chunk=chunk):
-            for part, rows in zip("qkv", (seen.queries, seen.keys, seen.values), strict=True):
+            for part, vectors in zip("qkv", (seen.queries, seen.keys, seen.values), strict=True):
                 (root / f"layer_{seen.layer}" / part).mkdir(parents=True, exist_ok=True)
-                torch.save(rows.transpose(0, 1).clone(), root / f"layer_{seen.layer}" / part / f"{chunk}.pt")
+                torch.save(vectors.transpose(0, 1).clone(), root / f"layer_{seen.layer}" / part / f"{chunk}.pt")
 
         watch(model, ids, save)
     return root

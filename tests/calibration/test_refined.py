@@ -9,17 +9,17 @@ from oscar_kv.codec.error import relative_error
 
 
 def _gaussian(size, spread, seed=0):
-    """A source whose variances and costs both span `spread`, and rows drawn from it."""
+    """A source whose variances and costs both span `spread`, and vectors drawn from it."""
     generator = torch.Generator().manual_seed(seed)
     basis = torch.linalg.qr(torch.randn(2, size, size, dtype=torch.float64, generator=generator)).Q
     root = basis * spread ** torch.linspace(-0.25, 0.25, size).double()
     mean = 3 * torch.randn(2, size, dtype=torch.float64, generator=generator)
-    rows = torch.randn(2, 2000, size, dtype=torch.float64, generator=generator) @ root.mT + mean[:, None]
-    return Source(mean, root @ root.mT, root @ root.mT), rows.float()
+    vectors = torch.randn(2, 2000, size, dtype=torch.float64, generator=generator) @ root.mT + mean[:, None]
+    return Source(mean, root @ root.mT, root @ root.mT), vectors.float()
 
 
-def _distortion(codec, source, rows):
-    errors = rounding_errors(codec, rows).double()
+def _distortion(codec, source, vectors):
+    errors = rounding_errors(codec, vectors).double()
     return float((errors @ source.cost * errors).mean())
 
 
@@ -51,26 +51,26 @@ def test_keys_come_near_the_bound_of_scalar_rounding(size, group, bits, most):
 
     Keeping the scores' spread, in place of the least error, costs about a fifth at 2 bits.
     """
-    source, rows = _gaussian(size, 100.0)
+    source, vectors = _gaussian(size, 100.0)
     codec = key_codec(source, bits=bits, group_size=group)
-    assert _distortion(codec, source, rows) < most
+    assert _distortion(codec, source, vectors) < most
     assert max(torch.linalg.cond(matrix).max() for matrix in (codec.forward, codec.backward)) < 300
 
 
 @pytest.mark.parametrize(("bits", "most"), [(2, 0.17), (4, 0.016)])
 def test_values_have_an_inverse_pair(bits, most):
-    source, rows = _gaussian(64, 6.0)
+    source, vectors = _gaussian(64, 6.0)
     codec = value_codec(source, bits=bits, group_size=64)
     torch.testing.assert_close(codec.forward @ codec.backward, torch.eye(64).expand(2, -1, -1), atol=1e-4, rtol=0)
-    assert _distortion(codec, source, rows) < most
+    assert _distortion(codec, source, vectors) < most
 
 
 @pytest.mark.parametrize(("bits", "most"), [(1, 0.1), (2, 0.05), (4, 0.01)])
 def test_values_are_hardly_shrunk_so_their_errors_average_out(bits, most):
     """The steps of least error would shrink them by 0.36, 0.12 and 0.012."""
-    source, rows = _gaussian(64, 6.0)
-    centred = rows - source.mean[:, None]
-    errors = rounding_errors(value_codec(source, bits=bits, group_size=64), rows)
+    source, vectors = _gaussian(64, 6.0)
+    centred = vectors - source.mean[:, None]
+    errors = rounding_errors(value_codec(source, bits=bits, group_size=64), vectors)
     assert abs(float((errors * centred).sum() / centred.square().sum())) < most
 
 
@@ -83,13 +83,13 @@ def test_degenerate_moments_give_matrices_that_fit_float16(design, variances):
     assert torch.linalg.cond(codec.forward).max() < 500
 
 
-def test_drift_rises_with_the_codec_of_other_rows():
-    (source, rows), (other, _) = _gaussian(64, 30.0), _gaussian(64, 30.0, seed=1)
+def test_drift_rises_with_the_codec_of_other_vectors():
+    (source, vectors), (other, _) = _gaussian(64, 30.0), _gaussian(64, 30.0, seed=1)
     for design in (key_codec, value_codec):
         right, wrong = (design(fitted, bits=2, group_size=64) for fitted in (source, other))
         first, second, mismatched = (
             float(relative_error(part, part + rounding_errors(codec, part)))
-            for codec, part in ((right, rows[:, :1000]), (right, rows[:, 1000:]), (wrong, rows))
+            for codec, part in ((right, vectors[:, :1000]), (right, vectors[:, 1000:]), (wrong, vectors))
         )
         assert second == pytest.approx(first, rel=0.05)
         assert mismatched > 2 * first

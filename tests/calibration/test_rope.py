@@ -34,9 +34,11 @@ def test_both_ways_of_knowing_rope_predict_the_models_keys_far_away(family, conf
 @pytest.mark.parametrize(("pairs", "interleaved"), [(8, False), (8, True), (3, False), (3, True), (0, False)])
 def test_spread_moments_are_the_average_over_positions(pairs, interleaved):
     rope = Rope(16, 0.3 ** torch.arange(pairs).double(), interleaved, context=400)
-    rows = torch.randn(2, 5, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) + 1
+    vectors = torch.randn(2, 5, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) + 1
     positions = (torch.arange(8000) + 0.5) / 20
-    turned = rope.turn(rows.repeat(1, len(positions), 1), positions.repeat_interleave(5))
+    turned = rope.turn(vectors.repeat(1, len(positions), 1), positions.repeat_interleave(5))
     close = {"atol": 1e-4, "rtol": 0}
-    torch.testing.assert_close(rope.spread_mean(rows.mean(1)), turned.mean(1), **close)
-    torch.testing.assert_close(rope.spread_moment(rows.mT @ rows / 5), turned.mT @ turned / turned.shape[1], **close)
+    torch.testing.assert_close(rope.spread_mean(vectors.mean(1)), turned.mean(1), **close)
+    torch.testing.assert_close(
+        rope.spread_moment(vectors.mT @ vectors / 5), turned.mT @ turned / turned.shape[1], **close
+    )

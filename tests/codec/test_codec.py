@@ -1,4 +1,4 @@
-"""The codec against the published formulas, computed one row at a time in float64."""
+"""The codec against the published formulas, computed one vector at a time in float64."""
 
 import dataclasses
 
@@ -21,7 +21,7 @@ def normal(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def round_row(x, codec, head, feedback):
+def round_vector(x, codec, head, feedback):
     bits, step = (each[head] if isinstance(each, tuple) else each for each in (codec.bits, codec.step))
     size, top = len(x), 2**bits - 1
     groups = x.reshape(-1, codec.group_size)
@@ -53,16 +53,19 @@ def round_row(x, codec, head, feedback):
 def test_matches_float64(rounding, bits, size, group_size):
     if isinstance(bits, tuple) and size == 80:
         bits = (4, 2)  # 80 single bits are no whole words
-    codec, rows = random_codec(size, 2, rounding, bits=bits, group_size=group_size), normal(2, 6, size, seed=1)
-    packed, scales = codec.encode(rows)
-    assert packed.nbytes == rows.numel() * np.max(bits) // 8
-    assert rows.numel() * np.mean(bits) / 8 + scales.nbytes == 12 * codec.row_bytes
+    codec, vectors = random_codec(size, 2, rounding, bits=bits, group_size=group_size), normal(2, 6, size, seed=1)
+    packed, scales = codec.encode(vectors)
+    assert packed.nbytes == vectors.numel() * np.max(bits) // 8
+    assert vectors.numel() * np.mean(bits) / 8 + scales.nbytes == 12 * codec.vector_bytes
     got = codec.decode(packed, scales).double().numpy()
     for head in range(2):
         own = {name: tensor[head % len(tensor)].double().numpy() for name, tensor in codec.tensors().items()}
-        for row, result in zip(rows[head].double().numpy(), got[head], strict=True):
+        for vector, result in zip(vectors[head].double().numpy(), got[head], strict=True):
             mean = own.get("mean", 0)
-            want = round_row((row - mean) @ own["forward"], codec, head, own.get("feedback")) @ own["backward"] + mean
+            want = (
+                round_vector((vector - mean) @ own["forward"], codec, head, own.get("feedback")) @ own["backward"]
+                + mean
+            )
             assert np.linalg.norm(result - want) < 2**-8 * np.linalg.norm(want - mean)  # the scales' own rounding
 
 
@@ -81,37 +84,40 @@ def test_the_byte_layout():
 @given(st.sampled_from(KINDS), st.integers(-40, 90))
 def test_any_magnitude_rounds_alike(kind, exponent):
     codec = dataclasses.replace(random_codec(64, 1, kind[0], bits=kind[1], group_size=32), mean=None)
-    rows = torch.cat([normal(1, 3, 64), torch.zeros(1, 1, 64), torch.ones(1, 1, 64)], 1)
-    scaled = codec.decode(*codec.encode(rows * 2.0**exponent)) * 2.0**-exponent
-    torch.testing.assert_close(scaled, codec.decode(*codec.encode(rows)))
+    vectors = torch.cat([normal(1, 3, 64), torch.zeros(1, 1, 64), torch.ones(1, 1, 64)], 1)
+    scaled = codec.decode(*codec.encode(vectors * 2.0**exponent)) * 2.0**-exponent
+    torch.testing.assert_close(scaled, codec.decode(*codec.encode(vectors)))
     assert scaled[0, 3].abs().max() < 1e-12
 
 
 def test_a_group_of_zeros_among_others_stays_finite():
-    codec, rows = dataclasses.replace(random_codec(128, 1, group_size=32).folded(), mean=None), normal(1, 50, 128) * 1e9
-    rows[..., 32:64] = 0
-    assert (codec.decode(*codec.encode(rows)) - rows).norm() < 0.6 * rows.norm()
+    codec, vectors = (
+        dataclasses.replace(random_codec(128, 1, group_size=32).folded(), mean=None),
+        normal(1, 50, 128) * 1e9,
+    )
+    vectors[..., 32:64] = 0
+    assert (codec.decode(*codec.encode(vectors)) - vectors).norm() < 0.6 * vectors.norm()
 
 
 def test_folding_and_sharding_change_no_code():
-    codec, rows = random_codec(64, 4, bits=(2, 2, 1, 4)), normal(4, 5, 64)
-    packed = codec.encode(rows)[0]
-    assert torch.equal(codec.folded().encode(rows @ codec.forward)[0], packed)
-    assert torch.equal(codec.for_heads(2, 2).encode(rows[2:])[0], packed[2:])
+    codec, vectors = random_codec(64, 4, bits=(2, 2, 1, 4)), normal(4, 5, 64)
+    packed = codec.encode(vectors)[0]
+    assert torch.equal(codec.folded().encode(vectors @ codec.forward)[0], packed)
+    assert torch.equal(codec.for_heads(2, 2).encode(vectors[2:])[0], packed[2:])
 
 
 def test_joined_heads_round_as_their_own_codecs_do():
-    choices, rows = [random_codec(64, 3, bits=bits, seed=bits) for bits in (4, 1, 2)], normal(3, 5, 64)
+    choices, vectors = [random_codec(64, 3, bits=bits, seed=bits) for bits in (4, 1, 2)], normal(3, 5, 64)
     joined = join_heads(choices)
-    assert (joined.bits, joined.row_bytes) == ((4, 1, 2), pytest.approx(64 * 7 / 3 / 8 + 2))
+    assert (joined.bits, joined.vector_bytes) == ((4, 1, 2), pytest.approx(64 * 7 / 3 / 8 + 2))
     for head, codec in enumerate(choices):
-        assert torch.equal(joined.decode(*joined.encode(rows))[head], codec.decode(*codec.encode(rows))[head])
+        assert torch.equal(joined.decode(*joined.encode(vectors))[head], codec.decode(*codec.encode(vectors))[head])
 
 
 def test_fp8_keeps_three_bits_of_mantissa_and_saturates():
-    codec, rows = Codec(16, 8, 16, "fp8"), torch.tensor([1.0, 1.06, 1.07, -3.3, 1e4, 2**-9, 2**-11, 0] * 2)
-    assert codec.row_bytes == 16
-    assert codec.decode(*codec.encode(rows[None, None]))[0, 0, :8].tolist() == [1, 1, 1.125, -3.25, 448, 2**-9, 0, 0]
+    codec, vectors = Codec(16, 8, 16, "fp8"), torch.tensor([1.0, 1.06, 1.07, -3.3, 1e4, 2**-9, 2**-11, 0] * 2)
+    assert codec.vector_bytes == 16
+    assert codec.decode(*codec.encode(vectors[None, None]))[0, 0, :8].tolist() == [1, 1, 1.125, -3.25, 448, 2**-9, 0, 0]
 
 
 @pytest.mark.parametrize("size", [16, 64, 80, 96, 128, 256])

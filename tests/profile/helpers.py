@@ -25,8 +25,8 @@ def rotation_states(layers=(0, 1), size=32, seed=0):
     for objective in ("qqt_r_h_pbr", "sst_r_h_pbr"):
         entries = {}
         for index in layers:
-            rows = torch.randn(4 * size, size, generator=generator) * torch.logspace(-1, 0.5, size)
-            rotation, eigenvalues = paper_rotation(rows.T @ rows / len(rows))
+            vectors = torch.randn(4 * size, size, generator=generator) * torch.logspace(-1, 0.5, size)
+            rotation, eigenvalues = paper_rotation(vectors.T @ vectors / len(vectors))
             entries[index] = {"layer_id": index, "rotation": rotation.float(), "eigenvalues": eigenvalues.float()}
         states.append({"format_version": 1, "objective": objective, "source_grouping": "layer", "layers": entries})
     return states

@@ -1,7 +1,7 @@
-"""Profiles that users already have must load, and store rows as they always did. Add fixtures; never remake one.
+"""Profiles that users already have must load, and store vectors as they always did. Add fixtures; never remake one.
 
-The version 1 files hold every rounding and width with random matrices, and version 2 a width for each head. The rows in
-`results*.safetensors` lie clear of rounding boundaries, so that their codes are the same on any CPU.
+The version 1 files hold every rounding and width with random matrices, and version 2 a width for each head. The vectors
+in `results*.safetensors` lie clear of rounding boundaries, so that their codes are the same on any CPU.
 """
 
 from pathlib import Path
@@ -30,15 +30,17 @@ def test_version_1_says_what_it_said():
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("profile-v*")), ids=lambda path: path.stem)
-def test_rows_are_stored_and_restored_as_before(path):
+def test_vectors_are_stored_and_restored_as_before(path):
     results = {
-        name: rows for file in FIXTURES.glob("results*") for name, rows in safetensors.torch.load_file(file).items()
+        name: vectors
+        for file in FIXTURES.glob("results*")
+        for name, vectors in safetensors.torch.load_file(file).items()
     }
     for index, side, codec in load_profile(path).codecs():
-        rows, codes, scales, decoded = (
+        vectors, codes, scales, decoded = (
             results[f"{path.stem}.{index}.{side}.{part}"] for part in ("rows", "codes", "scales", "decoded")
         )
-        torch.testing.assert_close(codec.encode(rows), (codes, scales), rtol=0, atol=0)
+        torch.testing.assert_close(codec.encode(vectors), (codes, scales), rtol=0, atol=0)
         torch.testing.assert_close(codec.decode(codes, scales), decoded)
 
 

@@ -43,7 +43,7 @@ def widest_rank(codecs: Collection[LayerCodec], kv_heads: int, tp_size: int) -> 
     """The codecs of the rank whose tokens take the most bytes. Every rank sizes its pool by them, so that all agree."""
     shares = (rank_heads(kv_heads, tp_size, rank) for rank in range(tp_size))
     ranks = ([codec.for_heads(*share) for codec in codecs] for share in shares)
-    return max(ranks, key=lambda own: sum(codec.key.row_bytes + codec.value.row_bytes for codec in own))
+    return max(ranks, key=lambda own: sum(codec.key.vector_bytes + codec.value.vector_bytes for codec in own))
 
 
 def costs(

@@ -39,8 +39,8 @@ class Harm:
             seen.keys.new_zeros(self.total.shape),
         )
         keys, values = (
-            [rounding_errors(codec, rows) for codec in codecs]
-            for codecs, rows in zip(self.codecs, (seen.keys, seen.values), strict=True)
+            [rounding_errors(codec, vectors) for codec in codecs]
+            for codecs, vectors in zip(self.codecs, (seen.keys, seen.values), strict=True)
         )
         for tile in late_replays(seen, fitting_windows(seen.keys.shape[1]), thinning=3):
             for width, (key, value) in enumerate(zip(keys, values, strict=True)):

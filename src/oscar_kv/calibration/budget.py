@@ -26,8 +26,8 @@ def divergences(
     for ids in sequences:
         for seen, gradient in _gradients(model, ids, generator):
             keys, values = (
-                rounding_errors(codecs[seen.layer, side], rows)
-                for side, rows in zip(SIDES, (seen.keys, seen.values), strict=True)
+                rounding_errors(codecs[seen.layer, side], vectors)
+                for side, vectors in zip(SIDES, (seen.keys, seen.values), strict=True)
             )
             slopes = gradient[0].transpose(0, 1).float().unflatten(0, (len(keys), -1))
             for tile in replays(seen, fitting_windows(len(ids))):
@@ -40,7 +40,7 @@ def divergences(
 def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> list[tuple[Activations, Tensor]]:
     layers: list[Activations] = []
     # The graph starts at the embeddings, so it exists with frozen weights too; no weight receives a gradient.
-    start = model.get_input_embeddings().register_forward_hook(lambda _, ids, rows: rows.detach().requires_grad_())
+    start = model.get_input_embeddings().register_forward_hook(lambda _, ids, output: output.detach().requires_grad_())
     try:
         with torch.inference_mode(False), start, watching(model, layers.append), torch.enable_grad():
             first = min(fitting_windows(len(ids)).size, len(ids) - 1)

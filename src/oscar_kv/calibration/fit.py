@@ -48,8 +48,8 @@ class Fit:
         """What a server compares its live rounding error with."""
         found = {}
         for (index, side), codec in self.codecs.items():
-            rows = self.samples[index].rows[SIDES.index(side)]
-            found[f"layers.{index}.{side}.error"] = relative_error(rows, codec.decode(*codec.encode(rows)))
+            vectors = self.samples[index].vectors[SIDES.index(side)]
+            found[f"layers.{index}.{side}.error"] = relative_error(vectors, codec.decode(*codec.encode(vectors)))
         return found
 
 
@@ -76,7 +76,7 @@ def _fit_refined(
         result.samples[seen.layer].add(seen)
 
     stream("Calibrating", add)
-    # One bit is for heads that are known to be idle, which takes a model to measure. Its rows must be whole words.
+    # One bit is for heads that are known to be idle, which takes a model to measure. Its vectors must be whole words.
     widths, harms = WIDTHS if gains and group_size % 32 == 0 else WIDTHS[1:], {}
     for index, rope in ropes.items():
         layer = moments.pop(index)
@@ -122,9 +122,9 @@ def _fit_clips(result: Fit, stream: Stream, sides: list[str]) -> None:
     def add(seen: Activations) -> None:
         tiles = list(replays(seen, fitting_windows(seen.keys.shape[1]), most=128))
         for side in sides:
-            codec, rows = result.codecs[seen.layer, side], seen.keys if side == "key" else seen.values
+            codec, vectors = result.codecs[seen.layer, side], seen.keys if side == "key" else seen.values
             for choice, clip in enumerate(_CLIPS):
-                errors = {f"{side}_errors": rounding_errors(dataclasses.replace(codec, clip=clip), rows)}
+                errors = {f"{side}_errors": rounding_errors(dataclasses.replace(codec, clip=clip), vectors)}
                 losses[seen.layer, side][choice] += sum(float(t.output_error(**errors).square().sum()) for t in tiles)
 
     stream("Fitting clips", add)

@@ -27,12 +27,12 @@ def layer_gains(model: Any, ids: Tensor, layers: Sequence[int]) -> dict[int, flo
     if len(projections) < len(layers) or model.get_output_embeddings() is None:
         return {}
     for first in track(range(0, len(layers), _LAYERS), "Weighing layers"):
-        disturbed = {index: _Disturbance(row) for row, index in enumerate(layers[first : first + _LAYERS], 1)}
+        disturbed = {index: _Disturbance(copy) for copy, index in enumerate(layers[first : first + _LAYERS], 1)}
         with contextlib.ExitStack() as hooks, evaluating(model):
             for index, hook in disturbed.items():
                 hooks.enter_context(projections[index].register_forward_hook(hook))
             logits = model(input_ids=ids.repeat(1 + len(disturbed), 1).to(model.device), use_cache=False).logits
-        predictions = (row[_KEPT:].cpu().double().log_softmax(-1).clamp_min(-100) for row in logits)  # some are -inf
+        predictions = (own[_KEPT:].cpu().double().log_softmax(-1).clamp_min(-100) for own in logits)  # some are -inf
         exact = next(predictions)
         for (index, hook), moved in zip(disturbed.items(), predictions, strict=True):
             gains[index] = max(float((exact.exp() * (exact - moved)).sum()), 0.0) / max(hook.energy, 1e-30)
@@ -40,13 +40,13 @@ def layer_gains(model: Any, ids: Tensor, layers: Sequence[int]) -> dict[int, flo
 
 
 class _Disturbance:
-    """In one row of the batch, moves each token's output towards another's, as attending to the wrong keys would."""
+    """In one copy of the text, moves each token's output towards another's, as attending to the wrong keys would."""
 
-    def __init__(self, row: int) -> None:
-        self._row, self.energy = row, 0.0
+    def __init__(self, copy: int) -> None:
+        self._copy, self.energy = copy, 0.0
 
     def __call__(self, _: nn.Module, inputs: Any, output: Tensor) -> None:
-        own = output[self._row, _KEPT:]
+        own = output[self._copy, _KEPT:]
         error = (own.roll(len(own) // 2, 0) - own) / 2
         self.energy = float(error.float().square().sum())
         own += error

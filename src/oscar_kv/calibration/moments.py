@@ -8,24 +8,24 @@ from oscar_kv.calibration.refined import Source
 from oscar_kv.calibration.replay import fitting_windows, grouped_product, late_replays
 from oscar_kv.calibration.rope import Rope
 
-_SAMPLE = 256  # rows kept of each KV head
+_SAMPLE = 256  # vectors kept of each KV head
 _TINY = 1e-30
 
 
 class Moment:
-    """The weighted mean and second moment of rows, for each head, in float64 on the CPU."""
+    """The weighted mean and second moment of vectors, for each head, in float64 on the CPU."""
 
     def __init__(self) -> None:
         self._weight = self._first = self._second = torch.zeros((), dtype=torch.float64)
 
-    def add(self, rows: Tensor, weights: Tensor | None = None) -> None:
-        """Rows [heads, n, D] with weights [heads, n]."""
-        rows = (rows.cpu() if rows.is_mps else rows).double()  # Apple's GPUs have no float64
-        weights = torch.ones_like(rows[..., :1]) if weights is None else weights[..., None].to(rows)
-        weighted = rows * weights
+    def add(self, vectors: Tensor, weights: Tensor | None = None) -> None:
+        """Vectors [heads, n, D] with weights [heads, n]."""
+        vectors = (vectors.cpu() if vectors.is_mps else vectors).double()  # Apple's GPUs have no float64
+        weights = torch.ones_like(vectors[..., :1]) if weights is None else weights[..., None].to(vectors)
+        weighted = vectors * weights
         self._weight = self._weight + weights.sum(1).cpu()
         self._first = self._first + weighted.sum(1).cpu()
-        self._second = self._second + (weighted.mT @ rows).cpu()
+        self._second = self._second + (weighted.mT @ vectors).cpu()
 
     @property
     def mean(self) -> Tensor:
@@ -37,16 +37,16 @@ class Moment:
 
 
 class Sample:
-    """Keys and values drawn evenly from all those past the sink: `rows` is [2, KV heads, n, D]."""
+    """Keys and values drawn evenly from all those past the sink: `vectors` is [2, KV heads, n, D]."""
 
     def __init__(self, seed: int) -> None:
-        self.rows, self._lots, self._generator = torch.empty(0), torch.empty(0), torch.Generator().manual_seed(seed)
+        self.vectors, self._lots, self._generator = torch.empty(0), torch.empty(0), torch.Generator().manual_seed(seed)
 
     def add(self, seen: Activations) -> None:
-        rows = torch.stack([seen.keys, seen.values])[:, :, fitting_windows(seen.keys.shape[1]).sink :].cpu()
-        lots = torch.cat([self._lots, torch.rand(rows.shape[2], generator=self._generator)])
+        vectors = torch.stack([seen.keys, seen.values])[:, :, fitting_windows(seen.keys.shape[1]).sink :].cpu()
+        lots = torch.cat([self._lots, torch.rand(vectors.shape[2], generator=self._generator)])
         self._lots, kept = lots.topk(min(_SAMPLE, len(lots)))
-        self.rows = torch.cat([self.rows, rows], 2)[:, :, kept]
+        self.vectors = torch.cat([self.vectors, vectors], 2)[:, :, kept]
 
 
 class PaperMoments:
@@ -121,7 +121,7 @@ class RefinedMoments:
 
 
 def _hedged(weights: Tensor) -> Tensor:
-    """Every row counts a little, since other text is read in other ways."""
+    """Every vector counts a little, since other text is read in other ways."""
     return weights + 0.1 * weights.mean(-1, keepdim=True) + 1e-20
 
 
@@ -134,6 +134,6 @@ def _projection_grams(seen: Activations) -> Tensor:
     if seen.projection is None or seen.gated is None:
         return torch.eye(size).expand(heads, -1, -1)
     probe = torch.eye(heads * size + 1, heads * size, dtype=seen.gated.dtype, device=seen.gated.device)
-    rows = seen.projection(probe[None])[0].float()  # the last one is the bias
-    weights = (rows[:-1] - rows[-1]).unflatten(0, (heads, size))
+    outputs = seen.projection(probe[None])[0].float()  # the last one is the bias
+    weights = (outputs[:-1] - outputs[-1]).unflatten(0, (heads, size))
     return (weights @ weights.mT).cpu()

@@ -1,6 +1,6 @@
-"""The default method's codecs, from what rows look like and what an error in them costs.
+"""The default method's codecs, from what vectors look like and what an error in them costs.
 
-Both sides start in the basis where the rows' covariance S is the identity and the cost G is diagonal. Its entries
+Both sides start in the basis where the vectors' covariance S is the identity and the cost G is diagonal. Its entries
 λ = eig(S·G) say how much each direction matters. Everything is float64 and for each KV head.
 """
 
@@ -24,7 +24,7 @@ _MOST_NOISE = 0.95  # no direction is given up entirely
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """The rows of one layer and side. An error e costs e·cost·eᵀ."""
+    """The vectors of one layer and side. An error e costs e·cost·eᵀ."""
 
     mean: Tensor  # [heads, D]
     covariance: Tensor  # [heads, D, D]
@@ -75,7 +75,7 @@ def _codec(
     backward: Tensor,
     feedback: Tensor,
 ) -> Codec:
-    # Rounding ignores a row's size. Equal norms keep both matrices well inside the range of float16.
+    # Rounding ignores a vector's size. Equal norms keep both matrices well inside the range of float16.
     balance = (torch.linalg.matrix_norm(backward) / torch.linalg.matrix_norm(forward)).sqrt()[:, None, None]
     tensors = (t.float().contiguous() for t in (forward * balance, backward / balance, source.mean, feedback))
     return Codec(forward.shape[-1], bits, group_size, "feedback", 1.0, step, *tensors)
@@ -86,10 +86,10 @@ def _damped(matrix: Tensor, share: float, floor: float) -> Tensor:
 
     The usual arithmetic mean would let a few huge channels, such as a key bias, flatten all the others.
     """
-    values, vectors = torch.linalg.eigh(matrix)
+    values, basis = torch.linalg.eigh(matrix)
     values = values.clamp_min(1e-30)
     values = values.maximum(floor * values[:, -1:])
-    return vectors * (values / _geometric_mean(values) + share)[:, None] @ vectors.mT
+    return basis * (values / _geometric_mean(values) + share)[:, None] @ basis.mT
 
 
 def _joint_basis(covariance: Tensor, cost: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
@@ -98,10 +98,10 @@ def _joint_basis(covariance: Tensor, cost: Tensor, group_size: int) -> tuple[Ten
     The directions are dealt to the groups back and forth, so that each gets a like share, in ascending order.
     """
     root = torch.linalg.cholesky(covariance)
-    importance, vectors = torch.linalg.eigh(root.mT @ cost @ root)
+    importance, basis = torch.linalg.eigh(root.mT @ cost @ root)
     deal = torch.arange(importance.shape[1]).view(group_size, -1)
     deal[1::2] = deal[1::2].flip(1)
-    return root.inverse().mT @ vectors[..., deal.T.flatten()], (importance / _geometric_mean(importance))[:, deal.T]
+    return root.inverse().mT @ basis[..., deal.T.flatten()], (importance / _geometric_mean(importance))[:, deal.T]
 
 
 def _rounding_channel(steps: Tensor, bits: int) -> tuple[Tensor, Tensor]:

@@ -77,9 +77,9 @@ def fitting_windows(count: int) -> Windows:
     return Windows(min(default.sink, count // 8), min(default.recent, count // 4))
 
 
-def rounding_errors(codec: Codec, rows: Tensor) -> Tensor:
-    codec = codec.to(rows.device)
-    return codec.decode(*codec.encode(rows)) - rows
+def rounding_errors(codec: Codec, vectors: Tensor) -> Tensor:
+    codec = codec.to(vectors.device)
+    return codec.decode(*codec.encode(vectors)) - vectors
 
 
 def grouped_product(grouped: Tensor, shared: Tensor) -> Tensor:

@@ -31,17 +31,17 @@ class Rope:
     interleaved: bool = False  # pairs are neighbours, not half the rotary width apart
     context: int = MIN_CONTEXT
 
-    def turn(self, rows: Tensor, positions: Tensor) -> Tensor:
-        """Rows [..., n, D] as they would be `positions` [n] later."""
+    def turn(self, vectors: Tensor, positions: Tensor) -> Tensor:
+        """Vectors [..., n, D] as they would be `positions` [n] later."""
         first, second = self._pairs()
         angles = positions.double().cpu()[:, None] * self.frequencies
-        cos, sin, turned = angles.cos().to(rows), angles.sin().to(rows), rows.clone()
-        turned[..., first] = rows[..., first] * cos - rows[..., second] * sin
-        turned[..., second] = rows[..., second] * cos + rows[..., first] * sin
+        cos, sin, turned = angles.cos().to(vectors), angles.sin().to(vectors), vectors.clone()
+        turned[..., first] = vectors[..., first] * cos - vectors[..., second] * sin
+        turned[..., second] = vectors[..., second] * cos + vectors[..., first] * sin
         return turned
 
     def spread_mean(self, mean: Tensor) -> Tensor:
-        """E[x] [heads, D] once each row has moved on by a uniformly random part of the context."""
+        """E[x] [heads, D] once each vector has moved on by a uniformly random part of the context."""
         basis, rates = self._eigenbasis()
         return (mean.to(basis) @ basis * self._mean_phase(rates) @ basis.mH).real
 

@@ -58,7 +58,7 @@ def calibrate(
         tokens: the most tokens to read. Memory does not depend on it.
         group_size: how many channels share a scale: 32, 64 or 128.
         bits: a budget in bits an element, scales included, spent where they help most. "refined" takes 2.25.
-        key_clip, value_clip: for "paper", the quantiles at which rows are clipped (0.96 and 0.92).
+        key_clip, value_clip: for "paper", the quantiles at which vectors are clipped (0.96 and 0.92).
         fit_clips: for "paper", choose the clips that are not given for each layer.
         seed: decides which parts of the texts are read.
     """
@@ -109,7 +109,7 @@ def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Setti
                     "Name the model that was dumped, and dump it without tensor parallelism."
                 )
             wanted, counts[index] = counts[index] < tokens, counts[index] + len(chunk[0])
-            for queries, keys, values in zip(*(rows.transpose(0, 1).split(length, 1) for rows in chunk), strict=True):
+            for queries, keys, values in zip(*(part.transpose(0, 1).split(length, 1) for part in chunk), strict=True):
                 if wanted and index in layers:
                     observer(Activations(index, queries, keys, values, Scoring(keys.shape[2] ** -0.5)))
         if sorted(counts) != layers:

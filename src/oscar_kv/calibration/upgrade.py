@@ -33,8 +33,8 @@ def upgrade(profile: Profile, config: Any) -> Profile:
         basis = key.forward.double() @ paper_mixing(eigenvalues).T
         cost = layer_rope(config, index).spread_moment(basis * eigenvalues @ basis.mT)
         # The file says nothing of the keys themselves, but they tend to be large where the queries are.
-        values, vectors = torch.linalg.eigh(cost)
-        guess = vectors * values.clamp_min(0).sqrt()[:, None] @ vectors.mT
+        values, axes = torch.linalg.eigh(cost)
+        guess = axes * values.clamp_min(0).sqrt()[:, None] @ axes.mT
         zero, eye = torch.zeros_like(values), torch.eye(key.head_dim, dtype=torch.float64)[None]
         plain = value_codec(Source(zero, eye, eye), bits=value.widths()[0], group_size=value.group_size)
         layers[index] = LayerCodec(

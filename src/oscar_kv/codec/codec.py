@@ -23,7 +23,7 @@ TENSOR_FIELDS = ("forward", "backward", "mean", "feedback")
 
 
 def fit_group_size(group_size: int, head_dim: int) -> int:
-    """The group size in effect: at most a row, and a whole row where the head size is no power of two."""
+    """The group size in effect: at most a vector, and a whole vector where the head size is no power of two."""
     if group_size not in GROUP_SIZES:
         raise OscarError(f"The group size {group_size} is not supported. Use 32, 64 or 128.")
     return min(group_size, head_dim) if head_dim.bit_count() == 1 else head_dim
@@ -31,10 +31,10 @@ def fit_group_size(group_size: int, head_dim: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Codec:
-    """A row x is stored as the rounded y = (x − mean)·forward, and stands for ŷ·backward + mean.
+    """A vector x is stored as the rounded y = (x − mean)·forward, and stands for ŷ·backward + mean.
 
     Tensors are float32. Their first axis is the KV head, or 1 where all heads share them. The matrices need not be
-    orthogonal, nor each other's inverse; without them the row is rounded as it comes. With feedback rounding, `bits`
+    orthogonal, nor each other's inverse; without them the vector is rounded as it comes. With feedback rounding, `bits`
     and `step` may be tuples, with an entry for each head.
     """
 
@@ -54,7 +54,7 @@ class Codec:
         if size % 16 or not 16 <= size <= 256:
             raise OscarError(f"Head size {size} is not supported. Use a model with a multiple of 16, up to 256.")
         for bits in self.widths():
-            if bits not in ROUNDING_BITS.get(self.rounding, ()) or (bits == 1 and size % 32):  # rows are whole words
+            if bits not in ROUNDING_BITS.get(self.rounding, ()) or (bits == 1 and size % 32):  # vectors are whole words
                 raise OscarError(
                     f"There is no {bits}-bit {self.rounding!r} rounding at head size {size}. Calibrate again."
                 )
@@ -103,11 +103,11 @@ class Codec:
 
     @property
     def scale_count(self) -> int:
-        """The 16-bit numbers of a row: each group's scale, followed by its centre where there is one."""
+        """The 16-bit numbers of a vector: each group's scale, followed by its centre where there is one."""
         return 0 if self.rounding == "fp8" else self.head_dim // self.group_size * (1 + self.has_centre)
 
     @property
-    def row_bytes(self) -> float:
+    def vector_bytes(self) -> float:
         """Of codes and scales, averaged over the heads."""
         return self.head_dim * self.mean_bits / 8 + self.scale_count * SCALE_DTYPE.itemsize
 
@@ -125,20 +125,20 @@ class Codec:
         return dataclasses.replace(self, **cut)
 
     def folded(self) -> Codec:
-        """The codec for rows that arrive multiplied by `forward`, and whose reader applies `backward`."""
+        """The codec for vectors that arrive multiplied by `forward`, and whose reader applies `backward`."""
         if self.forward is None:
             return self
         mean = None if self.mean is None else (self.mean[:, None] @ self.forward)[:, 0]
         return dataclasses.replace(self, forward=None, backward=None, mean=mean)
 
-    def encode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Rows [heads, tokens, D] to bytes (see `packing.pack_heads`) and scales [heads, tokens, scale_count]."""
-        rows = rows.float()
+    def encode(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """Vectors [heads, tokens, D] to bytes (see `packing.pack_heads`) and scales [heads, tokens, scale_count]."""
+        vectors = vectors.float()
         if self.mean is not None:
-            rows = rows - self.mean[:, None]
+            vectors = vectors - self.mean[:, None]
         if self.forward is not None:
-            rows = rows @ self.forward
-        groups, widths = rows.unflatten(-1, (-1, self.group_size)), self.widths()
+            vectors = vectors @ self.forward
+        groups, widths = vectors.unflatten(-1, (-1, self.group_size)), self.widths()
         if self.feedback is not None:
             codes, scales = rounding.feedback(groups, widths, self.steps(), self.feedback)
         elif self.rounding == "minmax":
@@ -152,7 +152,7 @@ class Codec:
         return packing.pack_heads(codes.flatten(-2).to(torch.uint8), widths), scales.flatten(-2).to(SCALE_DTYPE)
 
     def dequantize(self, packed: Tensor, scales: Tensor) -> Tensor:
-        """The rows ŷ in the stored basis, in float32."""
+        """The vectors ŷ in the stored basis, in float32."""
         if self.rounding == "fp8":
             return packed.view(torch.float8_e4m3fn).float()
         codes = packing.unpack_heads(packed, self.widths()).unflatten(-1, (-1, self.group_size))
@@ -164,11 +164,11 @@ class Codec:
         levels.mul_(scales[..., :1])
         return (levels.add_(scales[..., 1:]) if self.has_centre else levels).flatten(-2)
 
-    def restore(self, rows: Tensor) -> Tensor:
-        """Rows [heads, n, D] from the stored basis back to the model's."""
+    def restore(self, vectors: Tensor) -> Tensor:
+        """Vectors [heads, n, D] from the stored basis back to the model's."""
         if self.backward is not None:
-            rows = rows @ self.backward
-        return rows if self.mean is None else rows + self.mean[:, None]
+            vectors = vectors @ self.backward
+        return vectors if self.mean is None else vectors + self.mean[:, None]
 
     def decode(self, packed: Tensor, scales: Tensor) -> Tensor:
         return self.restore(self.dequantize(packed, scales))
@@ -193,7 +193,7 @@ class LayerCodec:
 
     def token_bytes(self, heads: int) -> int:
         """Packed bytes of one token in all of the layer's KV heads."""
-        return round(heads * (self.key.row_bytes + self.value.row_bytes))
+        return round(heads * (self.key.vector_bytes + self.value.vector_bytes))
 
     def to(self, device: torch.device | str) -> LayerCodec:
         return LayerCodec(self.key.to(device), self.value.to(device))

@@ -1,8 +1,8 @@
 """Bit packing.
 
-In a row of n bytes, byte j holds channels j, j + n, j + 2n, … from its lowest bits up. One mask therefore frees a
-run of neighbouring channels, which share a scale and go to one matrix instruction. A 3-bit row is the 2-bit row of
-its low bits followed by the 1-bit row of its high bits.
+In a vector of n bytes, byte j holds channels j, j + n, j + 2n, … from its lowest bits up. One mask therefore frees a
+run of neighbouring channels, which share a scale and go to one matrix instruction. A 3-bit vector is the 2-bit vector
+of its low bits followed by the 1-bit vector of its high bits.
 """
 
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
 
 
 def pack_heads(codes: Tensor, widths: Sequence[int]) -> Tensor:
-    """Codes [heads, tokens, D] with one width for all heads or one for each. Zeros pad the shorter rows."""
+    """Codes [heads, tokens, D] with one width for all heads or one for each. Zeros pad the shorter vectors."""
     if len(set(widths)) == 1:
         return pack(codes, widths[0])
     packed = codes.new_zeros(*codes.shape[:2], codes.shape[2] * max(widths) // 8)

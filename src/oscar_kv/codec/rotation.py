@@ -1,4 +1,4 @@
-"""The orthogonal matrices that spread a row's energy over its channels. Rows are multiplied from the right."""
+"""The orthogonal matrices that spread a vector's energy over its channels. Vectors are multiplied from the right."""
 
 import math
 

@@ -44,10 +44,10 @@ def layer_errors(
         for profile, total in zip(profiles, totals, strict=True):
             layer, sink = profile.layers[seen.layer], windows.sink
             sides = (layer.key, seen.keys), (layer.value, seen.values)
-            errors = [rounding_errors(codec, rows) for codec, rows in sides]
+            errors = [rounding_errors(codec, vectors) for codec, vectors in sides]
             found = [
-                float(relative_error(rows[:, sink:], (rows + error)[:, sink:]))
-                for (_, rows), error in zip(sides, errors, strict=True)
+                float(relative_error(vectors[:, sink:], (vectors + error)[:, sink:]))
+                for (_, vectors), error in zip(sides, errors, strict=True)
             ]
             found.append(sum(float(tile.output_error(*errors).square().sum()) for tile in tiles) / energy)
             total[seen.layer] = torch.tensor(found) / len(sequences) + total.get(seen.layer, 0)

@@ -108,7 +108,7 @@ def measure(case: Case, method: str) -> dict[str, Any]:
         "group_size": case.group_size,
         "method": method,
         "bits_per_element": 4
-        * statistics.mean(codec.key.row_bytes + codec.value.row_bytes for codec in codecs)
+        * statistics.mean(codec.key.vector_bytes + codec.value.vector_bytes for codec in codecs)
         / case.head_dim,
         "microseconds": ours,
         "bf16_microseconds": min(theirs.values()),
