@@ -8,10 +8,25 @@ _NO_GPU = "needs an NVIDIA GPU"
 
 
 def pytest_collection_modifyitems(items):
+    _long_files_first(items)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=_NO_GPU))
+
+
+def _long_files_first(items):
+    """Workers take whole files, in this order, so a long one that came last would leave the others idle.
+
+    One file calibrates the real model while the servers run. The other files that need it would only wait for that.
+    """
+    real, servers = (
+        list(dict.fromkeys(item.path for item in items if item.get_closest_marker(name) and "gpu" not in item.keywords))
+        for name in ("model", "sglang")
+    )
+    order = [*real[:1], *(path for path in servers if path not in real), *real[1:]]
+    sizes = collections.Counter(item.path for item in items)
+    items.sort(key=lambda item: (order.index(item.path) if item.path in order else len(order), -sizes[item.path]))
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -39,3 +54,10 @@ def model_folder(tmp_path_factory):
     from tests.tiny_models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("models") / "Tiny-1B", "qwen3")
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """For a test that looks at what the cache folder holds."""
+    monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

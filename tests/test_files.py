@@ -1,12 +1,12 @@
+import os
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from oscar_kv import OscarError, models
+from oscar_kv import OscarError
 from oscar_kv.files import atomic_path, write_atomically
-from tests.profile.helpers import run
 
 KILLED = """
 import os, signal, sys
@@ -28,9 +28,23 @@ def test_the_next_write_removes_a_killed_writers_file_and_spares_a_live_ones(tmp
     assert (list(tmp_path.iterdir()), target.read_text()) == ([target], "last")
 
 
-def test_an_unwritable_cache_is_found_before_the_weights_load(model_folder, tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path / "file"))
-    monkeypatch.setattr(models, "load_model", None)
-    with pytest.raises(OscarError, match="Set OSCAR_KV_CACHE"):
-        run(f"calibrate {model_folder}")
+def test_an_interrupted_write_keeps_the_old_file(tmp_path):
+    write_atomically(tmp_path / "file", "old")
+    with pytest.raises(KeyboardInterrupt), atomic_path(tmp_path / "file") as temporary:
+        temporary.write_text("half")
+        raise KeyboardInterrupt
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "link").symlink_to("file")
+    write_atomically(tmp_path / "link", "new")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "file").read_text() == "new"
+
+
+def test_only_ordinary_files_are_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, tmp_path / "pipe"):
+        with pytest.raises(OscarError, match="ordinary file"):
+            write_atomically(path, "new")
+    assert (tmp_path / "pipe").is_fifo()

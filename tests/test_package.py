@@ -1,15 +1,11 @@
-"""The package as a whole: its surface, its command, and how it writes files."""
+"""The package as a whole: its surface, its command and its wheel."""
 
-import os
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
 import oscar_kv
-from oscar_kv.files import atomic_path, write_atomically
 
 ROOT = Path(__file__).parents[1]
 
@@ -34,25 +30,3 @@ def test_a_wheel_holds_the_kernels_and_the_texts(tmp_path):
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     files = (path for path in (ROOT / "src" / "oscar_kv").rglob("*") if path.is_file() and path.suffix != ".pyc")
     assert {path.relative_to(ROOT / "src").as_posix() for path in files} <= set(zipfile.ZipFile(wheel).namelist())
-
-
-def test_an_interrupted_write_keeps_the_old_file(tmp_path):
-    write_atomically(tmp_path / "file", "old")
-    with pytest.raises(KeyboardInterrupt), atomic_path(tmp_path / "file") as temporary:
-        temporary.write_text("half")
-        raise KeyboardInterrupt
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
-
-
-def test_a_link_is_written_through(tmp_path):
-    (tmp_path / "link").symlink_to("file")
-    write_atomically(tmp_path / "link", "new")
-    assert (tmp_path / "link").is_symlink() and (tmp_path / "file").read_text() == "new"
-
-
-def test_only_ordinary_files_are_replaced(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    for path in (tmp_path, tmp_path / "pipe"):
-        with pytest.raises(oscar_kv.OscarError, match="ordinary file"):
-            write_atomically(path, "new")
-    assert (tmp_path / "pipe").is_fifo()

@@ -1,21 +1,10 @@
-"""Files in the original's formats, built without the code under test, and a way to run the command line."""
-
-import shlex
+"""Files in the original's formats, built without the code under test."""
 
 import torch
-from typer.testing import CliRunner
 
-from oscar_kv.cli import build_app
 from oscar_kv.codec.rotation import paper_rotation
 
 KEY_FILE, VALUE_FILE = "k_rotation_qqt_r_h_pbr.pt", "v_rotation_sst_r_h_pbr.pt"
-
-
-def run(line):
-    """The standard output of `oscar-kv LINE`. An `OscarError` is raised, not printed."""
-    result = CliRunner().invoke(build_app(), shlex.split(line), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
 
 
 def rotation_states(layers=(0, 1), size=32, seed=0):

@@ -10,7 +10,8 @@ from oscar_kv.codec import SIDES
 from oscar_kv.models import cache_argument
 from oscar_kv.profile.original import read_original, write_original
 from oscar_kv.resolve import resolve_profile
-from tests.profile.helpers import KEY_FILE, VALUE_FILE, assert_identical, rotation_states, run, write_pair
+from tests.cli.helpers import run
+from tests.profile.helpers import KEY_FILE, VALUE_FILE, assert_identical, rotation_states, write_pair
 from tests.tiny_models import random_profile, tiny_model, tiny_tokenizer
 
 

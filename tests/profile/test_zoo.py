@@ -18,7 +18,10 @@ from oscar_kv.profile.original import PER_HEAD, read_original
 from oscar_kv.profile.zoo import pull, zoo_profile
 from oscar_kv.profile.zoo_sources import open_source
 from oscar_kv.resolve import resolve_profile
-from tests.profile.helpers import KEY_FILE, rotation_states, run, write_pair
+from tests.cli.helpers import run
+from tests.profile.helpers import KEY_FILE, rotation_states, write_pair
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 TINY, LARGE = "Tiny-1B/seq20000_prompt83_group128", "Qwen3-32B/seq16000_prompt69_group128"
 HUB, SCOPE = "Zhongzhu/OSCAR-RotationZoo", "togethercomputer/OSCAR-RotationZoo"
@@ -138,13 +141,13 @@ def test_a_damaged_download_does_not_replace_a_good_one(source, zoo):
     assert torch.equal(load_profile(kept).layers[0].key.forward, before)
 
 
-def test_profile_zoo_pulls_once_and_never_calibrates(model_folder, zoo, server, cache):
+def test_profile_zoo_pulls_once_and_never_calibrates(model_folder, zoo, server, empty_cache):
     assert_from(resolve_profile(model_folder, profile="zoo"), zoo / TINY)
     server.requests.clear()
     assert resolve_profile(model_folder, profile="zoo", method="refined").layers[0].key.rounding == "feedback"
     assert "Tiny-1B" in run(f"profile show zoo --model {model_folder}")
     assert not server.requests
-    assert not (cache / "profiles").exists()
+    assert not (empty_cache / "profiles").exists()
 
 
 @pytest.mark.parametrize("model", ["/hub/models--Org--Tiny-1B/snapshots/0123", "models/Tiny-1B/", "Org/Tiny-1B"])

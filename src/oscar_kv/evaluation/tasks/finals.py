@@ -16,6 +16,14 @@ _HEDGE = re.compile(
 _CLAUSE = re.compile(r"(?i)[.!?\n,;:—–]| - |\b(?:but|so|then|therefore|thus|hence)\b")
 _RETRACTION = re.compile(r"(?i)\b(wait|actually|mistake|wrong|correction|oops|instead)\b")
 _PROVISIONAL = re.compile(r"(?i)\b(first|case|step|so far|had)\b")  # before a box, in its clause
+# A reply's last words, where they put a value in the place of an answer that it has taken back.
+_VALUE = r"\$[^$=\n]{1,200}\$|\\\([^=\n]{1,200}?\\\)|-?\d(?:[\d,./]{0,40}\d)?"
+_REPLACEMENT = re.compile(
+    r"(?i)(?:(?:[.!?\n,;:—–]|\b(?:so|wait|no|actually)\b)[\s*]{0,4}"
+    r"(?:(?:it|the result)(?:['’]s| is| should be| must be)(?: actually)?|I meant?)|\b(?:no|correction)[:,])"
+    rf"[\s*]{{1,4}}({_VALUE})\*{{0,2}}(?:,? (?:instead|after all|not \S{{1,40}}))?[.!*]{{0,3}}\Z"
+)
+_CONDITION = re.compile(r"(?i)\b(?:if|unless|suppose|assum\w+|otherwise)\b[^.!?\n]*\Z")
 _WORD = re.compile(r"[AI] (?!because|since|as\b|and\b|which\b)[a-z]")  # the article or the pronoun
 _BRACES = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]")
 # What stands between the boxes of one answer in several parts, as in "$x = \boxed{1}$ or $x = \boxed{2}$".
@@ -53,7 +61,10 @@ def final_expression(answer: str) -> str:
     answer = answer[-_GRADED_CHARACTERS:]
     boxes = _boxes(answer)
     after = boxes[-1][1] if boxes else 0
-    for found in reversed(list(re.compile(rf"{_STATED}(?=[\s*]{{0,4}}[-\d$\\])").finditer(answer, after))):
+    stated = list(re.compile(rf"{_STATED}(?=[\s*]{{0,4}}[-\d$\\])").finditer(answer, after))
+    if (boxes or stated) and (value := _replacement(answer[stated[-1].end() if stated else after :].rstrip())):
+        return f"The answer is {value}"
+    for found in reversed(stated):
         # After a box, "the answer is 0.33 or so" is a remark on it.
         concludes = bool(boxes) and _PROVISIONAL.search(_CLAUSE.split(answer[: boxes[-1][0]])[-1])
         is_final = concludes or re.search(
@@ -71,6 +82,14 @@ def last_boxes(answer: str, count: int) -> str:
     """As one box; empty if there is none."""
     contents = dict.fromkeys(content for _, _, content in _boxes(answer[-_GRADED_CHARACTERS:])[-count:])
     return f"\\boxed{{{', '.join(contents)}}}" if contents else ""
+
+
+def _replacement(rest: str) -> str | None:
+    """In what follows the last answer, as in "Wait, it is 42." Within a check, "it is 12" is only a step."""
+    if (found := _REPLACEMENT.search(rest)) is None:
+        return None
+    before = rest[: found.start(1)][-200:]
+    return found[1] if _RETRACTION.search(before) and not _CONDITION.search(before) else None
 
 
 def _is_hedged(found: re.Match[str]) -> bool:

@@ -18,7 +18,7 @@ class Mathematics(DatasetTask):
     files = ("test.jsonl",)
     columns = (_PROBLEM, _ANSWER)
     id_columns = ("unique_id", "id")
-    grader = 2
+    grader = 3
 
     def __init__(self, data: Sequence[Path] = (), limit: int | None = None) -> None:
         self._answers: dict[str, list[str]] = {}

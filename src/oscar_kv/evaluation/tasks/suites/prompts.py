@@ -34,7 +34,8 @@ class Prompts(DatasetTask):
         self._rule = rule
         self._expected: dict[str, tuple[str, list[str]]] = {}  # by id: the rule and the answers
         super().__init__(data, limit)
-        self.grader = digest(1, self._expected)
+        version = 2 if any(rule == "math" for rule, _ in self._expected.values()) else 1
+        self.grader = digest(version, self._expected)
 
     def read(self, row: Row) -> dict[str, Any]:
         if unsent := [name for name, value in row.filled(*_UNSENT).items() if value]:

@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import os
 import shutil
 import threading
@@ -11,8 +10,10 @@ import pytest
 from oscar_kv import OscarError, load_profile, methods, resolve
 from oscar_kv.models import load_config, load_model
 from oscar_kv.resolve import cached_profile_path, find_profile, resolve_profile
-from tests.profile.helpers import rotation_states, run, write_pair
+from tests.profile.helpers import rotation_states, write_pair
 from tests.tiny_models import FAMILIES, random_profile, save_tiny_model, tiny_config, tiny_model
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 @pytest.fixture
@@ -137,8 +138,8 @@ def test_an_interrupted_calibration_blocks_nobody(model_folder, monkeypatch, cal
     assert resolve_profile(model_folder).method == "refined"
 
 
-def test_an_unwritable_cache_is_refused_before_calibrating(model_folder, cache, calibrations):
-    cache.touch()
+def test_an_unwritable_cache_is_refused_before_calibrating(model_folder, empty_cache, calibrations):
+    empty_cache.touch()
     with pytest.raises(OscarError, match="OSCAR_KV_CACHE"):
         resolve_profile(model_folder)
     assert not calibrations
@@ -184,30 +185,14 @@ def test_refusals(model_folder, tmp_path, calibrations):
     assert not calibrations
 
 
-def test_show_import_and_export(model_folder, tmp_path):
-    pair = write_pair(tmp_path / "pair")
-    run(f"profile import {pair} -o {tmp_path}/a --model {model_folder} --key-clip 0.9")
-    shown = json.loads(run(f"profile show {tmp_path}/a --json"))
-    assert (shown["method"], shown["model"]["model_type"], shown["bits_per_element"]) == ("paper", "qwen3", 3)
-    assert [layer["key"]["clip"] for layer in shown["layers"]] == [0.9, 0.9]
-    assert "layers 0-1: 2 bits, groups of 32, minmax rounding, clip 0.92" in run(f"profile show {tmp_path}/a")
-    printed = run(f"profile export {tmp_path}/a -o '{tmp_path}/my out'")
-    assert f"SGLANG_OSCAR_K_ROTATION_PATH='{tmp_path}/my out/k_rotation_qqt_r_h_pbr.pt'\n" in printed
-    assert "SGLANG_OSCAR_K_CLIP_RATIO=0.9\n" in printed
-    files = " ".join(sorted(map(str, pair.iterdir())))
-    run(f"profile import {files} -o {tmp_path}/b --model {model_folder} --method refined")
-    assert load_profile(tmp_path / "b").layers[0].value.rounding == "feedback"
-    for line, message in [
-        (f"import {pair} -o {tmp_path}/c --method refined", "--model"),
-        (f"import {pair} -o {pair}/k_rotation_qqt_r_h_pbr.pt", "safetensors"),
-        ("show zoo", "--model"),
-        (f"show --model {model_folder}", "no cached profile"),
-    ]:
-        with pytest.raises(OscarError, match=message):
-            run(f"profile {line}")
+def test_a_failure_in_the_calibrating_process_is_one_line(model_folder, tmp_path):
+    """A test of `eval`'s SGLang runner has it succeed."""
+    os.remove(shutil.copytree(model_folder, tmp_path / "model") / "model.safetensors")
+    with pytest.raises(OscarError, match=r"^Calibration failed\. Cannot load the weights .* Ask again\.$"):
+        resolve.calibrate_apart(str(tmp_path / "model"), on_cpu=True, fix="Ask again.")
 
 
-def test_show_prints_no_control_codes_from_a_file(model_folder, tmp_path):
-    name = shutil.copytree(model_folder, tmp_path / "[red]\x1b[2J")
-    run(f"profile import {write_pair(tmp_path / 'pair')} -o {tmp_path}/a --model '{name}'")
-    assert "[red]?[2J" in run(f"profile show {tmp_path}/a")
+def test_no_process_starts_for_a_cached_profile(model_folder, calibrations, monkeypatch):
+    cached = resolve_profile(model_folder)
+    monkeypatch.setattr(resolve.subprocess, "run", None)
+    assert resolve.calibrate_apart(model_folder).layers[0].key.forward.equal(cached.layers[0].key.forward)

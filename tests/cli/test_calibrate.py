@@ -10,12 +10,22 @@ from oscar_kv.calibration.run import Corpus
 from oscar_kv.calibration.settings import Settings
 from oscar_kv.cli import build_app
 from oscar_kv.resolve import find_profile
-from tests.tiny_models import save_tiny_model
+from tests.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("model"), "qwen3")
+def folder(model_folder):
+    return model_folder
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model("qwen3")
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return tiny_tokenizer()
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +90,11 @@ def test_mistakes_are_refused_before_the_weights_load(folder, dump, tmp_path, mo
         with pytest.raises(OscarError, match=message):
             _run(folder, *arguments)
     assert short.read_text() == "Hello."
+
+
+def test_an_unwritable_cache_is_found_before_the_weights_load(folder, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path / "file"))
+    monkeypatch.setattr(models, "load_model", None)
+    with pytest.raises(OscarError, match="Set OSCAR_KV_CACHE"):
+        _run(folder)

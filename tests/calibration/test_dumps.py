@@ -5,7 +5,7 @@ import torch
 
 from oscar_kv import OscarError, load_profile
 from oscar_kv.calibration.dumps import read_dumps
-from tests.profile.helpers import run
+from tests.cli.helpers import run
 
 
 @pytest.fixture
