@@ -11,6 +11,7 @@ from oscar_kv.engines.sglang import cards
 from oscar_kv.models import load_model
 from tests.engines.sglang import patience
 from tests.engines.sglang.servers import CPU, Answer, environment, random_tokens, replay, sglang_python
+from tests.released.interface import require_fields
 from tests.tiny_models import random_profile, save_tiny_model, tiny_config, tiny_model
 
 pytestmark = pytest.mark.sglang
@@ -176,7 +177,7 @@ def test_bench_model(folder):
     command += ["--attention-backend", "torch_native"]
     ended = patience.run(command, env=environment())
     assert ended.returncode == 0, ended.stderr
-    result = json.loads(ended.stdout)
+    require_fields("bench model", result := json.loads(ended.stdout))
     assert [(row["context"], row["batch"], row["bf16_batch"]) for row in result["rows"]] == [
         (100, 1, 1),
         (600, 1, 1),

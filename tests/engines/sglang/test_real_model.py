@@ -12,6 +12,7 @@ import torch
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang.servers import SERVER, Answer, after_a_hit, replay, running
+from tests.released.interface import require_metrics
 
 pytestmark = [pytest.mark.sglang, pytest.mark.model]
 
@@ -56,6 +57,7 @@ def drift(server, tokenizer, text):
 def test_drift_is_level_with_the_right_profile_and_rises_with_a_wrong_one(server, loaded, profile, tmp_path):
     right = drift(server, loaded[1], PROSE)
     assert server.metric("oscar_kv:bits_per_element") == [profile.bits_per_element]
+    require_metrics(server.http.get("/metrics", follow_redirects=True).text)
     # Each layer gets the next one's codec. The model's identity stays, so that the server accepts it.
     shifted = {index: profile.layers[(index + 1) % 30] for index in profile.layers}
     dataclasses.replace(profile, layers=shifted).save(tmp_path / "wrong.safetensors")

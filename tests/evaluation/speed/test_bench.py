@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from oscar_kv import OscarError
 from oscar_kv.cli import build_app
 from oscar_kv.evaluation.speed import attention, plot, prefill
+from tests.released.interface import require_fields
 
 
 def bench(*arguments):
@@ -44,6 +45,8 @@ def test_the_rows_fields(monkeypatch):
     monkeypatch.setattr(prefill, "CONTEXTS", [16384])
     (decoded,), (filled,) = (json.loads(bench(command, "--json").stdout) for command in ("attention", "prefill"))
     assert (decoded["batch"], decoded["context"], decoded["kv_heads"], filled["context"]) == (4, 32768, 8, 16384)
+    require_fields("bench attention", [decoded])
+    require_fields("bench prefill", [filled])
     for row in (decoded, filled):
         assert row["speedup"] == row["bf16_microseconds"] / row["microseconds"]
     assert "small" in bench("attention").stdout
