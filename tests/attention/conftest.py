@@ -18,10 +18,10 @@ def emulated(monkeypatch):
     return card
 
 
-@pytest.fixture(params=["torch", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["torch", "cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def sequences(request):
     """Builds `Sequences` on each path in turn."""
     if request.param == "emulated":
         request.getfixturevalue("emulated")
-    path, device = "torch" if request.param == "torch" else "fused", "cuda" if request.param == "gpu" else "cpu"
-    return functools.partial(Sequences, path=path, device=device)
+    path = {"torch": "torch", "cpu": "auto"}.get(request.param, "fused")
+    return functools.partial(Sequences, path=path, device="cuda" if request.param == "gpu" else "cpu")

@@ -19,10 +19,18 @@ def require_path(path: str) -> None:
 
 
 def open_store(spec: LayerSpec, pool: Tensor, rows: Tensor, path: str = "auto") -> Store:
-    """A store on borrowed buffers. "auto" is the fused path on an NVIDIA GPU, or an error there, else PyTorch."""
+    """A store on borrowed buffers. Its `path` says what "auto" chose.
+
+    That is "fused" on an NVIDIA GPU, or an error there; "cpu" on a CPU, but for two baselines' roundings; else "torch".
+    """
     require_path(path)
     if path == "fused" or (path == "auto" and pool.device.type == "cuda"):
         from oscar_kv.attention.cuda.store import CudaStore
 
         return CudaStore(spec, pool, rows)
+    if path == "auto" and pool.is_cpu:
+        from oscar_kv.attention.cpu.store import CpuStore
+
+        if CpuStore.serves(spec):
+            return CpuStore(spec, pool, rows)
     return Store(spec, pool, rows)

@@ -1,0 +1,108 @@
+"""The store on a CPU: the same layout and results as `Store`, from kernels that read the codes directly."""
+
+from ctypes import addressof
+
+import torch
+from torch import Tensor
+
+from oscar_kv.attention.batch import DecodeBatch, PageTable, PrefillBatch, Scoring
+from oscar_kv.attention.cpu import compiler, tables
+from oscar_kv.attention.cpu.arguments import FORMATS, PARTIAL, ROUNDINGS, Step
+from oscar_kv.attention.spec import PAGE, LayerSpec
+from oscar_kv.attention.store import Store
+
+SHORT = 128  # the most tokens of a span that the kernel attends from; longer ones go to PyTorch's attention
+
+
+class CpuStore(Store):
+    path = "cpu"
+
+    def __init__(self, spec: LayerSpec, pool: Tensor, rows: Tensor) -> None:
+        super().__init__(spec, pool, rows)
+        compiler.loaded()
+
+    @staticmethod
+    def serves(spec: LayerSpec) -> bool:
+        return spec.dtype in FORMATS and all(side.rounding in ROUNDINGS for side in spec.sides)
+
+    def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
+        plan, held = tables.plan(_spans(batch), self.windows, 0), list[Tensor]()
+        step = self._step(keys, values, batch.table, plan, held)
+        _run("finish", step, step.write_tasks)
+
+    def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
+        columns = zip(batch.rows.tolist(), batch.lengths.tolist(), batch.exact_from.tolist(), strict=True)
+        spans = tuple((row, length - batch.count, batch.count, first) for row, length, first in columns)
+        return self._attend(queries, keys, values, batch.table, spans, scoring)
+
+    def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
+        short = [span.count <= SHORT for span in batch.spans]
+        if all(short):
+            return self._attend(queries, keys, values, batch.table, _spans(batch), scoring)
+        if not any(short):
+            return super().prefill(queries, keys, values, batch, scoring)
+        alone = [(PrefillBatch(batch.table, (span,)), where) for span, where in batch.pieces()]
+        return torch.cat([self.prefill(queries[at], keys[at], values[at], own, scoring) for own, at in alone])
+
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, table: PageTable, spans: tables.Spans, scoring: Scoring
+    ) -> Tensor:
+        heads, share = self.kv_heads, max(queries.shape[1] // self.kv_heads, 1)
+        plan, held = tables.plan(spans, self.windows, share), list[Tensor]()
+        step = self._step(keys, values, table, plan, held)
+        step.queries = _tokens(queries, (plan.tokens, heads * share, self.codec.key.head_dim), held)
+        step.share, step.scale, step.softcap = share, scoring.scale, scoring.softcap or 0.0
+        if scoring.null_logits is not None:
+            held.append(scoring.null_logits.to("cpu", torch.float32).expand(heads * share).contiguous())
+            step.null_logits = held[-1].data_ptr()
+        partials = self.pool.new_empty(len(plan.pieces) * heads * PARTIAL, dtype=torch.float32)
+        output = partials.new_empty(plan.tokens, heads * share, self.codec.value.head_dim)
+        step.blocks, step.pieces = addressof(plan.blocks), addressof(plan.pieces)
+        step.partials, step.output = partials.data_ptr(), output.data_ptr()
+        _run("attend", step, len(plan.pieces) * heads)
+        _run("finish", step, step.write_tasks + len(plan.blocks) * heads)
+        return output.to(queries.dtype)
+
+    def _step(self, keys: Tensor, values: Tensor, table: PageTable, plan: tables.Plan, held: list[Tensor]) -> Step:
+        """What a write needs, checked, because the kernels trust it. `held` keeps converted tensors alive."""
+        spec, pool, rows, slots = self.spec, self.pool, self.rows, table.first_slots.int()
+        if not (pool.is_cpu and rows.is_cpu and slots.is_cpu):
+            raise ValueError("The buffers and the page table must be on the CPU")
+        pages, (table_rows, table_pages) = pool.shape[0], slots.shape
+        if plan.rows > min(rows.shape[0], table_rows) or plan.length > (table_pages * table.page_size if pages else 0):
+            raise IndexError(f"The store or its page table lacks room for {plan.rows} rows of {plan.length} tokens")
+        held.append(slots)
+        new, kept = [], []
+        for tensor, side in zip((keys, values), spec.sides, strict=True):
+            shape = plan.tokens, self.kv_heads, side.head_dim
+            new.append(_tokens(tensor, shape, held))
+            kept.append(new[-1] if tensor.dtype == spec.dtype else _tokens(tensor.to(spec.dtype), shape, held))
+        return Step(
+            *(addressof(tables.sides_of(spec)), self.kv_heads, self.windows.sink, self.windows.ring),
+            *(pool.data_ptr(), pool.stride(0), pages * PAGE, rows.data_ptr(), rows.stride(0)),
+            *(slots.data_ptr(), 4 * slots.stride(0), 4 * slots.stride(1), table.page_size),
+            *(tuple(new), tuple(kept), addressof(plan.writes), len(plan.writes) * self.kv_heads * 2),
+        )
+
+
+def _spans(batch: PrefillBatch) -> tables.Spans:
+    return tuple((span.row, span.start, span.count, span.exact_from) for span in batch.spans)
+
+
+def _tokens(tensor: Tensor, shape: tuple[int, int, int], held: list[Tensor]) -> tuple[int, int, int, int]:
+    """The fields of `Tokens`."""
+    if tensor.shape != shape or not tensor.is_cpu:
+        raise ValueError(f"Expected {list(shape)} on the CPU, got {list(tensor.shape)} on {tensor.device}")
+    if tensor.dtype not in FORMATS:
+        tensor = tensor.float()
+    if tensor.stride(2) != 1:
+        tensor = tensor.contiguous()
+    held.append(tensor)
+    strides, size = tensor.stride(), tensor.itemsize
+    return tensor.data_ptr(), strides[0] * size, strides[1] * size, FORMATS[tensor.dtype]
+
+
+def _run(name: str, step: Step, tasks: int) -> None:
+    compiler.loaded().run(name, step, tasks)
+    if step.stray[0]:
+        raise IndexError("The page table points outside the pool")

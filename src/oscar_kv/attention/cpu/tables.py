@@ -1,0 +1,116 @@
+"""The kernels' descriptions of a layer, made once, and of a step's tasks, made once for all layers."""
+
+import ctypes
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oscar_kv.attention.batch import Windows
+from oscar_kv.attention.cpu.arguments import BLOCK, ROUNDINGS, STRIP, Block, Chunk, Piece, Side, Write
+from oscar_kv.attention.cpu.language import LANES
+from oscar_kv.attention.spec import LayerSpec
+from oscar_kv.codec import Codec
+from oscar_kv.codec.rounding import clip_rank
+
+PIECE = 2048  # packed tokens of a task. It never depends on the threads or the batch, so neither does a result.
+
+Spans = tuple[tuple[int, int, int, int], ...]  # the fields of each `Span`
+
+# Kept apart from the stores, so that a copied store holds no addresses. Caches of one profile share its matrices.
+_sides: weakref.WeakKeyDictionary[LayerSpec, Any] = weakref.WeakKeyDictionary()
+_matrices = weakref.WeakKeyDictionary[Codec, dict[str, Tensor]](), weakref.WeakKeyDictionary[Codec, dict[str, Tensor]]()
+
+
+def sides_of(spec: LayerSpec) -> Any:
+    """A `Side` for the keys and the values of each KV head. It lives as long as the spec."""
+    return _sides.get(spec) or _sides.setdefault(spec, _describe(spec))
+
+
+def _describe(spec: LayerSpec) -> Any:
+    sides = (Side * (2 * spec.kv_heads))()
+    pool, rows = spec.allocate(1, 1, "cpu")  # the spec's views of these say where everything is
+    for index, (codec, sections, exact) in enumerate(
+        zip(spec.sides, spec.sections(pool), spec.exact(rows), strict=True)
+    ):
+        matrices = _matrices[index].get(codec) or _matrices[index].setdefault(codec, _lay_out(codec, index == 0))
+        heads = [(part.bits, *views) for part in sections for views in zip(part.codes, part.scales, strict=True)]
+        for head, (bits, codes, scales) in enumerate(heads):
+            chunks, groups = _chunks(codec.head_dim, bits), codec.head_dim // codec.group_size
+            sides[2 * head + index] = Side(
+                size=codec.head_dim,
+                bits=bits,
+                rounding=ROUNDINGS[codec.rounding],
+                clip_rank=clip_rank(codec.clip, codec.head_dim) if codec.rounding == "minmax" else 1,
+                groups=groups,
+                group_size=codec.group_size,
+                group_chunks=len(chunks) // groups,
+                scale_count=codec.scale_count,
+                codes=codes.data_ptr() - pool.data_ptr(),
+                code_stride=codes.stride(1),
+                scales=scales.data_ptr() - pool.data_ptr(),
+                scale_stride=scales.stride(1) * scales.itemsize,
+                window=exact[0, head].data_ptr() - rows.data_ptr(),
+                step=codec.steps(spec.kv_heads)[head],
+                chunks=ctypes.addressof(chunks),
+                **{name: tensor[head % len(tensor)].data_ptr() for name, tensor in matrices.items()},
+            )
+    return sides
+
+
+def _lay_out(codec: Codec, for_keys: bool) -> dict[str, Tensor]:
+    """Matrices in strips of columns, which the kernels read from end to end."""
+    mean = torch.zeros(1, codec.head_dim, dtype=torch.float32, device="cpu") if codec.mean is None else codec.mean
+    laid_out = {"mean": mean.cpu().contiguous()}
+    for name, width in (("forward", STRIP), ("backward", STRIP), ("feedback", LANES)):
+        if (matrix := getattr(codec, name)) is not None:
+            matrix = matrix.mT if for_keys and name == "backward" else matrix
+            laid_out[name] = matrix.cpu().unflatten(2, (-1, width)).transpose(1, 2).contiguous()
+    return laid_out
+
+
+@functools.cache
+def _chunks(size: int, bits: int) -> Any:
+    """In the order of the channels; `codec/packing.py` describes the bytes."""
+    length = size * bits // 8
+    chunks = [
+        (offset, shift // bits * length + offset, 2**bits - 1 << shift, length - offset, 2.0**-shift)
+        for shift in range(0, 8, bits)
+        for offset in range(0, length, LANES)
+    ]
+    return _array(Chunk, chunks)
+
+
+def _array(structure: Any, entries: list[Any]) -> Any:
+    return (structure * len(entries))(*entries)
+
+
+class Plan:
+    """The tasks of one KV head. Without `share`, the query heads that it has, there are only writes."""
+
+    def __init__(self, spans: Spans, windows: Windows, share: int) -> None:
+        writes: list[tuple[int, ...]] = []
+        blocks: list[tuple[int, ...]] = []
+        pieces: list[tuple[int, ...]] = []
+        self.tokens = self.rows = self.length = 0  # that the tensors and the page table must have
+        for row, start, count, exact_from in spans:
+            if not count:
+                continue
+            if min(row, start, count) < 0:
+                raise ValueError(f"There are no {count} tokens from position {start} of row {row}")
+            token, stop = self.tokens, start + count
+            writes += [(row, start + at, token + at, min(count - at, LANES), stop) for at in range(0, count, LANES)]
+            packed, firsts = windows.packed_range(start, exact_from), range(0, count * share, BLOCK)
+            length = PIECE * max(len(firsts), 1)  # many queries make enough tasks without short pieces
+            ranges = [(0, 0), *((at, min(at + length, packed.stop)) for at in packed[::length])]
+            for first in firsts:
+                queries = min(count * share - first, BLOCK)
+                blocks.append((row, start, token, first, queries, packed.start, packed.stop, len(pieces), len(ranges)))
+                pieces += [(len(blocks) - 1, *positions) for positions in ranges]
+            self.tokens, self.rows, self.length = token + count, max(self.rows, row + 1), max(self.length, stop)
+        self.writes, self.blocks, self.pieces = _array(Write, writes), _array(Block, blocks), _array(Piece, pieces)
+
+
+plan = functools.lru_cache(maxsize=8)(Plan)  # by value, because a decode batch's tensors change in place

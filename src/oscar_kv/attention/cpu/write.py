@@ -1,0 +1,156 @@
+"""The write, which rounds as `codec/rounding.py` does. Each lane holds a token, so a vector is one channel."""
+
+import math
+
+from oscar_kv.attention.cpu.access import exact_address, exact_bytes, locate, read_token, token_address
+from oscar_kv.attention.cpu.arguments import BLOCK, FEEDBACK, MINMAX, PITCH
+from oscar_kv.attention.cpu.arithmetic import fma, from_bfloat16, magnitude, maximum, minimum, nearest, to_bfloat16
+from oscar_kv.attention.cpu.language import (
+    LANES,
+    Memory,
+    Record,
+    Value,
+    Variable,
+    function,
+    intrinsic,
+    join,
+    loop,
+    select,
+    spread,
+    when,
+)
+from oscar_kv.attention.cpu.products import multiply
+from oscar_kv.codec.rounding import TINY
+
+_SCALES = 16  # the most of a vector: a scale and a centre for each of eight groups
+
+
+@function
+def write_tokens(step: Record, task: Value) -> None:
+    """One side of one KV head."""
+    write, index = step.writes[task // (step.heads * 2)], task % (step.heads * 2)
+    side, head, count = step.sides[index], index // 2, write.count
+    centred, rotated, channels = (Memory.stack(LANES * PITCH) for _ in range(3))
+    for token in loop(0, count + BLOCK - 1 & -BLOCK):
+        vector = centred + token * PITCH
+        read_token(step.new[index % 2], write.token + minimum(token, count - 1), head, side.size, vector)
+        for channel in loop(0, side.size, LANES):
+            vector[channel] = vector.vector(channel) - side.mean.vector(channel)
+    for token in loop(0, count, BLOCK):
+        multiply(centred + token * PITCH, side.forward, side.size, rotated + token * PITCH)
+    tokens = [rotated + minimum(count - 1, lane) * PITCH for lane in range(LANES)]
+    for channel in loop(0, side.size):
+        channels[channel * LANES] = join([vector[channel] for vector in tokens])
+
+    scales, packed = Memory.stack(_SCALES * LANES, "i16"), Memory.stack(PITCH * LANES, "i32")
+    with when(side.rounding.equals(FEEDBACK)):
+        _round_with_feedback(side, channels, scales)
+    with when(side.rounding > FEEDBACK):
+        _round_to_range(side, channels, scales)
+    _pack(side, channels, packed)
+
+    for token in loop(0, count):
+        position = write.start + token
+        page, place, inside = locate(step, write.row, position)
+        with when(inside):
+            codes = Memory.at(page + side.codes + place * side.code_stride, "i8")
+            for byte in loop(0, side.code_stride):
+                codes[byte] = packed[byte * LANES + token].to("i8")
+            own_scales = Memory.at(page + side.scales + place * side.scale_stride, "i16")
+            for number in loop(0, side.scale_count):
+                own_scales[number] = scales[number * LANES + token]
+        with when((position < step.sink) | (position >= write.stop - step.ring)):
+            source = Memory.at(token_address(step.kept[index % 2], write.token + token, head), "i32")
+            target = Memory.at(exact_address(step, side, write.row, position), "i32")
+            for word in loop(0, exact_bytes(step, side) // 4, LANES):
+                target[word] = source.vector(word)
+
+
+def _top(side: Record) -> Value:
+    return ((spread(1, 1) << side.bits) - 1).to("float")
+
+
+def _code(level: Value, top: Value) -> Value:
+    """0 for NaN, which shows in the scale."""
+    return nearest(minimum(maximum(0.0, level), top))
+
+
+@function
+def _round_with_feedback(side: Record, channels: Memory, scales: Memory) -> None:
+    """Replace the channels by their codes."""
+    steps, errors = Memory.stack(_SCALES * LANES), Memory.stack(PITCH * LANES)
+    top, length, largest = _top(side), side.group_size * LANES, Variable(0.0, LANES)
+    for group in loop(0, side.groups):
+        own, peak, squares = channels + group * length, Variable(TINY, LANES), Variable(0.0, LANES)
+        for at in loop(0, length, LANES):
+            peak.set(maximum(peak, magnitude(own.vector(at))))
+        for at in loop(0, length, LANES):
+            ratio = own.vector(at) / peak
+            squares.set(fma(ratio, ratio, squares))
+        rms = maximum(peak * intrinsic("sqrt", squares / side.group_size.to("float")), TINY)
+        steps[group * LANES] = step = rms * side.step
+        largest.set(maximum(largest, step))
+    for group in loop(0, side.groups):
+        scales[group * LANES] = to_bfloat16(maximum(steps.vector(group * LANES), largest * 1e-6))
+
+    for first in loop(0, side.size, LANES):  # these channels stay in registers
+        rest = [Variable(channels.vector((first + index) * LANES)) for index in range(LANES)]
+        strip = side.feedback + first * side.size
+        for earlier in loop(0, first):
+            error = errors.vector(earlier * LANES)
+            (strip + earlier * LANES + side.size * LANES).prefetch()
+            for index, channel in enumerate(rest):
+                channel.set(fma(error, (strip + earlier * LANES)[index], channel))
+        unit = from_bfloat16(scales.vector(first // side.group_size * LANES))
+        inverse = spread(1.0) / unit
+        for index, channel in enumerate(rest):
+            level, at = fma(channel, inverse, top * 0.5), (first + index) * LANES
+            channels[at] = code = _code(level, top)
+            errors[at] = error = (code - level) * unit
+            for later in range(index + 1, LANES):
+                rest[later].set(fma(error, (strip + at)[later], rest[later]))
+
+
+@function
+def _round_to_range(side: Record, channels: Memory, scales: Memory) -> None:
+    """`minmax` and `absmax`."""
+    with when(side.clip_rank > 1):
+        _clip(side, channels)
+    top, length, has_centre = _top(side), side.group_size * LANES, side.rounding.equals(MINMAX)
+    for group in loop(0, side.groups):
+        own, low, high = channels + group * length, Variable(math.inf, LANES), Variable(-math.inf, LANES)
+        for at in loop(0, length, LANES):
+            channel = own.vector(at)
+            low.set(minimum(low, channel))
+            high.set(select(channel.equals(channel), maximum(high, channel), channel))  # a NaN stays
+        scale = select(has_centre, (high - low) / top, maximum(high, low * -1.0) / (top * 0.5))
+        origin, shift, unit = select(has_centre, low, 0.0), select(has_centre, 0.0, top * 0.5), maximum(scale, TINY)
+        for at in loop(0, length, LANES):
+            own[at] = _code((own.vector(at) - origin) / unit + shift, top)
+        scales[select(has_centre, group * 2, group) * LANES] = to_bfloat16(scale)
+        with when(has_centre):
+            scales[(group * 2 + 1) * LANES] = to_bfloat16((low + high) * 0.5)
+
+
+def _clip(side: Record, channels: Memory) -> None:
+    largest, ranks = Memory.stack(PITCH * LANES), side.clip_rank * LANES  # magnitudes, in falling order
+    for rank in loop(0, ranks, LANES):
+        largest[rank] = spread(0.0)
+    for at in loop(0, side.size * LANES, LANES):
+        size = Variable(magnitude(channels.vector(at)))
+        for rank in loop(0, ranks, LANES):
+            held = largest.vector(rank)
+            largest[rank] = maximum(held, size)
+            size.set(minimum(size, held))
+    limit = largest.vector(ranks - LANES)
+    for at in loop(0, side.size * LANES, LANES):
+        channels[at] = minimum(maximum(channels.vector(at), limit * -1.0), limit)
+
+
+def _pack(side: Record, codes: Memory, into: Memory) -> None:
+    for byte in loop(0, side.code_stride):
+        packed, channel = Variable(spread(0, LANES, "i32")), Variable(byte)
+        for shift in loop(0, 8, side.bits):
+            packed.set(packed | codes.vector(channel * LANES).to("i32") << shift.to("i32"))
+            channel.set(channel + side.code_stride)
+        into[byte * LANES] = packed
