@@ -15,7 +15,7 @@ def run(*arguments):
     return json.loads(result.stdout)
 
 
-@pytest.fixture(params=[("cpu", "torch"), pytest.param(("auto", "fused"), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+@pytest.fixture(params=[("cpu", "cpu"), pytest.param(("auto", "fused"), marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
 def setting(request, tmp_path):
     device, path = request.param
     model = save_tiny_model(tmp_path / "model", "qwen3", head_dim=128, max_position_embeddings=32768)

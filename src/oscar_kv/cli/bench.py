@@ -1,4 +1,4 @@
-"""`oscar-kv bench`: speed on this machine's GPU."""
+"""`oscar-kv bench`: speed on this machine."""
 
 import json
 import sys
@@ -14,6 +14,7 @@ from oscar_kv.errors import OscarError
 
 Row = dict[str, Any]
 Method = Annotated[str, typer.Option(help="refined or paper.")]
+Device = Annotated[str, typer.Option(help="cuda, cpu, or auto: the GPU if there is one.")]
 Plot = Annotated[Path | None, typer.Option(help="Also draw the rows in this .png, .svg or .pdf file.")]
 
 _TIMES: dict[str, Callable[[Row], str]] = {
@@ -21,12 +22,28 @@ _TIMES: dict[str, Callable[[Row], str]] = {
     "BF16 µs": lambda row: f"{row['bf16_microseconds']:,.1f}",
     "Speed": lambda row: f"{row['speedup']:.2f}×",
 }
+_CPU_TIMES: dict[str, Callable[[Row], str]] = {
+    "µs": lambda row: f"{row['microseconds']:,.0f}",
+    "Stock µs": lambda row: f"{row['stock_microseconds']:,.0f}",
+    "Speed": lambda row: f"{row['speedup']:.2f}×",
+    "Against attention alone": lambda row: f"{row['attention_speedup']:.2f}×",
+}
 
 
-def attention(method: Method = "refined", as_json: JsonOption = False, plot: Plot = None) -> None:
-    """Time a whole decode step of one layer beside the fastest BF16 attention."""
+def attention(
+    method: Method = "refined", as_json: JsonOption = False, plot: Plot = None, device: Device = "auto"
+) -> None:
+    """Time a whole decode step of one layer beside the fastest BF16 attention, or on a CPU the stock cache."""
+    import torch
+
     from oscar_kv.evaluation.speed.attention import run
 
+    if device not in ("auto", "cpu", "cuda"):
+        raise OscarError(f"There is no device {device!r} to measure. Use auto, cpu or cuda.")
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+        from oscar_kv.evaluation.speed import attention_cpu
+
+        return _report("One layer's decode step", attention_cpu.run(method), _CPU_TIMES, as_json, plot)
     columns = {"GB/s (ceiling)": lambda row: f"{row['gb_per_second']:,.0f} ({row['ceiling_gb_per_second']:,.0f})"}
     _report("One layer's decode step", run(method), _TIMES | columns, as_json, plot)
 
@@ -74,7 +91,7 @@ def _report(
 
 
 def register(app: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, help="Measure speed against BF16 on this machine's GPU.")
+    group = typer.Typer(no_args_is_help=True, help="Measure speed against a 16-bit cache on this machine.")
     group.command()(attention)
     group.command()(prefill)
     bench_model.register(group)

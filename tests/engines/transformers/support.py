@@ -27,7 +27,7 @@ class Path:
         return tiny_model(family, dtype=self.dtype, **shape | config).to(self.device)
 
 
-CPU = Path("torch", "cpu", torch.float32, 1e-4)
+CPU = Path("cpu", "cpu", torch.float32, 1e-4)
 GPU = Path("fused", "cuda", torch.bfloat16, 5e-2)
 both_paths = pytest.mark.parametrize(
     "path", [pytest.param(CPU, id="cpu"), pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)]

@@ -61,7 +61,7 @@ def test_json_has_the_packed_caches_answer_and_its_measured_size(run, folder, mo
         "bf16_bytes": 2 * elements,
         "bits_per_element": 8 * cache.nbytes / elements,
         "history_bits_per_element": 2.5,
-        "attention": "torch",
+        "attention": "cpu",
     }
 
 
@@ -69,7 +69,7 @@ def test_the_report_says_when_the_cache_was_not_put_to_the_test(run):
     short, long = run("--prompt", "Hello", "--max-new-tokens", 1), run("--prompt", _PROMPT, "--fold-values")
     assert "fit the exact windows" in short and "smaller" not in short
     assert "fit the exact windows" not in long and "KiB at 16 bits" in short
-    assert all(part in long for part in ("at 16 bits", "an element", "tokens a second", "torch", "cut off"))
+    assert all(part in long for part in ("at 16 bits", "an element", "tokens a second", "cpu", "cut off"))
 
 
 def test_sampling_is_seeded(run):

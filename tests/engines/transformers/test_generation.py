@@ -58,7 +58,7 @@ def test_drafts_past_the_windows_leave_only_the_accepted_tokens(path):
     for cache in (drafted, plain):  # a whole window more, so that both have the same tokens exact
         forward(model, cache, tokens(1, 256, seed=1))
     last = [forward(model, cache, tokens(1, 8)) for cache in (drafted, plain)]
-    assert error(*last) < (5e-3 if path.name == "torch" else 0.1)
+    assert error(*last) < (5e-3 if path.name == "cpu" else 0.1)
 
 
 @both_paths

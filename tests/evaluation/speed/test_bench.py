@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from oscar_kv import OscarError
 from oscar_kv.cli import build_app
-from oscar_kv.evaluation.speed import attention, plot, prefill
+from oscar_kv.evaluation.speed import attention, attention_cpu, plot, prefill
 from tests.released.interface import require_fields
 
 
@@ -22,7 +22,7 @@ def test_the_bytes_that_a_step_must_read():
     assert case.bytes_read(case.codecs("paper")) == 8 * (680 * 72 + 420 * 512)
 
 
-@pytest.mark.parametrize("command", ["attention", "prefill"])
+@pytest.mark.parametrize("command", ["attention --device cuda", "prefill"])
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [([], "need an NVIDIA GPU"), (["--method", "x"], "no method 'x'"), (["--plot", "a.txt"], ".png")],
@@ -30,7 +30,20 @@ def test_the_bytes_that_a_step_must_read():
 def test_refusals(monkeypatch, command, flags, cause):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(OscarError, match=cause):
-        bench(command, *flags)
+        bench(*command.split(), *flags)
+
+
+def test_attention_on_a_cpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(attention_cpu, "CASES", [attention.Case("small", (400, 400), 8, 4, 32)])
+    monkeypatch.setattr(attention_cpu, "COLD_BYTES", 2**20)
+    with pytest.raises(OscarError, match="no device 'mps'"):
+        bench("attention", "--device", "mps")
+    assert "Against attention alone" in bench("attention", "--plot", tmp_path / "plot.svg").stdout
+    assert "the stock cache" in (tmp_path / "plot.svg").read_text()
+    (row,) = json.loads(bench("attention", "--device", "cpu", "--json").stdout)
+    assert (row["batch"], row["context"], row["bits_per_element"]) == (2, 400, 2.625)
+    assert row["speedup"] == min(row["stock_dtypes"].values()) / row["microseconds"]
 
 
 def test_the_plot_shows_each_row(tmp_path):

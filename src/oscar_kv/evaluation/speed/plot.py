@@ -25,7 +25,8 @@ def save(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 1.3 + 0.32 * len(rows)), layout="constrained")
-    panels = [("speedup", "Times BF16's speed", "%.2f×", 1.0, "BF16")]
+    baseline = "the stock cache" if "stock_microseconds" in rows[0] else "BF16"
+    panels = [("speedup", f"Times {baseline}'s speed", "%.2f×", 1.0, baseline)]
     if "gb_per_second" in rows[0]:
         panels.append(("gb_per_second", "GB/s read", "%.0f", rows[0]["ceiling_gb_per_second"], "measured ceiling"))
     names = [row["case"] for row in rows]
