@@ -156,9 +156,20 @@ def test_bits_depend_on_neither_threads_nor_the_batch_nor_the_pages(long):
         torch.set_num_threads(before)
 
 
+@pytest.mark.parametrize("count", [100, 200], ids=["short", "long"])
+def test_a_span_reads_the_pages_that_a_later_one_writes(count):
+    layer = Layer(random_layer_codec(32, 2))
+    layer.table.first_slots[1, 0] = layer.table.first_slots[0, 0]
+    for side in layer.store.exact:
+        side.zero_()
+    inputs, batch = layer.draw(2 + count), layer.spans((1, 64, 2, 64), (0, 0, count))
+    first, again = (layer.store.prefill(*inputs, batch, layer.scoring) for _ in range(2))
+    assert first.equal(again)  # unwritten pages hold NaN
+
+
 def test_a_step_that_does_not_fit_is_refused_and_changes_nothing(long):
     before = [buffer.clone() for buffer in long.buffers]
-    long.table.first_slots[0, 3] = len(long.store.pool) * PAGE
+    long.table.first_slots[0, 4400 // PAGE] = len(long.store.pool) * PAGE
     for lengths, count, error, message in [
         ([4401], 1, IndexError, "outside the pool"),
         ([9999], 1, IndexError, "lacks room"),
@@ -169,3 +180,7 @@ def test_a_step_that_does_not_fit_is_refused_and_changes_nothing(long):
         with pytest.raises(error, match=message):
             long.store.decode(*long.draw(count), long.step(lengths), long.scoring)
     assert all(map(torch.equal, before, long.buffers))
+    long.table.first_slots[1, 1] = -PAGE  # in the history
+    with pytest.raises(IndexError, match="outside the pool"):
+        long.store.decode(*long.draw(2), long.step([1, 301]), long.scoring)
+    assert torch.equal(before[1], long.buffers[1])

@@ -121,7 +121,7 @@ def test_a_model_spread_over_two_devices():
         assert error(*logits) < GPU.tolerance
         for each in (cache, stock):
             each.reorder_cache(torch.tensor([1, 1], device="cuda"))
-    assert Footprint.of(cache).attention == "fused+torch"
+    assert Footprint.of(cache).attention == "cpu+fused"
 
 
 @pytest.mark.gpu

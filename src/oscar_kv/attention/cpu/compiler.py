@@ -36,7 +36,7 @@ class Kernels:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(image))
         self._engine.finalize_object()
-        self._addresses = {name: self._engine.get_function_address(name) for name in ("attend", "finish")}
+        self._addresses = {e.__name__: self._engine.get_function_address(e.__name__) for e in kernels.ENTRIES}
         self._parallel_for, self._process = _parallel_for(), os.getpid()
 
     def run(self, name: str, step: Step, tasks: int) -> None:

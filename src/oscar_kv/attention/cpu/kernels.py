@@ -1,11 +1,17 @@
-"""The two kernels. Every thread of PyTorch's pool calls one, and takes tasks until none is left."""
+"""The three kernels. Every thread of PyTorch's pool calls one, and takes tasks until none is left."""
 
 from collections.abc import Iterator
 
 from oscar_kv.attention.cpu.arguments import Step
 from oscar_kv.attention.cpu.decode import attend_piece, merge_pieces
 from oscar_kv.attention.cpu.language import Record, Value, Variable, as_long_as, program, when
-from oscar_kv.attention.cpu.write import write_tokens
+from oscar_kv.attention.cpu.write import write_codes, write_windows
+
+
+def encode(begin: Value, end: Value, step: Record) -> None:
+    """Comes first, as a span may go on from pages that another writes in the same step."""
+    for task in _tasks(step):
+        write_codes(step, task)
 
 
 def attend(begin: Value, end: Value, step: Record) -> None:
@@ -14,12 +20,15 @@ def attend(begin: Value, end: Value, step: Record) -> None:
 
 
 def finish(begin: Value, end: Value, step: Record) -> None:
-    """The write comes after `attend`, because it overwrites the ring."""
+    """Comes last, because it overwrites the ring."""
     for task in _tasks(step):
         with when(task < step.write_tasks):
-            write_tokens(step, task)
+            write_windows(step, task)
         with when(task >= step.write_tasks):
             merge_pieces(step, task - step.write_tasks)
+
+
+ENTRIES = encode, attend, finish
 
 
 def _tasks(step: Record) -> Iterator[Value]:
@@ -31,4 +40,4 @@ def _tasks(step: Record) -> Iterator[Value]:
 
 def source() -> str:
     """The arguments are those of `torch_parallel_for`'s callback. Its even split of the tasks goes unused."""
-    return program([attend, finish], Value("i64", 1, ""), Value("i64", 1, ""), Record(Step, ""))
+    return program(ENTRIES, Value("i64", 1, ""), Value("i64", 1, ""), Record(Step, ""))

@@ -26,9 +26,7 @@ class CpuStore(Store):
         return spec.dtype in FORMATS and all(side.rounding in ROUNDINGS for side in spec.sides)
 
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
-        plan, held = tables.plan(_spans(batch), self.windows, 0), list[Tensor]()
-        step = self._step(keys, values, batch.table, plan, held)
-        _run("finish", step, step.write_tasks)
+        self._write(keys, values, batch, "encode", "finish")
 
     def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
         columns = zip(batch.rows.tolist(), batch.lengths.tolist(), batch.exact_from.tolist(), strict=True)
@@ -41,8 +39,15 @@ class CpuStore(Store):
             return self._attend(queries, keys, values, batch.table, _spans(batch), scoring)
         if not any(short):
             return super().prefill(queries, keys, values, batch, scoring)
+        self._write(keys, values, batch, "encode")  # each span may read the codes of any other
         alone = [(PrefillBatch(batch.table, (span,)), where) for span, where in batch.pieces()]
         return torch.cat([self.prefill(queries[at], keys[at], values[at], own, scoring) for own, at in alone])
+
+    def _write(self, keys: Tensor, values: Tensor, batch: PrefillBatch, *kernels: str) -> None:
+        plan, held = tables.plan(_spans(batch), self.windows, 0), list[Tensor]()
+        step = self._step(keys, values, batch.table, plan, held)
+        for name in kernels:
+            _run(name, step, step.write_tasks)
 
     def _attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, table: PageTable, spans: tables.Spans, scoring: Scoring
@@ -59,6 +64,7 @@ class CpuStore(Store):
         output = partials.new_empty(plan.tokens, heads * share, self.codec.value.head_dim)
         step.blocks, step.pieces = addressof(plan.blocks), addressof(plan.pieces)
         step.partials, step.output = partials.data_ptr(), output.data_ptr()
+        _run("encode", step, step.write_tasks)
         _run("attend", step, len(plan.pieces) * heads)
         _run("finish", step, step.write_tasks + len(plan.blocks) * heads)
         return output.to(queries.dtype)

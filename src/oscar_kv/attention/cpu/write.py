@@ -25,15 +25,30 @@ from oscar_kv.codec.rounding import TINY
 _SCALES = 16  # the most of a vector: a scale and a centre for each of eight groups
 
 
-@function
-def write_tokens(step: Record, task: Value) -> None:
-    """One side of one KV head."""
-    write, index = step.writes[task // (step.heads * 2)], task % (step.heads * 2)
-    side, head, count = step.sides[index], index // 2, write.count
+def _work(step: Record, task: Value) -> tuple[Record, Record, Value, Value]:
+    """A task's tokens and its one side of one KV head; that head; and 0 for keys or 1 for values."""
+    index = task % (step.heads * 2)
+    return step.writes[task // (step.heads * 2)], step.sides[index], index // 2, index % 2
+
+
+def write_windows(step: Record, task: Value) -> None:
+    write, side, head, which = _work(step, task)
+    for token in loop(0, write.count):
+        position = write.start + token
+        with when((position < step.sink) | (position >= write.stop - step.ring)):
+            source = Memory.at(token_address(step.kept[which], write.token + token, head), "i32")
+            target = Memory.at(exact_address(step, side, write.row, position), "i32")
+            for word in loop(0, exact_bytes(step, side) // 4, LANES):
+                target[word] = source.vector(word)
+
+
+def write_codes(step: Record, task: Value) -> None:
+    write, side, head, which = _work(step, task)
+    count = write.count
     centred, rotated, channels = (Memory.stack(LANES * PITCH) for _ in range(3))
     for token in loop(0, count + BLOCK - 1 & -BLOCK):
         vector = centred + token * PITCH
-        read_token(step.new[index % 2], write.token + minimum(token, count - 1), head, side.size, vector)
+        read_token(step.new[which], write.token + minimum(token, count - 1), head, side.size, vector)
         for channel in loop(0, side.size, LANES):
             vector[channel] = vector.vector(channel) - side.mean.vector(channel)
     for token in loop(0, count, BLOCK):
@@ -50,8 +65,7 @@ def write_tokens(step: Record, task: Value) -> None:
     _pack(side, channels, packed)
 
     for token in loop(0, count):
-        position = write.start + token
-        page, place, inside = locate(step, write.row, position)
+        page, place, inside = locate(step, write.row, write.start + token)
         with when(inside):
             codes = Memory.at(page + side.codes + place * side.code_stride, "i8")
             for byte in loop(0, side.code_stride):
@@ -59,11 +73,6 @@ def write_tokens(step: Record, task: Value) -> None:
             own_scales = Memory.at(page + side.scales + place * side.scale_stride, "i16")
             for number in loop(0, side.scale_count):
                 own_scales[number] = scales[number * LANES + token]
-        with when((position < step.sink) | (position >= write.stop - step.ring)):
-            source = Memory.at(token_address(step.kept[index % 2], write.token + token, head), "i32")
-            target = Memory.at(exact_address(step, side, write.row, position), "i32")
-            for word in loop(0, exact_bytes(step, side) // 4, LANES):
-                target[word] = source.vector(word)
 
 
 def _top(side: Record) -> Value:

@@ -34,7 +34,7 @@ class OscarCache(RoutedCache):
         profile: the model's profile, from `calibrate` or `load_profile`.
         sink: how many of a sequence's first tokens attention reads exactly.
         recent: how many of its latest tokens attention reads exactly.
-        attention: "fused" (NVIDIA GPUs), "torch" (any device), or "auto": fused for the layers on such a GPU.
+        attention: "fused" (NVIDIA GPUs), "torch" (any device), or "auto": the kernels for each layer's device.
         fold_values: apply the values' matrices to the model's weights, in place, to save work at every step.
     """
 

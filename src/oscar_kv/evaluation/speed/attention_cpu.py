@@ -57,7 +57,8 @@ def stock_steps(case: Case, dtype: torch.dtype) -> tuple[list[Call], list[Call]]
     layers = [cache.update(history, history, index) for index in range(-(-COLD_BYTES // (2 * history.nbytes)))]
 
     def step(index: int) -> None:
-        scaled_dot_product_attention(queries, *cache.update(new, new, index), enable_gqa=True)
+        keys, values = cache.update(new, new, index)
+        scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
         cache.layers[index].keys, cache.layers[index].values = layers[index]  # so that every step is as long
 
     grouped = queries.view(count, case.kv_heads, -1, size)
