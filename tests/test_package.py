@@ -15,7 +15,15 @@ def python(*arguments, **settings):
 
 
 def test_the_public_names():
-    assert sorted(oscar_kv.__all__) == ["OscarCache", "OscarError", "Profile", "calibrate", "load_profile"]
+    assert set(oscar_kv.__all__) == {
+        "OscarCache",
+        "OscarError",
+        "Profile",
+        "calibrate",
+        "disable",
+        "enable",
+        "load_profile",
+    }
     assert all(getattr(oscar_kv, name).__name__ == name for name in oscar_kv.__all__)
 
 

@@ -7,16 +7,18 @@ from oscar_kv.errors import OscarError
 
 if TYPE_CHECKING:
     from oscar_kv.calibration import calibrate
-    from oscar_kv.engines.transformers import OscarCache
+    from oscar_kv.engines.transformers import OscarCache, disable, enable
     from oscar_kv.profile import Profile, load_profile
 
-__all__ = ["OscarCache", "OscarError", "Profile", "calibrate", "load_profile"]
+__all__ = ["OscarCache", "OscarError", "Profile", "calibrate", "disable", "enable", "load_profile"]
 
 # Imported on first use: `oscar-kv --help` and SGLang's plugin scan should not pay for torch and transformers.
 _HOMES = {
     "OscarCache": "oscar_kv.engines.transformers",
     "Profile": "oscar_kv.profile",
     "calibrate": "oscar_kv.calibration",
+    "disable": "oscar_kv.engines.transformers",
+    "enable": "oscar_kv.engines.transformers",
     "load_profile": "oscar_kv.profile",
 }
 

@@ -23,7 +23,7 @@ from oscar_kv.codec import fit_group_size
 from oscar_kv.errors import OscarError
 from oscar_kv.files import cache_dir
 from oscar_kv.methods import BASELINES, CALIBRATED, method_named, require_clips, traits
-from oscar_kv.models import attention_layers, explained, load_config, load_model
+from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
 from oscar_kv.printing import say
 from oscar_kv.profile import ModelIdentity, Profile, load_profile
 from oscar_kv.profile.zoo import short_name, zoo_profile
@@ -64,6 +64,22 @@ def find_profile(
     """As `resolve_profile`, but None where that would calibrate."""
     found = _look_up(model_name, profile, method, group_size, key_clip, value_clip, None)
     return found if isinstance(found, Profile) else found.read()
+
+
+def default_profile(model: Any, tokenizer: Any = None) -> Profile:
+    """The cached profile of a loaded model. Only calibration needs the tokenizer, which the model's name may find."""
+    name = model.config.name_or_path
+    entry = _look_up(name or f"unnamed-{model.config.model_type}", None, None, None, None, None, (model, tokenizer))
+    assert isinstance(entry, _CacheEntry)
+    if found := entry.read():
+        return found
+    if tokenizer is None and not name:
+        raise OscarError("This model has no name to find its tokenizer by, and calibration needs it. Pass tokenizer=.")
+    try:
+        loaded = model, load_tokenizer(name) if tokenizer is None else tokenizer
+    except OscarError as error:
+        raise OscarError(f"{error} Or pass tokenizer=.") from error
+    return dataclasses.replace(entry, loaded=loaded).fill(None)
 
 
 def calibrate_apart(

@@ -78,6 +78,14 @@ class CacheSpec:
         }
         return CacheSpec(layers, self.codecs, True)
 
+    def with_dtype(self, index: int, dtype: torch.dtype) -> CacheSpec:
+        """With one layer's windows in another dtype."""
+        if self.layers[index].dtype == dtype:
+            return self
+        return dataclasses.replace(
+            self, layers={**self.layers, index: dataclasses.replace(self.layers[index], dtype=dtype)}
+        )
+
     def describe(self) -> dict[str, Any]:
         """JSON values that are equal for two caches exactly when each can read the other's bytes."""
         layers = {

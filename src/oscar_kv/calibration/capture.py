@@ -1,20 +1,18 @@
 """Run a model and watch the queries, keys and values that reach its attention, after norms and RoPE."""
 
 import contextlib
-import contextvars
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
 
 from oscar_kv.attention import Scoring
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
+from oscar_kv.models.intercept import Interceptor, intercepting, scoring_of
 
 _PROJECTIONS = ("o_proj", "dense", "out_proj")
 
@@ -36,7 +34,6 @@ class Activations:
 
 
 Observer = Callable[[Activations], None]
-_report: contextvars.ContextVar[Callable[..., None] | None] = contextvars.ContextVar("report", default=None)
 
 
 @contextlib.contextmanager
@@ -65,10 +62,6 @@ def watching(model: Any, observer: Observer) -> Iterator[None]:
     """For one forward pass over one whole sequence. The model is left as it was, whatever happens."""
     text, unseen = model.config.get_text_config(decoder=True), set(attention_layers(model.config))
     plain = getattr(model, "_supports_sdpa", False) and not getattr(text, "attn_logit_softcapping", None)
-    backend = "sdpa" if plain else "eager"
-    name = f"oscar_kv_watch_{backend}"
-    AttentionInterface.register(name, _attention(backend))
-    AttentionMaskInterface.register(name, AttentionMaskInterface()[backend])
 
     def report(module: nn.Module, rows: list[Tensor], scoring: Scoring, output: Tensor) -> None:
         if (layer := getattr(module, "layer_idx", -1)) not in unseen:
@@ -90,10 +83,7 @@ def watching(model: Any, observer: Observer) -> Iterator[None]:
         else:
             hook = undo.enter_context(projection.register_forward_pre_hook(deliver))
 
-    with contextlib.ExitStack() as undo, evaluating(model):
-        undo.callback(_report.reset, _report.set(report))
-        undo.callback(setattr, text, "_attn_implementation", text._attn_implementation)
-        text._attn_implementation = name
+    with contextlib.ExitStack() as undo, evaluating(model), intercepting(model, _Watcher(plain, report)):
         yield
     if unseen:
         raise OscarError(
@@ -106,16 +96,16 @@ def output_projection(attention: nn.Module | None) -> nn.Module | None:
     return next((getattr(attention, part) for part in _PROJECTIONS if hasattr(attention, part)), None)
 
 
-def _attention(backend: str) -> Callable[..., Any]:
-    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if backend == "eager":
-            stock = sys.modules[type(module).__module__].eager_attention_forward
-        else:
-            stock = AttentionInterface()[backend]
-        result = stock(module, query, key, value, *args, **kwargs)
-        if report := _report.get():
-            scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-            report(module, [query, key, value], Scoring(scale, kwargs.get("softcap"), kwargs.get("s_aux")), result[0])
+class _Watcher(Interceptor):
+    """Whatever the model's own implementation is, it runs one that honours every option and has gradients."""
+
+    def __init__(self, plain: bool, report: Callable[..., None]) -> None:
+        self._backend, self._report = "sdpa" if plain else "eager", report
+
+    def attention(self, stock: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+        result = super().attention(self._backend, module, *args, **options)
+        self._report(module, args[:3], scoring_of(args[0], options), result[0])
         return result
 
-    return attend
+    def mask(self, stock: str, **arguments: Any) -> Any:
+        return super().mask(self._backend, **arguments)

@@ -27,6 +27,7 @@ from oscar_kv.calibration.settings import MIN_TOKENS, Settings
 from oscar_kv.codec import LayerCodec
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
+from oscar_kv.models.marks import is_folded
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.profile.profile import spans
 from oscar_kv.texts.records import Document
@@ -65,7 +66,7 @@ def calibrate(
     settings = Settings(method, tokens, group_size, bits, key_clip, value_clip, fit_clips, seed)
     if not hasattr(model, "get_input_embeddings"):
         raise OscarError(f"Expected a transformers model, not a {type(model).__name__}. Pass the loaded model.")
-    if any(getattr(vars(module).get("_oscar_kv_mark"), "fold", None) for module in model.modules()):
+    if is_folded(model):
         raise OscarError("A profile's values are folded into this model's weights. Load the model again.")
     layers, identity = attention_layers(model.config), ModelIdentity.from_model(model)
     wide = math.floor(len(layers) * (settings.code_bits(identity.head_dim or 0) - 2) + 1e-6)

@@ -80,7 +80,7 @@ def check(
             raise OscarError("The report's plots need matplotlib. Run `pip install matplotlib`.")
 
     from oscar_kv.attention import Windows
-    from oscar_kv.engines.transformers.cache import require_path
+    from oscar_kv.engines.transformers.placement import require_attention
     from oscar_kv.evaluation.fidelity.candidates import candidates, requests
     from oscar_kv.evaluation.fidelity.gate import gate
     from oscar_kv.evaluation.fidelity.haystack import NoRoom
@@ -92,7 +92,7 @@ def check(
 
     # Whatever can be refused without the weights is refused before they load.
     windows = Windows(sink, recent)
-    require_path(attention)
+    require_attention(attention)
     chosen, config, tokenizer = requests(model, profile or (), method or ()), load_config(model), load_tokenizer(model)
     passages, haystack, left_out = [], None, None
     if sequences != 0:

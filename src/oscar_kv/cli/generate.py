@@ -1,7 +1,6 @@
 """`oscar-kv generate`: answer a prompt on the packed cache."""
 
 import dataclasses
-import functools
 import json
 import re
 import sys
@@ -13,9 +12,12 @@ import typer
 from oscar_kv import defaults
 from oscar_kv.cli import options
 from oscar_kv.errors import OscarError
+from oscar_kv.printing import say
 
 if TYPE_CHECKING:
+    from oscar_kv.cache.snapshot import Snapshot
     from oscar_kv.engines.transformers.answer import Answer
+    from oscar_kv.profile import Profile
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a prompt can make a model emit terminal escapes
 
@@ -25,6 +27,7 @@ def register(app: typer.Typer) -> None:
 
 
 def generate(
+    context: typer.Context,
     model: options.ModelArgument,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The prompt.")] = None,
     prompt_file: Annotated[
@@ -49,6 +52,12 @@ def generate(
     fold_values: Annotated[
         bool, typer.Option("--fold-values", help="Fold the values' matrices into the loaded weights.")
     ] = False,
+    save_cache: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Keep the prompt and the answer, for --load-cache.")
+    ] = None,
+    load_cache: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Reuse a saved cache, or continue its conversation.")
+    ] = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Answer a prompt on a 2-bit cache, and report its size and speed. The first run calibrates."""
@@ -62,57 +71,83 @@ def generate(
         raise OscarError("--temperature and --top-p must be finite. Give a number such as 0.7.")
 
     from oscar_kv.attention import Windows
-    from oscar_kv.engines.transformers.answer import DEMO_PROMPT, answer, encode_prompt
-    from oscar_kv.engines.transformers.cache import require_path
-    from oscar_kv.methods import CALIBRATED
+    from oscar_kv.cache.file import CACHE_FILE, read_snapshot
+    from oscar_kv.engines.transformers.answer import DEMO_PROMPT, answer, open_cache, reuse
+    from oscar_kv.engines.transformers.placement import require_attention
+    from oscar_kv.engines.transformers.prompts import encode_after, encode_prompt
+    from oscar_kv.files import require_writable
     from oscar_kv.models import explained, load_config, load_model, load_tokenizer
-    from oscar_kv.resolve import cached_profile_path, resolve_profile
+    from oscar_kv.resolve import find_profile, resolve_profile
     from oscar_kv.texts.documents import read_prompt
 
     # Whatever can be refused without the weights is refused before they load.
     windows = Windows(sink, recent)
-    require_path(attention)
+    require_attention(attention)
+    if save_cache is not None:
+        save_cache = require_writable(save_cache, inputs=[prompt_file, Path(profile) if profile else None])
+        CACHE_FILE.require_replaceable(save_cache)
+    saved = None if load_cache is None else read_snapshot(load_cache)
+    if saved is not None:
+        windows = saved.windows
+        for name, asked, held in (("sink", sink, windows.sink), ("recent", recent, windows.recent)):
+            if asked != held and getattr(context.get_parameter_source(name), "name", None) != "DEFAULT":
+                raise OscarError(f"{load_cache} was saved with --{name} {held}. Leave out --{name}.")
     source = "/dev/stdin" if str(prompt_file) == "-" else prompt_file or DEMO_PROMPT
     document = read_prompt(source) if prompt is None else prompt
-    config = load_config(model)
-    ids = encode_prompt(load_tokenizer(model), config, document, raw=raw)
-    resolve = functools.partial(
-        resolve_profile,
-        model,
-        profile=profile,
-        method=method,
-        group_size=group_size,
-        key_clip=key_clip,
-        value_clip=value_clip,
-    )
-    recipe = resolve() if profile is not None or (method and method.lower() not in CALIBRATED) else None
-    if recipe is None:  # naming the profile checks its settings
-        size, chosen = defaults.GROUP_SIZE if group_size is None else group_size, (method or defaults.METHOD).lower()
-        cached_profile_path(model, config, method=chosen, group_size=size, key_clip=key_clip, value_clip=value_clip)
+    config, tokenizer = load_config(model), load_tokenizer(model)
+    asked_for: dict[str, Any] = {"profile": profile, "method": method, "group_size": group_size}
+    asked_for |= {"key_clip": key_clip, "value_clip": value_clip}
+    if saved is None:
+        ids, repeats = encode_prompt(tokenizer, config, document, raw=raw), False
+    else:
+        ids, repeats = encode_after(saved, tokenizer, config, document, raw=raw)
+    recipe = find_profile(model, **asked_for)
+    if saved is not None:
+        _require_fit(saved, config, recipe)
     loaded = load_model(model, dtype=dtype, device=device)
-    recipe = recipe or resolve(loaded=loaded)
+    if recipe is None or profile is None:  # a cached profile is renewed if the weights are not its own
+        recipe = resolve_profile(model, **asked_for, loaded=loaded)
 
-    print(f"Reading {ids.shape[1]:,} tokens of prompt.", file=sys.stderr)
     with explained(model):
+        cache = open_cache(loaded[0], recipe, saved, windows, attention=attention, fold_values=fold_values)
+        reused = reuse(loaded[0], cache, ids)
+        say(_reading(load_cache, repeats, reused, ids.shape[1]))
         result = answer(
             *loaded,
-            recipe,
+            cache,
             ids,
             max_new_tokens=max_new_tokens,
             sampling={"temperature": temperature, "top_p": top_p},
             seed=seed,
             on_text=(lambda text: None) if as_json else _stream,
-            sink=sink,
-            recent=recent,
-            attention=attention,
-            fold_values=fold_values,
+            save_to=save_cache,
         )
     if as_json:
         figures: dict[str, Any] = dataclasses.asdict(result)
-        figures |= figures.pop("footprint") | {"history_bits_per_element": recipe.bits_per_element}
+        figures |= figures.pop("footprint") | ({} if saved is None else {"reused_tokens": reused})
         print(json.dumps({"model": model, "method": recipe.method, **figures}, indent=2))
     else:
-        print("\n", *_report(result, recipe.method, recipe.bits_per_element, windows.size), sep="\n")
+        print("\n", *_report(result, recipe.method, windows.size), sep="\n")
+
+
+def _require_fit(saved: "Snapshot", config: Any, profile: "Profile | None") -> None:
+    """As far as that can be told without the weights."""
+    import torch
+
+    from oscar_kv.cache.spec import CacheSpec
+    from oscar_kv.profile import ModelIdentity
+
+    saved.require_model(identity := ModelIdentity.from_config(config))
+    if profile is not None:
+        saved.require_spec(CacheSpec.of(profile, identity, profile.layers, windows=saved.windows, dtype=torch.float32))
+
+
+def _reading(source: Path | None, repeats: bool, reused: int, tokens: int) -> str:
+    if source is None:
+        return f"Reading {tokens:,} tokens of prompt."
+    how = f"repeats the text in {source}" if repeats else f"continues {source}"
+    why = "" if reused else ", but the cache cannot go back to where they part"
+    return f"The prompt {how}{why}: reusing {reused:,} tokens and reading {tokens - reused:,}."
 
 
 def _stream(text: str) -> None:
@@ -124,7 +159,7 @@ def _size(count: int) -> str:
     return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.1f} KiB"
 
 
-def _report(result: "Answer", method: str, history_bits: float, exact_tokens: int) -> list[str]:
+def _report(result: "Answer", method: str, exact_tokens: int) -> list[str]:
     held, speed = result.footprint, result.tokens_per_second
     tokens = result.prompt_tokens + result.new_tokens - 1  # the last one is never fed back
     cut = " (cut off; see --max-new-tokens)" if result.finish_reason == "length" else ""
@@ -133,7 +168,8 @@ def _report(result: "Answer", method: str, history_bits: float, exact_tokens: in
         "Tokens": f"{result.prompt_tokens:,} of prompt, {result.new_tokens:,} new{cut}",
         "Cache": f"{_size(held.cache_bytes)}, against {_size(held.bf16_bytes)} at 16 bits"
         + (f" ({ratio:.1f}x smaller)" if ratio > 1 else ""),
-        "Bits": f"{held.bits_per_element:.2f} an element with the exact windows, {history_bits:.2f} in packed history",
+        "Bits": f"{held.bits_per_element:.2f} an element with the exact windows, "
+        f"{held.history_bits_per_element:.2f} in packed history",
         "Speed": (f"{speed:,.1f} tokens a second; " if speed else "")
         + f"the prompt took {result.prefill_seconds:.1f} s",
         "Method": _CONTROL.sub("", method),

@@ -71,14 +71,14 @@ class ModelIdentity:
                 parts[f"layer {index} {side}"] = _sample(weight, self.head_dim or 1)
         return dataclasses.replace(self, fingerprint={part: sample for part, sample in parts.items() if sample} or None)
 
-    def differences(self, model: ModelIdentity) -> list[str]:
+    def differences(self, model: ModelIdentity, holder: str = "profile", tolerance: float = _TOLERANCE) -> list[str]:
         found = [
-            f"{name} is {ours} in the profile and {theirs} in the model"
+            f"{name} is {ours} in the {holder} and {theirs} in the model"
             for name, ours, theirs in self._settings(model)
             if ours != theirs
         ]
         ours, theirs = self.fingerprint or {}, model.fingerprint or {}
-        changed = [part for part in ours if part in theirs and not _close(ours[part], theirs[part])]
+        changed = [part for part in ours if part in theirs and not _close(ours[part], theirs[part], tolerance)]
         if changed and not found:  # other shapes imply other weights
             found.append(f"the shapes match, but the weights differ ({', '.join(changed)})")
         return found
@@ -146,5 +146,5 @@ def _sample(weight: Tensor | None, rows: int) -> list[float]:
     return [float(f"{value:.3g}") for value in values.float().nan_to_num().tolist()]
 
 
-def _close(ours: list[float], theirs: list[float]) -> bool:
-    return len(ours) == len(theirs) and math.dist(ours, theirs) <= _TOLERANCE * math.hypot(*ours)
+def _close(ours: list[float], theirs: list[float], tolerance: float) -> bool:
+    return len(ours) == len(theirs) and math.dist(ours, theirs) <= tolerance * math.hypot(*ours)

@@ -97,7 +97,7 @@ class Reference:
 
     def _restored(self, cache, index, row, positions):
         layer, exact = cache.layers[index], self.exact[index][:, 0, :, positions].float()
-        pages = layer.layout.sequences[row].pages
+        pages = layer.cache.layout.sequences[row].pages
         slots = torch.tensor([pages[at // PAGE] * PAGE + at % PAGE for at in positions], device=exact.device)
         restored = torch.stack(layer.store.read_packed(slots))
         codec = self.profile.layers[index].to(exact.device)

@@ -88,7 +88,7 @@ def test_crop_then_going_on(path, count):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_mix_of_padding_forks_crops_and_copies(model, profile, seed):
+def test_any_mix_of_padding_forks_crops_copies_and_files(model, profile, seed, tmp_path):
     dice, windows = random.Random(seed), {"sink": 3, "recent": 9}
     cache, mask = OscarCache(model, profile, **windows), torch.zeros(2, 0, dtype=torch.long)
     references = [Reference(model, profile, **windows) for _ in mask]
@@ -115,6 +115,14 @@ def test_any_mix_of_padding_forks_crops_and_copies(model, profile, seed):
             mask = mask[:, :-count]
         elif action < 0.8:
             cache = copy.deepcopy(cache)
+        elif action < 0.9:
+            cache.save(tmp_path / "cache")
+            cache = OscarCache.load(tmp_path / "cache", model, profile)
+        if dice.random() < 0.3:  # a relative that goes another way, and stays for a while
+            cache, relative = dice.sample([cache, cache.fork()], 2)
+            relative.crop(-(dropped := dice.choice([0, 0, 30])))
+            kept = torch.nn.functional.pad(mask[:, : max(0, mask.shape[1] - dropped)], (0, 70), value=1)
+            forward(model, relative, tokens(len(mask), 70, seed=99), kept)
         assert cache.get_seq_length() == mask.shape[1]
 
 

@@ -6,10 +6,12 @@ import torch
 from typer.testing import CliRunner
 
 from oscar_kv import OscarCache, OscarError, load_profile, models
+from oscar_kv.cache.file import read_snapshot
 from oscar_kv.cli import build_app
 from oscar_kv.cli import generate as command
-from oscar_kv.engines.transformers.answer import DEMO_PROMPT, encode_prompt
-from tests.engines.transformers.support import generate
+from oscar_kv.engines.transformers.answer import DEMO_PROMPT
+from oscar_kv.engines.transformers.prompts import encode_after, encode_prompt
+from tests.engines.transformers.support import forward, generate, tokens
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model, tiny_tokenizer
 
 _PROMPT = " ".join(["A handbook for keepers."] * 26)
@@ -90,6 +92,62 @@ def test_the_first_run_calibrates_and_a_widened_model_keeps_16_bit_windows(tmp_p
         )
     assert len(list((tmp_path / "cache").rglob("*.safetensors"))) == 1
     assert reports[0]["cache_bytes"] == reports[1]["cache_bytes"]
+
+
+def test_a_saved_cache_serves_another_question_or_the_next_turn(run, tmp_path, monkeypatch):
+    first, second, lines = tmp_path / "first", tmp_path / "second", []
+    monkeypatch.setattr(command, "say", lines.append)
+    run("--prompt", _PROMPT + " Who?", "--recent", 16, "--save-cache", first)
+    saved = read_snapshot(first).ids[0]
+    assert len(saved) == len(_PROMPT) + 5 + 19 + 12  # the template, and the whole answer
+
+    asked = ["--prompt", _PROMPT + " Why, and since when, if at all, and how?", "--json"]
+    report = json.loads(run(*asked, "--load-cache", first))
+    assert report["reused_tokens"] == (shared := 6 + len(_PROMPT + " Wh"))
+    assert f"repeats the text in {first}: reusing {shared} tokens" in lines[-1]
+    assert report["prompt_tokens"] == json.loads(run(*asked))["prompt_tokens"]
+
+    for flags, added in [([], "</s>\n<s>user\nAnd?</s>\n<s>assistant\n"), (["--raw"], "And?")]:
+        run("--prompt", "And?", *flags, "--load-cache", first, "--save-cache", second)
+        assert f"continues {first}: reusing {len(saved)} tokens" in lines[-1]
+        assert tiny_tokenizer().decode(read_snapshot(second).ids[0, len(saved) : -12]) == added
+
+
+def test_a_document_is_recognized_after_the_templates_date_has_changed(model, tmp_path):
+    tokenizer, template = tiny_tokenizer(), tiny_tokenizer().chat_template
+    tokenizer.chat_template = "9 May. " + template
+    forward(model, cache := OscarCache(model, random_profile(model)), encode_prompt(tokenizer, model.config, _PROMPT))
+    cache.save(tmp_path / "cache")
+    tokenizer.chat_template = "10 May. " + template
+    ids, repeats = encode_after(read_snapshot(tmp_path / "cache"), tokenizer, model.config, _PROMPT + "?", raw=False)
+    assert repeats and tokenizer.decode(ids[0]) == f"9 May. <s>user\n{_PROMPT}?</s>\n<s>assistant\n"
+
+
+def test_bad_cache_files_and_flags_are_refused_before_the_weights_load(run, folder, model, tmp_path, monkeypatch):
+    files = {name: tmp_path / name for name in ("good", "batch", "profile", "model")}
+    for name, reader, seed, ids in [
+        ("good", model, 0, tokens(1, 300)),
+        ("batch", model, 0, tokens(2, 9)),
+        ("profile", model, 1, tokens(1, 9)),
+        ("model", tiny_model("qwen3"), 0, tokens(1, 9)),
+    ]:
+        forward(reader, cache := OscarCache(reader, random_profile(reader, seed=seed)), ids)
+        cache.save(files[name])
+    monkeypatch.setattr(models, "load_model", None)
+    for arguments, message in [
+        (["--load-cache", tmp_path / "none"], "none"),
+        (["--load-cache", folder / "profile"], "not a saved cache"),
+        (["--load-cache", files["batch"]], "holds a batch"),
+        (["--load-cache", files["profile"]], "another profile"),
+        (["--load-cache", files["model"]], "qwen3 in the cache and llama"),
+        (["--load-cache", files["good"], "--sink", 4], "saved with --sink 64"),
+        (["--load-cache", files["good"], "--prompt", "a" * 8000], "context is 8,192"),
+        (["--save-cache", tmp_path], "is a folder"),
+        (["--save-cache", folder / "model.safetensors"], "would destroy it"),
+        (["--save-cache", folder / "profile"], "also an input"),
+    ]:
+        with pytest.raises(OscarError, match=message):
+            run("--prompt", "Hello", *arguments)
 
 
 def test_terminal_escapes_in_the_answer_are_dropped(capsys):

@@ -1,17 +1,14 @@
 """The ways of `generate`."""
 
-import time
-
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from transformers import AutoModelForCausalLM, DynamicCache, Qwen3Config
+from transformers import AutoModelForCausalLM, DynamicCache
 
-from oscar_kv import OscarCache, Profile
-from oscar_kv.codec.synthetic import random_layer_codec
-from oscar_kv.engines.transformers.answer import Footprint
+from oscar_kv import OscarCache, defaults
+from oscar_kv.engines.transformers import Footprint
 from oscar_kv.profile import ModelIdentity
-from tests.engines.transformers.support import GPU, QWEN3_8B_HEADS, both_paths, error, forward, generate, tokens
+from tests.engines.transformers.support import GPU, both_paths, error, forward, generate, tokens
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model
 
 _PADDED = (torch.arange(40) >= torch.tensor([[0], [33]])).long()
@@ -106,6 +103,48 @@ def test_a_model_with_offloaded_layers(tmp_path, model, profile):
         with torch.no_grad():
             results.append([each(ids, past_key_values=cache).logits for ids in tokens(2, 41).split(40, 1)][-1])
     assert torch.equal(*results)
+    cache.save(tmp_path / "cache")
+    loaded = OscarCache.load(tmp_path / "cache", offloaded, profile)
+    with torch.no_grad():
+        assert torch.equal(*(offloaded(tokens(2, 1), past_key_values=each).logits for each in (cache, loaded)))
+
+
+def _steps(model):
+    read = []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, vectors: read.append(vectors.shape[1]))
+    return read
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+def test_long_prompts_are_read_in_chunks_also_after_cached_tokens(family, monkeypatch):
+    monkeypatch.setattr(defaults, "CHUNK", 16)
+    model, ids, mask = tiny_model(family), tokens(2, 90), torch.nn.functional.pad(_PADDED, (0, 50), value=1)
+    expected = generate(model, None, ids, 2, attention_mask=mask, output_logits=True)
+    cache, read = OscarCache(model, random_profile(model)), _steps(model)
+    generate(model, cache, ids[:, :40], 1, attention_mask=_PADDED)
+    found = generate(model, cache, ids, 2, attention_mask=mask, output_logits=True, prefill_chunk_size=30)
+    assert read == [16, 16, 8, 30, 20, 1]
+    assert error(torch.stack(found.logits), torch.stack(expected.logits)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("rope", "chunks"),
+    [
+        ({"rope_type": "dynamic"}, [70]),
+        ({"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}, [41, 16, 13]),
+    ],
+)
+def test_every_chunk_gets_the_rope_of_the_whole_prompt(rope, chunks, monkeypatch):
+    monkeypatch.setattr(defaults, "CHUNK", 16)
+    rope = rope | {"rope_theta": 1e4, "factor": 4.0}
+    rope |= {"original_max_position_embeddings": 40} if "long_factor" in rope else {}
+    model = tiny_model(rope_parameters=rope, max_position_embeddings=160 if "long_factor" in rope else 40)
+    read = _steps(model)
+    found, expected = (
+        generate(model, cache, tokens(1, 70), 1, output_logits=True).logits[0]
+        for cache in (OscarCache(model, random_profile(model)), None)
+    )
+    assert read[:-1] == chunks and error(found, expected) < 1e-4
 
 
 @pytest.mark.gpu
@@ -122,37 +161,3 @@ def test_a_model_spread_over_two_devices():
         for each in (cache, stock):
             each.reorder_cache(torch.tensor([1, 1], device="cuda"))
     assert Footprint.of(cache).attention == "cpu+fused"
-
-
-@pytest.mark.gpu
-def test_qwen3_8b_shapes_at_100k_tokens(capsys):
-    config = Qwen3Config(
-        vocab_size=151936,
-        hidden_size=4096,
-        intermediate_size=12288,
-        num_hidden_layers=36,
-        max_position_embeddings=131072,
-        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
-        **QWEN3_8B_HEADS,
-    )
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    codec = random_layer_codec(128, 8)
-    cache = OscarCache(model, Profile("refined", ModelIdentity.from_model(model), dict.fromkeys(range(36), codec)))
-    times = [time.perf_counter()]
-
-    def clock(ids, scores):
-        assert scores.isfinite().all()  # which also waits for the GPU
-        times.append(time.perf_counter())
-        return scores
-
-    result = generate(model, cache, tokens(1, 100_000), 40, prefill_chunk_size=8192, logits_processor=[clock])
-    held = Footprint.of(cache)
-    with capsys.disabled():
-        print(
-            f"\nQwen3-8B's shapes at 100K on {torch.cuda.get_device_name()}: prompt {times[1] - times[0]:.1f} s, "
-            f"{32 / (times[-1] - times[-33]):.1f} tokens a second, {held.bits_per_element:.3f} bits an element"
-        )
-    assert result.sequences.shape == (1, 100_040)
-    assert held.attention == "fused"
-    assert held.bits_per_element <= 2.30

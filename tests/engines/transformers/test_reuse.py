@@ -100,6 +100,7 @@ def test_continuous_batching_is_refused():
         model.generate_batch([[5, 6]], max_new_tokens=2, past_key_values=OscarCache(model, random_profile(model)))
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
 @pytest.mark.parametrize("part", ["model", "forward", "layers"])
 def test_compiling_is_refused(part):
     torch.compiler.reset()

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
-from oscar_kv.attention import Scoring, Windows
+from oscar_kv.attention import Scoring
 from oscar_kv.attention.partial import Partial, attend
-from oscar_kv.cache.layout import Layout
-from oscar_kv.engines.transformers.layer import Handle, PackedLength, tensors_in
-from oscar_kv.engines.transformers.routing import RoutedCache, ready
+from oscar_kv.engines.transformers.layer import Handle, PackedLength
+from oscar_kv.engines.transformers.patches import attach
+from oscar_kv.engines.transformers.routing import RoutedCache
+from oscar_kv.engines.transformers.states import copied
 from oscar_kv.models import attention_layers, is_widened
 
 _BLOCK = 4096  # tokens that are widened to float32 at once
@@ -72,9 +73,7 @@ class ExactLayer(CacheLayerMixin):
         return result.finish(scoring).to(values.dtype).contiguous()[None]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        length = PackedLength(self.get_seq_length() + query_length)
-        length.layout = Layout(Windows())  # so that the mask is checked and never built; the plan goes unused
-        return length, 0
+        return PackedLength(self.get_seq_length() + query_length), 0  # so that the mask is checked and never built
 
     def get_seq_length(self) -> int:
         return self.length + sum(block.shape[2] for block in self._later)
@@ -87,7 +86,7 @@ class ExactCache(RoutedCache):
     """For one unpadded sequence. It can give each of its prefixes of up to `capacity` tokens as it passes them."""
 
     def __init__(self, model: Any, capacity: int) -> None:
-        ready(model)
+        attach(model)
         kept = torch.bfloat16 if is_widened(model) else None
         self._exact = {index: ExactLayer(capacity, kept) for index in attention_layers(model.config)}
         stock = DynamicCache(config=model.config).layers
@@ -106,12 +105,7 @@ class ExactCache(RoutedCache):
     def prefix(self) -> Prefix:
         """The tokens so far."""
         rows = {index: layer.rows[:, :, : layer.length] for index, layer in self._exact.items()}
-        others = {
-            # A sliding layer's window is a view, and a plain deep copy would keep all that it views.
-            index: copy.deepcopy(layer, {id(state): state.clone() for state in tensors_in(vars(layer))})
-            for index, layer in enumerate(self.layers)
-            if index not in rows
-        }
+        others = {index: copied(layer) for index, layer in enumerate(self.layers) if index not in rows}
         first = next(iter(self._exact.values()))
         return Prefix(first.length, rows, others, first.dtype)
 

@@ -1,47 +1,19 @@
-"""Where transformers' generation would misuse a cache.
+"""How `generate` reads a prompt."""
 
-`generate` takes a cache for the start of its prompt without looking, and continuous batching drops one in silence.
-The wrappers stand on the model's class, so they keep no model alive, and they pass on every call without our cache.
-"""
-
-import functools
-import inspect
-from collections.abc import Callable
+import itertools
 from typing import Any
 
-import torch
-from torch import Tensor
+from transformers import Cache
 
-from oscar_kv.engines.transformers.routing import cache_among
-from oscar_kv.errors import OscarError
+from oscar_kv import defaults
+from oscar_kv.cache.growing import GrowingCache
 
-UNKNOWN = -1  # the id of a token that came as an embedding
 _DRAFTING = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
-
-
-class CachedIds:
-    """The ids [rows, columns] that a cache holds, padding included. Adding to them never waits for a GPU."""
-
-    def __init__(self) -> None:
-        self._parts: list[Tensor] = []
-
-    def add(self, ids: Tensor) -> None:
-        self._parts.append(ids.to(self._parts[0].device if self._parts else ids.device, torch.int32, copy=True))
-        if len(self._parts) > 64:
-            self._parts = [torch.cat(self._parts, 1)]
-
-    def keep(self, rows: Any = slice(None), columns: int | None = None) -> None:
-        if self._parts:
-            self._parts = [torch.cat(self._parts, 1)[rows, :columns]] if columns != 0 else []
-
-    def shared_with(self, prompts: Tensor) -> int | None:
-        """How many columns all rows have in common with `prompts`, of which beams and samples are repeats."""
-        held = torch.cat(self._parts, 1)
-        if len(held) % len(prompts):
-            return None
-        prompts = prompts.to(held.device).repeat_interleave(len(held) // len(prompts), 0)[:, : held.shape[1]]
-        held = held[:, : prompts.shape[1]]
-        return int(((held == prompts) | (held == UNKNOWN)).all(0).cumprod(0).sum())
+_BY_TOKEN = ("input_ids", "inputs_embeds")
+_PLAIN = {*_BY_TOKEN, "attention_mask", "position_ids", "logits_to_keep", "use_cache", "return_dict"}
+_LOOPS_OWN = {"logits_processor", "stopping_criteria", "generation_config", "synced_gpus", "streamer"}
+# Some families' linear layers start anew whenever they are given several tokens. These go on from their state.
+_RESUMING = ("qwen3_5", "qwen3_next")
 
 
 def drafts(model: Any, arguments: dict[str, Any]) -> bool:
@@ -52,51 +24,52 @@ def drafts(model: Any, arguments: dict[str, Any]) -> bool:
     )
 
 
-def changes_rope(config: Any, cached: int, prompt: int) -> bool:
-    """Whether keys cached at the first length were turned by other frequencies than a prompt of the second gets."""
+def rope_switch(config: Any) -> tuple[str, int] | None:
+    """For a RoPE whose frequencies depend on the length: its type, and the last length that has the first ones."""
     text = config.get_text_config(decoder=True)
     rope = getattr(text, "rope_parameters", None) or {}
+    rope = rope.get("full_attention") or rope
     if rope.get("rope_type") == "longrope":
-        return (
-            prompt <= (rope.get("original_max_position_embeddings") or text.original_max_position_embeddings) < cached
-        )
-    return rope.get("rope_type") == "dynamic" and cached > text.max_position_embeddings
+        return "longrope", rope.get("original_max_position_embeddings") or text.original_max_position_embeddings
+    return ("dynamic", text.max_position_embeddings) if rope.get("rope_type") == "dynamic" else None
 
 
-def guard_generation(model: Any) -> None:
-    for name, wrap in (("generate", _from_the_prompt), ("init_continuous_batching", _without_our_cache)):
-        stock = getattr(type(model), name, None)
-        if stock is not None and not hasattr(stock, "guarded_by_oscar_kv"):
-            guarded: Any = functools.wraps(stock)(wrap(stock))
-            guarded.guarded_by_oscar_kv = True
-            setattr(type(model), name, guarded)
+def changes_rope(config: Any, cached: int, prompt: int) -> bool:
+    """Whether keys cached at the first length were turned by other frequencies than a prompt of the second gets."""
+    kind, limit = rope_switch(config) or (None, cached)
+    return cached > limit and (kind == "dynamic" or prompt <= limit)
 
 
-def _from_the_prompt(generate: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if (cache := cache_among((), kwargs)) is not None:
-            given = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
-            cache._before_generate(
-                model, given if given.get("inputs") is None else given | {"input_ids": given["inputs"]}
-            )
-        return generate(model, *args, **kwargs)
-
-    return guarded
+def extras(inputs: dict[str, Any]) -> list[str]:
+    """The inputs beside plain text and the cache. They may belong to some of the tokens, or ask for more outputs."""
+    given = (
+        name for name, value in inputs.items() if not (value is None or value is False or isinstance(value, Cache))
+    )
+    return sorted(set(given) - _PLAIN - _LOOPS_OWN)
 
 
-def _without_our_cache(start: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
-        # The cache is in a caller's arguments. `model.generate_batch(..., past_key_values=OscarCache(model, ...))`
-        # has looked its method up before any wrapper exists, so only this later call can be caught.
-        frame = inspect.currentframe()
-        while frame is not None:
-            named = frame.f_code.co_name in ("guarded", "generate", "generate_batch")
-            if named and isinstance(given := frame.f_locals.get("kwargs"), dict) and cache_among((), given) is not None:
-                raise OscarError(
-                    "Continuous batching has a paged cache of its own, and would ignore OscarCache. "
-                    "Use model.generate with a padded batch, or `oscar-kv serve`."
-                )
-            frame = frame.f_back
-        return start(model, *args, **kwargs)
+def chunk_size(model: Any, cache: Any) -> int | None:
+    """Of a long prompt, unless the caller has chosen one."""
+    linear = any(hasattr(layer, "recurrent_states") for layer in cache.layers)
+    if linear and not model.config.model_type.startswith(_RESUMING):
+        return None
+    return defaults.CHUNK if model.device.type == "cpu" else defaults.GPU_CHUNK
 
-    return guarded
+
+def in_chunks(model: Any, cache: GrowingCache, size: int, /, **inputs: Any) -> Any:
+    """The last chunk's output. Unlike transformers 5.17's chunks, these can follow cached tokens."""
+    count = next(inputs[name] for name in _BY_TOKEN if inputs.get(name) is not None).shape[1]
+    cached, first = cache.layout.columns, size
+    if count > size and (switch := rope_switch(model.config)) and cached + count > switch[1]:
+        # Every chunk must get the frequencies of the whole prompt.
+        first = count if switch[0] == "dynamic" else max(size, switch[1] + 1 - cached)
+    if count <= first:
+        return model(**inputs)
+    for start, stop in itertools.pairwise([0, *range(first, count, size), count]):
+        chunk = {name: inputs[name][:, start:stop] for name in _BY_TOKEN if inputs.get(name) is not None}
+        if (positions := inputs.get("position_ids")) is not None:
+            chunk["position_ids"] = positions[..., start:stop]
+        if (mask := inputs.get("attention_mask")) is not None:
+            chunk["attention_mask"] = mask[:, : cached + stop]
+        output = model(**inputs | chunk)
+    return output

@@ -6,21 +6,22 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from oscar_kv.cache.layout import Gaps, Layout
+from oscar_kv.cache.growing import GrowingCache
+from oscar_kv.cache.layout import Gaps
 from oscar_kv.errors import OscarError
 
 _CHECKED_AT_ONCE = 2**24  # elements of a mask
 
 
-def plan_step(layout: Layout, **mask: Any) -> Tensor:
+def plan_step(cache: GrowingCache | None, **mask: Any) -> Tensor:
     """Take the arguments of a transformers mask function and plan the step that they describe.
 
     The result is an empty 4D mask, which models pass to their layers untouched.
     """
     size, columns, length = mask["batch_size"], mask["q_length"], int(mask["kv_length"])
     _require_causal(mask)
-    if layout.step is None:
-        layout.begin(columns, _gaps(mask.get("attention_mask"), size, length))
+    if cache is not None and cache.layout.step is None:
+        cache.begin(columns, _gaps(mask.get("attention_mask"), size, length))
     return torch.empty(size, 1, columns, 0, dtype=torch.bool, device=mask["device"])
 
 

@@ -1,70 +1,47 @@
-"""Folding a profile's value matrices into a transformers model, and remembering that it happened."""
+"""Folding a profile's value matrices into a transformers model."""
 
-import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from oscar_kv.cache.folding import fold_output_projection, fold_value_projection
-from oscar_kv.codec import Codec, LayerCodec
 from oscar_kv.errors import OscarError
-from oscar_kv.profile import ModelIdentity
+from oscar_kv.models.marks import Fold, mark_of
+from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.profile.identity import attention_modules, is_plain
 
-_MARK = "_oscar_kv_mark"
 _OUTPUTS = ("o_proj", "dense", "out_proj")
 # Whatever else an attention module holds might act on the values, so it rules folding out.
 _HARMLESS = {"q_proj", "k_proj", "v_proj", "qkv_proj", *_OUTPUTS, "q_norm", "k_norm", "q_layernorm", "k_layernorm"}
 _HARMLESS |= {"sinks", "rotary_fn", "rotary_emb", "resid_dropout", "qk_norm"}
 
 
-@dataclass(frozen=True, eq=False)
-class Fold:
-    identity: ModelIdentity  # from before, since folding changes the fingerprint
-    values: Mapping[int, Codec]
-    token: str = field(default_factory=secrets.token_hex)  # the same in copies of the model
-
-    def matches(self, layers: Mapping[int, LayerCodec]) -> bool:
-        return layers.keys() == self.values.keys() and all(
-            _same(codec.forward, layers[index].value.forward) and _same(codec.backward, layers[index].value.backward)
-            for index, codec in self.values.items()
-        )
-
-
-@dataclass(eq=False)
-class Mark:
-    """What caches know a model by. Its inner models share it, since each can be called or given to a cache."""
-
-    token: str = field(default_factory=secrets.token_hex)  # the same in copies of the model
-    fold: Fold | None = None
-
-
-def mark_of(model: nn.Module) -> Mark:
-    if _MARK not in model.__dict__:
-        parts = [module.__dict__ for module in model.modules() if hasattr(module, "get_decoder")]
-        mark = next((part[_MARK] for part in parts if _MARK in part), Mark())
-        for part in (model.__dict__, *parts):
-            part.setdefault(_MARK, mark)
-    return model.__dict__[_MARK]
-
-
-def fold_model(model: Any, identity: ModelIdentity, layers: Mapping[int, LayerCodec]) -> Fold:
+def fold_model(model: Any, identity: ModelIdentity, profile: Profile) -> Fold:
     """Change the weights in place, after checking every layer."""
-    modules = attention_modules(model)
-    targets = {index: _targets(modules.get(index), identity) for index in layers}
-    fold = Fold(identity, {index: layer.value for index, layer in layers.items()})
-    mark_of(model).fold = Fold(identity, {})  # matches no profile, so a model left half folded is refused
+    modules, mark = attention_modules(model), mark_of(model)
+    targets = {index: _targets(modules.get(index), identity) for index in profile.layers}
+    mark.fold = Fold(identity, None)  # matches no profile, so a model left half folded is refused
     with torch.inference_mode():  # may change weights that were made in either mode
         for index, (values, output) in targets.items():
-            folded = [fold_value_projection(tensor, fold.values[index]) for tensor in values]
-            folded.append(fold_output_projection(output, fold.values[index]))
+            codec = profile.layers[index].value
+            folded = [
+                *(fold_value_projection(tensor, codec) for tensor in values),
+                fold_output_projection(output, codec),
+            ]
             for tensor, new in zip((*values, output), folded, strict=True):
                 tensor.copy_(new)
-    mark_of(model).fold = fold
-    return fold
+    mark.fold = Fold(identity, profile)
+    return mark.fold
+
+
+def require_same_fold(fold: Fold, profile: Profile) -> None:
+    theirs = fold.profile.layers if fold.profile else {}
+    pairs = ((layer.value, theirs[index].value) for index, layer in profile.layers.items())
+    if theirs.keys() != profile.layers.keys() or not all(
+        _same(ours.forward, other.forward) and _same(ours.backward, other.backward) for ours, other in pairs
+    ):
+        raise OscarError("Another profile's values are folded into this model. Load the model again.")
 
 
 def _targets(attention: Any, identity: ModelIdentity) -> tuple[list[Tensor], Tensor]:

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from oscar_kv.attention import PAGE, Windows
-from oscar_kv.engines.transformers import StepwiseCache
-from oscar_kv.engines.transformers.answer import Footprint
+from oscar_kv.attention import Windows
+from oscar_kv.engines.transformers import Footprint, StepwiseCache
 from oscar_kv.methods import traits
 from oscar_kv.profile import Profile
 from oscar_kv.resolve import find_profile, resolve_profile
@@ -31,10 +30,8 @@ class Candidate:
 
 def sizes_of(cache: StepwiseCache) -> Sizes:
     """From the bytes that the cache really holds: bits an element without and with the windows. Then its path."""
-    stores = [store for layer in cache.layers if (store := getattr(layer, "store", None)) is not None]
-    elements = sum(len(store.pool) * PAGE * 2 * store.kv_heads * store.head_dim for store in stores)
-    whole = Footprint.of(cache)
-    return 8 * sum(store.pool.nbytes for store in stores) / elements, whole.bits_per_element, whole.attention
+    held = Footprint.of(cache)
+    return held.history_bits_per_element, held.bits_per_element, held.attention
 
 
 def requests(model_name: str, sources: Sequence[str], methods: Sequence[str]) -> list[tuple[str | None, str | None]]:

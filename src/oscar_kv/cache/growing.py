@@ -1,0 +1,207 @@
+"""A cache that owns its memory: it grows with its sequences, forks, rolls back and moves."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oscar_kv.attention import DecodeBatch, Scoring, Store
+from oscar_kv.cache.ids import UNKNOWN, CachedIds
+from oscar_kv.cache.layout import Gaps, Layout, Sequence, Step
+from oscar_kv.cache.packed import PackedCache
+from oscar_kv.cache.pool import Pool
+from oscar_kv.cache.spec import CacheSpec
+from oscar_kv.errors import OscarError
+
+
+class GrowingCache(PackedCache):
+    """A batch of sequences that advance together: `begin` a step, `attend` in each layer, then `commit`.
+
+    A layer gets its buffers from `place`, as only its first tokens show where an offloaded layer computes.
+    """
+
+    pool: Pool
+
+    def __init__(self, spec: CacheSpec, path: str = "auto") -> None:
+        super().__init__(spec, path)
+        self._relatives: weakref.WeakSet[GrowingCache] = weakref.WeakSet()  # all that share the pool
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every token, and leave the pool to the forks."""
+        self.adopt(Pool(), {}, (), 0, CachedIds())
+
+    def adopt(
+        self, pool: Pool, rows: dict[int, Tensor], sequences: Iterable[Sequence], columns: int, ids: CachedIds
+    ) -> None:
+        """Hold these sequences in place of all others. Each layer's `rows` are in their order."""
+        if self._relatives:
+            with self.pool.lock:
+                self._relatives.discard(self)
+        with pool.lock:
+            self.layout = Layout(self.spec.windows, pool, sequences, columns)
+        self.pool, self.rows, self.ids, self.stores = pool, rows, ids, {}
+        self._relatives = weakref.WeakSet([self])
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        """All that it keeps alive. The pool is among them whole, whichever forks use its pages."""
+        return [*self.pool.buffers.values(), *self.rows.values()]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+    @property
+    def devices(self) -> dict[int, torch.device]:
+        return {index: rows.device for index, rows in self.rows.items()}
+
+    def store(self, index: int) -> Store:
+        """Opened only when it is needed, so that a cache can wait on a device where its path does not run."""
+        with self.pool.lock:
+            return self.stores.get(index) or self._open(index)
+
+    def place(self, index: int, device: torch.device, dtype: torch.dtype) -> None:
+        """Give a layer its first buffers, during the first step."""
+        self.spec = self.spec.with_dtype(index, dtype)
+        with torch.inference_mode(False):  # or the cache could never be written outside that mode
+            buffers = self.spec.layers[index].allocate(self.pool.pages, self.layout.rows, device)
+        self.pool.buffers[index], self.rows[index] = buffers
+
+    def require_whole(self) -> None:
+        if self.layout.step is not None:
+            raise OscarError(
+                "A forward pass with this cache failed midway, so its layers disagree. Call cache.reset()."
+            )
+
+    def reserve(self, tokens: int) -> None:
+        """Grow now for this many more tokens of each sequence. Forks may take the pages first."""
+        with self.pool.lock:
+            self.layout.reserve(tokens)
+            self._grow()
+
+    def begin(self, columns: int, gaps: list[Gaps]) -> Step:
+        """Plan a step, and make room for it in every layer. `gaps` is each sequence's padding, old and new."""
+        if not self.layout.columns:
+            self.clear()
+        with self.pool.lock:
+            step = self.layout.begin(columns, gaps)
+            self._grow()
+            for buffer in self.pool.buffers.values():
+                step.page_moves.apply(buffer)
+        return step
+
+    def attend(
+        self, index: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, *, stepwise: bool = False
+    ) -> Tensor:
+        """One layer's part of the step, on tensors [sequences·columns, heads, D]. Padding gets zeros."""
+        step, count = self._step_for(index), len(queries)
+        if not step.spans:
+            return values.new_zeros(count, queries.shape[1], values.shape[2])
+        batch, real = self.layout.batch(step, values.device)
+        if real is not None:
+            queries, keys, values = queries[real], keys[real], values[real]
+        with self.pool.lock:
+            store = self.store(index)
+            if stepwise and not isinstance(batch, DecodeBatch):
+                output = store.prefill_stepwise(queries, keys, values, batch, scoring)
+            else:
+                output = self.run(index, queries, keys, values, batch, scoring)
+        return output if real is None else output.new_zeros(count, *output.shape[1:]).index_copy_(0, real, output)
+
+    def write(self, index: int, keys: Tensor, values: Tensor) -> None:
+        """In place of `attend`, for unpadded tokens from which nothing attends."""
+        batch, _ = self.layout.batch(self._step_for(index), values.device)
+        with self.pool.lock:
+            self.store(index).write(keys, values, batch.as_prefill() if isinstance(batch, DecodeBatch) else batch)
+
+    def commit(self, step: Step, ids: Tensor | None) -> None:
+        shape = (len(step.after), step.columns)
+        self.ids = self.ids.plus(ids if ids is not None and ids.shape == shape else torch.full(shape, UNKNOWN))
+        self.layout.commit(step)
+
+    def crop(self, columns: int) -> None:
+        """Keep the first `columns`."""
+        with self.pool.lock:
+            self.layout.crop(columns)
+        self.ids = self.ids.only(columns=columns)
+
+    def reusable(self, shared: int, prompt: int) -> int:
+        """How many columns to keep for a prompt of this length that starts with `shared` of them."""
+        columns, windows, kept = self.layout.columns, self.spec.windows, min(shared, prompt - 1)
+        if columns > max(prompt, windows.size):
+            kept = min(kept, prompt - windows.ring)  # later tokens have taken the places that its end needs in the ring
+        return max(kept, 0)
+
+    def select(self, indices: list[int]) -> None:
+        """Make the batch these sequences."""
+        with self.pool.lock:
+            moves = self.layout.select(indices)
+            self._grow()
+        self.ids = self.ids.only(indices)
+        for rows in self.rows.values():
+            moves.apply(rows)
+
+    def fork(self) -> GrowingCache:
+        """A cache with the same tokens, which shares their pages and has windows of its own."""
+        twin, layout = GrowingCache(self.spec, self.path), self.layout
+        with self.pool.lock:
+            twin.adopt(self.pool, self._live_rows(self.devices), layout.sequences, layout.columns, self.ids)
+            twin._relatives = self._relatives
+            self._relatives.add(twin)
+        return twin
+
+    def copy(self) -> GrowingCache:
+        """One that shares nothing."""
+        twin = self.fork()
+        twin.move(self.devices)
+        return twin
+
+    def move(self, devices: Mapping[int, torch.device]) -> None:
+        """Take the pages in use, and no others, to a pool of its own on each layer's device."""
+        if not (sequences := self.layout.sequences) or not self.rows:
+            return self.clear()
+        live = np.unique(np.concatenate([sequence.pages for sequence in sequences]))
+        pool, chosen = Pool(len(live)), torch.from_numpy(live)
+        with self.pool.lock, torch.inference_mode(False):
+            pool.buffers = {index: buffer[chosen].to(devices[index]) for index, buffer in self.pool.buffers.items()}
+        sequences = [dataclasses.replace(old, pages=np.searchsorted(live, old.pages)) for old in sequences]
+        self.adopt(pool, self._live_rows(devices), sequences, self.layout.columns, self.ids.to(devices[min(devices)]))
+
+    def _open(self, index: int) -> Store:
+        with torch.inference_mode(False):  # for the store's views
+            return self.lend(index, self.pool.buffers[index], self.rows[index])
+
+    def _live_rows(self, devices: Mapping[int, torch.device]) -> dict[int, Tensor]:
+        chosen = [sequence.row for sequence in self.layout.sequences]
+        with torch.inference_mode(False):
+            return {index: rows[chosen].to(devices[index]) for index, rows in self.rows.items()}
+
+    def _step_for(self, index: int) -> Step:
+        step = self.layout.step
+        assert step is not None
+        step.attended.add(index)
+        return step
+
+    def _grow(self) -> None:
+        """A layer at a time, and all its users let go at once, so that only one layer is ever held twice."""
+        pool = self.pool
+        for index in self.rows:
+            if len(pool.buffers[index]) < pool.pages or len(self.rows[index]) < self.layout.rows:
+                pool.buffers[index] = _grown(pool.buffers[index], pool.pages)
+                self.rows[index] = _grown(self.rows[index], self.layout.rows)
+                for cache in self._relatives:
+                    if index in cache.stores:
+                        cache._open(index)
+
+
+def _grown(buffer: Tensor, entries: int) -> Tensor:
+    if len(buffer) >= entries:
+        return buffer
+    with torch.inference_mode(False):
+        return torch.nn.functional.pad(buffer, (0, 0, 0, entries - len(buffer)))

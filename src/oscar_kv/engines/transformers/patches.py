@@ -1,0 +1,228 @@
+"""Everything that is changed in transformers: two hooks on a model, and wrappers around its class's generation.
+
+The wrappers stand on the class, so they keep no model alive. They pass on every call that has nothing to do with us.
+"""
+
+import collections
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
+
+from oscar_kv.engines.transformers.routing import ROUTER, RoutedCache, cache_among, refuse_compiling
+from oscar_kv.errors import OscarError
+from oscar_kv.models import cache_argument, intercept
+from oscar_kv.printing import say
+
+Method = Callable[..., Any]
+
+_ATTACHMENT = "_oscar_kv_attachment"
+_lock = threading.RLock()
+
+
+@dataclass(eq=False)
+class _Attachment:
+    """What one model, or inner model, was given. Its class stays patched until the last of these is removed."""
+
+    kind: type
+    hooks: list[RemovableHandle]
+    new_cache: Callable[[Any], RoutedCache] | None = None  # from `enable`
+
+    def __setstate__(self, state: dict[str, Any]) -> None:  # the model is being copied
+        vars(self).update(state)
+        _patch_class(self)
+
+
+_users: collections.defaultdict[type, weakref.WeakSet[_Attachment]] = collections.defaultdict(weakref.WeakSet)
+_patched: dict[type, dict[str, tuple[Method, Method | None]]] = {}  # each wrapper, and the class's own method if any
+
+
+def attach(model: Any) -> None:
+    """Hook the model, once. Its inner models too, as callers skip the language-model head."""
+    if _ATTACHMENT in vars(model):
+        return
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    _require_method(type(model), "_can_set_attn_implementation")
+    if not model.get_decoder()._can_set_attn_implementation():
+        raise OscarError(
+            f"{type(model).__name__} does not use transformers' attention interface. Use a model family that does."
+        )
+    with _lock:
+        for part in parts:
+            if _ATTACHMENT not in vars(part):
+                _patch_class(attachment := _Attachment(type(part), []))
+                attachment.hooks.append(part.register_forward_pre_hook(_before, with_kwargs=True))
+                attachment.hooks.append(part.register_forward_hook(_after, with_kwargs=True, always_call=True))
+                vars(part)[_ATTACHMENT] = attachment
+
+
+def set_default(model: Any, new_cache: Callable[[Any], RoutedCache]) -> None:
+    vars(model)[_ATTACHMENT].new_cache = new_cache
+
+
+def detach(model: Any) -> None:
+    with _lock:
+        for part in model.modules():
+            if (attachment := vars(part).pop(_ATTACHMENT, None)) is not None:
+                intercept.stop(part, ROUTER)  # an interrupt skips `_after`
+                for hook in attachment.hooks:
+                    hook.remove()
+                _unpatch_class(attachment)
+
+
+def _patch_class(attachment: _Attachment) -> None:
+    with _lock:
+        kind = attachment.kind
+        if kind not in _patched and issubclass(kind, transformers.GenerationMixin):
+            for name, (_, *parameters) in _TARGETS.items():  # all of them first, so that a refusal changes nothing
+                _require_method(kind, name, *parameters)
+            _require_method(kind, "_prefill")
+            _patched[kind] = {}
+            for name, (patch, *_) in _TARGETS.items():
+                _patched[kind][name] = _wrapper(patch, getattr(kind, name)), vars(kind).get(name)
+                setattr(kind, name, _patched[kind][name][0])
+        _users[kind].add(attachment)
+
+
+def _unpatch_class(attachment: _Attachment) -> None:
+    kind = attachment.kind
+    _users[kind].discard(attachment)
+    for name, (wrapper, own) in ({} if _users[kind] else _patched.pop(kind, {})).items():
+        if vars(kind).get(name) is not wrapper:  # another library has wrapped it since, and it is harmless there
+            continue
+        if own is None:
+            delattr(kind, name)
+        else:
+            setattr(kind, name, own)
+
+
+def _require_method(kind: type, name: str, *parameters: str) -> None:
+    """`parameters` are those that must follow `self`."""
+    method = getattr(kind, name, None)
+    if not callable(method) or tuple(inspect.signature(method).parameters)[1 : 1 + len(parameters)] != parameters:
+        raise OscarError(
+            f"transformers {transformers.__version__} has no {kind.__name__}.{name}({', '.join(parameters)}), which "
+            "OscarCache needs. Install a version that oscar-kv supports, or upgrade oscar-kv."
+        )
+
+
+def _wrapper(patch: Method, stock: Method) -> Method:
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return patch(stock, *args, **kwargs)
+
+    return wrapper
+
+
+def _default_of(model: Any) -> Callable[[Any], RoutedCache] | None:
+    return getattr(vars(model).get(_ATTACHMENT), "new_cache", None)
+
+
+def _before(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if (cache := cache_among(args, kwargs)) is not None:
+        refuse_compiling()
+        cache._enter(module, kwargs | {"input_ids": args[0]} if args and isinstance(args[0], Tensor) else kwargs)
+        intercept.start(module, ROUTER)
+    elif not torch.compiler.is_compiling():
+        intercept.stop(module, ROUTER)  # an interrupt skips `_after`
+
+
+def _after(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    if (cache := cache_among(args, kwargs)) is not None and not torch.compiler.is_compiling():
+        intercept.stop(module, ROUTER)
+        cache._exit(module, output is not None)
+
+
+def _generate(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`generate` takes a cache for the start of its prompt without looking."""
+    if (cache := cache_among((), kwargs)) is not None:
+        given = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
+        cache._before_generate(model, given if given.get("inputs") is None else given | {"input_ids": given["inputs"]})
+    return stock(model, *args, **kwargs)
+
+
+def _prepare_cache(
+    stock: Method, model: Any, settings: Any, inputs: dict[str, Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Where `generate` would make a stock cache, an enabled model makes ours. Drafting keeps the stock one."""
+    new_cache, (name,) = _default_of(model), cache_argument(model, None)
+    if new_cache and inputs.get(name) is None and settings.use_cache is not False and not settings.is_assistant:
+        if settings.cache_implementation in (None, "dynamic"):
+            inputs[name] = new_cache(model)
+            return None
+        say(f"oscar-kv: this call asks for the {settings.cache_implementation!r} cache, so it is not packed.")
+    return stock(model, settings, inputs, *args, **kwargs)
+
+
+class _StandIn(intercept.Overlay):
+    """The model as `generate`'s loop sees it: calls go to the cache's stepper."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._base)
+
+    def __call__(self, **inputs: Any) -> Any:
+        return self.stepper(**inputs)
+
+    def _prefill(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self._base)._prefill(self, *args, **kwargs)
+
+
+def _loop(stock: Method, model: Any, ids: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """The cache runs the steps, so that it can read a long prompt in chunks and decode from a graph."""
+    cache = cache_among((), kwargs)
+    if cache is not None and type(model) is not _StandIn and "generation_config" in kwargs:
+        model = _StandIn(model, stepper=cache._stepper(model, kwargs["generation_config"], ids.shape[1], kwargs))
+    return stock(model, ids, *args, **kwargs)
+
+
+def _prepare_inputs(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Phi-3 drops its cache where its RoPE changes, to start over on a stock one. Start over on ours instead."""
+    inputs = stock(model, *args, **kwargs)
+    name = next((name for name, value in kwargs.items() if isinstance(value, RoutedCache)), None)
+    if name is None or cache_among((), inputs) is not None:
+        return inputs
+    inputs = stock(model, *args, **kwargs | {name: None, "next_sequence_length": None})
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    if ids is None or (mask is not None and mask.shape[1] != ids.shape[1]):
+        raise OscarError("This model changes its RoPE here and must read the sequence again. Pass all its tokens.")
+    kwargs[name].reset()
+    return inputs | {name: kwargs[name]}
+
+
+def _start_batching(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Continuous batching drops a cache in silence."""
+    # The cache is in a caller's arguments. `model.generate_batch(..., past_key_values=OscarCache(model, ...))`
+    # has looked its method up before any wrapper exists, so only this later call can be caught.
+    frame, ours = inspect.currentframe(), _default_of(model) is not None
+    while frame is not None and not ours:
+        named = frame.f_code.co_name in ("_start_batching", "generate", "generate_batch")
+        ours = named and isinstance(given := frame.f_locals.get("kwargs"), dict) and cache_among((), given) is not None
+        frame = frame.f_back
+    if ours:
+        raise OscarError(
+            "Continuous batching has a paged cache of its own, and would ignore OscarCache. "
+            "Use model.generate with a padded batch, or `oscar-kv serve`."
+        )
+    return stock(model, *args, **kwargs)
+
+
+_LOOP = (_loop, "input_ids", "logits_processor", "stopping_criteria", "generation_config")
+# By method: its patch, then the first parameters that the patch counts on.
+_TARGETS: dict[str, tuple[Any, ...]] = {
+    "generate": (_generate,),
+    "_prepare_cache_for_generation": (_prepare_cache, "generation_config", "model_kwargs"),
+    "_sample": _LOOP,
+    "_beam_search": _LOOP,
+    "prepare_inputs_for_generation": (_prepare_inputs,),
+    "init_continuous_batching": (_start_batching,),
+}

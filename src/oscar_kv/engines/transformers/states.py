@@ -1,0 +1,111 @@
+"""The stock cache layers that hold sliding and linear layers' states: copying, moving, and a form for files."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from oscar_kv.calibration.capture import evaluating
+from oscar_kv.errors import OscarError
+from oscar_kv.models import cache_argument
+
+# Those whose whole state `_states` finds.
+_KNOWN = {
+    "DummyLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+}
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def held_bytes(layers: Iterable[Any], *buffers: Tensor) -> int:
+    """Of the memory behind the layers' states and the buffers. What several share counts once."""
+    found = [state for layer in layers for state in tensors_in(vars(layer)) if state.is_floating_point()]
+    storages = [tensor.untyped_storage() for tensor in (*found, *buffers)]
+    return sum({(storage.device, storage.data_ptr()): storage.nbytes() for storage in storages}.values())
+
+
+def copied(layer: Any, device: torch.device | None = None) -> Any:
+    """A plain deep copy would keep all that a window views, and refuse states that were made outside `no_grad`."""
+    with torch.inference_mode(False):
+        states = {id(state): state.detach().to(device or state.device, copy=True) for state in tensors_in(vars(layer))}
+        twin = copy.deepcopy(layer, states)
+    if device is not None and getattr(twin, "device", None) is not None:
+        twin.device = device
+    return twin
+
+
+def can_roll_back(layer: Any) -> bool:
+    """A sliding layer can until its window has moved. What it records for drafts reaches back only a few tokens."""
+    return getattr(layer, "is_sliding", False) and layer.get_seq_length() < layer.sliding_window
+
+
+def export(layers: Mapping[int, Any]) -> dict[str, Tensor]:
+    """By our own names, and without what was recorded for taking drafts back."""
+    if other := {type(layer).__name__ for layer in layers.values()} - _KNOWN:
+        raise OscarError(f"A saved cache cannot hold this model's {min(other)}. Keep a cache.fork() in memory instead.")
+    return {f"{index}.{name}": state for index, layer in layers.items() for name, state in _states(layer).items()}
+
+
+@torch.inference_mode(False)  # or the states could never be written outside that mode
+def restore(
+    model: Any, indices: list[int], saved: Mapping[str, Tensor], shape: torch.Size, source: str
+) -> dict[int, Any]:
+    """The layers for ids of this shape. One token through the model shows each state's size, dtype and device."""
+    probe, (sequences, columns) = DynamicCache(config=model.config), shape
+    if indices:
+        with evaluating(model):
+            model(torch.zeros(1, 1, dtype=torch.long, device=model.device), **cache_argument(model, probe))
+    layers = {index: probe.layers[index] for index in indices}
+    if saved.keys() != export(layers).keys():
+        raise OscarError(f"{source} does not hold this model's sliding and linear layers. Read the text again.")
+    for index, layer in layers.items():
+        for name, example in _states(layer).items():
+            state, wanted = saved[f"{index}.{name}"], [sequences, *example.shape[1:]]
+            if name in ("keys", "values"):
+                wanted[2] = min(columns, layer.sliding_window - 1)
+            if list(state.shape) != wanted:
+                raise OscarError(
+                    f"{source} has a state of shape {list(state.shape)} in layer {index}, where this model has "
+                    f"{wanted}. Read the text again with this model."
+                )
+            _set(layer, name, state.to(example, copy=True))
+        if hasattr(layer, "cumulative_length"):
+            layer.cumulative_length = columns
+        if hasattr(layer, "cumulative_length_linear"):
+            layer.cumulative_length_linear.fill_(columns)
+    return layers
+
+
+def _states(layer: Any) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    if getattr(layer, "is_sliding", False):
+        found |= {name: getattr(layer, name)[:, :, 1 - layer.sliding_window :] for name in ("keys", "values")}
+    for number, state in getattr(layer, "conv_states", {}).items():
+        if state is not None:  # padded or cut on the left
+            found[f"convolution.{number}"] = torch.nn.functional.pad(
+                state, (layer.conv_kernel_size[number] - state.shape[-1], 0)
+            )
+    for number, state in getattr(layer, "recurrent_states", {}).items():
+        if state is not None:
+            found[f"recurrence.{number}"] = state
+    return found
+
+
+def _set(layer: Any, name: str, state: Tensor) -> None:
+    kind, _, number = name.partition(".")
+    if number:
+        (layer.conv_states if kind == "convolution" else layer.recurrent_states)[int(number)] = state
+    else:
+        setattr(layer, name, state)

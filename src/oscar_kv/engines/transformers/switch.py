@@ -1,0 +1,38 @@
+"""Making the packed cache a model's default, and taking that back."""
+
+import functools
+from typing import Any
+
+from oscar_kv import defaults
+from oscar_kv.engines.transformers import patches
+from oscar_kv.engines.transformers.cache import OscarCache, checked_profile, unwrapped
+from oscar_kv.errors import OscarError
+from oscar_kv.models.marks import unmark
+from oscar_kv.profile import Profile
+
+
+def enable(
+    model: Any,
+    profile: Profile | None = None,
+    *,
+    tokenizer: Any = None,
+    sink: int = defaults.SINK,
+    recent: int = defaults.RECENT,
+    attention: str = "auto",
+    fold_values: bool = False,
+) -> None:
+    """From now on, each `generate` or pipeline call without a cache gets a new `OscarCache` of these arguments."""
+    model = unwrapped(model)
+    if not model.can_generate():
+        raise OscarError(f"A {type(model).__name__} cannot generate. Pass the model with its language-model head.")
+    profile = checked_profile(model, profile, tokenizer, attention, sink, recent)
+    new_cache = functools.partial(OscarCache, profile=profile, sink=sink, recent=recent, attention=attention)
+    new_cache(model, fold_values=fold_values)  # whatever it refuses, it refuses now
+    patches.set_default(model, new_cache)
+
+
+def disable(model: Any) -> None:
+    """Remove every hook and patch that `enable` or an `OscarCache` gave the model. Folded values stay folded."""
+    model = unwrapped(model)
+    patches.detach(model)
+    unmark(model)

@@ -1,0 +1,116 @@
+"""Standing between a transformers model and its attention.
+
+transformers picks the attention and mask functions by a name in the model's config. That name is swapped only while
+some thread intercepts, and every other thread's calls go on to the implementation that the model had.
+"""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from oscar_kv.attention import Scoring
+from oscar_kv.errors import OscarError
+
+_PREFIX = "oscar_kv|"
+
+
+class Interceptor:
+    """This one changes nothing. `stock` names the model's own implementation."""
+
+    def attention(self, stock: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+        """`args` start with the queries, keys and values [batch, heads, tokens, D] and the mask."""
+        eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
+        # FlashAttention reads its own name from the config.
+        unswitched = Overlay(module, config=Overlay(getattr(module, "config", None), _attn_implementation=stock))
+        return ALL_ATTENTION_FUNCTIONS.get_interface(stock, eager)(unswitched, *args, **options)
+
+    def mask(self, stock: str, **arguments: Any) -> Any:
+        return ALL_MASK_ATTENTION_FUNCTIONS[stock](**arguments) if stock in ALL_MASK_ATTENTION_FUNCTIONS else None
+
+
+class Overlay:
+    """An object with some attributes replaced."""
+
+    def __init__(self, base: Any, **replaced: Any) -> None:
+        self.__dict__.update(replaced, _base=base)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._base, name)
+
+
+_NOBODY = Interceptor()
+_lock = threading.Lock()
+_active: dict[tuple[int, int, Interceptor], int] = {}  # from (thread, model, interceptor) to the config, oldest first
+
+
+def scoring_of(queries: Tensor, options: dict[str, Any]) -> Scoring:
+    return Scoring(options.get("scaling") or queries.shape[-1] ** -0.5, options.get("softcap"), options.get("s_aux"))
+
+
+@contextlib.contextmanager
+def intercepting(model: Any, interceptor: Interceptor) -> Iterator[None]:
+    try:
+        start(model, interceptor)
+        yield
+    finally:
+        stop(model, interceptor)
+
+
+def start(model: Any, interceptor: Interceptor) -> None:
+    """Send this thread's attention in `model` to the interceptor."""
+    config, key = _text_config(model), (threading.get_ident(), id(model), interceptor)
+    with _lock:
+        _active.pop(key, None)
+        _active[key] = id(config)
+        _rename(config, _register(_stock(config)))
+
+
+def stop(model: Any, interceptor: Interceptor) -> None:
+    """Undo `start`, if there was one."""
+    if _active:
+        config = _text_config(model)
+        with _lock:
+            _active.pop((threading.get_ident(), id(model), interceptor), None)
+            if id(config) not in _active.values():
+                _rename(config, _stock(config))
+
+
+def _text_config(model: Any) -> Any:
+    # `get_text_config` costs as much as a small layer, and only composite models need it.
+    return model.config.get_text_config(decoder=True) if model.config.sub_configs else model.config
+
+
+def _stock(config: Any) -> str:
+    return str(config._attn_implementation or "eager").removeprefix(_PREFIX)
+
+
+def _rename(config: Any, name: str) -> None:
+    config._attn_implementation_internal = name  # the setter would rename a vision tower's too
+    if config._attn_implementation != name:
+        raise OscarError(
+            "This transformers chooses its attention in an unknown way. Install one that oscar-kv supports."
+        )
+
+
+@functools.cache
+def _register(stock: str) -> str:
+    AttentionInterface.register(_PREFIX + stock, _dispatch("attention", stock))
+    AttentionMaskInterface.register(_PREFIX + stock, _dispatch("mask", stock))
+    return _PREFIX + stock
+
+
+def _dispatch(method: str, stock: str) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        ours = [interceptor for owner, _, interceptor in list(_active) if owner == thread]
+        return getattr(ours[-1] if ours else _NOBODY, method)(stock, *args, **kwargs)
+
+    return call

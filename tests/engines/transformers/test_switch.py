@@ -1,0 +1,115 @@
+"""`enable`, `disable`, and the profile that needs no argument."""
+
+import copy
+import gc
+import warnings
+
+import pytest
+from transformers import AutoModelForCausalLM, DynamicCache, GenerationMixin, pipeline
+
+import oscar_kv
+from oscar_kv import OscarCache, OscarError, resolve
+from oscar_kv.models import cache_argument
+from tests.engines.transformers.support import generate, tokens
+from tests.tiny_models import random_profile, save_tiny_model, tiny_model, tiny_tokenizer
+
+_WINDOWS = {"sink": 2, "recent": 4}
+
+
+def _cache_of(model, **settings):
+    result = generate(model, settings.pop("cache", None), tokens(1, 30), 2, **settings)
+    return result[next(iter(cache_argument(model, None)))]
+
+
+def _own_class(model):
+    """Other tests' models, alive or not yet collected, have patched the real one."""
+    model.__class__ = type("Own", (type(model),), {"__module__": type(model).__module__})
+    return model
+
+
+def test_generate_and_pipelines_get_a_new_cache_for_each_call(model, profile):
+    run = pipeline("text-generation", model, tokenizer=(tokenizer := tiny_tokenizer()), device="cpu")
+    prompt, settings = "The keeper lit the lamp at dusk", {"max_new_tokens": 12, "do_sample": False}
+    stock, expected = (
+        run(prompt, **settings, **more) for more in ({}, cache_argument(model, OscarCache(model, profile, **_WINDOWS)))
+    )
+    oscar_kv.enable(model, profile, **_WINDOWS)
+    assert run(prompt, **settings) == expected != stock
+    with warnings.catch_warnings(action="error"):
+        model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=2)
+    first, second = _cache_of(model), _cache_of(model, num_beams=2)
+    assert type(first) is type(second) is OscarCache and first is not second
+    oscar_kv.disable(model)
+    assert run(prompt, **settings) == stock
+
+
+def test_a_callers_own_choice_of_cache_stands(model, profile, capsys):
+    oscar_kv.enable(model, profile)
+    assert _cache_of(model, cache=(own := DynamicCache(config=model.config))) is own
+    assert type(_cache_of(model, cache_implementation="static")).__name__ == "StaticCache"
+    assert "'static' cache, so it is not packed" in capsys.readouterr().err
+    assert generate(model, None, tokens(1, 9), 2, use_cache=False).sequences.shape == (1, 11)
+    assert type(_cache_of(model, assistant_model=copy.deepcopy(model), eos_token_id=2)) is OscarCache
+    with pytest.raises(OscarError, match="would ignore OscarCache"):
+        model.generate_batch([[5, 6]], max_new_tokens=2)
+
+
+def test_disable_removes_every_hook_and_patch(model, profile):
+    def state():
+        parts = [
+            {name: len(item) if isinstance(item, dict) else None for name, item in vars(part).items()}
+            for part in model.modules()
+        ]
+        return parts, dict(vars(type(model))), model.config.to_dict(), model.config._attn_implementation
+
+    generate(_own_class(model), None, tokens(1, 9), 1)  # what transformers adds on first use
+    before = state()
+    oscar_kv.enable(model, profile)
+    oscar_kv.enable(model, profile, **_WINDOWS)
+    assert _cache_of(model)._packed.spec.windows.recent == 4 and state() != before
+    for _ in range(2):
+        oscar_kv.disable(model)
+        assert state() == before
+
+
+def test_a_copy_stays_enabled_until_it_is_disabled_itself(model, profile):
+    oscar_kv.enable(_own_class(model), profile)
+    twin = copy.deepcopy(model)
+    oscar_kv.disable(model)
+    assert (type(_cache_of(model)), type(_cache_of(twin))) == (DynamicCache, OscarCache)
+    oscar_kv.disable(twin)
+    gc.collect()
+    assert "generate" not in vars(type(twin)) and not twin._forward_pre_hooks and not twin.model._forward_hooks
+
+
+@pytest.mark.parametrize("name", ["_prepare_cache_for_generation", "_sample", "_prefill"])
+def test_a_missing_or_changed_target_is_named_and_nothing_is_patched(model, profile, name):
+    assert hasattr(GenerationMixin, name)
+    setattr(type(_own_class(model)), name, None if name == "_prefill" else lambda self, other: None)
+    with pytest.raises(OscarError, match=rf"transformers 5\.\d+.* has no Own\.{name}\("):
+        OscarCache(model, profile)
+    assert "generate" not in vars(type(model)) and not model._forward_pre_hooks
+
+
+def test_the_default_profile_is_the_one_that_the_commands_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path / "cache"))
+    made = []
+    monkeypatch.setattr(
+        resolve, "calibrate", lambda model, tokenizer, **_: made.append(tokenizer) or random_profile(model)
+    )
+    model = AutoModelForCausalLM.from_pretrained(name := save_tiny_model(tmp_path / "model"))
+    with pytest.raises(OscarError, match="out of range"):
+        oscar_kv.enable(model, sink=-1)
+    assert not made
+    oscar_kv.enable(model, fold_values=True)
+    assert resolve.find_profile(name) is not None
+    _cache_of(model).save(tmp_path / "saved")
+    for each in (model, AutoModelForCausalLM.from_pretrained(name)):
+        assert OscarCache.load(tmp_path / "saved", each).get_seq_length() == 31
+    assert [tokenizer.chat_template for tokenizer in made] == [tiny_tokenizer().chat_template]
+
+    with pytest.raises(OscarError, match="Pass tokenizer="):
+        OscarCache(tiny_model())
+    OscarCache(tiny_model(), tokenizer=(tokenizer := tiny_tokenizer()))
+    OscarCache(tiny_model())
+    assert made[1:] == [tokenizer]
