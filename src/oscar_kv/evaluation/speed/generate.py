@@ -12,8 +12,9 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, Qwen3Config
 
+from oscar_kv.attention import Windows
 from oscar_kv.codec.synthetic import random_layer_codec
-from oscar_kv.engines.transformers import OscarCache
+from oscar_kv.engines.transformers.answer import open_cache
 from oscar_kv.engines.transformers.placement import named_device
 from oscar_kv.engines.transformers.states import held_bytes
 from oscar_kv.errors import OscarError
@@ -65,7 +66,10 @@ def measure(job: Job, packed: bool) -> dict[str, Any]:
         model = _random_model(job) if job.model is None else load_model(job.model, device=job.device)[0]
         profile = _profile(job, model) if packed else None
         for context, new_tokens in (_WARM_UP, (job.context, job.new_tokens)):
-            cache, clock = OscarCache(model, profile) if packed else DynamicCache(config=model.config), _Clock()
+            cache, clock = (
+                open_cache(model, profile, None, Windows()) if profile else DynamicCache(config=model.config),
+                _Clock(),
+            )
             lengths = {"max_new_tokens": new_tokens, "eos_token_id": None}
             model.generate(**random_prompt(model, context), **lengths, streamer=clock, **cache_argument(model, cache))
     started, first, *later = clock.times
