@@ -1,24 +1,18 @@
 """How one GPU's cache memory is divided. The server and `oscar-kv plan` both ask here."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from oscar_kv.attention import PAGE, Windows
-from oscar_kv.cache.spec import rank_heads
-from oscar_kv.codec import LayerCodec
+from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.errors import OscarError
 
 GIB = 2**30
 SPARE_PAGES = 2  # of the pool, beside the longest request: SGLang rounds its prompt up, and wants one more
 
-# With these shares the packed pool keeps about nine tenths of the memory.
-_WINDOW_SHARE = 0.08
-_SINK_SHARE = 0.02
-_FEWEST = 8  # requests, and sinks, however small the shares come out
-_MOST_REQUESTS = 256  # SGLang's decode graphs stop here on most cards
-_MOST_SINKS = 4096
-_UNPACKED_TOKENS = 32768  # the most history that a fused prefill holds at 16 bits
-_QUERY_COPIES = 5  # what a fused prefill holds beside that, in units of the chunk's queries
+_SHARE = 0.02  # of the memory, for shared sinks; page tables may take as much
+_FEWEST, _MOST = 8, 4096  # requests, and sinks
+_ALIGNMENT = 128
+_QUERY_COPIES = 3  # what a prefill holds for its output and partial sums, in units of the chunk's queries
 
 
 @dataclass(frozen=True)
@@ -27,48 +21,49 @@ class Costs:
 
     token: int  # packed
     plain_token: int  # at 16 bits
-    request: int  # its exact windows and its rows of the page tables
+    row: int  # a request's exact windows
+    table: int  # a request's rows of the page tables
     sink: int  # one entry of the shared sink store
-    fixed: int  # the profile's matrices, and prefill scratch
+    fixed: int  # the profile's matrices, and scratch
+    draft_token: int = 0  # in a draft model's stock cache
 
 
 @dataclass(frozen=True)
 class Budget:
-    tokens: int
+    tokens: int  # of the engine's pool
     requests: int
     sinks: int
+    own_rows: int  # so many requests have their windows beside the pool; any more take pages from it
+    row_pages: int
+    page_size: int
+    page_bytes: int
+
+    @property
+    def longest(self) -> int:
+        """The most tokens of one request, with its answer."""
+        return self.tokens - SPARE_PAGES * self.page_size
+
+    def running(self, context: int) -> int:
+        """How many requests of `context` tokens fit at once."""
+        pages, each = self.longest // self.page_size, -(-context // self.page_size)
+        return min(self.requests, pages // each, (pages + self.own_rows * self.row_pages) // (each + self.row_pages))
 
 
-def widest_rank(codecs: Collection[LayerCodec], kv_heads: int, tp_size: int) -> list[LayerCodec]:
-    """The codecs of the rank whose tokens take the most bytes. Every rank sizes its pool by them, so that all agree."""
-    shares = (rank_heads(kv_heads, tp_size, rank) for rank in range(tp_size))
-    ranks = ([codec.for_heads(*share) for codec in codecs] for share in shares)
-    return max(ranks, key=lambda own: sum(codec.key.vector_bytes + codec.value.vector_bytes for codec in own))
-
-
-def costs(
-    codecs: Collection[LayerCodec],
-    windows: Windows,
-    *,
-    kv_heads: int,
-    query_heads: int,
-    context: int,
-    chunk: int,
-    itemsize: int = 2,
-) -> Costs:
+def costs(spec: CacheSpec, *, query_heads: int, context: int, chunk: int, draft_token: int = 0) -> Costs:
     """Heads are one rank's; `chunk` is the most tokens of one prefill step."""
-    size = max(codec.key.head_dim for codec in codecs)
-    elements = 2 * len(codecs) * kv_heads * size
-    # Each layer has under seven 16-bit matrices a head for the kernels. The drift sampler and the store's reader each
-    # have up to six in float32.
-    matrices = len(codecs) * kv_heads * size * size * (7 * 2 + 2 * 6 * 4)
-    scratch = (2 * min(context, _UNPACKED_TOKENS) * kv_heads + _QUERY_COPIES * chunk * query_heads) * size * itemsize
+    sides = [(layer, side.head_dim) for layer in spec.layers.values() for side in layer.sides]
+    # A side has under four 16-bit matrices a head for the kernels. The drift sampler and the store's reader each have
+    # up to three in float32.
+    matrices = sum(layer.kv_heads * size * size for layer, size in sides) * (4 * 2 + 2 * 3 * 4)
+    queries = chunk * query_heads * max(size * layer.dtype.itemsize for layer, size in sides)
     return Costs(
-        token=sum(codec.token_bytes(kv_heads) for codec in codecs),
-        plain_token=2 * elements,
-        request=windows.size * elements * itemsize + 4 * (context + context // PAGE),
-        sink=windows.sink * elements * itemsize,
-        fixed=matrices + scratch,
+        token=spec.page_bytes // PAGE,
+        plain_token=2 * spec.elements,
+        row=spec.row_bytes,
+        table=4 * (context + context // PAGE),
+        sink=spec.row_bytes // spec.windows.size * spec.windows.sink,
+        fixed=matrices + _QUERY_COPIES * queries + spec.row_bytes,  # the arena moves a row's worth at a time
+        draft_token=draft_token,
     )
 
 
@@ -82,25 +77,33 @@ def divide(
     requests: int | None = None,
     sinks: int | None = None,
 ) -> Budget:
-    """Divide `memory` bytes. What is not given gets a share of it, but no more than the pool has a use for."""
-    most_tokens = min(memory // cost.token, max_tokens or memory)
+    """Divide `memory` bytes. What is not given is as much as the pool has a use for."""
+    page_bytes = -(-PAGE * cost.token // _ALIGNMENT) * _ALIGNMENT * (page_size // PAGE)
+    row_pages = -(-cost.row // page_bytes)
+    row, page = row_pages * page_bytes, page_bytes + page_size * cost.draft_token
+    most_pages = min(memory // page, (max_tokens or memory) // page_size)
     if requests is None:
-        share = int(_WINDOW_SHARE * memory / cost.request)
-        requests = max(_FEWEST, min(share, most_tokens // windows.size, _MOST_REQUESTS))
+        shortest = -(-windows.size // page_size)  # in pages: less saves nothing
+        useful = min(most_pages // shortest, memory // ((row_pages + shortest) * page))
+        requests = max(_FEWEST, min(useful, int(_SHARE * memory / cost.table), _MOST))
     if not cost.sink:
         sinks = 0
     elif sinks is None:
-        sinks = max(_FEWEST, min(int(_SINK_SHARE * memory / cost.sink), most_tokens // page_size, _MOST_SINKS))
-    # SGLang keeps one more row and one more page than it hands out, for padding.
-    beside = cost.fixed + (requests + 1) * cost.request + sinks * cost.sink + page_size * cost.token
-    least = (SPARE_PAGES + 1) * page_size
-    if memory - beside < least * cost.token:
+        sinks = max(_FEWEST, min(int(_SHARE * memory / cost.sink), most_pages, _MOST))
+    # Padding takes a row and a page. With one more row beside the pool, a lone request can fill it.
+    beside = cost.fixed + (requests + 1) * cost.table + sinks * cost.sink + 2 * row + page
+    least = SPARE_PAGES + 1
+    if memory - beside < least * page:
         raise OscarError(
-            f"The cache has {max(memory, 0) / GIB:.2f} GiB, but the exact windows of {requests} requests, {sinks} "
-            f"shared sinks and prefill scratch alone need {beside / GIB:.2f} GiB. "
+            f"The cache has {max(memory, 0) / GIB:.2f} GiB, but the tables of {requests} requests, {sinks} shared "
+            f"sinks, two rows of exact windows and scratch alone need {beside / GIB:.2f} GiB. "
             "Lower --max-running-requests, raise --mem-fraction-static, or use more GPUs."
         )
-    tokens = min((memory - beside) // cost.token, most_tokens) // page_size * page_size
-    if tokens < least:
-        raise OscarError(f"--max-total-tokens {max_tokens} leaves no room for a request. Use at least {least}.")
-    return Budget(tokens, requests, sinks)
+    pages = min((memory - beside) // page, most_pages)
+    if pages < least:
+        raise OscarError(
+            f"--max-total-tokens {max_tokens} leaves no room for a request. Use at least {least * page_size}."
+        )
+    own_rows = min(requests, 1 + (memory - beside - pages * page) // row)
+    requests = min(requests, own_rows + pages // row_pages)
+    return Budget(pages * page_size, requests, sinks, own_rows, row_pages, page_size, page_bytes)

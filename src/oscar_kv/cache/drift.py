@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from oscar_kv.attention import PageTable, Span, Store
-from oscar_kv.codec import LayerCodec
+from oscar_kv.attention import PageTable
+from oscar_kv.cache.packed import PackedCache
+from oscar_kv.cache.rows import Request
 from oscar_kv.codec.error import relative_error
 
 INTERVAL = 64  # decode steps for each sample of one layer
@@ -22,23 +23,19 @@ _SMOOTHING = 8  # a layer's figure is about the mean of this many samples
 class DriftSampler:
     """Samples one layer after another. The host never waits for the device: it reads each result a step or more later.
 
-    A step's tokens are sampled just before the next step. They are written by then, and nothing has overwritten them,
-    even if their request has ended.
+    A step's tokens are sampled by `settle`, just before the next step. They are written by then, and nothing has
+    overwritten or moved them, even if their request has ended.
     """
 
-    def __init__(
-        self,
-        stores: Mapping[int, Store],
-        codecs: Mapping[int, LayerCodec],
-        table: PageTable,
-        report: Callable[[int, float, float], None],
-    ) -> None:
-        """`codecs` are the profile's, before any folding. `report` gets a layer and its key and value errors."""
+    def __init__(self, cache: PackedCache, table: PageTable, report: Callable[[int, float, float], None]) -> None:
+        """`report` gets a layer and its key and value errors."""
+        stores, self._windows, self._folded = cache.stores, cache.spec.windows, cache.spec.folded
         self._stores, self._table, self._report = stores, table, report
         self._device = table.first_slots.device
-        self._codecs = {index: codec.to(self._device) for index, codec in codecs.items()}
-        self._windows = next(iter(stores.values())).windows
-        self._tokens = min(TOKENS, self._windows.ring)
+        self._codecs = {index: codec.to(self._device) for index, codec in cache.spec.codecs.items()}
+        # With drafts the host's lengths lag by a step, and the ring has moved on by as much.
+        self._safe = self._windows.reach - 2 * self._windows.spare
+        self._tokens = max(1, min(TOKENS, self._safe))
         self._layers, self._turn = itertools.cycle(stores), itertools.count()
         self._credit = self._most_credit = INTERVAL * len(stores)  # so that every layer soon has a figure
         self._due: list[tuple[int, int]] = []  # row, and the end of the tokens to sample
@@ -48,17 +45,16 @@ class DriftSampler:
         for index in stores:  # moves matrices, loads kernels and pins memory now, not under traffic
             self.measure(index, 0, self._tokens).to("cpu", non_blocking=True)
 
-    def before_prefill(self, spans: Sequence[Span]) -> None:
-        self._advance(sum(span.count for span in spans) // _PREFILL_TOKENS)
-        self._prefilled |= {span.row: span.start + span.count for span in spans}
-        self._choose([(span.row, span.start, span.start + span.count) for span in spans], self._credit // INTERVAL)
+    def before_prefill(self, requests: Sequence[Request]) -> None:
+        self._earn(sum(request.end - request.start for request in requests) // _PREFILL_TOKENS)
+        self._prefilled |= {request.row: request.end for request in requests}
+        self._choose([request[:3] for request in requests], self._credit // INTERVAL)
 
-    def before_decode(self, rows: Tensor, ends: Sequence[int]) -> None:
-        self._advance(1)
-        if self._credit >= INTERVAL:
+    def before_decode(self, requests: Sequence[Request]) -> None:
+        self._earn(1)
+        if self._credit >= INTERVAL and self._safe > 0:
             # Generated tokens only: the prefix cache may have swapped a prompt's pages for another request's.
-            columns = zip(rows.tolist(), ends, strict=True)
-            self._choose([(row, self._prefilled.get(row, end), end) for row, end in columns], 1)
+            self._choose([(row, self._prefilled.get(row, end), end) for row, _, end, _ in requests], 1)
 
     def measure(self, index: int, row: int, end: int) -> Tensor:
         """The errors [2] of a layer's keys and values, over the tokens of `row` that end at `end`."""
@@ -66,7 +62,7 @@ class DriftSampler:
         positions = torch.arange(end - self._tokens, end, device=self._device)
         keys, values = (side[row].index_select(1, self._windows.place(positions)).float() for side in store.exact)
         packed_keys, packed_values = store.read_packed(self._table.slots(row, positions))
-        if store.codec.value.backward is None and codec.value.backward is not None:  # folded into the weights
+        if self._folded and codec.value.backward is not None:
             values, packed_values = values @ codec.value.backward, packed_values @ codec.value.backward
         errors = relative_error(keys, packed_keys), relative_error(values, packed_values)
         return torch.stack(errors)
@@ -77,8 +73,10 @@ class DriftSampler:
             self._due = [enough[next(self._turn) % len(enough)] for _ in range(samples)]
             self._credit -= samples * INTERVAL
 
-    def _advance(self, credit: int) -> None:
+    def _earn(self, credit: int) -> None:
         self._credit = min(self._credit + credit, self._most_credit)
+
+    def settle(self) -> None:
         for row, end in self._due:
             index = next(self._layers)
             errors, done = self.measure(index, row, end).to("cpu", non_blocking=True), None

@@ -3,35 +3,27 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 _REMEMBERED = 16  # evicted keys that are remembered for each entry, to tell a miss from a new prefix
 
 
-def sink_key(request: Any, length: int) -> bytes | None:
-    """What a request's sink is filed under; None while its tokens are not known, or if they do not determine it.
+def sink_key(tokens: Sequence[int], tenant: tuple[str | None, ...]) -> bytes:
+    """What a sink is filed under. `tenant` is everything by which the engine's prefix cache keeps requests apart.
 
-    It holds everything by which SGLang's prefix cache keeps tenants apart. Slots would not do as a key, because
-    that cache swaps them when it finds a duplicate.
+    Slots would not do as a key, because that cache swaps them when it finds a duplicate.
     """
-    tokens = array("q", request.origin_input_ids[:length])
-    tokens.extend(request.output_ids[: length - len(tokens)])
-    if len(tokens) < length or request.skip_radix_cache_insert or request.input_embeds is not None:
-        return None
-    tenant = ascii((request.extra_key, request.cache_salt, request.lora_id)).encode()
-    return hashlib.sha256(tokens.tobytes() + tenant).digest()
+    return hashlib.sha256(array("q", tokens).tobytes() + ascii(tenant).encode()).digest()
 
 
 class SinkStore:
     """The most recently used sinks. Tensor-parallel ranks make the same calls, so they all hit and miss alike."""
 
-    def __init__(self, sinks: Tensor, entries: int) -> None:
-        """`sinks` [layers, rows, ...] is the sink part of every row's exact copy."""
-        self._rows = sinks
-        self._blocks = torch.zeros_like(sinks[:, :1]).repeat_interleave(entries, 1)
+    def __init__(self, sinks: Sequence[Tensor], entries: int) -> None:
+        """`sinks` are views [rows, ...] that together cover every row's sink."""
+        self._parts = [(rows, rows.new_zeros(entries, *rows.shape[1:])) for rows in sinks]
         self._entries = entries
         self._held: OrderedDict[bytes, int] = OrderedDict()
         self._evicted: OrderedDict[bytes, None] = OrderedDict()
@@ -45,7 +37,7 @@ class SinkStore:
 
     @property
     def nbytes(self) -> int:
-        return self._blocks.nbytes
+        return sum(blocks.nbytes for _, blocks in self._parts)
 
     def was_evicted(self, key: bytes | None) -> bool:
         return key in self._evicted
@@ -66,14 +58,16 @@ class SinkStore:
         self._promised.append((block, row))
 
     def settle(self) -> None:
-        """Make the promised copies. Call it before each step, while no row has yet been written by a new owner."""
+        """Make the promised copies. Call it before each step, while every row is as the last step left it."""
         for block, row in self._promised:
-            self._blocks[:, block] = self._rows[:, row]
+            for rows, blocks in self._parts:
+                blocks[block] = rows[row]
         self._promised.clear()
 
     def restore(self, key: bytes, row: int) -> None:
         self._held.move_to_end(key)
-        self._rows[:, row] = self._blocks[:, self._held[key]]
+        for rows, blocks in self._parts:
+            rows[row] = blocks[self._held[key]]
 
     def clear(self) -> None:
         self._held.clear()

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oscar_kv.cli import bench_cache, bench_model
+from oscar_kv.cli import bench_cache, bench_model, bench_serve
 from oscar_kv.cli.options import JsonOption
 from oscar_kv.errors import OscarError
 
@@ -96,4 +96,5 @@ def register(app: typer.Typer) -> None:
     group.command()(prefill)
     bench_model.register(group)
     bench_cache.register(group)
+    bench_serve.register(group)
     app.add_typer(group, name="bench")

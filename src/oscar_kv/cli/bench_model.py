@@ -56,4 +56,10 @@ def bench_model(
             f"{row.context:>8}{row.batch:>7}{row.milliseconds:>9.2f}{row.bf16_batch:>12}{row.bf16_milliseconds:>9.2f}"
             f"{row.speedup:>9.2f}x  {row.bf16_setting}"
         )
+    for row in result.rows:
+        if row.best_bf16_speedup and row.best_fp8_speedup:
+            print(
+                f"{row.batch} x {row.context}, against the fastest attention (estimated): "
+                f"{row.best_bf16_speedup:.2f}x BF16, at least {row.best_fp8_speedup:.2f}x FP8"
+            )
     print(f"Drift sampling takes at most {result.drift_share:.2%} of decode time.")

@@ -27,7 +27,7 @@ def plan(
         typer.Option(help="The share of each GPU for weights and cache. Default: SGLang's own for that size."),
     ] = None,
     max_running_requests: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Requests that get exact windows. Default: from memory.")
+        int | None, typer.Option(metavar="N", min=1, help="The cap on running requests. Default: from memory.")
     ] = None,
     bits: Annotated[
         float | None, typer.Option(metavar="B", help=f"Bits an element, as in calibrate ({defaults.BITS}).")
@@ -38,8 +38,8 @@ def plan(
 ) -> None:
     """How many tokens and requests SGLang can hold in BF16, in FP8 and in the 2-bit cache. Fetches no weights."""
     from oscar_kv.attention import Windows
-    from oscar_kv.engines.sglang.plan import make_plan
     from oscar_kv.models import load_config
+    from oscar_kv.serving.plan import make_plan
 
     result = make_plan(
         load_config(model),

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from oscar_kv.cli.options import MethodOption, ModelArgument, ProfileOption
-from oscar_kv.engines.sglang import settings
 from oscar_kv.engines.sglang.support import SGLANG_VERSION
 from oscar_kv.errors import OscarError
+from oscar_kv.serving import settings
 
 PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 

@@ -7,6 +7,7 @@ import functools
 import json
 import multiprocessing
 import os
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
@@ -19,6 +20,7 @@ from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
+from oscar_kv.engines.sglang import worker  # noqa: F401 (before `generate_quantized` changes what it imports)
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.speed import model_worker
 from tests.engines.sglang.patience import wait_for
@@ -32,8 +34,8 @@ def resolve(flags):
     return {name: getattr(resolving_view(arguments), name) for name in ("attention_backend", "page_size")}
 
 
-def resolve_without_a_hook(flags):
-    del model_batch.Req._compute_max_prefix_len
+def resolve_without(flags, owner, name):
+    delattr(pkgutil.resolve_name(f"sglang.srt.{owner}"), name)
     return resolve(flags)
 
 
@@ -41,8 +43,8 @@ def resolve_on_cards(flags, cards, cuda="13.0"):
     """`cards` has each one's name and compute capability."""
     torch.version.cuda = cuda
     torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: len(cards)
-    torch.cuda.get_device_name = lambda index=0: cards[index][0]
-    torch.cuda.get_device_capability = lambda index=0: tuple(cards[index][1:])
+    torch.cuda.get_device_name = lambda device=0: cards[getattr(device, "index", device)][0]
+    torch.cuda.get_device_capability = lambda device=0: tuple(cards[getattr(device, "index", device)][1:])
     return resolve(flags)
 
 
@@ -93,11 +95,11 @@ def generate(flags, prompt):
     for _ in range(5):
         token, logits = model_batch.decode(token, batch, runner)
         steps.append(logits.log_softmax(-1)[0].max(0))
-    stores = getattr(runner.token_to_kv_pool, "stores", None)
+    cache = getattr(runner.token_to_kv_pool, "cache", None)
     return {
         "tokens": [int(step.indices) for step in steps],
         "logprobs": [float(step.values) for step in steps],
-        "folded": stores and stores[0].codec.value.forward is None,
+        "folded": cache and cache.arena.stores[0].codec.value.forward is None,
         "patched": model_batch.Req._compute_max_prefix_len.__module__.startswith("oscar_kv"),
     }
 

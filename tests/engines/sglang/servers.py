@@ -25,6 +25,8 @@ SERVER = [*CPU, "--max-total-tokens", "8192", "--chunked-prefill-size", str(CHUN
 _NEVER = 1800  # seconds, for a request or a step that takes one or two
 NO_WATCHDOG = ["--watchdog-timeout", str(_NEVER)]
 SERVER += ["--skip-server-warmup", "--grammar-backend", "none", *NO_WATCHDOG]
+DRAFTING = ["tests.engines.sglang.stand_ins", "--kv-cache-dtype", "int2"]
+DRAFTING += ["--speculative-draft-attention-backend", "torch_native", "--cuda-graph-backend-decode", "disabled"]
 
 
 def sglang_python():
@@ -64,6 +66,9 @@ class Answer:
     logprobs: torch.Tensor
     cached: int
     retractions: int
+    steps: int = 0  # that verified drafts
+    top_ids: torch.Tensor | None = None
+    top: torch.Tensor | None = None
 
 
 @dataclass
@@ -82,7 +87,10 @@ class Server:
         info = self.http.post("/generate", json=body).raise_for_status().json()["meta_info"]
         scored = info.get("output_token_logprobs") or []
         tokens, logprobs = [row[1] for row in scored], torch.tensor([row[0] for row in scored])
-        return Answer(tokens, logprobs, info["cached_tokens"], info["num_retractions"])
+        answer = Answer(tokens, logprobs, info["cached_tokens"], info["num_retractions"], info.get("spec_verify_ct", 0))
+        if top := info.get("output_top_logprobs"):
+            answer.top, answer.top_ids = (torch.tensor([[one[at] for one in row] for row in top]) for at in (0, 1))
+        return answer
 
     def metric(self, name, **labels):
         """The values of the series that have these labels."""
@@ -128,8 +136,8 @@ def random_tokens(count, seed):
 
 @torch.no_grad()
 def last_logprobs(model, cache, tokens):
-    logits = model(torch.tensor([tokens]), logits_to_keep=1, **cache_argument(model, cache)).logits
-    return logits[0, -1].log_softmax(-1)
+    logits = model(torch.tensor([tokens], device=model.device), logits_to_keep=1, **cache_argument(model, cache)).logits
+    return logits[0, -1].float().log_softmax(-1).cpu()
 
 
 def after_a_hit(model, profile, earlier, cached):
@@ -142,10 +150,14 @@ def after_a_hit(model, profile, earlier, cached):
     return cache
 
 
-def replay(model, profile, prompt, answer, *, cache=None, chunk=CHUNK):
-    """What `OscarCache` gives an answer's tokens, with the server's chunks. It takes up after what `cache` holds."""
-    cache = OscarCache(model, profile) if cache is None else cache
+def stepwise(model, cache, prompt, tokens, chunk=CHUNK):
+    """The log-probabilities that lead to each of `tokens`, with the server's chunks, after what `cache` holds."""
     for start in range(cache.get_seq_length(), len(prompt), chunk):
         steps = [last_logprobs(model, cache, prompt[start : start + chunk])]
-    steps += [last_logprobs(model, cache, [token]) for token in answer.tokens[:-1]]
-    return torch.stack(steps)[range(len(steps)), answer.tokens]
+    return torch.stack(steps + [last_logprobs(model, cache, [token]) for token in tokens[:-1]])
+
+
+def replay(model, profile, prompt, answer, *, cache=None, chunk=CHUNK):
+    """What `OscarCache` gives an answer's tokens."""
+    cache = OscarCache(model, profile) if cache is None else cache
+    return stepwise(model, cache, prompt, answer.tokens, chunk)[range(len(answer.tokens)), answer.tokens]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from oscar_kv import OscarCache
-from oscar_kv.engines.sglang import cards
 from oscar_kv.models import load_model
+from oscar_kv.serving import cards
 from tests.engines.sglang import patience
 from tests.engines.sglang.servers import CPU, Answer, environment, random_tokens, replay, sglang_python
 from tests.released.interface import require_fields
@@ -23,17 +23,17 @@ PROMPT = random_tokens(500, seed=0)
 UNFOLDED = ["unfolded", "quantized", "lora"]
 INT2 = ["--kv-cache-dtype", "int2"]
 REFUSED_FLAGS = {
-    "--speculative-algorithm NGRAM": "speculative decoding",
+    "--speculative-algorithm NGRAM": "speculative decoding needs a GPU",
+    "--speculative-algorithm DFLASH": "does not support DFLASH",
     "--disaggregation-mode prefill": "disaggregation",
     "--enable-hierarchical-cache": "hierarchical cache",
     "--pp-size 2": "pipeline parallelism",
     "--tp-size 2 --attn-dp-size 2": "data-parallel attention",
-    "--enable-mixed-chunk": "mixed prefill and decode",
     "--page-size 16": "power of two from 64",
     "--page-size 192": "power of two from 64",
     "--chunked-prefill-size 100": "a multiple of 64",
     "--device cuda:0": "sees no GPU",
-    "--cuda-graph-backend-prefill breakable": "no CUDA graphs for prefill",
+    "--cuda-graph-backend-prefill full": "plans each prefill on the host",
     "--model-impl transformers": "SGLang's own models",
 }
 REFUSED = {
@@ -43,12 +43,15 @@ REFUSED = {
     "other weights": "the weights differ",
     "other rope": "RoPE's rope_theta",
     "no hook": "could not hook into sglang.srt.managers.req",
+    "no guard on weights": "weight_updater._unsupported_derived_weight_cache_error",
+    "no hash": "sampler.murmur_hash32",
     "no memory": "Lower --max-running-requests",
     "backend alone": "Add --kv-cache-dtype int2",
     "T4": "GPU 0 is Tesla T4. Use another, or serve slowly on the CPU with `oscar-kv serve MODEL --device cpu`",
     "ROCm": "GPU 0 is MI300X",
     "ranks without a GPU": "leave out --tp-size",
 }
+UPDATER, GUARD = "model_executor.model_runner_components.weight_updater", "_unsupported_derived_weight_cache_error"
 WIDTHS = (1, 4)
 CARDS = [*itertools.product((16, 20, 24, 48, 60, 64, 80, 141, 160), (1, 4), [None]), (24, 2, 900), (80, 1, 8)]
 
@@ -85,7 +88,9 @@ def jobs(folder):
     jobs |= {
         "other shapes": job("resolve", *INT2, profile="shapes"),
         "other weights": job("generate", *INT2, profile="weights", prompt=PROMPT),
-        "no hook": job("resolve_without_a_hook", *INT2),
+        "no hook": job("resolve_without", *INT2, owner="managers.req:Req", name="_compute_max_prefix_len"),
+        "no guard on weights": job("resolve_without", *INT2, owner=UPDATER, name=GUARD),
+        "no hash": job("resolve_without", *INT2, owner="layers.sampler", name="murmur_hash32"),
         "no memory": job("generate", *INT2, "--max-running-requests", "100000000", prompt=PROMPT),
         "backend alone": job("resolve", "--attention-backend", "oscar"),
         "yarn": job("resolve", *INT2, "--json-model-override-args", yarn),
@@ -101,7 +106,7 @@ def jobs(folder):
     }
     # With no profile, so that a refusal that came late would calibrate first.
     bare = ["--model-path", str(folder / "llama")]
-    stock = [*bare, "--device", "cuda", "--attention-backend", "triton", "--disable-prefill-cuda-graph"]
+    stock = [*bare, "--device", "cuda", "--attention-backend", "triton", "--cuda-graph-backend-prefill=breakable"]
     return jobs | {
         "widths": job("generate", *INT2, profile="widths", prompt=PROMPT),
         "padded": job("padded_step", *INT2, "--max-running-requests", "2", prompts=[PROMPT, PROMPT[:70]], size=8),

@@ -1,25 +1,27 @@
 """Mixed traffic against a pool that is too small for it.
 
 The model has one layer, so a token's keys and values depend on nothing before it. Whatever hits, chunks and
-retractions a request goes through, each of its decode steps then has one right answer.
+retractions a request goes through, each of its decode steps then has one right answer. With drafts it has one for
+each place in a chain, because a token sees those before it in its chain beside the first one's window.
 """
 
 import random
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from oscar_kv.engines.transformers import StepwiseCache
-from oscar_kv.models import cache_argument, load_model
-from tests.engines.sglang.servers import SERVER, random_tokens, running
+from oscar_kv.models import load_model
+from tests.engines.sglang.drafting import forced
+from tests.engines.sglang.servers import DRAFTING, SERVER, random_tokens, running
 from tests.tiny_models import random_profile, save_tiny_model
 
 pytestmark = pytest.mark.sglang
 
-POOL, CLIENTS, CONVERSATIONS = 2560, 12, 96
+ROW_PAGES = 54  # the windows of one request, in pages of history
+POOL, CLIENTS = 64 * (4 * ROW_PAGES + 32), 12
 LENGTHS = [1, 20, 62, 63, 64, 65, 128, 300, 318, 319, 320, 321, 384, 385, 500, 700]
 TOLERANCE = 5e-3
 
@@ -50,38 +52,48 @@ def converse(server, number):
     return turns, aborts
 
 
-@torch.no_grad()
-def decode_errors(model, profile, prompt, answer):
-    cache, count = StepwiseCache(model, profile), len(answer.tokens)
-    tokens = torch.tensor([prompt + answer.tokens[:-1]])
-    logits = model(tokens, logits_to_keep=count, **cache_argument(model, cache)).logits[0]
-    return (logits.log_softmax(-1)[range(count), answer.tokens] - answer.logprobs).abs()[1:]
+def decode_errors(model, profile, prompt, answer, drafts):
+    errors = torch.full((len(answer.tokens),), torch.inf)
+    for ahead in range(drafts):
+        if errors[1:].max() >= TOLERANCE:
+            expected = forced(model, StepwiseCache(model, profile, recent=256 + ahead), prompt, answer.tokens)
+            errors = errors.minimum((expected[range(len(errors)), answer.tokens] - answer.logprobs).abs())
+    return errors[1:]
 
 
-def test_soak(tmp_path):
+@pytest.mark.parametrize(("drafts", "conversations"), [(1, 64), (3, 48)])
+def test_soak(tmp_path, drafts, conversations):
     name = save_tiny_model(tmp_path / "model", "llama", num_hidden_layers=1)
     model, _ = load_model(name, dtype="float32", device="cpu")
-    profile = random_profile(model, "minmax")
-    profile.save(tmp_path / "profile.safetensors")
-    command = ["oscar_kv", "serve", name, "--profile", tmp_path / "profile.safetensors", *SERVER, "--enable-metrics"]
-    command += ["--max-total-tokens", POOL, "--max-running-requests", 6, "--schedule-conservativeness", 0.1]
-    # SGLang stops if a slot or a row is unaccounted for whenever it is idle.
-    variables = {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "OSCAR_KV_SINK_ENTRIES": 14}
-    variables |= {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": 1}
+    (profile := random_profile(model, "minmax")).save(path := tmp_path / "profile.safetensors")
+    command = ["oscar_kv", "serve", name, "--enable-mixed-chunk"]
+    if drafts > 1:
+        command = [*DRAFTING, "--model-path", name, "--speculative-algorithm", "NGRAM"]
+        command += ["--speculative-num-draft-tokens", drafts]
+    command += [*SERVER, "--enable-metrics", "--max-total-tokens", POOL, "--max-running-requests", 6]
+    command += ["--schedule-conservativeness", 0.1]
+    # SGLang stops if a slot or a row is unaccounted for, after any step or whenever it is idle.
+    variables = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
+    variables |= {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_OWN_ROWS": 2}
+    variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_SINK_ENTRIES": 3}
     with running(command, tmp_path, **variables) as server, ThreadPoolExecutor(CLIENTS) as clients:
-        results = list(clients.map(lambda number: converse(server, number), range(CONVERSATIONS)))
-        time.sleep(1)
-        nearly_all = random_tokens(POOL - 130, seed=0)
-        assert len(server.generate(nearly_all, 2).tokens) == 2  # so every page came back
+        results = []
+        for half in (range(conversations // 4), range(conversations // 4, conversations)):
+            results += clients.map(lambda number: converse(server, number), half)
+            server.http.post("/flush_cache", params={"timeout": 60}).raise_for_status()
         hits, misses = (server.metric(f"oscar_kv:sink_{kind}_total")[0] for kind in ("hits", "misses"))
-        fullest = max(map(float, re.findall(r"token usage: ([\d.]+)", server.log.rsplit("#new-seq", 20)[0])))
+        fullest = max(map(float, re.findall(r"token usage: ([\d.]+)", server.log)))
         assert server.process.poll() is None and "hit an exception" not in server.log
+        assert f"take {64 * ROW_PAGES:,} of the pool's tokens each after 2" in server.log
 
     turns = [turn for turns, _ in results for turn in turns]
     aborts, retractions = sum(aborts for _, aborts in results), sum(answer.retractions for _, answer in turns)
-    print(f"{len(turns)} answers, {aborts=}, {retractions=}, {hits=}, {misses=}, {fullest=}")
-    assert len(turns) >= 200 and min(aborts, retractions, hits, misses) >= 5 and fullest >= 0.9
+    accepted = sum(len(answer.tokens) - 1 - answer.retractions - answer.steps for _, answer in turns)
+    print(f"{len(turns)} answers, {aborts=}, {retractions=}, {hits=}, {misses=}, {fullest=}, {accepted=}")
+    assert (
+        len(turns) >= 2.5 * conversations and min(aborts, retractions, hits, misses, accepted) >= 5 and fullest >= 0.9
+    )
     for prompt, answer in turns:
         # The step after each retraction is a prefill, which reads its own chunk exactly.
-        errors = decode_errors(model, profile, prompt, answer).sort(descending=True).values[answer.retractions :]
-        assert (errors < TOLERANCE).all(), (len(prompt), answer, errors)
+        errors = decode_errors(model, profile, prompt, answer, drafts).sort(descending=True).values
+        assert (errors[answer.retractions :] < TOLERANCE).all(), (len(prompt), answer, errors)

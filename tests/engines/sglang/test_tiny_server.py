@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from oscar_kv import calibrate
+from oscar_kv.evaluation.speed import traffic
 from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from oscar_kv.profile.original import read_original, write_original
@@ -89,6 +90,13 @@ def test_an_evicted_sink_is_a_counted_miss(server):
     assert (again.cached, again.tokens) == (0, first.tokens)
     assert server.metric("oscar_kv:sink_misses_total") == [before + 1]
     assert server.generate(prompt, 1).cached == 320
+
+
+def test_the_traffic_of_bench_serve(server):
+    rows = list(traffic.run(server.http, "2-bit", traffic.Load(1, 1, 1024, 259, answer=4)))
+    assert [(row.traffic, row.requests) for row in rows] == [("answer", 1), ("chats", 1), ("read", 1), ("turns", 6)]
+    assert all(0 < row.first_token_seconds < row.seconds for row in rows)
+    assert rows[1].cached_share == 0 and rows[3].cached_share > 0.7
 
 
 def test_weights_cannot_be_swapped_under_the_profile(server, name):

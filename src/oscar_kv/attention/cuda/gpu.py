@@ -68,10 +68,18 @@ class Gpu:
             self._driver.cuCtxPopCurrent()
 
 
+def require_card(device: torch.device | int) -> None:
+    """It makes no CUDA context, so a launcher may ask."""
+    device = torch.device("cuda", device) if isinstance(device, int) else device
+    if device.type != "cuda" or torch.version.cuda is None or torch.cuda.get_device_capability(device) < (8, 0):
+        name = f"GPU {device.index} is {torch.cuda.get_device_name(device)}" if device.type == "cuda" else None
+        raise OscarError(
+            f"The fused path needs an NVIDIA GPU from Ampere on, and {name or f'{device} is not one'}. "
+            f"Use another, {USE_TORCH}"
+        )
+
+
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
-    if device.type != "cuda" or torch.version.cuda is None or torch.cuda.get_device_capability(device) < (8, 0):
-        raise OscarError(
-            f"The fused path needs an NVIDIA GPU from Ampere on, and {device} is not one. Move the model, {USE_TORCH}"
-        )
+    require_card(device)
     return Gpu(device.index)

@@ -1,11 +1,11 @@
-"""The SGLang plugin.
+"""The SGLang plugin. It only translates between SGLang and `oscar_kv.serving`.
 
-`launch`, `worker`, `admission`, `model`, `pool` and `backend` import SGLang; the rest can be imported without it.
+`cpu`, `drafts`, `requests` and `support` can be imported without SGLang.
 """
 
 
 def register() -> None:
     """The entry point, which SGLang calls in each of its processes."""
-    from oscar_kv.engines.sglang import launch
+    from oscar_kv.engines.sglang import patches
 
-    launch.register()
+    patches.register()

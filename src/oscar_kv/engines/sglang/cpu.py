@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from oscar_kv.cache.budget import SPARE_PAGES
+from oscar_kv.serving.plan import weight_bytes
 
 _CHUNK = 1024  # SGLang's watchdog ends a server whose step takes five minutes
-_TOKENS = 32768
+_TOKENS, _REQUESTS = 32768, 16
 _FRACTION = 0.9  # SGLang's own would set gigabytes aside for a GPU's activations
 _WORD = 0xFFFFFFFF
 
@@ -27,27 +28,18 @@ def defaults(given: Any, config: Any) -> dict[str, Any]:
         if given.max_total_tokens is None:  # the pool would otherwise take all free memory
             longest = max(_TOKENS, given.context_length or config.max_position_embeddings)
             chosen["max_total_tokens"] = (-(-longest // given.page_size) + SPARE_PAGES) * given.page_size
+            chosen["max_running_requests"] = given.max_running_requests or _REQUESTS
     return chosen
 
 
 def _suits_float32(config: Any) -> bool:
     """Most CPUs only emulate 16-bit arithmetic, many times more slowly."""
-    from oscar_kv.engines.sglang.plan import weight_bytes
-
     if getattr(config, "quantization_config", None) or not type(config).__module__.startswith("transformers."):
         return False
     return 3 * weight_bytes(config) < psutil.virtual_memory().available
 
 
-def mend_sampler() -> None:
-    """A seed would need a compiled operator, and a penalty a C++ compiler. The lack of either ends the server."""
-    from sglang.srt.layers import sampler
-
-    torch.compiler.set_stance("force_eager")
-    sampler.murmur_hash32 = _token_hashes
-
-
-def _token_hashes(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+def token_hashes(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
     """[requests, tokens], of the same four words as on a GPU."""
     seeds = seeds.view(torch.int64)[:, None]
     return murmur3([seeds, seeds >> 32, positions.long()[:, None], tokens.long()])

@@ -5,22 +5,16 @@ from typing import Any
 from oscar_kv.errors import OscarError
 
 SGLANG_VERSION = "1.0.1"
+BACKEND = "oscar"  # the value of --attention-backend
+BACKEND_ARGUMENTS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+DRAFTS_ON_CPU = False  # SGLang's usual build has no operators for them there
 
-# Each has been read: all layers attend causally to everything, only through SGLang's attention layer, and nothing
-# stands between that layer and the value and output projections.
-ARCHITECTURES = (
-    "Glm4MoeForCausalLM",
-    "LlamaForCausalLM",
-    "MiniMaxM2ForCausalLM",
-    "MistralForCausalLM",
-    "Qwen2ForCausalLM",
-    "Qwen3ForCausalLM",
-    "Qwen3MoeForCausalLM",
-)
+_DRAFTERS = ("NGRAM", "EAGLE", "EAGLE3", "NEXTN")
 
 # Argument: the feature, and the value that leaves it off if that is not a false one.
 _FEATURES: dict[str, tuple[str, Any]] = {
-    "speculative_algorithm": ("speculative decoding", None),
+    "speculative_adaptive": ("adaptive speculation", None),
+    "enable_multi_layer_eagle": ("multi-layer drafts", None),
     "disaggregation_mode": ("disaggregation", "null"),
     "enable_hierarchical_cache": ("the hierarchical cache", None),
     "enable_hisparse": ("sparse attention", None),
@@ -32,7 +26,6 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "enable_page_major_kv_layout": ("another KV layout", None),
     "enable_memory_saver": ("releasing the cache's memory", None),
     "enable_streaming_session": ("streaming sessions", None),
-    "enable_mixed_chunk": ("mixed prefill and decode batches", None),
     "enable_two_batch_overlap": ("two-batch overlap", None),
     "pp_size": ("pipeline parallelism", 1),
     "attn_dp_size": ("data-parallel attention", 1),
@@ -80,27 +73,22 @@ def require_features(arguments: Any) -> None:
         )
 
 
-def require_agreement(caches: list[str]) -> None:
-    """`caches` describes each tensor-parallel rank's. Ranks that differ would find prefixes of different lengths."""
-    for rank, cache in enumerate(caches):
-        if cache != caches[0]:
-            raise OscarError(
-                f"Rank 0 has the cache [{caches[0]}] and rank {rank} has [{cache}]. "
-                "Give every machine the same profile, flags and variables."
-            )
+def require_chains(arguments: Any) -> None:
+    """The ring keeps one token for each position, so drafts must follow one another."""
+    from oscar_kv.attention import MAX_DRAFTS  # the command line reads this module, and starts without torch
 
-
-def require_model(config: Any) -> None:
-    """`config` is a transformers config."""
-    from oscar_kv.models import attention_layers
-
-    full = attention_layers(config)  # refuses MLA and encoder-decoder models
-    architecture = (config.architectures or [config.model_type])[0]
-    if architecture not in ARCHITECTURES:
-        names = ", ".join(name.removesuffix("ForCausalLM") for name in ARCHITECTURES)
-        raise OscarError(f"In SGLang the 2-bit cache does not support {architecture}. Use one of: {names}.")
-    if len(full) != config.num_hidden_layers:
+    if not (algorithm := arguments.speculative_algorithm):
+        return
+    if algorithm.upper() not in _DRAFTERS:
+        names = ", ".join(_DRAFTERS)
+        raise OscarError(f"The 2-bit cache does not support {algorithm} speculation. Use one of: {names}.")
+    if arguments.device == "cpu" and not DRAFTS_ON_CPU:
+        raise OscarError("With the 2-bit cache, speculative decoding needs a GPU. Leave out --speculative-algorithm.")
+    width = "speculative_ngram_max_bfs_breadth" if algorithm.upper() == "NGRAM" else "speculative_eagle_topk"
+    if getattr(arguments, width) != 1:
+        raise OscarError(f"The 2-bit cache verifies chains of drafts, not trees. Use --{width.replace('_', '-')} 1.")
+    if not 2 <= arguments.speculative_num_draft_tokens <= MAX_DRAFTS:
         raise OscarError(
-            "In SGLang the 2-bit cache needs full attention in every layer, and this model has sliding windows. "
-            "Use another --kv-cache-dtype."
+            f"The 2-bit cache verifies 2 to {MAX_DRAFTS} tokens a step, not {arguments.speculative_num_draft_tokens}. "
+            "Change --speculative-num-draft-tokens, or --speculative-num-steps, which is one less."
         )

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oscar_kv.engines.sglang import settings, support
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.speed.inputs import layer_codecs
 from oscar_kv.models import attention_layers, load_config
 from oscar_kv.profile import ModelIdentity, Profile
+from oscar_kv.serving import checks, settings
 
-_OURS = "2-bit"
+OURS = "2-bit"
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,13 @@ class Row:
     bf16_milliseconds: float
     bf16_setting: str  # the fastest of those tried
     speedup: float  # in tokens a second
+    # On a GPU, estimates that hold whatever attention SGLang has there: a stock step with next to no context, plus
+    # the fastest of PyTorch's BF16 attention kernels in each layer, or half of that for FP8.
+    best_bf16_milliseconds: float | None = None
+    best_bf16_speedup: float | None = None
+    best_fp8_batch: int | None = None
+    best_fp8_milliseconds: float | None = None
+    best_fp8_speedup: float | None = None
 
 
 @dataclass(frozen=True)
@@ -66,8 +73,8 @@ def bench_model(
     Each setting has a process of its own. They start together, since SGLang is slow to import, and take turns.
     """
     config = load_config(model)
-    support.require_model(config)
-    setups = {_OURS: ["--kv-cache-dtype", settings.DTYPE], **({} if splits else {"default": []})}
+    checks.require_model(config)
+    setups = {OURS: ["--kv-cache-dtype", settings.DTYPE], **({} if splits else {"default": []})}
     for count in splits:
         setups[f"triton, {count} splits"] = ["--attention-backend=triton", f"--triton-attention-num-kv-splits={count}"]
     job = {"contexts": sorted(set(contexts)), "steps": steps}
@@ -90,7 +97,7 @@ def bench_model(
 
 
 def compare(runs: dict[str, Any]) -> Result:
-    ours, stock = runs[_OURS], {name: run for name, run in runs.items() if name != _OURS}
+    ours, stock = runs[OURS], {name: run for name, run in runs.items() if name != OURS}
 
     def rate(timing: dict[str, Any]) -> float:
         return timing["batch"] / timing["milliseconds"]
@@ -100,6 +107,13 @@ def compare(runs: dict[str, Any]) -> Result:
         _, name = max((rate(run["timings"][index]), name) for name, run in stock.items())
         best = stock[name]["timings"][index]
         speedup = rate(timing) / rate(best)
+        estimates: dict[str, Any] = {}
+        for cache in ("bf16", "fp8"):
+            if found := [run[f"best_{cache}"][index] for run in stock.values() if f"best_{cache}" in run]:
+                bound = max([*found, best], key=rate)
+                estimates |= {f"best_{cache}_milliseconds": bound["milliseconds"]}
+                estimates |= {f"best_{cache}_speedup": rate(timing) / rate(bound)}
+                estimates |= {"best_fp8_batch": bound["batch"]} if cache == "fp8" else {}
         rows.append(
             Row(
                 **timing,
@@ -107,6 +121,7 @@ def compare(runs: dict[str, Any]) -> Result:
                 bf16_milliseconds=best["milliseconds"],
                 bf16_setting=name,
                 speedup=speedup,
+                **estimates,
             )
         )
     drift = ours["drift_milliseconds_a_step"] / min(row.milliseconds for row in rows)

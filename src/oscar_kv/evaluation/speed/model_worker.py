@@ -1,5 +1,6 @@
 """One setting of `bench model`. It drives SGLang's model runner as SGLang's own one-batch benchmark does."""
 
+import itertools
 import json
 import statistics
 import sys
@@ -12,12 +13,15 @@ from sglang.benchmark import model_batch
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
-from oscar_kv.attention import Span
+from oscar_kv.attention import Store
 from oscar_kv.cache import drift
-from oscar_kv.engines.sglang import worker
+from oscar_kv.cache.rows import Request
+from oscar_kv.engines.sglang.backend import Pool
 from oscar_kv.errors import OscarError
+from oscar_kv.evaluation.speed import attention
 from oscar_kv.evaluation.speed.inputs import fill
 from oscar_kv.files import write_atomically
+from oscar_kv.serving.cache import ServerCache
 
 _WARM_UP = 4  # steps
 _REPEATS = 3
@@ -34,9 +38,9 @@ def load_runner(flags: list[str]) -> Any:
 
 def fill_cache(runner: Any) -> None:
     pool = runner.token_to_kv_pool
-    if worker.serving is not None:
-        for store in pool.stores.values():
-            fill(store)
+    if isinstance(pool, Pool):
+        for store in pool.cache.arena.stores.values():  # only the pages, which the rows overlap
+            fill(Store(store.spec, store.pool, store.rows[:1].clone()))
     else:
         for layer in range(pool.layer_num):
             for buffer in pool.get_kv_buffer(layer):
@@ -59,6 +63,11 @@ def admit(runner: Any, size: int, context: int) -> Any:
     batch.prepare_for_extend()
     batch.prefill_input_ids_cpu = None
     runner.sampling_params_pool.write(requests)
+    if isinstance(pool := runner.token_to_kv_pool, Pool):
+        rows = batch.req_pool_indices_cpu.tolist()
+        pool.cache.begin_step([Request(row, 0, context, lambda: None) for row in rows], decoding=False)
+        for store, row in itertools.product(pool.cache.arena.stores.values(), rows):
+            store.rows[row].view(store.spec.dtype).normal_()
     return batch
 
 
@@ -89,26 +98,46 @@ def time_decode(runner: Any, size: int, context: int, steps: int) -> float:
     return result
 
 
-def time_drift(runner: Any, state: worker.Serving, context: int) -> float:
+def time_drift(cache: ServerCache, context: int) -> float:
     """What the drift sampler adds to a decode step, with no model step to hide behind."""
-    sampler = drift.DriftSampler(state.pool.stores, state.codecs, runner.attn_backend.table, lambda *_: None)
-    rows, ends = torch.tensor([1]), [max(context, state.pool.rows.windows.size + drift.TOKENS)]
-    sampler.before_prefill([Span(1, 0, 1)])
-    for _ in range(2 * len(state.codecs)):  # past the first round, which takes a sample each step
-        sampler.before_decode(rows, ends)
-    return milliseconds(lambda: sampler.before_decode(rows, ends), 16 * drift.INTERVAL)
+    sampler, end = drift.DriftSampler(cache.arena, cache.table, lambda *_: None), cache.spec.windows.size + drift.TOKENS
+    sampler.before_prefill([Request(1, 0, 1, lambda: None)])
+
+    request = Request(1, 0, max(context, end), lambda: None)
+
+    def step() -> None:
+        sampler.settle()
+        sampler.before_decode([request])
+
+    for _ in range(2 * len(cache.layers)):  # past the first round, which takes a sample each step
+        step()
+    return milliseconds(step, 16 * drift.INTERVAL)
+
+
+def best_case(runner: Any, size: int, context: int, steps: int, share: float) -> dict[str, Any]:
+    """A stock step if its attention took `share` of the time of PyTorch's fastest BF16 kernel."""
+    model = runner.model_config
+    case = attention.Case("", (context,) * size, model.num_attention_heads, model.get_num_kv_heads(1), model.head_dim)
+    layers = share * model.num_hidden_layers * min(attention.bf16_times(case).values()) / 1000
+    return {"batch": size, "milliseconds": time_decode(runner, size, 1, steps) + layers}
 
 
 def measure(flags: list[str], contexts: list[int], steps: int) -> dict[str, Any]:
     runner = load_runner(flags)
     longest = contexts[-1] + _WARM_UP + _REPEATS * steps
     # Before each step SGLang wants a free page for every request.
-    fitting = runner.max_total_num_tokens // ((-(-longest // runner.page_size) + 1) * runner.page_size)
+    each, pool = (-(-longest // runner.page_size) + 1) * runner.page_size, runner.token_to_kv_pool
+    fitting = runner.max_total_num_tokens // each
+    if isinstance(pool, Pool):  # windows take pages too
+        plan = pool.cache.budget
+        row = plan.row_pages * plan.page_size
+        fitting = min(fitting, (plan.tokens + plan.own_rows * row) // (each + row))
     if not fitting or longest > runner.model_config.context_len:
         limit = min(runner.max_total_num_tokens, runner.model_config.context_len)
         raise OscarError(f"{longest:,} tokens are needed, and the model or cache takes {limit:,}. Lower --context.")
     graphs = runner.decode_cuda_graph_capture_bs
-    largest = min(fitting, runner.max_running_requests, max(graphs, default=fitting))
+    most = min(runner.max_running_requests, max(graphs, default=runner.max_running_requests))
+    largest = min(fitting, most)
     fill_cache(runner)
     cases = [("batch 1", 1, context) for context in contexts] + [("full", largest, contexts[-1])]
     result = {
@@ -121,8 +150,12 @@ def measure(flags: list[str], contexts: list[int], steps: int) -> dict[str, Any]
             for case, size, context in cases
         ],
     }
-    if worker.serving is not None:
-        result["drift_milliseconds_a_step"] = time_drift(runner, worker.serving, contexts[0])
+    if isinstance(pool, Pool):
+        result["drift_milliseconds_a_step"] = time_drift(pool.cache, contexts[0])
+    elif runner.device == "cuda":
+        twice = [*cases[:-1], ("full", min(2 * runner.max_total_num_tokens // each, most), contexts[-1])]
+        result["best_bf16"] = [best_case(runner, size, context, steps, 1) for _, size, context in cases]
+        result["best_fp8"] = [best_case(runner, size, context, steps, 0.5) for _, size, context in twice]
     return result
 
 

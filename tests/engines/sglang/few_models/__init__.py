@@ -1,6 +1,16 @@
 """Named in SGLANG_EXTERNAL_MODEL_PACKAGE, this keeps SGLang from importing hundreds of models at each start."""
 
+import dataclasses
+import os
+
 from sglang.srt.model_executor import model_runner
+
+from oscar_kv.cache import budget
 
 # With fewer KV heads than ranks, SGLang replicates them on GPUs but pads them on a CPU. The tests want the GPUs' way.
 model_runner.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: model_config
+
+# A test's pool is small beside the machine's memory, so no row would ever take pages from it.
+if own_rows := int(os.environ.get("TEST_OWN_ROWS", 0)):
+    divide = budget.divide
+    budget.divide = lambda *given, **more: dataclasses.replace(divide(*given, **more), own_rows=own_rows)

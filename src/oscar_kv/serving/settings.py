@@ -1,14 +1,14 @@
-"""What the environment says about the cache. SGLang's workers inherit it, so they all read the same."""
+"""What the environment says about the cache. A server's workers inherit it, so they all read the same."""
 
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from oscar_kv import defaults
 from oscar_kv.errors import OscarError
 
 DTYPE = "int2"  # the value of --kv-cache-dtype
-BACKEND = "oscar"  # the value of --attention-backend
 
 PROFILE = "OSCAR_KV_PROFILE"
 METHOD = "OSCAR_KV_METHOD"
@@ -88,8 +88,8 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         group_size=read(GROUP_SIZE, int, None, "32, 64 or 128"),
         key_clip=read(KEY_CLIP, _ratio, None, "a ratio such as 0.96"),
         value_clip=read(VALUE_CLIP, _ratio, None, "a ratio such as 0.92"),
-        sink=read(SINK, _count, 64, "a number of tokens") if windows else 0,
-        recent=read(RECENT, _count, 256, "a number of tokens") if windows else 0,
+        sink=read(SINK, _count, defaults.SINK, "a number of tokens") if windows else 0,
+        recent=read(RECENT, _count, defaults.RECENT, "a number of tokens") if windows else 0,
         fold_values=switch(FOLD),
         sink_entries=read(SINK_ENTRIES, lambda text: _count(text, 1), None, "a whole number from 1 up"),
         without_effect=tuple(sorted(unused)),

@@ -7,6 +7,7 @@ _STEPS = (20, 60, 160)
 _CHUNKS = (2048, 4096, 8192, 16384)
 _GRAPH_BATCHES = (8, 128, 256, 512)
 _GRAPH_BATCHES_FROM_4_RANKS = (8, 160, 512, 512)
+_PREFILL_GRAPHS = (42, 50, 58, 74)
 
 
 def prefill_chunk(gpu_gib: float) -> int:
@@ -14,10 +15,11 @@ def prefill_chunk(gpu_gib: float) -> int:
 
 
 def static_fraction(gpu_gib: float, tp_size: int, max_requests: int | None = None) -> float:
-    """The default of --mem-fraction-static: what is left beside activations, communication and decode graphs."""
+    """The default of --mem-fraction-static: what is left beside activations, communication and CUDA graphs."""
     batches = _GRAPH_BATCHES if tp_size < 4 else _GRAPH_BATCHES_FROM_4_RANKS
-    graph_batch = max_requests or batches[bisect.bisect(_STEPS, gpu_gib)]
-    reserved_mib = 512 + 1.5 * prefill_chunk(gpu_gib) + 128 * tp_size + 2 * graph_batch
+    size = bisect.bisect(_STEPS, gpu_gib)
+    graphs_mib = 2 * (max_requests or batches[size]) + 8 * _PREFILL_GRAPHS[size]
+    reserved_mib = 512 + 1.5 * _CHUNKS[size] + 128 * tp_size + graphs_mib
     if gpu_gib > 60:
         reserved_mib = max(reserved_mib, 10 * 1024)
     return max(0.0, round(1 - reserved_mib / (1024 * gpu_gib), 3))

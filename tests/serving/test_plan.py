@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from oscar_kv import OscarError, calibrate
 from oscar_kv.cli import build_app
-from oscar_kv.engines.sglang.plan import make_plan, weight_bytes
-from tests.engines.sglang.configs import qwen3_8b
+from oscar_kv.serving.plan import make_plan, weight_bytes
+from tests.serving.configs import qwen3_8b
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 GIB = 2**30
@@ -30,18 +30,24 @@ def test_plan_for_qwen3_8b(plan):
     result = plan()
     bf16, fp8, ours = result["caches"]
     assert result["weight_gib"] == pytest.approx(2 * 8.19e9 / GIB, rel=1e-3)
-    assert (result["mem_fraction_static"], result["chunked_prefill_size"]) == (0.836, 8192)
+    assert (result["mem_fraction_static"], result["chunked_prefill_size"]) == (0.83, 8192)
     assert bf16["tokens"] == int(result["cache_gib"] * GIB) // (36 * 8 * 128 * 2 * 2) == fp8["tokens"] // 2
     assert ours["bits_per_element"] == 2.25
-    assert ours["tokens"] >= 6.2 * bf16["tokens"] and ours["requests"] == ours["tokens"] // 32768
+    assert ours["tokens"] >= 6.8 * bf16["tokens"] and ours["requests"] == 72
     table = plan("--context", 2048, as_json=False)
-    assert f"{ours['tokens']:,}" in table and "--max-running-requests" in table
+    assert f"{ours['tokens']:,}" in table and "--max-running-requests" not in table
+    assert "With --max-running-requests 73," in plan("--max-running-requests", 8, as_json=False)
+
+
+def test_short_requests_do_not_lose(plan):
+    bf16, fp8, ours = (cache["requests"] for cache in plan("--context", 2048)["caches"])
+    assert ours >= 3 * bf16 and ours > fp8
 
 
 def test_a_small_card_gets_sglangs_fraction_unless_one_is_given(plan):
     own, given = plan("--gpu-memory", 24), plan("--gpu-memory", 24, "--mem-fraction-static", 0.83)
-    assert (own["mem_fraction_static"], own["chunked_prefill_size"]) == (0.714, 4096)
-    assert own["caches"][2]["tokens"] == pytest.approx(44_000, rel=0.02)
+    assert (own["mem_fraction_static"], own["chunked_prefill_size"]) == (0.697, 4096)
+    assert own["caches"][2]["tokens"] == pytest.approx(46_000, rel=0.02)
     assert given["cache_gib"] + given["weight_gib"] == pytest.approx(0.83 * 24)
 
 
@@ -50,19 +56,21 @@ def test_the_advised_cap_on_requests_is_the_largest_that_fits(gib, context):
     def plan_with(cap):
         return make_plan(qwen3_8b(), gpu_gib=gib, context=context, max_requests=cap)
 
-    most = plan_with(None).most_requests
-    assert plan_with(most).caches[2].requests == most >= plan_with(most + 1).caches[2].requests
+    most = (default := plan_with(None)).most_requests
+    reached = max(default.caches[2].requests, plan_with(most).caches[2].requests)
+    assert reached == most >= plan_with(most + 1).caches[2].requests
 
 
 def test_bits_and_windows_cost_memory(plan):
     def ours(*flags):
-        return plan("--max-running-requests", 100, *flags)["caches"][2]
+        return plan("--context", 2048, *flags)["caches"][2]
 
     usual, wide, ring = ours(), ours("--bits", 4.125), ours("--recent", 512)
     assert wide["bits_per_element"] == 4.125
     assert wide["tokens"] * 4.125 == pytest.approx(usual["tokens"] * usual["bits_per_element"], rel=1e-3)
-    assert usual["tokens"] - ring["tokens"] == pytest.approx(101 * 256 * 16 / usual["bits_per_element"], abs=64)
-    assert ours("--sink", 0)["tokens"] > usual["tokens"]
+    # In pages, 2,048 tokens take 32, and windows of 320 and 576 tokens take 36 and 64.
+    assert ring["requests"] == pytest.approx(usual["requests"] * (32 + 36) / (32 + 64), abs=2)
+    assert ours("--sink", 0)["requests"] > usual["requests"]
 
 
 @pytest.mark.parametrize(("head_dim", "layers", "bits"), [(128, 8, None), (32, 2, 3.5), (48, 2, 3.1), (32, 2, None)])
@@ -93,7 +101,7 @@ def test_plan_counts_quantized_weights(quantization, gigabytes):
         ("--bits 2", "too small"),
         ("--bits inf", "not a number of bits"),
         ("--recent 100000000", "out of range"),
-        ("--max-running-requests 2000", "Lower --max-running-requests"),
+        ("--max-running-requests 2000000 --mem-fraction-static 0.8", "Lower --max-running-requests"),
     ],
 )
 def test_plan_refusals(plan, flags, words):

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from oscar_kv.attention import PAGE, Windows
+from oscar_kv.attention import LayerSpec, Windows
 from oscar_kv.cache import budget
 from oscar_kv.cache.budget import GIB
+from oscar_kv.cache.spec import CacheSpec, rank_heads
 from oscar_kv.calibration.settings import Settings
 from oscar_kv.codec.synthetic import random_layer_codec
-from oscar_kv.engines.sglang import cards, support
 from oscar_kv.errors import OscarError
 from oscar_kv.profile import ModelIdentity
+from oscar_kv.serving import cards, checks
 
 _CONTEXT = 32768
 _LARGEST_GIB = 10**6
@@ -57,7 +58,7 @@ def make_plan(
             f"--gpu-memory must be above 0 and below {_LARGEST_GIB:,} GiB, and --mem-fraction-static above 0 and at "
             "most 1. Correct them."
         )
-    support.require_model(config)
+    checks.require_model(config)
     windows, context = windows or Windows(), context or min(_CONTEXT, config.max_position_embeddings)
     chunk, weights = cards.prefill_chunk(gpu_gib), weight_bytes(config) / tp_size
     cost = _costs(config, windows, bits, tp_size, max(context, config.max_position_embeddings), chunk)
@@ -68,13 +69,10 @@ def make_plan(
     def memory_with(requests: int | None) -> int:
         return int(gpu_gib * GIB * share(requests) - weights)
 
-    def fitting(pool: budget.Budget) -> int:
-        return min(pool.requests, (pool.tokens // PAGE - budget.SPARE_PAGES) // -(-context // PAGE))
-
     def too_many(requests: int) -> bool:
         try:
-            return fitting(budget.divide(memory_with(requests), cost, windows, requests=requests)) < requests
-        except OscarError:  # their windows alone do not fit
+            return budget.divide(memory_with(requests), cost, windows, requests=requests).running(context) < requests
+        except OscarError:  # their tables alone do not fit
             return True
 
     if (memory := memory_with(max_requests)) <= 0:
@@ -83,11 +81,12 @@ def make_plan(
             "weights and cache. Raise --tp or --gpu-memory."
         )
     ours = budget.divide(memory, cost, windows, requests=max_requests)
+    running = ours.running(context)
     plain = {"BF16": (16, memory // cost.plain_token), "FP8": (8, 2 * memory // cost.plain_token)}
     caches = [Capacity(name, width, tokens, tokens // context) for name, (width, tokens) in plain.items()]
-    caches.append(Capacity("2-bit", 16 * cost.token / cost.plain_token, ours.tokens, fitting(ours)))
-    most = bisect.bisect_left(range(1, int(gpu_gib * GIB) // cost.request), True, key=too_many)
-    return Plan(context, weights / GIB, memory / GIB, caches, max(most, fitting(ours)), share(max_requests), chunk)
+    caches.append(Capacity("2-bit", 16 * cost.token / cost.plain_token, ours.tokens, running))
+    most = bisect.bisect_left(range(1, int(gpu_gib * GIB) // cost.row), True, key=too_many)
+    return Plan(context, weights / GIB, memory / GIB, caches, max(most, running), share(max_requests), chunk)
 
 
 def _costs(config: Any, windows: Windows, bits: float | None, tp_size: int, context: int, chunk: int) -> budget.Costs:
@@ -98,18 +97,14 @@ def _costs(config: Any, windows: Windows, bits: float | None, tp_size: int, cont
         raise OscarError(
             f"{shape.query_heads} query heads cannot be divided among {tp_size} GPUs. Choose another --tp."
         )
-    _, kv_heads = budget.rank_heads(shape.kv_heads, tp_size)
+    _, kv_heads = rank_heads(shape.kv_heads, tp_size)
     extra_bits = math.floor(2 * shape.layer_count * (Settings(bits=bits).code_bits(shape.head_dim) - 2) + 1e-6)
     if shape.head_dim % 32:  # no 1-bit codes, so widths grow in twos
         extra_bits -= extra_bits % 2
-    cost = budget.costs(
-        [random_layer_codec(shape.head_dim, 1)] * shape.layer_count,
-        windows,
-        kv_heads=kv_heads,
-        query_heads=shape.query_heads // tp_size,
-        context=context,
-        chunk=chunk,
-    )
+    codecs = dict.fromkeys(range(shape.layer_count), random_layer_codec(shape.head_dim, 1))
+    layers = {index: LayerSpec(codec, kv_heads, windows, torch.bfloat16) for index, codec in codecs.items()}
+    spec = CacheSpec(layers, codecs)
+    cost = budget.costs(spec, query_heads=shape.query_heads // tp_size, context=context, chunk=chunk)
     return dataclasses.replace(cost, token=cost.token + kv_heads * extra_bits * shape.head_dim // 8)
 
 

@@ -1,4 +1,4 @@
-"""The cache's series on SGLang's Prometheus endpoint, which gathers them from all worker processes."""
+"""The cache's series on the engine's Prometheus endpoint, which gathers them from all worker processes."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _SIDES = ("key", "value")
 
 class Metrics:
     def __init__(self, profile: Profile, labels: dict[str, str]) -> None:
-        # Not earlier: on import it looks for the folder that SGLang names at start-up.
+        # Not earlier: on import it looks for the folder that the engine names at start-up.
         from prometheus_client import Counter, Gauge
 
         def gauge(name: str, text: str, *more: str) -> Any:

@@ -1,0 +1,245 @@
+"""Every change that the plugin makes to SGLang. The launcher refuses to start if the target of one is missing.
+
+Without `--kv-cache-dtype int2` the hooks of `register` pass their calls on, those of `install` are never applied, and
+what is slow to import is not imported.
+"""
+
+import argparse
+import functools
+import os
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import sglang
+import torch
+from sglang.srt.arg_groups import choices
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_schedule
+
+from oscar_kv.engines.sglang import drafts, requests
+from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS, SGLANG_VERSION, require_version
+from oscar_kv.errors import OscarError
+from oscar_kv.serving.refusals import in_one_line
+from oscar_kv.serving.settings import DTYPE, GROUP_SIZE
+
+Hook = Callable[..., Any]  # takes the original, and then its arguments
+
+_DTYPE_TARGET = "sglang.srt.mem_cache.kv_cache_dtype.configure_kv_cache_dtype"
+_PARSER_TARGET = "sglang.srt.server_args.ServerArgs.add_cli_args"
+_SIZER = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
+_ADDER = "managers.scheduler_components.prefill_admission:PrefillAdder"
+_CALLED = (f"{_SIZER}._profile_available_bytes", "mem_cache.allocation.alloc_token_slots")  # not changed
+_hooks: dict[str, Hook] = {}
+
+# A scheduler process serves one model.
+cache: Any = None
+_allocator: Any = None
+
+
+def register() -> None:
+    stages = {"validate_removed_options": "check_flags", "handle_missing_default_values": "check_model"}
+    for stage, check in (stages | {"handle_monokernel": "check_outcome"}).items():
+        register_resolution_hook(stage)(functools.partial(_after_stage, check))
+    register_attention_backend(BACKEND)(_create_backend)
+    HookRegistry.register(_DTYPE_TARGET, _cache_dtype, HookType.AROUND)
+    HookRegistry.register(_PARSER_TARGET, _add_flags, HookType.AFTER)
+    # Last: SGLang only logs a plugin that fails, and must then go on refusing the flag.
+    choices.add_attention_backend_choices([BACKEND])
+    choices.add_kv_cache_dtype_choices([DTYPE])
+
+
+def _create_backend(runner: Any) -> Any:
+    from oscar_kv.engines.sglang import worker
+
+    return worker.create_backend(runner)
+
+
+@in_one_line()
+def _after_stage(check: str, server_args: Any, previous: Callable[[Any], None]) -> None:
+    previous(server_args)
+    given = resolving_view(server_args)
+    if DTYPE in (server_args.kv_cache_dtype, given.kv_cache_dtype):
+        _require_targets()
+        from oscar_kv.engines.sglang import launch
+
+        getattr(launch, check)(server_args)
+    elif GROUP_SIZE in os.environ or any(getattr(given, name) == BACKEND for name in BACKEND_ARGUMENTS):
+        flags = f"--attention-backend {BACKEND} and --kv-cache-quant-group-size"
+        raise OscarError(f"{flags} belong to the 2-bit cache. Add --kv-cache-dtype {DTYPE}, or leave them out.")
+
+
+class _GroupSize(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+        os.environ[GROUP_SIZE] = str(value)
+
+
+def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
+    text = f"With --kv-cache-dtype {DTYPE}: the channels that share a scale."
+    parser.add_argument("--kv-cache-quant-group-size", type=int, choices=(32, 64, 128), action=_GroupSize, help=text)
+
+
+def _cache_dtype(original: Hook, **arguments: Any) -> Any:
+    """A worker asks this once its model is loaded, and before it sizes its cache."""
+    if arguments["server_args_kv_cache_dtype"] != DTYPE or arguments["is_draft_worker"]:
+        return original(**arguments)
+    install()
+    return DTYPE, torch.uint8
+
+
+def _require_targets() -> None:
+    require_version(sglang.__version__)
+    missing = [target for target in (_DTYPE_TARGET, _PARSER_TARGET) if target not in HookRegistry._patched]
+    for target in (f"sglang.srt.{target}" for target in (*_hooks, *_CALLED)):
+        try:
+            pkgutil.resolve_name(target)
+        except (ImportError, AttributeError):
+            missing.append(target)
+    if missing:
+        raise OscarError(
+            f"The 2-bit cache could not hook into {missing[0]}. Install an unmodified SGLang {SGLANG_VERSION}."
+        )
+
+
+@functools.cache
+def install() -> None:
+    """Not through SGLang's hook registry, which only logs a failure and skips a target that is already hooked."""
+
+    def around(original: Hook, hook: Hook) -> Hook:
+        return lambda *arguments, **keywords: hook(original, *arguments, **keywords)
+
+    _require_targets()
+    for target, hook in _hooks.items():
+        path, name = f"sglang.srt.{target}".rsplit(".", 1)
+        owner = pkgutil.resolve_name(path)
+        wrapped = around(getattr(owner, name), hook)
+        setattr(owner, name, staticmethod(wrapped) if isinstance(vars(owner)[name], classmethod) else wrapped)
+
+
+def _patch(target: str) -> Callable[[Hook], Hook]:
+    return lambda hook: _hooks.setdefault(target, hook)
+
+
+# The pool
+
+
+@_patch(f"{_SIZER}._resolve_memory_pool_config")
+def _size_cache(_: Hook, sizer: Any, memory_before_weights: float) -> tuple[Any, None]:
+    from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
+
+    from oscar_kv.engines.sglang import worker
+
+    global cache
+    cache = worker.open_cache(sizer, sizer._profile_available_bytes(memory_before_weights))
+    if sizer.device == "cpu":
+        torch.compiler.set_stance("force_eager")  # a sampling penalty would need a C++ compiler
+    fraction = get_schedule().mem_fraction_static
+    return MemoryPoolConfig(cache.budget.tokens, cache.budget.requests, mem_fraction_static=fraction), None
+
+
+@_patch(f"{_SIZER}._build_token_to_kv_pool")
+def _hand_over_pool(original: Hook, sizer: Any, **arguments: Any) -> Any:
+    from oscar_kv.engines.sglang.backend import Pool
+
+    return original(sizer, **arguments) if sizer.is_draft_worker else Pool(cache)
+
+
+@_patch("model_executor.model_runner_components.weight_updater._unsupported_derived_weight_cache_error")
+def _refuse_new_weights(*_: Any) -> str:
+    return (
+        "The 2-bit cache's profile belongs to the weights that the server started with. Restart it with the new ones."
+    )
+
+
+# Rows, whose windows take pages of the pool
+
+
+@_patch(f"{_ADDER}._request_slot_reserve_for_req")
+def _charge_row(original: Hook, adder: Any, request: Any, **options: Any) -> int:
+    ahead = sum(other is not request and not other.kv.holds_kv for other in adder.can_run_list)
+    return original(adder, request, **options) + (0 if request.kv.holds_kv else cache.arena.cost(ahead))
+
+
+@_patch("mem_cache.allocation.alloc_req_slots")
+def _take_rows(original: Hook, storage: Any, state: Any, batch: list[Any], tree_cache: Any) -> list[int]:
+    from sglang.srt.mem_cache.allocation import alloc_token_slots
+
+    global _allocator
+    _allocator, size = tree_cache.token_to_kv_pool_allocator, cache.budget.page_size
+    new = [request for request in batch if not request.kv.holds_kv]
+    rows = original(storage, state, batch, tree_cache)
+    for request in new:
+        cache.arena.take(request.kv.req_pool_idx, lambda n: alloc_token_slots(tree_cache, n * size)[::size] // size)
+    return rows
+
+
+@_patch("mem_cache.memory_pool:ReqToTokenPool.free_rows")
+def _release_rows(original: Hook, request_pool: Any, rows: list[int]) -> None:
+    original(request_pool, rows)
+    for row in rows:
+        if (pages := cache.arena.release(row)) is not None:
+            _allocator.free_page_ids(pages)
+
+
+@_patch("mem_cache.memory_pool:ReqToTokenPool.clear")
+def _clear(original: Hook, request_pool: Any) -> None:
+    original(request_pool)
+    cache.clear()
+
+
+@_patch("managers.scheduler_components.invariant_checker:SchedulerInvariantChecker._get_total_uncached_sizes")
+def _count_rows(original: Hook, *arguments: Any, **keywords: Any) -> tuple[int, Any]:
+    """For the check for leaks that SGLang can make while requests run."""
+    tokens, others = original(*arguments, **keywords)
+    return tokens + cache.arena.borrowed_tokens, others
+
+
+# Admission. SGLang accepts a request as long as the pool, but schedules one only with a page to spare after rounding
+# its prompt up. In between, an answer is cut short, or the request heads the queue for ever and blocks all others.
+
+
+@_patch("managers.tp_worker.get_request_length_limits")
+def _limit_length(original: Hook, context: int, pool: int, **options: Any) -> tuple[int, int]:
+    total, prompt = original(context, pool, **options)
+    return min(total, cache.budget.longest), min(prompt, cache.budget.longest - 1)
+
+
+@_patch(f"{_ADDER}._exact_length")
+def _is_projected(original: Hook, adder: Any, request: Any) -> bool:
+    """SGLang fits `ignore_eos` requests around each other by a stricter sum, which a lone one need not meet."""
+    company = adder.can_run_list or (adder.running_batch is not None and adder.running_batch.reqs)
+    return bool(company) and original(adder, request)
+
+
+@_patch("managers.req:Req._compute_max_prefix_len")
+def _cap_prefix(original: Hook, request: Any, length: int) -> int:
+    key = requests.key_of(request, cache.spec.windows.sink)
+    return min(original(request, length), cache.rows.longest_prefix(key, length))
+
+
+# Steps
+
+
+@_patch("model_executor.forward_batch_info:ForwardBatch.init_new")
+def _begin_step(original: Hook, batch: Any, runner: Any, **options: Any) -> Any:
+    """Runs just before each forward pass, on its stream, and is the last place that sees whole requests."""
+    if not (runner.is_draft_worker or batch.forward_mode.is_idle()):
+        decoding = not batch.forward_mode.is_extend_without_speculative()
+        cache.begin_step(requests.of_batch(batch, cache.spec.windows.sink), decoding)
+    return original(batch, runner, **options)
+
+
+@_patch("speculative.cpp_ngram.ngram_corpus:NgramCorpus.batch_get")
+def _draft_chains(original: Hook, *arguments: Any) -> Any:
+    return drafts.as_chains(*original(*arguments))
+
+
+@_patch("layers.sampler.murmur_hash32")
+def _hash_seeds(original: Hook, seeds: Any, *arguments: Any) -> Any:
+    """SGLang has it only as a GPU kernel."""
+    from oscar_kv.engines.sglang.cpu import token_hashes
+
+    return (token_hashes if seeds.is_cpu else original)(seeds, *arguments)

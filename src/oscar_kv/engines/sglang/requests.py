@@ -1,0 +1,32 @@
+"""SGLang's requests, as the cache's records."""
+
+import functools
+from typing import Any
+
+from oscar_kv.cache.rows import Key, Request
+from oscar_kv.cache.sinks import sink_key
+
+
+def key_of(request: Any, sink: int) -> Key:
+    return functools.partial(_key, request, sink)
+
+
+def _key(request: Any, sink: int) -> bytes | None:
+    """None while the sink's tokens are not known, or if they do not determine it. An abort may have replaced them."""
+    tokens = [*request.origin_input_ids[:sink], *request.output_ids[:sink]][:sink]
+    unknown = len(tokens) < sink or request.finished() or request.to_finish is not None
+    if unknown or request.skip_radix_cache_insert or request.input_embeds is not None:
+        return None
+    return sink_key(tokens, (request.extra_key, request.cache_salt, request.lora_id))
+
+
+def of_batch(batch: Any, sink: int) -> list[Request]:
+    if batch.forward_mode.is_extend_without_speculative():
+        starts, counts = batch.prefix_lens, batch.extend_lens
+    else:
+        # Only the device knows how many of the last step's drafts were accepted.
+        exact = batch.forward_mode.is_decode()
+        ends = batch.seq_lens_cpu.tolist() if exact else [request.seqlen for request in batch.reqs]
+        starts, counts = [end - 1 for end in ends], [1] * len(ends)
+    columns = zip(batch.reqs, batch.req_pool_indices_cpu.tolist(), starts, counts, strict=True)
+    return [Request(row, start, start + count, key_of(request, sink)) for request, row, start, count in columns]

@@ -1,0 +1,1 @@
+"""What any server engine shares. Nothing here imports an engine."""

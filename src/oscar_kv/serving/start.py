@@ -1,0 +1,117 @@
+"""A server's start: the launcher sees to the profile, and then each worker opens its cache."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from oscar_kv.attention import Windows
+from oscar_kv.cache import budget
+from oscar_kv.cache.spec import CacheSpec
+from oscar_kv.profile import ModelIdentity
+from oscar_kv.serving import checks, profiles
+from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.settings import read_settings
+from oscar_kv.serving.weights import Attention
+
+
+def prepare(
+    model: str, config: Any, dtype: torch.dtype, *, on_gpu: bool, revision: str | None, download_dir: str | None
+) -> None:
+    """Refuse what can be refused now. Then calibrate, if that is needed."""
+    settings = read_settings()
+    checks.require_model(config)
+    Windows(settings.sink, settings.recent)
+    if on_gpu:
+        checks.require_gpu_dtype(dtype)
+    where: dict[str, Any] = {"revision": revision, "download_dir": download_dir, "on_cpu": not on_gpu}
+    profile = profiles.prepare_profile(model, config, settings, **where)
+    if on_gpu:
+        checks.require_gpu_profile(profile, dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Worker:
+    """What an engine knows once its model is loaded."""
+
+    model: str
+    config: Any
+    identity: ModelIdentity
+    layers: Mapping[int, Attention]
+    why_not_foldable: str | None  # beside weights that are not plain
+    dtype: torch.dtype
+    device: torch.device
+    rank: int
+    ranks: int
+    gather: Callable[[str], list[str]]  # every rank's value
+    memory: int  # bytes for the cache; all ranks give the same
+    context: int
+    chunk: int  # the most tokens of a prefill step
+    page_size: int
+    max_tokens: int | None
+    max_requests: int | None
+    caches_prefixes: bool
+    drafts: int  # tokens a request in one decode step
+    draft_token_bytes: int
+
+
+@checks.with_a_servers_fix()
+def open_cache(worker: Worker) -> tuple[ServerCache, str]:
+    """Check the profile, divide the memory, fold and allocate. Also returns the line for the log."""
+    settings = read_settings()
+    profile = profiles.require_profile(worker.model, worker.config, settings)
+    windows = Windows(settings.sink, settings.recent, spare=worker.drafts - 1)
+    specs = [
+        CacheSpec.of(
+            profile, worker.identity, worker.layers, windows=windows, dtype=worker.dtype, rank=rank, ranks=worker.ranks
+        )
+        for rank in range(worker.ranks)
+    ]
+    cost = budget.costs(
+        max(specs, key=lambda spec: spec.page_bytes),  # every rank's pages are as large, so that all count alike
+        query_heads=max(layer.query_heads for layer in worker.layers.values()),
+        context=worker.context,
+        chunk=worker.chunk,
+        draft_token=worker.draft_token_bytes,
+    )
+    sinks = settings.sink_entries if worker.caches_prefixes else 0
+    divide = functools.partial(
+        budget.divide,
+        worker.memory,
+        cost,
+        windows,
+        page_size=worker.page_size,
+        requests=worker.max_requests,
+        sinks=sinks,
+    )
+    plan, spec = divide(max_tokens=worker.max_tokens), specs[worker.rank]
+    if worker.ranks > 1:
+        own = f"{profile.method}, {profile.bits_per_element:.3f} bits, {windows}, {plan}"
+        checks.require_agreement(worker.gather(own))
+
+    unfolded = worker.why_not_foldable if settings.fold_values else "turned off"
+    if not unfolded and not all(layer.is_plain for layer in worker.layers.values()):
+        unfolded = "weights are quantized or packed"
+    if not unfolded:
+        for index, layer in worker.layers.items():
+            layer.fold(spec.layers[index])
+        spec = spec.with_folded_values()
+    cache = ServerCache(profile, spec, worker.layers, plan, worker.device)
+
+    room, plain = divide().tokens, max(worker.memory // (cost.plain_token + cost.draft_token), 1)
+    paths = " and ".join(sorted({store.path for store in cache.arena.stores.values()}))
+    return cache, (
+        f"oscar-kv: {profile.method} cache at {profile.bits_per_element:.2f} bits an element: {room:,} tokens fit "
+        f"in {worker.memory / budget.GIB:.1f} GiB, {room / plain:.2f}x BF16's {plain:,}"
+        + (f" (--max-total-tokens keeps {plan.tokens:,})" if worker.max_tokens else "")
+        + f"; up to {plan.requests} running requests with {windows.sink} + {windows.recent} exact tokens"
+        + (
+            f", which take {plan.row_pages * plan.page_size:,} of the pool's tokens each after {plan.own_rows}"
+            if plan.own_rows < plan.requests
+            else ""
+        )
+        + f"; {plan.sinks} shared sinks; {paths} attention; "
+        + (f"values not folded ({unfolded})" if unfolded else "values folded")
+    )

@@ -1,0 +1,50 @@
+"""How a server's memory is divided."""
+
+import pytest
+import torch
+
+from oscar_kv import OscarError
+from oscar_kv.attention import LayerSpec, Windows
+from oscar_kv.cache import budget
+from oscar_kv.cache.budget import GIB
+from oscar_kv.cache.spec import CacheSpec, rank_heads
+from oscar_kv.codec.synthetic import random_layer_codec
+
+
+@pytest.fixture(scope="module")
+def spec():
+    """Qwen3-8B's."""
+    codecs = dict.fromkeys(range(36), random_layer_codec(128, 1))
+    return CacheSpec({index: LayerSpec(codec, 8, Windows(), torch.bfloat16) for index, codec in codecs.items()}, codecs)
+
+
+@pytest.mark.parametrize(
+    ("heads", "ranks", "firsts", "count"), [(8, 2, [0, 4], 4), (2, 2, [0, 1], 1), (2, 8, [0] * 4 + [1] * 4, 1)]
+)
+def test_heads_of_each_rank(heads, ranks, firsts, count):
+    assert [rank_heads(heads, ranks, rank) for rank in range(ranks)] == [(first, count) for first in firsts]
+
+
+@pytest.mark.parametrize(("gib", "page_size", "draft"), [(4, 64, 0), (20, 256, 0), (50, 64, 4096), (100, 64, 0)])
+def test_the_budget_is_spent_and_not_exceeded(spec, gib, page_size, draft):
+    cost = budget.costs(spec, query_heads=32, context=40960, chunk=8192, draft_token=draft)
+    plan = budget.divide(gib * GIB, cost, spec.windows, page_size=page_size)
+    assert (cost.row, cost.sink, plan.own_rows) == (45 * 2**20, 9 * 2**20, 1)
+    spent = (plan.tokens + page_size) * (cost.token + draft) + 2 * plan.row_pages * plan.page_bytes
+    spent += (plan.requests + 1) * cost.table + plan.sinks * cost.sink + cost.fixed
+    assert 0 <= gib * GIB - spent < page_size * (cost.token + draft) + 16 * cost.table
+    assert plan.running(plan.longest) == 1 and plan.running(plan.longest + 1) == 0
+
+
+def test_a_cap_on_tokens_leaves_the_other_memory_to_windows(spec):
+    cost = budget.costs(spec, query_heads=32, context=40960, chunk=8192)
+    small, large = (budget.divide(50 * GIB, cost, spec.windows, max_tokens=cap) for cap in (64_000, 2_400_000))
+    assert (small.tokens, small.requests, small.own_rows, small.running(640)) == (64_000, 200, 200, 99)
+    assert large.tokens == 2_400_000 and 32 < large.own_rows < large.requests
+
+
+def test_a_pool_without_room_for_a_request_is_refused():
+    cost = budget.Costs(token=100, plain_token=800, row=1000, table=10, sink=100, fixed=0)
+    assert budget.divide(GIB, cost, Windows(), max_tokens=192).tokens == 192
+    with pytest.raises(OscarError, match="at least 192"):
+        budget.divide(GIB, cost, Windows(), max_tokens=191)

@@ -1,0 +1,96 @@
+"""SGLang's launcher, with PyTorch in place of the operators that speculation lacks on a CPU. They know only chains.
+
+Its workers are forks, so they keep the stand-ins and need not import SGLang again.
+"""
+
+import multiprocessing
+import runpy
+import sys
+from types import SimpleNamespace
+
+import torch
+
+from oscar_kv.engines.sglang import support
+
+
+def link_chain(seq_lens, positions, index, following, sibling):
+    count = index.shape[1]
+    positions.copy_((seq_lens[:, None] + torch.arange(count)).flatten())
+    index.copy_(torch.arange(index.numel()).view_as(index))
+    following.copy_(torch.tensor([*range(1, count), -1]))
+    sibling.fill_(-1)
+
+
+def link_mask(mask, seq_lens, positions, index, following, sibling, batch, count):
+    assert (mask.view(batch, count, count) == torch.ones(count, count).tril()).all(), "These drafts are a tree."
+    link_chain(seq_lens, positions, index, following, sibling)
+
+
+def accept(*, predicts, accept_index, accept_token_num, candidates, retrieve_index, target_predict, **_):
+    accept_token_num.copy_((candidates[:, 1:] == target_predict[:, :-1]).cumprod(1).sum(1))
+    accept_index.copy_(retrieve_index.where(torch.arange(candidates.shape[1]) <= accept_token_num[:, None], -1))
+    predicts.copy_(target_predict.flatten())
+    return predicts, accept_index, accept_token_num
+
+
+def slots(table, rows, starts, count):
+    return table[rows[:, None], starts[:, None] + torch.arange(count)].flatten().long()
+
+
+def write_slots(rows, table, starts, ends, new, batch):
+    for row, start, part in zip(rows, starts, new.split((ends - starts).tolist()), strict=True):
+        table[row, start : start + len(part)] = part
+
+
+class DraftSteps:
+    def __init__(self, runner, steps):
+        from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+        class Ahead(TorchNativeAttnBackend):
+            def forward_decode(self, q, k, v, layer, batch, **options):
+                lengths, batch.seq_lens = batch.seq_lens, batch.seq_lens + self.ahead
+                output = super().forward_decode(q, k, v, layer, batch, **options)
+                batch.seq_lens = lengths
+                return output
+
+        self.attn_backends = [Ahead(runner) for _ in range(steps)]
+        for index, backend in enumerate(self.attn_backends):
+            backend.ahead = index + 1
+
+    def init_forward_metadata(self, batch):
+        pass
+
+
+def install():
+    sys.modules["sgl_kernel.speculative"] = SimpleNamespace(reconstruct_indices_from_tree_mask=link_mask)
+    from sglang.kernels.ops.speculative import cache_locs
+    from sglang.srt.mem_cache import allocation, memory_pool
+    from sglang.srt.speculative import draft_utils, eagle_utils, eagle_worker_common, ngram_worker
+
+    memory_pool.copy_all_layer_kv_cache_func = lambda *_, **__: None  # only warmed up: chains move nothing
+    allocation.get_last_loc = allocation.get_last_loc_torch
+    allocation.assign_req_to_token_pool_func = write_slots
+    cache_locs.assign_extend_cache_locs_func = ngram_worker.assign_extend_cache_locs_func = lambda **given: slots(
+        *(given[name] for name in ("req_to_token", "req_pool_indices", "start_offset", "draft_token_num"))
+    )
+    ngram_worker.move_accept_tokens_to_target_kvcache = lambda *_: None
+    eagle_utils.verify_tree_greedy_func = accept
+    eagle_utils.build_tree_kernel_efficient_func = lambda _, __, lengths, ___, *links: link_chain(lengths, *links[:4])
+    eagle_worker_common.assign_draft_cache_locs_contiguous_func = lambda rows, table, lengths, out, _, count, **__: (
+        out.copy_(slots(table, rows, lengths, count))
+    )
+    eagle_worker_common.fill_bonus_tokens_func = lambda tokens, counts, out, *_: out.copy_(
+        tokens[torch.arange(len(counts)), counts - 1]
+    )
+    factory = draft_utils.DraftBackendFactory
+    factory.create_decode_backend = lambda self: DraftSteps(self.draft_model_runner, self.speculative_num_steps)
+    factory.create_draft_extend_backend = lambda self: self.draft_model_runner.attn_backend
+    torch.cuda.synchronize = lambda *_: None
+    support.DRAFTS_ON_CPU = True
+
+
+if __name__ == "__main__":
+    install()
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = lambda *_, **__: None
+    runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -1,0 +1,136 @@
+"""SGLang on a GPU, with the fused kernels, CUDA graphs and the overlap scheduler. The servers start side by side.
+
+OSCAR_KV_SGLANG_PYTHON must name an interpreter whose SGLang runs there. OSCAR_KV_TEST_MODEL may name a copy
+of the model.
+"""
+
+import contextlib
+import inspect
+import os
+import re
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from oscar_kv import OscarCache
+from oscar_kv.engines.transformers import StepwiseCache
+from oscar_kv.models import load_model
+from oscar_kv.resolve import resolve_profile
+from tests.cache.test_arena import check_traffic
+from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp, shortfall, top_kl
+from tests.engines.sglang.servers import CHUNK, random_tokens, running, stepwise
+from tests.engines.sglang.test_soak import abort_midway
+from tests.tiny_models import random_profile
+
+pytestmark = [pytest.mark.gpu, pytest.mark.sglang, pytest.mark.model]
+
+MODEL = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+POOL, OWN_ROWS = 20480, 2
+FLAGS = ["--chunked-prefill-size", CHUNK, "--max-total-tokens", POOL, "--max-running-requests", 12, "--enable-metrics"]
+FLAGS += ["--mem-fraction-static", 0.9, "--sampling-backend", "pytorch", "--grammar-backend", "none"]
+FLAGS += ["--decode-log-interval", 1, "--dtype", "bfloat16", "--skip-server-warmup"]
+TRAINED = ["plain", "mixed", "NGRAM", "EAGLE3"]
+
+
+@pytest.fixture(scope="module")
+def trained():
+    model, tokenizer = loaded = load_model(MODEL, dtype="float32", device="cpu")
+    profile = resolve_profile(MODEL, profile=os.environ.get("OSCAR_KV_PROFILE"), loaded=loaded)
+    return model, profile, tokenizer(inspect.getdoc(statistics))["input_ids"]
+
+
+@pytest.fixture(scope="module")
+def servers(trained, tmp_path_factory):
+    """Futures, so that a server that does not start fails only its own tests."""
+    folder = tmp_path_factory.mktemp("gpu")
+    trained[1].save(folder / "profile")
+    tiny = save_with_mtp(folder / "tiny", head_dim=64)
+    random_profile(load_model(tiny, dtype="float32", device="cpu")[0]).save(folder / "tiny.profile")
+    ours, mixed = [MODEL, "--profile", folder / "profile"], "--enable-mixed-chunk"
+    draft = ["--speculative-draft-model-path", save_eagle3(folder / "draft", trained[0].config)]
+    commands = {
+        "plain": ours,
+        "mixed": [*ours, mixed],
+        "NGRAM": [*ours, "--speculative-algorithm", "NGRAM"],
+        "EAGLE3": [*ours, "--speculative-algorithm", "EAGLE3", *draft, mixed],
+        "MTP": [tiny, "--profile", folder / "tiny.profile", "--speculative-algorithm", "NEXTN"],
+    }
+
+    def start(name):
+        variables = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
+        variables |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0), "TEST_OWN_ROWS": OWN_ROWS}
+        variables |= {"TEST_EXPERTS": 1} if name == "MTP" else {}
+        variables |= {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 7} if name != "plain" else {}
+        return stack.enter_context(running(["oscar_kv", "serve", *commands[name], *FLAGS], folder, **variables))
+
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(commands)) as threads:
+        yield folder, {name: threads.submit(start, name) for name in commands}
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_trained_weights_under_graphs(servers, trained, name):
+    server, (model, profile, text) = servers[1][name].result(), trained
+    short, long = text[:60] + text[:20], text[:640] + text[100:130]  # what comes next is in the packed history
+    inside, outside = server.generate(short, 32), server.generate(long, 48, top_logprobs_num=20)
+    assert "fused attention" in server.log
+    for step in ("Prefill", "Decode"):
+        assert re.search(f"{step} batch.*cuda graph: True", server.log)
+
+    exact = forced(model, None, long, outside.tokens)
+    plain = stepwise(model, OscarCache(model, profile), long, outside.tokens)
+    served, expected = (top_kl(exact, outside.top_ids, x) for x in (outside.top, plain.gather(1, outside.top_ids)))
+    apart, below = top_kl(plain, outside.top_ids, outside.top), shortfall(model, short, inside)
+    print(f"{name}: KL {served:.4f}, in float32 {expected:.4f}, {apart=:.4f}, {below=:.3f}, {outside.steps=}")
+    assert below < 0.25  # a logit has eight bits, so near ties may fall either way
+    assert served < 1.5 * expected + 0.005 and apart < 0.02
+    assert name != "NGRAM" or inside.steps + outside.steps < 60
+
+
+@pytest.mark.parametrize("name", TRAINED[1:])
+def test_hits_aborts_and_retractions_leak_nothing(servers, trained, name):
+    server, (model, profile, text) = servers[1][name].result(), trained
+
+    def ask(number):
+        prompt = text[number % 3 : 400 + 11 * number] + text[100:120]
+        if number % 6 == 5:
+            abort_midway(server, prompt, f"abort-{number}", None)
+        return prompt, server.generate(prompt, 24 + number)
+
+    with ThreadPoolExecutor(12) as clients:
+        turns = list(clients.map(ask, range(36)))
+    server.http.post("/flush_cache", params={"timeout": 60}).raise_for_status()
+    assert sum(answer.retractions for _, answer in turns) >= 3 and sum(answer.cached > 0 for _, answer in turns) >= 5
+    errors = []
+    for prompt, answer in turns[::4]:
+        expected = forced(model, StepwiseCache(model, profile), prompt, answer.tokens)
+        errors.append(float((expected[range(len(expected)), answer.tokens] - answer.logprobs).abs().mean()))
+    drift = statistics.mean(server.metric("oscar_kv:error"))
+    print(f"{name}: mean errors of log-probabilities up to {max(errors):.3f}, rounding error {drift:.3f}")
+    assert max(errors) < 0.15 and 0 < drift < 0.6
+    assert server.process.poll() is None and "hit an exception" not in server.log
+
+
+def test_as_many_requests_run_as_the_budget_says(servers):
+    server = servers[1]["plain"].result()
+    row = int(re.search(r"which take ([\d,]+)", server.log)[1].replace(",", ""))
+    with ThreadPoolExecutor(12) as clients:
+        list(clients.map(lambda seed: server.generate(random_tokens(1948, seed), 100), range(12)))
+    most = max(map(int, re.findall(r"Decode batch.*#running-req: (\d+)", server.log)))
+    assert OWN_ROWS < most == (POOL - 128 + OWN_ROWS * row) // (2048 + row) < 12
+
+
+def test_mtp_with_random_weights(servers):
+    server, model = servers[1]["MTP"].result(), load_model(str(servers[0] / "tiny"), dtype="float32", device="cpu")[0]
+    long = random_tokens(600, seed=1)
+    answer, again = server.generate(long, 48), server.generate(long, 4)
+    expected = stepwise(model, OscarCache(model, random_profile(model)), long, answer.tokens)
+    errors = (expected[range(48), answer.tokens] - answer.logprobs).abs()
+    print(f"MTP: median error {errors.median():.3f}, {answer.steps=}")
+    assert errors.median() < 0.05 and answer.steps > 0 and again.cached == 320
+    assert re.search("Decode batch.*cuda graph: True", server.log)
+
+
+def test_the_arena_moves_pages_on_the_device():
+    check_traffic(0, 64, 2, torch.device("cuda", 0))
