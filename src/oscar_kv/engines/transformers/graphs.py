@@ -82,7 +82,7 @@ class Decoder:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, OscarError) as error:  # nothing has run, and a fault that is not the graph's will recur
-            cause = str(error).strip().splitlines()[0][:120].rstrip(".")
+            cause = str(error).strip().partition("\n")[0][:120].rstrip(".")
             self._possible = self._allows(f"its step cannot be recorded ({cause})")
             step.attended.clear()
             return self._model(**self._inputs).logits
