@@ -71,7 +71,9 @@ class Sequences:
         self.windows, self.shape = windows or Windows(), (heads, share, codec.key.head_dim)
         pages = -(-capacity // page_size)
         spec = LayerSpec(codec, heads, self.windows, dtype)
-        buffers = spec.allocate((spare_slots + rows * pages * page_size) // PAGE, rows, device)
+        sizes = ((spare_slots + rows * pages * page_size) // PAGE, spec.page_bytes), (rows, spec.row_bytes)
+        # Strided, as when an engine keeps all layers in one buffer.
+        buffers = (torch.empty(count, size + 48, dtype=torch.uint8, device=device)[:, 16:-32] for count, size in sizes)
         self.store = open_store(spec, *(buffer.fill_(255) for buffer in buffers), path)  # NaN until written
         first_slots = torch.randperm(rows * pages, generator=self.random).view(pages, rows) * page_size + spare_slots
         self.table = PageTable(first_slots.to(device, torch.int32).T, page_size)
@@ -105,10 +107,10 @@ class Sequences:
         steps = [Span(s.row, s.start + i, 1, s.exact_from) for s in batch.spans for i in range(s.count)]
         return self.error(output, inputs[0], PrefillBatch(self.table, tuple(steps)))
 
-    def decode(self, rows, inputs=None, run=None):
-        batch, inputs = self._advance(dict.fromkeys(rows, 1), inputs)
-        columns = torch.tensor([(s.row, s.start + 1, s.exact_from) for s in batch.spans], dtype=torch.int32)
-        step = DecodeBatch(self.table, *columns.T.contiguous().to(self.store.pool.device))
+    def decode(self, rows, inputs=None, run=None, count=1):
+        batch, inputs = self._advance(dict.fromkeys(rows, count), inputs)
+        columns = torch.tensor([(s.row, s.start + count, s.exact_from) for s in batch.spans], dtype=torch.int32)
+        step = DecodeBatch(self.table, *columns.T.contiguous().to(self.store.pool.device), count)
         return self.error((run or self.store.decode)(*inputs, step, self.scoring), inputs[0], batch)
 
     def stored(self, row):

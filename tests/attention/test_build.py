@@ -12,7 +12,7 @@ import torch
 from oscar_kv import OscarError
 from oscar_kv.attention import LayerSpec, Windows, open_store
 from oscar_kv.attention.cuda import compiler
-from oscar_kv.attention.cuda.variant import Card, Decode, Format
+from oscar_kv.attention.cuda.variant import Card, Decode, Format, Prefill
 from oscar_kv.codec.synthetic import random_layer_codec
 from tests.attention.reference import Sequences
 
@@ -35,16 +35,18 @@ SMALLEST = Format(16, 16, 2, 2, "absmax", True)
     ],
 )
 def test_kernels_compile_for_each_generation(card, format, queries):
-    decode = Decode.choose(format, queries, True, card)
-    for source, defines, name in (("decode.cu", decode.defines, b"attend"), ("prefill.cu", format.defines, b"combine")):
+    decode, prefill = Decode.choose(format, queries, True, 1, True, card), Prefill.choose(format, queries, True, card)
+    builds = [(build.source, build.defines, build.kernels[0]) for build in (decode, prefill)]
+    for source, defines, name in (*builds, ("write.cu", format.defines, "write_tokens")):
         image = compiler.build(source, defines, card.architecture)
-        assert name in image and b"__cuda_syscall" not in image  # a call into the driver reserves gigabytes
+        assert name.encode() in image and b"__cuda_syscall" not in image  # a call into the driver reserves gigabytes
 
 
 def test_every_shape_fits_every_card():
     for card, size, bits, queries in itertools.product(CARDS, (64, 128, 256), (0, 2, 4), (1, 16)):
-        build = Decode.choose(Format(size, 32, bits, bits, "minmax", True), queries, False, card)
-        assert build.shared_bytes <= card.shared_bytes
+        format = Format(size, 32, bits, bits, "minmax", True)
+        build = Decode.choose(format, queries, False, 8, True, card)
+        assert max(build.shared_bytes, Prefill.choose(format, queries, False, card).shared_bytes) <= card.shared_bytes
         assert build.bulk == (card.architecture >= 90)
 
 
@@ -52,12 +54,12 @@ def test_every_shape_fits_every_card():
 def test_the_disk_cache_survives_races_and_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path))
     with ThreadPoolExecutor(3) as ranks:
-        (image,) = set(ranks.map(lambda _: compiler.build("prefill.cu", SMALLEST.defines, 80), range(3)))
+        (image,) = set(ranks.map(lambda _: compiler.build("write.cu", SMALLEST.defines, 80), range(3)))
     (file,) = (tmp_path / "kernels").iterdir()
     with mock.patch.object(compiler, "_compile", side_effect=compiler._compile) as compile:
-        assert (compiler.build("prefill.cu", SMALLEST.defines, 80), compile.call_count) == (image, 0)
+        assert (compiler.build("write.cu", SMALLEST.defines, 80), compile.call_count) == (image, 0)
         file.write_bytes(file.read_bytes()[:-100])
-        assert (compiler.build("prefill.cu", SMALLEST.defines, 80), compile.call_count) == (image, 1)
+        assert (compiler.build("write.cu", SMALLEST.defines, 80), compile.call_count) == (image, 1)
 
 
 @needs_nvrtc
@@ -65,7 +67,7 @@ def test_an_unwritable_cache_is_reported(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path / "file"))
     with pytest.warns(UserWarning, match="OSCAR_KV_CACHE"):
-        assert b"combine" in compiler.build("prefill.cu", SMALLEST.defines, 80)
+        assert b"write_tokens" in compiler.build("write.cu", SMALLEST.defines, 80)
 
 
 def test_the_fused_path_never_falls_back():
@@ -81,7 +83,6 @@ def test_the_fused_path_never_falls_back():
     [
         ({}, {"dtype": torch.float32}, "bfloat16 or float16"),
         ({"rounding": "lloyd", "bits": (3, 3)}, {}, "no 'lloyd' rounding"),
-        ({}, {"share": 17}, "up to 16 query heads"),
         ({}, {"page_size": 16}, "pages of 16 tokens"),
     ],
 )

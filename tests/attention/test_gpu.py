@@ -10,7 +10,7 @@ import torch
 
 import oscar_kv
 from oscar_kv.attention import DecodeBatch, PrefillBatch, Scoring, Span, Store
-from oscar_kv.attention.cuda.variant import Card, Decode
+from oscar_kv.attention.cuda.variant import Card, Decode, Prefill
 from oscar_kv.codec.synthetic import random_layer_codec
 from oscar_kv.evaluation.speed.inputs import filled_store, normal
 from tests.attention import activations
@@ -91,7 +91,7 @@ def test_scratch_does_not_grow_with_the_prefix():
         torch.cuda.reset_peak_memory_stats()
         store.prefill(*inputs, PrefillBatch(table, (Span(0, start, 8192),)), Scoring(0.1))
         peaks.append(torch.cuda.max_memory_allocated() - held)
-    assert peaks[1] <= 1.01 * peaks[0] < 2**29
+    assert peaks[1] <= 1.01 * peaks[0] < 2**28
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,8 @@ def test_real_activations(captured, method, layer):
 def test_the_build_for_ampere(monkeypatch, bits):
     """Its settings and its way of fetching pages, on whatever card is here."""
     card = Card(86, 0, 101376)
-    monkeypatch.setattr("oscar_kv.attention.cuda.store._choose", lambda *shape: Decode.choose(*shape[:3], card))
+    for kind in (Decode, Prefill):
+        monkeypatch.setattr(kind, "choose", lambda *shape, choose=kind.choose: choose(*shape[:-1], card))
     run = on_gpu(random_layer_codec(128, 2, bits=bits), capacity=50_000)
     run.write({0: 49_000, 1: 500})
-    assert run.decode([0, 1, 2]) < 1e-2
+    assert max(run.decode([0, 1, 2]), run.prefill({0: 40, 1: 200, 2: 9})) < 1e-2

@@ -92,9 +92,9 @@ def test_ragged_batch_with_every_pair_of_widths(sequences, lengths):
     assert run.decode(range(len(lengths))) < TOLERANCE
 
 
-@pytest.mark.parametrize("share", range(1, 17))
+@pytest.mark.parametrize("share", [*range(1, 18), 24, 40])
 def test_every_query_head_matches(sequences, share):
-    if sequences.keywords == {"path": "fused", "device": "cpu"} and share not in (4, 9):
+    if sequences.keywords == {"path": "fused", "device": "cpu"} and share not in (4, 17):
         pytest.skip("each count is a build of its own; the GPU runs them all")
     run = sequences(random_layer_codec(64, 2), share=share, rows=17, capacity=128, windows=SMALL)
     run.write({row: 70 - 4 * row for row in range(17)})
@@ -165,7 +165,7 @@ def test_extreme_rows_stay_finite_and_harm_no_other(sequences, format, side):
     assert odd.stored(0).isfinite().all()
     assert torch.equal(odd.stored(0)[:, :, others], plain.stored(0)[:, :, others])
     assert odd.decode([0]) < TOLERANCE
-    assert odd.prefill({0: 4}) < 2 * TOLERANCE  # the unpacked prefix is bf16, whose step at 1e5 is 512
+    assert odd.prefill({0: 4}) < 2 * TOLERANCE  # unpacked codes are bf16, whose step at 1e5 is 512
     queries, *new = odd.draw(1)
     assert odd.decode([0], (queries * 0, *new)) < TOLERANCE
 
@@ -195,11 +195,45 @@ def test_a_nan_shows_in_its_own_sequence_only(sequences, format):
 
 
 def test_prefix_of_several_blocks(sequences, monkeypatch):
+    """A GPU splits such a history among its blocks."""
     monkeypatch.setattr("oscar_kv.attention.store.BLOCK", 50)
-    monkeypatch.setattr("oscar_kv.attention.cuda.store.PREFIX_BLOCK", 50)
-    run = sequences(random_layer_codec(64, 2), windows=SMALL, sinks=True)
-    run.write({0: 170, 1: 50})
+    run = sequences(random_layer_codec(64, 1), heads=1, capacity=2048, windows=SMALL, sinks=True)
+    run.write({0: 1700, 1: 50})
     assert run.prefill({1: 3, 0: 30}) < TOLERANCE
+
+
+def test_spans_of_several_tiles_among_single_tokens(sequences):
+    run = sequences(random_layer_codec(64, 1), heads=1, rows=5, windows=Windows(64, 100))
+    run.write({0: 300, 1: 400, 2: 170, 3: 10, 4: 200})
+    assert run.prefill({0: 1, 1: 270, 2: 1, 3: 70, 4: 1}) < TOLERANCE
+    assert run.decode(range(5)) < TOLERANCE
+
+
+def test_a_span_goes_on_from_pages_that_another_writes_in_the_same_step(sequences):
+    run = sequences(random_layer_codec(64, 1), heads=1, rows=2, windows=Windows(0, 20))
+    run.table.first_slots[1, :2] = run.table.first_slots[0, :2]
+    inputs = run.draw(145)
+    run.seen[1], run.exact_from[1] = torch.stack(inputs[1:])[:, :128].transpose(1, 2).cpu(), 128
+    assert run.prefill({0: 140, 1: 5}, inputs) < TOLERANCE
+
+
+@pytest.mark.parametrize(("size", "share", "count"), [(64, 4, 4), (64, 3, 7), (128, 4, 2), (128, 4, 8), (256, 8, 3)])
+def test_rejected_drafts_leave_no_trace(sequences, size, share, count):
+    """The reference goes on reading every recent token exactly, as if the rejected ones had never been written."""
+    if sequences.keywords == {"path": "fused", "device": "cpu"} and count != 7:
+        pytest.skip("each count is a build of its own; the GPU runs them all")
+    codec, choose = random_layer_codec(size, 2, bits=((1, 4), (2, 4))), random.Random(count)
+    run = sequences(codec, share=share, windows=Windows(5, 70, spare=count - 1), sinks=count == 7)
+    run.write({0: 250, 1: 70})
+    for _ in range(3):
+        assert run.decode([1, 2, 0], count=count) < TOLERANCE
+        run.seen = [seen[:, :, : seen.shape[2] - choose.randrange(count)] for seen in run.seen]
+    assert run.prefill({0: 9, 2: 3}) < TOLERANCE
+
+
+def test_drafts_need_spare_places(sequences):
+    with pytest.raises(ValueError, match="this store takes 2"):
+        sequences(random_layer_codec(64, 2), windows=Windows(spare=1)).decode([0], count=3)
 
 
 def test_pytorch_path_is_exact_in_float32():
@@ -234,4 +268,4 @@ def test_small_shared_memory(emulated):
     codec = random_layer_codec(256, 2, bits=((1, 4), (2, 4)))
     run = Sequences(codec, path="fused", device="cpu", share=16, windows=SMALL)
     run.write({0: 200})
-    assert run.decode([0, 1]) < TOLERANCE
+    assert max(run.decode([0, 1]), run.prefill({0: 5, 1: 3})) < TOLERANCE

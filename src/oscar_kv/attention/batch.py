@@ -1,11 +1,14 @@
 """What an engine tells the store about a step. One description serves all layers."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,21 +93,35 @@ class PrefillBatch:
                 yield span, slice(offset, offset + span.count)
 
     @cached_property
-    def device_offsets(self) -> Tensor:
-        return self._to_device(torch.tensor(self.offsets))
+    def parts(self) -> list[tuple[Batch, slice]]:
+        """The batch and where its tokens are, with single tokens at either end set apart as decodes."""
+        spans = [span for span in self.spans if span.count]
+        longer = [index for index, span in enumerate(spans) if span.count > 1] or [len(spans)]
+        groups = spans[: longer[0]], spans[longer[0] : longer[-1] + 1], spans[longer[-1] + 1 :]
+        found: list[tuple[Batch, slice]] = []
+        first = 0
+        for group in filter(None, groups):
+            if group is groups[1]:
+                part: Batch = PrefillBatch(self.table, tuple(group))
+            else:
+                columns = np.array([(span.row, span.start + 1, span.exact_from) for span in group])
+                rows, lengths, exact_from = self.to_device(columns.T)
+                part = DecodeBatch(self.table, rows, lengths, exact_from)
+            found.append((part, slice(first, first := first + sum(span.count for span in group))))
+        return found
 
     @cached_property
     def tokens(self) -> Tensor:
         """int32 [3, tokens] on the device: each token's row, its position, and the end of its span."""
-        spans = torch.tensor([(s.row, s.start, s.start + s.count) for s in self.spans], dtype=torch.int64).view(-1, 3)
-        owner = torch.repeat_interleave(spans[:, 2] - spans[:, 1])
-        tokens = spans[owner].T.contiguous()
-        tokens[1] += torch.arange(len(owner)) - torch.tensor(self.offsets)[owner]
-        return self._to_device(tokens)
+        spans = np.array([(s.row, s.start, s.start + s.count) for s in self.spans], np.int32).reshape(-1, 3)
+        spans[:, 1] -= np.array(self.offsets[:-1], np.int32)
+        tokens = spans.T.repeat([span.count for span in self.spans], 1)
+        tokens[1] += np.arange(self.offsets[-1], dtype=np.int32)
+        return self.to_device(tokens)
 
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        """A copy from pageable memory would make the host wait for all queued GPU work."""
-        device, tensor = self.table.first_slots.device, tensor.int()
+    def to_device(self, numbers: np.ndarray) -> Tensor:
+        """As int32. A copy from pageable memory would make the host wait for all queued GPU work."""
+        device, tensor = self.table.first_slots.device, torch.from_numpy(np.ascontiguousarray(numbers, np.int32))
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from oscar_kv.attention.batch import Batch, DecodeBatch, PageTable, PrefillBatch, Scoring, Span
+from oscar_kv.attention.batch import MAX_DRAFTS, Batch, DecodeBatch, PageTable, PrefillBatch, Scoring, Span
 from oscar_kv.attention.partial import Partial, attend
 from oscar_kv.attention.spec import LayerSpec, gather, scatter
 from oscar_kv.codec import LayerCodec
@@ -66,21 +66,22 @@ class Store:
 
     def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
         """`prefill` for a few tokens a sequence, whose places the host need not know."""
+        self._require_room(batch)
         return self.prefill(queries, keys, values, batch.as_prefill(), scoring)
 
     @torch.no_grad()
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         """Write the spans and attend from them. A span sees itself exactly, and its prefix as its first token does."""
         output = torch.empty_like(queries, memory_format=torch.contiguous_format)
-        for span, where in batch.pieces():
+        prefixes = [self._exact_prefix(span) for span, _ in batch.pieces()]
+        self.write(keys, values, batch)  # now, as a span may go on from pages that another writes in the same step
+        for (span, where), (positions, exact) in zip(batch.pieces(), prefixes, strict=True):
             own, *new = (tensor[where].transpose(0, 1).float() for tensor in (queries, keys, values))
             result = attend(own, new[0], new[1], scoring, causal=span.count > 1)
-            positions, exact = self._exact_prefix(span)
             if len(positions):
                 result.absorb(attend(own, exact[0], exact[1], scoring))
             self._absorb_history(result, own, batch.table, span, scoring)
             output[where] = result.finish(scoring)
-        self.write(keys, values, batch)  # last, because it overwrites the ring
         return output
 
     @torch.no_grad()
@@ -118,6 +119,10 @@ class Store:
         """What the codes in `slots` stand for: keys and values [KV heads, slots, D] in float32."""
         keys, values = self._dequantize(slots)
         return self._codec.key.restore(keys), self._codec.value.restore(values)
+
+    def _require_room(self, batch: DecodeBatch) -> None:
+        if not 1 <= batch.count <= (most := min(MAX_DRAFTS, self.windows.spare + 1)):
+            raise ValueError(f"A decode step of {batch.count} tokens a sequence does not fit; this store takes {most}")
 
     def _dequantize(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = (

@@ -25,9 +25,8 @@
     if (count != (threads) || size != sizeof(Arguments)) return 1;                  \
     return run_grid(grid, count, shared, [a] { name##_thread(*a); });               \
   }                                                                                 \
-  static void name##_thread(const Arguments& a)
+  static void name##_thread(const Arguments& args)
 
-typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned u32;
 typedef long long i64;
@@ -43,6 +42,7 @@ struct Thread {
   ucontext_t context;
   std::unique_ptr<char[]> stack{new char[1 << 17]};
   std::deque<std::vector<Copy>> copies;
+  std::deque<std::vector<std::function<void()>>> products;
   const Gate* gate;
   int ticket, exchanges;
   bool done;
@@ -54,20 +54,29 @@ static ucontext_t scheduler;
 static std::function<void()> body;
 static char* shared_bytes;
 
-inline void pass(Gate& gate, int count) {
-  if (++gate.arrived == count) return (void)(gate.arrived = 0, gate.opened++);
+inline void wait_at(const Gate& gate) {
   Thread& self = threads[threadIdx.x];
   self.gate = &gate, self.ticket = gate.opened;
   swapcontext(&self.context, &scheduler);
+}
+inline bool opens(Gate& gate, int count) {
+  if (++gate.arrived < count) return false;
+  gate.arrived = 0, gate.opened++;
+  return true;
+}
+inline void pass(Gate& gate, int count) {
+  if (!opens(gate, count)) wait_at(gate);
 }
 
 // Returns 2 if the block deadlocks, and 3 if it wrote past its shared memory.
 inline int run_block(int count, int shared) {
   std::vector<uint4> memory(shared / 16 + 64, {~0u, ~0u, ~0u, ~0u});
   shared_bytes = (char*)memory.data();
+  std::fill_n(block_gates, 16, Gate());
   for (int i = 0; i < count; i++) {
     Thread& thread = threads[i];
-    thread.copies.assign(1, {}), thread.gate = nullptr, thread.exchanges = 0, thread.done = false;
+    thread.copies.assign(1, {}), thread.products.assign(1, {});
+    thread.gate = nullptr, thread.exchanges = 0, thread.done = false;
     getcontext(&thread.context);
     thread.context.uc_stack = {thread.stack.get(), 0, 1 << 17}, thread.context.uc_link = &scheduler;
     makecontext(&thread.context, [] { body(), threads[threadIdx.x].done = true; }, 0);
@@ -96,7 +105,9 @@ inline int run_grid(const int* grid, int count, int shared, std::function<void()
 
 inline char* shared_memory() { return shared_bytes; }
 inline void sync_warp() { pass(warp_gates[threadIdx.x / 32], 32); }
-template <int ID, int THREADS> void barrier() { pass(block_gates[ID], THREADS); }
+template <int THREADS> void barrier(int id) { pass(block_gates[id], THREADS); }
+template <int THREADS> void pass_barrier(int id) { opens(block_gates[id], THREADS); }
+inline int atomicAdd(int* counter, int more) { return std::exchange(*counter, *counter + more); }
 inline void release_next_kernel() {}
 inline void await_previous_kernel() {}
 
@@ -127,6 +138,7 @@ inline void require_aligned(const void* pointer, size_t size) {
 }
 template <class T> T load(const T* from) { return require_aligned(from, sizeof(T)), *from; }
 inline void prefetch(const void* from, int bytes) { require_aligned(from, 16), require_aligned((void*)(size_t)bytes, 16); }
+inline void prefetch_line(const void*) {}
 inline Copy begin_copy(void* to, const void* from, int size, int alignment) {
   require_aligned(to, alignment), require_aligned(from, alignment), memset(to, ~0, size);
   return {to, from, size};
@@ -139,24 +151,42 @@ template <int PENDING> void await_copies() {
     for (const Copy& what : groups.front()) memcpy(what.to, what.from, what.size);
 }
 
-// A signal counts its completed copies.
-static std::map<i64*, Copy> bulk_copies;
-inline void init_signal(i64* signal) { *signal = 0; }
-inline void order_before_bulk() {}
-inline void copy_bulk(void* to, const void* from, int bytes, i64* signal) {
-  if (!bulk_copies.emplace(signal, begin_copy(to, from, bytes, 16)).second) fprintf(stderr, "signal in use\n"), abort();
+// A signal's gate opens once a phase. The copies that arrive at it land when the first thread has waited for them.
+struct Signal { Gate gate; int count; std::vector<Copy> coming, landed; };
+static std::map<i64*, Signal> all_signals;
+inline void init_signal(i64* signal, int count) { all_signals[signal] = {{}, count}; }
+inline void arrive(i64* signal) {
+  Signal& own = all_signals.at(signal);
+  if (!opens(own.gate, own.count)) return;
+  if (!own.landed.empty()) fprintf(stderr, "signal in use\n"), abort();
+  own.landed.swap(own.coming);
 }
-inline void await_bulk(i64* signal, u32 parity) {
+inline void arrive_after_copies(i64* signal) {
+  auto &open = threads[threadIdx.x].copies.back(), &coming = all_signals.at(signal).coming;
+  coming.insert(coming.end(), open.begin(), open.end()), open.clear(), arrive(signal);
+}
+inline void fence_async() {}
+inline void copy_bulk(void* to, const void* from, int bytes, i64* signal) {
+  all_signals.at(signal).coming.push_back(begin_copy(to, from, bytes, 16)), arrive(signal);
+}
+inline void await_signal(i64* signal, u32 parity) {
+  Signal& own = all_signals.at(signal);
+  if (own.gate.opened % 2 == parity) wait_at(own.gate);
+  for (const Copy& what : std::exchange(own.landed, {})) memcpy(what.to, what.from, what.size);
   sync_warp();
-  if (*signal % 2 != parity) return;
-  const Copy what = bulk_copies.at(signal);
-  memcpy(what.to, what.from, what.size), bulk_copies.erase(signal), ++*signal;
 }
 
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 inline float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
 inline float __fmul_rn(float x, float y) { return x * y; }
 inline int __popc(u32 x) { return __builtin_popcount(x); }
+inline u32 permute(u32 x, u32 y, u32 picks) {
+  u32 word = 0;
+  for (int i = 0; i < 4; i++) word |= (((i64)y << 32 | x) >> (picks >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return word;
+}
+inline u32 mask_and_set(u32 x, u32 mask, u32 rest) { return x & mask | rest; }
+inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float exp2_fast(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float reciprocal(float x) { return 1 / x; }
 
@@ -168,6 +198,10 @@ template <bool BRAIN> u32 to_half(float x) {
 template <bool BRAIN> float from_half(u16 x) { return BRAIN ? __uint_as_float((u32)x << 16) : (float)__builtin_bit_cast(_Float16, x); }
 template <bool BRAIN> u32 pack(float low, float high) { return to_half<BRAIN>(low) | to_half<BRAIN>(high) << 16; }
 template <bool BRAIN> float2 unpack(u32 pair) { return {from_half<BRAIN>(pair), from_half<BRAIN>(pair >> 16)}; }
+template <bool BRAIN> u32 fma_pairs(u32 x, u32 y, u32 z) {
+  const float2 a = unpack<BRAIN>(x), b = unpack<BRAIN>(y), c = unpack<BRAIN>(z);
+  return pack<BRAIN>(a.x * b.x + c.x, a.y * b.y + c.y);
+}
 
 template <bool BRAIN> __attribute__((noinline)) void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   struct Operands { double a[4][2], b[2][2]; } own;
@@ -196,4 +230,48 @@ inline u32 transpose(u32 matrix) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   auto at = [&](int row) { return all[4 * row + g / 2] >> g % 2 * 16 & 0xffff; };
   return at(2 * t) | at(2 * t + 1) << 16;
+}
+
+// A warpgroup's product reads shared memory only when it is awaited. A descriptor is an offset and a panel's size.
+template <int N> void take_registers() {}
+template <int N> void give_up_registers() {}
+inline void pin(float&) {}
+inline void begin_products() { sync_warp(); }
+inline void commit_products() { threads[threadIdx.x].products.emplace_back(); }
+template <int PENDING> void await_products() {
+  for (auto& groups = threads[threadIdx.x].products; groups.size() > PENDING + 1; groups.pop_front())
+    for (auto& product : groups.front()) product();
+  sync_warp();
+}
+inline i64 describe(const void* first, int panel_bytes) { return (i64)panel_bytes << 32 | ((const char*)first - shared_bytes) / 16; }
+template <bool BRAIN> __attribute__((always_inline)) inline float element(i64 operand, int line, int channel) {
+  const u32 at = (u32)operand * 16 + channel / 64 * (operand >> 32) + line * 128 + channel % 64 * 2;
+  return from_half<BRAIN>(*(const u16*)(shared_bytes + (at ^ (at >> 7 & 7) << 4)));
+}
+template <int N, class A, class B> void later_product(float (*c)[4], bool add, A a, B b) {
+  threads[threadIdx.x].products.back().push_back([=] {
+    float lines[2][16];
+    for (int i = 0; i < 32; i++) lines[i / 16][i % 16] = a(i / 16, i % 16);
+    for (int n = 0; n < N / 8; n++)
+      for (int e = 0; e < 2; e++) {
+        double upper = add ? c[n][e] : 0, lower = add ? c[n][2 + e] : 0;
+        for (int k = 0; k < 16; k++) {
+          const double y = b(k, 8 * n + threadIdx.x % 4 * 2 + e);
+          upper += lines[0][k] * y, lower += lines[1][k] * y;
+        }
+        c[n][e] = upper, c[n][2 + e] = lower;
+      }
+  });
+}
+template <bool BRAIN, int N, bool ADD> __attribute__((noinline)) void group_product(float (*c)[4], i64 a, i64 b) {
+  const int line = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+  later_product<N>(c, ADD, [=](int r, int k) { return element<BRAIN>(a, line + 8 * r, k); },
+                   [=](int k, int n) { return element<BRAIN>(b, n, k); });
+}
+template <bool BRAIN, int N> __attribute__((noinline)) void group_product(float (*c)[4], const u32 (&a)[4], i64 b) {
+  struct Words { u32 at[4]; } own = {a[0], a[1], a[2], a[3]};
+  struct { Words lanes[4]; } quad;
+  memcpy(&quad, gather(own) + threadIdx.x % 32 / 4 * 4, sizeof(quad));
+  later_product<N>(c, true, [=](int r, int k) { return from_half<BRAIN>(quad.lanes[k % 8 / 2].at[r + k / 8 * 2] >> k % 2 * 16); },
+                   [=](int k, int n) { return element<BRAIN>(b, k, n); });
 }

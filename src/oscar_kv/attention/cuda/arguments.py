@@ -22,43 +22,30 @@ def _all(kind: Any, names: str) -> dict[str, Any]:
 RunningBits = c_uint16 * (2 * MAX_MIXED_HEADS + 1)
 Matrix = _structure("Matrix", fragments=c_void_p, unit=c_float)
 Side = _structure(
-    "Side", forward=Matrix, backward=Matrix, **_all(c_void_p, "feedback blocks mean steps"), clip_rank=c_int
+    "Side", forward=Matrix, backward=Matrix, **_all(c_void_p, "backward_lines feedback blocks mean steps"), clip_rank=c_int
 )
 Layer = _structure(
     "Layer",
     sides=Side * 2,
     query=Matrix,
-    pool=c_void_p,
-    exact=c_void_p,
-    **_all(c_int, "heads sink ring"),
+    **_all(c_void_p, "key_units pool rows"),
+    **_all(c_int64, "page_stride row_stride"),
+    **_all(c_int, "heads sink reach ring"),
     bits_before=RunningBits,
 )
 Table = _structure("Table", first_slots=c_void_p, row_stride=c_int64, page_stride=c_int64, page_shift=c_int)
 Tokens = _structure("Tokens", data=c_void_p, token_stride=c_int64, head_stride=c_int64)
-Step = _structure(
-    "Step",
-    layer=Layer,
-    table=Table,
-    queries=Tokens,
-    inputs=Tokens * 2,
-    **_all(c_void_p, "rows lengths exact_from sinks partials weights output"),
-    **_all(c_float, "scale softcap"),
-    **_all(c_int, "batch blocks window_tiles"),
+Scoring = _structure("Scoring", null_logits=c_void_p, scale=c_float, softcap=c_float)
+_ATTENDING = {"layer": Layer, "table": Table, "queries": Tokens, "inputs": Tokens * 2, "output": Tokens}
+_ATTENDING |= {"scoring": Scoring, **_all(c_void_p, "partials weights")}
+Decode = _structure(
+    "Decode", **_ATTENDING, **_all(c_void_p, "rows lengths exact_from"), **_all(c_int, "batch blocks window_tiles ways")
 )
-Write = _structure("Write", layer=Layer, table=Table, inputs=Tokens * 2, tokens=c_void_p, count=c_int)
-Unpack = _structure(
-    "Unpack",
-    layer=Layer,
-    table=Table,
-    outputs=Tokens * 2,
-    **_all(c_int, "row first count packed_begin packed_end centre_keys"),
-)
-Shift = _structure(
-    "Shift", keys=Side, queries=Tokens, lse=c_void_p, lse_stride=c_int64, scale=c_float, count=c_int, share=c_int
+Prefill = _structure("Prefill", **_ATTENDING, jobs=c_void_p, **_all(c_int, "job_count blocks"))
+Write = _structure(
+    "Write", layer=Layer, table=Table, inputs=Tokens * 2, tokens=c_void_p, **_all(c_int, "count with_rings")
 )
 Probe = _structure("Probe", sums=c_void_p)
-Result = _structure("Result", output=Tokens, lse=c_void_p, lse_stride=c_int64, wide=c_int)
-Combine = _structure("Combine", inputs=Result * 2, merged=Result, count=c_int, heads=c_int)
 
 
 def address(tensor: Tensor | None) -> int | None:
@@ -66,7 +53,7 @@ def address(tensor: Tensor | None) -> int | None:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """`tensor` [tokens, heads, D], or a copy if the kernels cannot read its rows in pieces of 16 bytes."""
+    """`tensor` [tokens, heads, D], or a copy if the kernels cannot read its vectors in pieces of 16 bytes."""
     token_stride, head_stride, step = tensor.stride()
     if step == 1 and token_stride % 8 == 0 and head_stride % 8 == 0 and tensor.data_ptr() % 16 == 0:
         return tensor
@@ -74,7 +61,9 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 def tokens(tensor: Tensor) -> Any:
-    return Tokens(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, tensor.stride(1) * tensor.itemsize)
+    """Of 16-bit numbers."""
+    token_stride, head_stride, _ = tensor.stride()
+    return Tokens(tensor.data_ptr(), 2 * token_stride, 2 * head_stride)
 
 
 def table(pages: PageTable) -> Any:

@@ -28,7 +28,8 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 def build(name: str, defines: Defines, architecture: int) -> bytes:
     """The machine code of `kernels/<name>`. Ranks that start together may each compile it; all write the same file."""
-    options = [f"-arch=sm_{architecture}", "-std=c++17", "-default-device"]  # generic lambdas need the last
+    target = f"sm_{architecture}{'a' if architecture == 90 else ''}"  # with Hopper's warpgroup products
+    options = [f"-arch={target}", "-std=c++17", "-default-device"]  # generic lambdas need the last
     options += [f"-D{key}={value}" for key, value in defines]
     key = hashlib.sha256(repr((name, options, checked(_nvrtc().nvrtcVersion()), sources())).encode()).hexdigest()
     path = cache_dir() / "kernels" / key[:32]

@@ -30,6 +30,9 @@ class Gpu:
         self._early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._early.value.programmaticStreamSerializationAllowed = 1
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Gpu":
+        return self
+
     @functools.cache  # noqa: B019 (there is one Gpu a device, for the life of the process)
     def kernel(self, source: str, defines: Defines, name: str) -> Any:
         driver, settings = self._driver, self._driver.CUfunction_attribute
@@ -47,16 +50,24 @@ class Gpu:
         self, kernel: Any, grid: tuple[int, int, int], threads: int, shared: int, arguments: Any, early: bool = False
     ) -> None:
         """With `early`, the kernel may start before the previous one ends, and must call `await_previous_kernel`."""
+        stream = torch._C._cuda_getCurrentRawStream(self._index)  # the public call takes as long as the launch
+        config = self._config(grid, threads, shared, stream, early)
+        pointer = ctypes.c_void_p(ctypes.addressof(arguments))
+        checked(self._driver.cuCtxPushCurrent(self._context))
+        try:
+            checked(self._driver.cuLaunchKernelEx(config, kernel, ctypes.addressof(pointer), 0))
+        finally:
+            self._driver.cuCtxPopCurrent()
+
+    @functools.lru_cache(256)  # noqa: B019
+    def _config(self, grid: tuple[int, int, int], threads: int, shared: int, stream: int, early: bool) -> Any:
         config = self._driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared
-        config.hStream = self._driver.CUstream(torch.cuda.current_stream(self._index).cuda_stream)
+        config.sharedMemBytes, config.hStream = shared, self._driver.CUstream(stream)
         if early and self.card.architecture >= 90:
             config.attrs, config.numAttrs = [self._early], 1
-        pointer = ctypes.c_void_p(ctypes.addressof(arguments))
-        with self._current():
-            checked(self._driver.cuLaunchKernelEx(config, kernel, ctypes.addressof(pointer), 0))
+        return config
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:

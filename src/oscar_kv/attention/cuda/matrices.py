@@ -12,7 +12,7 @@ from oscar_kv.attention.cuda.variant import MAX_MIXED_HEADS
 from oscar_kv.codec import Codec, LayerCodec
 from oscar_kv.codec.rounding import clip_rank
 
-_GAIN = 256  # MATRIX_GAIN in rows.cuh
+_GAIN = 256  # MATRIX_GAIN in vectors.cuh
 _arranged: weakref.WeakKeyDictionary[LayerCodec, dict[Any, "Matrices"]] = weakref.WeakKeyDictionary()
 
 
@@ -25,8 +25,16 @@ class Matrices:
         self.sides = (self._side(codec.key), self._side(codec.value))
         widths = itertools.chain.from_iterable(codec.widths(heads)[:MAX_MIXED_HEADS])
         self.bits_before = arguments.RunningBits(0, *itertools.accumulate(widths))
-        backward = codec.key.backward
-        self.query = self._matrix(torch.eye(codec.key.head_dim)[None] if backward is None else backward.mT)
+        backward = torch.eye(codec.key.head_dim)[None] if codec.key.backward is None else codec.key.backward
+        self.query = self._matrix(backward.mT)
+        self.sides[0].backward_lines = self._keep((backward / self.query.unit).half())
+        if codec.value.backward is not None:
+            self.sides[1].backward_lines = self._keep((codec.value.backward / self.sides[1].backward.unit).half())
+        # A stored key is about as large as the model's, times the matrix's gain. In these units fp16 takes keys with a
+        # root mean square of 100,000, and holds those of 0.001 to its full precision.
+        forward = codec.key.forward
+        gains = torch.ones(1) if forward is None else forward.square().sum(-2).mean(-1).sqrt()
+        self.key_units = self._keep((8 * gains).log2().round().exp2())
 
     @classmethod
     def of(cls, codec: LayerCodec, heads: int, device: torch.device) -> "Matrices":

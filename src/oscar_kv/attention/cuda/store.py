@@ -1,32 +1,33 @@
 """The store on an NVIDIA GPU: the same bytes and results as `Store`, from fused kernels."""
 
 import functools
+import itertools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oscar_kv.attention.batch import DecodeBatch, PageTable, PrefillBatch, Scoring, Span
-from oscar_kv.attention.cuda import arguments, dense, gpu
+from oscar_kv.attention.batch import DecodeBatch, PageTable, PrefillBatch, Scoring
+from oscar_kv.attention.cuda import arguments, gpu
 from oscar_kv.attention.cuda.arguments import aligned, tokens
 from oscar_kv.attention.cuda.matrices import Matrices
-from oscar_kv.attention.cuda.variant import USE_TORCH, Decode, Format
+from oscar_kv.attention.cuda.schedule import schedule
+from oscar_kv.attention.cuda.variant import USE_TORCH, WINDOW_TILE, Decode, Format, Prefill
 from oscar_kv.attention.spec import LayerSpec
 from oscar_kv.attention.store import Store
 from oscar_kv.errors import OscarError
 
-PREFIX_BLOCK = 4 * dense.ROUND  # the most tokens of a prefix that are unpacked at once
-_THREADS, _BLOCK_TOKENS = 128, 64  # of every kernel in prefill.cu, and of `merge`
+_THREADS, _JOIN_THREADS = 128, 256  # the first, of `merge` and of every kernel in write.cu
+_WRITE_TOKENS = 64  # of a block
+_MERGES_AT_ONCE = 4  # blocks of `merge` on a multiprocessor, past which one takes several queries
 _LOG2E = math.log2(math.e)
-
-_choose = functools.cache(Decode.choose)
 
 
 @functools.cache
 def _require_subnormals(card: gpu.Gpu, format: Format, device: torch.device) -> None:
     sums = torch.zeros(2, dtype=torch.float32, device=device)
-    probe = card.kernel("prefill.cu", format.defines, "probe")
+    probe = card.kernel("write.cu", format.defines, "probe")
     card.launch(probe, (1, 1, 1), _THREADS, 0, arguments.Probe(sums.data_ptr()))
     if sums.tolist() != [48, 48]:
         raise OscarError(
@@ -38,77 +39,49 @@ class CudaStore(Store):
     path = "fused"
 
     def __init__(self, spec: LayerSpec, pool: Tensor, rows: Tensor) -> None:
+        self._gpu = gpu.gpu_of(pool.device)
+        self._format = Format.of(spec.codec, spec.dtype)
+        _require_subnormals(self._gpu, self._format, pool.device)
+        self._matrices = Matrices.of(spec.codec, spec.kv_heads, pool.device)
+        self._builds: dict[tuple[Any, ...], Any] = {}
         super().__init__(spec, pool, rows)
-        card, codec = self._gpu, spec.codec
-        self._format = Format.of(codec, self.spec.dtype)
-        _require_subnormals(card, self._format, self.pool.device)
-        self._matrices = Matrices.of(codec, self.kv_heads, self.pool.device)
+
+    def borrow(self, pool: Tensor, rows: Tensor) -> None:
+        super().borrow(pool, rows)
+        memory = pool.data_ptr(), rows.data_ptr(), pool.stride(0), rows.stride(0)
+        if any(number % 16 for number in memory):
+            raise ValueError("The kernels need every page and row to start at a multiple of 16 bytes")
+        matrices, counts = self._matrices, (self.kv_heads, self.windows.sink, self.windows.reach, self.windows.ring)
+        self._layer = arguments.Layer(matrices.sides, matrices.query, matrices.key_units, *memory, *counts, matrices.bits_before)
 
     def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
-        self._decode_kernels(query_heads, scoring)
-        for name in ("write_tokens", "unpack_tokens", "shift_lse", "combine"):
-            self._gpu.kernel("prefill.cu", self._format.defines, name)
+        for shape in itertools.product({1, count}, (False, True)):
+            self._build(Decode, query_heads, scoring, *shape)
+        self._build(Prefill, query_heads, scoring)
+        for name in ("write_tokens", "keep_tokens"):
+            self._gpu.kernel("write.cu", self._format.defines, name)
 
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
-        count = batch.offsets[-1]
-        keys, values = self._checked(count, batch.table, keys, values)
-        inputs = (tokens(keys), tokens(values))
-        write = arguments.Write(self._layer(), arguments.table(batch.table), inputs, batch.tokens.data_ptr(), count)
-        self._launch("write_tokens", self._grid(count), write, shared=_BLOCK_TOKENS * (5 * self.head_dim + 16))
+        keys, values = self._checked(batch.offsets[-1], batch.table, keys, values)
+        self._write("write_tokens", keys, values, batch, with_rings=True)
 
     def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
-        count, query_heads, size = queries.shape
-        keys, values, queries = self._checked(count, batch.table, keys, values, queries)
-        for column in (batch.rows, batch.lengths, batch.exact_from):
-            if (column.dtype, column.shape, column.device) != (torch.int32, (count,), self.pool.device):
-                raise ValueError(f"A decode batch needs int32 tensors of {count} entries on {self.pool.device}")
-        columns = [column.contiguous() for column in (batch.rows, batch.lengths, batch.exact_from)]
+        self._require_room(batch)
+        keys, values, queries = self._checked(len(batch.rows) * batch.count, batch.table, keys, values, queries)
         output = queries.new_empty(queries.shape)
-        if not count:
-            return output
-        build, attend, merge = self._decode_kernels(query_heads, scoring)
-        blocks, tiles = self._gpu.card.processors, -(-self.windows.size // build.window_tile)
-        results = (count * self.kv_heads * (tiles + 1) + blocks) * build.queries
-        scratch = queries.new_empty(results * (size + 1), dtype=torch.float32)
-        sinks = (
-            None if scoring.null_logits is None else scoring.null_logits.to(scratch.device, torch.float32).contiguous()
-        )
-        step = arguments.Step(
-            self._layer(),
-            arguments.table(batch.table),
-            tokens(queries),
-            (tokens(keys), tokens(values)),
-            *(column.data_ptr() for column in columns),
-            sinks=arguments.address(sinks),
-            partials=scratch.data_ptr(),
-            weights=scratch.data_ptr() + results * size * scratch.itemsize,
-            output=output.data_ptr(),
-            scale=scoring.scale * _LOG2E,
-            softcap=(scoring.softcap or 0.0) * _LOG2E,
-            batch=count,
-            blocks=blocks,
-            window_tiles=tiles,
-        )
-        self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
-        self._gpu.launch(merge, (count * query_heads, 1, 1), _THREADS, _THREADS * 32, step, early=True)
+        self._decode(output, queries, keys, values, batch, scoring)
         return output
 
-    @torch.no_grad()
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
-        """Prefill is bound by arithmetic, so stock attention does it, over bounded blocks of the unpacked prefix."""
         keys, values, queries = self._checked(batch.offsets[-1], batch.table, keys, values, queries)
-        if not len(queries):
-            return torch.empty_like(queries)
-        output, lse = dense.attend_within_spans(queries, keys, values, batch, scoring)
-        for span, where in batch.pieces():
-            if span.start:
-                merged = self._add_prefix(queries[where], output[where], lse[:, where], batch.table, span, scoring)
-                if scoring.null_logits is not None:
-                    lse[:, where] = merged
-        if scoring.null_logits is not None:
-            output *= torch.sigmoid(lse.T - scoring.null_logits.float())[..., None]
-        self.write(keys, values, batch)  # last, because it overwrites the ring
-        return output.to(queries.dtype).contiguous()
+        tensors = [queries.new_empty(queries.shape), queries, keys, values]
+        for part, where in batch.parts:
+            output, *inputs = tensors if len(batch.parts) == 1 else (tensor[where] for tensor in tensors)
+            if isinstance(part, DecodeBatch):
+                self._decode(output, inputs[0], inputs[1], inputs[2], part, scoring)
+            else:
+                self._prefill(output, inputs[0], inputs[1], inputs[2], part, scoring)
+        return tensors[0]
 
     def prefill_stepwise(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring
@@ -119,74 +92,91 @@ class CudaStore(Store):
             steps = [(span.row, span.start + 1 + index, span.exact_from) for index in range(span.count)]
             columns = torch.tensor(steps, dtype=torch.int32).to(self.pool.device).T.contiguous()
             parts = [part.split(1) for part in (queries[where], keys[where], values[where], *columns)]
-            for query, key, value, *step in zip(*parts, strict=True):
-                outputs.append(self.decode(query, key, value, DecodeBatch(batch.table, *step), scoring))
+            for query, key, value, row, length, exact_from in zip(*parts, strict=True):
+                step = DecodeBatch(batch.table, row, length, exact_from)
+                outputs.append(self.decode(query, key, value, step, scoring))
         return torch.cat(outputs)
 
-    def _add_prefix(
-        self, queries: Tensor, output: Tensor, lse: Tensor, table: PageTable, span: Span, scoring: Scoring
-    ) -> Tensor:
-        """Merge attention over the span's prefix into `output`, and return the log-sum-exp that sinks need."""
-        regular = span.start - span.start % dense.ROUND if dense.suits_cudnn(queries) else span.start
-        firsts = [*range(0, regular, PREFIX_BLOCK), *([regular] if regular < span.start else [])]
-        packed = self.windows.packed_range(span.start, span.exact_from)
-        scratch = queries.new_empty(2, min(span.start, PREFIX_BLOCK), self.kv_heads, self.head_dim)
-        # Sums over several blocks stay in float32, so that rounding does not grow with the prefix.
-        running = output.new_empty(output.shape, dtype=torch.float32) if len(firsts) > 1 else output
-        so_far, centred = output, self.codec.key.mean is not None and scoring.softcap is None
-        if centred:
-            self._shift(lse, queries, -scoring.scale)
-        for first, stop in zip(firsts, [*firsts[1:], span.start], strict=True):
-            keys, values = scratch[:, : stop - first]
-            unpack = arguments.Unpack(self._layer(), arguments.table(table), (tokens(keys), tokens(values)))
-            unpack.row, unpack.first, unpack.count = span.row, first, stop - first
-            unpack.packed_begin, unpack.packed_end, unpack.centre_keys = packed.start, packed.stop, centred
-            self._launch("unpack_tokens", self._grid(stop - first), unpack)
-            merged = (output if stop == span.start else running, lse.new_empty(lse.shape))
-            self._combine((so_far, lse), dense.attend(queries, keys, values, scoring, False), merged)
-            so_far, lse = merged
-        if centred and scoring.null_logits is not None:
-            self._shift(lse, queries, scoring.scale)
-        return lse
+    def _decode(
+        self, output: Tensor, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring
+    ) -> None:
+        requests, device = len(batch.rows), self.pool.device
+        columns = [column.contiguous() for column in (batch.rows, batch.lengths, batch.exact_from)]
+        if any((column.dtype, column.shape, column.device) != (torch.int32, (requests,), device) for column in columns):
+            raise ValueError(f"A decode batch needs int32 tensors of {requests} entries on {device}")
+        if not requests:
+            return
+        blocks, tiles = self._gpu.card.processors, -(-self.windows.size // WINDOW_TILE)
+        crowded = CROWDED(requests * self.kv_heads, blocks)
+        build, attend, merge = self._build(Decode, queries.shape[1], scoring, batch.count, crowded)
+        segments, own = requests * build.passes * self.kv_heads, build.queries
+        records = segments * (tiles + 1) + blocks * build.teams
+        _held, shared = self._shared_arguments(output, queries, keys, values, batch.table, scoring, records * own)
+        gangs = 4 * _THREADS // self.head_dim
+        ways = gangs if segments * own <= _MERGES_AT_ONCE * blocks else 1
+        step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), requests, blocks, tiles, ways)
+        self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
+        self._gpu.launch(merge, (segments, -(-own * ways // gangs), 1), _THREADS, _THREADS * 32, step, early=True)
 
-    def _shift(self, lse: Tensor, queries: Tensor, scale: float) -> None:
-        count, heads, _ = queries.shape
-        keys, share = self._matrices.sides[0], heads // self.kv_heads
-        shift = arguments.Shift(keys, tokens(queries), lse.data_ptr(), lse.stride(0), scale, count, share)
-        self._launch("shift_lse", (self._grid(count)[0], heads, 1), shift)
+    def _prefill(
+        self, output: Tensor, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring
+    ) -> None:
+        """Codes and sinks first, as a span may go on from pages that another writes in the same step."""
+        (build, attend, join), heads = self._build(Prefill, queries.shape[1], scoring), self.kv_heads
+        shape = (self.windows, build, heads, self._gpu.card.processors)
+        if (plan := batch.plans.get(shape)) is None:
+            plan = batch.plans[shape] = schedule(batch, *shape)
+        self._write("write_tokens", keys, values, batch, with_rings=not plan.reads_rings)
 
-    def _combine(self, *results: tuple[Tensor, Tensor]) -> None:
-        first, second, merged = (
-            arguments.Result(tokens(output), lse.data_ptr(), lse.stride(0), output.dtype == torch.float32)
-            for output, lse in results
+        blocks = min(self._gpu.card.processors, len(plan.jobs) * heads)
+        _held, shared = self._shared_arguments(
+            output, queries, keys, values, batch.table, scoring, plan.records * heads * build.queries
         )
-        count, heads, size = results[0][0].shape
-        blocks = -(-count * heads * size // (8 * _THREADS))
-        self._launch("combine", (blocks, 1, 1), arguments.Combine((first, second), merged, count, heads))
+        step = arguments.Prefill(*shared, plan.jobs.data_ptr(), len(plan.jobs), blocks)
+        self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
+        if plan.records:
+            step.jobs = plan.splits.data_ptr()
+            grid = (-(-build.queries * self.head_dim // (4 * _JOIN_THREADS)), heads, len(plan.splits))
+            self._gpu.launch(join, grid, _JOIN_THREADS, 0, step)
+        if plan.reads_rings:
+            self._write("keep_tokens", keys, values, batch, with_rings=True)
 
-    @property
-    def _gpu(self) -> gpu.Gpu:
-        return gpu.gpu_of(self.pool.device)
+    def _write(self, name: str, keys: Tensor, values: Tensor, batch: PrefillBatch, *, with_rings: bool) -> None:
+        if not len(keys):
+            return
+        table, inputs = arguments.table(batch.table), (tokens(keys), tokens(values))
+        write = arguments.Write(self._layer, table, inputs, batch.tokens.data_ptr(), len(keys), with_rings)
+        shared = _WRITE_TOKENS * (5 * self.head_dim + 16) if name == "write_tokens" else 0
+        grid = (-(-len(keys) // _WRITE_TOKENS), self.kv_heads, 2)
+        self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, 2 * _WRITE_TOKENS, shared, write)
 
-    def _decode_kernels(self, query_heads: int, scoring: Scoring) -> tuple[Decode, Any, Any]:
-        build = _choose(self._format, query_heads // self.kv_heads, scoring.softcap is not None, self._gpu.card)
-        defines = build.defines
-        return build, self._gpu.kernel("decode.cu", defines, "attend"), self._gpu.kernel("decode.cu", defines, "merge")
+    def _shared_arguments(
+        self,
+        output: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        table: PageTable,
+        scoring: Scoring,
+        partials: int,
+    ) -> tuple[list[Tensor | None], tuple[Any, ...]]:
+        """The tensors to hold until the launch, and the fields with which `Decode` and `Prefill` both begin."""
+        scratch = queries.new_empty(partials * (self.head_dim + 1), dtype=torch.float32)
+        logits = scoring.null_logits
+        logits = None if logits is None else logits.to(scratch.device, torch.float32).contiguous()
+        scores = arguments.Scoring(arguments.address(logits), scoring.scale * _LOG2E, (scoring.softcap or 0) * _LOG2E)
+        tensors = tokens(queries), (tokens(keys), tokens(values)), tokens(output)
+        records = scratch.data_ptr(), scratch.data_ptr() + partials * self.head_dim * scratch.itemsize
+        return [scratch, logits], (self._layer, arguments.table(table), *tensors, scores, *records)
 
-    def _launch(self, name: str, grid: tuple[int, int, int], structure: Any, shared: int = 0) -> None:
-        if grid[0]:
-            kernel = self._gpu.kernel("prefill.cu", self._format.defines, name)
-            self._gpu.launch(kernel, grid, _THREADS, shared, structure)
-
-    def _grid(self, count: int) -> tuple[int, int, int]:
-        return -(-count // _BLOCK_TOKENS), self.kv_heads, 2
-
-    def _layer(self) -> Any:
-        if not (self.pool.is_contiguous() and self.rows.is_contiguous()):
-            raise ValueError("The store's tensors must stay contiguous")
-        matrices, windows, memory = self._matrices, self.windows, (self.pool.data_ptr(), self.rows.data_ptr())
-        counts = self.kv_heads, windows.sink, windows.ring
-        return arguments.Layer(matrices.sides, matrices.query, *memory, *counts, matrices.bits_before)
+    def _build(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, Any, Any]:
+        """A `Decode` or a `Prefill`, and its two kernels."""
+        shape = (query_heads // self.kv_heads, scoring.softcap is not None, *shape)
+        if (found := self._builds.get(shape)) is None or STALE:
+            build = kind.choose(self._format, *shape, self._gpu.card)
+            kernels = (self._gpu.kernel(build.source, build.defines, name) for name in build.kernels)
+            found = self._builds[shape] = (build, *kernels)
+        return found
 
     def _checked(self, count: int, table: PageTable, *tensors: Tensor) -> list[Tensor]:
         """Keys, values and perhaps queries, ready for kernels that trust their arguments."""
@@ -198,3 +188,7 @@ class CudaStore(Store):
             if tensor.shape != (count, heads, self.head_dim) or tensor.device != device:
                 raise ValueError(f"Expected {[count, heads, self.head_dim]} on {device}, got {list(tensor.shape)}")
         return [aligned(tensor if tensor.dtype == dtype else tensor.to(dtype)) for tensor in tensors]
+
+
+STALE = False
+CROWDED = lambda segments, blocks: segments >= blocks

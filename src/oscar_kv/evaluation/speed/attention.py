@@ -43,16 +43,22 @@ class Case:
 
 
 CASES = (
+    Case("1 × 2K", (2 * K,)),
     Case("1 × 8K", (8 * K,)),
     Case("1 × 32K", (32 * K,)),
     Case("1 × 100K", (100 * K,)),
     Case("8 × 32K", (32 * K,) * 8),
+    Case("64 × 1K", (K,) * 64),
+    Case("128 × 2K", (2 * K,) * 128),
+    Case("64 × 4K", (4 * K,) * 64),
     Case("32 × 8K", (8 * K,) * 32),
     Case("32 × 100K", (100 * K,) * 32),
     Case("1 × 100K + 31 × 2K", (100 * K,) + (2 * K,) * 31),
     Case("32 × 5,184 (same total)", (5184,) * 32),
     Case("32 × 32K, heads 16/2", (32 * K,) * 32, query_heads=16, kv_heads=2),
     Case("32 × 32K, heads 12/1", (32 * K,) * 32, query_heads=12, kv_heads=1),
+    Case("16 × 32K, heads 64/4", (32 * K,) * 16, query_heads=64, kv_heads=4),
+    Case("16 × 32K, heads 16/2 of 256", (32 * K,) * 16, query_heads=16, kv_heads=2, head_dim=256),
     Case("32 × 32K, head size 64", (32 * K,) * 32, head_dim=64),
     Case("32 × 32K, head size 256", (32 * K,) * 32, head_dim=256),
     Case("32 × 32K, groups of 64", (32 * K,) * 32, group_size=64),
@@ -110,13 +116,9 @@ def measure(case: Case, method: str) -> dict[str, Any]:
         "bits_per_element": 4
         * statistics.mean(codec.key.vector_bytes + codec.value.vector_bytes for codec in codecs)
         / case.head_dim,
-        "microseconds": ours,
-        "bf16_microseconds": min(theirs.values()),
-        "bf16_backends": theirs,
-        "speedup": min(theirs.values()) / ours,
+        **timing.comparison(ours, theirs),
         "gb_per_second": case.bytes_read(codecs) / ours / 1e3,
         "ceiling_gb_per_second": timing.ceiling_gb_per_second(),
-        "card": torch.cuda.get_device_name(),
     }
 
 

@@ -1,6 +1,5 @@
 """Chunked prefill of one layer, write included, beside the fastest BF16 attention on the same card."""
 
-import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,26 +51,16 @@ def measure(context: int, method: str) -> dict[str, Any]:
     torch.cuda.reset_peak_memory_stats()
     prefill()
     scratch = torch.cuda.max_memory_allocated() - held
-    # A card under this load warms up and lowers its clock. So they take short turns, in alternating order.
-    calls = {"oscar": prefill} | bf16_calls(*inputs)
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(max(4, _TURN_TOKENS // context)):
-        for name in list(calls)[:: 1 if turn % 2 else -1]:
-            times[name].append(timing.microseconds(calls[name], repeats=1, warm_ups=1))
-    theirs = {name: statistics.median(own) for name, own in times.items()}
+    theirs = timing.taking_turns({"oscar": prefill} | bf16_calls(*inputs), max(4, _TURN_TOKENS // context))
     ours = theirs.pop("oscar")
     return {
         "case": f"{context // 1024}K in chunks of {CHUNK // 1024}K",
         "context": context,
         "chunk": CHUNK,
         "method": method,
-        "microseconds": ours,
-        "bf16_microseconds": min(theirs.values()),
-        "bf16_backends": theirs,
-        "speedup": min(theirs.values()) / ours,
+        **timing.comparison(ours, theirs),
         "tflops": 2 * QUERY_HEADS * HEAD_DIM * context**2 / ours / 1e6,
         "scratch_bytes": scratch,
-        "card": torch.cuda.get_device_name(),
     }
 
 

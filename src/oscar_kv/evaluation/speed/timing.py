@@ -3,7 +3,8 @@
 import functools
 import statistics
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -48,6 +49,39 @@ def microseconds(call: Call, repeats: int = 15, warm_ups: int = 2) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3)
     return statistics.median(times[warm_ups:])
+
+
+def taking_turns(calls: Mapping[str, Call], turns: int = 6) -> dict[str, float]:
+    """Each call's median time, with the host's work. Under load a card lowers its clock, so they alternate.
+
+    A turn lasts about 50 ms or one call, and follows one that is not timed, as steps follow each other in a server.
+    """
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    counts = {name: max(1, int(5e4 / microseconds(call, repeats=1, warm_ups=1))) for name, call in calls.items()}
+    for turn in range(turns):
+        for name in list(calls)[:: 1 if turn % 2 else -1]:
+            calls[name]()
+            repeated = functools.partial(_repeat, calls[name], counts[name])
+            times[name].append(microseconds(repeated, repeats=1, warm_ups=0) / counts[name])
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def _repeat(call: Call, count: int) -> None:
+    for _ in range(count):
+        call()
+
+
+def comparison(ours: float, theirs: Mapping[str, float]) -> dict[str, Any]:
+    """The fields that all rows have. FP8 halves BF16's bytes and doubles its arithmetic, so it is at best twice as fast."""
+    best = min(theirs.values())
+    return {
+        "microseconds": ours,
+        "bf16_microseconds": best,
+        "bf16_backends": dict(theirs),
+        "speedup": best / ours,
+        "fp8_bound_microseconds": best / 2,
+        "card": torch.cuda.get_device_name(),
+    }
 
 
 def replayed_microseconds(calls: Sequence[Call]) -> float:

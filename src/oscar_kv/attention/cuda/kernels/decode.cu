@@ -1,75 +1,95 @@
-// A decode step in two kernels: `attend` leaves partial results, and `merge` puts them under one softmax.
+// A decode step, of one token a request or of a few drafts. It is bound by memory, so it reads each code once.
+//
+// The history of all requests lies on one line, as long as it takes to scan. The line is cut evenly among the blocks,
+// one for each multiprocessor, so ragged batches and heads of unequal widths balance under a grid that never changes:
+//
+//            |<------------ request 0 ------------>|<--- request 1 --->|
+//   segments | head 0, narrow | head 1, wide       | head 0 | head 1   |   each: START_COST, then its pages
+//   blocks   |  0        |  1        |  2        |  3        |  4      |   a page goes where it begins
+//   records  |  0        | 1  |  2   |  3        |4|  5     |6|  7     |   one for each piece
+//
+// Inside a block of `attend`:
+//
+//   WARPS warps        rotate the queries -> scan the pages, dealt in turn -> rotate back -> a record     history.cuh
+//   EDGE_WARPS warps   round and store the new tokens                                                     edge.cuh
+//   then any warp      a tile of the exact windows -> a record                                            windows.cuh
+//
+// `merge` then puts each segment's records under one softmax, in a fixed order: the same inputs give the same bits.
 #include "edge.cuh"
 #include "history.cuh"
+#include "windows.cuh"
 
 struct AttendMemory {
-  HistoryMemory history;
+  HistoryMemory history[TEAMS];
   EdgeMemory edge;
+  int window_tiles_taken;
 };
 static_assert(sizeof(AttendMemory) <= SHARED_BYTES, "variant.py reserves too little shared memory");
 
-KERNEL(attend, HISTORY_THREADS + EDGE_THREADS, 1, Step) {
+constexpr int THREADS = TEAMS * TEAM_THREADS + EDGE_THREADS;
+
+KERNEL(attend, THREADS, 1, Decode) {
   AttendMemory& memory = *(AttendMemory*)shared_memory();
+  if (threadIdx.x == 0) memory.window_tiles_taken = 0;
+  barrier<THREADS>(0);
   release_next_kernel();
-  if (warp_index() < WARPS) attend_history(a, memory.history);
-  else work_at_edge(a, memory.edge);
+  if (warp_index() < TEAMS * WARPS)
+    attend_history(args, memory.history[own_team()]);
+  else
+    work_at_edge(args, memory.edge);
+  attend_windows(args, memory.window_tiles_taken);
 }
 
-constexpr int MERGE_THREADS = 128, MERGE_LANES = DIM / 4, MERGE_WAYS = MERGE_THREADS / MERGE_LANES, MERGE_DEPTH = 8;
+// A gang of LANES threads has one query, four channels each. Where records are many and queries few, `ways` gangs
+// share a query's records. Each loads DEPTH of them at once.
+constexpr int MERGE_THREADS = 128;
+constexpr int LANES = DIM / 4;
+constexpr int GANGS = MERGE_THREADS / LANES;
+constexpr int DEPTH = 8;
 
-struct alignas(16) Mixture {
-  float4 sum;
-  float most, total;
+// Block x is the segment, and block y some of its queries. A thread has a Mixture of shared memory.
+KERNEL(merge, MERGE_THREADS, 1, Decode) {
+  const int segment = blockIdx.x, gang = threadIdx.x / LANES, piece = threadIdx.x % LANES;
+  const int ways = args.ways, way = gang % ways, query = blockIdx.y * (GANGS / ways) + gang / ways;
+  const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
+  const bool wanted = gang < GANGS && query < QUERIES && pass % PASSES * QUERIES + query < SHARE * COUNT;
 
-  DEVICE void raise(float to) {
-    const float decay = exp2_fast(most - to);
-    sum = {sum.x * decay, sum.y * decay, sum.z * decay, sum.w * decay};
-    total *= decay, most = to;
-  }
-  DEVICE void add(const float4& part, float log_weight, float part_total) {
-    const float weight = exp2_fast(log_weight - most);
-    sum = {sum.x + weight * part.x, sum.y + weight * part.y, sum.z + weight * part.z, sum.w + weight * part.w};
-    total += weight * part_total;
-  }
-};
+  // Find the teams in whose shares the segment's first and last pages begin.
+  const Line line = measure_line(args, pass);
+  const int pages = page_count(args, packed_end(args, request_of(pass)));
+  const int start = line.before + segments_cost(args, pages, head) + START_COST;
+  const int first_team = start / line.share;
+  const int last_team = (start + (pages - 1) * page_cost(args, head)) / line.share;
+  const int tiles = args.window_tiles;
+  const int records = tiles + (pages ? last_team + 1 - first_team : 0);
 
-// One block for each query head of each request, with a Mixture of shared memory a thread.
-KERNEL(merge, MERGE_THREADS, 1, Step) {
-  const int query = blockIdx.x % QUERIES, segment = blockIdx.x / QUERIES, request = segment / a.layer.heads;
-  const int head = segment % a.layer.heads, way = threadIdx.x / MERGE_LANES, piece = threadIdx.x % MERGE_LANES;
-  const Line line = measure_line(a, request);
-  const int pages = page_count(a, packed_end(a, request)), share = line_share(a, line.length);
-  const int start = line.before + segments_cost(a, pages, head) + START_COST, first = start / share;
-  const int count = a.window_tiles + (pages ? (start + (pages - 1) * page_cost(a, head)) / share + 1 - first : 0);
-  Mixture own = {{0, 0, 0, 0}, NOTHING, 0};
-  if (a.sinks && way == 0) own.most = fmaxf(load(a.sinks + head * QUERIES + query) * LOG2E, NOTHING), own.total = 1;
+  Mixture own;
+  if (way == 0) own.start_with_null(args.scoring, head * SHARE + query_index(pass, query) % SHARE);
   await_previous_kernel();
-
-  if (way < MERGE_WAYS)
-    for (int base = way; base < count; base += MERGE_WAYS * MERGE_DEPTH) {
-      float4 parts[MERGE_DEPTH];
-      float weights[MERGE_DEPTH], most = own.most;
-      UNROLLED(i, MERGE_DEPTH) {
-        const int n = base + i * MERGE_WAYS, tiles = a.window_tiles;
-        const i64 index = (i64)(n < tiles ? window_record(a, segment, n) : history_record(a, segment, first + n - tiles)) * QUERIES + query;
-        parts[i] = n < count ? ((const float4*)a.partials)[index * MERGE_LANES + piece] : float4{0, 0, 0, 0};
-        weights[i] = n < count ? a.weights[index] : 2 * NOTHING;
-      }
-      UNROLLED(i, MERGE_DEPTH) most = fmaxf(most, weights[i]);
-      own.raise(most);
-      UNROLLED(i, MERGE_DEPTH) own.add(parts[i], weights[i], 1);
+  for (int base = way; wanted && base < records; base += ways * DEPTH) {
+    float4 parts[DEPTH];
+    float weights[DEPTH], most = own.most;
+    UNROLLED(i, DEPTH) {
+      const int n = base + i * ways;
+      const int record =
+          n < tiles ? window_record(args, segment, n) : history_record(args, segment, first_team + n - tiles);
+      parts[i] = n < records ? ((const float4*)partial_of(args, record, query))[piece] : float4{0, 0, 0, 0};
+      weights[i] = n < records ? args.weights[record * QUERIES + query] : 2 * NOTHING;
     }
+    UNROLLED(i, DEPTH) most = fmaxf(most, weights[i]);
+    own.raise(most);
+    UNROLLED(i, DEPTH) own.add(parts[i], weights[i], 1);
+  }
 
   Mixture* all = (Mixture*)shared_memory();
   all[threadIdx.x] = own;
-  barrier<0, MERGE_THREADS>();
-  if (way) return;
-  UNROLLED(other, MERGE_WAYS) if (other) {
-    const Mixture theirs = all[other * MERGE_LANES + piece];
+  barrier<MERGE_THREADS>(0);
+  if (way || !wanted) return;
+  UNROLLED(other, GANGS - 1) {
+    if (other + 1 >= ways) break;
+    const Mixture theirs = all[threadIdx.x + (other + 1) * LANES];
     own.raise(fmaxf(own.most, theirs.most));
     own.add(theirs.sum, theirs.most, theirs.total);
   }
-  const float unit = reciprocal(fmaxf(own.total, TINY));
-  ((uint2*)a.output)[(i64)blockIdx.x * MERGE_LANES + piece] = {
-      pack<BF16>(own.sum.x * unit, own.sum.y * unit), pack<BF16>(own.sum.z * unit, own.sum.w * unit)};
+  ((uint2*)query_vector(args.output, pass, head, query))[piece] = own.output();
 }

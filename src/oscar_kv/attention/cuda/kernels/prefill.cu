@@ -1,197 +1,229 @@
-// What prefill needs around stock attention: write a chunk, unpack a block of the prefix, merge two results.
-#include "write.cuh"
+// Attention from any number of new tokens, for a whole ragged batch. It is bound by arithmetic, so each tile of codes
+// is unpacked once into shared memory, where it serves up to 128 queries. Nothing is unpacked to global memory.
+//
+// A job is some queries of one span in one KV head. Where jobs are too few to fill the card, the host splits their
+// history, and `join` puts the pieces under one softmax:
+//
+//                    history, as codes            sink, ring   the span itself
+//   queries 0-127    | job 0        | job 1       :          :\                 jobs 0 and 1 leave a record each
+//   queries 128-255  | job 2                      :          :  \               job 2 writes the output
+//                    <------- stored basis -------><---- the model's basis ---->
+//
+// One block on each multiprocessor works through its jobs:
+//
+//   2 warps    keys    unpack, or copy  ->  [ STAGES tiles ]  -\                                      fill.cuh
+//                                                               >  READERS warpgroups of 64 queries   sweep.cuh
+//   2 warps    values  unpack, or copy  ->  [ STAGES tiles ]  -/
+//
+// The readers take their queries to the stored basis, sweep the history, take the sums back to the model's basis, and
+// go on over the exact tiles.
+#include "fill.cuh"
+#include "mixture.cuh"
+#include "sweep.cuh"
 
-constexpr int THREADS = 128, BLOCK_TOKENS = THREADS / 2;
+constexpr int THREADS = 128 * (READERS + 1);
 
-// This lane's row r, where block x takes BLOCK_TOKENS tokens. Block y is the head, and block z keys or values.
-DEVICE int token_index(int r) { return blockIdx.x * BLOCK_TOKENS + threadIdx.x / 32 * 16 + lane_index() / 4 + 8 * r; }
-
-DEVICE void copy_row(char* to, const char* from) {
-  for (int piece = lane_index() % 4; piece < DIM / 8; piece += 4) ((uint4*)to)[piece] = ((const uint4*)from)[piece];
+// Query `index` of the job. Past the span's last query, that one is repeated.
+DEVICE int query_index(const Job& job, int index) { return min(job.first_query + index, job.count * SHARE - 1); }
+DEVICE bool is_query(const Job& job, int index) { return job.first_query + index < job.count * SHARE; }
+DEVICE char* query_vector(const Tokens& tokens, const Job& job, int head, int index) {
+  const u32 query = query_index(job, index);
+  return vector_of(tokens, job.offset + query / SHARE, head * SHARE + query % SHARE);
 }
+// This quad's query r, among the job's.
+DEVICE int own_query(int r) { return threadIdx.x / 32 * 16 + lane_index() / 4 + 8 * r; }
 
-struct Write {
-  Layer layer;
-  Table table;
-  Tokens inputs[2];
-  const int* tokens;  // PrefillBatch.tokens
-  int count;
-};
+DEVICE void reader_barrier() { barrier<128>(1 + reader_index()); }
 
-KERNEL(write_tokens, THREADS, DIM > 128 ? 2 : 4, Write) {
-  const int head = blockIdx.y, side = blockIdx.z;
-  int token[2], slot[2] = {};
-  bool used[2];
+// Start to copy this warp's 16 queries, as they are.
+DEVICE void fetch_queries(const Prefill& args, Tile<64>& tile, const Job& job, int head) {
+  reader_barrier();
   UNROLLED(r, 2) {
-    token[r] = token_index(r), used[r] = token[r] < a.count;
-    if (!used[r]) continue;
-    const int* about = a.tokens + token[r];
-    const int row = load(about), position = load(about + a.count), end = load(about + 2 * a.count);
-    slot[r] = slot_of(a.table, row, position);
-    if (position < a.layer.sink || position >= end - a.layer.ring)
-      copy_row(exact_of(a.layer, row, side, head, place_of(a.layer, position)), row_of(a.inputs[side], token[r], head));
+    const char* from = query_vector(args.queries, job, head, own_query(r));
+    UNROLLED(i, (BLOCKS + 3) / 4) {
+      const int chunk = 4 * i + lane_index() % 4;
+      if (chunk < BLOCKS) copy_16(tile.chunk(own_query(r) % 64, chunk), from + 16 * chunk);
+    }
   }
-  if (!ballot(used[0])) return;
-  Packing& memory = ((Packing*)shared_memory())[threadIdx.x / 32];
-  const Side& codec = a.layer.sides[side];
-  float unit[2];
-  rotate_rows<1>(memory, unit, codec, a.inputs[side], head, token, used, 0);
-  write_codes(memory, unit, a.layer, side, head, feedback_of(codec, head), used, slot);
+  commit_copies();
+}
+DEVICE void publish_queries() {
+  await_copies<0>();
+  fence_async();
+  reader_barrier();
 }
 
-struct Unpack {
-  Layer layer;
-  Table table;
-  Tokens outputs[2];
-  int row, first, count, packed_begin, packed_end, centre_keys;
-};
-
-template <int BITS> DEVICE void dequantize(Rows& y, int r, const char* codes, const u16* scales) {
-  constexpr int BYTES = DIM * BITS / 8, TOP = (1 << BITS) - 1;
-  const int own = lane_index() % 4 * 2;
+// Take this warp's queries to the stored basis, and find what the keys' mean adds to their scores.
+DEVICE void rotate_queries(const Prefill& args, Inlet& inlet, Tile<64>& tile, Sight& sight, int head) {
+  auto pair = [&](int r, int n) -> u32& { return ((u32*)tile.chunk(own_query(r) % 64, n))[lane_index() % 4]; };
+  await_copies<0>();
+  sync_warp();
+  Vectors x;
+  UNROLLED(r, 2) {
+    UNROLLED(n, BLOCKS) set_pair(x[n], r, unpack<BF16>(pair(r, n)));
+    sight.bias[r] = dot_with_mean(x, r, args.layer.sides[KEYS], head) * args.scoring.scale;
+  }
+  const Narrow input = narrow(x);
+  const float unit = args.layer.query.unit * MATRIX_GAIN * load(args.layer.key_units + head) * args.scoring.scale;
+  UNROLLED(r, 2) sight.unit[r] = fmaxf(input.unit[r] * unit, TINY);
   UNROLLED(n, BLOCKS) {
-    const int group = n / GROUP_BLOCKS;
-    const int byte = BYTES % 8 ? (8 * n + own) % BYTES : 8 * n % BYTES + own, field = (8 * n + (BYTES % 8 ? own : 0)) / BYTES;
-    const u32 both = load((const u16*)(codes + byte)) >> field * BITS;
-    const float scale = unpack<true>(load(scales + group * (1 + CENTRED))).x;
-    const float centre = CENTRED ? unpack<true>(load(scales + 2 * group + 1)).x : 0;
-    UNROLLED(e, 2) {
-      const float code = __uint_as_float(__float_as_uint(WHOLE) | (both >> 8 * e & TOP)) - WHOLE;
-      y[n][2 * r + e] = fmaf(code, scale, fmaf(scale, -TOP / 2.f, centre));
+    UNROLLED(r, 2) pair(r, n) = input.a[n / 2][n % 2 * 2 + r];
+  }
+  publish_queries();
+
+  // A channel in the stored basis is a query's score against one line of the matrix.
+  u32 rotated[BLOCKS][2];
+  UNROLLED(part, MATRIX_TILES) {
+    Scores y;
+    start_scores<false>(y, tile, inlet.await(KEYS));
+    await_result<0>(y);
+    inlet.free(KEYS);
+    UNROLLED(n, TILE / 8) {
+      if (part * TILE / 8 + n >= BLOCKS) break;
+      UNROLLED(r, 2) rotated[part * TILE / 8 + n][r] = pack<false>(y[n][2 * r] / MATRIX_GAIN, y[n][2 * r + 1] / MATRIX_GAIN);
     }
+  }
+  reader_barrier();
+  UNROLLED(n, BLOCKS) {
+    UNROLLED(r, 2) pair(r, n) = rotated[n][r];
   }
 }
 
-// Positions `first` to `first + count` of a row in the model's basis: from codes in the packed range, else exact.
-// With `centre_keys`, keys come without their mean: a large bias would use up all of 16 bits.
-KERNEL(unpack_tokens, THREADS, DIM > 128 ? 2 : 4, Unpack) {
-  const int head = blockIdx.y, which = blockIdx.z;
-  const Side& side = a.layer.sides[which];
-  Rows y = {};
-  bool packed[2];
-  const bool centred = a.centre_keys && which == 0;
-  constexpr float LARGEST = 65504;  // in fp16, quantization error must not push a finite value to infinity
-  auto finite = [&](float x) { return BF16 ? x : x > LARGEST ? LARGEST : x < -LARGEST ? -LARGEST : x; };
-  UNROLLED(r, 2) {
-    const int token = token_index(r), position = a.first + token;
-    packed[r] = token < a.count && position >= a.packed_begin && position < a.packed_end;
-    if (packed[r]) {
-      const int slot = slot_of(a.table, a.row, position);
-      char* page = page_of(a.layer, slot, head);
-      const Widths widths = widths_of(a.layer, head);
-      auto read = [&](auto width) {
-        dequantize<decltype(width)::BITS>(y, r, codes_in(page, widths, slot, which), scales_in(page, widths, slot, which));
-      };
-      if (KEY_BITS == VALUE_BITS || !which) with_width<KEY_BITS>(widths.of(which), read);
-      else with_width<VALUE_BITS>(widths.value, read);
-    } else if (token < a.count) {
-      const u32* from = (const u32*)exact_of(a.layer, a.row, which, head, place_of(a.layer, position)) + lane_index() % 4;
-      u32* to = (u32*)row_of(a.outputs[which], token, head) + lane_index() % 4;
-#pragma unroll 4
-      for (int n = 0; n < BLOCKS; n++) {
-        const float2 both = unpack<BF16>(from[4 * n]), mean = centred ? mean_at(side, head, n) : float2{0, 0};
-        to[4 * n] = pack<BF16>(finite(both.x - mean.x), finite(both.y - mean.y));
+// Take the sums to the model's basis: they are the weights of the matrix's lines.
+DEVICE void restore_values(Softmax& state, Inlet& inlet, const Side& side, int head) {
+  if (side.backward_lines) {
+    const Narrow input = narrow((Vectors&)state.sums);
+    UNROLLED(i, 4 * BLOCKS) state.sums[i / 4][i % 4] = 0;
+    UNROLLED(part, MATRIX_TILES) {
+      Weights weights;
+      UNROLLED(k, TILE / 16) {
+        const int pair = part * TILE / 16 + k;
+        UNROLLED(i, 4) weights[k][i] = pair < PAIRS ? input.a[pair % PAIRS][i] : 0;
       }
+      start_sums<false>(state.sums, weights, inlet.await(VALUES));
+      await_result<0>(state.sums);
+      inlet.free(VALUES);
     }
+    UNROLLED(i, 4 * BLOCKS) state.sums[i / 4][i % 4] *= input.unit[i % 4 / 2] * side.backward.unit;
   }
-  if (!ballot(packed[0] || packed[1])) return;
-  if (side.backward.fragments) {
-    const Narrow input = narrow(y);
-    UNROLLED(pair, PAIRS) multiply(y[2 * pair], y[2 * pair + 1], input, load_columns(side.backward, head, pair));
-    UNROLLED(n, BLOCKS) UNROLLED(i, 4) y[n][i] *= input.unit[i / 2] * side.backward.unit;
+  const float total[2] = {quad_sum(state.total[0]), quad_sum(state.total[1])};
+  UNROLLED(n, BLOCKS) {
+    const float2 mean = mean_at(side, head, n);
+    UNROLLED(i, 4) state.sums[n][i] += total[i / 2] * (i % 2 ? mean.y : mean.x);
   }
-  // Neighbouring lanes trade halves of two blocks, so that a quad writes a whole 32-byte sector at a time.
+}
+
+DEVICE i64 record_index(const Prefill& args, int record, int head, int query) {
+  return ((i64)record * args.layer.heads + head) * QUERIES + query;
+}
+
+DEVICE void write_record(const Prefill& args, const Softmax& state, const Job& job, int head, int r) {
+  const int t = lane_index() % 4;
+  const i64 index = record_index(args, job.record, head, own_query(r));
+  const float total = quad_sum(state.total[r]);
+  const float unit = reciprocal(total);
+  if (!is_query(job, own_query(r))) return;
+  if (t == 0) args.weights[index] = state.reference[r] + log2f(total);
+  float2* to = (float2*)(args.partials + index * DIM) + t;
+  UNROLLED(n, BLOCKS) to[4 * n] = {state.sums[n][2 * r] * unit, state.sums[n][2 * r + 1] * unit};
+}
+
+DEVICE void write_output(const Prefill& args, const Softmax& state, const Job& job, int head, int r) {
   const int t = lane_index() % 4, odd = t % 2;
+  float total = quad_sum(state.total[r]);
+  if (const float* logits = args.scoring.null_logits) {
+    const float logit = load(logits + head * SHARE + query_index(job, own_query(r)) % SHARE);
+    total += exp2_fast(logit * LOG2E - state.reference[r]);
+  }
+  const float unit = reciprocal(total);
+  // Neighbouring lanes trade halves of two blocks, so that a quad writes a whole 32-byte sector at a time.
+  uint2* to = (uint2*)query_vector(args.output, job, head, own_query(r)) + 2 * odd + t / 2;
   UNROLLED(pair, PAIRS) {
-    float2 mean[2] = {};
-    if (!centred) UNROLLED(half, 2) mean[half] = mean_at(side, head, 2 * pair + half);
+    const float *low = state.sums[2 * pair] + 2 * r, *high = state.sums[2 * pair + 1] + 2 * r;
+    const u32 first = pack<BF16>(low[0] * unit, low[1] * unit), second = pack<BF16>(high[0] * unit, high[1] * unit);
+    const u32 traded = shuffle_xor(odd ? first : second, 1);
+    if (is_query(job, own_query(r))) to[4 * pair] = {odd ? traded : first, odd ? second : traded};
+  }
+}
+
+DEVICE void read_tiles(const Prefill& args, PrefillMemory& memory) {
+  const int heads = args.layer.heads;
+  Tile<64>& queries = memory.queries[reader_index()];
+  auto fetch_for = [&](int work) {
+    if (is_work(args, work)) fetch_queries(args, queries, job_of(args, work / heads), work % heads);
+  };
+  if (GROUP_PRODUCTS && READERS == 2 && PINGPONG && reader_index() == 1) pass_barrier<256>(3);  // reader 0 has the first turn
+  fetch_for(work_of(args, 0));
+  Inlet inlet = {memory};
+  for (int turn = 0; is_work(args, work_of(args, turn)); turn++) {
+    const Job job = job_of(args, work_of(args, turn) / heads);
+    const int head = work_of(args, turn) % heads;
+    Softmax state = {{}, {NOTHING, NOTHING}, {}};
+    if (job.packed_tiles) {
+      const int first = first_packed(args, job), end = job.packed_end - first;
+      Sight sight = {job.packed_begin - first, {end, end}, end};
+      rotate_queries(args, inlet, queries, sight, head);
+      publish_queries();
+      sweep<false>(state, inlet, queries, args.scoring, sight, job.packed_tiles);
+      if (job.exact_tiles) fetch_queries(args, queries, job, head);
+      if (!SOFTCAP) UNROLLED(r, 2) state.reference[r] += sight.bias[r];
+      restore_values(state, inlet, args.layer.sides[VALUES], head);
+    }
+    if (job.exact_tiles) {
+      auto end = [&](int query) { return exact_prefix(job) + (int)((u32)query_index(job, query) / SHARE) + 1; };
+      const float scale = args.scoring.scale;
+      const Sight sight = {0, {end(own_query(0)), end(own_query(1))}, end(0), {scale, scale}, {0, 0}};
+      publish_queries();
+      sweep<true>(state, inlet, queries, args.scoring, sight, job.exact_tiles);
+    }
+    fetch_for(work_of(args, turn + 1));
     UNROLLED(r, 2) {
-      u32 words[2];
-      UNROLLED(half, 2) {
-        const float (&block)[4] = y[2 * pair + half];
-        words[half] = pack<BF16>(finite(block[2 * r] + mean[half].x), finite(block[2 * r + 1] + mean[half].y));
-      }
-      const u32 traded = shuffle_xor(odd ? words[0] : words[1], 1);
-      if (packed[r])
-        ((uint2*)row_of(a.outputs[which], token_index(r), head))[4 * pair + 2 * odd + t / 2] = {odd ? traded : words[0], odd ? words[1] : traded};
+      if (job.record < 0)
+        write_output(args, state, job, head, r);
+      else
+        write_record(args, state, job, head, r);
     }
   }
 }
 
-struct Shift {
-  Side keys;
-  Tokens queries;
-  float* lse;  // [query heads, tokens]
-  i64 lse_stride;
-  float scale;
-  int count, share;
-};
-
-// Add scale·q·mean to each log-sum-exp: what centring the keys takes from every score. Block y is the query head.
-KERNEL(shift_lse, THREADS, 1, Shift) {
-  const int head = blockIdx.y;
-  Rows q;
-  UNROLLED(r, 2) load_row(q, r, row_of(a.queries, token_index(r), head), token_index(r) < a.count);
-  UNROLLED(r, 2) {
-    const float dot = dot_with_mean(q, r, a.keys, head / a.share);
-    if (token_index(r) < a.count && lane_index() % 4 == 0) a.lse[head * a.lse_stride + token_index(r)] += a.scale * dot;
+KERNEL(attend_spans, THREADS, 1, Prefill) {
+  PrefillMemory& memory = *(PrefillMemory*)shared_memory();
+  if (threadIdx.x < 2 * STAGES) {
+    Signals& signals = memory.signals[threadIdx.x / STAGES];
+    init_signal(signals.full + threadIdx.x % STAGES, FILLERS);
+    init_signal(signals.free + threadIdx.x % STAGES, 4 * READERS);
   }
-}
-
-struct Result {  // attention's output, in 16 bits or `wide` in 32, and its log-sum-exp [heads, tokens]
-  Tokens output;
-  float* lse;
-  i64 lse_stride;
-  int wide;
-};
-struct Combine {
-  Result inputs[2], merged;  // `merged` may be the first input's output, but not its lse
-  int count, heads;
-};
-
-// A thread merges 8 channels.
-KERNEL(combine, THREADS, 1, Combine) {
-  const i64 index = (i64)blockIdx.x * THREADS + threadIdx.x;
-  const u32 row = index / BLOCKS, piece = index % BLOCKS, token = row / a.heads, head = row % a.heads;
-  if (token >= a.count) return;
-  float lse[2];
-  float2 x[2][4];
-  UNROLLED(i, 2) {
-    const Result& input = a.inputs[i];
-    const char* from = row_of(input.output, token, head);
-    lse[i] = input.lse[head * input.lse_stride + token];
-    if (input.wide) {
-      UNROLLED(half, 2) {
-        const float4 four = ((const float4*)from)[2 * piece + half];
-        x[i][2 * half] = {four.x, four.y}, x[i][2 * half + 1] = {four.z, four.w};
-      }
-    } else {
-      const uint4 words = ((const uint4*)from)[piece];
-      x[i][0] = unpack<BF16>(words.x), x[i][1] = unpack<BF16>(words.y), x[i][2] = unpack<BF16>(words.z), x[i][3] = unpack<BF16>(words.w);
-    }
-  }
-  const float most = fmaxf(lse[0], lse[1]), first = exp2_fast((lse[0] - most) * LOG2E), second = exp2_fast((lse[1] - most) * LOG2E);
-  const float share = reciprocal(first + second);
-  float2 y[4];
-  UNROLLED(j, 4) y[j] = {(first * x[0][j].x + second * x[1][j].x) * share, (first * x[0][j].y + second * x[1][j].y) * share};
-  char* to = row_of(a.merged.output, token, head);
-  if (a.merged.wide) {
-    UNROLLED(half, 2) ((float4*)to)[2 * piece + half] = {y[2 * half].x, y[2 * half].y, y[2 * half + 1].x, y[2 * half + 1].y};
+  barrier<THREADS>(0);
+  if (reader_index() == READERS) {
+#if GROUP_PRODUCTS
+    give_up_registers<FILLER_REGISTERS>();
+#endif
+    fill_tiles(args, memory);
   } else {
-    ((uint4*)to)[piece] = {pack<BF16>(y[0].x, y[0].y), pack<BF16>(y[1].x, y[1].y), pack<BF16>(y[2].x, y[2].y), pack<BF16>(y[3].x, y[3].y)};
+#if GROUP_PRODUCTS
+    take_registers<(504 - FILLER_REGISTERS) / 16 * 8>();
+#endif
+    read_tiles(args, memory);
   }
-  if (piece == 0) a.merged.lse[head * a.merged.lse_stride + token] = most + log2f(first + second) * (1 / LOG2E);
 }
 
-struct Probe {
-  float* sums;
-};
+constexpr int JOIN_THREADS = 256;
 
-// The scan feeds subnormal floats to the tensor cores, for which PTX promises nothing. Both sums should be 48.
-KERNEL(probe, THREADS, 1, Probe) {
-  const u32 threes = 0x00030003, half = pack<false>(0x1p14f, 0x1p14f), brain = pack<true>(0x1p60f, 0x1p60f);
-  float sums[2][4] = {};
-  mma<false>(sums[0], threes, threes, threes, threes, half, half);
-  mma<true>(sums[1], threes, threes, threes, threes, brain, brain);
-  if (threadIdx.x == 0) a.sums[0] = sums[0][0] * 0x1p10f, a.sums[1] = sums[1][0] * 0x1p73f;
+// A thread has four channels of one query. Block y is the head, and block z one of `jobs`: the first of each split.
+KERNEL(join, JOIN_THREADS, 1, Prefill) {
+  const int item = blockIdx.x * JOIN_THREADS + threadIdx.x, head = blockIdx.y;
+  const int query = item / (DIM / 4), piece = item % (DIM / 4);
+  const Job job = job_of(args, blockIdx.z);
+  if (query >= QUERIES || !is_query(job, query)) return;
+  auto index = [&](int n) { return record_index(args, job.record + n, head, query); };
+  Mixture all;
+  all.start_with_null(args.scoring, head * SHARE + query_index(job, query) % SHARE);
+  float most = all.most;
+#pragma unroll 8
+  for (int n = 0; n < job.records; n++) most = fmaxf(most, load(args.weights + index(n)));
+  all.raise(most);
+#pragma unroll 8
+  for (int n = 0; n < job.records; n++)
+    all.add(load((const float4*)(args.partials + index(n) * DIM) + piece), load(args.weights + index(n)), 1);
+  ((uint2*)query_vector(args.output, job, head, query))[piece] = all.output();
 }

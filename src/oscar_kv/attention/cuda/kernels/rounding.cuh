@@ -1,17 +1,18 @@
-// codec/rounding.py for sixteen rows at a time. Codes go to shared memory, one a byte.
+// codec/rounding.py for sixteen vectors at a time. Codes go to shared memory, one a byte.
 #pragma once
-#include "rows.cuh"
+#include "vectors.cuh"
 
 constexpr int GROUP_BLOCKS = GROUP_SIZE / 8;
 constexpr float WHOLE = 12582912.f;  // 1.5·2^23: adding it rounds to an integer, which lands in the lowest bits
 
 struct Packing {
-  float4 rows[BLOCKS][32];  // each lane's `Rows`; feedback replaces them by their errors as it goes
+  float4 vectors[BLOCKS][32];  // each lane's `Vectors`; feedback replaces them by their errors as it goes
   char codes[16][DIM + 16];
 };
 
 // One head's share of Side::feedback and Side::blocks, in global or shared memory, and its step.
-constexpr int TRIANGLE = PAIRS * (PAIRS + 1) / 2 * 32, DIAGONAL = BLOCKS * 16;
+constexpr int TRIANGLE = PAIRS * (PAIRS + 1) / 2 * 32;
+constexpr int DIAGONAL = BLOCKS * 16;
 struct Feedback {
   const uint4* triangle;
   const float4* diagonal;
@@ -25,47 +26,67 @@ struct Scales {
   float scale[2][GROUPS], centre[2][GROUPS];
 };
 
-DEVICE void spread(float (&to)[4], const float4& from) { to[0] = from.x, to[1] = from.y, to[2] = from.z, to[3] = from.w; }
-DEVICE float biased_code(float level, float top) { return fminf(fmaxf(level, 0.f), top) + WHOLE; }
-DEVICE float nearest_code(float level, float top) { return biased_code(level, top) - WHOLE; }
+DEVICE void spread(float (&to)[4], const float4& from) {
+  set_pair(to, 0, {from.x, from.y});
+  set_pair(to, 1, {from.z, from.w});
+}
+// A level is 0 at the lowest code and 1 at the highest, which is `top`. Clamping to that range costs nothing.
+DEVICE float biased_code(float level, float top) { return fmaf(__saturatef(level), top, WHOLE); }
+DEVICE float error_of(float level, float top) { return fmaf(biased_code(level, top) - WHOLE, -reciprocal(top), level); }
 DEVICE void keep_codes(Packing& memory, int block, int r, float first, float second, float top) {
   const int lane = lane_index();
-  *(u16*)&memory.codes[lane / 4 + 8 * r][8 * block + lane % 4 * 2] =
-      (u16)(__float_as_uint(biased_code(first, top)) + (__float_as_uint(biased_code(second, top)) << 8));
+  const u32 both = __float_as_uint(biased_code(first, top)) + (__float_as_uint(biased_code(second, top)) << 8);
+  *(u16*)&memory.codes[lane / 4 + 8 * r][8 * block + lane % 4 * 2] = (u16)both;
 }
 
-// Clip each row at its rank-th largest magnitude, found bit by bit: floats of one sign sort as their bits do.
-DEVICE void clip(Rows& y, int rank) {
+// Clip each vector at its rank-th largest magnitude, found bit by bit: floats of one sign sort as their bits do.
+DEVICE void clip(Vectors& y, int rank) {
   u32 limit[2] = {};
 #pragma unroll 1
-  for (u32 bit = 1u << 30; bit; bit >>= 1) UNROLLED(r, 2) {
-    const float trial = __uint_as_float(limit[r] | bit);
-    float count[2] = {};
-    UNROLLED(n, BLOCKS) UNROLLED(e, 2) count[e] += fabsf(y[n][2 * r + e]) >= trial ? 1.f : 0.f;
-    if (quad_sum(count[0] + count[1]) >= rank) limit[r] |= bit;
+  for (u32 bit = 1u << 30; bit; bit >>= 1) {
+    UNROLLED(r, 2) {
+      const float trial = __uint_as_float(limit[r] | bit);
+      float count[2] = {};
+      UNROLLED(n, BLOCKS) {
+        UNROLLED(e, 2) count[e] += fabsf(y[n][2 * r + e]) >= trial ? 1.f : 0.f;
+      }
+      if (quad_sum(count[0] + count[1]) >= rank) limit[r] |= bit;
+    }
   }
-  UNROLLED(n, BLOCKS) UNROLLED(i, 4) y[n][i] = fminf(fmaxf(y[n][i], -__uint_as_float(limit[i / 2])), __uint_as_float(limit[i / 2]));
+  UNROLLED(i, 4) {
+    const float bound = __uint_as_float(limit[i / 2]);
+    UNROLLED(n, BLOCKS) y[n][i] = fminf(fmaxf(y[n][i], -bound), bound);
+  }
 }
 
 // minmax and absmax.
 DEVICE Scales round_to_range(Packing& memory, const float (&unit)[2], const Side& side, float top) {
-  Rows y;
-  UNROLLED(n, BLOCKS) spread(y[n], memory.rows[n][lane_index()]);
+  Vectors y;
+  UNROLLED(n, BLOCKS) spread(y[n], memory.vectors[n][lane_index()]);
   if (CENTRED && side.clip_rank > 1) clip(y, side.clip_rank);
   Scales result;
-  UNROLLED(r, 2) UNROLLED(group, GROUPS) {
-    float low = -NOTHING, high = NOTHING;
-    UNROLLED(n, GROUP_BLOCKS) UNROLLED(e, 2) {
-      const float value = y[group * GROUP_BLOCKS + n][2 * r + e];
-      low = fminf(low, value), high = fmaxf(high, value);
-    }
-    low = -quad_max(-low), high = quad_max(high);
-    if (!CENTRED) high = fmaxf(high, -low), low = -high;
-    const float scale = (high - low) * reciprocal(top), per_level = reciprocal(fmaxf(scale, TINY));
-    result.scale[r][group] = scale * unit[r], result.centre[r][group] = (high + low) / 2 * unit[r];
-    UNROLLED(n, GROUP_BLOCKS) {
-      const int block = group * GROUP_BLOCKS + n;
-      keep_codes(memory, block, r, (y[block][2 * r] - low) * per_level, (y[block][2 * r + 1] - low) * per_level, top);
+  UNROLLED(r, 2) {
+    UNROLLED(group, GROUPS) {
+      const int first = group * GROUP_BLOCKS;
+      float low = -NOTHING, high = NOTHING;
+      UNROLLED(n, GROUP_BLOCKS) {
+        low = fminf(low, fminf(y[first + n][2 * r], y[first + n][2 * r + 1]));
+        high = fmaxf(high, fmaxf(y[first + n][2 * r], y[first + n][2 * r + 1]));
+      }
+      low = -quad_max(-low);
+      high = quad_max(high);
+      if (!CENTRED) {
+        high = fmaxf(high, -low);
+        low = -high;
+      }
+      const float scale = (high - low) * reciprocal(top);
+      const float per_level = reciprocal(fmaxf(high - low, TINY));
+      result.scale[r][group] = scale * unit[r];
+      result.centre[r][group] = (high + low) / 2 * unit[r];
+      UNROLLED(n, GROUP_BLOCKS) {
+        const float(&block)[4] = y[first + n];
+        keep_codes(memory, first + n, r, (block[2 * r] - low) * per_level, (block[2 * r + 1] - low) * per_level, top);
+      }
     }
   }
   return result;
@@ -74,77 +95,93 @@ DEVICE Scales round_to_range(Packing& memory, const float (&unit)[2], const Side
 // Error feedback among the 8 channels of a block. Lane t rounds its two, then tells the rest of its quad.
 // weights[j] takes the errors of channels 2j and 2j + 1 to this lane's first channel (x, y) and second (z, w).
 DEVICE void feed_within_block(float (&level)[4], const float4 (&weights)[4], float top) {
-  UNROLLED(j, 4) UNROLLED(r, 2) {
-    float &first = level[2 * r], &second = level[2 * r + 1];
-    float e0 = first - nearest_code(first, top);
-    const float moved = fmaf(weights[j].z, e0, second);
-    if (j == 3) {
-      second = moved;
-    } else {
-      const int owner = lane_index() / 4 * 4 + j;
-      const float e1 = shuffle(moved - nearest_code(moved, top), owner);
-      e0 = shuffle(e0, owner);
-      first = fmaf(weights[j].y, e1, fmaf(weights[j].x, e0, first));
-      second = fmaf(weights[j].w, e1, fmaf(weights[j].z, e0, second));
+  UNROLLED(j, 4) {
+    UNROLLED(r, 2) {
+      float &first = level[2 * r], &second = level[2 * r + 1];
+      const float own_error = error_of(first, top);
+      const float moved = fmaf(weights[j].z, own_error, second);
+      if (j == 3) {
+        second = moved;
+      } else {
+        const int owner = lane_index() / 4 * 4 + j;
+        const float second_error = shuffle(error_of(moved, top), owner);
+        const float first_error = shuffle(own_error, owner);
+        first = fmaf(weights[j].y, second_error, fmaf(weights[j].x, first_error, first));
+        second = fmaf(weights[j].w, second_error, fmaf(weights[j].z, first_error, second));
+      }
     }
   }
 }
 
-// Errors reach later blocks through the tensor cores, in units of the row's largest step. The loop stays rolled: in
-// a decode step one warp runs it once, and would otherwise wait for its instructions to be fetched.
-DEVICE Scales round_with_feedback(Packing& memory, const float (&unit)[2], const Feedback& feedback, float top) {
-  const int lane = lane_index();
-  float step[2][GROUPS] = {}, shrink[2];
-  Scales result = {};
+// Feedback works in units of a vector's largest step.
+struct Steps {
+  float shrink[2];        // takes `Packing::vectors` to those units
+  float size[2][GROUPS];  // each group's step in them
+};
+DEVICE Steps choose_steps(Scales& scales, const Packing& memory, const float (&unit)[2], float step) {
+  float squares[2][GROUPS] = {};
   UNROLLED(n, BLOCKS) {
-    const float4 y = memory.rows[n][lane];
-    step[0][n / GROUP_BLOCKS] += y.x * y.x + y.y * y.y, step[1][n / GROUP_BLOCKS] += y.z * y.z + y.w * y.w;
+    const float4 y = memory.vectors[n][lane_index()];
+    squares[0][n / GROUP_BLOCKS] += y.x * y.x + y.y * y.y;
+    squares[1][n / GROUP_BLOCKS] += y.z * y.z + y.w * y.w;
   }
+  Steps steps;
   UNROLLED(r, 2) {
-    float largest = 0;
+    float wanted[GROUPS], largest = 0;
     UNROLLED(group, GROUPS) {
-      step[r][group] = feedback.step * sqrtf(quad_sum(step[r][group]) * (1.f / GROUP_SIZE));
-      largest = fmaxf(largest, step[r][group]);
+      wanted[group] = step * sqrtf(quad_sum(squares[r][group]) * (1.f / GROUP_SIZE));
+      largest = fmaxf(largest, wanted[group]);
     }
     auto stored = [&](float size) { return unpack<true>(pack<true>(size * unit[r], 0)).x; };
     const float per_largest = reciprocal(fmaxf(stored(largest), TINY));
-    shrink[r] = fminf(unit[r] * per_largest, -NOTHING);
+    steps.shrink[r] = fminf(unit[r] * per_largest, -NOTHING);
     UNROLLED(group, GROUPS) {
-      result.scale[r][group] = stored(fmaxf(step[r][group], 1e-6f * largest));
-      step[r][group] = GROUPS == 1 ? 1.f : fmaxf(result.scale[r][group] * per_largest, 1e-7f);
+      scales.scale[r][group] = stored(fmaxf(wanted[group], 1e-6f * largest));
+      steps.size[r][group] = GROUPS == 1 ? 1.f : fmaxf(scales.scale[r][group] * per_largest, 1e-7f);
     }
   }
+  return steps;
+}
 
-  const uint4* columns = feedback.triangle + lane;
+// Two blocks at a time: the errors of all earlier ones reach them through the tensor cores, then each is rounded. The
+// loop stays rolled: in a decode step one warp runs it once, and would otherwise wait for its instructions.
+DEVICE Scales round_with_feedback(Packing& memory, const float (&unit)[2], const Feedback& feedback, float top) {
+  const int lane = lane_index();
+  Scales result = {};
+  const Steps steps = choose_steps(result, memory, unit, feedback.step);
 #pragma unroll 1
-  for (int pair = 0; pair < PAIRS; columns += ++pair * 32) {
+  for (int pair = 0; pair < PAIRS; pair++) {
+    const uint4* columns = feedback.triangle + pair * (pair + 1) * 16 + lane;
     float size[2], moved[2][4];
     float4 weights[2][4];
-    UNROLLED(group, GROUPS) if (!group || pair >= group * GROUP_BLOCKS / 2) size[0] = step[0][group], size[1] = step[1][group];
+    UNROLLED(group, GROUPS) {
+      if (group == 0 || pair >= group * GROUP_BLOCKS / 2) UNROLLED(r, 2) size[r] = steps.size[r][group] * top;
+    }
     UNROLLED(half, 2) {
-      spread(moved[half], memory.rows[2 * pair + half][lane]);
-      UNROLLED(i, 4) moved[half][i] *= shrink[i / 2];
+      spread(moved[half], memory.vectors[2 * pair + half][lane]);
+      UNROLLED(i, 4) moved[half][i] *= steps.shrink[i / 2];
       UNROLLED(j, 4) weights[half][j] = feedback.diagonal[((2 * pair + half) * 4 + j) * 4 + lane % 4];
     }
     const u32 across = columns[pair * 32].z;  // from the pair's first block to its second
 #pragma unroll 2
     for (int k = 0; k < pair; k++) {
-      const uint4 earlier = *(const uint4*)&memory.rows[2 * k][lane];
+      const uint4 earlier = *(const uint4*)&memory.vectors[2 * k][lane];
       accumulate(moved[0], moved[1], {earlier.x, earlier.y, earlier.z, earlier.w}, columns[k * 32]);
     }
     u32 errors[2][2];
     UNROLLED(half, 2) {
       if (half) mma<false>(moved[1], errors[0][0], errors[0][1], 0, 0, across, 0);
       float level[4];
-      UNROLLED(i, 4) level[i] = fmaf(moved[half][i], GROUPS == 1 ? 1.f : reciprocal(size[i / 2]), top / 2);
+      UNROLLED(i, 4) level[i] = fmaf(moved[half][i], reciprocal(size[i / 2]), 0.5f);
       feed_within_block(level, weights[half], top);
       UNROLLED(r, 2) {
-        const float first = nearest_code(level[2 * r], top), second = nearest_code(level[2 * r + 1], top);
+        const float first = error_of(level[2 * r], top);
+        const float second = error_of(level[2 * r + 1], top);
         keep_codes(memory, 2 * pair + half, r, level[2 * r], level[2 * r + 1], top);
-        errors[half][r] = pack<false>((level[2 * r] - first) * size[r], (level[2 * r + 1] - second) * size[r]);
+        errors[half][r] = pack<false>(first * size[r], second * size[r]);
       }
     }
-    *(uint4*)&memory.rows[2 * pair][lane] = {errors[0][0], errors[0][1], errors[1][0], errors[1][1]};
+    *(uint4*)&memory.vectors[2 * pair][lane] = {errors[0][0], errors[0][1], errors[1][0], errors[1][1]};
   }
   return result;
 }

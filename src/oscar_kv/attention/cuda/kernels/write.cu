@@ -1,0 +1,70 @@
+// Store a prefill's tokens. A warp takes 16 of them; block y is the head, and block z the side.
+#include "packing.cuh"
+
+constexpr int THREADS = WRITE_THREADS;
+
+struct Write {
+  Layer layer;
+  Table table;
+  Tokens inputs[2];
+  const int* tokens;  // PrefillBatch.tokens
+  int count;
+  int with_rings;  // or they are still to be read, and `keep_tokens` writes them afterwards
+};
+
+// This quad's token r.
+struct Token {
+  int index, row, position, end;
+};
+DEVICE Token token_of(const Write& args, int r) {
+  const int index = (blockIdx.x * THREADS + threadIdx.x) / 32 * 16 + lane_index() / 4 + 8 * r;
+  const int* about = args.tokens + min(index, args.count - 1);
+  return {index, load(about), load(about + args.count), load(about + 2 * args.count)};
+}
+
+DEVICE void keep_exact(const Write& args, const Token& token, bool sinks, bool rings) {
+  const int head = blockIdx.y, side = blockIdx.z;
+  const Layer& layer = args.layer;
+  const bool kept = token.position < layer.sink ? sinks : rings && token.position >= token.end - layer.ring;
+  if (token.index >= args.count || !kept) return;
+  char* to = exact_of(layer, token.row, side, head, place_of(layer, token.position));
+  copy_vector(to, vector_of(args.inputs[side], token.index, head));
+}
+
+KERNEL(write_tokens, THREADS, (DIM > 128 ? 256 : 512) / THREADS, Write) {
+  const int head = blockIdx.y, side = blockIdx.z;
+  int index[2], slot[2];
+  bool used[2];
+  UNROLLED(r, 2) {
+    const Token token = token_of(args, r);
+    index[r] = token.index;
+    used[r] = token.index < args.count;
+    slot[r] = slot_of(args.table, token.row, token.position);
+    keep_exact(args, token, true, args.with_rings);
+  }
+  if (!ballot(used[0])) return;
+  Packing& memory = ((Packing*)shared_memory())[threadIdx.x / 32];
+  const Side& codec = args.layer.sides[side];
+  float unit[2];
+  rotate_vectors<1>(memory, unit, codec, args.inputs[side], head, index, used, 0);
+  write_codes(memory, unit, args.layer, side, head, feedback_of(codec, head), used, slot);
+}
+
+KERNEL(keep_tokens, THREADS, 1, Write) { UNROLLED(r, 2) keep_exact(args, token_of(args, r), false, true); }
+
+struct Probe {
+  float* sums;
+};
+
+// The scan feeds subnormal floats to the tensor cores, for which PTX promises nothing. Both sums should be 48.
+KERNEL(probe, 128, 1, Probe) {
+  const u32 threes = 0x00030003;
+  const u32 half = pack<false>(0x1p14f, 0x1p14f);
+  const u32 brain = pack<true>(0x1p60f, 0x1p60f);
+  float sums[2][4] = {};
+  mma<false>(sums[0], threes, threes, threes, threes, half, half);
+  mma<true>(sums[1], threes, threes, threes, threes, brain, brain);
+  if (threadIdx.x) return;
+  args.sums[0] = sums[0][0] * 0x1p10f;
+  args.sums[1] = sums[1][0] * 0x1p73f;
+}

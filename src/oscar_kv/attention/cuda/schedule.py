@@ -1,0 +1,79 @@
+"""How a prefill step is cut into the jobs of prefill.cu. The host does this once a step, for all layers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from oscar_kv.attention.batch import PrefillBatch, Windows
+from oscar_kv.attention.cuda.variant import Prefill
+from oscar_kv.attention.spec import PAGE
+
+MAX_TURNS = 8  # jobs a block that splitting may make; more would gain little, and each has a record in scratch
+# What a job costs beside its tiles, in the time of one.
+_START, _ROTATIONS, _RECORD = 1.0, 2.0, 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    jobs: Tensor  # int32 [jobs, the fields of Job in tiles.cuh], longest first
+    splits: Tensor  # the first job of all queries that have several
+    records: int
+    reads_rings: bool
+
+
+def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, blocks: int) -> Schedule:
+    spans = []
+    for span, where in batch.pieces():
+        packed = windows.packed_range(span.start, span.exact_from)
+        spans.append((where.start, span.row, span.start, span.count, packed.start, packed.stop))
+    # One entry for each run of a job's worth of queries.
+    owner, rank = _expand(_ceil(np.array(spans)[:, 3] * build.share, build.queries))
+    runs, first_query = np.array(spans)[owner], rank * build.queries
+    start, count, begin, end = runs.T[2:]
+    history = np.where(end > begin, _ceil(end - windows.sink // PAGE * PAGE, build.tile), 0)
+    seen = np.minimum(count, _ceil(first_query + build.queries, build.share))
+    exact = _ceil(start - (end - begin) + seen, build.tile)
+
+    tiles = history + exact
+    even = tiles * blocks / (tiles.sum() * heads)  # the blocks that each run deserves
+    wanted = (np.clip((even * turns).astype(int), 1, tiles // exact) for turns in range(MAX_TURNS + 1))
+    choices = [_Cut(history, exact, parts) for parts in {parts.tobytes(): parts for parts in wanted}.values()]
+    cut = min(choices, key=lambda choice: _longest_block(choice.costs, heads, blocks))
+
+    split = cut.parts > 1
+    record = np.where(split, np.cumsum(split) - 1, -1)
+    jobs = np.column_stack([runs[cut.run], first_query[cut.run], cut.first, cut.history, cut.exact, record, cut.parts])
+    ordered = np.concatenate([jobs[np.argsort(-cut.costs, kind="stable")], jobs[split & (cut.first == 0)]])
+    placed = batch.to_device(ordered)
+    return Schedule(placed[: len(jobs)], placed[len(jobs) :], int(split.sum()), bool((end < start).any()))
+
+
+class _Cut:
+    """Each run in `parts` equal jobs, of which the last has all its exact tiles. The arrays have an entry a job."""
+
+    def __init__(self, history: np.ndarray, exact: np.ndarray, parts: np.ndarray) -> None:
+        self.run, rank = _expand(parts)
+        self.parts, tiles = parts[self.run], (history + exact)[self.run]
+        self.first, stop = tiles * rank // self.parts, tiles * (rank + 1) // self.parts
+        self.exact = np.where(stop == tiles, exact[self.run], 0)
+        self.history = stop - self.first - self.exact
+        self.costs = stop - self.first + _START + _ROTATIONS * (self.history > 0) + _RECORD * (self.parts > 1)
+
+
+def _longest_block(costs: np.ndarray, heads: int, blocks: int) -> float:
+    """When jobs are dealt back and forth, as `work_of` in tiles.cuh does."""
+    work = np.zeros(_ceil(len(costs) * heads, 2 * blocks) * 2 * blocks)
+    work[: len(costs) * heads] = np.sort(costs)[::-1].repeat(heads)
+    forth, back = work.reshape(-1, 2, blocks).sum(0)
+    return float((forth + back[::-1]).max())
+
+
+def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For [2, 3]: [0, 0, 1, 1, 1] and [0, 1, 0, 1, 2]."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+
+
+def _ceil(count: np.ndarray | int, size: int) -> np.ndarray:
+    return -(-np.asarray(count) // size)
