@@ -19,6 +19,7 @@ from oscar_kv.engines.transformers.placement import named_device
 from oscar_kv.engines.transformers.states import held_bytes
 from oscar_kv.errors import OscarError
 from oscar_kv.models import cache_argument, explained, load_model
+from oscar_kv.printing import say
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.resolve import calibrate_apart, resolve_profile
 
@@ -57,6 +58,7 @@ def run(job: Job) -> list[dict[str, Any]]:
                 rows.append(process.submit(measure, job, packed).result())
             except concurrent.futures.BrokenExecutor as error:
                 raise OscarError("The measuring process was killed, probably for memory. Lower --context.") from error
+        say(f"The {rows[-1]['cache']} cache decodes {rows[-1]['tokens_per_second']:,.1f} tokens a second.")
     return rows
 
 
