@@ -109,6 +109,13 @@ def test_a_model_with_offloaded_layers(tmp_path, model, profile):
         assert torch.equal(*(offloaded(tokens(2, 1), past_key_values=each).logits for each in (cache, loaded)))
 
 
+def test_hooks_that_move_a_layers_arguments_leave_the_cache_alone(model, profile):
+    expected = generate(model, OscarCache(model, profile), tokens(1, 9), 3).sequences
+    for part in (model, model.model.layers[1]):
+        add_hook_to_module(part, AlignDevicesHook("cpu", io_same_device=True))
+    assert torch.equal(generate(model, OscarCache(model, profile), tokens(1, 9), 3).sequences, expected)
+
+
 def _steps(model):
     read = []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, vectors: read.append(vectors.shape[1]))

@@ -196,6 +196,7 @@ def test_experts_are_recorded_or_it_is_said_that_they_are_not(experts, events, c
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_replayed_step_never_waits_for_the_gpu(events, monkeypatch):
     model, decode = GPU.model(), graphs.Decoder._decode
 

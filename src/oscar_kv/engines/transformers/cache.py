@@ -118,6 +118,8 @@ class OscarCache(RoutedCache):
 
     def to(self, device: Any) -> Self:
         """Move this cache, and none of its forks. Given a model, each layer goes where that model computes it."""
+        if self._running is not None:  # accelerate moves whatever a layer is given, if it has a `to`
+            return self
         self._packed.require_whole()
         indices = range(len(self.layers))
         devices = (
