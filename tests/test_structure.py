@@ -27,10 +27,6 @@ ORDER = [
     "__main__ __init__",  # the top-level one loads its names on first use, so nothing inside may go through it
 ]
 RANKS = {package: rank for rank, line in enumerate(ORDER) for package in line.split()}
-# Faults that remain. A test fails for an entry that is no longer needed.
-UPWARD_IMPORTS = set()
-CIRCULAR_IMPORTS = set()
-NAME_COMPARISONS = {"oscar_kv.evaluation.speed.inputs"}
 
 FILES = {".".join(path.relative_to(SOURCE).with_suffix("").parts): path for path in sorted(SOURCE.rglob("*.py"))}
 TREES = {name.removesuffix(".__init__"): ast.parse(path.read_text()) for name, path in FILES.items()}
@@ -81,14 +77,13 @@ def test_every_import_names_a_module_that_exists(imports):
 def test_packages_import_in_one_direction(imports):
     assert {package(module) for module in TREES} <= RANKS.keys()
     upward = {(module, other) for module, other in imports if RANKS[package(other)] > RANKS[package(module)]}
-    assert upward == UPWARD_IMPORTS
+    assert upward == set()
     between = {(package(module), package(other)) for module, other in imports - upward}
     assert circle((ours, theirs) for ours, theirs in between if ours != theirs) is None
 
 
 def test_no_modules_import_each_other_in_a_circle(imports):
-    assert circle(imports - CIRCULAR_IMPORTS) is None
-    assert all(edge in imports and circle(imports - CIRCULAR_IMPORTS | {edge}) for edge in CIRCULAR_IMPORTS)
+    assert circle(imports) is None
 
 
 def test_what_servers_share_never_imports_sglang():
@@ -102,4 +97,4 @@ def test_no_method_is_told_by_its_name():
         return names and "method" in ast.unparse(node)
 
     comparisons = [(name, node) for name, tree in TREES.items() for node in ast.walk(tree) if type(node) is ast.Compare]
-    assert {name for name, node in comparisons if compares_a_name(node)} == NAME_COMPARISONS
+    assert {name for name, node in comparisons if compares_a_name(node)} == set()

@@ -130,7 +130,6 @@ class Sequences:
             keys, values = torch.where(exact[:, None], kept.double(), packed)
             visible = (position <= position[span.start :, None]).numpy()
             wanted.append(softmax_attention(queries[where], keys, values, visible, self.scoring))
-        self.token_error = worst_error(output.flatten(1), torch.cat(wanted).flatten(1))  # all heads together
         return worst_error(output, torch.cat(wanted))
 
     def _advance(self, counts, inputs):

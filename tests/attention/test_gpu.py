@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import oscar_kv
-from oscar_kv.attention import DecodeBatch, PrefillBatch, Scoring, Span, Store
+from oscar_kv.attention import DecodeBatch, PrefillBatch, Scoring, Span, Store, Windows
 from oscar_kv.attention.cuda.variant import Card, Decode, Prefill
 from oscar_kv.codec.synthetic import random_layer_codec
 from oscar_kv.evaluation.speed.inputs import filled_store, normal
@@ -19,23 +19,22 @@ from tests.attention.reference import Sequences, worst_error
 pytestmark = pytest.mark.gpu
 on_gpu = functools.partial(Sequences, path="fused", device="cuda")
 
-# Prefill rounds the unpacked prefix to the model's dtype, as a stock cache does. Every token stays under 1e-2, but in
-# bfloat16 the worst of its heads need not.
-PREFIX_HEAD_BOUND = 2.5e-2
-
 
 def in_pytorch(store):
     return Store(store.spec, store.pool.clone(), store.rows.clone())
 
 
-def test_a_graph_replays_with_other_rows_and_lengths():
-    run = on_gpu(random_layer_codec(128, 2, bits=((1, 4), (2, 4))), rows=4, capacity=4096)
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_graph_replays_with_other_rows_and_lengths(count):
+    run = on_gpu(
+        random_layer_codec(128, 2, bits=((1, 4), (2, 4))), rows=4, capacity=4096, windows=Windows(spare=count - 1)
+    )
     run.write({1: 3000, 2: 318, 3: 900})
-    inputs, columns = run.draw(2), torch.tensor([[0, 0], [1, 1], [0, 0]], dtype=torch.int32).cuda()
-    run.store.warm_up(8, run.scoring)
+    inputs, columns = run.draw(2 * count), torch.tensor([[0, 0], [1, 1], [0, 0]], dtype=torch.int32).cuda()
+    run.store.warm_up(8, run.scoring, count)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        output = run.store.decode(*inputs, DecodeBatch(run.table, *columns), run.scoring)
+        output = run.store.decode(*inputs, DecodeBatch(run.table, *columns, count), run.scoring)
 
     def replay(queries, keys, values, batch, scoring):
         for static, new in zip(inputs, (queries, keys, values), strict=True):
@@ -45,7 +44,7 @@ def test_a_graph_replays_with_other_rows_and_lengths():
         return output
 
     for rows in ([1, 2], [2, 3], [3, 1], [0, 2], [2, 1]):
-        assert run.decode(rows, run=replay) < 1e-2
+        assert run.decode(rows, run=replay, count=count) < 1e-2
 
 
 def test_a_pool_past_two_gibibytes():
@@ -71,15 +70,14 @@ def test_long_decode_matches_pytorch_and_repeats_exactly(lengths, sharpness, bit
     assert torch.equal(store.rows, plain.rows)
 
 
-@pytest.mark.parametrize(("start", "count"), [(8192, 2048), (45000, 2048), (45000, 100)])
+@pytest.mark.parametrize(("start", "count"), [(0, 5000), (8192, 2048), (45000, 2048), (45000, 100), (45000, 2)])
 def test_long_prefill_matches_pytorch(start, count):
     torch.manual_seed(0)
     store, table = filled_store(random_layer_codec(128, 2), 2, [start + count])
     plain, batch = in_pytorch(store), PrefillBatch(table, (Span(0, start, count),))
     queries, *step = (*normal(count, 12, 128).split([8, 2, 2], 1), batch, Scoring(128**-0.5))
     got, want = store.prefill(queries, *step), plain.prefill(queries.float(), *step).double().cpu()
-    assert worst_error(got.flatten(1), want.flatten(1)) < 1e-2
-    assert worst_error(got, want) < PREFIX_HEAD_BOUND
+    assert worst_error(got, want) < 1e-2
     assert torch.equal(store.rows, plain.rows)
 
 
@@ -113,12 +111,9 @@ def test_real_activations(captured, method, layer):
     run.scoring = Scoring(64**-0.5)
     first, second, rest = rows.split([900, len(rows) - 916, 16])
     own = run.prefill({0: len(first)}, first.split([9, 3, 3], 1))
-    prefix_head = run.prefill({0: len(second)}, second.split([9, 3, 3], 1))
-    prefix_token = run.token_error
+    prefix = run.prefill({0: len(second)}, second.split([9, 3, 3], 1))
     decoded = max(run.decode([0], token.split([9, 3, 3], 1)) for token in rest.split(1))
-    print(f"{method}, layer {layer}: {own=:.4f} {prefix_token=:.4f} {prefix_head=:.4f} {decoded=:.4f}")
-    assert max(own, prefix_token, decoded) < 1e-2
-    assert prefix_head < PREFIX_HEAD_BOUND
+    assert max(own, prefix, decoded) < 1e-2
     for side, exact, stored in zip((codec.key, codec.value), run.seen[0], run.stored(0), strict=True):
         assert (stored - exact).norm() / (side.decode(*side.encode(exact)) - exact).norm() == pytest.approx(1, abs=0.02)
 

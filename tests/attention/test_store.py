@@ -33,6 +33,11 @@ FORMATS = [
 EVERY_PAIR = tuple(zip(*itertools.product((1, 2, 4), repeat=2), strict=True))  # of widths, in nine heads
 
 
+def skip_emulated(sequences, skipped):
+    if skipped and sequences.keywords == {"path": "fused", "device": "cpu"}:
+        pytest.skip("each shape is a build of its own; the GPU runs them all")
+
+
 def check_format(sequences, size, share, rounding, bits, group_size, dtype):
     codec = random_layer_codec(size, 2, rounding, bits=bits, group_size=group_size)
     run = sequences(codec, share=share, dtype=dtype, windows=SMALL)
@@ -53,6 +58,7 @@ def check_format(sequences, size, share, rounding, bits, group_size, dtype):
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: "-".join(map(str, format)))
 def test_formats(sequences, format):
+    skip_emulated(sequences, format in [FORMATS[index] for index in (1, 3, 4, 7, 9)])
     check_format(sequences, *format)
 
 
@@ -94,8 +100,7 @@ def test_ragged_batch_with_every_pair_of_widths(sequences, lengths):
 
 @pytest.mark.parametrize("share", [*range(1, 18), 24, 40])
 def test_every_query_head_matches(sequences, share):
-    if sequences.keywords == {"path": "fused", "device": "cpu"} and share not in (4, 17):
-        pytest.skip("each count is a build of its own; the GPU runs them all")
+    skip_emulated(sequences, share not in (4, 17))
     run = sequences(random_layer_codec(64, 2), share=share, rows=17, capacity=128, windows=SMALL)
     run.write({row: 70 - 4 * row for row in range(17)})
     for batch in (1, 2, 17):
@@ -165,7 +170,7 @@ def test_extreme_rows_stay_finite_and_harm_no_other(sequences, format, side):
     assert odd.stored(0).isfinite().all()
     assert torch.equal(odd.stored(0)[:, :, others], plain.stored(0)[:, :, others])
     assert odd.decode([0]) < TOLERANCE
-    assert odd.prefill({0: 4}) < 2 * TOLERANCE  # unpacked codes are bf16, whose step at 1e5 is 512
+    assert odd.prefill({0: 4}) < 2 * TOLERANCE  # unpacked values are bf16, whose step at 1e5 is 512
     queries, *new = odd.draw(1)
     assert odd.decode([0], (queries * 0, *new)) < TOLERANCE
 
@@ -181,6 +186,14 @@ def test_a_large_key_mean_costs_no_precision(sequences):
 
     run.write({0: 150}, biased(150))
     assert max(run.decode([0], biased(1)), run.prefill({0: 4}, biased(4))) < TOLERANCE
+
+
+def test_scores_that_keep_rising(sequences):
+    """Every tile beats all before it, by more than a float's range in the end."""
+    run = sequences(random_layer_codec(64, 2), windows=SMALL)
+    queries, keys, values = run.draw(400)
+    queries[..., 0], keys[..., 0] = 2, (torch.arange(400.0) / 15).square().to(keys)[:, None]
+    assert run.prefill({0: 400}, (queries, keys, values)) < TOLERANCE
 
 
 @pytest.mark.parametrize("format", [FORMATS[0], FORMATS[6]], ids=["feedback", "minmax"])
@@ -220,8 +233,7 @@ def test_a_span_goes_on_from_pages_that_another_writes_in_the_same_step(sequence
 @pytest.mark.parametrize(("size", "share", "count"), [(64, 4, 4), (64, 3, 7), (128, 4, 2), (128, 4, 8), (256, 8, 3)])
 def test_rejected_drafts_leave_no_trace(sequences, size, share, count):
     """The reference goes on reading every recent token exactly, as if the rejected ones had never been written."""
-    if sequences.keywords == {"path": "fused", "device": "cpu"} and count != 7:
-        pytest.skip("each count is a build of its own; the GPU runs them all")
+    skip_emulated(sequences, count != 7)
     codec, choose = random_layer_codec(size, 2, bits=((1, 4), (2, 4))), random.Random(count)
     run = sequences(codec, share=share, windows=Windows(5, 70, spare=count - 1), sinks=count == 7)
     run.write({0: 250, 1: 70})

@@ -90,7 +90,7 @@ def require_fields(line, output):
 
 def declared_fields():
     """Of the commands that need a GPU or SGLang, from the code that makes their output. No kinds are known."""
-    from oscar_kv.evaluation.speed import attention, model, prefill
+    from oscar_kv.evaluation.speed import attention, model, prefill, timing
 
     def of_class(kind, path=""):
         for name, hint in typing.get_type_hints(kind).items():
@@ -104,8 +104,8 @@ def declared_fields():
         return [f"[].{key.value}" for node in dicts for key in node.keys if isinstance(key, ast.Constant)]
 
     return {
-        "bench attention": of_rows(attention.measure),
-        "bench prefill": of_rows(prefill.measure),
+        "bench attention": of_rows(attention.measure) + of_rows(timing.comparison),
+        "bench prefill": of_rows(prefill.measure) + of_rows(timing.comparison),
         "bench model": list(of_class(typing.get_type_hints(model.bench_model)["return"])),
     }
 

@@ -22,6 +22,9 @@ _TIMES: dict[str, Callable[[Row], str]] = {
     "BF16 µs": lambda row: f"{row['bf16_microseconds']:,.1f}",
     "Speed": lambda row: f"{row['speedup']:.2f}×",
 }
+_FP8: dict[str, Callable[[Row], str]] = {
+    "Against FP8's bound": lambda row: f"{row['fp8_bound_microseconds'] / row['microseconds']:.2f}×"
+}
 _CPU_TIMES: dict[str, Callable[[Row], str]] = {
     "µs": lambda row: f"{row['microseconds']:,.0f}",
     "Stock µs": lambda row: f"{row['stock_microseconds']:,.0f}",
@@ -45,7 +48,14 @@ def attention(
 
         return _report("One layer's decode step", attention_cpu.run(method), _CPU_TIMES, as_json, plot)
     columns = {"GB/s (ceiling)": lambda row: f"{row['gb_per_second']:,.0f} ({row['ceiling_gb_per_second']:,.0f})"}
-    _report("One layer's decode step", run(method), _TIMES | columns, as_json, plot)
+    _report("One layer's decode step", run(method), _TIMES | _FP8 | columns, as_json, plot)
+
+
+def extend(method: Method = "refined", as_json: JsonOption = False, plot: Plot = None) -> None:
+    """Time drafts, turns and chunks on a cached prefix in one layer, beside the fastest BF16 attention."""
+    from oscar_kv.evaluation.speed.extend import run
+
+    _report("New tokens on a cached prefix, in one layer", run(method), _TIMES | _FP8, as_json, plot)
 
 
 def prefill(method: Method = "refined", as_json: JsonOption = False, plot: Plot = None) -> None:
@@ -93,6 +103,7 @@ def _report(
 def register(app: typer.Typer) -> None:
     group = typer.Typer(no_args_is_help=True, help="Measure speed against a 16-bit cache on this machine.")
     group.command()(attention)
+    group.command()(extend)
     group.command()(prefill)
     bench_model.register(group)
     bench_cache.register(group)

@@ -25,7 +25,7 @@ def library(source, defines):
 
 class EmulatedGpu:
     def __init__(self):
-        self.card = Card(90, 5, 232448)
+        self.card = Card(90, 7, 232448)
 
     def kernel(self, source, defines, name):
         return getattr(library(source, defines), name)

@@ -72,7 +72,6 @@ inline void pass(Gate& gate, int count) {
 inline int run_block(int count, int shared) {
   std::vector<uint4> memory(shared / 16 + 64, {~0u, ~0u, ~0u, ~0u});
   shared_bytes = (char*)memory.data();
-  std::fill_n(block_gates, 16, Gate());
   for (int i = 0; i < count; i++) {
     Thread& thread = threads[i];
     thread.copies.assign(1, {}), thread.products.assign(1, {});
@@ -106,7 +105,6 @@ inline int run_grid(const int* grid, int count, int shared, std::function<void()
 inline char* shared_memory() { return shared_bytes; }
 inline void sync_warp() { pass(warp_gates[threadIdx.x / 32], 32); }
 template <int THREADS> void barrier(int id) { pass(block_gates[id], THREADS); }
-template <int THREADS> void pass_barrier(int id) { opens(block_gates[id], THREADS); }
 inline int atomicAdd(int* counter, int more) { return std::exchange(*counter, *counter + more); }
 inline void release_next_kernel() {}
 inline void await_previous_kernel() {}
@@ -138,7 +136,6 @@ inline void require_aligned(const void* pointer, size_t size) {
 }
 template <class T> T load(const T* from) { return require_aligned(from, sizeof(T)), *from; }
 inline void prefetch(const void* from, int bytes) { require_aligned(from, 16), require_aligned((void*)(size_t)bytes, 16); }
-inline void prefetch_line(const void*) {}
 inline Copy begin_copy(void* to, const void* from, int size, int alignment) {
   require_aligned(to, alignment), require_aligned(from, alignment), memset(to, ~0, size);
   return {to, from, size};

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from oscar_kv import OscarError
 from oscar_kv.cli import build_app
-from oscar_kv.evaluation.speed import attention, attention_cpu, plot, prefill
+from oscar_kv.evaluation.speed import attention, attention_cpu, extend, plot, prefill
 from tests.released.interface import require_fields
 
 
@@ -22,7 +22,7 @@ def test_the_bytes_that_a_step_must_read():
     assert case.bytes_read(case.codecs("paper")) == 8 * (680 * 72 + 420 * 512)
 
 
-@pytest.mark.parametrize("command", ["attention --device cuda", "prefill"])
+@pytest.mark.parametrize("command", ["attention --device cuda", "extend", "prefill"])
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [([], "need an NVIDIA GPU"), (["--method", "x"], "no method 'x'"), (["--plot", "a.txt"], ".png")],
@@ -60,6 +60,9 @@ def test_the_rows_fields(monkeypatch):
     assert (decoded["batch"], decoded["context"], decoded["kv_heads"], filled["context"]) == (4, 32768, 8, 16384)
     require_fields("bench attention", [decoded])
     require_fields("bench prefill", [filled])
-    for row in (decoded, filled):
+    monkeypatch.setattr(extend, "CASES", [extend.Case("draft", 2, 4096, 4), extend.Case("turn", 2, 4096, 100)])
+    extended = json.loads(bench("extend", "--json").stdout)
+    assert [(row["batch"], row["context"], row["new_tokens"]) for row in extended] == [(2, 4096, 4), (2, 4096, 100)]
+    for row in (decoded, filled, *extended):
         assert row["speedup"] == row["bf16_microseconds"] / row["microseconds"]
     assert "small" in bench("attention").stdout

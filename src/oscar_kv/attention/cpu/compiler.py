@@ -3,23 +3,21 @@
 import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import sys
 import threading
-import warnings
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from oscar_kv.attention.binaries import compiled
 from oscar_kv.attention.cpu import kernels
 from oscar_kv.attention.cpu.arguments import Step
 from oscar_kv.attention.spec import PAGE
 from oscar_kv.codec.rounding import TINY
 from oscar_kv.errors import OscarError
-from oscar_kv.files import cache_dir, write_atomically
 
 Target = tuple[str, str, str]  # LLVM's triple, processor and features
 
@@ -66,20 +64,9 @@ def host() -> Target:
 
 
 def build(target: Target) -> bytes:
-    """One object file serves every model. Processes that start together may each compile it, to the same effect."""
+    """One object file serves every model."""
     files = sorted((file.name, file.read_bytes()) for file in resources.files(__package__).iterdir() if file.is_file())
-    key = hashlib.sha256(repr((target, _llvm().llvm_version_info, files, PAGE, TINY)).encode()).hexdigest()
-    path = cache_dir() / "kernels" / key[:32]
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:  # damaged code would crash the process
-            return stored[32:]
-    image = compile_for(target)
-    try:
-        write_atomically(path, hashlib.sha256(image).digest() + image)
-    except OscarError:
-        warnings.warn(f"Cannot cache kernels in {path.parent}; set OSCAR_KV_CACHE to a writable folder.", stacklevel=1)
-    return image
+    return compiled((target, _llvm().llvm_version_info, files, PAGE, TINY), lambda: compile_for(target))
 
 
 def compile_for(target: Target) -> bytes:

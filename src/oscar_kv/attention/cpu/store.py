@@ -29,6 +29,7 @@ class CpuStore(Store):
         self._write(keys, values, batch, "encode", "finish")
 
     def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
+        self._require_room(batch)
         columns = zip(batch.rows.tolist(), batch.lengths.tolist(), batch.exact_from.tolist(), strict=True)
         spans = tuple((row, length - batch.count, batch.count, first) for row, length, first in columns)
         return self._attend(queries, keys, values, batch.table, spans, scoring)

@@ -22,7 +22,11 @@ def _all(kind: Any, names: str) -> dict[str, Any]:
 RunningBits = c_uint16 * (2 * MAX_MIXED_HEADS + 1)
 Matrix = _structure("Matrix", fragments=c_void_p, unit=c_float)
 Side = _structure(
-    "Side", forward=Matrix, backward=Matrix, **_all(c_void_p, "backward_lines feedback blocks mean steps"), clip_rank=c_int
+    "Side",
+    forward=Matrix,
+    backward=Matrix,
+    **_all(c_void_p, "backward_lines feedback blocks mean steps"),
+    clip_rank=c_int,
 )
 Layer = _structure(
     "Layer",

@@ -1,15 +1,12 @@
 """Compile the kernels with NVRTC, which comes with PyTorch's CUDA build, and keep the result on disk."""
 
-import contextlib
 import functools
-import hashlib
-import warnings
 from importlib import resources
 from typing import Any
 
+from oscar_kv.attention.binaries import compiled
 from oscar_kv.attention.cuda.variant import Defines
 from oscar_kv.errors import OscarError
-from oscar_kv.files import cache_dir, write_atomically
 
 
 @functools.cache
@@ -27,22 +24,11 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def build(name: str, defines: Defines, architecture: int) -> bytes:
-    """The machine code of `kernels/<name>`. Ranks that start together may each compile it; all write the same file."""
+    """The machine code of `kernels/<name>`."""
     target = f"sm_{architecture}{'a' if architecture == 90 else ''}"  # with Hopper's warpgroup products
     options = [f"-arch={target}", "-std=c++17", "-default-device"]  # generic lambdas need the last
     options += [f"-D{key}={value}" for key, value in defines]
-    key = hashlib.sha256(repr((name, options, checked(_nvrtc().nvrtcVersion()), sources())).encode()).hexdigest()
-    path = cache_dir() / "kernels" / key[:32]
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:  # the driver would crash on a damaged image
-            return stored[32:]
-    image = _compile(name, options)
-    try:
-        write_atomically(path, hashlib.sha256(image).digest() + image)
-    except OscarError:
-        warnings.warn(f"Cannot cache kernels in {path.parent}; set OSCAR_KV_CACHE to a writable folder.", stacklevel=1)
-    return image
+    return compiled((name, options, checked(_nvrtc().nvrtcVersion()), sources()), lambda: _compile(name, options))
 
 
 def _nvrtc() -> Any:

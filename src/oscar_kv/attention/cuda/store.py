@@ -52,7 +52,9 @@ class CudaStore(Store):
         if any(number % 16 for number in memory):
             raise ValueError("The kernels need every page and row to start at a multiple of 16 bytes")
         matrices, counts = self._matrices, (self.kv_heads, self.windows.sink, self.windows.reach, self.windows.ring)
-        self._layer = arguments.Layer(matrices.sides, matrices.query, matrices.key_units, *memory, *counts, matrices.bits_before)
+        self._layer = arguments.Layer(
+            matrices.sides, matrices.query, matrices.key_units, *memory, *counts, matrices.bits_before
+        )
 
     def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
         for shape in itertools.product({1, count}, (False, True)):
@@ -107,7 +109,7 @@ class CudaStore(Store):
         if not requests:
             return
         blocks, tiles = self._gpu.card.processors, -(-self.windows.size // WINDOW_TILE)
-        crowded = CROWDED(requests * self.kv_heads, blocks)
+        crowded = requests * self.kv_heads >= blocks
         build, attend, merge = self._build(Decode, queries.shape[1], scoring, batch.count, crowded)
         segments, own = requests * build.passes * self.kv_heads, build.queries
         records = segments * (tiles + 1) + blocks * build.teams
@@ -148,7 +150,7 @@ class CudaStore(Store):
         write = arguments.Write(self._layer, table, inputs, batch.tokens.data_ptr(), len(keys), with_rings)
         shared = _WRITE_TOKENS * (5 * self.head_dim + 16) if name == "write_tokens" else 0
         grid = (-(-len(keys) // _WRITE_TOKENS), self.kv_heads, 2)
-        self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, 2 * _WRITE_TOKENS, shared, write)
+        self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, _THREADS, shared, write)
 
     def _shared_arguments(
         self,
@@ -172,7 +174,7 @@ class CudaStore(Store):
     def _build(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, Any, Any]:
         """A `Decode` or a `Prefill`, and its two kernels."""
         shape = (query_heads // self.kv_heads, scoring.softcap is not None, *shape)
-        if (found := self._builds.get(shape)) is None or STALE:
+        if (found := self._builds.get(shape)) is None:
             build = kind.choose(self._format, *shape, self._gpu.card)
             kernels = (self._gpu.kernel(build.source, build.defines, name) for name in build.kernels)
             found = self._builds[shape] = (build, *kernels)
@@ -188,7 +190,3 @@ class CudaStore(Store):
             if tensor.shape != (count, heads, self.head_dim) or tensor.device != device:
                 raise ValueError(f"Expected {[count, heads, self.head_dim]} on {device}, got {list(tensor.shape)}")
         return [aligned(tensor if tensor.dtype == dtype else tensor.to(dtype)) for tensor in tensors]
-
-
-STALE = False
-CROWDED = lambda segments, blocks: segments >= blocks

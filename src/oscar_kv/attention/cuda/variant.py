@@ -77,7 +77,6 @@ class Format:
             ("VALUE_BITS", self.value_bits),
             ("ROUNDING", _ROUNDINGS.index(self.rounding)),
             ("BF16", int(self.bf16)),
-            ("WRITE_THREADS", 128),
         )
 
 
@@ -100,7 +99,6 @@ class Decode:
     bulk: bool  # the copy engine fetches the pages
 
     @classmethod
-    @functools.cache
     def choose(cls, format: Format, share: int, softcap: bool, count: int, crowded: bool, card: Card) -> "Decode":
         """In a `crowded` step a block meets several segments, and small teams hide each other's waits between them."""
         # The scan holds about `held` registers. With the edge warps, 12 warps leave a thread 128, 8 leave 168 and 4
@@ -186,7 +184,6 @@ class Prefill:
     stages: int  # tiles of each side in shared memory
 
     @classmethod
-    @functools.cache
     def choose(cls, format: Format, share: int, softcap: bool, card: Card) -> "Prefill":
         # A reader holds a tile's scores and a head's sums in registers. Only Hopper lets it take those of the fillers.
         hopper, narrow = card.architecture == 90, format.head_dim <= 128
@@ -217,8 +214,4 @@ class Prefill:
             ("TILE", self.tile),
             ("STAGES", self.stages),
             ("SHARED_BYTES", self.shared_bytes),
-            *TUNE.items(),
         )
-
-
-TUNE = {"LOOKUP": 0, "READER_FENCE": 0, "AHEAD": 0, "OVERLAP": 0, "PINGPONG": 1, "FENCED": 1, "SKIPPING": 1, "FILLER_REGISTERS": 72}

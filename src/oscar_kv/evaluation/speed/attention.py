@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from oscar_kv import defaults
 from oscar_kv.attention import DecodeBatch, Scoring, Windows
 from oscar_kv.codec import LayerCodec
 from oscar_kv.evaluation.speed import timing
@@ -26,7 +27,7 @@ class Case:
     query_heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
-    group_size: int = 128
+    group_size: int = defaults.GROUP_SIZE
 
     @property
     def bf16_bytes(self) -> int:

@@ -84,7 +84,7 @@ def bf16_steps(case: Case) -> dict[str, timing.Call]:
             if case.context:
                 kernel(queries.view(case.batch, heads, -1, HEAD_DIM), *past, causal=False)
 
-    steps = {}
+    steps: dict[str, timing.Call] = {}
     for name, kernel in kernels.items():
         # Serving kernels treat a KV head's query heads as more queries, and so read the prefix once.
         for label, heads in ((name, QUERY_HEADS), (f"{name}, grouped", KV_HEADS)):

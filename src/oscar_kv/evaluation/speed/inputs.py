@@ -5,23 +5,23 @@ import itertools
 import torch
 from torch import Tensor
 
+from oscar_kv import defaults, methods
 from oscar_kv.attention import PAGE, LayerSpec, PageTable, Store, Windows, open_store
 from oscar_kv.codec import LayerCodec
 from oscar_kv.codec.synthetic import random_layer_codec
 from oscar_kv.errors import OscarError
 
-_ROUNDINGS = {"refined": "feedback", "paper": "minmax"}
 # Speed depends on how the widths fall, so they follow every third layer of SmolLM3-3B, and average 2.25 bits
 # as it does: the keys of its four KV heads, then their values.
 _WIDTHS: tuple[str, ...] = ("1222 1111", "1122 2222", "1212 1211", "2242 1122", "1442 1441", "4244 4444")
 _WIDTHS += ("2444 1442", "2212 2112", "2212 2112", "4224 4424", "2221 1111", "1222 1122")
 
 
-def layer_codecs(method: str, head_dim: int, kv_heads: int, group_size: int = 128) -> list[LayerCodec]:
+def layer_codecs(method: str, head_dim: int, kv_heads: int, group_size: int = defaults.GROUP_SIZE) -> list[LayerCodec]:
     """Random matrices in a method's layout, for as many layers as it takes to be typical of a model."""
     require_method(method)
-    if method == "paper" or head_dim % 32:
-        return [random_layer_codec(head_dim, kv_heads, _ROUNDINGS[method], group_size=group_size)]
+    if not methods.traits(method).by_head or head_dim % 32:
+        return [random_layer_codec(head_dim, kv_heads, methods.traits(method).rounding, group_size=group_size)]
 
     def widths(digits: str) -> tuple[int, ...]:
         return tuple(int(digits[head % len(digits)]) for head in range(kv_heads))
@@ -33,7 +33,7 @@ def layer_codecs(method: str, head_dim: int, kv_heads: int, group_size: int = 12
 
 
 def require_method(method: str) -> None:
-    if method not in _ROUNDINGS:
+    if method not in methods.CALIBRATED:
         raise OscarError(f"The speed benchmarks have no method {method!r}. Use refined or paper.")
 
 

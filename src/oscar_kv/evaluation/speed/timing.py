@@ -72,7 +72,7 @@ def _repeat(call: Call, count: int) -> None:
 
 
 def comparison(ours: float, theirs: Mapping[str, float]) -> dict[str, Any]:
-    """The fields that all rows have. FP8 halves BF16's bytes and doubles its arithmetic, so it is at best twice as fast."""
+    """The fields that all rows have. FP8 halves the bytes and doubles the arithmetic, so it gains 2× at most."""
     best = min(theirs.values())
     return {
         "microseconds": ours,

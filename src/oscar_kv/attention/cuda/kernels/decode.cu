@@ -1,18 +1,18 @@
 // A decode step, of one token a request or of a few drafts. It is bound by memory, so it reads each code once.
 //
-// The history of all requests lies on one line, as long as it takes to scan. The line is cut evenly among the blocks,
-// one for each multiprocessor, so ragged batches and heads of unequal widths balance under a grid that never changes:
+// The history of all requests lies on one line, as long as it takes to scan. The line is cut evenly among teams of
+// warps, so ragged batches and heads of unequal widths balance under a grid that never changes:
 //
 //            |<------------ request 0 ------------>|<--- request 1 --->|
 //   segments | head 0, narrow | head 1, wide       | head 0 | head 1   |   each: START_COST, then its pages
-//   blocks   |  0        |  1        |  2        |  3        |  4      |   a page goes where it begins
-//   records  |  0        | 1  |  2   |  3        |4|  5     |6|  7     |   one for each piece
+//   teams    |  0        |  1        |  2        |  3        |  4      |   a page goes where it begins
+//   records  |  0        | 1  |  2   |  3        |4|  5     |6|  7     |   a partial result for each piece
 //
-// Inside a block of `attend`:
+// Each multiprocessor has one block of `attend`:
 //
-//   WARPS warps        rotate the queries -> scan the pages, dealt in turn -> rotate back -> a record     history.cuh
-//   EDGE_WARPS warps   round and store the new tokens                                                     edge.cuh
-//   then any warp      a tile of the exact windows -> a record                                            windows.cuh
+//   TEAMS × WARPS warps   rotate the queries -> scan the pages, dealt in turn -> rotate back -> a record   history.cuh
+//   EDGE_WARPS warps      round and pack the new tokens                                                    edge.cuh
+//   then any warp         a tile of the exact windows -> a record                                          windows.cuh
 //
 // `merge` then puts each segment's records under one softmax, in a fixed order: the same inputs give the same bits.
 #include "edge.cuh"

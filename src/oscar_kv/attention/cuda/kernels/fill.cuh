@@ -6,20 +6,17 @@ constexpr int FILLERS = PAGE;  // threads of one side
 
 DEVICE int filler_index() { return threadIdx.x % FILLERS; }
 
-// A constant as a pair. It must be a normal number of that type exactly.
-template <bool BRAIN>
-DEVICE u32 twice(float x) {
-  const u32 bits = __float_as_uint(x);
-  return (BRAIN ? bits >> 16 : bits >> 16 & 0x8000 | ((bits & 0x7fffffff) - (112 << 23)) >> 13) * 0x10001u;
-}
-
 // One token's codes and scales in a thread's registers. Keys become fp16 for its precision, values bf16 for its range.
 template <int BITS, bool BRAIN>
 struct Packed {
   static constexpr int BYTES = DIM * BITS / 8;
   static constexpr int WORDS = BYTES / 4;
+  static constexpr float MIDDLE = ((1 << BITS) - 1) / 2.f;
   u32 words[WORDS];
   u32 scales[SCALES];
+  // What each group's codes stand for. Up to 2 bits it is a table: the low bytes of the values, then their high
+  // bytes. At 4 bits it is the scale and the centre, as pairs.
+  u32 meaning[GROUPS][2];
 
   DEVICE void read(const char* codes, const char* own_scales) {
     if constexpr (BYTES % 16 == 0) {
@@ -30,45 +27,43 @@ struct Packed {
     UNROLLED(i, SCALES) scales[i] = load((const u16*)own_scales + i);
   }
 
-  // What each group's codes stand for. Up to four values are a table: their low bytes, and their high ones.
-  static constexpr bool TABLED = BITS <= 2 && LOOKUP;
-  static constexpr float MIDDLE = ((1 << BITS) - 1) / 2.f;
-  u32 meaning[GROUPS][2];
   // A token that is not `wanted` becomes zeros. Its slot may hold anything, NaN included.
   DEVICE void prepare(float shrink, bool wanted) {
-    if (!wanted) UNROLLED(i, SCALES) scales[i] = 0;
     UNROLLED(group, GROUPS) {
-      const float scale = unpack<true>(scales[group * (1 + CENTRED)]).x * shrink;
-      const float centre = CENTRED ? unpack<true>(scales[2 * group + 1]).x * shrink : -0.f;
+      const float scale = wanted ? unpack<true>(scales[group * (1 + CENTRED)]).x * shrink : 0;
+      const float centre = CENTRED && wanted ? unpack<true>(scales[2 * group + 1]).x * shrink : -0.f;
       auto value = [&](int code) { return fmaf(code - MIDDLE, scale, centre); };
       const u32 low = pack<BRAIN>(value(0), value(1)), high = pack<BRAIN>(value(2), value(3));
-      meaning[group][0] = TABLED ? permute(low, high, 0x6420) : pack<BRAIN>(scale, scale);
-      meaning[group][1] = TABLED ? permute(low, high, 0x7531) : pack<BRAIN>(centre, centre);
+      meaning[group][0] = BITS <= 2 ? permute(low, high, 0x6420) : pack<BRAIN>(scale, scale);
+      meaning[group][1] = BITS <= 2 ? permute(low, high, 0x7531) : pack<BRAIN>(centre, centre);
     }
   }
 
-  // Channels `first` and `first + 1`. Each code of two bytes, masked out of its nibble, picks a byte of the table.
-  DEVICE u32 look_up(int first) const {
-    const int byte = first % BYTES, bit = first / BYTES * BITS, group = first / GROUP_SIZE;
-    const u32 picks = (words[byte / 4] >> bit % 4 & ((1u << BITS) - 1) * 0x11111111u) >> byte % 4 * 8;
-    const u32 low = permute(meaning[group][0], 0, picks), high = permute(meaning[group][1], 0, picks);
-    return permute(low, high, bit < 4 ? 0x6240 : 0x7351);
-  }
-
-  // Channels `first` and `first + 1`. A code is set into the mantissa of BASE, whose lowest bit counts a half. One
-  // exact fma takes that to the code's level, and another applies the scale.
+  // Channels `first` and `first + 1`, which have the same bits of neighbouring bytes.
   DEVICE u32 pair(int first) const {
-    if (TABLED) return look_up(first);
-    constexpr float BASE = BRAIN ? 64 : 512;
-    const int byte = first % BYTES, bit = first / BYTES * BITS, group = first / GROUP_SIZE;
-    const u32 word = bit < 4 ? words[byte / 4] << 1 : words[byte / 4] >> 3;  // the code's nibble at bits 1 to 4
-    const u32 spread = permute(word, 0, byte % 4 ? 0x4342 : 0x4140);
-    const u32 raised = mask_and_set(spread, ((1u << BITS) - 1) * 0x20002u << bit % 4, twice<BRAIN>(BASE));
-    const float shrink = 1.f / (1 << bit % 4);
-    const u32 level = fma_pairs<BRAIN>(raised, twice<BRAIN>(shrink), twice<BRAIN>(-BASE * shrink - MIDDLE));
-    return fma_pairs<BRAIN>(level, meaning[group][0], CENTRED ? meaning[group][1] : 0x80008000);
+    const int byte = first % BYTES, bit = first / BYTES * BITS;
+    const u32 word = words[byte / 4];
+    const u32(&own)[2] = meaning[first / GROUP_SIZE];
+    if (BITS <= 2) {
+      // A code, alone in its nibble, picks a byte of the table. One look-up serves both nibbles of both bytes.
+      const u32 picks = (word >> bit % 4 & ((1u << BITS) - 1) * 0x11111111u) >> byte % 4 * 8;
+      return permute(permute(own[0], 0, picks), permute(own[1], 0, picks), bit < 4 ? 0x6240 : 0x7351);
+    }
+    // A code is set into the mantissa of 64 (bf16) or 512 (fp16), one place up, as the lowest counts a half.
+    constexpr u32 BASE = BRAIN ? 0x42804280 : 0x60006000, ONE = BRAIN ? 0x3f803f80 : 0x3c003c00;
+    constexpr u32 MINUS_MIDDLE = BASE | 0x800f800f;  // minus the base and 7.5
+    const u32 codes = permute(bit ? word >> 3 : word << 1, 0, byte % 4 ? 0x4342 : 0x4140);
+    const u32 level = fma_pairs<BRAIN>(mask_and_set(codes, 0x001e001e, BASE), ONE, MINUS_MIDDLE);
+    return fma_pairs<BRAIN>(level, own[0], own[1]);
   }
-  DEVICE uint4 chunk(int n) const { return {pair(8 * n), pair(8 * n + 2), pair(8 * n + 4), pair(8 * n + 6)}; }
+  // All fields of the same bytes follow each other, as they share work, which would otherwise wait in registers.
+  DEVICE void store(Tile<TILE>& tile, int line) const {
+    constexpr int FIELDS = 8 / BITS;
+    UNROLLED(i, BLOCKS) {
+      const int n = BYTES % 8 ? i : i % FIELDS * (BYTES / 8) + i / FIELDS;
+      *(uint4*)tile.chunk(line, n) = {pair(8 * n), pair(8 * n + 2), pair(8 * n + 4), pair(8 * n + 6)};
+    }
+  }
 };
 
 // The history, in the stored basis. A thread has the same slot of every page, and loads one while it unpacks another.
@@ -83,30 +78,26 @@ DEVICE void fill_packed(const Prefill& args, PrefillMemory& memory, Cursor& at, 
   const char* scales = (const char*)scales_in(page_of(layer, 0, head), widths_of(layer, head), own, SIDE);
   Signals& signals = memory.signals[SIDE];
 
-  u32 pages;  // of 32 turns, one a lane
+  u32 pages = 0;  // of 32 turns, one a lane
   Packed<BITS, SIDE == VALUES> next;
   auto fetch = [&](int turn) {
     if (turn % 32 == 0)
       pages = (u32)slot_of(args.table, job.row, min(first + (turn + lane_index()) * PAGE, job.packed_end - 1)) / PAGE;
     const i64 offset = shuffle(pages, turn % 32) * layer.page_stride;
     next.read(codes + offset, scales + offset);
-    if (AHEAD) {
-      const i64 later = shuffle(pages, min(turn % 32 + AHEAD, 31)) * layer.page_stride;
-      prefetch_line(codes + later);
-      prefetch_line(scales + later);
-    }
   };
-  fetch(0);
+  constexpr bool AHEAD = DIM <= 128;  // a wider head leaves no registers for that
+  if (AHEAD) fetch(0);
 #pragma unroll 1
   for (u32 turn = 0; turn < job.packed_tiles * PAGES; turn++) {
+    if (!AHEAD) fetch(turn);
     auto token = next;
-    fetch(turn + 1);
+    if (AHEAD) fetch(turn + 1);
     const int position = first + turn * PAGE + own;
     token.prepare(shrink, position >= job.packed_begin && position < job.packed_end);
     if (turn % PAGES == 0) await_signal(signals.free + at.stage, at.parity ^ 1);
-    UNROLLED(n, BLOCKS) *(uint4*)memory.tiles[SIDE][at.stage].chunk(turn % PAGES * PAGE + own, n) = token.chunk(n);
+    token.store(memory.tiles[SIDE][at.stage], turn % PAGES * PAGE + own);
     if (turn % PAGES < PAGES - 1) continue;
-    if (!READER_FENCE) fence_async();
     arrive(signals.full + at.stage);
     at.advance();
   }
@@ -157,7 +148,8 @@ DEVICE void fill_copies(PrefillMemory& memory, Cursor& at, int side, int tiles, 
 
 DEVICE void fill_matrix(const Prefill& args, PrefillMemory& memory, Cursor& at, int head, int side) {
   const char* lines = args.layer.sides[side].backward_lines;
-  if (lines) fill_copies(memory, at, side, MATRIX_TILES, {Run{0, DIM, lines + head * DIM * VECTOR_BYTES, VECTOR_BYTES}});
+  if (lines)
+    fill_copies(memory, at, side, MATRIX_TILES, {Run{0, DIM, lines + head * DIM * VECTOR_BYTES, VECTOR_BYTES}});
 }
 
 // The sink, the ring up to its last place, the ring from its first, and the span.

@@ -106,7 +106,9 @@ DEVICE void keep_result(Values, WarpResult& result, Softmax& state) {
     UNROLLED(p, Values::PRODUCTS) {
       if (16 * Values::plane(p) + 2 * g >= Values::BYTES) continue;
       // Codes counted 2^-133 times their value. That is no float, so it is undone in two steps.
-      auto sum = [&](int i) { return fmaf(state.sums[tile][p][i] * 0x1p64f, 0x1p69f * Values::shrink(p), shift[Values::group(p)]); };
+      auto sum = [&](int i) {
+        return fmaf(state.sums[tile][p][i] * 0x1p64f, 0x1p69f * Values::shrink(p), shift[Values::group(p)]);
+      };
       *(float2*)&result.sums[query][Values::channel(p) + 2 * g] = {sum(c), sum(c + 2)};
     }
   }
@@ -132,8 +134,9 @@ DEVICE void restore_values(const Decode& args, const HistoryMemory& memory, Colu
   const int warp = team_warp(), g = lane_index() / 4, t = lane_index() % 4;
   const Side& side = args.layer.sides[VALUES];
   if (warp >= PAIRS) return;
-  auto read_block = [&](float(&to)[4], int block) {
-    UNROLLED(r, 2) set_pair(to, r, is_query(r) ? *(const float2*)&memory.merged[g + 8 * r][8 * block + 2 * t] : float2{0, 0});
+  auto read_block = [&](float (&to)[4], int block) {
+    UNROLLED(r, 2)
+      set_pair(to, r, is_query(r) ? *(const float2*)&memory.merged[g + 8 * r][8 * block + 2 * t] : float2{0, 0});
   };
   Narrow input = {};
   if (side.backward.fragments) {
@@ -172,7 +175,9 @@ DEVICE void attend_piece(const Decode& args, HistoryMemory& memory, Ring& ring, 
   const int stages = shape.count();
   const int turns = ceil_div(piece.last - piece.first - warp, WARPS);
   auto position = [&](int turn) { return (piece.first + warp + turn * WARPS) * PAGE; };
-  auto look_up = [&](int turn) { return turn + lane < turns ? slot_of(args.table, piece.row, position(turn + lane)) : 0; };
+  auto look_up = [&](int turn) {
+    return turn + lane < turns ? slot_of(args.table, piece.row, position(turn + lane)) : 0;
+  };
   int slots = look_up(0);  // of 32 turns, one a lane
   auto fetch = [&](int turn, int stage) {
     ring.fetch(shape, stage, page_of(layer, shuffle(slots, turn % 32), head), turn < turns);
@@ -185,7 +190,8 @@ DEVICE void attend_piece(const Decode& args, HistoryMemory& memory, Ring& ring, 
   if (warp < PAIRS) columns = load_columns(layer.query, head, warp);
   Vectors x;
   UNROLLED(r, 2) load_vector(x, r, query_vector(args.queries, piece.pass, head, lane / 4 + 8 * r), is_query(r));
-  if (warp == WARPS - 1) UNROLLED(side, 2) prefetch_mean(layer.sides[side], head);
+  if (warp == WARPS - 1)
+    UNROLLED(side, 2) prefetch_mean(layer.sides[side], head);
   UNROLLED(stage, STAGES) {
     if (stage < stages) fetch(stage, stage);
   }
@@ -208,7 +214,8 @@ DEVICE void attend_piece(const Decode& args, HistoryMemory& memory, Ring& ring, 
   const int record = history_record(args, piece.pass * layer.heads + head, team_index());
   columns = {};
   if (warp < PAIRS && backward.fragments) columns = load_columns(backward, head, warp);
-  with_planes<VALUE_BITS>(shape.widths.value, [&](auto values) { keep_result(values, memory.warps[warp].result, state); });
+  with_planes<VALUE_BITS>(shape.widths.value,
+                          [&](auto values) { keep_result(values, memory.warps[warp].result, state); });
   team_barrier();
   merge_warps(args, memory, record);
   team_barrier();
@@ -253,7 +260,9 @@ DEVICE void attend_history(const Decode& args, HistoryMemory& memory) {
 
     const int cost = page_cost(args, head);
     const int start = before + segments_cost(args, pages, head) + START_COST;
-    auto page_from = [&](int point) { return (int)((u32)args.layer.sink / PAGE) + ceil_div(max(point - start, 0), cost); };
+    auto page_from = [&](int point) {
+      return (int)((u32)args.layer.sink / PAGE) + ceil_div(max(point - start, 0), cost);
+    };
     const int first = page_from(at);
     at = min(end, start + pages * cost);
     const int last = page_from(at);

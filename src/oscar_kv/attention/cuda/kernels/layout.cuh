@@ -26,7 +26,8 @@ struct Matrix {  // [heads, DIM, DIM] in the order of matrices.py; null stands f
 };
 struct Side {
   Matrix forward, backward;
-  const char* backward_lines;  // the same in fp16, in its natural order and in the units of Layer::query for keys
+  // `backward` again, as plain fp16 [heads, DIM, DIM] in the same unit; for keys, in that of Layer::query.
+  const char* backward_lines;
   const uint4* feedback;  // negated, between blocks of 8 channels
   const float4* blocks;   // negated, within them
   const float* mean;      // [heads, DIM], or null
@@ -35,7 +36,7 @@ struct Side {
 };
 struct Layer {
   Side sides[2];
-  Matrix query;  // the keys' backward, transposed; never null
+  Matrix query;            // the keys' backward, transposed; never null
   const float* key_units;  // [heads]: powers of two, in which stored keys fit fp16
   char *pool, *rows;
   i64 page_stride, row_stride;

@@ -24,7 +24,9 @@ constexpr int TILES = (QUERIES + 7) / 8;  // of 8 queries
 DEVICE int pass_count(const Decode& args) { return args.batch * PASSES; }
 DEVICE int request_of(int pass) { return (u32)pass / PASSES; }
 // Which of its request's queries this one is. The last pass may repeat the last query.
-DEVICE int query_index(int pass, int query) { return min((int)((u32)pass % PASSES) * QUERIES + query, SHARE * COUNT - 1); }
+DEVICE int query_index(int pass, int query) {
+  return min((int)((u32)pass % PASSES) * QUERIES + query, SHARE * COUNT - 1);
+}
 DEVICE char* query_vector(const Tokens& tokens, int pass, int head, int query) {
   const u32 index = query_index(pass, query);
   return vector_of(tokens, request_of(pass) * COUNT + index / SHARE, head * SHARE + index % SHARE);

@@ -27,7 +27,8 @@ DEVICE void rotate_vectors(Packing& memory, float (&unit)[2], const Side& side, 
     for (int pair = own; pair < PAIRS; pair += SHARERS) {
       float y[2][4];
       multiply(y[0], y[1], narrowed, load_columns(side.forward, head, pair));
-      UNROLLED(half, 2) memory.vectors[2 * pair + half][lane_index()] = {y[half][0], y[half][1], y[half][2], y[half][3]};
+      UNROLLED(half, 2)
+        memory.vectors[2 * pair + half][lane_index()] = {y[half][0], y[half][1], y[half][2], y[half][3]};
     }
   } else if (own == 0) {
     UNROLLED(n, BLOCKS) {

@@ -16,12 +16,13 @@
 //   2 warps    values  unpack, or copy  ->  [ STAGES tiles ]  -/
 //
 // The readers take their queries to the stored basis, sweep the history, take the sums back to the model's basis, and
-// go on over the exact tiles.
+// go on over the exact tiles. The two matrices reach them as tiles too, before the keys and after the values.
 #include "fill.cuh"
 #include "mixture.cuh"
 #include "sweep.cuh"
 
 constexpr int THREADS = 128 * (READERS + 1);
+constexpr int FILLER_REGISTERS = DIM > 128 ? 56 : 88;  // on Hopper; the readers get the rest of their 168 a thread
 
 // Query `index` of the job. Past the span's last query, that one is repeated.
 DEVICE int query_index(const Job& job, int index) { return min(job.first_query + index, job.count * SHARE - 1); }
@@ -75,12 +76,13 @@ DEVICE void rotate_queries(const Prefill& args, Inlet& inlet, Tile<64>& tile, Si
   u32 rotated[BLOCKS][2];
   UNROLLED(part, MATRIX_TILES) {
     Scores y;
-    start_scores<false>(y, tile, inlet.await(KEYS));
+    start_scores<false>(y, tile, inlet.take(KEYS));
     await_result<0>(y);
     inlet.free(KEYS);
     UNROLLED(n, TILE / 8) {
       if (part * TILE / 8 + n >= BLOCKS) break;
-      UNROLLED(r, 2) rotated[part * TILE / 8 + n][r] = pack<false>(y[n][2 * r] / MATRIX_GAIN, y[n][2 * r + 1] / MATRIX_GAIN);
+      UNROLLED(r, 2)
+        rotated[part * TILE / 8 + n][r] = pack<false>(y[n][2 * r] / MATRIX_GAIN, y[n][2 * r + 1] / MATRIX_GAIN);
     }
   }
   reader_barrier();
@@ -100,7 +102,7 @@ DEVICE void restore_values(Softmax& state, Inlet& inlet, const Side& side, int h
         const int pair = part * TILE / 16 + k;
         UNROLLED(i, 4) weights[k][i] = pair < PAIRS ? input.a[pair % PAIRS][i] : 0;
       }
-      start_sums<false>(state.sums, weights, inlet.await(VALUES));
+      start_sums<false>(state.sums, weights, inlet.take(VALUES));
       await_result<0>(state.sums);
       inlet.free(VALUES);
     }
@@ -152,7 +154,6 @@ DEVICE void read_tiles(const Prefill& args, PrefillMemory& memory) {
   auto fetch_for = [&](int work) {
     if (is_work(args, work)) fetch_queries(args, queries, job_of(args, work / heads), work % heads);
   };
-  if (GROUP_PRODUCTS && READERS == 2 && PINGPONG && reader_index() == 1) pass_barrier<256>(3);  // reader 0 has the first turn
   fetch_for(work_of(args, 0));
   Inlet inlet = {memory};
   for (int turn = 0; is_work(args, work_of(args, turn)); turn++) {
@@ -166,7 +167,8 @@ DEVICE void read_tiles(const Prefill& args, PrefillMemory& memory) {
       publish_queries();
       sweep<false>(state, inlet, queries, args.scoring, sight, job.packed_tiles);
       if (job.exact_tiles) fetch_queries(args, queries, job, head);
-      if (!SOFTCAP) UNROLLED(r, 2) state.reference[r] += sight.bias[r];
+      if (!SOFTCAP)
+        UNROLLED(r, 2) state.reference[r] += sight.bias[r];
       restore_values(state, inlet, args.layer.sides[VALUES], head);
     }
     if (job.exact_tiles) {
@@ -201,7 +203,7 @@ KERNEL(attend_spans, THREADS, 1, Prefill) {
     fill_tiles(args, memory);
   } else {
 #if GROUP_PRODUCTS
-    take_registers<(504 - FILLER_REGISTERS) / 16 * 8>();
+    take_registers<(3 * 168 - FILLER_REGISTERS) / 2>();
 #endif
     read_tiles(args, memory);
   }

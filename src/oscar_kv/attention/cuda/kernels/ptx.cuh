@@ -35,8 +35,6 @@ DEVICE void prefetch(const void* from, int bytes) {
 #endif
 }
 
-DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
-
 // Asynchronous copies to shared memory. Neighbouring lanes must write neighbouring bytes: when the halves of a
 // 32-byte sector land apart, the memory system delivers half as much.
 DEVICE void copy_16(void* to, const void* from) {
@@ -107,10 +105,6 @@ DEVICE void sync_warp() { __syncwarp(); }
 template <int THREADS>
 DEVICE void barrier(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
-}
-template <int THREADS>
-DEVICE void pass_barrier(int id) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 template <class T>
 DEVICE T shuffle(T value, int lane) {
@@ -194,10 +188,10 @@ DEVICE u32 mask_and_set(u32 x, u32 mask, u32 rest) {
 // C[16, 8] += A[16, 16]·B[16, 8]. With g = lane / 4 and t = lane % 4, as everywhere in these kernels, a lane holds
 //   a0: A[g][2t, 2t+1]   a1: A[g+8][2t, 2t+1]   a2: A[g][2t+8, 2t+9]   a3: A[g+8][2t+8, 2t+9]
 //   b0: B[2t, 2t+1][g]   b1: B[2t+8, 2t+9][g]   c: C[g][2t, 2t+1], C[g+8][2t, 2t+1]
-#define MMA(type)                                                                                  \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                              \
-               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                        \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                    \
+#define MMA(type)                                                           \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
                : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
 template <bool BRAIN>
 DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
@@ -208,10 +202,10 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 }
 
 // Four 8 × 8 matrices of half-words. Lane 8m + r names line r of matrix m, and receives [g][2t, 2t+1] of each.
-#define LDMATRIX(form)                                                             \
+#define LDMATRIX(form)                                                                 \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                    \
-               : "r"(shared_address(line))                                         \
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                        \
+               : "r"(shared_address(line))                                             \
                : "memory")
 template <bool TRANSPOSED>
 DEVICE void load_matrices(u32 (&m)[4], const void* line) {

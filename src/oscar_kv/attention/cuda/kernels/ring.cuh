@@ -20,7 +20,9 @@ struct Planes {
   static DEVICE int channel(int product) { return field(product) * BYTES + 16 * plane(product); }
   static DEVICE int group(int product) { return channel(product) / GROUP_SIZE; }
   // The field of bytes 0 and 2 of a word, left where it is; `shrink` undoes that factor.
-  static DEVICE u32 codes(u32 word, int product) { return word & ((1u << BITS) - 1) * 0x10001u << field(product) * BITS; }
+  static DEVICE u32 codes(u32 word, int product) {
+    return word & ((1u << BITS) - 1) * 0x10001u << field(product) * BITS;
+  }
   static DEVICE float shrink(int product) { return 1.f / (1 << field(product) * BITS); }
 };
 // The narrowest width has the most padding, and so the most products.
@@ -65,7 +67,8 @@ struct Ring {
   u32 parities;  // a bit for each stage's signal
 
   DEVICE Ring(char* memory, i64* signals) : memory(memory), signals(signals), parities(0) {
-    if (WHOLE_PAGES && lane_index() == 0) UNROLLED(stage, STAGES) init_signal(signals + stage, 1);
+    if (WHOLE_PAGES && lane_index() == 0)
+      UNROLLED(stage, STAGES) init_signal(signals + stage, 1);
     reclaim();
   }
   // Call after the memory has served another purpose. It waits for every load in flight.
@@ -83,9 +86,8 @@ struct Ring {
     if (wanted) {
       const char* values = page + shape.widths.key * (PAGE * DIM / 8);
       const char* scales = values + shape.widths.value * (PAGE * DIM / 8);
-      with_planes<KEY_BITS>(shape.widths.key, [&](auto side) {
-        copy_tokens<decltype(side)::BYTES, decltype(side)::STRIDE>(to, page);
-      });
+      with_planes<KEY_BITS>(shape.widths.key,
+                            [&](auto side) { copy_tokens<decltype(side)::BYTES, decltype(side)::STRIDE>(to, page); });
       with_planes<VALUE_BITS>(shape.widths.value, [&](auto side) {
         copy_tokens<decltype(side)::BYTES, decltype(side)::STRIDE>(to + shape.values(), values);
       });

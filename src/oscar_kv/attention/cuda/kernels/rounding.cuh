@@ -84,7 +84,7 @@ DEVICE Scales round_to_range(Packing& memory, const float (&unit)[2], const Side
       result.scale[r][group] = scale * unit[r];
       result.centre[r][group] = (high + low) / 2 * unit[r];
       UNROLLED(n, GROUP_BLOCKS) {
-        const float(&block)[4] = y[first + n];
+        const float (&block)[4] = y[first + n];
         keep_codes(memory, first + n, r, (block[2 * r] - low) * per_level, (block[2 * r + 1] - low) * per_level, top);
       }
     }
@@ -149,24 +149,31 @@ DEVICE Scales round_with_feedback(Packing& memory, const float (&unit)[2], const
   const int lane = lane_index();
   Scales result = {};
   const Steps steps = choose_steps(result, memory, unit, feedback.step);
+  uint4 columns[PAIRS] = {};               // of the pair, loaded a turn ahead: [k] takes the errors of pair k to it
+  u32 across = feedback.triangle[lane].z;  // from its first block to its second
 #pragma unroll 1
   for (int pair = 0; pair < PAIRS; pair++) {
-    const uint4* columns = feedback.triangle + pair * (pair + 1) * 16 + lane;
     float size[2], moved[2][4];
     float4 weights[2][4];
     UNROLLED(group, GROUPS) {
-      if (group == 0 || pair >= group * GROUP_BLOCKS / 2) UNROLLED(r, 2) size[r] = steps.size[r][group] * top;
+      if (group == 0 || pair >= group * GROUP_BLOCKS / 2)
+        UNROLLED(r, 2) size[r] = steps.size[r][group] * top;
     }
     UNROLLED(half, 2) {
       spread(moved[half], memory.vectors[2 * pair + half][lane]);
       UNROLLED(i, 4) moved[half][i] *= steps.shrink[i / 2];
       UNROLLED(j, 4) weights[half][j] = feedback.diagonal[((2 * pair + half) * 4 + j) * 4 + lane % 4];
     }
-    const u32 across = columns[pair * 32].z;  // from the pair's first block to its second
-#pragma unroll 2
-    for (int k = 0; k < pair; k++) {
+    UNROLLED(k, PAIRS - 1) {
+      if (k >= pair) break;
       const uint4 earlier = *(const uint4*)&memory.vectors[2 * k][lane];
-      accumulate(moved[0], moved[1], {earlier.x, earlier.y, earlier.z, earlier.w}, columns[k * 32]);
+      accumulate(moved[0], moved[1], {earlier.x, earlier.y, earlier.z, earlier.w}, columns[k]);
+    }
+    const int next = min(pair + 1, PAIRS - 1);
+    const uint4* next_columns = feedback.triangle + next * (next + 1) * 16 + lane;
+    const u32 next_across = next_columns[next * 32].z;
+    UNROLLED(k, PAIRS - 1) {
+      if (k <= pair) columns[k] = next_columns[k * 32];
     }
     u32 errors[2][2];
     UNROLLED(half, 2) {
@@ -182,6 +189,7 @@ DEVICE Scales round_with_feedback(Packing& memory, const float (&unit)[2], const
       }
     }
     *(uint4*)&memory.vectors[2 * pair][lane] = {errors[0][0], errors[0][1], errors[1][0], errors[1][1]};
+    across = next_across;
   }
   return result;
 }

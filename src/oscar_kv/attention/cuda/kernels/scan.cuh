@@ -15,9 +15,13 @@ constexpr float HEADROOM = 60;    // weights are about 2^60, which lifts product
 constexpr float HEAVY = 0x1p74f;  // weights that pass this have the sums rescaled
 
 // This lane's queries: [tile][c] is query 8·tile + 2t + c, as in a product's result.
-#define EACH_QUERY(tile, c) UNROLLED(tile, TILES) UNROLLED(c, 2)
+#define EACH_QUERY(tile, c) \
+  UNROLLED(tile, TILES)     \
+    UNROLLED(c, 2)
 // This lane's tokens of a run: 16m + 8r + g. The build defines SLICES: more hide latency, and take registers.
-#define EACH_TOKEN(m, r) UNROLLED(m, SLICES) UNROLLED(r, 2)
+#define EACH_TOKEN(m, r) \
+  UNROLLED(m, SLICES)    \
+    UNROLLED(r, 2)
 constexpr int RUN = 16 * SLICES;
 typedef float Scores[SLICES][TILES][4];  // [m][tile][2r + c]
 
@@ -96,7 +100,8 @@ DEVICE float raise_reference(Scores& weights, Softmax& state, const Scores& scor
   state.reference[tile][c] = raised;
   state.total[tile][c] *= decay;
   UNROLLED(e, 2) {
-    if (e == 0 || CENTRED) UNROLLED(group, GROUPS) state.shift[tile][group][2 * e + c] *= decay;
+    if (e == 0 || CENTRED)
+      UNROLLED(group, GROUPS) state.shift[tile][group][2 * e + c] *= decay;
     UNROLLED(p, NarrowValues::PRODUCTS) state.sums[tile][p][2 * e + c] *= decay;
   }
   float added = 0;
@@ -113,7 +118,8 @@ DEVICE void weigh(Scores& weights, Softmax& state, const Scores& scores, const f
   float added[TILES][2], all = 0;
   EACH_QUERY(tile, c) {
     EACH_TOKEN(m, r) {
-      weights[m][tile][2 * r + c] = exp2_fast(fmaf(scores[m][tile][2 * r + c], unit[tile][c], -state.reference[tile][c]));
+      weights[m][tile][2 * r + c] =
+          exp2_fast(fmaf(scores[m][tile][2 * r + c], unit[tile][c], -state.reference[tile][c]));
     }
     UNROLLED(m, SLICES) {
       const float both = weights[m][tile][c] + weights[m][tile][c + 2];
@@ -138,7 +144,8 @@ DEVICE void add_values(Values, Softmax& state, const char* values, const RunScal
         UNROLLED(r, 2) {
           const float* own = weights[m][tile] + 2 * r;
           const float scale = scales[m][r].scale(VALUES, group);
-          if (CENTRED) UNROLLED(c, 2) state.shift[tile][group][2 + c] += own[c] * scales[m][r].centre(VALUES, group);
+          if (CENTRED)
+            UNROLLED(c, 2) state.shift[tile][group][2 + c] += own[c] * scales[m][r].centre(VALUES, group);
           b[tile][r] = transpose(pack<true>(own[0] * scale, own[1] * scale));
         }
       }
@@ -167,9 +174,8 @@ DEVICE void scan_page(Softmax& state, const Scoring& scoring, const Stage& shape
     RunScales scales;
     EACH_TOKEN(m, r) scales[m][r] = ((const TokenScales*)(page + shape.scales()))[token(m, r)];
     Scores scores, weights;
-    with_planes<KEY_BITS>(shape.widths.key, [&](auto keys) {
-      score_keys(keys, scores, page + RUN * run * keys.STRIDE, scales, q);
-    });
+    with_planes<KEY_BITS>(shape.widths.key,
+                          [&](auto keys) { score_keys(keys, scores, page + RUN * run * keys.STRIDE, scales, q); });
     if (SOFTCAP) {
       EACH_TOKEN(m, r) {
         EACH_QUERY(tile, c) {

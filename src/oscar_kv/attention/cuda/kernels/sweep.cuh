@@ -4,16 +4,22 @@
 
 DEVICE int reader_index() { return warp_index() / 4; }
 
+#define EACH_SCORE(n, i) \
+  UNROLLED(n, TILE / 8)  \
+    UNROLLED(i, 4)
+
 // A warp's end of both sides' tiles.
 struct Inlet {
   PrefillMemory& memory;
   Cursor at[2];
 
-  template <bool FENCE = true>
-  DEVICE Tile<TILE>& await(int side) {
-    await_signal(memory.signals[side].full + at[side].stage, at[side].parity);
-    if (GROUP_PRODUCTS && FENCE) fence_async();
-    return memory.tiles[side][at[side].stage];
+  DEVICE Tile<TILE>& tile(int side) { return memory.tiles[side][at[side].stage]; }
+  DEVICE void await(int side) { await_signal(memory.signals[side].full + at[side].stage, at[side].parity); }
+  // The next tile. It, and any that was awaited before, is ready for a product.
+  DEVICE Tile<TILE>& take(int side) {
+    await(side);
+    if (GROUP_PRODUCTS) fence_async();
+    return tile(side);
   }
   DEVICE void free(int side) {
     if (!GROUP_PRODUCTS) sync_warp();
@@ -38,90 +44,98 @@ struct Sight {
   float bias[2];   // added to each score before a soft cap
 };
 
-// Scores become weights in place. `decay` is what the sums so far must be multiplied by.
-DEVICE void weigh(Scores& scores, float (&decay)[2], Softmax& state, const Scoring& scoring, const Sight& sight,
-                  int first) {
-  const float unit[2] = {SOFTCAP ? 1 : sight.unit[0], SOFTCAP ? 1 : sight.unit[1]};
+// A query's reference stays above all its scores, by SLACK bits when it is set, so that it seldom has to move.
+constexpr float SLACK = 2;
+
+// Cap the products of the tile that starts at token `first`, and hide those that a query does not see.
+DEVICE void screen(Scores& scores, const Scoring& scoring, const Sight& sight, int first) {
   if (SOFTCAP) {
-    UNROLLED(n, TILE / 8) {
-      UNROLLED(i, 4) scores[n][i] = capped(scoring, fmaf(scores[n][i], sight.unit[i / 2], sight.bias[i / 2]));
-    }
+    EACH_SCORE(n, i) scores[n][i] = capped(scoring, fmaf(scores[n][i], sight.unit[i / 2], sight.bias[i / 2]));
   }
-  if (first < sight.begin || first + TILE > sight.common_end) {
-    const int own = first + lane_index() % 4 * 2;
-    UNROLLED(n, TILE / 8) {
-      UNROLLED(i, 4) {
-        const int token = 8 * n + i % 2;
-        if (token < sight.begin - own || token >= sight.end[i / 2] - own) scores[n][i] = minus_infinity();
-      }
-    }
+  if (first >= sight.begin && first + TILE <= sight.common_end) return;
+  const int own = first + lane_index() % 4 * 2;
+  EACH_SCORE(n, i) {
+    const int token = 8 * n + i % 2;
+    if (token < sight.begin - own || token >= sight.end[i / 2] - own) scores[n][i] = minus_infinity();
   }
-  UNROLLED(r, 2) {
-    float best[2] = {scores[0][2 * r], scores[0][2 * r + 1]};
-    UNROLLED(n, TILE / 8) {
-      UNROLLED(e, 2) best[e] = fmaxf(best[e], scores[n][2 * r + e]);
-    }
-    const float reference = fmaxf(state.reference[r], quad_max(fmaxf(best[0], best[1])) * unit[r]);
-    decay[r] = exp2_fast(state.reference[r] - reference);
-    state.reference[r] = reference;
-    state.total[r] *= decay[r];
-  }
+}
+
+DEVICE float best_of(const Scores& scores, int r) {
+  float best[2] = {scores[0][2 * r], scores[0][2 * r + 1]};
   UNROLLED(n, TILE / 8) {
-    UNROLLED(i, 4) {
-      scores[n][i] = exp2_fast(fmaf(scores[n][i], unit[i / 2], -state.reference[i / 2]));
-      state.total[i / 2] += scores[n][i];
+    UNROLLED(e, 2) best[e] = fmaxf(best[e], scores[n][2 * r + e]);
+  }
+  return quad_max(fmaxf(best[0], best[1]));
+}
+
+// Products become the logs of their weights. Returns whether all of the warp's are negative, which their signs show
+// in half the instructions of a maximum.
+DEVICE bool take_logs(Scores& scores, const Softmax& state, const float (&unit)[2]) {
+  u32 signs[2] = {~0u, ~0u};
+  EACH_SCORE(n, i) {
+    scores[n][i] = fmaf(scores[n][i], unit[i / 2], -state.reference[i / 2]);
+    signs[i / 2] &= __float_as_uint(scores[n][i]);
+  }
+  return !ballot((int)(signs[0] & signs[1]) >= 0);
+}
+
+// Move query r's reference up to `least`. Returns by how much.
+DEVICE float raise_reference(Softmax& state, int r, float least) {
+  const float raised = fmaxf(state.reference[r], least), rise = raised - state.reference[r];
+  const float decay = exp2_fast(-rise);
+  state.reference[r] = raised;
+  state.total[r] *= decay;
+  UNROLLED(n, BLOCKS) set_pair(state.sums[n], r, {state.sums[n][2 * r] * decay, state.sums[n][2 * r + 1] * decay});
+  return rise;
+}
+
+template <bool BRAIN>
+DEVICE void weigh(Weights& weights, Softmax& state, const Scores& logs) {
+  UNROLLED(n, TILE / 8) {
+    UNROLLED(r, 2) {
+      const float first = exp2_fast(logs[n][2 * r]), second = exp2_fast(logs[n][2 * r + 1]);
+      state.total[r] += first + second;
+      weights[n / 2][n % 2 * 2 + r] = pack<BRAIN>(first, second);
     }
   }
 }
 
-// While the tensor cores score one tile and sum the one before, the warps weigh the scores that are done. Two
-// warpgroups take turns to start their products, so that one weighs while the other's run.
-template <bool COPIED>
+// Each turn scores one tile and sums the one before, so that the tensor cores get both products at once. While this
+// warpgroup weighs the scores, they work for the other.
+template <bool EXACT>
 DEVICE void sweep(Softmax& state, Inlet& inlet, Tile<64>& queries, const Scoring& scoring, const Sight& sight,
                   int tiles) {
-  constexpr bool TURNS = GROUP_PRODUCTS && READERS == 2 && PINGPONG;
-  constexpr bool BRAIN_KEYS = COPIED && BF16, BRAIN = !COPIED || BF16;  // as fill.cuh leaves them
-  const int reader = reader_index();
+  constexpr bool BRAIN_KEYS = EXACT && BF16, BRAIN_VALUES = !EXACT || BF16;  // as fill.cuh leaves them
+  const float unit[2] = {SOFTCAP ? 1 : sight.unit[0], SOFTCAP ? 1 : sight.unit[1]};
   Scores scores;
   Weights weights;
-  float decay[2] = {};
 
-  constexpr bool FENCE = COPIED || READER_FENCE;
-  auto prepare_sums = [&] {
-    UNROLLED(n, TILE / 8) {
-      UNROLLED(r, 2) weights[n / 2][n % 2 * 2 + r] = pack<BRAIN>(scores[n][2 * r], scores[n][2 * r + 1]);
-    }
-    if (SKIPPING && !ballot(decay[0] != 1 || decay[1] != 1)) return;  // a long history seldom has a new best score
-    UNROLLED(n, BLOCKS) {
-      UNROLLED(i, 4) state.sums[n][i] *= decay[i / 2];
-    }
-  };
-
-  start_scores<BRAIN_KEYS>(scores, queries, inlet.await<FENCE>(KEYS));
+  start_scores<BRAIN_KEYS>(scores, queries, inlet.take(KEYS));
   await_result<0>(scores);
   inlet.free(KEYS);
-  weigh(scores, decay, state, scoring, sight, 0);
-  prepare_sums();
+  screen(scores, scoring, sight, 0);
+  UNROLLED(r, 2) raise_reference(state, r, best_of(scores, r) * unit[r] + SLACK);
+  take_logs(scores, state, unit);
+  weigh<BRAIN_VALUES>(weights, state, scores);
 #pragma unroll 1
   for (int tile = 1; tile < tiles; tile++) {
-    inlet.await<false>(VALUES);
-    Tile<TILE>& keys = inlet.await<FENCE>(KEYS);
-    if (TURNS) barrier<256>(3 + reader);
-    start_scores<BRAIN_KEYS>(scores, queries, keys);
-    start_sums<BRAIN>(state.sums, weights, inlet.memory.tiles[VALUES][inlet.at[VALUES].stage]);
-    if (TURNS) pass_barrier<256>(4 - reader);
+    inlet.await(VALUES);
+    start_scores<BRAIN_KEYS>(scores, queries, inlet.take(KEYS));
+    start_sums<BRAIN_VALUES>(state.sums, weights, inlet.tile(VALUES));
     await_result<1>(scores);
     inlet.free(KEYS);
-    weigh(scores, decay, state, scoring, sight, tile * TILE);
-#if GROUP_PRODUCTS && OVERLAP
-    pin_all(scores);
-    inlet.await<false>(VALUES);
-#endif
+    screen(scores, scoring, sight, tile * TILE);
+    const bool below_reference = take_logs(scores, state, unit);
     await_result<0>(state.sums);
     inlet.free(VALUES);
-    prepare_sums();
+    if (!below_reference) {
+      float rise[2];
+      UNROLLED(r, 2) rise[r] = raise_reference(state, r, state.reference[r] + best_of(scores, r) + SLACK);
+      EACH_SCORE(n, i) scores[n][i] -= rise[i / 2];
+    }
+    weigh<BRAIN_VALUES>(weights, state, scores);
   }
-  start_sums<BRAIN>(state.sums, weights, inlet.await<FENCE>(VALUES));
+  start_sums<BRAIN_VALUES>(state.sums, weights, inlet.take(VALUES));
   await_result<0>(state.sums);
   inlet.free(VALUES);
 }

@@ -129,7 +129,8 @@ DEVICE void start_sums(Sums& sums, const Weights& weights, Tile<TILE>& values) {
   UNROLLED(k, TILE / 16) {
     UNROLLED(part, PANELS / AT_ONCE) {
       const int panel = part * AT_ONCE;
-      group_product<BRAIN, 64 * AT_ONCE>(sums + 8 * panel, weights[k], b + (panel * values.PANEL_BYTES + k * 2048) / 16);
+      group_product<BRAIN, 64 * AT_ONCE>(sums + 8 * panel, weights[k],
+                                         b + (panel * values.PANEL_BYTES + k * 2048) / 16);
     }
   }
   commit_products();

@@ -78,7 +78,9 @@ constexpr float MATRIX_GAIN = 256;
 struct Columns {
   uint4 b[PAIRS];
 };
-DEVICE const uint4* fragments_of(const Matrix& matrix, int head) { return matrix.fragments + head * PAIRS * PAIRS * 32; }
+DEVICE const uint4* fragments_of(const Matrix& matrix, int head) {
+  return matrix.fragments + head * PAIRS * PAIRS * 32;
+}
 DEVICE Columns load_columns(const Matrix& matrix, int head, int pair) {
   Columns result;
   UNROLLED(k, PAIRS) result.b[k] = load(fragments_of(matrix, head) + (pair * PAIRS + k) * 32 + lane_index());

@@ -6,7 +6,7 @@
 #include "line.cuh"
 
 constexpr int WINDOW_TILE = 64;
-constexpr int OCTETS = WINDOW_TILE / 8;   // of tokens
+constexpr int OCTETS = WINDOW_TILE / 8;  // of tokens
 constexpr int PIECES = (DIM + 31) / 32;  // that a lane loads of a vector
 
 struct Window {
@@ -91,7 +91,8 @@ DEVICE void attend_window_tile(const Decode& args, int segment, int tile) {
   UNROLLED(piece, PIECES) {
     uint4 q[2] = {};
     UNROLLED(r, TILES) {
-      if (has_piece(piece)) q[r] = load((const uint4*)query_vector(args.queries, pass, head, g + 8 * r) + 4 * piece + t);
+      if (has_piece(piece))
+        q[r] = load((const uint4*)query_vector(args.queries, pass, head, g + 8 * r) + 4 * piece + t);
     }
     UNROLLED(n, OCTETS) {
       const uint4 key = slabs[piece % 2].words[n];

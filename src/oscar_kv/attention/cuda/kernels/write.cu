@@ -1,7 +1,7 @@
 // Store a prefill's tokens. A warp takes 16 of them; block y is the head, and block z the side.
 #include "packing.cuh"
 
-constexpr int THREADS = WRITE_THREADS;
+constexpr int THREADS = 128;
 
 struct Write {
   Layer layer;
@@ -22,7 +22,8 @@ DEVICE Token token_of(const Write& args, int r) {
   return {index, load(about), load(about + args.count), load(about + 2 * args.count)};
 }
 
-DEVICE void keep_exact(const Write& args, const Token& token, bool sinks, bool rings) {
+DEVICE void keep_exact(const Write& args, int r, bool sinks, bool rings) {
+  const Token token = token_of(args, r);
   const int head = blockIdx.y, side = blockIdx.z;
   const Layer& layer = args.layer;
   const bool kept = token.position < layer.sink ? sinks : rings && token.position >= token.end - layer.ring;
@@ -31,7 +32,7 @@ DEVICE void keep_exact(const Write& args, const Token& token, bool sinks, bool r
   copy_vector(to, vector_of(args.inputs[side], token.index, head));
 }
 
-KERNEL(write_tokens, THREADS, (DIM > 128 ? 256 : 512) / THREADS, Write) {
+KERNEL(write_tokens, THREADS, DIM > 128 ? 2 : 4, Write) {
   const int head = blockIdx.y, side = blockIdx.z;
   int index[2], slot[2];
   bool used[2];
@@ -40,24 +41,26 @@ KERNEL(write_tokens, THREADS, (DIM > 128 ? 256 : 512) / THREADS, Write) {
     index[r] = token.index;
     used[r] = token.index < args.count;
     slot[r] = slot_of(args.table, token.row, token.position);
-    keep_exact(args, token, true, args.with_rings);
   }
   if (!ballot(used[0])) return;
   Packing& memory = ((Packing*)shared_memory())[threadIdx.x / 32];
   const Side& codec = args.layer.sides[side];
   float unit[2];
   rotate_vectors<1>(memory, unit, codec, args.inputs[side], head, index, used, 0);
+  UNROLLED(r, 2) keep_exact(args, r, true, args.with_rings);
   write_codes(memory, unit, args.layer, side, head, feedback_of(codec, head), used, slot);
 }
 
-KERNEL(keep_tokens, THREADS, 1, Write) { UNROLLED(r, 2) keep_exact(args, token_of(args, r), false, true); }
+KERNEL(keep_tokens, THREADS, 1, Write) {
+  UNROLLED(r, 2) keep_exact(args, r, false, true);
+}
 
 struct Probe {
   float* sums;
 };
 
 // The scan feeds subnormal floats to the tensor cores, for which PTX promises nothing. Both sums should be 48.
-KERNEL(probe, 128, 1, Probe) {
+KERNEL(probe, THREADS, 1, Probe) {
   const u32 threes = 0x00030003;
   const u32 half = pack<false>(0x1p14f, 0x1p14f);
   const u32 brain = pack<true>(0x1p60f, 0x1p60f);
