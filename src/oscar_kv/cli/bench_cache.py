@@ -32,7 +32,8 @@ def cache(
         "Loading": f"{row['load_seconds']:,.3f} s ({row['speedup']:,.0f}x as fast)",
         "Saving": f"{row['save_seconds']:,.3f} s",
         "File": f"{_mib(row['file_bytes'])} MiB, for a cache of {_mib(row['cache_bytes'])} MiB",
-        "Forks": f"{row['forks']} add {_mib(row['fork_bytes'])} MiB; their windows take {_mib(row['window_bytes'])}",
+        "Forks": f"{row['forks']} add {_mib(row['fork_bytes'])} MiB; "
+        f"their exact windows take {_mib(row['window_bytes'])} MiB",
     }
     print(json.dumps(row, indent=2) if as_json else "\n".join(f"{name:<8} {text}" for name, text in lines.items()))
 
