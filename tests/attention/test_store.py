@@ -222,12 +222,13 @@ def test_spans_of_several_tiles_among_single_tokens(sequences):
     assert run.decode(range(5)) < TOLERANCE
 
 
-def test_a_span_goes_on_from_pages_that_another_writes_in_the_same_step(sequences):
+@pytest.mark.parametrize("counts", [{0: 140, 1: 5}, {1: 1, 0: 140}])
+def test_a_span_goes_on_from_pages_that_another_writes_in_the_same_step(sequences, counts):
     run = sequences(random_layer_codec(64, 1), heads=1, rows=2, windows=Windows(0, 20))
     run.table.first_slots[1, :2] = run.table.first_slots[0, :2]
-    inputs = run.draw(145)
-    run.seen[1], run.exact_from[1] = torch.stack(inputs[1:])[:, :128].transpose(1, 2).cpu(), 128
-    assert run.prefill({0: 140, 1: 5}, inputs) < TOLERANCE
+    inputs, first = run.draw(sum(counts.values())), 0 if next(iter(counts)) == 0 else counts[1]
+    run.seen[1], run.exact_from[1] = torch.stack(inputs[1:])[:, first : first + 128].transpose(1, 2).cpu(), 128
+    assert run.prefill(counts, inputs) < TOLERANCE
 
 
 @pytest.mark.parametrize(("size", "share", "count"), [(64, 4, 4), (64, 3, 7), (128, 4, 2), (128, 4, 8), (256, 8, 3)])

@@ -37,7 +37,7 @@ def test_nothing_is_lost_or_shared_or_left_behind(seed, page_size, own_rows):
 
 def check_traffic(seed, page_size, own_rows, device):
     choose, arena = random.Random(seed), small_arena(page_size, own_rows, device)
-    free, history, rows, running = list(range(1, 17)), {0: 0}, {0: 0}, []
+    free, history, rows = list(range(1, 17)), {0: 0}, {0: 0}
     fresh, borrowings = set(), 0
 
     def page(number):
@@ -56,14 +56,12 @@ def check_traffic(seed, page_size, own_rows, device):
             free.extend(pages.tolist())
 
     for _ in range(400):
-        before = set(running[1:])
         for _ in range(choose.randrange(4)):
             action, idle = choose.random(), sorted({*range(1, ROWS + 1)} - {*rows})
             if action < 0.3 and idle and arena.cost(0) <= len(free) * page_size:
                 borrowings += bool(arena.cost(0))
                 arena.take(number := choose.choice(idle), borrow)
                 rows[number] = 0
-                before.discard(number)
             elif 0.3 <= action < 0.5 and len(rows) > 1:
                 release(choose.choice(list(rows)[1:]))
             elif 0.5 <= action < 0.75 and free:
@@ -72,10 +70,7 @@ def check_traffic(seed, page_size, own_rows, device):
             elif len(history) > 1:
                 del history[number := choose.choice(list(history)[1:])]
                 free.append(number)
-        running = list(rows)
-        if (ending := sorted(before & {*rows})) and choose.random() < 0.1:
-            release(choose.choice(ending))  # on the last step's result, after this one was scheduled
-        arena.settle(running)
+        arena.settle()
 
         # A page's bytes are below 128 and a row's above, or zero until they are written.
         for number, mark in history.items():
@@ -85,10 +80,9 @@ def check_traffic(seed, page_size, own_rows, device):
         for number in history:
             history[number] = mark = choose.randrange(1, 128)
             [part.fill_(mark) for part in page(number)]
-        for number in running:
-            [part.fill_(mark := 128 + number) for part in row(number)]
-            if number in rows:
-                rows[number] = mark
+        for number in rows:
+            rows[number] = 128 + number
+            [part.fill_(128 + number) for part in row(number)]
         assert (len(free) + len(history) - 1) * page_size + arena.borrowed_tokens == 16 * page_size
         assert arena.borrowed_tokens == max(0, len(rows) - 1 - own_rows) * arena.row_pages * page_size
     assert borrowings > 20 or own_rows == ROWS

@@ -15,7 +15,7 @@ def key(token):
 
 
 def step(rows, requests, new=()):
-    rows.sinks.settle()
+    rows.settle(requests)
     rows.before_step(requests, new)
 
 
@@ -31,6 +31,7 @@ def test_a_hit_always_gets_its_own_sink(entries):
         for row, start, *_ in batch:
             assert not start or (start == 7 and (exact[:, row] == tokens[row]).all())
             exact[:, row] = tokens[row]
+            rows.release(row)
     assert rows.hits > 50 and rows.misses > 50
 
 
@@ -40,11 +41,14 @@ def test_a_prefix_without_its_sink_is_never_served():
         step(rows, [Request(1, 4, 9, key(1))], [1])
 
 
-@pytest.mark.parametrize("end", [64, 69])
-def test_a_long_answer_keeps_its_sink_fresh_even_if_drafts_jump_over_a_pages_end(end):
-    rows = Rows(3, Windows(2, 2), SinkStore([torch.zeros(3, 1)], 1))
-    step(rows, [Request(1, 0, 9, key(1)), Request(2, 0, 9, key(2))], [1, 2])
-    step(rows, [Request(1, 62, 63, key(1))])
-    assert rows.longest_prefix(key(1), 100) == 0
-    step(rows, [Request(1, end - 1, end, key(1))])
-    assert rows.longest_prefix(key(1), 100) == 98
+def test_requests_that_just_ended_can_hit_though_more_run_than_the_store_holds():
+    exact = torch.arange(40.0)[:, None]
+    rows = Rows(40, Windows(2, 2), SinkStore([exact], 4))
+    step(rows, [Request(row, 0, 9, key(row)) for row in range(40)], range(40))
+    for row in range(3):
+        rows.release(row)
+    for end in range(10, 200):
+        step(rows, [Request(row, end - 1, end, key(row)) for row in range(3, 40)])
+    assert [rows.longest_prefix(key(row), 100) for row in range(3)] == [98] * 3
+    step(rows, [Request(0, 98, 100, key(2))], [0])
+    assert exact[0] == 2

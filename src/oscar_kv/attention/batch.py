@@ -76,7 +76,10 @@ class Span:
 
 @dataclass(frozen=True, eq=False)
 class PrefillBatch:
-    """Spans whose tokens follow one another in the query, key and value tensors."""
+    """Spans whose tokens follow one another in the query, key and value tensors.
+
+    A span's history may be in pages that another span writes, if that one has more than one token.
+    """
 
     table: PageTable
     spans: tuple[Span, ...]
@@ -94,7 +97,10 @@ class PrefillBatch:
 
     @cached_property
     def parts(self) -> list[tuple[Batch, slice]]:
-        """The batch and where its tokens are, with single tokens at either end set apart as decodes."""
+        """The batch and where its tokens are, with single tokens at either end set apart as decodes.
+
+        The longer spans come first, as a single token may go on from pages that one of them writes.
+        """
         spans = [span for span in self.spans if span.count]
         longer = [index for index, span in enumerate(spans) if span.count > 1] or [len(spans)]
         groups = spans[: longer[0]], spans[longer[0] : longer[-1] + 1], spans[longer[-1] + 1 :]
@@ -108,7 +114,7 @@ class PrefillBatch:
                 rows, lengths, exact_from = self.to_device(columns.T)
                 part = DecodeBatch(self.table, rows, lengths, exact_from)
             found.append((part, slice(first, first := first + sum(span.count for span in group))))
-        return found
+        return sorted(found, key=lambda part: isinstance(part[0], DecodeBatch))
 
     @cached_property
     def tokens(self) -> Tensor:

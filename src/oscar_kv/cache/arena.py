@@ -10,7 +10,7 @@ sees that: its page numbers are translated to places.
 
 import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -70,7 +70,10 @@ class Arena(PackedCache):
         self._moves.append(functools.partial(self._vacate, row, self._held[row]))
 
     def release(self, row: int) -> Tensor | None:
-        """The pages to give back to the engine. It gets its own first, so that a lone request has the whole pool."""
+        """The pages to give back to the engine. It gets its own first, so that a lone request has the whole pool.
+
+        The last step that uses the row must have begun.
+        """
         pages = self._held.pop(row)
         self._moves.append(functools.partial(self._wipe, row))
         if row in self._borrowed:
@@ -89,14 +92,11 @@ class Arena(PackedCache):
         for row in list(self._held):
             self.release(row)
 
-    def settle(self, running: Collection[int]) -> set[int]:
-        """Call it before each step, on its stream, with its rows. Returns the rows that have new owners."""
+    def settle(self) -> set[int]:
+        """Call it before each step, on its stream. Returns the rows that have new owners."""
         moves, taken, self._moves, self._taken = self._moves, self._taken, [], set()
         for move in moves:
-            if move.func == self._wipe and move.args[0] in running and move.args[0] not in taken:
-                self._moves.append(move)  # an overlapping scheduler runs one more step of a request that has ended
-            else:
-                move()
+            move()
         return taken
 
     def translate(self, first_slots: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from oscar_kv.attention import PAGE, Windows
+from oscar_kv.attention import Windows
 from oscar_kv.cache.sinks import SinkStore
 
 Key = Callable[[], bytes | None]  # gives a request's `sink_key`, which is seldom needed
@@ -27,7 +27,7 @@ class Request(NamedTuple):
 class _Owner:
     exact_from: int = 0
     key: bytes | None = None
-    published: int = -1  # at this page
+    published: bool = False
 
 
 class Rows:
@@ -36,6 +36,7 @@ class Rows:
         self.windows, self.sinks = windows, sinks
         self.hits = self.misses = 0
         self._owners = [_Owner() for _ in range(count)]
+        self._ended: list[tuple[bytes, int]] = []  # key and row
 
     def exact_from(self, row: int) -> int:
         return self._owners[row].exact_from
@@ -46,8 +47,33 @@ class Rows:
             return 0
         return max(length - self.windows.recent, 0)
 
+    def release(self, row: int) -> None:
+        owner, self._owners[row] = self._owners[row], _Owner()
+        if owner.published and owner.key is not None:
+            self._ended.append((owner.key, row))
+
+    def clear(self) -> None:
+        self._owners, self._ended = [_Owner() for _ in self._owners], []
+        if self.sinks is not None:
+            self.sinks.clear()
+
+    def settle(self, requests: Sequence[Request]) -> None:
+        """Copy sinks out before the step of `requests` moves or writes any row.
+
+        More requests may run than the store has entries. So each is published again as it ends, for its next turn.
+        """
+        if self.sinks is None:
+            return
+        self.sinks.settle()
+        if self._ended:
+            admitted = {key() for row, start, _, key in requests if start and self._owners[row].key is None}
+            for ended in self._ended:
+                self.sinks.publish(*ended, keep=admitted)
+            self._ended.clear()
+            self.sinks.settle()
+
     def before_step(self, requests: Sequence[Request], new: Collection[int]) -> None:
-        """`new` are the rows that have changed hands. The sinks must have been settled."""
+        """`new` are the rows that have changed hands. Call `settle` first."""
         for request in requests if new else ():
             if request.row in new:
                 self._admit(request)
@@ -56,9 +82,8 @@ class Rows:
         # Only now, because publishing may evict a sink that a request of this step was admitted with.
         shortest = self.windows.sink + self.windows.reach  # less is cheap to compute, and would push out long ones
         for row, _, end, key in requests:
-            # Again with each page, so that a long answer does not outlast its sink before the next turn comes.
-            if end >= shortest and (owner := self._owners[row]).published != end // PAGE:
-                owner.key, owner.published = owner.key or key(), end // PAGE
+            if end >= shortest and not (owner := self._owners[row]).published:
+                owner.key, owner.published = owner.key or key(), True
                 if owner.key is not None:
                     self.sinks.publish(owner.key, row)
 

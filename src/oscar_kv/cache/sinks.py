@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from torch import Tensor
 
@@ -42,14 +42,19 @@ class SinkStore:
     def was_evicted(self, key: bytes | None) -> bool:
         return key in self._evicted
 
-    def publish(self, key: bytes, row: int) -> None:
-        """Take the sink of `row` as it will be at the next `settle`; the step that writes it may be yet to run."""
+    def publish(self, key: bytes, row: int, keep: Container[bytes | None] = ()) -> None:
+        """Take the sink of `row` as it will be at the next `settle`; the step that writes it may be yet to run.
+
+        Those in `keep` are not evicted for it.
+        """
         if key in self._held:
             self._held.move_to_end(key)
             return
         block = len(self._held)
         if block == self._entries:
-            oldest, block = self._held.popitem(last=False)
+            if (oldest := next((held for held in self._held if held not in keep), None)) is None:
+                return
+            block = self._held.pop(oldest)
             self._evicted[oldest] = None
         self._evicted.pop(key, None)
         if len(self._evicted) > _REMEMBERED * self._entries:

@@ -52,16 +52,19 @@ class ServerCache:
 
     def clear(self) -> None:
         self.arena.clear()
-        if self.sinks is not None:
-            self.sinks.clear()
+        self.rows.clear()
+
+    def release(self, row: int) -> Tensor | None:
+        """The pages to give back to the engine."""
+        self.rows.release(row)
+        return self.arena.release(row)
 
     def begin_step(self, requests: Sequence[Request], decoding: bool) -> None:
         """Call it just before each step, on its stream. What the last step left is read before anything moves."""
-        if self.sinks is not None:
-            self.sinks.settle()
+        self.rows.settle(requests)
         if self._drift is not None:
             self._drift.settle()
-        self.rows.before_step(requests, self.arena.settle([request.row for request in requests]))
+        self.rows.before_step(requests, self.arena.settle())
         if self._drift is not None:
             (self._drift.before_decode if decoding else self._drift.before_prefill)(requests)
         if self._metrics is not None and not decoding:

@@ -37,6 +37,7 @@ def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, 
 
     tiles = history + exact
     even = tiles * blocks / (tiles.sum() * heads)  # the blocks that each run deserves
+    # No part may be shorter than the exact tiles, which all go to the last.
     wanted = np.clip(np.outer(range(MAX_TURNS + 1), even).astype(int), 1, tiles // exact)
     choices = [_Cut(history, exact, parts) for parts in {parts.tobytes(): parts for parts in wanted}.values()]
     cut = min(choices, key=lambda choice: _longest_block(choice.costs, heads, blocks))

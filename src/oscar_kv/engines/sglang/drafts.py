@@ -23,7 +23,7 @@ def defaults(given: Any) -> dict[str, Any]:
     return {
         "speculative_eagle_topk": given.speculative_eagle_topk or 1,
         "speculative_num_steps": steps,
-        "speculative_num_draft_tokens": steps + 1,
+        "speculative_num_draft_tokens": steps + 1 if tokens is None else tokens,
         "speculative_draft_kv_cache_dtype": given.speculative_draft_kv_cache_dtype or "auto",
         "speculative_draft_attention_backend": given.speculative_draft_attention_backend or "triton",
     }

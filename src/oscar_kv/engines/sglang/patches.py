@@ -180,7 +180,7 @@ def _take_rows(original: Hook, storage: Any, state: Any, batch: list[Any], tree_
 def _release_rows(original: Hook, request_pool: Any, rows: list[int]) -> None:
     original(request_pool, rows)
     for row in rows:
-        if (pages := cache.arena.release(row)) is not None:
+        if (pages := cache.release(row)) is not None:
             _allocator.free_page_ids(pages)
 
 

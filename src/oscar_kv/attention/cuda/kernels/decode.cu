@@ -46,6 +46,7 @@ constexpr int MERGE_THREADS = 128;
 constexpr int LANES = DIM / 4;
 constexpr int GANGS = MERGE_THREADS / LANES;
 constexpr int DEPTH = 8;
+static_assert(sizeof(Mixture) == 32, "store.py reserves so much shared memory for each thread");
 
 // Block x is the segment, and block y some of its queries. A thread has a Mixture of shared memory.
 KERNEL(merge, MERGE_THREADS, 1, Decode) {

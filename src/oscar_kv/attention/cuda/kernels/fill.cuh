@@ -46,7 +46,8 @@ struct Packed {
     const u32(&own)[2] = meaning[first / GROUP_SIZE];
     if (BITS <= 2) {
       // A code, alone in its nibble, picks a byte of the table. One look-up serves both nibbles of both bytes.
-      const u32 picks = (word >> bit % 4 & ((1u << BITS) - 1) * 0x11111111u) >> byte % 4 * 8;
+      constexpr u32 MASK = ((1u << BITS) - 1) * 0x11111111u;
+      const u32 picks = ((word >> (bit % 4)) & MASK) >> (byte % 4 * 8);
       return permute(permute(own[0], 0, picks), permute(own[1], 0, picks), bit < 4 ? 0x6240 : 0x7351);
     }
     // A code is set into the mantissa of 64 (bf16) or 512 (fp16), one place up, as the lowest counts a half.

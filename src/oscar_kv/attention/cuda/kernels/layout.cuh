@@ -15,7 +15,7 @@ constexpr int SCALES = GROUPS * (1 + CENTRED);  // of one side of a token
 constexpr int SCALE_BYTES = PAGE * SCALES * 4;  // of one head's page
 constexpr int VECTOR_BYTES = DIM * 2;           // of an exact key or value
 constexpr bool MIXED = KEY_BITS == 0;
-constexpr int MOST_MIXED_HEADS = 128;
+constexpr int MAX_MIXED_HEADS = 128;
 constexpr float LOG2E = 1.4426950408889634f;
 constexpr float NOTHING = -1e30f;  // the log of no weight; finite, so that differences of it are too
 constexpr float TINY = 1e-30f;
@@ -40,8 +40,8 @@ struct Layer {
   const float* key_units;  // [heads]: powers of two, in which stored keys fit fp16
   char *pool, *rows;
   i64 page_stride, row_stride;
-  int heads, sink, reach, ring;               // the last three as in Windows
-  u16 bits_before[2 * MOST_MIXED_HEADS + 1];  // if MIXED, running sums over head 0's keys, its values, head 1's keys...
+  int heads, sink, reach, ring;              // the last three as in Windows
+  u16 bits_before[2 * MAX_MIXED_HEADS + 1];  // if MIXED, running sums over head 0's keys, its values, head 1's keys...
 };
 struct Table {
   const int* first_slots;

@@ -21,7 +21,7 @@ struct Planes {
   static DEVICE int group(int product) { return channel(product) / GROUP_SIZE; }
   // The field of bytes 0 and 2 of a word, left where it is; `shrink` undoes that factor.
   static DEVICE u32 codes(u32 word, int product) {
-    return word & ((1u << BITS) - 1) * 0x10001u << field(product) * BITS;
+    return word & ((((1u << BITS) - 1) * 0x10001u) << (field(product) * BITS));
   }
   static DEVICE float shrink(int product) { return 1.f / (1 << field(product) * BITS); }
 };

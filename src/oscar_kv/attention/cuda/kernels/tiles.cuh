@@ -60,7 +60,7 @@ struct alignas(1024) Tile {
   char bytes[PANELS * PANEL_BYTES];
 
   DEVICE char* chunk(int line, int index) {
-    return bytes + index / 8 * PANEL_BYTES + (line * 128 + line % 8 * 16 ^ index % 8 * 16);
+    return bytes + index / 8 * PANEL_BYTES + ((line * 128 + line % 8 * 16) ^ (index % 8 * 16));
   }
 };
 

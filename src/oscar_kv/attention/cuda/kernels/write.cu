@@ -2,6 +2,7 @@
 #include "packing.cuh"
 
 constexpr int THREADS = 128;
+static_assert(sizeof(Packing) == 16 * (5 * DIM + 16), "store.py reserves so much shared memory for each warp");
 
 struct Write {
   Layer layer;
