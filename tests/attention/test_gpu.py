@@ -2,18 +2,18 @@
 
 import functools
 import os
-from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 
 import oscar_kv
+from oscar_kv import models
 from oscar_kv.attention import DecodeBatch, PrefillBatch, Scoring, Span, Store, Windows
 from oscar_kv.attention.cuda.variant import Card, Decode, Prefill
+from oscar_kv.calibration.capture import watch
 from oscar_kv.codec.synthetic import random_layer_codec
+from oscar_kv.engines.transformers.answer import DEMO_PROMPT
 from oscar_kv.evaluation.speed.inputs import filled_store, normal
-from tests.attention import activations
 from tests.attention.reference import Sequences, worst_error
 
 pytestmark = pytest.mark.gpu
@@ -92,30 +92,25 @@ def test_scratch_does_not_grow_with_the_prefix():
     assert peaks[1] <= 1.01 * peaks[0] < 2**28
 
 
-@pytest.fixture(scope="module")
-def captured(tmp_path_factory):
-    if folder := os.environ.get("OSCAR_KV_TEST_ACTIVATIONS"):
-        return Path(folder)
-    folder = tmp_path_factory.mktemp("activations")
-    activations.capture(folder)
-    return folder
-
-
 @pytest.mark.model
 @pytest.mark.parametrize("method", ["paper", "refined"])
-@pytest.mark.parametrize("layer", activations.LAYERS)
-def test_real_activations(captured, method, layer):
-    codec = oscar_kv.load_profile(captured / f"{method}.safetensors").layers[layer]
-    rows = safetensors.torch.load_file(captured / "activations.safetensors")[str(layer)].cuda()
-    run = on_gpu(codec, heads=3, share=3, rows=1, capacity=len(rows))
-    run.scoring = Scoring(64**-0.5)
-    first, second, rest = rows.split([900, len(rows) - 916, 16])
-    own = run.prefill({0: len(first)}, first.split([9, 3, 3], 1))
-    prefix = run.prefill({0: len(second)}, second.split([9, 3, 3], 1))
-    decoded = max(run.decode([0], token.split([9, 3, 3], 1)) for token in rest.split(1))
-    assert max(own, prefix, decoded) < 1e-2
-    for side, exact, stored in zip((codec.key, codec.value), run.seen[0], run.stored(0), strict=True):
-        assert (stored - exact).norm() / (side.decode(*side.encode(exact)) - exact).norm() == pytest.approx(1, abs=0.02)
+def test_real_activations(method):
+    name = os.environ.get("OSCAR_KV_TEST_MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = models.load_model(name, device="cuda", dtype="bfloat16")
+    profile, seen = oscar_kv.calibrate(model, tokenizer, method=method, tokens=2048), []
+    watch(model, torch.tensor(tokenizer(DEMO_PROMPT.read_text()).input_ids[:1100]), seen.append)
+    for layer in (seen[0], seen[11], seen[29]):
+        codec = profile.layers[layer.layer]
+        tokens = torch.cat([layer.queries, layer.keys, layer.values]).transpose(0, 1).bfloat16()
+        run = on_gpu(codec, heads=3, share=3, rows=1, capacity=len(tokens))
+        run.scoring = layer.scoring
+        first, second, rest = tokens.split([900, len(tokens) - 916, 16])
+        errors = [run.prefill({0: len(chunk)}, chunk.split([9, 3, 3], 1)) for chunk in (first, second)]
+        errors += [run.decode([0], token.split([9, 3, 3], 1)) for token in rest.split(1)]
+        assert max(errors) < 1e-2, errors
+        for side, exact, stored in zip((codec.key, codec.value), run.seen[0], run.stored(0), strict=True):
+            ideal = side.decode(*side.encode(exact))
+            assert (stored - exact).norm() / (ideal - exact).norm() == pytest.approx(1, abs=0.02)
 
 
 @pytest.mark.parametrize("bits", [(2, 2), ((1, 4), (2, 4))])
