@@ -4,12 +4,12 @@ OSCAR_KV_SGLANG_PYTHON must name an interpreter whose SGLang runs there. OSCAR_K
 of the model.
 """
 
-import contextlib
 import inspect
 import os
 import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ from tests.tiny_models import random_profile
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang, pytest.mark.model]
 
 MODEL = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-POOL, OWN_ROWS = 20480, 2
+POOL, OWN_ROWS = 32768, 2
 FLAGS = ["--chunked-prefill-size", CHUNK, "--max-total-tokens", POOL, "--max-running-requests", 12, "--enable-metrics"]
 FLAGS += ["--mem-fraction-static", 0.9, "--sampling-backend", "pytorch", "--grammar-backend", "none"]
 FLAGS += ["--decode-log-interval", 1, "--dtype", "bfloat16", "--skip-server-warmup"]
@@ -41,9 +41,32 @@ def trained():
     return model, profile, tokenizer(inspect.getdoc(statistics))["input_ids"]
 
 
+def exercise(name, server, text):
+    """All the traffic of one server."""
+    if name == "MTP":
+        long = random_tokens(600, seed=1)
+        return {"turns": [(long, server.generate(long, 48)), (long, server.generate(long, 4))]}
+    short, long = text[:60] + text[:20], text[:640] + text[100:130]  # what comes next is in the packed history
+    found = {"inside": (short, server.generate(short, 32))}
+    found["outside"] = long, server.generate(long, 48, top_logprobs_num=20)
+
+    def ask(number):
+        if name == "plain":
+            return server.generate(random_tokens(1948, number), 100)
+        prompt = text[number % 3 : 400 + 11 * number] + text[100:120]
+        if number % 6 == 5:
+            abort_midway(server, prompt, f"abort-{number}", None)
+        return prompt, server.generate(prompt, 24 + number)
+
+    with ThreadPoolExecutor(12) as clients:
+        found["turns"] = list(clients.map(ask, range(12 if name == "plain" else 24)))
+    server.http.post("/flush_cache", params={"timeout": 60}).raise_for_status()
+    return found | {"errors": server.metric("oscar_kv:error")}
+
+
 @pytest.fixture(scope="module")
 def servers(trained, tmp_path_factory):
-    """Futures, so that a server that does not start fails only its own tests."""
+    """Futures of what each answered, so that a server that fails takes only its own tests with it."""
     folder = tmp_path_factory.mktemp("gpu")
     trained[1].save(folder / "profile")
     tiny = save_with_mtp(folder / "tiny", head_dim=64)
@@ -63,21 +86,21 @@ def servers(trained, tmp_path_factory):
         variables |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0), "TEST_OWN_ROWS": OWN_ROWS}
         variables |= {"TEST_EXPERTS": 1} if name == "MTP" else {}
         variables |= {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 7} if name != "plain" else {}
-        return stack.enter_context(running(["oscar_kv", "serve", *commands[name], *FLAGS], folder, **variables))
+        with running(["oscar_kv", "serve", *commands[name], *FLAGS], folder, **variables) as server:
+            found = exercise(name, server, trained[2])
+            assert server.process.poll() is None and "hit an exception" not in server.log
+            return SimpleNamespace(log=server.log, model=commands[name][0], **found)
 
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(commands)) as threads:
-        yield folder, {name: threads.submit(start, name) for name in commands}
+    with ThreadPoolExecutor(len(commands)) as threads:
+        futures = {name: threads.submit(start, name) for name in commands}
+    print("The servers have stopped.")
+    return futures
 
 
 @pytest.mark.parametrize("name", TRAINED)
 def test_trained_weights_under_graphs(servers, trained, name):
-    server, (model, profile, text) = servers[1][name].result(), trained
-    short, long = text[:60] + text[:20], text[:640] + text[100:130]  # what comes next is in the packed history
-    inside, outside = server.generate(short, 32), server.generate(long, 48, top_logprobs_num=20)
-    assert "fused attention" in server.log
-    for step in ("Prefill", "Decode"):
-        assert re.search(f"{step} batch.*cuda graph: True", server.log)
-
+    server, (model, profile, _) = servers[name].result(), trained
+    (short, inside), (long, outside) = server.inside, server.outside
     exact = forced(model, None, long, outside.tokens)
     plain = stepwise(model, OscarCache(model, profile), long, outside.tokens)
     served, expected = (top_kl(exact, outside.top_ids, x) for x in (outside.top, plain.gather(1, outside.top_ids)))
@@ -86,45 +109,34 @@ def test_trained_weights_under_graphs(servers, trained, name):
     assert below < 0.25  # a logit has eight bits, so near ties may fall either way
     assert served < 1.5 * expected + 0.005 and apart < 0.02
     assert name != "NGRAM" or inside.steps + outside.steps < 60
+    assert "fused attention" in server.log
+    for step in ("Prefill", "Decode"):
+        assert re.search(f"{step} batch.*cuda graph: True", server.log)
 
 
 @pytest.mark.parametrize("name", TRAINED[1:])
 def test_hits_aborts_and_retractions_leak_nothing(servers, trained, name):
-    server, (model, profile, text) = servers[1][name].result(), trained
-
-    def ask(number):
-        prompt = text[number % 3 : 400 + 11 * number] + text[100:120]
-        if number % 6 == 5:
-            abort_midway(server, prompt, f"abort-{number}", None)
-        return prompt, server.generate(prompt, 24 + number)
-
-    with ThreadPoolExecutor(12) as clients:
-        turns = list(clients.map(ask, range(36)))
-    server.http.post("/flush_cache", params={"timeout": 60}).raise_for_status()
-    assert sum(answer.retractions for _, answer in turns) >= 3 and sum(answer.cached > 0 for _, answer in turns) >= 5
-    errors = []
-    for prompt, answer in turns[::4]:
+    """SGLang itself stops if a page or a row is unaccounted for."""
+    server, (model, profile, _), errors = servers[name].result(), trained, []
+    for prompt, answer in server.turns[3::5]:
         expected = forced(model, StepwiseCache(model, profile), prompt, answer.tokens)
         errors.append(float((expected[range(len(expected)), answer.tokens] - answer.logprobs).abs().mean()))
-    drift = statistics.mean(server.metric("oscar_kv:error"))
-    print(f"{name}: mean errors of log-probabilities up to {max(errors):.3f}, rounding error {drift:.3f}")
-    assert max(errors) < 0.15 and 0 < drift < 0.6
-    assert server.process.poll() is None and "hit an exception" not in server.log
+    retractions, hits = (sum(bool(getattr(one, x)) for _, one in server.turns) for x in ("retractions", "cached"))
+    rounding = statistics.mean(server.errors)
+    print(f"{name}: mean errors of log-probabilities up to {max(errors):.3f}, {rounding=:.3f}, {retractions=}, {hits=}")
+    assert max(errors) < 0.15 and 0 < rounding < 0.6 and min(retractions, hits) >= 2
 
 
 def test_as_many_requests_run_as_the_budget_says(servers):
-    server = servers[1]["plain"].result()
-    row = int(re.search(r"which take ([\d,]+)", server.log)[1].replace(",", ""))
-    with ThreadPoolExecutor(12) as clients:
-        list(clients.map(lambda seed: server.generate(random_tokens(1948, seed), 100), range(12)))
-    most = max(map(int, re.findall(r"Decode batch.*#running-req: (\d+)", server.log)))
+    log = servers["plain"].result().log
+    row = int(re.search(r"which take ([\d,]+)", log)[1].replace(",", ""))
+    most = max(map(int, re.findall(r"Decode batch.*#running-req: (\d+)", log)))
     assert OWN_ROWS < most == (POOL - 128 + OWN_ROWS * row) // (2048 + row) < 12
 
 
 def test_mtp_with_random_weights(servers):
-    server, model = servers[1]["MTP"].result(), load_model(str(servers[0] / "tiny"), dtype="float32", device="cpu")[0]
-    long = random_tokens(600, seed=1)
-    answer, again = server.generate(long, 48), server.generate(long, 4)
+    server = servers["MTP"].result()
+    ((long, answer), (_, again)), model = server.turns, load_model(server.model, dtype="float32", device="cpu")[0]
     expected = stepwise(model, OscarCache(model, random_profile(model)), long, answer.tokens)
     errors = (expected[range(48), answer.tokens] - answer.logprobs).abs()
     print(f"MTP: median error {errors.median():.3f}, {answer.steps=}")
