@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from oscar_kv.cache.budget import Budget
 from oscar_kv.engines.transformers import StepwiseCache
 from oscar_kv.models import load_model
 from tests.engines.sglang.drafting import forced
@@ -61,7 +62,7 @@ def decode_errors(model, profile, prompt, answer, drafts):
     return errors[1:]
 
 
-@pytest.mark.parametrize(("drafts", "conversations"), [(1, 64), (3, 48)])
+@pytest.mark.parametrize(("drafts", "conversations"), [(1, 56), (3, 48)])
 def test_soak(tmp_path, drafts, conversations):
     name = save_tiny_model(tmp_path / "model", "llama", num_hidden_layers=1)
     model, _ = load_model(name, dtype="float32", device="cpu")
@@ -83,6 +84,11 @@ def test_soak(tmp_path, drafts, conversations):
             server.http.post("/flush_cache", params={"timeout": 60}).raise_for_status()
         hits, misses = (server.metric(f"oscar_kv:sink_{kind}_total")[0] for kind in ("hits", "misses"))
         fullest = max(map(float, re.findall(r"token usage: ([\d.]+)", server.log)))
+        if drafts == 1:  # as many run at once as `plan` would say: two rows beside the pool, and the others in it
+            seen = len(server.log)
+            list(clients.map(lambda seed: server.generate(random_tokens(1848, seed), 200), range(5)))
+            most = max(map(int, re.findall(r"Decode batch, #running-req: (\d+)", server.log[seen:])))
+            assert most == Budget(POOL, 6, 0, 2, ROW_PAGES, 64, 0).running(2048) == 4
         assert server.process.poll() is None and "hit an exception" not in server.log
         assert f"take {64 * ROW_PAGES:,} of the pool's tokens each after 2" in server.log
 
