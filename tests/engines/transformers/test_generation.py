@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate.hooks import AlignDevicesHook, CpuOffload, add_hook_to_module
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from oscar_kv import OscarCache, defaults
@@ -168,3 +168,26 @@ def test_a_model_spread_over_two_devices():
         for each in (cache, stock):
             each.reorder_cache(torch.tensor([1, 1], device="cuda"))
     assert Footprint.of(cache).attention == "cpu+fused"
+
+
+@pytest.mark.parametrize("hook", [AlignDevicesHook, CpuOffload])
+def test_accelerate_never_moves_the_cache(hook, monkeypatch):
+    model = tiny_model("llama")
+    cache = OscarCache(model, random_profile(model))
+    for module in (model, model.model.layers[1]):
+        add_hook_to_module(module, hook(execution_device="cpu"))
+    monkeypatch.setattr("oscar_kv.engines.transformers.cache.named_device", lambda device: pytest.fail("moved"))
+    for call in (model, model.forward):  # PEFT calls the second
+        call(tokens(1, 9), past_key_values=cache)
+    assert cache.get_seq_length() == 18
+
+
+def test_a_cache_moves_after_an_interrupt():
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    model = tiny_model("llama")
+    forward(model, cache := OscarCache(model, random_profile(model)), tokens(1, 9))
+    with model.model.embed_tokens.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        forward(model, cache, tokens(1, 1))
+    assert cache.to("cpu")._moved

@@ -167,6 +167,32 @@ def test_what_a_graph_would_get_wrong_is_decoded_eagerly_and_said_once(
     assert reason in line and not events
 
 
+@pytest.mark.parametrize("kind", ["hook", "pre_hook"])
+def test_hooks_on_all_modules_are_not_skipped(kind, events, capsys):
+    model = tiny_model("llama")
+    with getattr(torch.nn.modules.module, f"register_module_forward_{kind}")(lambda *arguments: None):
+        generate(model, OscarCache(model, random_profile(model)), tokens(1, 9), 9)
+    assert "forward hooks" in capsys.readouterr().err and not events
+
+
+@both_paths
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_recording_without_memory_is_tried_again_and_then_left(path, events, capsys, failures):
+    model, left = path.model(), [None] * failures
+    cache = OscarCache(model, random_profile(model))
+
+    def allocate(states):
+        if cache._recorded and left:
+            left.pop()
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return states
+
+    _before_the_norm(model, allocate)
+    _assert_as_eager(model, cache, tokens(1, 9), 9)
+    assert "".join(events) == ("R......." if failures == 1 else "")
+    assert ("too little GPU memory" in capsys.readouterr().err) == (failures == 2)
+
+
 def test_a_window_that_never_slides_still_ends(events):
     model = tiny_model("phi3", sliding_window=20, max_position_embeddings=20)
     with pytest.raises(OscarError, match="past the model's window"):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
@@ -118,7 +119,8 @@ class OscarCache(RoutedCache):
 
     def to(self, device: Any) -> Self:
         """Move this cache, and none of its forks. Given a model, each layer goes where that model computes it."""
-        if self._running is not None:  # accelerate moves whatever a layer is given, if it has a `to`
+        # accelerate moves whatever a layer is given, if it has a `to`, and not all of its hooks heed `skip_keys`.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
             return self
         self._packed.require_whole()
         indices = range(len(self.layers))

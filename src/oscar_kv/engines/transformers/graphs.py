@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from oscar_kv.attention.cuda.graph import Graph
 from oscar_kv.cache.growing import GrowingCache
@@ -76,17 +77,24 @@ class Decoder:
         self._graph, self._addresses = None, addresses
         self._inputs = inputs | {name: tensor.to(device, copy=True) for name, tensor in changing.items()}
         self._inputs["attention_mask"] = None
-        try:
-            with self._cache._recording():
-                self._graph = Graph(device, lambda: self._model(**self._inputs).logits)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, OscarError) as error:  # nothing has run, and a fault that is not the graph's will recur
-            cause = str(error).strip().partition("\n")[0][:120].rstrip(".")
-            self._possible = self._allows(f"its step cannot be recorded ({cause})")
-            step.attended.clear()
-            return self._model(**self._inputs).logits
-        return self._graph.replay()
+        self._graph = self._record(step, device)
+        return self._model(**self._inputs).logits if self._graph is None else self._graph.replay()
+
+    def _record(self, step: Step, device: torch.device) -> Graph | None:
+        for again in (False, True):
+            if again:  # the allocator cannot give back its cached blocks during a recording
+                torch.cuda.empty_cache()
+            try:
+                with self._cache._recording():
+                    return Graph(device, lambda: self._model(**self._inputs).logits)
+            except (RuntimeError, OscarError) as error:  # nothing has run, and a fault that is not the graph's recurs
+                step.attended.clear()
+                cause = str(error).strip().partition("\n")[0][:120].rstrip(".")
+                if not isinstance(error, torch.OutOfMemoryError):
+                    break
+                cause = "too little GPU memory is free"
+        self._possible = self._allows(f"its step cannot be recorded ({cause})")
+        return None
 
     def _allows(self, obstacle: str | None) -> bool:
         if obstacle and obstacle not in (said := _said.setdefault(self._model, set())):
@@ -104,6 +112,7 @@ def _obstacle(model: Any, cache: Any, inputs: dict[str, Any], output: Any) -> st
     packed, modules = cache._packed, list(model.modules())
     devices = {*packed.devices.values(), *(weight.device for weight in model.parameters())}
     hooks = [hook for part in modules for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values())]
+    hooks += [*_global_forward_pre_hooks.values(), *_global_forward_hooks.values()]
     others = extras(inputs) + extras({name: value for name, value in output.items() if name != "logits"})
     if len(cache.layers) > len(packed.spec.layers):
         return "it has sliding or linear layers"
