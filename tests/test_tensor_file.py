@@ -18,7 +18,7 @@ def awkward_tensors(device="cpu"):
     numbers = torch.arange(240, device=device).view(4, 6, 10)
     views = {"strided": numbers[::2, :, 3:], "turned": numbers.mT, "one": numbers[:1, 0, 7], "scalar": numbers[1, 1, 1]}
     others = {"empty": numbers[:0], "spread": numbers[0, 0].expand(9, 10), "é": torch.ones(3, requires_grad=True)}
-    return {name: numbers.to(dtype) for name, dtype in tensor_file._DTYPES.items()} | views | others
+    return {name: numbers.to(dtype) for name, dtype in tensor_file.DTYPES.items()} | views | others
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -30,8 +30,8 @@ def test_the_bytes_are_those_of_the_safetensors_library(tmp_path, monkeypatch, p
         metadata = opened.metadata()
     plain = {name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
     assert path.read_bytes() == safetensors.torch.save(plain, metadata)
-    header, loaded = NOTES.read(path, device)
-    assert header == HEADER and {tensor.device.type for tensor in loaded.values()} == {device}
+    header, loaded = NOTES.read(path)
+    assert header == HEADER and {tensor.device.type for tensor in loaded.values()} == {"cpu"}
     assert safetensors.torch.save(loaded, metadata) == path.read_bytes()
 
 

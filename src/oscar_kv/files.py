@@ -13,10 +13,22 @@ from typing import IO, BinaryIO
 from oscar_kv.errors import OscarError
 
 
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """A path as a user gave it, with `~` expanded."""
+    if not isinstance(given, str | os.PathLike):
+        raise OscarError(f"Expected a path, not a {type(given).__name__}. Pass a string or a Path.")
+    if "\0" in (text := os.fspath(given)):
+        raise OscarError(f"{text!r} holds a null character. Check the path.")
+    path = Path(os.path.expanduser(text))
+    if str(path).startswith("~") and len(path.parts) > 1 and not os.path.isdir(path.parts[0]):
+        raise OscarError(f"There is no home folder {path.parts[0]}. Check the path.")
+    return path
+
+
 def cache_dir() -> Path:
     """The folder of cached profiles and compiled kernels."""
     if chosen := os.environ.get("OSCAR_KV_CACHE"):
-        return Path(chosen).expanduser()
+        return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "oscar-kv"
 
 
@@ -71,7 +83,7 @@ def write_atomically(path: str | os.PathLike[str], content: bytes | str) -> None
 
 def require_writable(path: Path, *, inputs: list[Path | None], fix: str = "Choose a writable path") -> Path:
     """Refuse an output path before the long work, not after it."""
-    path = Path(os.path.expanduser(path))
+    path = user_path(path)
     if os.path.isdir(path):
         raise OscarError(f"{path} is a folder. Give a file's name.")
     if os.path.exists(path) and any(source and os.path.exists(source) and path.samefile(source) for source in inputs):

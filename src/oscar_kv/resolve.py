@@ -21,7 +21,7 @@ from oscar_kv.calibration.run import calibrate
 from oscar_kv.calibration.upgrade import upgrade
 from oscar_kv.codec import fit_group_size
 from oscar_kv.errors import OscarError
-from oscar_kv.files import cache_dir
+from oscar_kv.files import cache_dir, user_path
 from oscar_kv.methods import BASELINES, CALIBRATED, method_named, require_clips, traits
 from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
 from oscar_kv.printing import say
@@ -194,7 +194,7 @@ def _known(method: str | None) -> str | None:
 
 def model_revision(model_name: str) -> Any:
     """What changes when the weights do: the files of a folder, or the commit that the Hub's client last fetched."""
-    if os.path.isdir(folder := Path(model_name).expanduser()):
+    if os.path.isdir(folder := user_path(model_name)):
         weights = [file for file in sorted(folder.iterdir()) if file.suffix in _WEIGHT_SUFFIXES and file.exists()]
         return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weights]
     with contextlib.suppress(ValueError):  # a model built in memory may have any name

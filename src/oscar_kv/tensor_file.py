@@ -19,13 +19,13 @@ import torch
 from torch import Tensor
 
 from oscar_kv.errors import OscarError
-from oscar_kv.files import atomic_path, opened
+from oscar_kv.files import atomic_path, opened, user_path
 
 _MAX_HEADER = 100_000_000  # the limit of safetensors
 _PIECE = 2**26  # bytes of a strided tensor, or one on a GPU, that are copied at once
 _ZIP = b"PK\x03\x04"
 # In the order in which safetensors lays tensors out.
-_DTYPES = {
+DTYPES = {
     "U64": torch.uint64,
     "I64": torch.int64,
     "F64": torch.float64,
@@ -42,7 +42,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_SPELLINGS = {dtype: name for name, dtype in _DTYPES.items()}
+_SPELLINGS = {dtype: name for name, dtype in DTYPES.items()}
 
 PathLike = str | os.PathLike[str]
 
@@ -77,7 +77,7 @@ class TensorFile:
             raise OscarError(
                 f"{path} was not written: a {self.name} may take {self.max_bytes // 2**30:,} GiB. Save a smaller one."
             )
-        with atomic_path(Path(path).expanduser()) as temporary, temporary.open("wb") as stream:
+        with atomic_path(user_path(path)) as temporary, temporary.open("wb") as stream:
             digest = _Checksum(header)
             for name, tensor in sorted(tensors.items()):
                 stream.seek(start + table[name]["data_offsets"][0])
@@ -93,7 +93,7 @@ class TensorFile:
 
     def require_replaceable(self, path: PathLike) -> None:
         """A model's weights are also `.safetensors`, and may lie in the same folder. A damaged file may be replaced."""
-        file = Path(path).expanduser()
+        file = user_path(path)
         if not os.path.isfile(file):
             return
         with contextlib.suppress(OSError, ValueError, RecursionError), file.open("rb") as stream:
@@ -109,9 +109,9 @@ class TensorFile:
                     f"{file} is not a {self.name}, and saving one there would destroy it. Choose another name."
                 )
 
-    def read(self, path: PathLike, device: torch.device | str = "cpu") -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def read(self, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The header without its checksum, and tensors that own their memory: the file may later be overwritten."""
-        file, tensors = Path(path).expanduser(), {}
+        file, tensors = user_path(path), {}
         with opened(file, self.max_bytes) as (stream, size):
             header, places = self._read_front(file, stream, size)
             expected, digest = header.pop("checksum", None), _Checksum(header)
@@ -120,7 +120,7 @@ class TensorFile:
                 stream.seek(offset)
                 for piece in digest.passing(name, tensor):
                     stream.readinto(piece)  # type: ignore[attr-defined]
-                tensors[name] = tensor.to(device)
+                tensors[name] = tensor
         if expected != digest.text:
             raise self._damaged(file, "corrupted: its checksum does not match")
         return header, tensors
@@ -171,7 +171,7 @@ def _places(table: dict[str, Any], start: int) -> tuple[dict[str, tuple[int, Ten
     """With the file's size. Tensors must follow each other without gaps, so they take no more memory than the file."""
     places, end = {}, 0
     for name, entry in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
-        described = torch.empty(tuple(entry["shape"]), dtype=_DTYPES[entry["dtype"]], device="meta")
+        described = torch.empty(tuple(entry["shape"]), dtype=DTYPES[entry["dtype"]], device="meta")
         places[name] = start + end, described
         if entry["data_offsets"] != [end, end := end + described.nbytes]:
             raise ValueError(f"{name} is out of place")

@@ -15,7 +15,7 @@ from oscar_kv.cache.layout import Sequence, page_count, real_tokens
 from oscar_kv.cache.snapshot import Layer, Snapshot, sink_pages
 from oscar_kv.errors import OscarError
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.tensor_file import PathLike, TensorFile
+from oscar_kv.tensor_file import DTYPES, PathLike, TensorFile
 
 CACHE_FILE = TensorFile("saved cache", "oscar_kv_cache", 1, 256 * 2**30, "oscar-kv generate --save-cache", "page_table")
 
@@ -28,7 +28,7 @@ _LAYER = {"kv_heads": int, "dtype": str, "key": dict, "value": dict}
 _SIDE = {"head_dim": int, "bits": list, "group_size": int, "rounding": str, "basis": str}
 _SEQUENCE = {"exact_from": int, "padding": list}
 _STATE = re.compile(r"states\.(\d{1,4}\.(?:keys|values|(?:convolution|recurrence)\.\d{1,2}))", re.ASCII)
-_FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "float64": torch.float64}
+_FLOATS = [kind for kind in DTYPES.values() if kind.is_floating_point and kind.itemsize > 1]
 
 
 class _Fault(Exception):
@@ -84,7 +84,7 @@ def _assemble(source: str, header: dict[str, Any], tensors: dict[str, Tensor]) -
 
     states = {}
     for name, tensor in tensors.items():
-        if not (state := _STATE.fullmatch(name)) or tensor.dtype not in _FLOATS.values():
+        if not (state := _STATE.fullmatch(name)) or tensor.dtype not in _FLOATS:
             raise _Fault(f"it has the unknown tensor {name[:70]!r}")
         states[state[1]] = tensor
     return Snapshot(source, model, header["spec"], ids, sequences, layers, states)
@@ -116,7 +116,7 @@ def _layer(index: str, described: Any, tensors: dict[str, Tensor]) -> Layer:
     _require_fields(described, _LAYER, f"layer {index}")
     for side in ("key", "value"):
         _require_fields(described[side], _SIDE, f"layer {index}'s {side}")
-    dtype = _FLOATS.get(described["dtype"])
+    dtype = next((kind for kind in _FLOATS if str(kind) == f"torch.{described['dtype']}"), None)
     windows = (_take(tensors, f"layers.{index}.{side}", dtype, 4) for side in ("keys", "values"))
     return Layer(_take(tensors, f"layers.{index}.pages", torch.uint8, 2), *windows)
 

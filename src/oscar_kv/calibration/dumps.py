@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from oscar_kv.errors import OscarError
+from oscar_kv.files import user_path
 from oscar_kv.profile.checks import is_finite_floats, load_torch_file
 
 _PARTS = ("q", "k", "v")
@@ -15,7 +16,7 @@ _PARTS = ("q", "k", "v")
 
 def read_dumps(folder: str | os.PathLike[str]) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
     """Each chunk's layer id, queries, keys and values, one in memory at a time. Missing files are refused at once."""
-    root = Path(folder).expanduser()
+    root = user_path(folder)
     try:
         chunks = {index: _chunks(layer) for index, layer in _numbered(root, r"layer_(\d+)").items()}
     except OSError as error:

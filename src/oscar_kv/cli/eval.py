@@ -13,6 +13,7 @@ import typer
 from oscar_kv.cli.options import JsonOption, ProfileOption, RecentOption, SinkOption
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.options import BF16, RULES, Options, plain_name
+from oscar_kv.files import user_path
 from oscar_kv.methods import ALL
 
 _EXTRA = ("httpx", "math_verify", "matplotlib", "pyarrow")
@@ -107,7 +108,7 @@ def evaluate(
     if show is not None:
         if tasks or model:
             raise OscarError("--show runs nothing, so it takes no task and no --model. Leave them out.")
-        return report(Run.read(show.expanduser()))
+        return report(Run.read(user_path(show)))
     if not tasks or not model:
         raise OscarError("Name at least one task and a model, as in `oscar-kv eval math500 --model Qwen/Qwen3-8B`.")
     given |= {

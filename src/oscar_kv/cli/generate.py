@@ -15,9 +15,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.printing import say
 
 if TYPE_CHECKING:
-    from oscar_kv.cache.snapshot import Snapshot
     from oscar_kv.engines.transformers.answer import Answer
-    from oscar_kv.profile import Profile
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a prompt can make a model emit terminal escapes
 
@@ -73,10 +71,12 @@ def generate(
     from oscar_kv.attention import Windows
     from oscar_kv.cache.file import CACHE_FILE, read_snapshot
     from oscar_kv.engines.transformers.answer import DEMO_PROMPT, answer, open_cache, reuse
+    from oscar_kv.engines.transformers.checks import require_fit
     from oscar_kv.engines.transformers.placement import require_attention
     from oscar_kv.engines.transformers.prompts import encode_after, encode_prompt
     from oscar_kv.files import require_writable
     from oscar_kv.models import explained, load_config, load_model, load_tokenizer
+    from oscar_kv.profile import ModelIdentity
     from oscar_kv.resolve import find_profile, resolve_profile
     from oscar_kv.texts.documents import read_prompt
 
@@ -103,7 +103,7 @@ def generate(
         ids, repeats = encode_after(saved, tokenizer, config, document, raw=raw)
     recipe = find_profile(model, **asked_for)
     if saved is not None:
-        _require_fit(saved, config, recipe)
+        require_fit(saved, config, ModelIdentity.from_config(config), recipe)
     loaded = load_model(model, dtype=dtype, device=device)
     if recipe is None or profile is None:  # a cached profile is renewed if the weights are not its own
         recipe = resolve_profile(model, **asked_for, loaded=loaded)
@@ -128,18 +128,6 @@ def generate(
         print(json.dumps({"model": model, "method": recipe.method, **figures}, indent=2))
     else:
         print("\n", *_report(result, recipe.method, windows.size), sep="\n")
-
-
-def _require_fit(saved: "Snapshot", config: Any, profile: "Profile | None") -> None:
-    """As far as that can be told without the weights."""
-    import torch
-
-    from oscar_kv.cache.spec import CacheSpec
-    from oscar_kv.profile import ModelIdentity
-
-    saved.require_model(identity := ModelIdentity.from_config(config))
-    if profile is not None:
-        saved.require_spec(CacheSpec.of(profile, identity, profile.layers, windows=saved.windows, dtype=torch.float32))
 
 
 def _reading(source: Path | None, repeats: bool, reused: int, tokens: int) -> str:

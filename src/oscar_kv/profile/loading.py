@@ -1,9 +1,9 @@
 """From a path to a profile, whichever form it is stored in."""
 
 import os
-from pathlib import Path
 
 from oscar_kv.errors import OscarError
+from oscar_kv.files import user_path
 from oscar_kv.profile.file import read_profile
 from oscar_kv.profile.original import read_original_folder
 from oscar_kv.profile.profile import Profile
@@ -11,7 +11,7 @@ from oscar_kv.profile.profile import Profile
 
 def load_profile(path: str | os.PathLike[str]) -> Profile:
     """Read a profile's file, or a folder with the original's two rotation files, which loads as `paper`."""
-    file = Path(path).expanduser()
+    file = user_path(path)
     if os.path.isdir(file):
         return read_original_folder(file)
     if path == "zoo" and not os.path.exists(file):

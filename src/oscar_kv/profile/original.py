@@ -19,7 +19,7 @@ from torch import Tensor
 from oscar_kv.codec import SIDES, Codec, LayerCodec, fit_group_size
 from oscar_kv.defaults import GROUP_SIZE, KEY_CLIP, VALUE_CLIP
 from oscar_kv.errors import OscarError
-from oscar_kv.files import atomic_path
+from oscar_kv.files import atomic_path, user_path
 from oscar_kv.methods import PAPER, traits
 from oscar_kv.printing import say
 from oscar_kv.profile.checks import inverse_error, is_finite_floats, layer_index, load_torch_file
@@ -53,7 +53,7 @@ def read_original(
     headers = {}
     clips = (KEY_CLIP if key_clip is None else key_clip, VALUE_CLIP if value_clip is None else value_clip)
     for side, path, clip in zip(SIDES, (key_path, value_path), clips, strict=True):
-        file = Path(path).expanduser()
+        file = user_path(path)
         headers[side], entries = _read_file(file, side)
         if file.name.lower() not in PER_HEAD and (better := file.with_name(PER_HEAD[SIDES.index(side)])).exists():
             say(f"Warning: using {file}, though {better.name} lies beside it. Its authors advise that one.")
@@ -214,7 +214,7 @@ def launch_settings(profile: Profile) -> tuple[dict[str, float], int]:
 def write_original(profile: Profile, folder: PathLike) -> tuple[Path, Path]:
     """Write the key and the value file. Neither appears until both are complete."""
     launch_settings(profile)
-    folder = Path(folder).expanduser()
+    folder = user_path(folder)
     # Two files cannot be replaced as one, and half of a new pair would load without complaint.
     if taken := [path.name for path in folder.glob("*") if _side_of(path.name)]:
         raise OscarError(f"{folder} already holds {min(taken)}. Choose another folder, or remove its rotation files.")

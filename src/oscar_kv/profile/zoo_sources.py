@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from oscar_kv.errors import OscarError
+from oscar_kv.files import user_path
 
 _REPOSITORIES = {"huggingface": "Zhongzhu/OSCAR-RotationZoo", "modelscope": "togethercomputer/OSCAR-RotationZoo"}
 _ELSEWHERE = "or give a folder that holds a copy: `oscar-kv zoo pull MODEL --from FOLDER`"
@@ -25,7 +26,7 @@ class Source(Protocol):
 def open_source(name: str) -> Source:
     hub, _, repository = name.partition(":")
     if hub.lower() not in _REPOSITORIES:
-        if not os.path.isdir(folder := Path(name).expanduser()):
+        if not os.path.isdir(folder := user_path(name)):
             raise OscarError(f"There is no folder {name}. Use a folder, `huggingface` or `modelscope`.")
         return Folder(Path(os.path.abspath(folder)))
     repository = repository or _REPOSITORIES[hub.lower()]

@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 
 from oscar_kv.errors import OscarError
+from oscar_kv.files import user_path
 from oscar_kv.texts.decoding import decoded, opened, unfenced
 from oscar_kv.texts.records import Document, clean, csv_documents, json_documents
 
@@ -47,7 +48,7 @@ def _trimmed(text: str) -> str:
 
 
 def _read(path: str | os.PathLike[str], sniff: bool) -> list[Document]:
-    root = Path(path).expanduser()
+    root = user_path(path)
     documents: list[Document] = []
     room = MAX_BYTES
     try:

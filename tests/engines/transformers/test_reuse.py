@@ -1,15 +1,18 @@
 """A cache that is used again answers the prompt that it is given, or refuses."""
 
+import contextlib
 import gc
+import inspect
 import weakref
 
 import pytest
 import torch
 from transformers import pipeline
+from transformers.cache_utils import LinearAttentionLayer
 
 from oscar_kv import OscarCache, OscarError
 from oscar_kv.models import cache_argument
-from tests.engines.transformers.support import forward, generate, tokens
+from tests.engines.transformers.support import error, forward, generate, tokens
 from tests.tiny_models import random_profile, tiny_model, tiny_tokenizer
 
 FIRST, OTHER = tokens(2, 100), tokens(2, 140, seed=1)
@@ -125,3 +128,46 @@ def test_the_guards_keep_no_model_alive():
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("case", ["unrelated", "a rewritten turn"])
+def test_a_refused_generate_leaves_the_cache_as_it_was(model, profile, case):
+    forward(model, cache := OscarCache(model, profile, sink=4, recent=16), FIRST)
+    expected, other = forward(model, cache.fork(), OTHER[:, :3]), tiny_model(seed=1)
+    OscarCache(other, random_profile(other))
+    wrong = [{"use_cache": False}, {"output_attentions": True}, {"misspelt": 1}, {"repetition_penalty": -1.0}]
+    for each, settings in [(other, {}), *((model, settings) for settings in wrong)]:
+        with pytest.raises((OscarError, ValueError)):
+            generate(each, cache, PROMPTS[case], 2, **settings)
+    assert torch.equal(forward(model, cache, OTHER[:, :3]), expected)
+
+
+@pytest.mark.parametrize("settings", [None, {}, {"recurrent_states_to_keep": 2}], ids=str)
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_crop_is_right_or_changes_nothing(family, settings):
+    recurrences = "recurrent_states_to_keep" in inspect.getsource(LinearAttentionLayer.activate_past_recording)
+    if settings and not recurrences:
+        pytest.skip("this transformers records no recurrent states")
+    model, ids = tiny_model(family), FIRST[:1]
+    forward(model, cache := OscarCache(model, random_profile(model)), ids[:, :50])
+    if settings is not None:
+        cache.activate_past_recording(**settings)
+    forward(model, cache, ids[:, 50:54])
+    expected, dropped = forward(model, None, ids[:, :55]), []
+    for count in (1, 2, 3, 4, 5, 10):
+        fork = cache.fork()
+        with contextlib.suppress(OscarError):
+            fork.crop(-count)
+            dropped.append(count)
+        at = 54 - count * (count in dropped)
+        if count not in dropped and settings is not None:
+            fork.crop(0)  # transformers 5.17 needs that between two recorded passes
+        assert error(forward(model, fork, ids[:, at : at + 1]), expected[:, at : at + 1]) < 1e-4
+    assert dropped == ([] if settings is None else [1, 2, 3, 4] if family == "gemma3" else [1, 2] if settings else [])
+
+
+def test_selecting_no_sequence_empties_the_cache(model, profile, tmp_path):
+    forward(model, cache := OscarCache(model, profile), FIRST)
+    cache.batch_select_indices(torch.tensor([False, False]))
+    with pytest.raises(OscarError, match="holds no tokens"):
+        cache.save(tmp_path / "cache")

@@ -209,3 +209,24 @@ def test_a_file_of_version_1_still_continues(file):
     assert header == old_header and tensors.keys() == old_tensors.keys()
     assert all(torch.equal(tensor, old_tensors[name]) for name, tensor in tensors.items())
     assert error(forward(model, cache, step["ids"], step["mask"]), step["logits"]) < 1e-4
+
+
+def test_a_refused_load_folds_nothing(tmp_path):
+    model = tiny_model()
+    forward(model, cache := OscarCache(model, profile := random_profile(model)), tokens(1, 9))
+    cache.save(path := tmp_path / "cache")
+    weights = copy.deepcopy(model.state_dict())
+    with pytest.raises(OscarError, match="another profile"):
+        OscarCache.load(path, model, random_profile(model, seed=3), fold_values=True)
+    assert all(torch.equal(weights[name], weight) for name, weight in model.state_dict().items())
+    assert OscarCache.load(path, model, profile).get_seq_length() == 9
+    with pytest.raises(OscarError, match="Expected a transformers model"):
+        OscarCache.load(model, path, profile)
+
+
+@pytest.mark.parametrize("path", ["~no-such-user/cache", "a\0b", None], ids=repr)
+def test_what_is_no_path_is_refused(model, profile, path):
+    forward(model, cache := OscarCache(model, profile), tokens(1, 9))
+    for use in (cache.save, load_profile, lambda path: OscarCache.load(path, model, profile)):
+        with pytest.raises(OscarError, match="path"):
+            use(path)

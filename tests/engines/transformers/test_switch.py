@@ -5,12 +5,13 @@ import gc
 import warnings
 
 import pytest
-from transformers import AutoModelForCausalLM, DynamicCache, GenerationMixin, pipeline
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig, GenerationMixin, pipeline
 
 import oscar_kv
 from oscar_kv import OscarCache, OscarError, resolve
 from oscar_kv.models import cache_argument
-from tests.engines.transformers.support import generate, tokens
+from tests.engines.transformers.support import forward, generate, tokens
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model, tiny_tokenizer
 
 _WINDOWS = {"sink": 2, "recent": 4}
@@ -83,12 +84,39 @@ def test_a_copy_stays_enabled_until_it_is_disabled_itself(model, profile):
 
 
 @pytest.mark.parametrize("name", ["_prepare_cache_for_generation", "_sample", "_prefill"])
-def test_a_missing_or_changed_target_is_named_and_nothing_is_patched(model, profile, name):
-    assert hasattr(GenerationMixin, name)
-    setattr(type(_own_class(model)), name, None if name == "_prefill" else lambda self, other: None)
-    with pytest.raises(OscarError, match=rf"transformers 5\.\d+.* has no Own\.{name}\("):
+def test_a_missing_or_changed_target_is_named_and_nothing_is_patched(model, profile, name, monkeypatch):
+    _own_class(model)
+    monkeypatch.setattr(GenerationMixin, name, None if name == "_prefill" else lambda self, other: None)
+    with pytest.raises(OscarError, match=rf"transformers 5\.\d+.* has no GenerationMixin\.{name}\("):
         OscarCache(model, profile)
     assert "generate" not in vars(type(model)) and not model._forward_pre_hooks
+
+
+def test_a_subclass_may_override_loosely_and_call_by_keyword(model, profile):
+    class Own(type(model)):
+        __module__ = type(model).__module__
+
+        def _sample(self, *args, **kwargs):
+            return super()._sample(input_ids=args[0], **kwargs)
+
+    OscarCache(tiny_model(), profile)  # so that the base class is wrapped too
+    model.__class__ = Own
+    oscar_kv.enable(model, profile)
+    assert _cache_of(model).get_seq_length() == 31
+    model._prepare_cache_for_generation(generation_config=GenerationConfig(), model_kwargs=(inputs := {}))
+    assert [type(value) for value in inputs.values()] == [OscarCache]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_cache_is_refused_whole_after_disable(family, tmp_path):
+    model = tiny_model(family)
+    forward(model, cache := OscarCache(model, profile := random_profile(model)), tokens(1, 40))
+    expected = forward(model, cache.fork(), tokens(1, 3))
+    oscar_kv.disable(model)
+    with pytest.raises(OscarError, match="disable"):
+        forward(model, cache, tokens(1, 3))
+    cache.save(tmp_path / "cache")
+    assert torch.equal(forward(model, OscarCache.load(tmp_path / "cache", model, profile), tokens(1, 3)), expected)
 
 
 def test_the_default_profile_is_the_one_that_the_commands_cache(tmp_path, monkeypatch):

@@ -12,9 +12,10 @@ from transformers import TextStreamer
 
 from oscar_kv.attention import Windows
 from oscar_kv.cache.snapshot import Snapshot
-from oscar_kv.engines.transformers.cache import CannotRollBack, OscarCache
+from oscar_kv.engines.transformers.cache import OscarCache
 from oscar_kv.engines.transformers.footprint import Footprint
 from oscar_kv.engines.transformers.prompts import context_limit
+from oscar_kv.engines.transformers.reuse import CannotRollBack
 from oscar_kv.models import cache_argument, is_widened
 from oscar_kv.profile import Profile
 
@@ -48,10 +49,11 @@ def open_cache(model: Any, profile: Profile, saved: Snapshot | None, windows: Wi
 def reuse(model: Any, cache: OscarCache, ids: Tensor) -> int:
     """Keep what the prompt shares with the cache, and count it. It is nothing if the layers cannot go back."""
     try:
-        cache._before_generate(model, {"input_ids": ids})
+        with cache._generating(model, {"input_ids": ids}):
+            return int(cache.get_seq_length())
     except CannotRollBack:
         cache.reset()
-    return int(cache.get_seq_length())
+        return 0
 
 
 def answer(

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache
 
 from oscar_kv import defaults
 from oscar_kv.attention import Windows
@@ -20,24 +20,21 @@ from oscar_kv.cache.growing import GrowingCache
 from oscar_kv.cache.layout import Step
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.engines.transformers import generation, states
+from oscar_kv.engines.transformers.checks import checked_profile, identity_of, require_fit, require_pass, unwrapped
 from oscar_kv.engines.transformers.exact import Prefix
 from oscar_kv.engines.transformers.graphs import Decoder
 from oscar_kv.engines.transformers.layer import NOT_ROUTED, PackedLayer
 from oscar_kv.engines.transformers.patches import attach
-from oscar_kv.engines.transformers.placement import layer_devices, named_device, require_attention
+from oscar_kv.engines.transformers.placement import layer_devices, named_device
+from oscar_kv.engines.transformers.reuse import columns_to_keep
 from oscar_kv.engines.transformers.routing import RoutedCache
 from oscar_kv.engines.transformers.weights import fold_model, require_same_fold
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.models.marks import mark_of
-from oscar_kv.profile import ModelIdentity, Profile
-from oscar_kv.resolve import default_profile
+from oscar_kv.profile import Profile
 from oscar_kv.tensor_file import PathLike
 
-_NOTHING_NEW = (
-    "The input adds nothing to the {} tokens in the cache. Pass them with at least one more, "
-    "or call cache.reset() for a new prompt."
-)
 _readying = threading.Lock()  # or two threads could each fold one model
 
 
@@ -72,7 +69,7 @@ class OscarCache(RoutedCache):
         model = unwrapped(model)
         profile = checked_profile(model, profile, tokenizer, attention, sink, recent)
         with _readying:
-            self._model, fold, self._identity = mark_of(model).token, mark_of(model).fold, _identity(model)
+            self._model, fold, self._identity = mark_of(model).token, mark_of(model).fold, identity_of(model)
             indices, windows = attention_layers(model.config), Windows(sink, recent)
             spec = CacheSpec.of(profile, self._identity, indices, windows=windows, dtype=model.dtype)
             if fold:
@@ -85,6 +82,7 @@ class OscarCache(RoutedCache):
         self._fresh = {index: copy.deepcopy(layer) for index, layer in enumerate(layers) if index not in spec.layers}
         self._running: int | None = None  # the outermost module of the pass under way
         self._arriving: Tensor | None = None  # the ids of the pass under way
+        self._undo: Self | None = None  # the cache before `generate` rolled it back, until the first pass
         self._moved = self._recorded = False
         super().__init__(layers=layers)
         self._hold(GrowingCache(spec.with_folded_values() if fold else spec, attention))
@@ -102,7 +100,8 @@ class OscarCache(RoutedCache):
     ) -> Self:
         """A cache from `save`, on the model's devices. It needs the weights and the profile that filled it."""
         settings: dict[str, Any] = {"tokenizer": tokenizer, "attention": attention, "fold_values": fold_values}
-        return cls._restored(read_snapshot(path), unwrapped(model), profile, **settings)
+        model = unwrapped(model)
+        return cls._restored(read_snapshot(path), model, profile, **settings)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically."""
@@ -161,6 +160,14 @@ class OscarCache(RoutedCache):
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return super().get_seq_length(layer_idx)  # for the mask, which packed layers never build
 
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        if self._running is None:  # no hook has seen this pass, and sliding and linear layers would take its tokens
+            raise OscarError(
+                "This model is not the one that the cache was made for, or its hooks were skipped or removed by "
+                "oscar_kv.disable. Make a new OscarCache for it, and call it as model(...)."
+            )
+        return super().get_mask_sizes(query_length, layer_idx)
+
     def reset(self) -> None:
         """Forget every token and free the memory, but for pages that forks still use."""
         self._packed.clear()
@@ -173,24 +180,26 @@ class OscarCache(RoutedCache):
         if (change := int(tokens_to_remove)) > 0:
             raise OscarError(f"crop({change}) is ambiguous. Pass the tokens to drop as a negative number.")
         self._packed.require_whole()
-        change = max(change, -self._packed.layout.columns)
-        try:
-            for layer in self._stock().values():  # first, as they may refuse
-                layer.crop(change)
-        except RuntimeError as error:
-            if "activate_past_recording" not in str(error):
-                raise
+        if not (columns := self._packed.layout.columns):
+            return
+        count, stock = min(-change, columns), self._stock().values()
+        if count and not all(states.can_drop(layer, count, columns) for layer in stock):
             raise OscarError(
                 "This model's sliding or linear layers have dropped the states that crop needs. "
                 "Go back to a cache.fork() made earlier, or for sliding layers "
                 "call cache.activate_past_recording() before the tokens to drop."
-            ) from error
-        if change:
-            self._packed.crop(self._packed.layout.columns + change)
+            )
+        for layer in stock:
+            if count or getattr(layer, "record_past", False):  # dropping nothing clears what was recorded
+                layer.crop(-count)
+        if count:
+            self._packed.crop(columns - count)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._packed.require_whole()
-        if self._packed.layout.columns:
+        if not len(beam_idx):
+            self.reset()
+        elif self._packed.layout.columns:
             self._packed.select(beam_idx.tolist())
             for layer in self._stock().values():
                 layer.reorder_cache(beam_idx)
@@ -204,13 +213,15 @@ class OscarCache(RoutedCache):
 
     @classmethod
     def _restored(cls, saved: snapshot.Snapshot, model: Any, profile: Profile | None, **settings: Any) -> Self:
-        saved.require_model(_identity(model))
-        if saved.ids.max() >= model.config.get_text_config(decoder=True).vocab_size:
-            raise OscarError(f"{saved.source} holds tokens that this model lacks. Read the text again with this model.")
-        cache = cls(model, profile, sink=saved.windows.sink, recent=saved.windows.recent, **settings)
+        identity, sink, recent = identity_of(model), saved.windows.sink, saved.windows.recent
+        if profile is None:  # before a calibration
+            require_fit(saved, model.config, identity, None)
+        profile = checked_profile(model, profile, settings.pop("tokenizer", None), settings["attention"], sink, recent)
+        require_fit(saved, model.config, identity, profile)
+        stock = states.restore(model, saved)
+        cache = cls(model, profile, sink=sink, recent=recent, **settings)  # it may fold, so all refusals come first
         devices, dtype = layer_devices(model), None if model.dtype == torch.float32 else model.dtype
         snapshot.restore(saved, cache._packed, {index: devices[index] for index in cache._packed.spec.layers}, dtype)
-        stock = states.restore(model, list(cache._fresh), saved.states, saved.ids.shape, saved.source)
         cache.layers = [stock.get(index, layer) for index, layer in enumerate(cache.layers)]
         return cache
 
@@ -222,7 +233,7 @@ class OscarCache(RoutedCache):
     def _twin(self, duplicate: Callable[[], GrowingCache]) -> Self:
         self._packed.require_whole()
         twin = object.__new__(type(self))
-        twin.__dict__ = self.__dict__.copy()
+        twin.__dict__ = self.__dict__ | {"_undo": None}
         twin.layers = [
             states.copied(layer) if index in self._fresh else None for index, layer in enumerate(self.layers)
         ]
@@ -232,36 +243,25 @@ class OscarCache(RoutedCache):
     def _stock(self) -> dict[int, Any]:
         return {index: self.layers[index] for index in self._fresh}
 
-    def _before_generate(self, model: Any, arguments: dict[str, Any]) -> None:
-        """Roll back to what the prompt shares with the cached tokens, so that the answer is to this prompt."""
-        self._packed.require_whole()
-        ids, embedded, mask = map(arguments.get, ("input_ids", "inputs_embeds", "attention_mask"))
-        if not (columns := self._packed.layout.columns):
-            return
-        self._require_place(model)
-        if embedded is not None:
-            if embedded.shape[1] <= columns:  # embeddings cannot be compared, but these cannot be a continuation
-                raise OscarError(_NOTHING_NEW.format(columns))
-            return
-        if not isinstance(ids, Tensor) or ids.ndim != 2 or (mask is not None and mask.shape[-1] > ids.shape[1]):
-            return  # a longer mask says that the ids are only the new ones
-        if generation.drafts(model, arguments):
-            self.reset()
-            return
-        shared = self._packed.ids.shared_with(ids)
-        if shared is None or (kept := self._packed.reusable(shared, ids.shape[1])) == columns:
-            return
-        # Images are matched to their tokens by order, so a prompt that has any is read whole.
-        media = any(name.startswith(("pixel_values", "input_features")) for name in arguments)
-        if not kept or media or generation.changes_rope(model.config, columns, ids.shape[1]):
-            self.reset()
-        elif not all(map(states.can_roll_back, self._stock().values())):
-            raise CannotRollBack(
-                f"The prompt goes on from only {shared} of the {columns} cached tokens, and this model's sliding or "
-                "linear layers cannot go back. Call cache.reset(), or use a cache.fork() made earlier."
-            )
-        else:
-            self.crop(kept - columns)
+    @contextlib.contextmanager
+    def _generating(self, model: Any, arguments: dict[str, Any]) -> Iterator[None]:
+        """transformers reads the length before it has checked all its arguments, so a refusal undoes the rollback."""
+        self._require_model(model)
+        kept = columns_to_keep(self._packed, self._stock().values(), model, arguments)
+        try:
+            if dropped := self._packed.layout.columns - kept:
+                self._undo = self.fork()
+                if kept:
+                    self.crop(-dropped)
+                else:
+                    self.reset()
+            yield
+        except BaseException:
+            if self._undo is not None:
+                self._packed, self.layers = self._undo._packed, self._undo.layers
+            raise
+        finally:
+            self._undo = None
 
     def _stepper(self, model: Any, settings: Any, prompt: int, inputs: dict[str, Any]) -> Callable[..., Any]:
         eager, size = model, settings.prefill_chunk_size or generation.chunk_size(model, self)
@@ -290,8 +290,14 @@ class OscarCache(RoutedCache):
         finally:
             self._recorded = False
 
-    def _require_place(self, model: Any) -> None:
+    def _require_model(self, model: Any) -> None:
         """Before any layer runs, so that nothing is lost."""
+        self._packed.require_whole()
+        mark = mark_of(model)
+        if mark.token != self._model:
+            raise OscarError("This model is not the one that the cache was made for. Make a new OscarCache for it.")
+        if (mark.fold and mark.fold.token) != self._fold:
+            raise OscarError("The model's values were folded after this cache was made. Make a new OscarCache.")
         if self._moved and not self._packed.devices.items() <= layer_devices(model).items():
             raise OscarError("The cache is not on the model's devices. Call cache.to(model).")
         self._moved = False
@@ -299,33 +305,9 @@ class OscarCache(RoutedCache):
     def _enter(self, module: nn.Module, arguments: dict[str, Any]) -> None:
         if self._running not in (None, id(module)):
             return
-        self._packed.require_whole()
-        mark = mark_of(module)
-        if mark.token != self._model:
-            raise OscarError("This model is not the one that the cache was made for. Make a new OscarCache for it.")
-        if (mark.fold and mark.fold.token) != self._fold:
-            raise OscarError("The model's values were folded after this cache was made. Make a new OscarCache.")
-        mask = arguments.get("attention_mask")
-        if mask is not None and getattr(mask, "ndim", None) != 2:
-            raise OscarError("OscarCache cannot apply a prepared mask. Pass a 2D attention_mask of ones and zeros.")
-        if arguments.get("use_cache") is False:  # `generate` would feed the cached tokens again at every step
-            raise OscarError("A cache was passed with use_cache=False. Pass use_cache=True.")
-        if arguments.get("output_attentions"):
-            raise OscarError("OscarCache never forms attention weights. Use the stock cache for output_attentions.")
-        self._require_new_tokens(arguments)
-        self._require_place(module)
-        self._running, self._arriving = id(module), arguments.get("input_ids")
-
-    def _require_new_tokens(self, arguments: dict[str, Any]) -> None:
-        """For a `generate` that was not guarded. Given no new tokens, it passes on none, or all of them again."""
-        inputs, positions, mask = map(arguments.get, ("input_ids", "position_ids", "attention_mask"))
-        if not (columns := self._packed.layout.columns) or inputs is None or positions is None:
-            return
-        count = inputs.shape[-1]
-        # Only a length that is suspect already makes the host wait for the positions.
-        again = count == columns and (mask is None or mask.shape[1] == count) and int(positions.max()) < columns
-        if again or not count:
-            raise OscarError(_NOTHING_NEW.format(columns))
+        self._require_model(module)
+        require_pass(arguments, self._packed.layout.columns)
+        self._running, self._arriving, self._undo = id(module), arguments.get("input_ids"), None
 
     def _exit(self, module: nn.Module, succeeded: bool) -> None:
         if self._running != id(module):
@@ -352,33 +334,3 @@ class StepwiseCache(OscarCache):
             packed.commit(step, None)
         for index, other in prefix.others.items():
             self.layers[index] = copy.deepcopy(other)
-
-
-class CannotRollBack(OscarError):
-    """The cache is as it was."""
-
-
-def checked_profile(
-    model: Any, profile: Profile | None, tokenizer: Any, attention: str, sink: int, recent: int
-) -> Profile:
-    """The given profile or the model's own. Wrong settings are refused before a calibration, not after it."""
-    require_attention(attention)
-    Windows(sink, recent)
-    if profile is None:
-        fold = mark_of(model).fold
-        return (fold and fold.profile) or default_profile(model, tokenizer)
-    if not isinstance(profile, Profile):
-        raise OscarError(f"Expected a profile, not a {type(profile).__name__}. Use oscar_kv.load_profile(path).")
-    return profile
-
-
-def _identity(model: Any) -> ModelIdentity:
-    return fold.identity if (fold := mark_of(model).fold) else ModelIdentity.from_model(model)
-
-
-def unwrapped(model: Any) -> Any:
-    """The transformers model, which PEFT or `torch.compile` may have wrapped."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise OscarError(f"Expected a transformers model, not a {type(model).__name__}. Pass the loaded model.")

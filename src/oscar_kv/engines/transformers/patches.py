@@ -84,8 +84,8 @@ def _patch_class(attachment: _Attachment) -> None:
         kind = attachment.kind
         if kind not in _patched and issubclass(kind, transformers.GenerationMixin):
             for name, (_, *parameters) in _TARGETS.items():  # all of them first, so that a refusal changes nothing
-                _require_method(kind, name, *parameters)
-            _require_method(kind, "_prefill")
+                _require_method(transformers.GenerationMixin, name, *parameters)  # a subclass may take *args
+            _require_method(transformers.GenerationMixin, "_prefill")
             _patched[kind] = {}
             for name, (patch, *_) in _TARGETS.items():
                 _patched[kind][name] = _wrapper(patch, getattr(kind, name)), vars(kind).get(name)
@@ -144,16 +144,18 @@ def _after(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: A
 
 def _generate(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`generate` takes a cache for the start of its prompt without looking."""
-    if (cache := cache_among((), kwargs)) is not None:
-        given = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
-        cache._before_generate(model, given if given.get("inputs") is None else given | {"input_ids": given["inputs"]})
-    return stock(model, *args, **kwargs)
+    if (cache := cache_among((), kwargs)) is None:
+        return stock(model, *args, **kwargs)
+    given = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
+    with cache._generating(model, given if given.get("inputs") is None else given | {"input_ids": given["inputs"]}):
+        return stock(model, *args, **kwargs)
 
 
 def _prepare_cache(
-    stock: Method, model: Any, settings: Any, inputs: dict[str, Any], /, *args: Any, **kwargs: Any
+    stock: Method, model: Any, /, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
     """Where `generate` would make a stock cache, an enabled model makes ours. Drafting keeps the stock one."""
+    settings, inputs = generation_config, model_kwargs  # callers may use transformers' names
     new_cache, (name,) = _default_of(model), cache_argument(model, None)
     if new_cache and inputs.get(name) is None and settings.use_cache is not False and not settings.is_assistant:
         if settings.cache_implementation in (None, "dynamic"):
@@ -177,12 +179,12 @@ class _StandIn(intercept.Overlay):
         return type(self._base)._prefill(self, *args, **kwargs)
 
 
-def _loop(stock: Method, model: Any, ids: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _loop(stock: Method, model: Any, /, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The cache runs the steps, so that it can read a long prompt in chunks and decode from a graph."""
     cache = cache_among((), kwargs)
     if cache is not None and type(model) is not _StandIn and "generation_config" in kwargs:
-        model = _StandIn(model, stepper=cache._stepper(model, kwargs["generation_config"], ids.shape[1], kwargs))
-    return stock(model, ids, *args, **kwargs)
+        model = _StandIn(model, stepper=cache._stepper(model, kwargs["generation_config"], input_ids.shape[1], kwargs))
+    return stock(model, input_ids, *args, **kwargs)
 
 
 def _prepare_inputs(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:

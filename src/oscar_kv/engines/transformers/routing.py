@@ -1,5 +1,6 @@
 """Routing a model's attention to the cache. A sliding layer's goes on to the model's own implementation."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -16,8 +17,9 @@ from oscar_kv.models.intercept import Interceptor, scoring_of
 class RoutedCache(Cache):
     """A cache that needs the routing, and hears when a pass through one of the model's parts starts and ends."""
 
-    def _before_generate(self, model: Any, arguments: dict[str, Any]) -> None:
-        """`generate` is about to go on from this cache."""
+    def _generating(self, model: Any, arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+        """Around a `generate` that goes on from this cache."""
+        return contextlib.nullcontext()
 
     def _stepper(self, model: Any, settings: Any, prompt: int, inputs: dict[str, Any]) -> Callable[..., Any]:
         """What `generate`'s loop should call in place of the model."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from oscar_kv.cache.snapshot import Snapshot
 from oscar_kv.calibration.capture import evaluating
 from oscar_kv.errors import OscarError
 from oscar_kv.models import cache_argument
@@ -46,9 +47,29 @@ def copied(layer: Any, device: torch.device | None = None) -> Any:
     return twin
 
 
-def can_roll_back(layer: Any) -> bool:
-    """A sliding layer can until its window has moved. What it records for drafts reaches back only a few tokens."""
-    return getattr(layer, "is_sliding", False) and layer.get_seq_length() < layer.sliding_window
+def can_drop(layer: Any, count: int, columns: int) -> bool:
+    """Whether it still has what it held `count` tokens ago. Its own `crop` cuts without looking."""
+    left, sliding = columns - count, getattr(layer, "is_sliding", False) and layer.is_initialized
+    if sliding and layer.keys.shape[2] - count < min(left, layer.sliding_window - 1):
+        return False
+    if not hasattr(layer, "conv_states"):
+        return True
+    if not layer.record_past:
+        return False
+    recorded = None  # tokens since the recording began
+    for number, state in layer.conv_states.items():
+        if state is not None:
+            width, kernel = state.shape[-1], layer.conv_kernel_size[number]
+            recorded = columns if width == columns else width - kernel
+            if width - count < min(left, kernel):
+                return False
+    for number, state in layer.recurrent_states.items():
+        if state is not None:
+            # A pass records its first state and its last few, so only single tokens leave no gaps. 5.17 records none.
+            held = len(getattr(layer, "recurrent_states_history", {}).get(number, ()))
+            if count > held or (held != recorded and count > layer.recurrent_states_to_keep):
+                return False
+    return True
 
 
 def export(layers: Mapping[int, Any]) -> dict[str, Tensor]:
@@ -59,11 +80,11 @@ def export(layers: Mapping[int, Any]) -> dict[str, Tensor]:
 
 
 @torch.inference_mode(False)  # or the states could never be written outside that mode
-def restore(
-    model: Any, indices: list[int], saved: Mapping[str, Tensor], shape: torch.Size, source: str
-) -> dict[int, Any]:
-    """The layers for ids of this shape. One token through the model shows each state's size, dtype and device."""
-    probe, (sequences, columns) = DynamicCache(config=model.config), shape
+def restore(model: Any, snapshot: Snapshot) -> dict[int, Any]:
+    """The layers that are not packed. One token through the model shows each state's size, dtype and device."""
+    probe, saved, source = DynamicCache(config=model.config), snapshot.states, snapshot.source
+    indices = [index for index in range(len(probe.layers)) if index not in snapshot.layers]
+    sequences, columns = snapshot.ids.shape
     if indices:
         with evaluating(model):
             model(torch.zeros(1, 1, dtype=torch.long, device=model.device), **cache_argument(model, probe))

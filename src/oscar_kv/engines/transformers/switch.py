@@ -5,7 +5,8 @@ from typing import Any
 
 from oscar_kv import defaults
 from oscar_kv.engines.transformers import patches
-from oscar_kv.engines.transformers.cache import OscarCache, checked_profile, unwrapped
+from oscar_kv.engines.transformers.cache import OscarCache
+from oscar_kv.engines.transformers.checks import checked_profile, unwrapped
 from oscar_kv.errors import OscarError
 from oscar_kv.models.marks import unmark
 from oscar_kv.profile import Profile

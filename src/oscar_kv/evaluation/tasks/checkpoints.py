@@ -9,6 +9,7 @@ import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError
 
 from oscar_kv.evaluation.tasks.suites.base import digest
+from oscar_kv.files import user_path
 from oscar_kv.models import explained, load_config
 from oscar_kv.resolve import model_revision
 
@@ -21,7 +22,7 @@ _QUANTIZED_CACHE = re.compile(r'"kv_cache_(scheme|quant_algo)"\s*:\s*(\{\s*"|"[^
 
 def weights_digest(model: str, stored: str | None) -> str:
     """Stands for the model's revision. It stays `stored` through Hub commits that change nothing that a run reads."""
-    if stored and not Path(model).expanduser().is_dir():
+    if stored and not user_path(model).is_dir():
         config = huggingface_hub.try_to_load_from_cache(model, "config.json")
         if isinstance(config, str):
             now = Path(config).parent
@@ -54,7 +55,7 @@ def asks_for_a_quantized_cache(model: str, server_flags: Sequence[str]) -> bool:
     The request may stand at any depth of the config, in a flag that overrides the config, or in ModelOpt's own file.
     """
     texts = [load_config(model).to_json_string(use_diff=False), *server_flags]
-    folder = Path(model).expanduser()
+    folder = user_path(model)
     with explained(model), contextlib.suppress(EntryNotFoundError, FileNotFoundError):
         file = folder / _MODELOPT_FILE if folder.is_dir() else huggingface_hub.hf_hub_download(model, _MODELOPT_FILE)
         texts.append(Path(file).read_text(errors="replace"))

@@ -9,6 +9,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.options import Options, plain_name
 from oscar_kv.evaluation.tasks.runners.chat import encode, render
 from oscar_kv.evaluation.tasks.suites import TASKS, LiveCodeBench, Niah, Prompts, Task, niah
+from oscar_kv.files import user_path
 from oscar_kv.texts.documents import read_texts
 
 
@@ -38,7 +39,7 @@ def _data_files(options: Options) -> dict[str, list[Path]]:
             name, path = options.tasks[0], entry
         if name not in files:
             raise OscarError(f"--data {entry} is for a task that is not asked for. Add {name}, or leave it out.")
-        files[name].append(Path(path).expanduser())
+        files[name].append(user_path(path))
     return files
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.options import Options
 from oscar_kv.evaluation.tasks.suites.base import digest
+from oscar_kv.files import user_path
 from oscar_kv.methods import CALIBRATED
 from oscar_kv.profile import Profile, load_profile
 from oscar_kv.resolve import resolve_profile
@@ -25,7 +26,7 @@ def profile_source(options: Options) -> str:
     """Stands for `--profile` by its content: the same path may hold another profile tomorrow."""
     if not options.profile or options.profile == "zoo":
         return options.profile or "calibrated"
-    path = Path(options.profile).expanduser()
+    path = user_path(options.profile)
     files = sorted(path.rglob("*.pt")) if path.is_dir() else [path]
     try:
         return f"file {digest([_file_digest(file) for file in files])}"
