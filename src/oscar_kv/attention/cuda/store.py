@@ -109,7 +109,7 @@ class CudaStore(Store):
         if not requests:
             return
         blocks, tiles = self._gpu.card.processors, -(-self.windows.size // WINDOW_TILE)
-        crowded = requests * self.kv_heads >= blocks
+        crowded = requests * self.kv_heads >= 3 * blocks  # with fewer segments, teams lose on ragged batches
         build, attend, merge = self._build(Decode, queries.shape[1], scoring, batch.count, crowded)
         segments, own = requests * build.passes * self.kv_heads, build.queries
         records = segments * (tiles + 1) + blocks * build.teams

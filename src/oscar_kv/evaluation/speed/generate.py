@@ -1,7 +1,6 @@
 """transformers' `generate` on the packed cache and on the stock one, each in a process of its own."""
 
 import concurrent.futures
-import itertools
 import multiprocessing
 import platform
 import sys
@@ -14,12 +13,11 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, Qwen3Config
 
 from oscar_kv.attention import Windows
+from oscar_kv.codec.synthetic import random_layer_codec
 from oscar_kv.engines.transformers.answer import open_cache
 from oscar_kv.engines.transformers.placement import named_device
 from oscar_kv.engines.transformers.states import held_bytes
 from oscar_kv.errors import OscarError
-from oscar_kv.evaluation.speed.inputs import layer_codecs
-from oscar_kv.methods import REFINED
 from oscar_kv.models import cache_argument, explained, load_model
 from oscar_kv.printing import say
 from oscar_kv.profile import ModelIdentity, Profile
@@ -123,9 +121,8 @@ def _profile(job: Job, model: Any) -> Profile:
     if job.model is not None:
         return resolve_profile(job.model, profile=job.profile)
     config = model.config
-    codecs = itertools.cycle(layer_codecs(REFINED.name, 128, config.num_key_value_heads))
-    layers = dict(zip(range(config.num_hidden_layers), codecs, strict=False))
-    return Profile(REFINED.name, ModelIdentity.from_model(model), layers)
+    layers = {index: random_layer_codec(128, config.num_key_value_heads) for index in range(config.num_hidden_layers)}
+    return Profile("refined", ModelIdentity.from_model(model), layers)
 
 
 def _peak_memory() -> int:
