@@ -15,7 +15,6 @@ from oscar_kv.cli import build_app
 from oscar_kv.models import load_config
 from oscar_kv.serving import checks, profiles
 from oscar_kv.serving.settings import read_settings
-from tests.serving.configs import qwen3_8b
 from tests.tiny_models import random_profile, save_tiny_model, tiny_config, tiny_model
 
 FIX = r"oscar-kv serve MODEL --device cpu`\.$"
@@ -80,8 +79,3 @@ def test_ranks_must_agree():
     checks.require_agreement(["64 sinks"] * 2)
     with pytest.raises(OscarError, match=r"rank 2 has \[8 sinks\]"):
         checks.require_agreement(["64 sinks", "64 sinks", "8 sinks"])
-
-
-def test_sliding_windows_are_refused():
-    with pytest.raises(OscarError, match="sliding windows"):
-        checks.require_model(qwen3_8b(use_sliding_window=True, max_window_layers=30))

@@ -13,6 +13,19 @@ _SHARE = 0.02  # of the memory, for shared sinks; page tables may take as much
 _FEWEST, _MOST = 8, 4096  # requests, and sinks
 _ALIGNMENT = 128
 _QUERY_COPIES = 3  # what a prefill holds for its output and partial sums, in units of the chunk's queries
+TYPICAL_CONTEXT = 32768  # stock states are kept for as many requests as the pool holds at this length
+_STOCK_SHARE = 0.47  # but take no more of the memory than SGLang gives recurrent states by itself
+
+
+@dataclass(frozen=True)
+class Stock:
+    """Bytes on one GPU of the layers that keep their stock state: recurrent, sliding or chunked ones."""
+
+    request: int = 0  # for each that may run, with what the prefix cache keeps of it
+    fixed: int = 0
+
+    def size(self, requests: int) -> int:
+        return self.fixed + requests * self.request
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,8 @@ class Costs:
     sink: int  # one entry of the shared sink store
     fixed: int  # the profile's matrices, and scratch
     draft_token: int = 0  # in a draft model's stock cache
+    stock: Stock = Stock()
+    typical: int = TYPICAL_CONTEXT  # or the model's context, if that is shorter
 
 
 @dataclass(frozen=True)
@@ -37,6 +52,7 @@ class Budget:
     row_pages: int
     page_size: int
     page_bytes: int
+    stock_bytes: int = 0  # left for the engine to allocate
 
     @property
     def longest(self) -> int:
@@ -49,7 +65,9 @@ class Budget:
         return min(self.requests, pages // each, (pages + self.own_rows * self.row_pages) // (each + self.row_pages))
 
 
-def costs(spec: CacheSpec, *, query_heads: int, context: int, chunk: int, draft_token: int = 0) -> Costs:
+def costs(
+    spec: CacheSpec, *, query_heads: int, context: int, chunk: int, draft_token: int = 0, stock: Stock | None = None
+) -> Costs:
     """Heads are one rank's; `chunk` is the most tokens of one prefill step."""
     sides = [(layer, side.head_dim) for layer in spec.layers.values() for side in layer.sides]
     # A side has under four 16-bit matrices a head for the kernels. The drift sampler and the store's reader each have
@@ -64,6 +82,8 @@ def costs(spec: CacheSpec, *, query_heads: int, context: int, chunk: int, draft_
         sink=spec.row_bytes // spec.windows.size * spec.windows.sink,
         fixed=matrices + _QUERY_COPIES * queries + spec.row_bytes,  # the arena moves a row's worth at a time
         draft_token=draft_token,
+        stock=stock or Stock(),
+        typical=min(context, TYPICAL_CONTEXT),
     )
 
 
@@ -86,17 +106,22 @@ def divide(
         shortest = -(-windows.size // page_size)  # in pages: less saves nothing
         useful = min(most_pages // shortest, memory // ((row_pages + shortest) * page))
         requests = max(_FEWEST, min(useful, int(_SHARE * memory / cost.table), _MOST))
+        if cost.stock.request:
+            balanced = (memory - cost.stock.fixed) // (cost.stock.request + row + cost.typical * page // page_size)
+            requests = max(1, min(requests, balanced, int(_STOCK_SHARE * memory / cost.stock.request)))
     if not cost.sink:
         sinks = 0
     elif sinks is None:
         sinks = max(_FEWEST, min(int(_SHARE * memory / cost.sink), most_pages, _MOST))
     # Padding takes a row and a page. With one more row beside the pool, a lone request can fill it.
     beside = cost.fixed + (requests + 1) * cost.table + sinks * cost.sink + 2 * row + page
+    beside += (stock := cost.stock.size(requests))
     least = SPARE_PAGES + 1
     if memory - beside < least * page:
+        states = " and stock states" if stock else ""
         raise OscarError(
-            f"The cache has {max(memory, 0) / GIB:.2f} GiB, but the tables of {requests} requests, {sinks} shared "
-            f"sinks, two rows of exact windows and scratch alone need {beside / GIB:.2f} GiB. "
+            f"The cache has {max(memory, 0) / GIB:.2f} GiB, but the tables{states} of {requests} requests, {sinks} "
+            f"shared sinks, two rows of exact windows and scratch alone need {beside / GIB:.2f} GiB. "
             "Lower --max-running-requests, raise --mem-fraction-static, or use more GPUs."
         )
     pages = min((memory - beside) // page, most_pages)
@@ -106,4 +131,4 @@ def divide(
         )
     own_rows = min(requests, 1 + (memory - beside - pages * page) // row)
     requests = min(requests, own_rows + pages // row_pages)
-    return Budget(pages * page_size, requests, sinks, own_rows, row_pages, page_size, page_bytes)
+    return Budget(pages * page_size, requests, sinks, own_rows, row_pages, page_size, page_bytes, stock)

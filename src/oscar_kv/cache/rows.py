@@ -2,6 +2,9 @@
 
 That cache shares packed pages only. A request that starts from a hit gets its sink from the shared store, and refills
 its ring by computing at least its last `recent` tokens itself.
+
+Beside recurrent or sliding layers a hit can end only where the engine kept their state, so a shorter one may lose a
+whole turn. There a request takes all of its hit, and its ring is exact from that position on.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -31,9 +34,9 @@ class _Owner:
 
 
 class Rows:
-    def __init__(self, count: int, windows: Windows, sinks: SinkStore | None) -> None:
+    def __init__(self, count: int, windows: Windows, sinks: SinkStore | None, refills: bool = True) -> None:
         """`sinks` is None where there is no sink, or no prefix cache."""
-        self.windows, self.sinks = windows, sinks
+        self.windows, self.sinks, self.refills = windows, sinks, refills
         self.hits = self.misses = 0
         self._owners = [_Owner() for _ in range(count)]
         self._ended: list[tuple[bytes, int]] = []  # key and row
@@ -45,7 +48,7 @@ class Rows:
         """How many of a request's `length` tokens may come from the prefix cache."""
         if self.sinks is not None and key() not in self.sinks:
             return 0
-        return max(length - self.windows.recent, 0)
+        return max(length - self.windows.recent, 0) if self.refills else length
 
     def release(self, row: int) -> None:
         owner, self._owners[row] = self._owners[row], _Owner()

@@ -26,10 +26,11 @@ class ServerCache:
         self.profile, self.spec, self.layers, self.budget, self.device = profile, spec, layers, budget, device
         self.arena = Arena(spec, budget, device)
         self.sinks = SinkStore(self.arena.sinks(), budget.sinks) if budget.sinks else None
-        self.rows = Rows(budget.requests + 1, spec.windows, self.sinks)
+        self.rows = Rows(budget.requests + 1, spec.windows, self.sinks, refills=not budget.stock_bytes)
         self._metrics: Metrics | None = None
         self._drift: DriftSampler | None = None
         self._columns = torch.zeros(3, budget.requests + 1, dtype=torch.int32, device=device)
+        self._exact_from = torch.zeros_like(self._columns[0])  # by row
         for index, layer in layers.items():
             self.arena.stores[index].warm_up(layer.query_heads, layer.scoring, spec.windows.spare + 1)
 
@@ -64,7 +65,9 @@ class ServerCache:
         self.rows.settle(requests)
         if self._drift is not None:
             self._drift.settle()
-        self.rows.before_step(requests, self.arena.settle())
+        self.rows.before_step(requests, new := self.arena.settle())
+        for row in () if self.rows.refills else new:
+            self._exact_from[row].fill_(self.rows.exact_from(row))
         if self._drift is not None:
             (self._drift.before_decode if decoding else self._drift.before_prefill)(requests)
         if self._metrics is not None and not decoding:
@@ -83,7 +86,8 @@ class ServerCache:
         columns = self._columns[:, : len(rows)]
         if columns.shape[1] < len(rows):  # an eager step, padded for its ranks; graphs still hold the old buffer
             columns = columns.new_zeros(3, len(rows))
-        # `exact_from` stays zero: a request has filled its ring by the end of its prefill.
+        if not self.rows.refills:  # else it stays zero: a request has filled its ring by the end of its prefill
+            columns[2].copy_(self._exact_from[rows])
         return DecodeBatch(self.table, columns[0].copy_(rows), columns[1].copy_(lengths), columns[2], count)
 
     @torch.no_grad()

@@ -12,17 +12,6 @@ from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import Profile
 
-# Each has been read: all layers attend causally to everything, only through the engine's attention layer, and nothing
-# stands between that layer and the value and output projections.
-ARCHITECTURES = (
-    "Glm4MoeForCausalLM",
-    "LlamaForCausalLM",
-    "MiniMaxM2ForCausalLM",
-    "MistralForCausalLM",
-    "Qwen2ForCausalLM",
-    "Qwen3ForCausalLM",
-    "Qwen3MoeForCausalLM",
-)
 _USE_CPU = "or serve slowly on the CPU with `oscar-kv serve MODEL --device cpu`."
 
 
@@ -36,17 +25,8 @@ def with_a_servers_fix() -> Iterator[None]:
 
 
 def require_model(config: Any) -> None:
-    """`config` is a transformers config."""
-    full = attention_layers(config)  # refuses MLA and encoder-decoder models
-    architecture = (config.architectures or [config.model_type])[0]
-    if architecture not in ARCHITECTURES:
-        names = ", ".join(name.removesuffix("ForCausalLM") for name in ARCHITECTURES)
-        raise OscarError(f"In a server the 2-bit cache does not support {architecture}. Use one of: {names}.")
-    if len(full) != config.num_hidden_layers:
-        raise OscarError(
-            "In a server the 2-bit cache needs full attention in every layer, and this model has sliding windows. "
-            "Use another --kv-cache-dtype."
-        )
+    """`config` is a transformers config. What only the loaded model shows is for the engine to check."""
+    attention_layers(config)
 
 
 @with_a_servers_fix()
