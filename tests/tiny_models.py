@@ -1,5 +1,7 @@
 """Tiny random models of each supported family, and a tokenizer for them. Nothing here needs a network."""
 
+import functools
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -50,9 +52,19 @@ FAMILIES = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 2,
     },
+    "gemma4_text": {  # layer 3 reads the keys and values of layer 1
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 16,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "global_head_dim": 64,
+        "vocab_size_per_layer_input": _COMMON["vocab_size"],
+        "hidden_size_per_layer_input": 8,
+    },
+    "mimo_v2_flash": {**_SLIDING, **_EXPERTS, "n_routed_experts": 4, "head_dim": 96, "v_head_dim": 64},
     "gpt_oss": {**_SLIDING, "num_experts_per_tok": 2, "num_local_experts": 4, "max_position_embeddings": 131072},
 }
-_ALIASES = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}
+_ALIASES = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "qwen3_5": "qwen3_5_text"}
 
 
 def tiny_config(family="llama", **config):
@@ -95,8 +107,11 @@ def save_tiny_model(folder, family="llama", **config):
 def random_profile(model, rounding="feedback", *, bits=2, seed=0):
     """A valid profile with random matrices, for tests that need no calibration."""
     identity = ModelIdentity.from_model(model)
-    key, value = (
-        random_codec(identity.head_dim, identity.kv_heads, rounding, bits=bits, seed=2 * seed + side) for side in (0, 1)
-    )
-    layers = {index: LayerCodec(key, value) for index in attention_layers(model.config)}
+
+    @functools.cache
+    def pair(_, heads, *sizes):
+        sides = enumerate(sizes, 2 * seed)
+        return LayerCodec(*(random_codec(size, heads, rounding, bits=bits, seed=own) for own, size in sides))
+
+    layers = {index: pair(*identity.shape(index)) for index in attention_layers(model.config)}
     return Profile("refined" if rounding == "feedback" else "paper", identity, layers)

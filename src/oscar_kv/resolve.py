@@ -178,7 +178,7 @@ def cached_profile_path(
     if wrong := [clip for clip in clips if not 0 < clip <= 1]:  # before any weights are loaded
         raise OscarError(f"The clip ratio {wrong[0]} is out of range. Use a value above 0 and at most 1.")
     key = {
-        "identity": dataclasses.asdict(dataclasses.replace(identity, name=None)),
+        "identity": dataclasses.replace(identity, name=None).describe(),
         "revision": model_revision(model_name),
         "settings": [method, fit_group_size(group_size, identity.head_dim or 0), *map(float, clips)],
         "recipe": [recipe or traits(method).recipe, 1, defaults.TOKENS],  # any change hides cached profiles

@@ -24,11 +24,16 @@ def test_each_head_keeps_its_budget_and_no_choice_of_as_many_bits_is_much_better
     sizes = (2 * torch.randn(6, 3, 1, generator=torch.Generator().manual_seed(seed))).exp().double()
     harm = sizes * torch.tensor([4, 1, 0.08])
     every = torch.tensor(list(itertools.product(range(3), repeat=6)))
-    for own, chosen in zip(harm.transpose(0, 1), allocate(harm, [1, 2, 4], budget).T, strict=True):
+    for own, chosen in zip(harm.transpose(0, 1), allocate(harm, [1, 2, 4], budget, [64] * len(harm)).T, strict=True):
         spent = int(WIDTHS[chosen].sum())
         assert int(6 * budget) - 1 <= spent <= 6 * budget
         rivals = own[range(6), every].sum(1)[WIDTHS[every].sum(1) <= spent]
         assert own[range(6), chosen].sum() <= 1.3 * rivals.min()
+
+
+def test_a_long_vector_pays_more_for_its_bits():
+    harm = torch.tensor([[1.5, 0.0], [1.0, 0.0], [1.0, 0.0]]).double()[:, None]
+    assert allocate(harm, [2, 4], 3.0, [128, 64, 64])[:, 0].tolist() == [0, 1, 1]
 
 
 def test_the_default_spends_the_papers_bits_on_the_heads_that_are_heard(tokenizer):

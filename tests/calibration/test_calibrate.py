@@ -67,6 +67,7 @@ def test_paper_is_the_published_recipe(model, tokenizer):
 def test_a_replay_is_the_attention_of_the_packed_cache(family):
     model, windows, outputs = tiny_model(family), Windows(4, 16), []
     profile, seen = random_profile(model), _activations(model, [_IDS])[0]
+    seen = seen.parts[0] if seen.parts else seen
     cache = StepwiseCache(model, profile, sink=4, recent=16)
     with torch.no_grad(), seen.projection.register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0])):
         model(_IDS[None], **cache_argument(model, cache))
@@ -79,6 +80,18 @@ def test_a_replay_is_the_attention_of_the_packed_cache(family):
         torch.testing.assert_close(tile.output.flatten(0, 1), exact[:, tile.positions], atol=1e-4, rtol=0)
         moved = tile.output + tile.output_error(*errors)
         torch.testing.assert_close(moved.flatten(0, 1), packed[:, tile.positions], atol=1e-3, rtol=0)
+
+
+def test_layers_that_read_one_cache_count_as_more_query_heads():
+    model, moments = tiny_model("gemma4"), RefinedMoments()
+    (seen,) = _activations(model, [_IDS])
+    assert (seen.layer, len(seen.parts), len(seen.queries)) == (1, 2, 8)
+    for tile in replays(seen, Windows(4, 16)):
+        expected = seen.output[0, tile.positions].transpose(0, 1)
+        torch.testing.assert_close(tile.output.flatten(0, 1), expected, atol=1e-4, rtol=0)
+    moments.add(seen)
+    weight = model.model.layers[3].self_attn.o_proj.weight[:, :64]  # of the reader's first head, which is the third
+    torch.testing.assert_close(moments.output_costs()[2], weight.T @ weight, atol=1e-4, rtol=0)
 
 
 def test_a_closed_output_gate_makes_a_value_channel_cheap():

@@ -1,7 +1,8 @@
 """Profiles that users already have must load, and store vectors as they always did. Add fixtures; never remake one.
 
-The version 1 files hold every rounding and width with random matrices, and version 2 a width for each head. The vectors
-in `results*.safetensors` lie clear of rounding boundaries, so that their codes are the same on any CPU.
+The version 1 files hold every rounding and width with random matrices, version 2 a width for each head, and version 3
+uneven layers. The vectors in `results*.safetensors` lie clear of rounding boundaries, so that their codes are the same
+on any CPU.
 """
 
 from pathlib import Path
@@ -29,6 +30,12 @@ def test_version_1_says_what_it_said():
     assert (list(profile.layers), profile.statistics["layers.0.key.error"].item()) == ([0, 1, 3], 0.125)
 
 
+def test_version_3_knows_each_layers_shape():
+    profile = load_profile(FIXTURES / "profile-v3.safetensors")
+    assert [profile.identity.shape(index) for index in profile.layers] == [(4, 1, 48, 32), (4, 2, 512, 512)]
+    assert profile.bits_per_element == (2 * 80 + 2 * 16 + 4 * (2 * 512 + 4 * 32)) / (80 + 4 * 512)
+
+
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("profile-v*")), ids=lambda path: path.stem)
 def test_vectors_are_stored_and_restored_as_before(path):
     results = {
@@ -45,7 +52,7 @@ def test_vectors_are_stored_and_restored_as_before(path):
 
 
 def test_a_profile_is_saved_in_the_oldest_version_that_holds_it(tmp_path):
-    for name in ("profile-v1.safetensors", "profile-v2.safetensors"):
+    for name in ("profile-v1.safetensors", "profile-v3.safetensors", "profile-v2.safetensors"):
         load_profile(FIXTURES / name).save(tmp_path / name)
         assert (tmp_path / name).read_bytes() == (FIXTURES / name).read_bytes()
     assert load_profile(tmp_path / name).layers[0].widths(3) == [(1, 4), (2, 1), (4, 2)]

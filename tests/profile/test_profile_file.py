@@ -90,7 +90,9 @@ def tensor(name, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda h, _: h.update(version=3, layers="anything"), "format version 3.*Upgrade"),
+        (lambda h, _: h.update(version=4, layers="anything"), "format version 4.*Upgrade"),
+        (lambda h, _: h["identity"].update(shapes={"0": [4, 2, 32]}), "no valid shape for layer '0'"),
+        (lambda h, _: h["identity"].update(shapes={"1": [4, 2, 48, 48]}), "layers.1.key is for another head size"),
         (lambda h, _: h.update(version=0), "no format version 0"),
         (lambda h, _: h.update(windows=3), "'windows'.*Upgrade"),
         (lambda h, _: h.pop("method"), "no valid 'method'"),

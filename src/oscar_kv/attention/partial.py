@@ -51,14 +51,17 @@ def attend(
     """
     queries, keys, values = queries.float(), keys.float(), values.float()
     heads, count, size = queries.shape
-    if queries.device.type == "cpu" and scoring.softcap is None and visible is None and count >= 16:
+    width = values.shape[2]
+    if queries.device.type == "cpu" and scoring.softcap is None and visible is None and count >= 16 and width <= size:
+        if width < size:  # the operator takes one size
+            values = torch.nn.functional.pad(values, (0, size - width))
         keys, values = (side.repeat_interleave(heads // len(side), 0)[None] for side in (keys, values))
         output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             queries.contiguous()[None], keys, values, is_causal=causal, scale=scoring.scale
         )
-        return Partial(output[0], lse[0] if bias is None else lse[0] + bias * scoring.scale)
+        return Partial(output[0, ..., :width], lse[0] if bias is None else lse[0] + bias * scoring.scale)
 
-    result = Partial(queries.new_empty(heads, count, size), queries.new_empty(heads, count))
+    result = Partial(queries.new_empty(heads, count, width), queries.new_empty(heads, count))
     tile = max(1, _SCORES // (heads * keys.shape[1]))
     for first in range(0, count, tile):
         part = slice(first, min(first + tile, count))
@@ -75,6 +78,6 @@ def attend(
             scores.masked_fill_(~visible[part], _HIDDEN)
         top = scores.amax(-1, keepdim=True)
         total = scores.sub_(top).exp_().sum(-1, keepdim=True)
-        result.output[:, part] = (scores.view(len(keys), -1, seen) @ values[:, :seen]).view(heads, -1, size) / total
+        result.output[:, part] = (scores.view(len(keys), -1, seen) @ values[:, :seen]).view(heads, -1, width) / total
         result.lse[:, part] = (top + total.log())[..., 0]
     return result

@@ -17,7 +17,7 @@ _BAND = 128  # queries that share one mask in `prefill_stepwise`
 class Store:
     """Works on the two buffers that its spec describes. Their owner does the paging, and may copy any entry of either.
 
-    Queries are [tokens, query heads, D]; keys and values are [tokens, KV heads, D].
+    Queries are [tokens, query heads, D]; keys and values are [tokens, KV heads, D]. The values' D may differ.
     """
 
     path = "torch"
@@ -72,7 +72,7 @@ class Store:
     @torch.no_grad()
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         """Write the spans and attend from them. A span sees itself exactly, and its prefix as its first token does."""
-        output = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        output = queries.new_empty(*queries.shape[:2], values.shape[2])
         prefixes = [self._exact_prefix(span) for span, _ in batch.pieces()]
         self.write(keys, values, batch)  # now, as a span may go on from pages that another writes in the same step
         for (span, where), (positions, exact) in zip(batch.pieces(), prefixes, strict=True):
@@ -92,7 +92,7 @@ class Store:
         sink, ring = self.windows.sink, self.windows.reach
         prefixes = [self._exact_prefix(span) for span, _ in batch.pieces()]
         self.write(keys, values, batch)
-        output = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        output = queries.new_empty(*queries.shape[:2], values.shape[2])
         for (span, where), (before, exact) in zip(batch.pieces(), prefixes, strict=True):
             own, end = queries[where].transpose(0, 1).float(), span.start + span.count
             new = torch.arange(span.start, end, device=own.device)
@@ -155,4 +155,5 @@ class Store:
         if key.backward is not None:
             grouped = grouped @ key.backward.mT
         result = attend(grouped.view(shape), keys, values, scoring, causal=causal, bias=bias)
-        return Partial(value.restore(result.output.reshape(grouped.shape)).view(shape), result.lse)
+        output = value.restore(result.output.reshape(*grouped.shape[:2], -1))
+        return Partial(output.view(*shape[:2], -1), result.lse)

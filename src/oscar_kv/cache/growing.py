@@ -107,9 +107,9 @@ class GrowingCache(PackedCache):
         if real is not None:
             queries, keys, values = queries[real], keys[real], values[real]
         with self.pool.lock:
-            store = self.store(index)
+            self.store(index)
             if stepwise and not isinstance(batch, DecodeBatch):
-                output = store.prefill_stepwise(queries, keys, values, batch, scoring)
+                output = self.ready(index, batch).prefill_stepwise(queries, keys, values, batch, scoring)
             else:
                 output = self.run(index, queries, keys, values, batch, scoring)
         return output if real is None else output.new_zeros(count, *output.shape[1:]).index_copy_(0, real, output)

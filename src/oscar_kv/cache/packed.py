@@ -1,8 +1,9 @@
 """The stores of all layers."""
 
+import numpy as np
 from torch import Tensor
 
-from oscar_kv.attention import Batch, Scoring, Store, open_store, require_path
+from oscar_kv.attention import Batch, PrefillBatch, Scoring, Store, open_store, require_path
 from oscar_kv.cache.spec import CacheSpec
 
 
@@ -28,5 +29,19 @@ class PackedCache:
         return store
 
     def run(self, index: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
-        """One layer's part of a step: store the new tokens and attend from them. All layers take the same batch."""
-        return self.stores[index].attend(queries, keys, values, batch, scoring)
+        """One layer's part of a step: store the new tokens and attend from them. All layers take the same batch.
+
+        A layer that reads a shared one's keys and values runs that one again, with them and its own queries.
+        """
+        return self.ready(index, batch).attend(queries, keys, values, batch, scoring)
+
+    def ready(self, index: int, batch: Batch) -> Store:
+        """A layer's store, with its rings as the step found them. A decode overwrites no place that it reads."""
+        store = self.stores[index]
+        if index in self.spec.shared and isinstance(batch, PrefillBatch):
+            if (before := batch.plans.get(key := ("rows", index))) is None:
+                rows = batch.to_device(np.array([span.row for span in batch.spans]))
+                batch.plans[key] = rows, store.rows[rows]
+            else:
+                store.rows[before[0]] = before[1]
+        return store

@@ -27,6 +27,7 @@ class CacheSpec:
     layers: Mapping[int, LayerSpec]
     codecs: Mapping[int, LayerCodec]  # as in the profile, whatever is folded
     folded: bool = False  # values arrive multiplied by `forward`, and the windows hold them so; codes are the same
+    shared: frozenset[int] = frozenset()  # layers whose keys and values later layers attend to as well
 
     @classmethod
     def of(
@@ -39,17 +40,18 @@ class CacheSpec:
         dtype: torch.dtype,
         rank: int = 0,
         ranks: int = 1,
+        shared: Iterable[int] = (),
     ) -> CacheSpec:
         """For one tensor-parallel rank, if the profile is this model's."""
         layers = sorted(layers)
         profile.require_model(model)
         profile.require_layers(layers)
-        assert model.kv_heads is not None
-        first, heads = rank_heads(model.kv_heads, ranks, rank)
-        codecs = {index: profile.layers[index] for index in layers}
-        if ranks > 1:
-            codecs = {index: codec.for_heads(first, heads) for index, codec in codecs.items()}
-        return cls({index: LayerSpec(codec, heads, windows, dtype) for index, codec in codecs.items()}, codecs)
+        specs = {}
+        for index in layers:
+            first, heads = rank_heads(model.shape(index).kv_heads, ranks, rank)
+            codec = profile.layers[index]
+            specs[index] = LayerSpec(codec.for_heads(first, heads) if ranks > 1 else codec, heads, windows, dtype)
+        return cls(specs, {index: spec.codec for index, spec in specs.items()}, shared=frozenset(shared))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CacheSpec:
         return self
@@ -76,7 +78,7 @@ class CacheSpec:
             index: dataclasses.replace(layer, codec=self.codecs[index].with_folded_values())
             for index, layer in self.layers.items()
         }
-        return CacheSpec(layers, self.codecs, True)
+        return dataclasses.replace(self, layers=layers, folded=True)
 
     def with_dtype(self, index: int, dtype: torch.dtype) -> CacheSpec:
         """With one layer's windows in another dtype."""

@@ -49,20 +49,20 @@ class Harm:
         self.total += total.cpu() * self._weights
 
 
-def allocate(harm: Tensor, widths: Sequence[int], mean_bits: float) -> Tensor:
-    """For `harm` [places, KV heads, widths], the index of each one's width.
+def allocate(harm: Tensor, widths: Sequence[int], mean_bits: float, sizes: Sequence[int]) -> Tensor:
+    """For `harm` [places, KV heads, widths], the index of each one's width. `sizes` are the places' head sizes.
 
     Each KV head has the same budget over all layers, so that tensor-parallel ranks need the same memory. Within it,
     the next bits always go where they remove the most harm.
     """
     places, heads, _ = harm.shape
-    prices = torch.tensor([*widths, math.inf]).diff()
-    worth = -harm.diff(append=harm[..., -1:]) / prices
+    prices = torch.tensor(sizes).double()[:, None] * torch.tensor([*widths, math.inf]).diff()
+    worth = -harm.diff(append=harm[..., -1:]) / prices[:, None]
     chosen = torch.zeros(places, heads, dtype=torch.int64)
     for own, offers in zip(chosen.T, worth.transpose(0, 1), strict=True):
-        left = places * (mean_bits - widths[0]) + 1e-6
-        while (affordable := prices[own] <= left).any():
+        left = sum(sizes) * (mean_bits - widths[0]) + 1e-6
+        while (affordable := (costs := prices.gather(1, own[:, None])[:, 0]) <= left).any():
             best = offers.gather(1, own[:, None])[:, 0].masked_fill(~affordable, -math.inf).argmax()
-            left -= float(prices[own[best]])
+            left -= float(costs[best])
             own[best] += 1
     return chosen

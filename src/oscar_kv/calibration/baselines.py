@@ -1,5 +1,6 @@
 """The paper's baselines, whose profiles need no calibration."""
 
+import functools
 from typing import Any
 
 import torch
@@ -15,18 +16,20 @@ from oscar_kv.profile import ModelIdentity, Profile
 
 
 def baseline_profile(method: str, config: Any, *, group_size: int = GROUP_SIZE) -> Profile:
-    """One of `BASELINES`, with the same codec for the keys and values of every layer."""
+    """One of `BASELINES`, with the same codec for all keys and values of one size."""
     if method not in BASELINES:
         raise OscarError(f"There is no baseline {method!r}. Use one of: {', '.join(BASELINES)}.")
-    identity, baseline = ModelIdentity.from_config(config), ALL[method]
-    size = identity.head_dim
-    assert size is not None
-    group = fit_group_size(group_size, size)
-    if baseline.rotation == "none":
-        codec = Codec(size, baseline.bits, group, baseline.rounding)
-    else:
-        codec = rotated_codec(_rotation(baseline.rotation, size, group), baseline.bits, group, baseline.rounding)
-    return Profile(method, identity, dict.fromkeys(attention_layers(config), LayerCodec(codec, codec)))
+    layers, identity, baseline = attention_layers(config), ModelIdentity.from_config(config), ALL[method]
+
+    @functools.cache
+    def codec(size: int) -> Codec:
+        group = fit_group_size(group_size, size)
+        if baseline.rotation == "none":
+            return Codec(size, baseline.bits, group, baseline.rounding)
+        return rotated_codec(_rotation(baseline.rotation, size, group), baseline.bits, group, baseline.rounding)
+
+    pair = functools.cache(lambda key, value: LayerCodec(codec(key), codec(value)))  # layers share its matrices
+    return Profile(method, identity, {index: pair(*identity.shape(index)[2:]) for index in layers})
 
 
 def _rotation(kind: str, size: int, group: int) -> Tensor:

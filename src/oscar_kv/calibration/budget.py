@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oscar_kv.calibration.capture import Activations, watching
+from oscar_kv.calibration.capture import Activations, kept_logits, watching
 from oscar_kv.calibration.fit import Place
 from oscar_kv.calibration.replay import fitting_windows, replays, rounding_errors
 from oscar_kv.codec import SIDES, Codec
@@ -44,8 +44,9 @@ def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> list[tupl
     try:
         with torch.inference_mode(False), start, watching(model, layers.append), torch.enable_grad():
             first = min(fitting_windows(len(ids)).size, len(ids) - 1)
-            inputs = ids[None].to(model.device).clone()
-            logits = model(input_ids=inputs, use_cache=False, logits_to_keep=len(ids) - first).logits[0].float()
+            inputs, count = ids[None].to(model.device).clone(), len(ids) - first
+            output = model(input_ids=inputs, use_cache=False, logits_to_keep=kept_logits(model, count))
+            logits = output.logits[0, -count:].float()
             totals = logits.detach().softmax(-1).cumsum(-1)
             draws = torch.rand(len(logits), 1, generator=generator).to(totals) * totals[:, -1:]
             drawn = torch.searchsorted(totals, draws)[:, 0]

@@ -1,8 +1,9 @@
 """Run a model and watch the queries, keys and values that reach its attention, after norms and RoPE."""
 
+import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from oscar_kv.attention import Scoring
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers
+from oscar_kv.models import attention_layers, readers
 from oscar_kv.models.intercept import Interceptor, intercepting, scoring_of
 
 _PROJECTIONS = ("o_proj", "dense", "out_proj")
@@ -29,11 +30,37 @@ class Activations:
     # Where there is a model: attention's output [1, tokens, heads, D], as autograd knows it; the layer's output
     # projection; and that projection's input, which differs from the output where a gate stands between them.
     output: Tensor | None = None
-    projection: nn.Module | None = None
+    projection: Callable[[Tensor], Tensor] | None = None
     gated: Tensor | None = None
+    parts: tuple["Activations", ...] = ()  # where several layers read these keys and values, and count as more heads
 
 
 Observer = Callable[[Activations], None]
+
+
+def beside(parts: Sequence[Tensor], kv_heads: int, axis: int = 0) -> Tensor:
+    """Several layers' tensors as one, in which the query heads of each KV head stay together along `axis`."""
+    return torch.cat([part.unflatten(axis, (kv_heads, -1)) for part in parts], axis + 1).flatten(axis, axis + 1)
+
+
+def with_readers(observer: Observer, config: Any) -> Observer:
+    """Holds a shared layer back until all that read it have run, and then shows them as one."""
+    sources, waiting = list(readers(config).values()), collections.defaultdict[int, list[Activations]](list)
+
+    def observe(seen: Activations) -> None:
+        if seen.layer not in sources:
+            return observer(seen)
+        waiting[seen.layer].append(seen)
+        if len(waiting[seen.layer]) > sources.count(seen.layer):
+            parts = tuple(waiting.pop(seen.layer))
+            joined: dict[str, Any] = {
+                name: beside([getattr(part, name) for part in parts], len(seen.keys), axis)
+                for name, axis in (("queries", 0), ("output", 2), ("gated", 2))
+                if getattr(seen, name) is not None
+            }
+            observer(dataclasses.replace(seen, parts=parts, **joined))
+
+    return observe
 
 
 @contextlib.contextmanager
@@ -53,14 +80,20 @@ def watch(model: Any, ids: Tensor, observer: Observer, *, offset: int = 0) -> No
     """Prefill ids [tokens] at positions from `offset` on, and show `observer` each full-attention layer."""
     ids = ids[None].to(model.device)
     positions = torch.arange(offset, offset + ids.shape[1], device=ids.device)[None]
-    with watching(model, observer):
-        model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=1)
+    with watching(model, with_readers(observer, model.config)):
+        model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=kept_logits(model, 1))
+
+
+def kept_logits(model: Any, wanted: int) -> int:
+    """Layers that only read would skip the tokens whose logits are not kept. 0 keeps all."""
+    return 0 if readers(model.config) else wanted
 
 
 @contextlib.contextmanager
 def watching(model: Any, observer: Observer) -> Iterator[None]:
     """For one forward pass over one whole sequence. The model is left as it was, whatever happens."""
-    text, unseen = model.config.get_text_config(decoder=True), set(attention_layers(model.config))
+    text, sources = model.config.get_text_config(decoder=True), readers(model.config)
+    unseen = {*attention_layers(model.config), *sources}
     plain = getattr(model, "_supports_sdpa", False) and not getattr(text, "attn_logit_softcapping", None)
 
     def report(module: nn.Module, rows: list[Tensor], scoring: Scoring, output: Tensor) -> None:
@@ -70,7 +103,7 @@ def watching(model: Any, observer: Observer) -> Iterator[None]:
         if not all(tensor.isfinite().all() for tensor in (queries, keys, values)):
             raise OscarError(f"The model's layer {layer} overflows in {output.dtype}. Load it in bfloat16 or float32.")
         projection = output_projection(module)
-        seen = Activations(layer, queries, keys, values, scoring, output, projection)
+        seen = Activations(sources.get(layer, layer), queries, keys, values, scoring, output, projection)
 
         def deliver(_: Any, inputs: tuple[Tensor, ...]) -> None:
             hook.remove()

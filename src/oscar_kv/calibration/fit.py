@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -48,7 +49,7 @@ class Fit:
         """What a server compares its live rounding error with."""
         found = {}
         for (index, side), codec in self.codecs.items():
-            vectors = self.samples[index].vectors[SIDES.index(side)]
+            vectors = self.samples[index].vectors[side]
             found[f"layers.{index}.{side}.error"] = relative_error(vectors, codec.decode(*codec.encode(vectors)))
         return found
 
@@ -56,17 +57,15 @@ class Fit:
 def fit(stream: Stream, ropes: dict[int, Rope], settings: Settings, gains: Mapping[int, float]) -> Fit:
     """Codecs for the layers in `ropes`. `gains` weighs layers' errors; without any, they count alike."""
     result = Fit(samples={index: Sample(settings.seed) for index in ropes})
-    size = next(iter(ropes.values())).head_dim
-    group_size = fit_group_size(settings.group_size, size)
     if settings.traits.by_head:
-        _fit_refined(result, stream, group_size, ropes, gains, settings.code_bits(size))
+        _fit_refined(result, stream, ropes, gains, settings)
     else:
-        _fit_paper(result, stream, group_size, settings)
+        _fit_paper(result, stream, settings)
     return result
 
 
 def _fit_refined(
-    result: Fit, stream: Stream, group_size: int, ropes: dict[int, Rope], gains: Mapping[int, float], bits: float
+    result: Fit, stream: Stream, ropes: dict[int, Rope], gains: Mapping[int, float], settings: Settings
 ) -> None:
     """Design every head at every width, measure what each would cost, and keep the best that the budget allows."""
     moments = {index: RefinedMoments() for index in ropes}
@@ -76,25 +75,28 @@ def _fit_refined(
         result.samples[seen.layer].add(seen)
 
     stream("Calibrating", add)
+    sizes = {(index, side): result.samples[index].vectors[side].shape[2] for index in ropes for side in SIDES}
+    groups = {place: fit_group_size(settings.group_size, size) for place, size in sizes.items()}
     # One bit is for heads that are known to be idle, which takes a model to measure. Its vectors must be whole words.
-    widths, harms = WIDTHS if gains and group_size % 32 == 0 else WIDTHS[1:], {}
+    widths, harms = WIDTHS if gains and all(group % 32 == 0 for group in groups.values()) else WIDTHS[1:], {}
     for index, rope in ropes.items():
         layer = moments.pop(index)
-        sides = (key_codec, layer.key_source(rope)), (value_codec, layer.value_source())
-        codecs = [[design(source, bits=width, group_size=group_size) for width in widths] for design, source in sides]
+        sides = ("key", key_codec, layer.key_source(rope)), ("value", value_codec, layer.value_source())
+        codecs = [
+            [design(source, bits=width, group_size=groups[index, side]) for width in widths]
+            for side, design, source in sides
+        ]
         harms[index] = Harm(codecs, layer.output_costs() * gains.get(index, 1.0))
     stream("Choosing widths", lambda seen: harms[seen.layer].add(seen), _HARM_TOKENS)
-    chosen = allocate(torch.cat([harm.total for harm in harms.values()]), widths, bits)
-    places = [
-        ((index, side), codecs)
-        for index, harm in harms.items()
-        for side, codecs in zip(SIDES, harm.codecs, strict=True)
-    ]
-    for (place, options), picks in zip(places, chosen.tolist(), strict=True):
-        result.codecs[place] = join_heads([options[pick] for pick in picks])
+    for heads in {harm.total.shape[1] for harm in harms.values()}:  # layers with as many KV heads share a budget
+        layers = [index for index, harm in harms.items() if harm.total.shape[1] == heads]
+        places = list(itertools.product(layers, SIDES))
+        own, total = [sizes[place] for place in places], torch.cat([harms[index].total for index in layers])
+        for (index, side), picks in zip(places, allocate(total, widths, settings.code_bits(*own), own), strict=True):
+            result.codecs[index, side] = join_heads([harms[index].codecs[SIDES.index(side)][pick] for pick in picks])
 
 
-def _fit_paper(result: Fit, stream: Stream, group_size: int, settings: Settings) -> None:
+def _fit_paper(result: Fit, stream: Stream, settings: Settings) -> None:
     moments = {index: PaperMoments() for index in result.samples}
 
     def add(seen: Activations) -> None:
@@ -107,6 +109,7 @@ def _fit_paper(result: Fit, stream: Stream, group_size: int, settings: Settings)
     for index, layer in moments.items():
         for side, moment, clip in zip(SIDES, (layer.queries, layer.values), (KEY_CLIP, VALUE_CLIP), strict=True):
             rotation, eigenvalues = paper_rotation(moment.second.mean(0))
+            group_size = fit_group_size(settings.group_size, len(rotation))
             result.statistics[f"layers.{index}.{side}.eigenvalues"] = eigenvalues.float()
             result.codecs[index, side] = rotated_codec(rotation, 2, group_size, "minmax", given[side] or clip)
             # At 4 bits a clip costs more than it saves.

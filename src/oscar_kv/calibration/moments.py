@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from oscar_kv.calibration.capture import Activations
+from oscar_kv.calibration.capture import Activations, beside
 from oscar_kv.calibration.refined import Source
 from oscar_kv.calibration.replay import fitting_windows, grouped_product, late_replays
 from oscar_kv.calibration.rope import Rope
+from oscar_kv.codec import SIDES
 
 _SAMPLE = 256  # vectors kept of each KV head
 _TINY = 1e-30
@@ -37,16 +38,18 @@ class Moment:
 
 
 class Sample:
-    """Keys and values drawn evenly from all those past the sink: `vectors` is [2, KV heads, n, D]."""
+    """Keys and values drawn evenly from all those past the sink: `vectors` is [KV heads, n, D] by side."""
 
     def __init__(self, seed: int) -> None:
-        self.vectors, self._lots, self._generator = torch.empty(0), torch.empty(0), torch.Generator().manual_seed(seed)
+        self.vectors = dict.fromkeys(SIDES, torch.empty(0))
+        self._lots, self._generator = torch.empty(0), torch.Generator().manual_seed(seed)
 
     def add(self, seen: Activations) -> None:
-        vectors = torch.stack([seen.keys, seen.values])[:, :, fitting_windows(seen.keys.shape[1]).sink :].cpu()
-        lots = torch.cat([self._lots, torch.rand(vectors.shape[2], generator=self._generator)])
+        sink = fitting_windows(count := seen.keys.shape[1]).sink
+        lots = torch.cat([self._lots, torch.rand(count - sink, generator=self._generator)])
         self._lots, kept = lots.topk(min(_SAMPLE, len(lots)))
-        self.vectors = torch.cat([self.vectors, vectors], 2)[:, :, kept]
+        for side, new in zip(SIDES, (seen.keys, seen.values), strict=True):
+            self.vectors[side] = torch.cat([self.vectors[side], new[:, sink:].cpu()], 1)[:, kept]
 
 
 class PaperMoments:
@@ -130,7 +133,9 @@ def _projection_grams(seen: Activations) -> Tensor:
 
     The weights are read by calling the module, which also works where they are quantized, adapted or offloaded.
     """
-    heads, _, size = seen.queries.shape
+    if seen.parts:
+        return beside([_projection_grams(part) for part in seen.parts], len(seen.keys))
+    heads, size = len(seen.queries), seen.values.shape[2]
     if seen.projection is None or seen.gated is None:
         return torch.eye(size).expand(heads, -1, -1)
     probe = torch.eye(heads * size + 1, heads * size, dtype=seen.gated.dtype, device=seen.gated.device)

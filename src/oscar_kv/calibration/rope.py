@@ -7,6 +7,7 @@ are averaged over all the positions that the model may serve.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.profile import ModelIdentity
+from oscar_kv.profile.identity import layer_config
 
 MIN_CONTEXT = 131_072
 
@@ -51,13 +53,14 @@ class Rope:
         inner = basis.mH @ moment.to(basis) @ basis * self._mean_phase(rates - rates[:, None])
         return (basis @ inner @ basis.mH).real
 
-    def matching(self, before: Tensor, after: Tensor, shift: int) -> Rope:
+    def matching(self, keys: Sequence[Tensor], shift: int) -> Rope:
         """The layout that best explains keys [heads, n, D] seen at two places `shift` positions apart."""
         layouts = [dataclasses.replace(self, frequencies=self.frequencies[:0])] + [
             dataclasses.replace(self, frequencies=sign * self.frequencies, interleaved=interleaved)
             for sign in (1, -1)
             for interleaved in (False, True)
         ]
+        before, after = keys
         shifts = torch.full((before.shape[1],), shift)
         return min(layouts, key=lambda layout: float((layout.turn(before, shifts) - after).norm()))
 
@@ -81,12 +84,12 @@ class Rope:
         return torch.exp(1j * half) * torch.sinc(half / torch.pi)
 
 
-def model_rope(config: Any) -> Rope:
-    """The RoPE of the model's full-attention layers, before asking whether a given layer applies it."""
+def model_rope(config: Any, layer: int) -> Rope:
+    """The RoPE of a full-attention layer, before asking whether the layer applies it."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    text, size = config.get_text_config(decoder=True), ModelIdentity.from_config(config).head_dim
-    assert size is not None
+    text = layer_config(config.get_text_config(decoder=True), layer)
+    size = ModelIdentity.from_config(config).shape(layer).key_dim
     context = max(MIN_CONTEXT, getattr(text, "max_position_embeddings", None) or 0)
     parameters, extra = getattr(text, "rope_parameters", None) or {}, {}
     if "full_attention" in parameters:
@@ -103,7 +106,7 @@ def model_rope(config: Any) -> Rope:
 
 def layer_rope(config: Any, layer: int) -> Rope:
     """One full-attention layer's RoPE, from the config alone."""
-    text, rope = config.get_text_config(decoder=True), model_rope(config)
+    text, rope = config.get_text_config(decoder=True), model_rope(config, layer)
     applies = getattr(text, "no_rope_layers", None)  # despite its name, 1 marks a layer that has RoPE
     if (applies and not applies[layer]) or (text.model_type in _NONE_IN_FULL_LAYERS and text.sliding_window):
         return dataclasses.replace(rope, frequencies=rope.frequencies[:0])

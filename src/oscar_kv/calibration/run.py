@@ -69,7 +69,7 @@ def calibrate(
     if is_folded(model):
         raise OscarError("A profile's values are folded into this model's weights. Load the model again.")
     layers, identity = attention_layers(model.config), ModelIdentity.from_model(model)
-    wide = math.floor(len(layers) * (settings.code_bits(identity.head_dim or 0) - 2) + 1e-6)
+    bits = code_bits(model.config, settings)
     corpus = Corpus(model.config, tokenizer, texts, settings)
     first = next(iter(corpus))
 
@@ -83,12 +83,14 @@ def calibrate(
         result = fit(stream, ropes, settings, gains)
     else:
         result = fit(stream, ropes, settings, {})
-        places = list(result.codecs)
-        if 0 < wide < len(places):
+        sizes = {place: identity.shape(place[0]).kv_heads * codec.head_dim for place, codec in result.codecs.items()}
+        places, left = list(sizes), sum(sizes.values()) * (bits - 2) / 2 + 1e-6  # elements that may have 4 bits
+        if min(sizes.values()) <= left < sum(sizes.values()):
             harm = divergences(model, corpus.read("Ranking layers", _RANKING_TOKENS), result.codecs, seed)
-            places.sort(key=lambda place: -harm[place])
-        for place in places[:wide]:
-            result.codecs[place] = result.widen[place]()
+            places.sort(key=lambda place: -harm[place] / sizes[place])
+        for place in places:
+            if sizes[place] <= left:
+                result.codecs[place], left = result.widen[place](), left - sizes[place]
     return _profile(result, identity, settings, text="default" if texts is None else "given", tokens=corpus.tokens)
 
 
@@ -97,13 +99,14 @@ def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Setti
     if settings.bits is not None and not settings.traits.by_head:
         raise OscarError("A bit budget for `paper` needs gradients, which a dump lacks. Leave out one of the two.")
     layers, identity = attention_layers(config), ModelIdentity.from_config(config)
-    geometry, counts = [identity.query_heads, identity.kv_heads, identity.head_dim], collections.Counter[int]()
-    settings.code_bits(identity.head_dim or 0)
+    counts = collections.Counter[int]()
+    code_bits(config, settings)
     length = settings.traits.sequence
 
     def stream(task: str, observer: Observer, tokens: float = math.inf) -> None:
         counts.clear()
         for index, *chunk in track(read_dumps(folder), task):
+            geometry = list(identity.shape(index)[:3])
             if (found := [chunk[0].shape[1], *chunk[1].shape[1:]]) != geometry:
                 raise OscarError(
                     f"The dump's query heads, KV heads and head size are {found}, and the model's {geometry}. "
@@ -122,6 +125,12 @@ def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Setti
 
     result = fit(stream, {index: layer_rope(config, index) for index in layers}, settings, {})
     return _profile(result, identity, settings, text="dump", tokens=min(counts.values()))
+
+
+def code_bits(config: Any, settings: Settings) -> float:
+    """The mean width of a model's codes. It refuses a head size or a budget before any weights are loaded."""
+    identity = ModelIdentity.from_config(config)
+    return settings.code_bits(*(size for index in attention_layers(config) for size in identity.shape(index)[2:]))
 
 
 class Corpus:
@@ -157,10 +166,10 @@ def _require_tokens(count: int, source: str) -> None:
 
 def _measured_ropes(model: Any, ids: Tensor) -> dict[int, Rope]:
     """Configs do not say how channels pair up or which layers skip RoPE, so see how the keys turn when text moves."""
-    rope, keys = model_rope(model.config), collections.defaultdict(list)
+    keys = collections.defaultdict[int, list[Tensor]](list)
     for offset in (0, _PROBE_SHIFT):
         watch(model, ids[:_PROBE_TOKENS], lambda seen: keys[seen.layer].append(seen.keys.cpu()), offset=offset)
-    return {index: rope.matching(before, after, _PROBE_SHIFT) for index, (before, after) in sorted(keys.items())}
+    return {index: model_rope(model.config, index).matching(keys[index], _PROBE_SHIFT) for index in sorted(keys)}
 
 
 def _profile(result: Fit, identity: ModelIdentity, settings: Settings, **facts: Any) -> Profile:

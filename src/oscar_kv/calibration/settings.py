@@ -48,11 +48,10 @@ class Settings:
     def traits(self) -> Method:
         return ALL[self.method]
 
-    def code_bits(self, head_dim: int) -> float:
-        """The mean width of a code that the budget allows, 2 to 4. It also refuses an unsupported head size."""
-        codec = Codec(head_dim, 2, fit_group_size(self.group_size, head_dim), "minmax")
-        scales = codec.scale_count if self.traits.rounding == "minmax" else codec.scale_count // 2
-        least = 2 + 16 * scales / head_dim
+    def code_bits(self, *head_dims: int) -> float:
+        """The mean width of a code that the budget allows in vectors of these sizes, 2 to 4. It refuses other sizes."""
+        scales = sum(Codec(size, 2, fit_group_size(self.group_size, size), "minmax").scale_count for size in head_dims)
+        least = 2 + (16 if self.traits.rounding == "minmax" else 8) * scales / sum(head_dims)
         if self.bits is not None and self.bits < least - 1e-9:
             raise OscarError(
                 f"A budget of {self.bits:g} bits is too small: with their scales, 2-bit codes take {least:.4g} here. "

@@ -35,8 +35,8 @@ def upgrade(profile: Profile, config: Any) -> Profile:
         # The file says nothing of the keys themselves, but they tend to be large where the queries are.
         values, axes = torch.linalg.eigh(cost)
         guess = axes * values.clamp_min(0).sqrt()[:, None] @ axes.mT
-        zero, eye = torch.zeros_like(values), torch.eye(key.head_dim, dtype=torch.float64)[None]
-        plain = value_codec(Source(zero, eye, eye), bits=value.widths()[0], group_size=value.group_size)
+        zero, eye = torch.zeros_like(values), torch.eye(value.head_dim, dtype=torch.float64)[None]
+        plain = value_codec(Source(0 * eye[:, 0], eye, eye), bits=value.widths()[0], group_size=value.group_size)
         layers[index] = LayerCodec(
             key_codec(
                 Source(zero, guess, cost),

@@ -59,8 +59,7 @@ def calibrate(
 
     from oscar_kv.calibration import run
     from oscar_kv.calibration.settings import Settings
-    from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
-    from oscar_kv.profile import ModelIdentity
+    from oscar_kv.models import explained, load_config, load_model, load_tokenizer
     from oscar_kv.profile.file import PROFILE_FILE
     from oscar_kv.profile.summary import width_shares
     from oscar_kv.resolve import cached_profile_path
@@ -75,8 +74,7 @@ def calibrate(
         output = require_writable(output, inputs=[data])
         PROFILE_FILE.require_replaceable(output)
     config = load_config(model)
-    attention_layers(config)
-    settings.code_bits(ModelIdentity.from_config(config).head_dim or 0)
+    run.code_bits(config, settings)
     clips: dict[str, Any] = {"key_clip": key_clip, "value_clip": value_clip}
     path = output or cached_profile_path(model, config, method=settings.method, group_size=size, **clips)
     if output is None:

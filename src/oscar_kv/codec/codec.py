@@ -18,6 +18,7 @@ from oscar_kv.errors import OscarError
 
 SIDES = ("key", "value")
 GROUP_SIZES = (32, 64, 128)
+MAX_HEAD_DIM = 512
 ROUNDING_BITS = {"feedback": (1, 2, 4), "minmax": (2, 4), "absmax": (2, 4), "lloyd": (3,), "fp8": (8,)}
 TENSOR_FIELDS = ("forward", "backward", "mean", "feedback")
 
@@ -51,8 +52,10 @@ class Codec:
 
     def __post_init__(self) -> None:
         size = self.head_dim
-        if size % 16 or not 16 <= size <= 256:
-            raise OscarError(f"Head size {size} is not supported. Use a model with a multiple of 16, up to 256.")
+        if size % 16 or not 16 <= size <= MAX_HEAD_DIM:
+            raise OscarError(
+                f"Head size {size} is not supported. Use a model with a multiple of 16, up to {MAX_HEAD_DIM}."
+            )
         for bits in self.widths():
             if bits not in ROUNDING_BITS.get(self.rounding, ()) or (bits == 1 and size % 32):  # vectors are whole words
                 raise OscarError(

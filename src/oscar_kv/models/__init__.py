@@ -1,8 +1,16 @@
 """Hugging Face models: loading them, explaining their failures, and the shapes of their layers."""
 
 from oscar_kv.models.failures import explained
-from oscar_kv.models.layers import attention_layers
-from oscar_kv.models.loading import DTYPES, cache_argument, is_widened, load_config, load_model, load_tokenizer
+from oscar_kv.models.layers import attention_layers, readers
+from oscar_kv.models.loading import (
+    DTYPES,
+    cache_argument,
+    is_widened,
+    load_config,
+    load_model,
+    load_tokenizer,
+    model_class,
+)
 
 __all__ = [
     "DTYPES",
@@ -13,4 +21,6 @@ __all__ = [
     "load_config",
     "load_model",
     "load_tokenizer",
+    "model_class",
+    "readers",
 ]

@@ -1,32 +1,56 @@
-"""Which of a model's layers the cache packs, and the shapes that it refuses."""
+"""Which of a model's layers the cache packs, by their structure, and the structures that it refuses."""
 
 from typing import Any
 
 from oscar_kv.errors import OscarError
 
-_SHAPES = {"head_dim", "num_attention_heads", "num_key_value_heads"}
+_INSTEAD = "Use a decoder-only model with multi-head or grouped-query attention."
+_GROWING = {  # by a part of the name of transformers' cache layer: why one that grows is not packed
+    "Compressed": "has sparse attention with an index of its own",
+    "Indexed": "has sparse attention with an index of its own",
+    "AndFull": "keeps a linear state and full attention in one layer",
+}
 
 
 def attention_layers(config: Any) -> list[int]:
-    """The layers whose cache grows with the context. Sliding and linear layers are not among them."""
+    """The layers whose cache grows with the context. Sliding and linear layers and those of `readers` have none."""
     from transformers.cache_utils import DynamicCache, DynamicLayer
 
     text, name = config.get_text_config(decoder=True), config.name_or_path or f"This {config.model_type} model"
-    instead = "Use a decoder-only model with multi-head or grouped-query attention."
+
+    def refusal(reason: str) -> OscarError:
+        return OscarError(f"{name} {reason}, which is not supported. {_INSTEAD}")
+
+    varying = getattr(text, "per_layer_attributes", None) or ()
     if getattr(config, "is_encoder_decoder", False):
-        raise OscarError(f"{name} is an encoder-decoder model, which is not supported. {instead}")
-    if getattr(text, "kv_lora_rank", None):
-        raise OscarError(f"{name} uses multi-head latent attention (MLA), which is not supported. {instead}")
-    if getattr(text, "num_kv_shared_layers", None) or "reuse" in (getattr(text, "kv_sharing_modes", None) or ()):
-        raise OscarError(f"{name} shares keys and values between layers, which is not supported. {instead}")
-    if _SHAPES & set(getattr(text, "per_layer_attributes", None) or ()):
-        raise OscarError(f"{name} has layers with different attention shapes, which is not supported. {instead}")
-    if not getattr(text, "num_attention_heads", None):
-        raise OscarError(f"{name} has no attention layers, so it has no KV cache. {instead}")
-    window, limit = getattr(text, "sliding_window", None), getattr(text, "max_position_embeddings", None)
-    if window and limit and window >= limit and not getattr(text, "layer_types", None):
-        return list(range(text.num_hidden_layers))  # as in Phi-4-mini, whose window never slides
-    layers = [index for index, layer in enumerate(DynamicCache(config=config).layers) if type(layer) is DynamicLayer]
-    if not layers:
-        raise OscarError(f"{name} has no plain full-attention layer, so there is nothing to pack. Use its stock cache.")
+        raise refusal("is an encoder-decoder model")
+    if "kv_lora_rank" in varying or getattr(text, "kv_lora_rank", None):
+        raise refusal("uses multi-head latent attention (MLA)")
+    if not getattr(text, "num_hidden_layers", None):
+        raise refusal("is not one stack of layers")
+    if "num_attention_heads" not in varying and not getattr(text, "num_attention_heads", None):
+        raise OscarError(f"{name} has no attention layers, so it has no KV cache. {_INSTEAD}")
+    if not (varying or getattr(text, "layer_types", None)):
+        window, limit = getattr(text, "sliding_window", None), getattr(text, "max_position_embeddings", None)
+        if window and limit and window >= limit:
+            return list(range(text.num_hidden_layers))  # as in Phi-4-mini, whose window never slides
+    try:
+        kinds = [type(layer) for layer in DynamicCache(config=config).layers]
+    except KeyError as kind:
+        raise refusal(f"has a cache of its own for its {kind} layers") from None
+    for part, reason in _GROWING.items():
+        if any(part in kind.__name__ for kind in kinds):
+            raise refusal(reason)
+    if not (layers := [index for index, kind in enumerate(kinds) if kind is DynamicLayer]):
+        raise OscarError(f"{name} has no full-attention layer, so there is nothing to pack. Use its stock cache.")
     return layers
+
+
+def readers(config: Any) -> dict[int, int]:
+    """The full-attention layers that have no keys and values of their own, each with the layer whose it reads."""
+    text = config.get_text_config(decoder=True)
+    if not (count := getattr(text, "num_kv_shared_layers", None)):
+        return {}
+    full = [index for index, kind in enumerate(text.layer_types) if kind == "full_attention"]
+    own = [index for index in full if index < text.num_hidden_layers - count]
+    return dict.fromkeys(full[len(own) :], own[-1]) if own else {}

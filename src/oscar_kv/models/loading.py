@@ -50,7 +50,7 @@ def load_model(
     stay in 16 bits if float32 ones would not leave room to work and `reserve` bytes more.
     `download_dir` takes the place of the Hub's cache for the weights alone, as in SGLang.
     """
-    from transformers import AutoModelForCausalLM, GenerationConfig
+    from transformers import GenerationConfig
 
     if isinstance(dtype, str):
         if dtype != "auto" and dtype not in DTYPES:
@@ -63,7 +63,7 @@ def load_model(
     if download_dir:  # it may hold nothing but the weights
         options |= {"cache_dir": download_dir, "config": config, "generation_config": GenerationConfig()}
     with _loading(name, "weights"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = model_class(config).from_pretrained(
             name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True, **options
         )
         if missing := report["missing_keys"]:  # transformers fills them with random numbers
@@ -74,6 +74,17 @@ def load_model(
             elif can_widen_at_use(model):
                 widen_at_use(model)
     return model.eval(), tokenizer
+
+
+def model_class(config: Any) -> Any:
+    """transformers' auto class that generates text from this config. A vision wrapper may have only the second."""
+    import transformers
+
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise OscarError(f"transformers cannot generate text with a {config.model_type} model. Use a language model.")
 
 
 def is_widened(model: Any) -> bool:

@@ -5,8 +5,9 @@ has each side's settings. Tensors are `layers.<index>.<key|value>.<field of Code
 `origin` and the statistics may grow freely, since they never change how vectors are stored. Any other unknown field is
 refused, because ignoring it could.
 
-Version 2 adds 1-bit codes, and lets `bits` and `step` be lists with an entry for each KV head. A profile that needs
-neither is written as version 1, which older releases read.
+Version 2 adds 1-bit codes, and lets `bits` and `step` be lists with an entry for each KV head. Version 3 adds head
+sizes above 256, and the identity's `shapes`. A profile is written in the lowest version that holds it, so that as many
+releases as possible read it.
 """
 
 import dataclasses
@@ -29,7 +30,7 @@ from oscar_kv.tensor_file import TensorFile
 if TYPE_CHECKING:
     from oscar_kv.profile.profile import Profile
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PROFILE_FILE = TensorFile(
     name="profile",
     entry="oscar_kv",
@@ -58,9 +59,9 @@ def save_profile(profile: "Profile", path: str | os.PathLike[str]) -> None:
         tensors |= {f"layers.{index}.{side}.{name}": tensor for name, tensor in codec.tensors().items()}
     tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
     described = {
-        "version": max(_version(codec) for *_, codec in profile.codecs()) if layers else 1,
+        "version": max((_version(codec, profile.identity) for *_, codec in profile.codecs()), default=1),
         "method": profile.method,
-        "identity": dataclasses.asdict(profile.identity),
+        "identity": profile.identity.describe(),
         "origin": dict(profile.origin),
         "layers": layers,
     }
@@ -77,7 +78,9 @@ def _setting(codec: Codec, name: str) -> Any:
     return [kind(item) for item in value] if isinstance(value, tuple) else kind(value)
 
 
-def _version(codec: Codec) -> int:
+def _version(codec: Codec, identity: ModelIdentity) -> int:
+    if identity.shapes or codec.head_dim > 256:
+        return 3
     return 2 if codec.bits == 1 or any(isinstance(getattr(codec, name), tuple) for name in _BY_HEAD) else 1
 
 
@@ -103,12 +106,17 @@ def _assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> _Fields:
         if index is None or str(index) != name or index >= (identity.layer_count or index + 1):
             raise OscarError(f"The model has no layer {name!r}. Calibrate again.")
         _require_fields(sides, dict.fromkeys(SIDES, dict), f"Layer {index}")
-        layers[index] = LayerCodec(*(_codec(sides[side], f"layers.{index}.{side}", unused, identity) for side in SIDES))
+        _, heads, *sizes = identity.shape(index)
+        key, value = (
+            _codec(sides[side], f"layers.{index}.{side}", unused, heads, size)
+            for side, size in zip(SIDES, sizes, strict=True)
+        )
+        layers[index] = LayerCodec(key, value)
     statistics = {name.removeprefix("statistics."): t for name, t in unused.items() if name.startswith("statistics.")}
     _refuse_unknown(unused, [f"statistics.{name}" for name in statistics], "The file")
     for index, side in itertools.product(sorted(layers), SIDES):
-        codec = getattr(layers[index], side)
-        _require(_version(codec) <= header["version"], f"Layer {index} does not fit format version {header['version']}")
+        codec, version = getattr(layers[index], side), header["version"]
+        _require(_version(codec, identity) <= version, f"Layer {index} does not fit format version {version}")
         for kind, shape in (("eigenvalues", (codec.head_dim,)), ("error", ())):
             found = statistics.get(name := f"layers.{index}.{side}.{kind}")
             _require(found is None or found.shape == shape, f"The statistic {name!r} has the wrong shape")
@@ -120,8 +128,11 @@ def _identity(described: dict[str, Any]) -> ModelIdentity:
     for name in ("layer_count", "query_heads", "kv_heads", "head_dim"):
         count = described.get(name)
         _require(count is None or (type(count) is int and count > 0), f"The model's {name} is not a positive integer")
-    for name, kind in (("name", str), ("model_type", str), ("rope", dict)):
+    for name, kind in (("name", str), ("model_type", str), ("rope", dict), ("shapes", dict)):
         _require(isinstance(described.get(name), kind | None), f"The model's {name} has the wrong type")
+    for index, shape in (described.get("shapes") or {}).items():
+        sizes = isinstance(shape, list) and [type(size) for size in shape] == [int] * 4 and min(shape) > 0
+        _require(sizes and str(layer_index(index)) == index, f"The model has no valid shape for layer {index[:70]!r}")
     parts = described.get("fingerprint") or {}
     numeric = isinstance(parts, dict) and all(
         isinstance(part, list) and all(isinstance(number, float) for number in part) for part in parts.values()
@@ -130,7 +141,8 @@ def _identity(described: dict[str, Any]) -> ModelIdentity:
     return ModelIdentity(**described)
 
 
-def _codec(settings: dict[str, Any], prefix: str, unused: dict[str, Tensor], identity: ModelIdentity) -> Codec:
+def _codec(settings: dict[str, Any], prefix: str, unused: dict[str, Tensor], heads: int, size: int) -> Codec:
+    """The model's KV heads and their size are 0 where the file does not say."""
     lists: dict[str, Any] = {name: tuple(settings[name]) for name in _BY_HEAD if isinstance(settings.get(name), list)}
     _require_fields(_DEFAULTS | settings, _SETTINGS | dict.fromkeys(lists, list), prefix)
     for name, items in lists.items():
@@ -143,8 +155,8 @@ def _codec(settings: dict[str, Any], prefix: str, unused: dict[str, Tensor], ide
         codec = Codec(**settings | lists, **tensors)
     except OscarError as error:
         raise OscarError(f"In {prefix}: {error}") from error
-    _require(identity.head_dim in (None, codec.head_dim), f"{prefix} is for another head size")
-    _require(codec.heads in (1, identity.kv_heads or codec.heads), f"{prefix} is for another number of KV heads")
+    _require(size in (0, codec.head_dim), f"{prefix} is for another head size")
+    _require(codec.heads in (1, heads or codec.heads), f"{prefix} is for another number of KV heads")
     # The `backward` of keys rounded with feedback is fitted to the rounded vectors, as a filter, and is no inverse.
     fitted = codec.rounding == "feedback" and prefix.endswith(".key")
     if codec.forward is not None and codec.backward is not None and not fitted:

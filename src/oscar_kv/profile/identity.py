@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,9 +20,21 @@ _TOLERANCE = 0.25
 _PLAIN = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
+class Shape(NamedTuple):
+    """Of one layer's attention."""
+
+    query_heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+
+
 @dataclass(frozen=True)
 class ModelIdentity:
-    """A field is None where it is unknown, as in the original's files; such a field matches any model."""
+    """A field is None where it is unknown, as in the original's files; such a field matches any model.
+
+    The heads and their size are those of the first full-attention layer.
+    """
 
     name: str | None = None  # for messages only: one model has many paths
     model_type: str | None = None
@@ -33,20 +45,19 @@ class ModelIdentity:
     rope: dict[str, Any] | None = dataclasses.field(default=None, hash=False)  # JSON values
     # A few weights by part of the model; see `with_weights`. Only parts that both sides have are compared.
     fingerprint: dict[str, list[float]] | None = dataclasses.field(default=None, hash=False, repr=False)
+    # The `Shape` of each full-attention layer that the fields above do not describe, by its index as text.
+    shapes: dict[str, list[int]] | None = dataclasses.field(default=None, hash=False)
 
     @classmethod
     def from_config(cls, config: Any) -> ModelIdentity:
         text = config.get_text_config(decoder=True)
-        heads = text.num_attention_heads
-        return cls(
-            name=config.name_or_path or None,
-            model_type=text.model_type,
-            layer_count=text.num_hidden_layers,
-            query_heads=heads,
-            kv_heads=getattr(text, "num_key_value_heads", None) or heads,
-            head_dim=getattr(text, "head_dim", None) or text.hidden_size // heads,
-            rope=_rope(text),
-        )
+        kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+        full = [index for index, kind in enumerate(kinds) if kind == "full_attention"] or [0]
+        shapes = {index: _shape(layer_config(text, index)) for index in full}
+        first = shapes[full[0]]
+        uneven = {str(index): list(shape) for index, shape in shapes.items() if shape != (*first[:3], first.key_dim)}
+        name, rope = config.name_or_path or None, _rope(layer_config(text, full[0]))
+        return cls(name, text.model_type, text.num_hidden_layers, *first[:3], rope, shapes=uneven or None)
 
     @classmethod
     def from_model(cls, model: Any) -> ModelIdentity:
@@ -54,8 +65,17 @@ class ModelIdentity:
         identity, modules = cls.from_config(model.config), attention_modules(model)
         order = sorted(modules)
         chosen = {order[place] for place in (0, len(order) // 2, -1)} if order else set()
-        projections = {index: _projections(modules[index], identity) for index in sorted(chosen)}
+        projections = {index: _projections(modules[index], identity.shape(index)) for index in sorted(chosen)}
         return identity.with_weights(_weight(model.get_input_embeddings()), projections)
+
+    def shape(self, index: int) -> Shape:
+        """Of a full-attention layer. What is unknown is 0."""
+        usual = self.query_heads, self.kv_heads, self.head_dim, self.head_dim
+        return Shape(*(size or 0 for size in (self.shapes or {}).get(str(index), usual)))
+
+    def describe(self) -> dict[str, Any]:
+        """JSON values. `shapes` stands only where it is needed, so that other models' files and keys stay the same."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "shapes" or value}
 
     def with_weights(
         self, embedding: Tensor | None, projections: Mapping[int, tuple[Tensor | None, Tensor | None]]
@@ -67,8 +87,8 @@ class ModelIdentity:
         """
         parts = {"embedding": _sample(embedding, _EMBEDDING_ROWS)}
         for index, pair in projections.items():
-            for side, weight in zip(("key", "value"), pair, strict=True):
-                parts[f"layer {index} {side}"] = _sample(weight, self.head_dim or 1)
+            for side, weight, size in zip(("key", "value"), pair, self.shape(index)[2:], strict=True):
+                parts[f"layer {index} {side}"] = _sample(weight, size or 1)
         return dataclasses.replace(self, fingerprint={part: sample for part, sample in parts.items() if sample} or None)
 
     def differences(self, model: ModelIdentity, holder: str = "profile", tolerance: float = _TOLERANCE) -> list[str]:
@@ -92,6 +112,11 @@ class ModelIdentity:
                 yield f"RoPE's {name}", self.rope.get(name, "unset"), model.rope.get(name, "unset")
 
 
+def layer_config(text: Any, index: int) -> Any:
+    """A text model's config as one of its layers sees it."""
+    return text.per_layer_config[index] if getattr(text, "per_layer_attributes", None) else text
+
+
 def attention_modules(model: Any) -> dict[int, Any]:
     """The text decoder's attention modules by layer, where they have the usual projections."""
     decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
@@ -106,6 +131,13 @@ def attention_modules(model: Any) -> dict[int, Any]:
 def is_plain(weight: Any) -> bool:
     """Whether a weight's elements are its values. Quantized ones are integers, 8-bit floats or tensor subclasses."""
     return isinstance(weight, Tensor) and type(weight.data) is Tensor and weight.dtype in _PLAIN and weight.ndim == 2
+
+
+def _shape(config: Any) -> Shape:
+    heads = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv_heads, value_size = (getattr(config, name, None) for name in ("num_key_value_heads", "v_head_dim"))
+    return Shape(heads, kv_heads or heads, size, value_size or size)
 
 
 def _rope(config: Any) -> dict[str, Any]:
@@ -127,12 +159,12 @@ def _weight(module: Any) -> Any:
     return weight
 
 
-def _projections(attention: Any, identity: ModelIdentity) -> tuple[Tensor | None, Tensor | None]:
+def _projections(attention: Any, shape: Shape) -> tuple[Tensor | None, Tensor | None]:
     if hasattr(attention, "v_proj"):
         return _weight(getattr(attention, "k_proj", None)), _weight(attention.v_proj)
     weight = _weight(attention.qkv_proj)
-    queries, keys = ((heads or 0) * (identity.head_dim or 0) for heads in (identity.query_heads, identity.kv_heads))
-    if not is_plain(weight) or len(weight) != queries + 2 * keys:
+    queries, keys = shape.query_heads * shape.key_dim, shape.kv_heads * shape.key_dim
+    if not is_plain(weight) or len(weight) != queries + keys + shape.kv_heads * shape.value_dim:
         return None, None
     return weight[queries:], weight[queries + keys :]
 

@@ -30,20 +30,32 @@ class Profile:
     @property
     def bits_per_element(self) -> float:
         """Of packed history, scales included."""
-        heads = max(codec.heads for *_, codec in self.codecs())
-        layers = self.layers.values()
-        return (
-            8
-            * sum(layer.token_bytes(heads) for layer in layers)
-            / sum(2 * heads * layer.key.head_dim for layer in layers)
-        )
+        size = elements = 0
+        for index, layer in self.layers.items():
+            heads = self.kv_heads(index)
+            size += layer.token_bytes(heads)
+            elements += heads * (layer.key.head_dim + layer.value.head_dim)
+        return 8 * size / elements
+
+    def kv_heads(self, index: int) -> int:
+        """Of a layer; 1 where the profile serves any number."""
+        return self.identity.shape(index).kv_heads or max(codec.heads for *_, codec in self.codecs())
 
     def require_model(self, model: ModelIdentity) -> None:
-        if differences := self.identity.differences(model):
+        if differences := self.identity.differences(model) or self._misfits(model):
             raise OscarError(
                 f"This profile is for {self.identity.name or 'another model'}: {'; '.join(differences)}. "
                 "Run `oscar-kv calibrate` on this model."
             )
+
+    def _misfits(self, model: ModelIdentity) -> list[str]:
+        """The first codec that its layer cannot use, which the identity's one shape does not show."""
+        for index, side, codec in self.codecs():
+            shape = model.shape(index)
+            size = shape.key_dim if side == "key" else shape.value_dim
+            if size and (size != codec.head_dim or codec.heads not in (1, shape.kv_heads or codec.heads)):
+                return [f"layer {index} has {shape.kv_heads} {side} heads of size {size} only in the model"]
+        return []
 
     def require_layers(self, needed: Iterable[int]) -> None:
         """The original's files do not name their model, so their layers are most of what tells two models apart."""

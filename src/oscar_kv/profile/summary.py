@@ -1,6 +1,5 @@
 """What `oscar-kv profile show` says about a profile."""
 
-import dataclasses
 import json
 from collections import Counter, defaultdict
 from typing import Any
@@ -16,7 +15,7 @@ def summarize(profile: Profile) -> dict[str, Any]:
         error = profile.statistics.get(f"layers.{index}.{side}.error")
         layers[index][side] = {
             "bits": codec.mean_bits,
-            "bits_by_head": list(codec.widths(profile.identity.kv_heads or 1)),
+            "bits_by_head": list(codec.widths(profile.kv_heads(index))),
             "group_size": codec.group_size,
             "rounding": codec.rounding,
             "clip": codec.clip if codec.rounding == "minmax" else None,
@@ -56,7 +55,7 @@ def describe(profile: Profile) -> str:
 
 def width_shares(profile: Profile) -> str:
     """How many of the heads' keys and values have each width."""
-    counts = Counter(bits for *_, codec in profile.codecs() for bits in codec.widths(profile.identity.kv_heads or 1))
+    counts = Counter(bits for index, _, codec in profile.codecs() for bits in codec.widths(profile.kv_heads(index)))
     return ", ".join(
         f"{count / counts.total():.0%} at {bits} bit{'s' * (bits > 1)}" for bits, count in sorted(counts.items())
     )
@@ -64,7 +63,7 @@ def width_shares(profile: Profile) -> str:
 
 def _model(profile: Profile) -> dict[str, Any]:
     """The identity, with the names of the sampled weights in place of their values."""
-    return dataclasses.asdict(profile.identity) | {"fingerprint": sorted(profile.identity.fingerprint or ())}
+    return profile.identity.describe() | {"fingerprint": sorted(profile.identity.fingerprint or ())}
 
 
 def _settings(codec: Codec) -> str:

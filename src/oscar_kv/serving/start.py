@@ -10,7 +10,8 @@ import torch
 from oscar_kv.attention import Windows
 from oscar_kv.cache import budget
 from oscar_kv.cache.spec import CacheSpec
-from oscar_kv.profile import ModelIdentity
+from oscar_kv.models import attention_layers, readers
+from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.serving import checks, profiles
 from oscar_kv.serving.cache import ServerCache
 from oscar_kv.serving.settings import read_settings
@@ -33,7 +34,7 @@ def prepare(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Worker:
+class Loaded:
     """What an engine knows once its model is loaded."""
 
     model: str
@@ -46,6 +47,13 @@ class Worker:
     rank: int
     ranks: int
     gather: Callable[[str], list[str]]  # every rank's value
+    drafts: int  # tokens a request in one decode step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Worker(Loaded):
+    """Also what an engine knows that leaves dividing the memory to us."""
+
     memory: int  # bytes for the cache; all ranks give the same
     context: int
     chunk: int  # the most tokens of a prefill step
@@ -53,22 +61,36 @@ class Worker:
     max_tokens: int | None
     max_requests: int | None
     caches_prefixes: bool
-    drafts: int  # tokens a request in one decode step
     draft_token_bytes: int
+
+
+def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
+    """The profile, checked against the loaded model, and each tensor-parallel rank's spec."""
+    settings = read_settings()
+    profile = profiles.require_profile(worker.model, worker.config, settings)
+    layers, shared = attention_layers(worker.config), readers(worker.config).values()
+    windows = Windows(settings.sink, settings.recent, spare=worker.drafts - 1)
+    spec = functools.partial(CacheSpec.of, profile, worker.identity, layers, windows=windows, dtype=worker.dtype)
+    return profile, [spec(rank=rank, ranks=worker.ranks, shared=shared) for rank in range(worker.ranks)]
+
+
+def fold(worker: Loaded, spec: CacheSpec) -> tuple[CacheSpec, str]:
+    """Fold the values into the weights where that is safe. Also returns what the log should say of it."""
+    reason = worker.why_not_foldable if read_settings().fold_values else "turned off"
+    if not reason and not all(layer.is_plain for layer in worker.layers.values()):
+        reason = "weights are quantized or packed"
+    if reason:
+        return spec, f"values not folded ({reason})"
+    for index, layer in worker.layers.items():
+        layer.fold(spec.layers[index])
+    return spec.with_folded_values(), "values folded"
 
 
 @checks.with_a_servers_fix()
 def open_cache(worker: Worker) -> tuple[ServerCache, str]:
     """Check the profile, divide the memory, fold and allocate. Also returns the line for the log."""
-    settings = read_settings()
-    profile = profiles.require_profile(worker.model, worker.config, settings)
-    windows = Windows(settings.sink, settings.recent, spare=worker.drafts - 1)
-    specs = [
-        CacheSpec.of(
-            profile, worker.identity, worker.layers, windows=windows, dtype=worker.dtype, rank=rank, ranks=worker.ranks
-        )
-        for rank in range(worker.ranks)
-    ]
+    settings, (profile, specs) = read_settings(), rank_specs(worker)
+    windows = specs[0].windows
     cost = budget.costs(
         max(specs, key=lambda spec: spec.page_bytes),  # every rank's pages are as large, so that all count alike
         query_heads=max(layer.query_heads for layer in worker.layers.values()),
@@ -91,13 +113,7 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
         own = f"{profile.method}, {profile.bits_per_element:.3f} bits, {windows}, {plan}"
         checks.require_agreement(worker.gather(own))
 
-    unfolded = worker.why_not_foldable if settings.fold_values else "turned off"
-    if not unfolded and not all(layer.is_plain for layer in worker.layers.values()):
-        unfolded = "weights are quantized or packed"
-    if not unfolded:
-        for index, layer in worker.layers.items():
-            layer.fold(spec.layers[index])
-        spec = spec.with_folded_values()
+    spec, folding = fold(worker, spec)
     cache = ServerCache(profile, spec, worker.layers, plan, worker.device)
 
     room, plain = divide().tokens, max(worker.memory // (cost.plain_token + cost.draft_token), 1)
@@ -112,6 +128,5 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
             if plan.own_rows < plan.requests
             else ""
         )
-        + f"; {plan.sinks} shared sinks; {paths} attention; "
-        + (f"values not folded ({unfolded})" if unfolded else "values folded")
+        + f"; {plan.sinks} shared sinks; {paths} attention; {folding}"
     )

@@ -76,33 +76,35 @@ class Reference:
 
     def crop(self, count):
         self.length -= count
-        self.exact = {index: exact[..., : self.length, :] for index, exact in self.exact.items()}
+        self.exact = {index: [side[:, :, : self.length] for side in exact] for index, exact in self.exact.items()}
         self.overwritten = {position for position in self.overwritten if position < self.length}
 
     def forward(self, ids, cache, row=0):
         """The logits [n, vocabulary] of `ids` [n], which `row` of `cache` has just taken."""
         packed = sorted(self.overwritten | set(range(self.sink, self.length + 1 - self.ring)))
         for index, exact in self.exact.items():
-            seen = exact.clone()
-            if packed:
-                seen[:, 0, :, packed] = self._restored(cache, index, row, packed).to(seen.dtype)
+            seen = [side.clone() for side in exact]
+            for side, restored in zip(seen, self._restored(cache, index, row, packed) if packed else (), strict=False):
+                side[0, :, packed] = restored.to(side.dtype)
             self.stock.layers[index].keys, self.stock.layers[index].values = seen
         logits = forward(self.model, self.stock, ids[None])[0]
         for index in self.profile.layers:
-            new = torch.stack([self.stock.layers[index].keys, self.stock.layers[index].values])[..., -len(ids) :, :]
-            self.exact[index] = torch.cat([self.exact[index], new], -2) if index in self.exact else new
+            new = [side[:, :, -len(ids) :] for side in (self.stock.layers[index].keys, self.stock.layers[index].values)]
+            old = self.exact.get(index, [side[:, :, :0] for side in new])
+            self.exact[index] = [torch.cat(pair, 2) for pair in zip(old, new, strict=True)]
         self.length += len(ids)
         self.overwritten |= set(range(self.sink, self.length - self.ring))
         return logits
 
     def _restored(self, cache, index, row, positions):
-        layer, exact = cache.layers[index], self.exact[index][:, 0, :, positions].float()
-        pages = layer.cache.layout.sequences[row].pages
-        slots = torch.tensor([pages[at // PAGE] * PAGE + at % PAGE for at in positions], device=exact.device)
-        restored = torch.stack(layer.store.read_packed(slots))
-        codec = self.profile.layers[index].to(exact.device)
-        ideal = torch.stack([c.decode(*c.encode(x)) for c, x in zip((codec.key, codec.value), exact, strict=True)])
-        found, best = ((rows - exact).square().sum((0, 1, 3)).sqrt() for rows in (restored, ideal))
+        layer, exact = cache.layers[index], [side[0, :, positions].float() for side in self.exact[index]]
+        pages, device = layer.cache.layout.sequences[row].pages, exact[0].device
+        slots = torch.tensor([pages[at // PAGE] * PAGE + at % PAGE for at in positions], device=device)
+        restored, codec = layer.store.read_packed(slots), self.profile.layers[index].to(device)
+        ideal = [c.decode(*c.encode(x)) for c, x in zip((codec.key, codec.value), exact, strict=True)]
+        found, best = (
+            (torch.cat(list(sides), 2) - torch.cat(exact, 2)).square().sum((0, 2)).sqrt() for sides in (restored, ideal)
+        )
         assert (found < 1.5 * best).all(), "a slot holds another token's codes"
         return restored
 

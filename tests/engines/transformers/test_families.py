@@ -23,7 +23,7 @@ from tests.engines.transformers.support import (
 )
 from tests.tiny_models import FAMILIES, random_profile, tiny_config, tiny_model, tiny_tokenizer
 
-_HYBRID = {"gemma2", "gemma3_text", "gpt_oss", "qwen3_5_text"}
+_HYBRID = {"gemma2", "gemma3_text", "gemma4_text", "gpt_oss", "mimo_v2_flash", "qwen3_5_text"}
 
 
 def _calibrate(model, **settings):
@@ -144,10 +144,9 @@ def test_a_multimodal_model_takes_text_and_refuses_image_masks():
     [
         ("deepseek_v3", "latent attention"),
         ("t5", "encoder-decoder"),
-        ("mistral", "no plain full-attention layer"),  # its first release slides in every layer
+        ("mistral", "no full-attention layer"),  # its first release slides in every layer
         ("mamba", "no attention layers"),
-        ("gemma4_text", "different attention shapes"),
-        ("gemma3n_text", "shares keys and values"),
+        ("falcon_h1", "a linear state and full attention in one layer"),
     ],
 )
 def test_unsupported_architectures_are_refused(family, message):

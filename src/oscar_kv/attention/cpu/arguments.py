@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from oscar_kv.attention.cpu.language import LANES
+from oscar_kv.codec import MAX_HEAD_DIM
 
 BLOCK = 4  # queries of one KV head that share a pass over its tokens
 TILE = 64  # tokens under one step of the running softmax
-PITCH = 256 + LANES  # floats from one vector to the next in scratch memory: the largest head, and room to overrun
+PITCH = MAX_HEAD_DIM + LANES  # floats from one vector to the next in scratch memory, with room to overrun
+GROUPS = MAX_HEAD_DIM // 32  # the most of a vector
 PARTIAL = BLOCK * (2 + PITCH)  # floats of a piece's result: the top scores, the sums of weights, the outputs
 STRIP = 2 * LANES  # columns of a matrix that are multiplied at once
 

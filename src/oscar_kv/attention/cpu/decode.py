@@ -3,7 +3,7 @@
 import math
 
 from oscar_kv.attention.cpu.access import exact_address, exact_bytes, locate, read_token, token_address
-from oscar_kv.attention.cpu.arguments import BLOCK, CODES, FORMATS, MINMAX, PARTIAL, PITCH, TILE
+from oscar_kv.attention.cpu.arguments import BLOCK, CODES, FORMATS, GROUPS, MINMAX, PARTIAL, PITCH, TILE
 from oscar_kv.attention.cpu.arithmetic import across, exp, fma, from_bfloat16, lane_numbers, maximum, minimum, tanh
 from oscar_kv.attention.cpu.language import (
     LANES,
@@ -107,7 +107,7 @@ def _absorb_floats(
 def _attend_packed(step: Record, block: Record, sides: Record, piece: Record, queries: Memory, partial: Memory) -> None:
     """In the stored basis. A code stands for scale·code + offset, so q·k = scale·(q·codes) + offset·Σq in a group."""
     key, value, outputs = sides[0], sides[1], _parts(partial)[2]
-    arranged, group_sums, biases = _zeros(BLOCK * PITCH), Memory.stack(BLOCK * LANES), Memory.stack(BLOCK)
+    arranged, group_sums, biases = _zeros(BLOCK * PITCH), Memory.stack(BLOCK * GROUPS), Memory.stack(BLOCK)
     _arrange(block, key, queries, arranged, group_sums, biases)
     keys, values, key_scales, value_scales = (Memory.stack(TILE + LANES, "i64") for _ in range(4))
     scores, scratch, shifts = _zeros(BLOCK * TILE), _zeros(BLOCK * TILE), _zeros(BLOCK)
@@ -125,7 +125,7 @@ def _attend_packed(step: Record, block: Record, sides: Record, piece: Record, qu
             for_block(dots, block.queries, CODES, key, keys, count, *chunks, arranged, scratch, ahead, pace)
             _read_scales(key, key_scales, count, group, scales, offsets)
             for query in loop(0, block.queries):
-                bias, group_sum = biases[query], group_sums[query * LANES + group]
+                bias, group_sum = biases[query], group_sums[query * GROUPS + group]
                 for token in loop(0, count, LANES):
                     at = query * TILE + token
                     own = fma(scales.vector(token), scratch.vector(at), offsets.vector(token) * group_sum)
@@ -162,7 +162,7 @@ def _arrange(block: Record, key: Record, queries: Memory, into: Memory, group_su
                 part = select(lane_numbers("i32") < chunk.lanes, rotated.vector(query * PITCH + chunk.channel), 0.0)
                 into[query * PITCH + index * LANES] = part * chunk.unit
                 total.set(total + part)
-            group_sums[query * LANES + group] = across(total)
+            group_sums[query * GROUPS + group] = across(total)
 
 
 def _list_addresses(

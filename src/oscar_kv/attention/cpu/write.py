@@ -3,7 +3,7 @@
 import math
 
 from oscar_kv.attention.cpu.access import exact_address, exact_bytes, locate, read_token, token_address
-from oscar_kv.attention.cpu.arguments import BLOCK, FEEDBACK, MINMAX, PITCH
+from oscar_kv.attention.cpu.arguments import BLOCK, FEEDBACK, GROUPS, MINMAX, PITCH
 from oscar_kv.attention.cpu.arithmetic import fma, from_bfloat16, magnitude, maximum, minimum, nearest, to_bfloat16
 from oscar_kv.attention.cpu.language import (
     LANES,
@@ -22,7 +22,7 @@ from oscar_kv.attention.cpu.language import (
 from oscar_kv.attention.cpu.products import multiply
 from oscar_kv.codec.rounding import TINY
 
-_SCALES = 16  # the most of a vector: a scale and a centre for each of eight groups
+_SCALES = 2 * GROUPS  # the most of a vector: a scale and a centre for each group
 
 
 def _work(step: Record, task: Value) -> tuple[Record, Record, Value, Value]:

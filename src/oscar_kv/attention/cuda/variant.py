@@ -12,6 +12,7 @@ from oscar_kv.errors import OscarError
 
 PASS_QUERIES = 16  # that one pass of decode over a cache serves
 WINDOW_TILE = 64  # as in windows.cuh
+MAX_HEAD_DIM = 256
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
 PAGE_OVERHEAD = 12  # a page with b bits of key and value takes this plus b; on an H100, 8 to 40 do equally well
 START_PAGES = 32  # that a block could scan while it begins and ends a segment
@@ -46,7 +47,12 @@ class Format:
             raise OscarError(f"The GPU kernels do not take {dtype}. Load the model in bfloat16 or float16, {USE_TORCH}")
         if key.rounding not in _ROUNDINGS:
             raise OscarError(f"The GPU kernels have no {key.rounding!r} rounding. Use another method, {USE_TORCH}")
-        if (key.head_dim, key.group_size, key.rounding) != (value.head_dim, value.group_size, value.rounding):
+        if key.head_dim != value.head_dim or key.head_dim > MAX_HEAD_DIM:
+            raise OscarError(
+                f"The GPU kernels take keys and values of one size up to {MAX_HEAD_DIM}, not {key.head_dim} and "
+                f"{value.head_dim}. Use another model, {USE_TORCH}"
+            )
+        if (key.group_size, key.rounding) != (value.group_size, value.rounding):
             raise OscarError(f"The GPU kernels need keys and values rounded alike. Calibrate again, {USE_TORCH}")
         if isinstance(key.bits, int) and isinstance(value.bits, int):
             bits = key.bits, value.bits

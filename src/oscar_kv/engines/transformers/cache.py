@@ -30,7 +30,7 @@ from oscar_kv.engines.transformers.reuse import columns_to_keep
 from oscar_kv.engines.transformers.routing import RoutedCache
 from oscar_kv.engines.transformers.weights import fold_model, require_same_fold
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers
+from oscar_kv.models import attention_layers, readers
 from oscar_kv.models.marks import mark_of
 from oscar_kv.profile import Profile
 from oscar_kv.tensor_file import PathLike
@@ -70,8 +70,10 @@ class OscarCache(RoutedCache):
         profile = checked_profile(model, profile, tokenizer, attention, sink, recent)
         with _readying:
             self._model, fold, self._identity = mark_of(model).token, mark_of(model).fold, identity_of(model)
-            indices, windows = attention_layers(model.config), Windows(sink, recent)
-            spec = CacheSpec.of(profile, self._identity, indices, windows=windows, dtype=model.dtype)
+            indices, shared = attention_layers(model.config), readers(model.config).values()
+            spec = CacheSpec.of(
+                profile, self._identity, indices, windows=Windows(sink, recent), dtype=model.dtype, shared=shared
+            )
             if fold:
                 require_same_fold(fold, profile)
             attach(model)
@@ -330,7 +332,7 @@ class StepwiseCache(OscarCache):
         if prefix.length != first:
             step = packed.begin(prefix.length - first, [()])
             for index in packed.spec.layers:
-                self.layers[index].write(*prefix.rows[index][:, None, :, first:].to(prefix.dtype))
+                self.layers[index].write(*(side[None, :, first:].to(prefix.dtype) for side in prefix.rows[index]))
             packed.commit(step, None)
         for index, other in prefix.others.items():
             self.layers[index] = copy.deepcopy(other)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,13 +22,15 @@ from oscar_kv.models import attention_layers, is_widened
 
 _BLOCK = 4096  # tokens that are widened to float32 at once
 
+Pair = Sequence[Tensor]  # keys and values [KV heads, tokens, D]
+
 
 @dataclass(frozen=True, eq=False)
 class Prefix:
     """What a model remembers of a sequence's first `length` tokens. Caches that go on from it leave it as it is."""
 
     length: int
-    rows: Mapping[int, Tensor]  # by full-attention layer: its keys and values [2, KV heads, length, D]
+    rows: Mapping[int, Pair]  # by full-attention layer
     others: Mapping[int, Any]  # the sliding and linear layers of a stock cache
     dtype: torch.dtype  # in which the model made `rows`
 
@@ -41,42 +43,50 @@ class ExactLayer(CacheLayerMixin):
 
     def __init__(self, capacity: int, kept: torch.dtype | None) -> None:
         super().__init__()
-        self.rows, self.length = torch.empty(0), 0
-        self._capacity, self._kept = capacity, kept
-        self._later: list[Tensor] = []
+        self.rows: Pair = ()
+        self.length, self._capacity, self._kept = 0, capacity, kept
+        self._later: list[Pair] = []
+        self._past: list[Pair] = []  # what came before the newest tokens
+
+    @property
+    def held(self) -> Pair:
+        return [side[:, : self.length] for side in self.rows]
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        _, heads, _, size = value_states.shape
-        self.rows = value_states.new_empty(2, heads, self._capacity, size, dtype=self._kept)
+        sides = key_states[0], value_states[0]
+        self.rows = [side.new_empty(len(side), self._capacity, side.shape[2], dtype=self._kept) for side in sides]
         self.is_initialized, self.dtype = True, value_states.dtype
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Handle, Handle]:
+        blocks = zip(*(side.split(_BLOCK, 1) for side in self.held), strict=True) if self.length else ()
+        self._past, new = [*blocks, *self._later], (key_states[0].detach(), value_states[0].detach())
+        if (stop := self.get_seq_length() + key_states.shape[2]) > self._capacity:
+            self._later.append(new)
+        else:
+            if not self.is_initialized:
+                self.lazy_initialization(key_states, value_states)
+            for side, own in zip(self.rows, new, strict=True):
+                side[:, self.length : stop] = own
+            self.length = stop
         handle = Handle(self, key_states, value_states)
         return handle, handle
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Keep the new tokens and attend from them: [1, heads, tokens, D] to [1, tokens, heads, D]."""
-        own, new = queries[0].float(), torch.cat([keys, values])
-        result = attend(own, new[0], new[1], scoring, causal=True)
+        """From the newest tokens: [1, heads, tokens, D] to [1, tokens, heads, D]."""
+        own = queries[0].to(keys.device, torch.float32)
+        result = attend(own, keys[0], values[0], scoring, causal=True)
         # No mask tells one query of the past from another, so a KV head's query heads are simply more queries.
-        grouped = own.reshape(new.shape[1], -1, own.shape[-1])
-        blocks = self.rows[:, :, : self.length].split(_BLOCK, 2) if self.length else ()
-        for block in (*blocks, *self._later):
+        grouped = own.reshape(keys.shape[1], -1, own.shape[-1])
+        for block in self._past:
             part = attend(grouped, block[0], block[1], scoring)
-            result.absorb(Partial(part.output.reshape(own.shape), part.lse.reshape(own.shape[:2])))
-        if (stop := self.get_seq_length() + new.shape[2]) > self._capacity:
-            self._later.append(new)
-        else:
-            if not self.is_initialized:
-                self.lazy_initialization(keys, values)
-            self.rows[:, :, self.length : stop], self.length = new, stop
-        return result.finish(scoring).to(values.dtype).contiguous()[None]
+            result.absorb(Partial(part.output.reshape(result.output.shape), part.lse.reshape(own.shape[:2])))
+        return result.finish(scoring).to(queries.device, values.dtype).contiguous()[None]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return PackedLength(self.get_seq_length() + query_length), 0  # so that the mask is checked and never built
 
     def get_seq_length(self) -> int:
-        return self.length + sum(block.shape[2] for block in self._later)
+        return self.length + sum(block[0].shape[1] for block in self._later)
 
     def get_max_length(self) -> int:
         return -1
@@ -104,7 +114,7 @@ class ExactCache(RoutedCache):
 
     def prefix(self) -> Prefix:
         """The tokens so far."""
-        rows = {index: layer.rows[:, :, : layer.length] for index, layer in self._exact.items()}
+        rows = {index: layer.held for index, layer in self._exact.items()}
         others = {index: copied(layer) for index, layer in enumerate(self.layers) if index not in rows}
         first = next(iter(self._exact.values()))
         return Prefix(first.length, rows, others, first.dtype)

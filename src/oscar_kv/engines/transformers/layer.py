@@ -36,6 +36,12 @@ class Handle:
     def __init__(self, layer: Attending, keys: Tensor, values: Tensor) -> None:
         self.layer, self.new_keys, self.new_values = layer, keys, values
 
+    def to(self, device: Any, non_blocking: bool = False) -> Handle:
+        """Layers that share keys and values move them to each reader. Here the queries travel instead."""
+        if isinstance(device, torch.dtype | Tensor):
+            raise OscarError(NOT_ROUTED)
+        return self
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(name) if name.startswith("__") else OscarError(NOT_ROUTED)
 
@@ -68,7 +74,8 @@ class PackedLayer(CacheLayerMixin):
         if [key_states.shape[1::2], value_states.shape[1::2]] != sizes:
             raise OscarError(
                 f"Layer {self.index} has keys {list(key_states.shape)} and values {list(value_states.shape)}, not the "
-                f"profile's {spec.kv_heads} heads of size {sizes[0][1]}. Use a model whose layers have one shape."
+                f"{spec.kv_heads} heads of sizes {sizes[0][1]} and {sizes[1][1]} that its config gives. "
+                "Use the stock cache for this model."
             )
         self.cache.place(self.index, value_states.device, self._window_dtype or value_states.dtype)
         self.is_initialized = True
@@ -83,8 +90,13 @@ class PackedLayer(CacheLayerMixin):
             with torch.autocast(kind, enabled=False):  # the store chooses its own precision
                 return self.attend(queries, keys, values, scoring)
         step, (size, heads, columns, _) = self.cache.layout.step, queries.shape
-        if step is None or self.index in step.attended or (size, columns) != (len(step.after), step.columns):
+        if step is None or (size, columns) != (len(step.after), step.columns):
             raise OscarError(NOT_ROUTED)
+        if self.index in step.attended:
+            if self.index not in self.cache.spec.shared:
+                raise OscarError(NOT_ROUTED)
+            if queries.device != values.device:
+                return self.attend(queries.to(values.device), keys, values, scoring).to(queries.device)
         self._place(keys, values)
         if queries.dtype != values.dtype or keys.dtype != values.dtype:  # under autocast, RoPE widens them
             queries, keys = queries.to(values.dtype), keys.to(values.dtype)

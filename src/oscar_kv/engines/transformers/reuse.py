@@ -10,6 +10,8 @@ from oscar_kv.engines.transformers import generation, states
 from oscar_kv.engines.transformers.checks import NOTHING_NEW
 from oscar_kv.errors import OscarError
 
+_MEDIA = ("pixel_values", "input_features")
+
 
 class CannotRollBack(OscarError):
     """The cache is as it was."""
@@ -26,14 +28,14 @@ def columns_to_keep(packed: GrowingCache, stock: Iterable[Any], model: Any, argu
         return columns
     if not isinstance(ids, Tensor) or ids.ndim != 2 or (mask is not None and mask.shape[-1] > ids.shape[1]):
         return columns  # a longer mask says that the ids are only the new ones
-    if generation.drafts(model, arguments):
+    # All images have the same ids, and are matched to them by order, so a prompt that has any is read whole.
+    media = any(name.startswith(_MEDIA) and value is not None for name, value in arguments.items())
+    if media or generation.drafts(model, arguments):
         return 0
     shared = packed.ids.shared_with(ids)
     if shared is None or (kept := packed.reusable(shared, ids.shape[1])) == columns:
         return columns
-    # Images are matched to their tokens by order, so a prompt that has any is read whole.
-    media = any(name.startswith(("pixel_values", "input_features")) for name in arguments)
-    if not kept or media or generation.changes_rope(model.config, columns, ids.shape[1]):
+    if not kept or generation.changes_rope(model.config, columns, ids.shape[1]):
         return 0
     if not all(states.can_drop(layer, columns - kept, columns) for layer in stock):
         raise CannotRollBack(

@@ -65,9 +65,14 @@ class _Router(Interceptor):
                 "OscarCache supports neither position biases nor non-causal attention. Use the stock cache."
             )
         scoring = scoring_of(query, options)
+        # A layer that reads another's keys and values may ask for its last tokens only.
+        if (skipped := key.new_keys.shape[2] - query.shape[2]) > 0:
+            query = torch.nn.functional.pad(query, (0, 0, skipped, 0))
         if torch.is_grad_enabled() and (query.requires_grad or key.new_values.requires_grad):
-            return _WithoutGradient.apply(key.layer, query, key.new_keys, key.new_values, scoring), None
-        return key.layer.attend(query, key.new_keys, key.new_values, scoring), None
+            output = _WithoutGradient.apply(key.layer, query, key.new_keys, key.new_values, scoring)
+        else:
+            output = key.layer.attend(query, key.new_keys, key.new_values, scoring)
+        return output[:, skipped:] if skipped > 0 else output, None
 
 
 ROUTER = _Router()

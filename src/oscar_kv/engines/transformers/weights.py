@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from oscar_kv.cache.folding import fold_output_projection, fold_value_projection
 from oscar_kv.errors import OscarError
 from oscar_kv.models.marks import Fold, mark_of
-from oscar_kv.profile import ModelIdentity, Profile
+from oscar_kv.profile import ModelIdentity, Profile, Shape
 from oscar_kv.profile.identity import attention_modules, is_plain
 
 _OUTPUTS = ("o_proj", "dense", "out_proj")
@@ -20,7 +20,7 @@ _HARMLESS |= {"sinks", "rotary_fn", "rotary_emb", "resid_dropout", "qk_norm"}
 def fold_model(model: Any, identity: ModelIdentity, profile: Profile) -> Fold:
     """Change the weights in place, after checking every layer."""
     modules, mark = attention_modules(model), mark_of(model)
-    targets = {index: _targets(modules.get(index), identity) for index in profile.layers}
+    targets = {index: _targets(modules.get(index), identity.shape(index)) for index in profile.layers}
     mark.fold = Fold(identity, None)  # matches no profile, so a model left half folded is refused
     with torch.inference_mode():  # may change weights that were made in either mode
         for index, (values, output) in targets.items():
@@ -44,7 +44,7 @@ def require_same_fold(fold: Fold, profile: Profile) -> None:
         raise OscarError("Another profile's values are folded into this model. Load the model again.")
 
 
-def _targets(attention: Any, identity: ModelIdentity) -> tuple[list[Tensor], Tensor]:
+def _targets(attention: Any, shape: Shape) -> tuple[list[Tensor], Tensor]:
     """The weight and bias that make a layer's values, and the weight that reads its attention's output."""
 
     def refusal(reason: str) -> OscarError:
@@ -54,19 +54,22 @@ def _targets(attention: Any, identity: ModelIdentity) -> tuple[list[Tensor], Ten
     if output is None:
         raise refusal("its attention has no v_proj and o_proj")
     value = attention.v_proj if hasattr(attention, "v_proj") else attention.qkv_proj
+    if value is None or getattr(attention.config, "num_kv_shared_layers", None):
+        raise refusal("its values are shared with its keys or with other layers")
     if not all(type(linear) is nn.Linear and is_plain(linear.weight) for linear in (value, output)):
         raise refusal("its weights are quantized or wrapped by an adapter")
     if value.weight.is_meta or output.weight.is_meta:
         raise refusal("its weights are offloaded")
     parts = {name for name, _ in (*attention.named_children(), *attention.named_parameters(recurse=False))} - _HARMLESS
-    queries = getattr(getattr(attention, "q_proj", None), "out_features", output.in_features)
-    if queries != output.in_features or any("gate" in name or name == "g_proj" for name in parts):
+    queries = output.in_features // shape.value_dim * shape.key_dim
+    doubled = getattr(getattr(attention, "q_proj", None), "out_features", queries) != queries
+    if doubled or any("gate" in name or name == "g_proj" for name in parts):
         raise refusal("an output gate stands between attention and o_proj")
     if any("norm" in name for name in parts):
         raise refusal("a norm acts on its values")
     if parts or getattr(attention.config, "clip_qkv", None):
         raise refusal(f"its attention's {min(parts, default='clip_qkv')} may act on the values")
-    rows = (identity.kv_heads or 0) * (identity.head_dim or 0)  # the last ones of a fused qkv_proj
+    rows = shape.kv_heads * shape.value_dim  # the last ones of a fused qkv_proj
     return [tensor.detach()[-rows:] for tensor in (value.weight, value.bias) if tensor is not None], output.weight
 
 

@@ -20,7 +20,7 @@ from oscar_kv.evaluation.fidelity.layers import LayerError, layer_errors
 from oscar_kv.evaluation.fidelity.lengths import AtLength, at_length
 from oscar_kv.evaluation.fidelity.passages import Haystack, Passage
 from oscar_kv.evaluation.fidelity.probing import Prober
-from oscar_kv.models import cache_argument
+from oscar_kv.models import attention_layers, cache_argument
 
 FAR = 100_000  # added to every position: RoPE is relative, so only the cache notices
 _CHUNK = 2048
@@ -75,7 +75,8 @@ def measure(
 
     A haystack needs the tokenizer, for its examples.
     """
-    offsets = [0, FAR] if passages and far and len(model_rope(model.config).frequencies) else [0]
+    turns = len(model_rope(model.config, attention_layers(model.config)[0]).frequencies)
+    offsets = [0, FAR] if passages and far and turns else [0]
     with evaluating(model):
         figures, sizes = _passages(model, passages, candidates, windows, offsets, attention)
         lengths, probed = _lengths(model, tokenizer, haystack, candidates, windows, attention)

@@ -107,9 +107,8 @@ class Prober:
 
 def working_bytes(config: Any, haystack: Haystack) -> int:
     """About the most that a Prober's caches hold: the 16-bit prefix, and an 8-bit cache with its copy."""
-    shape = ModelIdentity.from_config(config)
-    elements = 2 * len(attention_layers(config)) * (shape.kv_heads or 0) * (shape.head_dim or 0) * len(haystack.ids)
-    return 4 * elements
+    shapes = map(ModelIdentity.from_config(config).shape, attention_layers(config))
+    return 4 * len(haystack.ids) * sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes)
 
 
 def _offset(config: Any, length: int) -> int:
