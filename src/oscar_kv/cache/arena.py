@@ -9,7 +9,6 @@ sees that: its page numbers are translated to places.
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor
 from oscar_kv.attention import PAGE
 from oscar_kv.cache.budget import Budget
 from oscar_kv.cache.packed import PackedCache
+from oscar_kv.cache.sinks import sink_views
 from oscar_kv.cache.spec import CacheSpec
 
 
@@ -104,19 +104,7 @@ class Arena(PackedCache):
         return self._places[first_slots // self.page_size] * self.page_size
 
     def sinks(self) -> list[Tensor]:
-        """Every row's sink, as one view [rows, heads, tokens, bytes] for each run of heads of one size."""
-        windows, views, first = self.spec.windows, [], 0
-        heads = [
-            side.head_dim * layer.dtype.itemsize
-            for layer in self.spec.layers.values()
-            for side in layer.sides
-            for _ in range(layer.kv_heads)
-        ]
-        for size, alike in itertools.groupby(heads):
-            run = self._rows.narrow(1, first, len(list(alike)) * windows.size * size)
-            views.append(run.unflatten(1, (-1, windows.size, size))[:, :, : windows.sink])
-            first += run.shape[1]
-        return views
+        return sink_views(self.spec, self._rows)
 
     def _vacate(self, row: int, pages: Tensor) -> None:
         """Put `pages` in the row's places. Only the device knows which are where, so every shape here is fixed."""

@@ -1,11 +1,14 @@
 """Exact sinks that outlive their requests, so that a prefix hit can have its sink back."""
 
 import hashlib
+import itertools
 from array import array
 from collections import OrderedDict
 from collections.abc import Container, Sequence
 
 from torch import Tensor
+
+from oscar_kv.cache.spec import CacheSpec
 
 _REMEMBERED = 16  # evicted keys that are remembered for each entry, to tell a miss from a new prefix
 
@@ -16,6 +19,22 @@ def sink_key(tokens: Sequence[int], tenant: tuple[str | None, ...]) -> bytes:
     Slots would not do as a key, because that cache swaps them when it finds a duplicate.
     """
     return hashlib.sha256(array("q", tokens).tobytes() + ascii(tenant).encode()).digest()
+
+
+def sink_views(spec: CacheSpec, rows: Tensor) -> list[Tensor]:
+    """Of `rows` [rows, row bytes]: a view [rows, heads, tokens, bytes] for each run of heads of one size."""
+    windows, views, first = spec.windows, [], 0
+    heads = [
+        side.head_dim * layer.dtype.itemsize
+        for layer in spec.layers.values()
+        for side in layer.sides
+        for _ in range(layer.kv_heads)
+    ]
+    for size, alike in itertools.groupby(heads):
+        run = rows.narrow(1, first, len(list(alike)) * windows.size * size)
+        views.append(run.unflatten(1, (-1, windows.size, size))[:, :, : windows.sink])
+        first += run.shape[1]
+    return views
 
 
 class SinkStore:
