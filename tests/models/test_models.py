@@ -10,6 +10,7 @@ import threading
 
 import pytest
 import torch
+import transformers
 
 from oscar_kv import OscarError, models
 from tests.tiny_models import save_tiny_model, tiny_config
@@ -137,3 +138,13 @@ def test_damaged_folders(tmp_path, damage, message):
 def test_bad_arguments(arguments):
     with pytest.raises(OscarError, match="There is no d"):
         models.load_model("never-read", **arguments)
+
+
+def test_a_config_class_that_an_engine_registered_is_passed_over(model_folder, monkeypatch):
+    class Theirs(transformers.PreTrainedConfig):
+        model_type = "qwen3"
+
+    monkeypatch.setitem(transformers.CONFIG_MAPPING._extra_content, "qwen3", Theirs)
+    assert type(transformers.AutoConfig.from_pretrained(model_folder)) is Theirs
+    config = models.load_config(model_folder)
+    assert (type(config), config.name_or_path) == (transformers.Qwen3Config, model_folder)

@@ -19,10 +19,14 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def load_config(name: str) -> Any:
-    from transformers import AutoConfig
+    """In transformers' own class, even where an engine has registered another for the model's type."""
+    import transformers
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     with _loading(name, "config"):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        own = getattr(transformers, CONFIG_MAPPING_NAMES.get(config.model_type, ""), type(config))
+        return config if type(config) is own else own.from_pretrained(name, name_or_path=name)
 
 
 def load_tokenizer(name: str) -> Any:
