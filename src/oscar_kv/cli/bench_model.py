@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from oscar_kv.cli.options import JsonOption, ModelArgument
-from oscar_kv.cli.serve import PASS_FLAGS_ON, require_sglang
+from oscar_kv.cli.serve import PASS_FLAGS_ON, require_server
 
 
 def register(app: typer.Typer) -> None:
@@ -33,7 +33,7 @@ def bench_model(
     as_json: JsonOption = False,
 ) -> None:
     """Decode speed and capacity in SGLang against BF16, on one GPU with random weights. Other flags go to SGLang."""
-    require_sglang(model, invocation.args)
+    require_server("sglang", model, invocation.args)
     from oscar_kv.evaluation.speed.model import bench_model as measure
 
     result = measure(

@@ -1,4 +1,4 @@
-"""`oscar-kv bench serve`: real traffic against SGLang servers."""
+"""`oscar-kv bench serve`: real traffic against SGLang or vLLM servers."""
 
 import dataclasses
 import json
@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from oscar_kv.cli.options import JsonOption, ModelArgument, ProfileOption
-from oscar_kv.cli.serve import PASS_FLAGS_ON, require_sglang
+from oscar_kv.cli.serve import PASS_FLAGS_ON, EngineOption, require_server
 from oscar_kv.errors import OscarError
 
 
@@ -20,9 +20,12 @@ def register(app: typer.Typer) -> None:
 def bench_serve(
     invocation: typer.Context,
     model: ModelArgument,
+    engine: EngineOption = None,
     cache: Annotated[
         list[str] | None,
-        typer.Option(help="2-bit, BF16, FP8, or drafts (2-bit with speculation); repeatable. Default: all."),
+        typer.Option(
+            help="2-bit, BF16, FP8, drafts (2-bit with speculation), or vLLM's TurboQuant; repeatable. Default: all."
+        ),
     ] = None,
     chats: Annotated[int, typer.Option(min=1, max=4096, help="Short chats that arrive at once.")] = 128,
     agents: Annotated[int, typer.Option(min=1, max=4096, help="Agents that add turns to long histories.")] = 8,
@@ -35,12 +38,12 @@ def bench_serve(
         bool, typer.Option("--random-weights", help="Load no weights, and calibrate nothing.")
     ] = False,
     together: Annotated[
-        bool, typer.Option("--together", help="Start all servers at once. Make them fit with --max-total-tokens.")
+        bool, typer.Option("--together", help="Start all servers at once. Limit their memory so that they fit.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Time to first token and throughput in SGLang, beside BF16 and FP8. Other flags go to SGLang."""
-    require_sglang(model, invocation.args)
+    """Time to first token and throughput in a server, beside its own caches. Other flags go to the server."""
+    server = require_server(engine, model, invocation.args)
     from oscar_kv.evaluation.speed import serve
     from oscar_kv.texts.documents import read_prompt
 
@@ -48,7 +51,8 @@ def bench_serve(
         raise OscarError(f"{text} holds a chat, and --text takes plain text. Save it as a .txt file.")
     result = serve.bench_serve(
         model,
-        caches=list(dict.fromkeys(cache or serve.CACHES)),
+        server=server,
+        caches=list(dict.fromkeys(cache or serve.caches_of(server))),
         chats=chats,
         agents=agents,
         context=context,
@@ -62,11 +66,12 @@ def bench_serve(
     if as_json:
         print(json.dumps(dataclasses.asdict(result), indent=2))
         return
-    print(f"{'Traffic':<9}{'Cache':<8}{'Seconds':>9}{'First token':>13}{'Tokens/s':>10}  Attention")
+    print(f"{'Traffic':<9}{'Cache':<11}{'Seconds':>9}{'First token':>13}{'Tokens/s':>10}{'Capacity':>12}  Attention")
     for row in sorted(result.rows, key=lambda row: row.traffic):
+        facts = result.servers[row.cache]
         print(
-            f"{row.traffic:<9}{row.cache:<8}{row.seconds:>9.2f}{row.first_token_seconds:>13.3f}"
-            f"{row.tokens_per_second:>10,.0f}  {result.servers[row.cache]['attention_backend']}"
+            f"{row.traffic:<9}{row.cache:<11}{row.seconds:>9.2f}{row.first_token_seconds:>13.3f}"
+            f"{row.tokens_per_second:>10,.0f}{facts['max_total_num_tokens']:>12,}  {facts['attention_backend']}"
         )
     if drafts := result.speculation:
         print(

@@ -59,9 +59,10 @@ def evaluate(
     sink: SinkOption = Options.sink,
     recent: RecentOption = Options.recent,
     engine: Annotated[
-        str, _option("sglang, transformers, or auto: SGLang if it and a GPU are here.", _ENGINE)
+        str, _option("sglang, vllm, transformers, or auto: a server if one and a GPU are here.", _ENGINE)
     ] = "auto",
     sglang_args: Annotated[str, _option('Flags for each server, such as "--tp-size 4".', _ENGINE)] = "",
+    vllm_args: Annotated[str, _option('The same for vLLM, such as "--tensor-parallel-size 4".', _ENGINE)] = "",
     dtype: Annotated[str | None, _option("For transformers: bfloat16, float16 or float32.", _ENGINE)] = None,
     device: Annotated[str | None, _option("For transformers: cpu, cuda:0 and so on.", _ENGINE)] = None,
     base_url: Annotated[str | None, _option("A running OpenAI-compatible server.", _ENGINE, "URL")] = None,

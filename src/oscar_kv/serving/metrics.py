@@ -44,6 +44,10 @@ class Metrics:
                 self._drift.labels(**self._labels, layer=index, side=side).set(error / calibrated)
 
     def report_sinks(self, rows: Rows) -> None:
-        self._hits.inc(rows.hits - self._counted[0])
-        self._misses.inc(rows.misses - self._counted[1])
-        self._counted = (rows.hits, rows.misses)
+        self.report_hits(rows.hits, rows.misses)
+
+    def report_hits(self, hits: int, misses: int = 0) -> None:
+        """The totals so far."""
+        self._hits.inc(hits - self._counted[0])
+        self._misses.inc(misses - self._counted[1])
+        self._counted = (hits, misses)

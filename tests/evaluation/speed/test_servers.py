@@ -3,6 +3,7 @@
 import pytest
 
 from oscar_kv import OscarError
+from oscar_kv.engines.servers import SGLANG
 from oscar_kv.evaluation.speed import serve
 from oscar_kv.evaluation.speed.model import compare
 from oscar_kv.evaluation.speed.traffic import ANSWER, Row
@@ -31,8 +32,8 @@ def test_bench_compares_with_the_fastest_stock_setting_of_each_case():
 
 def test_only_the_server_with_drafts_gets_their_flags():
     flags = ["--speculative-algorithm", "EAGLE3", "--tp-size", "2", "--speculative-num-steps=2"]
-    lines = {cache: " ".join(serve.command(cache, "m", "p", flags)) for cache in serve.CACHES}
-    assert lines["2-bit"] == "oscar_kv serve m --profile p --tp-size 2"
+    lines = {cache: " ".join(serve.command(SGLANG, cache, "m", "p", flags)) for cache in serve.caches_of(SGLANG)}
+    assert lines["2-bit"] == "oscar_kv serve m --engine sglang --profile p --tp-size 2"
     assert lines["FP8"] == "sglang.launch_server --model-path m --kv-cache-dtype fp8_e4m3 --tp-size 2"
     assert f"NGRAM {' '.join(flags)}" in lines["drafts"]
     with pytest.raises(OscarError, match="no cache 'int4'"):

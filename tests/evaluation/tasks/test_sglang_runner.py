@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from oscar_kv.evaluation.tasks.runners import sglang
+from oscar_kv.engines.servers import Server
 from oscar_kv.profile import load_profile
 from tests.engines.sglang import servers
 from tests.evaluation.tasks.helpers import events, gpqa_rows, saved, wait_until
@@ -80,7 +80,7 @@ def test_bf16_stays_bf16_where_the_checkpoint_asks_for_fp8(run_eval, command, tm
 def test_the_server_stops_when_the_run_is_killed(command):
     script = """
 import pathlib, sys, time
-from oscar_kv.evaluation.tasks.runners.sglang import running
+from oscar_kv.evaluation.tasks.runners.server import running
 with running([sys.executable, "-m", "sglang.launch_server", "--port", "0"], pathlib.Path("log")):
     print(flush=True)
     time.sleep(600)
@@ -112,7 +112,7 @@ def test_what_would_serve_another_cache_is_refused(run_eval, command, arguments,
 @pytest.mark.sglang
 def test_in_sglang_the_question_reads_the_haystack_from_the_packed_cache(run_eval, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", servers.sglang_python())
-    monkeypatch.setattr(sglang, "is_installed", lambda: True)
+    monkeypatch.setattr(Server, "is_installed", True)
     for name, value in servers.environment().items():
         monkeypatch.setenv(name, value)
     flags = [*servers.CPU, "--max-total-tokens", "8192", "--skip-server-warmup", "--grammar-backend", "none"]

@@ -1,6 +1,7 @@
-"""Real traffic against SGLang servers with the 2-bit cache, BF16 and FP8, and with drafts."""
+"""Real traffic against servers with the 2-bit cache, with their own caches, and with drafts."""
 
 import contextlib
+import re
 import shutil
 import socket
 import sys
@@ -12,17 +13,23 @@ from pathlib import Path
 
 import httpx
 
+from oscar_kv.engines.servers import SGLANG, VLLM, Server
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.speed import traffic
 from oscar_kv.evaluation.speed.model import OURS, synthetic_profile
-from oscar_kv.evaluation.tasks.runners.sglang import running
+from oscar_kv.evaluation.tasks.runners.server import running
 from oscar_kv.models import load_config, load_tokenizer
 from oscar_kv.serving import checks
 from oscar_kv.texts.prompts import tokenize
 
 DRAFTS = "drafts"  # the 2-bit cache with speculative decoding
-CACHES = (OURS, "BF16", "FP8", DRAFTS)
-_STOCK = {"BF16": "auto", "FP8": "fp8_e4m3"}
+_STOCK = {SGLANG: {"BF16": "auto", "FP8": "fp8_e4m3"}}
+_STOCK[VLLM] = _STOCK[SGLANG] | {"TurboQuant": "turboquant_3bit_nc"}  # its smallest
+_NGRAM = {
+    SGLANG: ["--speculative-algorithm", "NGRAM"],
+    VLLM: ["--speculative-config", '{"method":"ngram","num_speculative_tokens":7}'],
+}
+_REQUESTS = {SGLANG: "--max-running-requests", VLLM: "--max-num-seqs"}
 _PATIENCE = 3600  # seconds, for a start that calibrates, or a request
 
 
@@ -41,23 +48,30 @@ class Result:
     servers: dict[str, dict[str, object]]
 
 
-def command(cache: str, model: str, profile: str | None, flags: Sequence[str]) -> list[str]:
+def caches_of(server: Server) -> tuple[str, ...]:
+    return OURS, *_STOCK[server], DRAFTS
+
+
+def command(server: Server, cache: str, model: str, profile: str | None, flags: Sequence[str]) -> list[str]:
     """Only the server with drafts gets the flags that begin with --speculative."""
     own, wanted = [], True
     for word in flags:
         if word.startswith("--"):
             wanted = cache == DRAFTS or not word.startswith("--speculative")
         own += [word] * wanted
-    if cache in _STOCK:
-        return ["sglang.launch_server", "--model-path", model, "--kv-cache-dtype", _STOCK[cache], *own]
+    if server is VLLM:  # what a request asks of SGLang, and more
+        own = ["--stream-interval", str(traffic.STREAM_INTERVAL), server.reports_hits, *own]
+    if cache in _STOCK[server]:
+        return [*server.launcher, model, "--kv-cache-dtype", _STOCK[server][cache], *own]
     if cache == DRAFTS:  # it gets one request at a time
-        own = ["--speculative-algorithm", "NGRAM", *own, "--max-running-requests", "4"]
-    return ["oscar_kv", "serve", model, *(["--profile", profile] if profile else []), *own]
+        own = [*_NGRAM[server], *own, _REQUESTS[server], "4"]
+    return ["oscar_kv", "serve", model, "--engine", server.name, *(["--profile", profile] if profile else []), *own]
 
 
 def bench_serve(
     model: str,
     *,
+    server: Server = SGLANG,
     caches: Sequence[str],
     chats: int,
     agents: int,
@@ -70,8 +84,8 @@ def bench_serve(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Result:
     """One server is timed at a time. With `together` they all start at once, and must fit the GPU side by side."""
-    if unknown := set(caches) - set(CACHES):
-        raise OscarError(f"There is no cache {min(unknown)!r} to measure. Use one of: {', '.join(CACHES)}.")
+    if unknown := set(caches) - set(known := caches_of(server)):
+        raise OscarError(f"There is no cache {min(unknown)!r} to measure. Use one of: {', '.join(known)}.")
     checks.require_model(config := load_config(model))
     load = traffic.Load(chats, agents, context, config.vocab_size, _tokens(model, text, context))
     folder, rows, servers = Path(tempfile.mkdtemp(prefix="oscar-kv-bench-")), [], {}
@@ -82,13 +96,12 @@ def bench_serve(
     for group in [caches] if together else [[cache] for cache in caches]:
         with contextlib.ExitStack() as stack:
             progress(f"Starting: {', '.join(group)}")
-            starts = [_server(command(cache, model, profile, flags), folder / f"{cache}.log") for cache in group]
+            lines = {cache: command(server, cache, model, profile, flags) for cache in group}
+            starts = [_server(line, folder / f"{cache}.log") for cache, line in lines.items()]
             waits = [stack.enter_context(start) for start in starts]
             for cache, http in zip(group, [wait() for wait in waits], strict=True):
-                info = http.get("/server_info").json()
-                names = ("attention_backend", "max_total_num_tokens", "speculative_num_draft_tokens")
-                servers[cache] = {name: info.get(name) for name in names}
-                for row in traffic.run(http, cache, load, only_answer=cache == DRAFTS):
+                servers[cache] = _facts(server, http, folder / f"{cache}.log")
+                for row in traffic.run(http, cache, load, only_answer=cache == DRAFTS, server=server):
                     progress(str(row))
                     rows.append(row)
     shutil.rmtree(folder)  # after a failure the logs stay
@@ -103,6 +116,20 @@ def speculation(rows: Sequence[traffic.Row], drafts: object) -> Speculation | No
         return None
     gain = answers[DRAFTS].tokens_per_second / answers[OURS].tokens_per_second
     return Speculation(gain, tokens, (tokens - 1) / (drafts - 1), tokens / gain)
+
+
+def _facts(server: Server, http: httpx.Client, log: Path) -> dict[str, object]:
+    """Under SGLang's names. vLLM tells them only in its log."""
+    names = ("attention_backend", "max_total_num_tokens", "speculative_num_draft_tokens")
+    if server is SGLANG:
+        info = http.get("/server_info").json()
+        return {name: info.get(name) for name in names}
+    text = log.read_text(errors="replace")
+    backends = dict.fromkeys(re.findall(r"attention +\| +\d+ \| (\w+)", text))
+    tokens = re.findall(r"KV cache size: ([\d,]+) tokens", text)[-1].replace(",", "")
+    drafts = re.search(r"num_spec_tokens=(\d+)", text)
+    facts = " and ".join(backends).replace("CUSTOM", "oscar"), int(tokens), drafts and int(drafts[1]) + 1
+    return dict(zip(names, facts, strict=True))
 
 
 def _tokens(model: str, text: str | None, count: int) -> list[int]:
@@ -133,6 +160,6 @@ def _server(arguments: list[str], log: Path) -> Iterator[Callable[[], httpx.Clie
                     if http.get("/health").is_success:
                         return http
                 time.sleep(1)
-            raise OscarError(f"SGLang was not ready within an hour. See {log}.")
+            raise OscarError(f"The server was not ready within an hour. See {log}.")
 
         yield wait

@@ -1,21 +1,25 @@
-"""Chats, agents and one long answer, sent to a running SGLang server."""
+"""Chats, agents and one long answer, sent to a running server."""
 
+import functools
 import itertools
 import json
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import httpx
 
+from oscar_kv.engines.servers import SGLANG, Server
 from oscar_kv.errors import OscarError
 
 ANSWER = "answer"
 _TURNS = 6
-_STREAM_INTERVAL = 64  # tokens; the first always comes at once
+STREAM_INTERVAL = 64  # tokens; the first always comes at once
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,11 @@ class _Reply:
     steps: int
 
 
-def run(http: httpx.Client, cache: str, load: Load, only_answer: bool = False) -> Iterator[Row]:
+def run(
+    http: httpx.Client, cache: str, load: Load, only_answer: bool = False, server: Server = SGLANG
+) -> Iterator[Row]:
     """Every server gets the same prompts, but for its own answers in them."""
-    draw = random.Random(0)
+    draw, ask = random.Random(0), _ask_sglang if server is SGLANG else functools.partial(_ask_vllm, drafts=only_answer)
 
     def tokens(count: int) -> list[int]:
         return draw.choices(range(load.vocabulary // 100, load.vocabulary), k=count)
@@ -62,7 +68,7 @@ def run(http: httpx.Client, cache: str, load: Load, only_answer: bool = False) -
             replies: list[_Reply] = []
             for addition in additions:
                 prompt.extend(addition)
-                replies.append(_ask(http, prompt, count))
+                replies.append(ask(http, prompt, count))
                 prompt.extend(replies[-1].tokens)
             return replies
 
@@ -93,21 +99,46 @@ def run(http: httpx.Client, cache: str, load: Load, only_answer: bool = False) -
     )
 
 
-def _ask(http: httpx.Client, prompt: list[int], count: int) -> _Reply:
-    sampling = {"max_new_tokens": count, "ignore_eos": True, "temperature": 0, "stream_interval": _STREAM_INTERVAL}
-    body = {"input_ids": prompt, "stream": True, "sampling_params": sampling}
-    start, first, last = time.perf_counter(), 0.0, ""
+def _ask_sglang(http: httpx.Client, prompt: list[int], count: int) -> _Reply:
+    sampling = {"max_new_tokens": count, "ignore_eos": True, "temperature": 0, "stream_interval": STREAM_INTERVAL}
+    first, seconds, lines = _stream(http, "/generate", {"input_ids": prompt, "sampling_params": sampling})
+    last = json.loads(lines[-1])
+    _require_all(last.get("output_ids", ()), count, lines)
+    info = last["meta_info"]
+    return _Reply(first, seconds, len(prompt), info["cached_tokens"], last["output_ids"], info.get("spec_verify_ct", 0))
+
+
+def _ask_vllm(http: httpx.Client, prompt: list[int], count: int, drafts: bool) -> _Reply:
+    """vLLM counts accepted drafts only for the whole server, so `steps` is right for a request that runs alone."""
+
+    def accepted() -> float:
+        pattern = r"^vllm:spec_decode_num_accepted_tokens_total\{.*\} (\S+)$"
+        return sum(map(float, re.findall(pattern, http.get("/metrics").text, re.M)))
+
+    body = {"prompt": prompt, "max_tokens": count, "ignore_eos": True, "temperature": 0, "return_token_ids": True}
+    before = accepted() if drafts else 0
+    first, seconds, lines = _stream(http, "/v1/completions", body | {"stream_options": {"include_usage": True}})
+    parts = [json.loads(line) for line in lines]
+    tokens = [token for part in parts for choice in part.get("choices", ()) for token in choice["token_ids"] or ()]
+    _require_all(tokens, count, lines)
+    cached = (parts[-1]["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    steps = max(1, count - 1 - round(accepted() - before)) if drafts else 0
+    return _Reply(first, seconds, len(prompt), cached, tokens, steps)
+
+
+def _stream(http: httpx.Client, path: str, body: dict[str, Any]) -> tuple[float, float, list[str]]:
+    """The seconds to the first line and to the last, and the JSON of each."""
+    start, first, lines = time.perf_counter(), 0.0, ["{}"]
     try:
-        with http.stream("POST", "/generate", json=body) as reply:
+        with http.stream("POST", path, json=body | {"stream": True}) as reply:
             for line in reply.iter_lines():
                 first = first or time.perf_counter() - start
-                last = line if "{" in line else last
+                lines += [line.removeprefix("data:")] * ("{" in line)
     except httpx.HTTPError as error:
         raise OscarError(f"The server stopped answering ({error}). Give it more memory, or less traffic.") from None
-    seconds, result = time.perf_counter() - start, json.loads(last.removeprefix("data:") or "{}")
-    if len(result.get("output_ids", ())) != count:
-        raise OscarError(f"The server did not finish a request: {last:.300}. Lower --context.")
-    info = result["meta_info"]
-    return _Reply(
-        first, seconds, len(prompt), info["cached_tokens"], result["output_ids"], info.get("spec_verify_ct", 0)
-    )
+    return first, time.perf_counter() - start, lines
+
+
+def _require_all(tokens: Sequence[int], count: int, lines: list[str]) -> None:
+    if len(tokens) != count:
+        raise OscarError(f"The server did not finish a request: {lines[-1]:.300}. Lower --context.")

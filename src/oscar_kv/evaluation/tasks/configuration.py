@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from oscar_kv import defaults
+from oscar_kv.engines import servers
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.options import BF16, Options
-from oscar_kv.evaluation.tasks.runners import sglang
 from oscar_kv.evaluation.tasks.runners.base import Runner
 from oscar_kv.evaluation.tasks.runners.http import UrlRunner
+from oscar_kv.evaluation.tasks.runners.server import ServerRunner
 from oscar_kv.evaluation.tasks.suites.base import digest
 from oscar_kv.methods import CALIBRATED, traits
 
@@ -49,9 +50,11 @@ def choose_engine(options: Options) -> str:
         import torch
 
         fits = not (options.dtype or options.device) and all(traits(method).fused for method in options.methods)
-        is_faster = fits and sglang.is_installed() and torch.cuda.is_available()
-        engine = "sglang" if options.sglang_args or is_faster else "transformers"
+        server = servers.choose("sglang" if options.sglang_args else "vllm" if options.vllm_args else None)
+        is_faster = fits and server.is_installed and torch.cuda.is_available()
+        engine = server.name if options.server_flags or is_faster else "transformers"
     options.refuse_unless(engine == "sglang", "--engine sglang", "sglang_args")
+    options.refuse_unless(engine == "vllm", "--engine vllm", "vllm_args")
     options.refuse_unless(engine == "transformers", "--engine transformers", "dtype", "device")
     return engine
 
@@ -59,8 +62,8 @@ def choose_engine(options: Options) -> str:
 def make_runner(engine: str, options: Options, tokenizer: Any, folder: Path, say: Callable[[str], None]) -> Runner:
     if engine == "base-url":
         return UrlRunner(options, tokenizer)
-    if engine == "sglang":
-        return sglang.SglangRunner(options, tokenizer, folder, say)
+    if engine in servers.SERVERS:
+        return ServerRunner(servers.SERVERS[engine], options, tokenizer, folder, say)
     from oscar_kv.evaluation.tasks.runners.local import LocalRunner
 
     return LocalRunner(options, say)
@@ -78,7 +81,9 @@ def tokenizer_and_context(options: Options) -> tuple[Any, int | None]:
         except OscarError as error:
             raise OscarError(f"{error} With --base-url, --tokenizer can name the model's id or folder.") from error
     context = getattr(load_config(options.model).get_text_config(decoder=True), "max_position_embeddings", None)
-    if extended := re.search(r"--context-length[= ]([0-9]+)([kK]?)", " ".join(options.server_flags)):
+    if extended := re.search(
+        r"--(?:context-length|max[-_]model[-_]len)[= ]([0-9]+)([kK]?)", " ".join(options.server_flags)
+    ):
         context = int(extended[1]) * {"": 1, "k": 1000, "K": 1024}[extended[2]]
     return load_tokenizer(options.model), context
 
@@ -104,6 +109,7 @@ def stored_settings(
     from oscar_kv.evaluation.tasks.checkpoints import weights_digest
     from oscar_kv.evaluation.tasks.runners.profiles import profile_source
 
-    shared |= {"weights": weights_digest(options.model, before.get("weights")), "sglang_args": options.server_flags}
+    flags = "vllm_args" if engine == "vllm" else "sglang_args"
+    shared |= {"weights": weights_digest(options.model, before.get("weights")), flags: options.server_flags}
     shared |= {"dtype": options.dtype, "device": options.device}
     return shared, {m: {"profile": profile_source(options)} if m in CALIBRATED else {} for m in options.methods}

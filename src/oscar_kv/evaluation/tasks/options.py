@@ -12,7 +12,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.methods import ALL, CALIBRATED
 
 BF16 = "bf16"
-ENGINES = ("auto", "sglang", "transformers")
+ENGINES = ("auto", "sglang", "vllm", "transformers")
 RULES = ("contains", "exact", "regex", "choice", "math")  # of --match; the first is the default
 MAX_SEEDS = 1000
 MAX_CONCURRENCY = 1024
@@ -41,6 +41,7 @@ class Options:
     base_url: str | None = None
     tokenizer: str | None = None
     sglang_args: str = ""
+    vllm_args: str = ""
     dtype: str | None = None
     device: str | None = None
     concurrency: int | None = None
@@ -101,9 +102,10 @@ class Options:
     @property
     def server_flags(self) -> list[str]:
         try:
-            return shlex.split(self.sglang_args)
+            return shlex.split(self.sglang_args or self.vllm_args)
         except ValueError as error:
-            raise OscarError(f"Cannot split --sglang-args: {error}. Quote it as in a shell.") from error
+            name = "sglang_args" if self.sglang_args else "vllm_args"
+            raise OscarError(f"Cannot split {flag(name)}: {error}. Quote it as in a shell.") from error
 
     @property
     def api_root(self) -> str:

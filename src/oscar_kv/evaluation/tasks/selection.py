@@ -68,7 +68,7 @@ def _niah(options: Options, files: list[Path], tokenizer: Any, context: int | No
         if context and max(lengths) > context:
             raise OscarError(
                 f"A haystack of {max(lengths):,} tokens is past the model's context of {context:,}. "
-                "Use shorter --lengths, or extend the context (--context-length in --sglang-args)."
+                "Use shorter --lengths, or extend the context in --sglang-args or --vllm-args."
             )
     documents = [document for file in files for document in read_texts(file)]
     texts = [text if isinstance(text, str) else " ".join(str(turn["content"]) for turn in text) for text in documents]

@@ -1,1 +1,1 @@
-"""Three ways to get replies: a server that is running, an SGLang server for each method, or this process."""
+"""Three ways to get replies: a server that is running, an SGLang or vLLM server for each method, or this process."""

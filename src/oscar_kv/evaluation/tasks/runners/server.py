@@ -1,7 +1,6 @@
-"""Starts an SGLang server on loopback for each method, and always stops it."""
+"""Starts an SGLang or a vLLM server on loopback for each method, and always stops it."""
 
 import contextlib
-import importlib.util
 import os
 import signal
 import socket
@@ -14,6 +13,7 @@ from typing import Any
 
 import httpx
 
+from oscar_kv.engines.servers import Server, flag_name
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.tasks.options import BF16, Options
 from oscar_kv.evaluation.tasks.runners.base import Deliver, Request
@@ -26,32 +26,34 @@ _STOP_SECONDS = 20
 _OWN_FLAGS = (
     *("--host", "--port", "--model-path", "--served-model-name", "--api-key", "--allow-auto-truncate"),
     *("--kv-cache-dtype", "--kv-cache-quant-group-size", "--profile", "--method", "--sink", "--recent"),
+    *("--engine", "--uds"),
 )
 # A run stores its servers' flags, and its report shows them. A file of flags would escape that and the check above.
-_UNSTORABLE_FLAGS = ("--config", "--admin-api-key", "--ssl-keyfile-password", "--watermark-config")
+_UNSTORABLE_FLAGS = ("--config", "--admin-api-key", "--ssl-keyfile-password", "--watermark-config", "--hf-token")
 # Left in a shell by the original's launch line, these would change the cache behind the run's settings.
 _OWN_VARIABLES = ("SGLANG_OSCAR_", "SGLANG_MIXED_KV_", "SGLANG_ENABLE_MIXED_KV_WINDOWS")
 
 
-def is_installed() -> bool:
-    return importlib.util.find_spec("sglang") is not None
+class ServerRunner:
+    """`bf16` is the stock server, and every other method is `oscar-kv serve`. Logs go to `folder`."""
 
-
-class SglangRunner:
-    """`bf16` is stock SGLang, and every other method is `oscar-kv serve`. Logs go to `folder`."""
-
-    def __init__(self, options: Options, tokenizer: Any, folder: Path, say: Callable[[str], None]) -> None:
-        if not is_installed():
-            raise OscarError('SGLang is not installed. Run `pip install ".[sglang]"`, or use --engine transformers.')
+    def __init__(
+        self, server: Server, options: Options, tokenizer: Any, folder: Path, say: Callable[[str], None]
+    ) -> None:
+        if not server.is_installed:
+            install = f'pip install ".[{server.name}]"'
+            raise OscarError(f"{server.title} is not installed. Run `{install}`, or use --engine transformers.")
         if slow := next((method for method in options.methods if not traits(method).fused), None):
             raise OscarError(f"{slow} runs only on the PyTorch attention path. Use --engine transformers for it.")
-        for given in (flag.partition("=")[0] for flag in options.server_flags if flag.startswith("--")):
-            # SGLang's parser also takes any start of a flag's name.
+        remove = f"Take it out of --{server.name}-args."
+        for given in (flag_name(flag) for flag in options.server_flags if flag.startswith("--")):
+            # Both parsers also take any start of a flag's name.
             if own := next((own for own in _OWN_FLAGS if own.startswith(given)), None):
-                raise OscarError(f"eval decides {own} itself. Take it out of --sglang-args.")
+                raise OscarError(f"eval decides {own} itself. {remove}")
             if hidden := next((flag for flag in _UNSTORABLE_FLAGS if flag.startswith(given)), None):
-                raise OscarError(f"A run stores its settings, and cannot store {hidden}. Take it out of --sglang-args.")
+                raise OscarError(f"A run stores its settings, and cannot store {hidden}. {remove}")
         self._options, self._tokenizer, self._folder, self._say = options, tokenizer, folder, say
+        self._server = server
         self._profiles: dict[str, Path] = {}
 
     def prepare(self, method: str, profile: Path) -> dict[str, Any]:
@@ -70,29 +72,40 @@ class SglangRunner:
             probe.bind((_HOST, 0))
             port = probe.getsockname()[1]
         root, log = f"http://{_HOST}:{port}", self._folder / f"server-{method}.log"
-        self._say(f"Starting SGLang for {method}; its log is {log}")
+        self._say(f"Starting {self._server.title} for {method}; its log is {log}")
         with running(self.command(method, port), log) as watch:
             deadline = time.monotonic() + self._options.timeout
             while not _is_healthy(root):
                 watch()
                 if time.monotonic() > deadline:
-                    raise OscarError(f"SGLang was not ready within --timeout {self._options.timeout:g} s. See {log}.")
+                    raise OscarError(
+                        f"The server was not ready within --timeout {self._options.timeout:g} s. See {log}."
+                    )
                 time.sleep(0.5)
             client = Client(f"{root}/v1", self._options, self._tokenizer, watch=watch)
             client.answer([request for request in requests if request in wanted], deliver)
 
     def command(self, method: str, port: int) -> list[str]:
-        options = self._options
+        options, server = self._options, self._server
         if method == BF16:
             from oscar_kv.evaluation.tasks.checkpoints import asks_for_a_quantized_cache
 
-            start = ["sglang.launch_server", "--model-path", options.model]
+            start = [*server.launcher, options.model]
             if asks_for_a_quantized_cache(options.model, options.server_flags):
                 start += ["--kv-cache-dtype", "bfloat16"]
         else:
             start = ["oscar_kv", "serve", options.model, "--profile", str(self._profiles[method])]
-            start += ["--method", method, "--sink", str(options.sink), "--recent", str(options.recent)]
-        ours = ["--host", _HOST, "--port", str(port), "--enable-cache-report"]
+            start += [
+                "--engine",
+                server.name,
+                "--method",
+                method,
+                "--sink",
+                str(options.sink),
+                "--recent",
+                str(options.recent),
+            ]
+        ours = ["--host", _HOST, "--port", str(port), server.reports_hits]
         return [sys.executable, "-m", *start, *options.server_flags, *ours]
 
 
@@ -114,7 +127,7 @@ def running(command: Sequence[str], log: Path) -> Iterator[Callable[[], None]]:
 
     def watch() -> None:
         if server.poll() is not None:
-            raise OscarError(f"SGLang ended with status {server.returncode}{_last_complaint(log)}. See {log}.")
+            raise OscarError(f"The server ended with status {server.returncode}{_last_complaint(log)}. See {log}.")
 
     try:
         yield watch

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Builds an environment in which the real vLLM runs on a CPU, for the tests marked `vllm`.
+#   scripts/vllm-cpu-env.sh [FOLDER]      default: .venv-vllm; $PYTHON picks the interpreter
+# A second run does nothing until this script or pyproject.toml changes.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+folder=${1:-$root/.venv-vllm}
+stamp=$(cat "$0" "$root/pyproject.toml" <(echo "$root") | sha256sum)
+[ "$(cat "$folder/.built" 2>/dev/null)" = "$stamp" ] && exit 0
+
+[ -x "$folder/bin/python" ] || "${PYTHON:-python3}" -m venv "$folder"
+# Only a small part of these packages is ever imported, so compiling them all would cost more than it saves.
+install() { "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"; }
+
+# vLLM's own requirements bring gigabytes of CUDA libraries. These are the ones that it imports on a CPU.
+install --editable "$root" torch==2.13.0 transformers==5.17.0 'fastapi<0.137' aiohttp blake3 cachetools cbor2 \
+  cloudpickle einops jsonschema msgspec openai orjson partial-json-parser pillow prometheus_client protobuf py-cpuinfo \
+  pybase64 pydantic python-multipart pyzmq requests sentencepiece setproctitle uvicorn uvloop httpx pytest
+install --no-deps vllm==0.35.0 triton==3.9.0 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 xgrammar==0.2.9 \
+  'llguidance<1.8' 'model-hosting-container-standards<1' jmespath loguru oss-harmony prometheus-fastapi-instrumentator \
+  supervisor watchfiles
+
+# The tests' own platform, on which vLLM's GPU model runner works without a GPU.
+site=$("$folder/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+mkdir -p "$site/vllm_on_cpu-0.dist-info"
+printf 'Name: vllm-on-cpu\nVersion: 0\n' >"$site/vllm_on_cpu-0.dist-info/METADATA"
+printf '[vllm.platform_plugins]\non_cpu = on_cpu:detect\n' >"$site/vllm_on_cpu-0.dist-info/entry_points.txt"
+echo "$root/tests/engines/vllm" >"$site/vllm_on_cpu.pth"
+
+echo "$stamp" >"$folder/.built"

@@ -1,0 +1,94 @@
+"""The checks and defaults that go with `--kv-cache-dtype int2`, at three points of vLLM's handling of its flags."""
+
+import os
+from typing import Any
+
+from vllm import envs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+
+from oscar_kv.attention import PAGE, Windows
+from oscar_kv.engines.vllm import support
+from oscar_kv.errors import OscarError
+from oscar_kv.models import attention_layers
+from oscar_kv.serving import checks, fixed_rows, plan, start
+from oscar_kv.serving.settings import DTYPE, read_settings
+
+_CPU_REQUESTS = 16
+
+
+def check_flags(arguments: Any) -> None:
+    support.require_features(arguments)
+    read_settings()
+    if envs.VLLM_BATCH_INVARIANT:
+        raise OscarError("The 2-bit cache is not batch-invariant. Unset VLLM_BATCH_INVARIANT.")
+    if envs.VLLM_KV_CACHE_LAYOUT not in (None, "BLHNC", "BLNHC"):
+        raise OscarError("The 2-bit cache keeps all layers of a block together. Unset VLLM_KV_CACHE_LAYOUT.")
+    if arguments.block_size is not None and arguments.block_size % PAGE:
+        raise OscarError(f"The 2-bit cache cannot use --block-size {arguments.block_size}. Use a multiple of {PAGE}.")
+    if current_platform.is_cuda():
+        checks.require_cards(0, 1, arguments.tensor_parallel_size * arguments.data_parallel_size)
+    elif not current_platform.is_cpu() or current_platform.uses_standalone_cpu_model_runner():
+        raise OscarError("In vLLM the 2-bit cache needs an NVIDIA GPU. Check the driver, or use --engine sglang.")
+
+
+def check_model(model: Any) -> None:
+    """Before vLLM's own rules for the model, whose complaints about an unknown dtype would mislead."""
+    checks.require_model(model.hf_config)
+    support.require_model(model)
+
+
+def most_requests(arguments: Any, model: Any) -> int:
+    """Each running request needs a row of windows, and vLLM's own cap would give them most of the memory."""
+    if current_platform.is_cpu():
+        return _CPU_REQUESTS
+    settings, ranks = read_settings(), arguments.tensor_parallel_size
+    if not (memory := arguments.kv_cache_memory_bytes):
+        memory = current_platform.get_device_total_memory() * (arguments.gpu_memory_utilization or 1)
+        try:
+            memory -= plan.weight_bytes(model.hf_config) / ranks
+        except (OscarError, ValueError):
+            raise OscarError("The size of this model's weights is not known in advance. Give --max-num-seqs.") from None
+    return fixed_rows.default_requests(model.hf_config, Windows(settings.sink, settings.recent), int(memory), ranks)
+
+
+def check_outcome(config: Any, usage: Any) -> None:
+    """vLLM derives some settings from others, so check what came out. Then see to the profile."""
+    model, cache, drafts = config.model_config, config.cache_config, config.speculative_config
+    if drafts is not None:
+        support.require_drafts(drafts)
+        if drafts.kv_cache_dtype == DTYPE:
+            raise OscarError("A draft model keeps a stock cache. Leave kv_cache_dtype out of --speculative-config.")
+        drafts.kv_cache_dtype = drafts.kv_cache_dtype or "auto"
+    if config.scheduler_config.disable_hybrid_kv_cache_manager or config.kernel_config.monokernel:
+        raise OscarError("vLLM chose a single cache group or whole-model kernels for these flags. Start with fewer.")
+    # Otherwise a hit could begin with one token, which a decode graph would take beside the token that it follows.
+    least = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens) + 1
+    if config.compilation_config.cudagraph_mode.has_full_cudagraphs() and _step_tokens(config) < least:
+        raise OscarError(f"The 2-bit cache needs --max-num-batched-tokens of at least {least}. Raise it.")
+
+    others = len(attention_layers(model.hf_config)) < model.hf_text_config.num_hidden_layers
+    # A draft model's layers and linear states share our blocks. Sliding layers fit them better with small ones.
+    if not cache.user_specified_block_size and (model.is_hybrid or drafts is not None or not others):
+        cache.block_size, cache.user_specified_block_size = PAGE, True
+    if others and cache.prefix_cache_retention_interval == 0:
+        cache.prefix_cache_retention_interval = None  # vLLM would keep only the ends of prompts, where no hit can stop
+
+    where = {"revision": model.revision, "download_dir": config.load_config.download_dir}
+    start.prepare(model.model, model.hf_config, model.dtype, on_gpu=current_platform.is_cuda(), **where)
+    if usage == UsageContext.OPENAI_API_SERVER:
+        _gather_metrics()
+
+
+def _step_tokens(config: Any) -> int:
+    return config.scheduler_config.max_num_scheduled_tokens or config.scheduler_config.max_num_batched_tokens
+
+
+def _gather_metrics() -> None:
+    """Have /metrics read every process's series, as vLLM does when it runs several API servers."""
+    from prometheus_client import values
+    from vllm.v1.metrics.prometheus import setup_multiprocess_prometheus
+
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+        setup_multiprocess_prometheus()
+    values.ValueClass = values.get_value_class()  # it was chosen on import

@@ -1,0 +1,133 @@
+"""Describes vLLM's loaded model and its settings to `oscar_kv.serving`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.models.utils import extract_layer_index
+
+from oscar_kv.engines.vllm.backend import Impl
+from oscar_kv.engines.vllm.steps import BlockCache
+from oscar_kv.errors import OscarError
+from oscar_kv.models import attention_layers
+from oscar_kv.profile import ModelIdentity, Profile
+from oscar_kv.serving import checks, start, weights
+
+ALIGNMENT = 128  # bytes, of a page
+# Each has been read in vLLM: nothing but attention stands between the value and the output projection.
+_FOLDABLE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "glm4_moe", "gemma2", "gemma3_text", "gpt_oss")
+
+
+@dataclass(frozen=True)
+class Opened:
+    cache: BlockCache
+    profile: Profile
+    names: dict[str, int]  # vLLM's, of the packed layers
+    rank: int
+    folding: str  # for the log
+
+
+def is_packed(layer: dict[str, Any]) -> bool:
+    """From the arguments of vLLM's attention layer. `open_cache` checks that all the packed ones were found."""
+    if layer.get("attn_type", "decoder") != "decoder" or layer.get("attn_backend") is not None:
+        return False
+    model = get_current_vllm_config().model_config
+    window = layer.get("per_layer_sliding_window") or layer["cache_config"].sliding_window
+    if window and window < model.max_model_len:
+        return False
+    return extract_layer_index(layer["prefix"]) in attention_layers(model.hf_config)
+
+
+@checks.with_a_servers_fix()
+def open_cache(config: Any, model: Any, device: torch.device) -> Opened:
+    """Check the profile, fold, and allocate the windows."""
+    own, group = config.model_config, get_tp_group()
+    blocks = [block for block in model.modules() if isinstance(getattr(getattr(block, "attn", 0), "impl", 0), Impl)]
+    names = {block.attn.layer_name: extract_layer_index(block.attn.layer_name) for block in blocks}
+    if sorted(names.values()) != attention_layers(own.hf_config):
+        raise OscarError("vLLM builds this model's attention in a way of its own. Use another --kv-cache-dtype.")
+    layers = {names[block.attn.layer_name]: _attention(block) for block in blocks}
+    identity = ModelIdentity.from_config(own.hf_config)
+    if not (group.rank_in_group or config.load_config.load_format == "dummy"):
+        identity = weights.identify(own.hf_text_config, _embedding(model), layers)
+
+    def gather(value: str) -> list[str]:
+        values = [value] * group.world_size
+        torch.distributed.all_gather_object(values, value, group=group.cpu_group)
+        return values
+
+    loaded = start.Loaded(
+        model=own.model,
+        config=own.hf_config,
+        identity=identity,
+        layers=layers,
+        why_not_foldable=_why_not_foldable(config),
+        dtype=own.dtype,
+        device=device,
+        rank=group.rank_in_group,
+        ranks=group.world_size,
+        gather=gather,
+        drafts=1 + config.num_speculative_tokens,
+    )
+    profile, specs = start.rank_specs(loaded)
+    spec = specs[loaded.rank]
+    for block in blocks:
+        layer, packed = block.attn, spec.layers[names[block.attn.layer_name]]
+        if (layer.num_kv_heads, layer.head_size, layer.head_size_v) != (
+            packed.kv_heads,
+            *(s.head_dim for s in packed.sides),
+        ):
+            raise OscarError(f"vLLM reshapes the heads of {layer.layer_name}. Use another --kv-cache-dtype.")
+    if loaded.ranks > 1:
+        checks.require_agreement(gather(f"{profile.method}, {profile.bits_per_element:.3f} bits, {spec.windows}"))
+    spec, folding = start.fold(loaded, spec)
+    page_bytes = -(-max(spec.page_bytes for spec in specs) // ALIGNMENT) * ALIGNMENT  # vLLM wants all ranks alike
+    cache = BlockCache(spec, layers, config.scheduler_config.max_num_seqs, page_bytes, device)
+    return Opened(cache, profile, names, loaded.rank, folding)
+
+
+def _attention(block: Any) -> weights.Attention:
+    layer, keys, values, bias = block.attn, None, None, None
+    rows, projection = layer.num_kv_heads * layer.head_size, getattr(block, "qkv_proj", None)
+    if (qkv := _weight(projection)) is not None and layer.head_size == layer.head_size_v:
+        keys, values, bias = qkv[-2 * rows : -rows], qkv[-rows:], _without_lora(projection).bias
+        bias = None if bias is None else bias.data[-rows:]
+    output = _weight(getattr(block, "o_proj", None))
+    return weights.Attention(layer.num_heads, layer.impl.scoring, keys, values, bias, output)
+
+
+def _without_lora(module: Any) -> Any:
+    return getattr(module, "base_layer", module)
+
+
+def _weight(projection: Any) -> Tensor | None:
+    """Unless it is quantized or packed."""
+    module = _without_lora(projection)
+    if type(getattr(module, "quant_method", None)) is not UnquantizedLinearMethod:
+        return None
+    shape = module.output_size_per_partition, module.input_size_per_partition
+    return module.weight.data if module.weight.shape == shape else None
+
+
+def _embedding(model: Any) -> Tensor | None:
+    tables = [one for one in model.modules() if isinstance(one, VocabParallelEmbedding)]
+    tables = [one for one in tables if not isinstance(one, ParallelLMHead)]
+    return tables[0].weight.data if len(tables) == 1 and hasattr(tables[0], "weight") else None
+
+
+def _why_not_foldable(config: Any) -> str | None:
+    """Folding rewrites the value and output projections in place, so they must be this process's own."""
+    if config.model_config.hf_text_config.model_type not in _FOLDABLE or config.model_config.trust_remote_code:
+        return "this model's attention has not been checked for it"
+    if config.lora_config is not None:
+        return "LoRA adapters add to the projections"
+    if config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size:
+        return "weights are offloaded"
+    if config.load_config.load_format not in ("auto", "safetensors", "pt", "dummy"):
+        return "weights may be shared"
+    return None

@@ -1,0 +1,36 @@
+import os
+
+import torch
+from vllm.platforms import interface
+from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+
+class Platform(CpuPlatform):
+    """Where vLLM's CPU platform differs from CUDA's and need not, this follows CUDA's."""
+
+    has_graphs = False
+    update_block_size_for_backend = classmethod(interface.Platform.update_block_size_for_backend.__func__)
+
+    @classmethod
+    def import_kernels(cls):
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None  # NUMA binding
+        torch.cuda.get_device_capability = lambda *_: (9, 0)  # Triton's attention asks
+
+    @classmethod
+    def get_attn_backend_cls(cls, *_, **__):
+        return AttentionBackendEnum.TRITON_ATTN.get_path()
+
+    @classmethod
+    def support_static_graph_mode(cls):
+        return cls.has_graphs
+
+    @classmethod
+    def get_global_graph_pool(cls):
+        return None
+
+    @classmethod
+    def check_and_update_config(cls, config):
+        config.parallel_config.worker_cls = "vllm.v1.worker.cpu_worker.CPUWorker"
+        config.compilation_config.custom_ops = ["none"]
+        os.environ["LOCAL_WORLD_SIZE"] = str(config.parallel_config.tensor_parallel_size)
