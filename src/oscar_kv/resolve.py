@@ -8,7 +8,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +69,7 @@ def find_profile(
 def default_profile(model: Any, tokenizer: Any = None) -> Profile:
     """The cached profile of a loaded model. Only calibration needs the tokenizer, which the model's name may find."""
     name = model.config.name_or_path
-    entry = _look_up(name or f"unnamed-{model.config.model_type}", None, None, None, None, None, (model, tokenizer))
-    assert isinstance(entry, _CacheEntry)
+    entry = cache_entry(name or f"unnamed-{model.config.model_type}", loaded=(model, tokenizer))
     if found := entry.read():
         return found
     if tokenizer is None and not name:
@@ -80,6 +79,14 @@ def default_profile(model: Any, tokenizer: Any = None) -> Profile:
     except OscarError as error:
         raise OscarError(f"{error} Or pass tokenizer=.") from error
     return dataclasses.replace(entry, loaded=loaded).fill(None)
+
+
+def cache_entry(model_name: str, *, loaded: tuple[Any, Any] | None = None, **settings: Any) -> "CacheEntry":
+    """Where the profile of a calibrated method is kept, for these settings of `find_profile`."""
+    asked = dict.fromkeys(("method", "group_size", "key_clip", "value_clip")) | settings
+    entry = _look_up(model_name, None, **asked, loaded=loaded)
+    assert isinstance(entry, CacheEntry)
+    return entry
 
 
 def calibrate_apart(
@@ -117,7 +124,7 @@ def _look_up(
     key_clip: float | None,
     value_clip: float | None,
     loaded: tuple[Any, Any] | None,
-) -> "Profile | _CacheEntry":
+) -> "Profile | CacheEntry":
     method = _known(method)
     if profile == "":  # as from an unset shell variable
         raise OscarError("`--profile` is empty. Give a file, a folder or `zoo`, or leave it out.")
@@ -135,7 +142,7 @@ def _look_up(
     settings = {"method": method or defaults.METHOD, "group_size": size, **clips}
     recipes = range(traits(settings["method"]).recipe, 1, -1)
     path, *older = (cached_profile_path(model_name, config, **settings, recipe=recipe) for recipe in recipes)
-    return _CacheEntry(path, older, model_name, identity, settings, loaded)
+    return CacheEntry(path, older, model_name, identity, settings, loaded)
 
 
 def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -> Profile:
@@ -204,7 +211,7 @@ def model_revision(model_name: str) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _CacheEntry:
+class CacheEntry:
     path: Path
     older: list[Path]  # where earlier recipes kept theirs
     model_name: str
@@ -232,6 +239,13 @@ class _CacheEntry:
         return next((path for path in self.older if path.exists()), None)
 
     def fill(self, download_dir: str | None) -> Profile:
+        def make() -> Profile:
+            model, tokenizer = self.loaded or load_model(self.model_name, download_dir=download_dir)
+            return calibrate(model, tokenizer, **self.settings)
+
+        return self.fill_with(make)
+
+    def fill_with(self, make: Callable[[], Profile]) -> Profile:
         with _locked(self.path):
             if found := self.read(complain=True):  # another process was first
                 return found
@@ -242,8 +256,7 @@ class _CacheEntry:
                 )
             say(f"Calibrating {self.model_name} once; the profile is kept in {self.path}")
             with explained(self.model_name):
-                model, tokenizer = self.loaded or load_model(self.model_name, download_dir=download_dir)
-                profile = calibrate(model, tokenizer, **self.settings)
+                profile = make()
             profile.save(self.path)
             return profile
 

@@ -4,6 +4,7 @@ import torch
 from oscar_kv.calibration.capture import watch
 from oscar_kv.calibration.rope import Rope, layer_rope
 from oscar_kv.calibration.run import _measured_ropes
+from oscar_kv.calibration.subject import TransformersModel
 from tests.tiny_models import FAMILIES, tiny_model
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
@@ -24,7 +25,7 @@ def test_both_ways_of_knowing_rope_predict_the_models_keys_far_away(family, conf
     model, ids, near, far = tiny_model(family, **config), torch.arange(5, 17), {}, {}
     watch(model, ids, lambda seen: near.update({seen.layer: seen.keys}))
     watch(model, ids, lambda seen: far.update({seen.layer: seen.keys}), offset=3000)
-    measured = _measured_ropes(model, ids)
+    measured = _measured_ropes(TransformersModel(model), ids)
     assert list(measured) == list(near) != []
     for layer, keys in near.items():
         for rope in (measured[layer], layer_rope(model.config, layer)):

@@ -9,17 +9,21 @@ import sys
 import threading
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
-from oscar_kv import OscarError, models
-from tests.tiny_models import save_tiny_model, tiny_config
+from oscar_kv import OscarError, calibrate, models
+from oscar_kv.profile import ModelIdentity
+from tests.tiny_models import save_tiny_model, tiny_config, tiny_model
 
 _REPLIES = {"gated": (403, "GatedRepo"), "misspelt": (404, "RepoNotFound"), "private": (401, "RepoNotFound")}
 # The Hub's client reads its address on import, so it runs in a process of its own.
 _CLIENT = """
 import json, sys, time
-from oscar_kv import OscarError, models
+from oscar_kv import OscarError, calibrate, models
+from oscar_kv.profile import ModelIdentity
+from tests.tiny_models import save_tiny_model, tiny_model
 time.sleep = lambda seconds: None  # the client's pauses between attempts
 messages = {}
 for name in sys.argv[1:]:
@@ -148,3 +152,39 @@ def test_a_config_class_that_an_engine_registered_is_passed_over(model_folder, m
     assert type(transformers.AutoConfig.from_pretrained(model_folder)) is Theirs
     config = models.load_config(model_folder)
     assert (type(config), config.name_or_path) == (transformers.Qwen3Config, model_folder)
+
+
+def _quantized(folder, settings, scale):
+    """FP8 codes with a scale for each matrix, under the name `scale`."""
+    save_tiny_model(folder, hidden_size=128, intermediate_size=128, num_key_value_heads=4, dtype=torch.bfloat16)
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        weights[name + scale] = weights[name].abs().amax().float().view(1, 1) / 448
+        weights[name] = (weights[name] / weights[name + scale]).to(torch.float8_e4m3fn)
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": settings} if settings else {})))
+    return str(folder)
+
+
+def test_an_fp8_checkpoint_is_the_model_that_it_was_made_from(tmp_path):
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    model, tokenizer = models.load_model(_quantized(tmp_path, settings, "_scale_inv"), device="cpu")
+    original = tiny_model(hidden_size=128, intermediate_size=128, num_key_value_heads=4, dtype=torch.bfloat16)
+    profile = calibrate(model, tokenizer, tokens=512)
+    assert "layer 0 key" in profile.identity.fingerprint
+    assert not profile.identity.differences(ModelIdentity.from_model(original))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "needs a package that is missing.*gptqmodel"),
+        ({"quant_method": "gptq", "bits": 4}, "needs a package that is missing.*optimum"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "cannot read the 'modelopt' weights"),
+        (None, "cannot read the scaled weights"),
+    ],
+)
+def test_weights_that_cannot_be_read_say_what_they_need(tmp_path, settings, message):
+    with pytest.raises(OscarError, match=message):
+        models.load_model(_quantized(tmp_path, settings, "_scale"), device="cpu")

@@ -16,6 +16,7 @@ from oscar_kv.calibration.fit import Place
 from oscar_kv.calibration.replay import fitting_windows, replays, rounding_errors
 from oscar_kv.codec import SIDES, Codec
 from oscar_kv.errors import OscarError
+from oscar_kv.models import input_device
 
 
 def divergences(
@@ -44,7 +45,7 @@ def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> list[tupl
     try:
         with torch.inference_mode(False), start, watching(model, layers.append), torch.enable_grad():
             first = min(fitting_windows(len(ids)).size, len(ids) - 1)
-            inputs, count = ids[None].to(model.device).clone(), len(ids) - first
+            inputs, count = ids[None].to(input_device(model)).clone(), len(ids) - first
             output = model(input_ids=inputs, use_cache=False, logits_to_keep=kept_logits(model, count))
             logits = output.logits[0, -count:].float()
             totals = logits.detach().softmax(-1).cumsum(-1)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from oscar_kv.attention import Scoring
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers, readers
+from oscar_kv.models import attention_layers, evaluating, input_device, readers
 from oscar_kv.models.intercept import Interceptor, intercepting, scoring_of
 
 _PROJECTIONS = ("o_proj", "dense", "out_proj")
@@ -32,10 +32,16 @@ class Activations:
     output: Tensor | None = None
     projection: Callable[[Tensor], Tensor] | None = None
     gated: Tensor | None = None
+    grams: Tensor | None = None  # from `projection_grams`, in place of a projection that is spread over ranks
     parts: tuple["Activations", ...] = ()  # where several layers read these keys and values, and count as more heads
 
 
 Observer = Callable[[Activations], None]
+
+
+def require_finite(seen: Activations, dtype: torch.dtype) -> None:
+    if not all(tensor.isfinite().all() for tensor in (seen.queries, seen.keys, seen.values)):
+        raise OscarError(f"The model's layer {seen.layer} overflows in {dtype}. Load it in bfloat16 or float32.")
 
 
 def beside(parts: Sequence[Tensor], kv_heads: int, axis: int = 0) -> Tensor:
@@ -63,22 +69,9 @@ def with_readers(observer: Observer, config: Any) -> Observer:
     return observe
 
 
-@contextlib.contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    """No dropout and no gradients inside; afterwards each module has its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
 def watch(model: Any, ids: Tensor, observer: Observer, *, offset: int = 0) -> None:
     """Prefill ids [tokens] at positions from `offset` on, and show `observer` each full-attention layer."""
-    ids = ids[None].to(model.device)
+    ids = ids[None].to(input_device(model))
     positions = torch.arange(offset, offset + ids.shape[1], device=ids.device)[None]
     with watching(model, with_readers(observer, model.config)):
         model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=kept_logits(model, 1))
@@ -100,10 +93,9 @@ def watching(model: Any, observer: Observer) -> Iterator[None]:
         if (layer := getattr(module, "layer_idx", -1)) not in unseen:
             return
         queries, keys, values = (tensor.detach()[0].float() for tensor in rows)
-        if not all(tensor.isfinite().all() for tensor in (queries, keys, values)):
-            raise OscarError(f"The model's layer {layer} overflows in {output.dtype}. Load it in bfloat16 or float32.")
         projection = output_projection(module)
         seen = Activations(sources.get(layer, layer), queries, keys, values, scoring, output, projection)
+        require_finite(seen, output.dtype)
 
         def deliver(_: Any, inputs: tuple[Tensor, ...]) -> None:
             hook.remove()

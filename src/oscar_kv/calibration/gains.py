@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from oscar_kv.calibration.capture import evaluating, output_projection
+from oscar_kv.calibration.capture import output_projection
 from oscar_kv.calibration.progress import track
+from oscar_kv.models import evaluating, input_device
 from oscar_kv.profile.identity import attention_modules
 
 _KEPT = 4  # first tokens, which all attention leans on and the cache never rounds
@@ -22,7 +23,7 @@ def layer_gains(model: Any, ids: Tensor, layers: Sequence[int]) -> dict[int, flo
 
     It is empty, so that all layers count alike, where the model has no logits or a projection cannot be found.
     """
-    modules, gains = attention_modules(model), {}
+    modules, gains = attention_modules(model), dict[int, float]()
     projections = {index: found for index in layers if (found := output_projection(modules.get(index))) is not None}
     if len(projections) < len(layers) or model.get_output_embeddings() is None:
         return {}
@@ -31,22 +32,30 @@ def layer_gains(model: Any, ids: Tensor, layers: Sequence[int]) -> dict[int, flo
         with contextlib.ExitStack() as hooks, evaluating(model):
             for index, hook in disturbed.items():
                 hooks.enter_context(projections[index].register_forward_hook(hook))
-            logits = model(input_ids=ids.repeat(1 + len(disturbed), 1).to(model.device), use_cache=False).logits
-        predictions = (own[_KEPT:].cpu().double().log_softmax(-1).clamp_min(-100) for own in logits)  # some are -inf
-        exact = next(predictions)
-        for (index, hook), moved in zip(disturbed.items(), predictions, strict=True):
-            gains[index] = max(float((exact.exp() * (exact - moved)).sum()), 0.0) / max(hook.energy, 1e-30)
+            logits = model(input_ids=ids.repeat(1 + len(disturbed), 1).to(input_device(model)), use_cache=False).logits
+        gains |= {index: gain(logits[0], logits[hook.copy], hook.energy) for index, hook in disturbed.items()}
     return gains
 
 
+def disturbance(outputs: Tensor) -> Tensor:
+    """What moves each token's output [tokens, n] towards another's, as attending to the wrong keys would."""
+    own = outputs[_KEPT:]
+    return nn.functional.pad((own.roll(len(own) // 2, 0) - own) / 2, (0, 0, _KEPT, 0))
+
+
+def gain(exact: Tensor, moved: Tensor, energy: float) -> float:
+    """From the logits [tokens, vocabulary] without and with a disturbance of this energy. Some may be -inf."""
+    exact, moved = (own[_KEPT:].cpu().double().log_softmax(-1).clamp_min(-100) for own in (exact, moved))
+    return max(float((exact.exp() * (exact - moved)).sum()), 0.0) / max(energy, 1e-30)
+
+
 class _Disturbance:
-    """In one copy of the text, moves each token's output towards another's, as attending to the wrong keys would."""
+    """Of one copy of the text."""
 
     def __init__(self, copy: int) -> None:
-        self._copy, self.energy = copy, 0.0
+        self.copy, self.energy = copy, 0.0
 
     def __call__(self, _: nn.Module, inputs: Any, output: Tensor) -> None:
-        own = output[self._copy, _KEPT:]
-        error = (own.roll(len(own) // 2, 0) - own) / 2
+        error = disturbance(output[self.copy])
         self.energy = float(error.float().square().sum())
-        own += error
+        output[self.copy] += error

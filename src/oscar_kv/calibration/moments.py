@@ -1,5 +1,7 @@
 """Running sums over one layer's activations. Their size does not depend on the number of tokens."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -81,7 +83,7 @@ class RefinedMoments:
         heads, count, size = seen.keys.shape
         windows, attended = fitting_windows(count), seen.keys.new_zeros(heads, count)
         if self._grams is None:
-            self._grams = _projection_grams(seen)
+            self._grams = _grams_of(seen)
         loudness = self._grams.diagonal(0, 1, 2).mean(-1).view(heads, -1, 1).to(seen.keys)
         queries, stakes = [], []
         for tile in late_replays(seen, windows):
@@ -128,17 +130,23 @@ def _hedged(weights: Tensor) -> Tensor:
     return weights + 0.1 * weights.mean(-1, keepdim=True) + 1e-20
 
 
-def _projection_grams(seen: Activations) -> Tensor:
-    """W·Wᵀ [query heads, D, D] of each head's part of the output projection, or identities without one.
-
-    The weights are read by calling the module, which also works where they are quantized, adapted or offloaded.
-    """
+def _grams_of(seen: Activations) -> Tensor:
+    """Identities where the layer's output projection is unknown."""
     if seen.parts:
-        return beside([_projection_grams(part) for part in seen.parts], len(seen.keys))
-    heads, size = len(seen.queries), seen.values.shape[2]
-    if seen.projection is None or seen.gated is None:
-        return torch.eye(size).expand(heads, -1, -1)
-    probe = torch.eye(heads * size + 1, heads * size, dtype=seen.gated.dtype, device=seen.gated.device)
-    outputs = seen.projection(probe[None])[0].float()  # the last one is the bias
-    weights = (outputs[:-1] - outputs[-1]).unflatten(0, (heads, size))
-    return (weights @ weights.mT).cpu()
+        return beside([_grams_of(part) for part in seen.parts], len(seen.keys))
+    if seen.grams is not None:
+        return seen.grams
+    if (projection := seen.projection) is None or seen.gated is None:
+        return torch.eye(seen.values.shape[2]).expand(len(seen.queries), -1, -1)
+    return projection_grams(lambda probe: projection(probe[None])[0], seen.gated[0]).cpu()
+
+
+def projection_grams(project: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """W·Wᵀ [query heads, D, D] of each head's part of an output projection, whose inputs are like [n, heads, D].
+
+    The weights are read by calling it, which also works where they are quantized, adapted or offloaded.
+    """
+    _, heads, size = like.shape
+    outputs = project(torch.eye(heads * size + 1, heads * size, dtype=like.dtype, device=like.device)).float()
+    weights = (outputs[:-1] - outputs[-1]).unflatten(0, (heads, size))  # the last one is the bias
+    return weights @ weights.mT

@@ -14,20 +14,21 @@ from torch import Tensor
 from oscar_kv import defaults
 from oscar_kv.attention import Scoring
 from oscar_kv.calibration.budget import divergences
-from oscar_kv.calibration.capture import Activations, Observer, watch
+from oscar_kv.calibration.capture import Activations, Observer
 from oscar_kv.calibration.dumps import read_dumps
 from oscar_kv.calibration.fit import Fit, fit
-from oscar_kv.calibration.gains import layer_gains
 from oscar_kv.calibration.lookups import with_lookups
 from oscar_kv.calibration.progress import track
 from oscar_kv.calibration.replay import fitting_windows
 from oscar_kv.calibration.rope import Rope, layer_rope, model_rope
 from oscar_kv.calibration.sequences import as_texts, default_texts, pieces, sequences
 from oscar_kv.calibration.settings import MIN_TOKENS, Settings
+from oscar_kv.calibration.subject import Subject, TransformersModel
 from oscar_kv.codec import LayerCodec
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.models.marks import is_folded
+from oscar_kv.models.trial import require_plain_attention
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.profile.profile import spans
 from oscar_kv.texts.records import Document
@@ -68,22 +69,13 @@ def calibrate(
         raise OscarError(f"Expected a transformers model, not a {type(model).__name__}. Pass the loaded model.")
     if is_folded(model):
         raise OscarError("A profile's values are folded into this model's weights. Load the model again.")
-    layers, identity = attention_layers(model.config), ModelIdentity.from_model(model)
     bits = code_bits(model.config, settings)
-    corpus = Corpus(model.config, tokenizer, texts, settings)
-    first = next(iter(corpus))
-
-    def stream(task: str, observer: Observer, tokens: float = math.inf) -> None:
-        for ids in corpus.read(task, tokens):
-            watch(model, ids, observer)
-
-    ropes = _measured_ropes(model, first)
-    if settings.traits.by_head:
-        gains = layer_gains(model, first[:_GAIN_TOKENS], layers)
-        result = fit(stream, ropes, settings, gains)
-    else:
-        result = fit(stream, ropes, settings, {})
-        sizes = {place: identity.shape(place[0]).kv_heads * codec.head_dim for place, codec in result.codecs.items()}
+    require_plain_attention(model)
+    subject, corpus = TransformersModel(model), Corpus(model.config, tokenizer, texts, settings)
+    result = _fit_to(subject, corpus, settings)
+    if not settings.traits.by_head:
+        shape = subject.identity.shape
+        sizes = {place: shape(place[0]).kv_heads * codec.head_dim for place, codec in result.codecs.items()}
         places, left = list(sizes), sum(sizes.values()) * (bits - 2) / 2 + 1e-6  # elements that may have 4 bits
         if min(sizes.values()) <= left < sum(sizes.values()):
             harm = divergences(model, corpus.read("Ranking layers", _RANKING_TOKENS), result.codecs, seed)
@@ -91,7 +83,17 @@ def calibrate(
         for place in places:
             if sizes[place] <= left:
                 result.codecs[place], left = result.widen[place](), left - sizes[place]
-    return _profile(result, identity, settings, text="default" if texts is None else "given", tokens=corpus.tokens)
+    text = "default" if texts is None else "given"
+    return _profile(result, subject.identity, settings, text=text, tokens=corpus.tokens)
+
+
+def calibrate_served(subject: Subject, tokenizer: Any, settings: Settings) -> Profile:
+    """On the package's own text. A server has no gradients, so `paper` gets no budget of bits."""
+    code_bits(subject.config, settings)
+    corpus = Corpus(subject.config, tokenizer, None, settings)
+    return _profile(
+        _fit_to(subject, corpus, settings), subject.identity, settings, text="default", tokens=corpus.tokens
+    )
 
 
 def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Settings) -> Profile:
@@ -164,12 +166,22 @@ def _require_tokens(count: int, source: str) -> None:
         )
 
 
-def _measured_ropes(model: Any, ids: Tensor) -> dict[int, Rope]:
+def _fit_to(subject: Subject, corpus: Corpus, settings: Settings) -> Fit:
+    def stream(task: str, observer: Observer, tokens: float = math.inf) -> None:
+        for ids in corpus.read(task, tokens):
+            subject.watch(ids, observer)
+
+    first = next(iter(corpus))
+    ropes = _measured_ropes(subject, first)
+    return fit(stream, ropes, settings, subject.gains(first[:_GAIN_TOKENS]) if settings.traits.by_head else {})
+
+
+def _measured_ropes(subject: Subject, ids: Tensor) -> dict[int, Rope]:
     """Configs do not say how channels pair up or which layers skip RoPE, so see how the keys turn when text moves."""
     keys = collections.defaultdict[int, list[Tensor]](list)
     for offset in (0, _PROBE_SHIFT):
-        watch(model, ids[:_PROBE_TOKENS], lambda seen: keys[seen.layer].append(seen.keys.cpu()), offset=offset)
-    return {index: model_rope(model.config, index).matching(keys[index], _PROBE_SHIFT) for index in sorted(keys)}
+        subject.watch(ids[:_PROBE_TOKENS], lambda seen: keys[seen.layer].append(seen.keys.cpu()), offset=offset)
+    return {index: model_rope(subject.config, index).matching(keys[index], _PROBE_SHIFT) for index in sorted(keys)}
 
 
 def _profile(result: Fit, identity: ModelIdentity, settings: Settings, **facts: Any) -> Profile:

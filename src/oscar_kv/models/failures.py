@@ -56,4 +56,6 @@ def _explain(name: str, causes: list[BaseException]) -> str | None:
             f"Cannot reach the Hugging Face Hub, and {name} is not downloaded. "
             "Check the network and HF_HUB_OFFLINE, or give a local folder."
         )
+    if isinstance(causes[0], ImportError):  # as for quantized weights; transformers' own words name the package
+        return f"{name} needs a package that is missing or too old. {' '.join(str(causes[0]).split())[:300]}"
     return None

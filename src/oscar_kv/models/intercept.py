@@ -27,10 +27,9 @@ class Interceptor:
 
     def attention(self, stock: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
         """`args` start with the queries, keys and values [batch, heads, tokens, D] and the mask."""
-        eager = inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
         # FlashAttention reads its own name from the config.
         unswitched = Overlay(module, config=Overlay(getattr(module, "config", None), _attn_implementation=stock))
-        return ALL_ATTENTION_FUNCTIONS.get_interface(stock, eager)(unswitched, *args, **options)
+        return ALL_ATTENTION_FUNCTIONS.get_interface(stock, eager_of(module))(unswitched, *args, **options)
 
     def mask(self, stock: str, **arguments: Any) -> Any:
         return ALL_MASK_ATTENTION_FUNCTIONS[stock](**arguments) if stock in ALL_MASK_ATTENTION_FUNCTIONS else None
@@ -49,6 +48,11 @@ class Overlay:
 _NOBODY = Interceptor()
 _lock = threading.Lock()
 _active: dict[tuple[int, int, Interceptor], int] = {}  # from (thread, model, interceptor) to the config, oldest first
+
+
+def eager_of(module: Any) -> Callable[..., Any] | None:
+    """The attention function that stands beside an attention module's class."""
+    return inspect.unwrap(type(module).forward).__globals__.get("eager_attention_forward")
 
 
 def scoring_of(queries: Tensor, options: dict[str, Any]) -> Scoring:

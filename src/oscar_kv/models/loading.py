@@ -62,6 +62,7 @@ def load_model(
         dtype = DTYPES.get(dtype)
     placement = _placement(device)
     attention_layers(config := load_config(name))  # refuse before downloading the weights
+    _require_known_format(name, config)
     tokenizer = load_tokenizer(name)
     options = {"device_map": placement}
     if download_dir:  # it may hold nothing but the weights
@@ -72,6 +73,8 @@ def load_model(
         )
         if missing := report["missing_keys"]:  # transformers fills them with random numbers
             raise OscarError(f"{name} lacks {len(missing)} of its weights, such as {min(missing)}. Fetch it again.")
+        if any(key.endswith(".weight_scale") for key in report["unexpected_keys"]):  # it would run without them
+            raise _unreadable(name, "scaled")
         if dtype is None and _is_faster_in_float32(model):  # the config keeps the checkpoint's dtype
             if 3 * model.get_memory_footprint() + reserve < _available_memory():
                 model.float()
@@ -96,6 +99,30 @@ def is_widened(model: Any) -> bool:
     return bool(model.dtype == torch.float32 and model.config.dtype in (torch.bfloat16, torch.float16))
 
 
+@contextlib.contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """No dropout and no gradients inside; afterwards each module has its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def decoder_of(model: Any) -> Any:
+    """The part of a model that reads text. transformers takes anything that is called `decoder` for it."""
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
+    return decoder if hasattr(decoder, "config") else model
+
+
+def input_device(model: Any) -> torch.device:
+    """Where ids go. An offloaded embedding is on no device, and fetches them itself."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
     """The keyword that passes a cache. Newer transformers warn about the old name, and older ones ignore the new."""
     renamed = "cache" in inspect.signature(model.forward).parameters
@@ -118,6 +145,22 @@ def _loading(name: str, part: str) -> Iterator[None]:
             ) from error
         cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
         raise OscarError(f"Cannot load the {part} of {name}: {cause}. Check the model's files.") from error
+
+
+def _require_known_format(name: str, config: Any) -> None:
+    """transformers only warns of an unknown one, and takes the codes for the weights."""
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if method and not any(known.startswith(method) for known in AUTO_QUANTIZER_MAPPING):
+        raise _unreadable(name, repr(method))
+
+
+def _unreadable(name: str, kind: str) -> OscarError:
+    return OscarError(
+        f"transformers cannot read the {kind} weights of {name}. Use the unquantized model, whose profile serves this "
+        "one too, or let `oscar-kv serve` calibrate it in SGLang."
+    )
 
 
 def _placement(device: str | None) -> Any:

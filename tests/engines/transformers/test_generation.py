@@ -5,11 +5,11 @@ import torch
 from accelerate.hooks import AlignDevicesHook, CpuOffload, add_hook_to_module
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from oscar_kv import OscarCache, defaults
+from oscar_kv import OscarCache, calibrate, defaults
 from oscar_kv.engines.transformers import Footprint
 from oscar_kv.profile import ModelIdentity
 from tests.engines.transformers.support import GPU, both_paths, error, forward, generate, tokens
-from tests.tiny_models import random_profile, save_tiny_model, tiny_model
+from tests.tiny_models import random_profile, save_tiny_model, tiny_model, tiny_tokenizer
 
 _PADDED = (torch.arange(40) >= torch.tensor([[0], [33]])).long()
 
@@ -97,6 +97,7 @@ def test_a_model_with_offloaded_layers(tmp_path, model, profile):
     )
     assert offloaded.model.layers[1].self_attn.k_proj.weight.is_meta
     assert ModelIdentity.from_model(offloaded).fingerprint == profile.identity.fingerprint
+    assert list(calibrate(offloaded, tiny_tokenizer(), tokens=512).layers) == [0, 1]
     results = []
     for each in (model, offloaded):
         cache = OscarCache(each, profile, sink=2, recent=4)
@@ -146,11 +147,9 @@ def test_every_chunk_gets_the_rope_of_the_whole_prompt(rope, chunks, monkeypatch
     rope = rope | {"rope_theta": 1e4, "factor": 4.0}
     rope |= {"original_max_position_embeddings": 40} if "long_factor" in rope else {}
     model = tiny_model(rope_parameters=rope, max_position_embeddings=160 if "long_factor" in rope else 40)
+    caches = OscarCache(model, random_profile(model)), None
     read = _steps(model)
-    found, expected = (
-        generate(model, cache, tokens(1, 70), 1, output_logits=True).logits[0]
-        for cache in (OscarCache(model, random_profile(model)), None)
-    )
+    found, expected = (generate(model, cache, tokens(1, 70), 1, output_logits=True).logits[0] for cache in caches)
     assert read[:-1] == chunks and error(found, expected) < 1e-4
 
 

@@ -16,7 +16,7 @@ from oscar_kv.engines.transformers.cache import OscarCache
 from oscar_kv.engines.transformers.footprint import Footprint
 from oscar_kv.engines.transformers.prompts import context_limit
 from oscar_kv.engines.transformers.reuse import CannotRollBack
-from oscar_kv.models import cache_argument, is_widened
+from oscar_kv.models import cache_argument, input_device, is_widened
 from oscar_kv.profile import Profile
 
 DEMO_PROMPT = Path(__file__).with_name("long.txt")  # model-written, about an invented place
@@ -79,7 +79,7 @@ def answer(
         max_new_tokens = min(max_new_tokens, limit - length)
     ends = model.generation_config.eos_token_id
     ends = [end for end in (*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id) if end is not None]
-    ids = ids.to(model.device)
+    ids = ids.to(input_device(model))
     torch.manual_seed(seed)
     with torch.inference_mode():
         new = model.generate(

@@ -13,12 +13,14 @@ from oscar_kv.errors import OscarError
 _CHECKED_AT_ONCE = 2**24  # elements of a mask
 
 
-def plan_step(cache: GrowingCache | None, **mask: Any) -> Tensor:
+def plan_step(cache: GrowingCache | None, **mask: Any) -> Tensor | None:
     """Take the arguments of a transformers mask function and plan the step that they describe.
 
     The result is an empty 4D mask, which models pass to their layers untouched.
     """
     size, columns, length = mask["batch_size"], mask["q_length"], int(mask["kv_length"])
+    if mask.get("local_size") is not None and getattr(mask.get("config"), "layer_types", None):
+        return None  # some models make a sliding mask though no layer slides; a packed layer would refuse this one
     _require_causal(mask)
     if cache is not None and cache.layout.step is None:
         cache.begin(columns, _gaps(mask.get("attention_mask"), size, length))

@@ -21,6 +21,7 @@ from transformers import PreTrainedModel
 from oscar_kv.engines.transformers.routing import ROUTER, RoutedCache, cache_among, refuse_compiling
 from oscar_kv.errors import OscarError
 from oscar_kv.models import cache_argument, intercept
+from oscar_kv.models.trial import require_plain_attention
 from oscar_kv.printing import say
 
 Method = Callable[..., Any]
@@ -51,11 +52,7 @@ def attach(model: Any) -> None:
     if _ATTACHMENT in vars(model):
         return
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    _require_method(type(model), "_can_set_attn_implementation")
-    if not model.get_decoder()._can_set_attn_implementation():
-        raise OscarError(
-            f"{type(model).__name__} does not use transformers' attention interface. Use a model family that does."
-        )
+    require_plain_attention(model)
     with _lock:
         for part in parts:
             if _ATTACHMENT not in vars(part):

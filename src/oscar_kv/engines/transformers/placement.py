@@ -6,6 +6,7 @@ import torch
 
 from oscar_kv.attention import require_path
 from oscar_kv.errors import OscarError
+from oscar_kv.models import decoder_of
 
 
 def require_attention(path: str) -> None:
@@ -19,7 +20,7 @@ def layer_devices(model: Any) -> dict[int, torch.device]:
     """An offloaded layer has no weights at hand, but accelerate's hook knows where they will go."""
     count = model.config.get_text_config(decoder=True).num_hidden_layers
     found = dict.fromkeys(range(count), model.device)
-    for module in model.get_decoder().modules():
+    for module in decoder_of(model).modules():
         if getattr(module, "layer_idx", None) in found:
             for part in module.modules():
                 if (weight := next(part.parameters(recurse=False), None)) is not None:

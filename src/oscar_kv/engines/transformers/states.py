@@ -9,9 +9,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from oscar_kv.cache.snapshot import Snapshot
-from oscar_kv.calibration.capture import evaluating
 from oscar_kv.errors import OscarError
-from oscar_kv.models import cache_argument
+from oscar_kv.models import cache_argument, evaluating, input_device
 
 # Those whose whole state `_states` finds.
 _KNOWN = {
@@ -87,7 +86,7 @@ def restore(model: Any, snapshot: Snapshot) -> dict[int, Any]:
     sequences, columns = snapshot.ids.shape
     if indices:
         with evaluating(model):
-            model(torch.zeros(1, 1, dtype=torch.long, device=model.device), **cache_argument(model, probe))
+            model(torch.zeros(1, 1, dtype=torch.long, device=input_device(model)), **cache_argument(model, probe))
     layers = {index: probe.layers[index] for index in indices}
     if saved.keys() != export(layers).keys():
         raise OscarError(f"{source} does not hold this model's sliding and linear layers. Read the text again.")

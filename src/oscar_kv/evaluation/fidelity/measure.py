@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from oscar_kv.attention import Windows
-from oscar_kv.calibration.capture import evaluating
 from oscar_kv.calibration.progress import track
 from oscar_kv.calibration.rope import model_rope
 from oscar_kv.evaluation.fidelity.candidates import Candidate, Sizes, sizes_of
@@ -20,7 +19,7 @@ from oscar_kv.evaluation.fidelity.layers import LayerError, layer_errors
 from oscar_kv.evaluation.fidelity.lengths import AtLength, at_length
 from oscar_kv.evaluation.fidelity.passages import Haystack, Passage
 from oscar_kv.evaluation.fidelity.probing import Prober
-from oscar_kv.models import attention_layers, cache_argument
+from oscar_kv.models import attention_layers, cache_argument, evaluating, input_device
 
 FAR = 100_000  # added to every position: RoPE is relative, so only the cache notices
 _CHUNK = 2048
@@ -111,7 +110,7 @@ def measure(
 
 def predict(model: Any, passage: Passage, cache: Any, offset: int) -> Tensor:
     """The logits [scored, vocabulary] at the passage's scored positions."""
-    ids, logits = passage.ids[None].to(model.device), []
+    ids, logits = passage.ids[None].to(input_device(model)), []
     for first in range(0, ids.shape[1], _CHUNK):
         stop = min(first + _CHUNK, ids.shape[1])
         wanted = stop - max(first, ids.shape[1] - passage.scored)

@@ -16,7 +16,7 @@ from oscar_kv.evaluation.fidelity.candidates import Candidate, Sizes, sizes_of
 from oscar_kv.evaluation.fidelity.figures import compare, require_finite
 from oscar_kv.evaluation.fidelity.haystack import Probe
 from oscar_kv.evaluation.fidelity.passages import Haystack
-from oscar_kv.models import attention_layers, cache_argument
+from oscar_kv.models import attention_layers, cache_argument, input_device
 from oscar_kv.profile import ModelIdentity
 
 _CHUNK = 1024  # tokens a forward pass; it bounds the activations and the logits
@@ -89,7 +89,7 @@ class Prober:
         ids, predicting = torch.tensor(probe.ids), torch.tensor(probe.scored) - 1
         for first in range(0, len(ids), _CHUNK):
             own = predicting[(predicting >= first) & (predicting < first + _CHUNK)]
-            wanted = (own - first).to(self._model.device) if len(own) else 1
+            wanted = (own - first).to(input_device(self._model)) if len(own) else 1
             logits = self._forward(cache, probe.ids[first : first + _CHUNK], probe.start + first, wanted)
             if len(own):
                 yield logits, ids[own + 1]
@@ -97,8 +97,8 @@ class Prober:
     def _forward(self, cache: Any, ids: list[int], start: int, wanted: Tensor | int) -> Tensor:
         model, first = self._model, start + self._offset
         return model(
-            input_ids=torch.tensor([ids], device=model.device),
-            position_ids=torch.arange(first, first + len(ids), device=model.device)[None],
+            input_ids=torch.tensor([ids], device=input_device(model)),
+            position_ids=torch.arange(first, first + len(ids), device=input_device(model))[None],
             use_cache=True,
             logits_to_keep=wanted,
             **cache_argument(model, cache),

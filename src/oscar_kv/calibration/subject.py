@@ -1,0 +1,32 @@
+"""The model that is calibrated: one of transformers, or one as a server has loaded it."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from oscar_kv.calibration.capture import Observer, watch
+from oscar_kv.calibration.gains import layer_gains
+from oscar_kv.models import attention_layers
+from oscar_kv.profile import ModelIdentity
+
+
+class Subject(Protocol):
+    config: Any
+    identity: ModelIdentity
+
+    def watch(self, ids: Tensor, observer: Observer, *, offset: int = 0) -> None:
+        """Prefill ids [tokens] at positions from `offset` on, and show `observer` each packed layer."""
+
+    def gains(self, ids: Tensor) -> dict[int, float]:
+        """As `layer_gains`."""
+
+
+class TransformersModel:
+    def __init__(self, model: Any) -> None:
+        self._model, self.config, self.identity = model, model.config, ModelIdentity.from_model(model)
+
+    def watch(self, ids: Tensor, observer: Observer, *, offset: int = 0) -> None:
+        watch(self._model, ids, observer, offset=offset)
+
+    def gains(self, ids: Tensor) -> dict[int, float]:
+        return layer_gains(self._model, ids, attention_layers(self.config))

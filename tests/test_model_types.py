@@ -1,0 +1,94 @@
+"""Every model type that transformers generates text with is packed rightly, or refused with its true reason."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from oscar_kv import OscarCache, OscarError
+from oscar_kv.calibration.moments import RefinedMoments
+from oscar_kv.calibration.subject import TransformersModel
+from oscar_kv.models import attention_layers
+from tests.engines.transformers.support import CPU, Reference, assert_follows_reference, error, generate, tokens
+from tests.shrinking import MODEL_TYPES, default_config, random_model, shrunk
+from tests.tiny_models import random_profile
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+_REASONS = {
+    "latent attention": "axk1 axk2 bailing_hybrid deepseek_v2 deepseek_v3 deepseek_v32 dots3_note dots3_note_text "
+    "glm4_moe_lite glm5_next glm_moe_dsa hy_v4 hy_v4_vl kimi_k25 kimi_linear longcat_flash minicpm3 mistral4 "
+    "mistral_large4 sarvam_mla youtu",
+    "encoder-decoder": "bart bigbird_pegasus blenderbot blenderbot-small florence2 marian mbart musicgen "
+    "musicgen_melody mvp pegasus pix2struct plbart pp_formulanet prophetnet t5gemma2 udop vision-encoder-decoder "
+    "whisper",
+    "no full-attention layer": "gemma4_unified_assistant recurrent_gemma",
+    "no attention layers": "falcon_mamba mamba mamba2 rwkv xlstm",
+    "not one stack of layers": "blt pi0 pi05",
+    "sparse attention": "deepseek_v4 kolibri1_1 qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text",
+    "linear state and full attention in one layer": "falcon_h1 inkling2 inkling2_loop inkling2_loop_text "
+    "inkling2_text inkling_mm_model inkling_text zamba zamba2 zaya",
+    "cache of its own": "minimax unlimited_ocr",
+    "attends to later tokens": "bert bert-generation camembert data2vec-text electra ernie paligemma roberta "
+    "roberta-prelayernorm roc_bert xlm-roberta xlm-roberta-xl xmod",
+    "does not use transformers' attention interface": "big_bird bloom cpmant git gpt_neo gpt_neox_japanese "
+    "megatron-bert mpt openai-gpt rembert roformer trocr xglm xlm xlnet",
+    "between the cache and attention": "diffllama jetmoe",
+    "handles cached keys and values outside": "doge",
+    "does not attend to the text": "mllama",
+    "attends more than once": "hrm_text",
+    "cannot generate text": "evolla",
+    "does not read plain text": "idefics",
+}
+_REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
+# These want an image with every prompt, so their text model is tried alone.
+_TEXT_MODEL_ONLY = ("blip-2", "instructblip", "instructblipvideo")
+# transformers cannot build or run these from a default config, or needs timm for them. Only the config is tried.
+_UNBUILT = ("apertus1p5", "blip", "diffusion_gemma", "fast_vlm", "gemma3n", "kosmos-2", "muse_spark", "perception_lm")
+_UNBUILT += ("reformer",)
+_WITHOUT_CONFIG = ("gemma4_assistant",)
+_PACKED = sorted(set(MODEL_TYPES).difference(_REFUSED, _UNBUILT, _WITHOUT_CONFIG))
+
+
+def _model(model_type):
+    attention_layers(config := default_config(model_type))
+    model = random_model(shrunk(config))
+    return model.language_model if model_type in _TEXT_MODEL_ONLY else model
+
+
+@pytest.mark.parametrize("model_type", _PACKED)
+def test_packed(model_type):
+    model, ids = _model(model_type), tokens(1, 24)
+    profile = random_profile(model, "minmax")
+    found, expected = (
+        torch.stack(generate(model, cache, ids, 2, output_logits=True).logits)
+        for cache in (OscarCache(model, profile), None)
+    )
+    assert error(found, expected) < CPU.tolerance
+    cache, reference = OscarCache(model, profile, sink=2, recent=4), Reference(model, profile, 2, 4)
+    assert_follows_reference(CPU, model, cache, reference, tokens(29).split([20, 1, 8]))
+
+    subject, moments = TransformersModel(model), {index: RefinedMoments() for index in profile.layers}
+    subject.watch(ids[0], lambda seen: moments[seen.layer].add(seen), offset=5)
+    for index, own in moments.items():
+        assert own.keys.mean.shape == profile.identity.shape(index)[1:3]
+    assert all(gain >= 0 for gain in subject.gains(ids[0]).values())
+
+
+@pytest.mark.parametrize("model_type", sorted(_REFUSED.keys() & set(MODEL_TYPES)))
+def test_refused(model_type):
+    with pytest.raises(OscarError, match=_REFUSED[model_type]):
+        model = _model(model_type)
+        generate(model, OscarCache(model, random_profile(model, "minmax")), tokens(1, 8), 2)
+
+
+@pytest.mark.parametrize("model_type", sorted(set(_UNBUILT) & set(MODEL_TYPES)))
+def test_the_config_alone(model_type):
+    assert attention_layers(default_config(model_type))
+
+
+@pytest.mark.skipif(not transformers.__version__.startswith("5.27."), reason="the count is that of transformers 5.27")
+def test_the_manual_gives_the_count():
+    page = " ".join((Path(__file__).parents[1] / "docs/models.md").read_text().split())
+    assert f"{len(MODEL_TYPES)} model types, {len(_PACKED)} are packed and {len(_REFUSED)} refused" in page
