@@ -1,11 +1,18 @@
-"""Which profile a server uses. The launcher makes sure that it exists; then each worker reads it for itself."""
+"""Which profile a server uses. The launcher or the first rank makes it, and then each worker reads it for itself."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from oscar_kv import resolve
+from oscar_kv.calibration.baselines import baseline_profile
+from oscar_kv.calibration.run import calibrate_served, code_bits
+from oscar_kv.calibration.settings import Settings as CalibrationSettings
+from oscar_kv.calibration.subject import Subject
 from oscar_kv.errors import OscarError
-from oscar_kv.models import load_config
+from oscar_kv.files import require_writable, write_atomically
+from oscar_kv.methods import BASELINES
+from oscar_kv.models import load_config, load_tokenizer
 from oscar_kv.profile import ModelIdentity, Profile, load_profile
 from oscar_kv.profile.original import read_original
 from oscar_kv.profile.zoo import zoo_profile
@@ -32,17 +39,49 @@ def find_profile(model: str, config: Any, settings: Settings) -> Profile | None:
 
 
 def prepare_profile(
-    model: str, config: Any, settings: Settings, *, revision: str | None, download_dir: str | None, on_cpu: bool
+    model: str,
+    config: Any,
+    settings: Settings,
+    *,
+    revision: str | None,
+    download_dir: str | None,
+    on_cpu: bool,
+    inside: bool = False,
 ) -> Profile:
+    """`inside` says that the workers can calibrate. Until they have, a baseline of the same shapes is returned."""
     if not (settings.profile or settings.rotations) and revision:
         raise OscarError(f"Calibration cannot choose a --revision. Download it, calibrate it, and set {PROFILE}.")
-    if (profile := find_profile(model, config, settings)) is None:
-        fix = f"A profile made elsewhere can be named in {PROFILE}."
-        resolve.calibrate_apart(
-            model, download_dir=download_dir, on_cpu=on_cpu, fix=fix, method=settings.method, **_recipe(settings)
-        )
-        profile = require_profile(model, config, settings)
-    return profile
+    if (profile := find_profile(model, config, settings)) is not None:
+        return profile
+    entry = _entry(model, settings)
+    if inside and not entry.identity.differences(ModelIdentity.from_config(config)):  # the cache is the checkpoint's
+        code_bits(config, CalibrationSettings(**entry.settings))
+        load_tokenizer(model)
+        require_writable(entry.path, inputs=[], fix="Set OSCAR_KV_CACHE to a writable folder")
+        return baseline_profile("naive", config, group_size=entry.settings["group_size"])
+    fix = f"A profile made elsewhere can be named in {PROFILE}."
+    resolve.calibrate_apart(
+        model, download_dir=download_dir, on_cpu=on_cpu, fix=fix, method=settings.method, **_recipe(settings)
+    )
+    return require_profile(model, config, settings)
+
+
+def make_profile(model: str, settings: Settings, subject: Subject) -> None:
+    """Unless it exists. Of several servers that start together, one calibrates and the others wait."""
+    if find_profile(model, subject.config, settings) is None:
+        entry = _entry(model, settings)
+        entry.fill_with(lambda: calibrate_served(subject, load_tokenizer(model), CalibrationSettings(**entry.settings)))
+
+
+def hand_round(model: str, settings: Settings, rank: int, gather: Callable[[Any], list[Any]]) -> None:
+    """Copy the first rank's cached profile to the ranks on other machines that have none."""
+    if settings.profile or settings.rotations or settings.method in BASELINES:
+        return
+    entry = _entry(model, settings)
+    if any(gather(lacking := entry.read() is None)):
+        content = gather(None if rank else entry.path.read_bytes())[0]
+        if lacking:
+            write_atomically(entry.path, content)
 
 
 def require_profile(model: str, config: Any, settings: Settings) -> Profile:
@@ -57,6 +96,10 @@ def _has_checkpoints_rope(profile: Profile, model: str) -> bool:
         return profile.identity.rope == ModelIdentity.from_config(load_config(model)).rope
     except OscarError:
         return False
+
+
+def _entry(model: str, settings: Settings) -> resolve.CacheEntry:
+    return resolve.cache_entry(model, method=settings.method, **_recipe(settings))
 
 
 def _recipe(settings: Settings) -> dict[str, Any]:

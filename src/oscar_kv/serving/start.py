@@ -46,7 +46,7 @@ class Loaded:
     device: torch.device
     rank: int
     ranks: int
-    gather: Callable[[str], list[str]]  # every rank's value
+    gather: Callable[[Any], list[Any]]  # every rank's value
     drafts: int  # tokens a request in one decode step
 
 

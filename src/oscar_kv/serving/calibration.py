@@ -1,0 +1,149 @@
+"""Calibration on the weights as a server has loaded them: once in memory, in any format, over any number of ranks.
+
+The first rank calibrates as it would a whole model. It calls out each pass, and the others run it too and hand over
+their heads.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from oscar_kv.attention import Scoring
+from oscar_kv.calibration.capture import Activations, Observer, require_finite, with_readers
+from oscar_kv.calibration.gains import disturbance, gain
+from oscar_kv.calibration.moments import projection_grams
+from oscar_kv.calibration.progress import track
+from oscar_kv.models import attention_layers, readers
+from oscar_kv.serving import profiles
+from oscar_kv.serving.settings import read_settings
+from oscar_kv.serving.start import Loaded
+
+
+class Heads(NamedTuple):
+    """One rank's part of a layer's attention. The tensors are [tokens, heads, D]."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    output: Tensor
+    scoring: Scoring
+
+
+class Engine(Protocol):
+    """One rank of a loaded model. All ranks call `run` and `join` together."""
+
+    def run(self, ids: list[int], offset: int, watch: Callable[[int, Heads], None], logits: bool) -> Tensor | None:
+        """An exact prefill from position `offset` on. On request, every token's logits over the whole vocabulary."""
+
+    def projection(self, layer: int) -> nn.Module | None:
+        """The module that takes a layer's attention output."""
+
+    def project(self, projection: nn.Module, inputs: Tensor) -> Tensor:
+        """This rank's share of its result for inputs [n, heads·D], with no bias and no word to the other ranks."""
+
+    def join(self, part: Tensor) -> Tensor:
+        """All ranks' parts along the first axis."""
+
+
+def calibrate(loaded: Loaded, engine: Engine) -> None:
+    """Make and save the profile, unless it exists. Every rank calls this."""
+    served, settings = _Served(loaded, engine), read_settings()
+    if loaded.rank:
+        while job := loaded.gather(None)[0]:
+            served.run(*job)
+    else:
+        try:
+            profiles.make_profile(loaded.model, settings, served)
+        finally:
+            if not served.running:  # or the others are in the middle of a pass, and end with this process
+                loaded.gather(None)
+    if loaded.ranks > 1:
+        profiles.hand_round(loaded.model, settings, loaded.rank, loaded.gather)
+
+
+class _Served:
+    def __init__(self, loaded: Loaded, engine: Engine) -> None:
+        self.config, self.identity, self.running = loaded.config, loaded.identity, False
+        self._loaded, self._engine, self._layers = loaded, engine, attention_layers(loaded.config)
+        self._sources = {index: index for index in self._layers} | readers(loaded.config)
+        self._grams: dict[int, Tensor] = {}
+
+    def watch(self, ids: Tensor, observer: Observer, *, offset: int = 0) -> None:
+        self._lead("watch", ids.tolist(), offset, observer=with_readers(observer, self.config))
+
+    def gains(self, ids: Tensor) -> dict[int, float]:
+        if any(self._engine.projection(index) is None for index in self._layers):
+            return {}
+        if (exact := self._lead("disturb", ids.tolist(), None)[0]) is None:
+            return {}
+        layers = track(self._layers, "Weighing layers")
+        return {index: gain(exact, *self._lead("disturb", ids.tolist(), index)) for index in layers}
+
+    @torch.no_grad()
+    def run(self, task: str, ids: list[int], argument: Any, observer: Observer = lambda seen: None) -> Any:
+        return self._watch(ids, argument, observer) if task == "watch" else self._disturb(ids, argument)
+
+    def _lead(self, *job: Any, **own: Any) -> Any:
+        self._loaded.gather(job)
+        self.running = True
+        result = self.run(*job, **own)
+        self.running = False
+        return result
+
+    def _watch(self, ids: list[int], offset: int, observer: Observer) -> None:
+        def watch(layer: int, heads: Heads) -> None:
+            if layer not in self._sources:
+                return None
+            seen, projection = self._whole(layer, heads), self._engine.projection(layer)
+            if projection is None:
+                return observer(seen)
+
+            def deliver(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+                gated = self._join(inputs[0].reshape(heads.output.shape)).transpose(0, 1)[None]
+                if layer not in self._grams:
+                    project = functools.partial(self._engine.project, projection)
+                    self._grams[layer] = self._engine.join(projection_grams(project, heads.output)).cpu()
+                observer(dataclasses.replace(seen, gated=gated, grams=self._grams[layer]))
+
+            hooks.enter_context(projection.register_forward_pre_hook(deliver))
+
+        with contextlib.ExitStack() as hooks:
+            self._engine.run(ids, offset, watch, False)
+
+    def _whole(self, layer: int, heads: Heads) -> Activations:
+        index, scoring = self._sources[layer], heads.scoring
+        queries, keys, values, output = map(self._join, heads[:4])
+        copies = len(keys) // self.identity.shape(index).kv_heads  # with few KV heads, neighbouring ranks share one
+        if scoring.null_logits is not None:
+            scoring = dataclasses.replace(scoring, null_logits=self._engine.join(scoring.null_logits))
+        seen = Activations(index, queries, keys[::copies], values[::copies], scoring, output.transpose(0, 1)[None])
+        require_finite(seen, heads.keys.dtype)
+        return seen
+
+    def _join(self, part: Tensor) -> Tensor:
+        return self._engine.join(part.transpose(0, 1).contiguous()).float()
+
+    def _disturb(self, ids: list[int], layer: int | None) -> tuple[Tensor | None, float]:
+        """The logits with one layer's output disturbed, and the energy of that."""
+        with self._disturbing(layer) as energies:
+            return self._engine.run(ids, 0, lambda layer, heads: None, True), sum(energies)
+
+    @contextlib.contextmanager
+    def _disturbing(self, layer: int | None) -> Iterator[list[float]]:
+        """Before the projection, which is linear, as a rank's own result may be a part of the sum or all of it."""
+        energies: list[float] = []
+
+        def disturb(projection: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            error = disturbance(inputs[0].reshape(-1, inputs[0].shape[-1]))
+            projected = self._engine.join(self._engine.project(projection, error)[None]).float().sum(0)
+            energies.append(float(projected.square().sum()))
+            return inputs[0] + error.view(inputs[0].shape), *inputs[1:]
+
+        projection = None if layer is None else self._engine.projection(layer)
+        with contextlib.nullcontext() if projection is None else projection.register_forward_pre_hook(disturb):
+            yield energies
