@@ -30,6 +30,7 @@ class ServerCache:
         self._metrics: Metrics | None = None
         self._drift: DriftSampler | None = None
         self._columns = torch.zeros(3, budget.requests + 1, dtype=torch.int32, device=device)
+        self._new: dict[int, tuple[Tensor, Tensor]] = {}  # this step's keys and values of the shared layers
         self._exact_from = torch.zeros_like(self._columns[0])  # by row
         for index, layer in layers.items():
             self.arena.stores[index].warm_up(layer.query_heads, layer.scoring, spec.windows.spare + 1)
@@ -92,7 +93,12 @@ class ServerCache:
 
     @torch.no_grad()
     def attend(self, index: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-        """The queries and the result are [tokens, query heads·D]."""
+        """The queries and the result are [tokens, query heads·D]. A layer that reads a shared one gives no keys."""
         layer = self.layers[index]
         queries = queries.view(len(queries), layer.query_heads, -1)
-        return self.arena.run(index, queries, keys, values, batch, layer.scoring).flatten(1)
+        if index in self.spec.shared:
+            keys, values = self._new[index] = self._new[index] if keys is None else (keys.clone(), values.clone())
+        queries, keys, scale = *map(layer.convention.in_order, (queries, keys)), layer.convention.value_scale
+        if scale == 1:
+            return self.arena.run(index, queries, keys, values, batch, layer.scoring).flatten(1)
+        return self.arena.run(index, queries, keys, values * scale, batch, layer.scoring).flatten(1) / scale

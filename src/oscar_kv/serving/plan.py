@@ -108,6 +108,10 @@ def _costs(config: Any, windows: Windows, bits: float | None, tp_size: int, cont
     return dataclasses.replace(cost, token=cost.token + kv_heads * extra_bits * shape.head_dim // 8)
 
 
+def longest_context(config: Any) -> int:
+    return getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or budget.TYPICAL_CONTEXT
+
+
 def weight_bytes(config: Any) -> float:
     """Quantized checkpoints are counted as is usual for them: the layers' matrices narrow, the rest at 16 bits."""
     from transformers import AutoModelForCausalLM

@@ -62,6 +62,7 @@ class Worker(Loaded):
     max_requests: int | None
     caches_prefixes: bool
     draft_token_bytes: int
+    stock: budget.Stock | None = None
 
 
 def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
@@ -97,6 +98,7 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
         context=worker.context,
         chunk=worker.chunk,
         draft_token=worker.draft_token_bytes,
+        stock=worker.stock,
     )
     sinks = settings.sink_entries if worker.caches_prefixes else 0
     divide = functools.partial(
@@ -116,11 +118,12 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
     spec, folding = fold(worker, spec)
     cache = ServerCache(profile, spec, worker.layers, plan, worker.device)
 
-    room, plain = divide().tokens, max(worker.memory // (cost.plain_token + cost.draft_token), 1)
+    room, memory = divide().tokens, worker.memory - divide().stock_bytes
+    plain = max(memory // (cost.plain_token + cost.draft_token), 1)
     paths = " and ".join(sorted({store.path for store in cache.arena.stores.values()}))
     return cache, (
         f"oscar-kv: {profile.method} cache at {profile.bits_per_element:.2f} bits an element: {room:,} tokens fit "
-        f"in {worker.memory / budget.GIB:.1f} GiB, {room / plain:.2f}x BF16's {plain:,}"
+        f"in {memory / budget.GIB:.1f} GiB, {room / plain:.2f}x BF16's {plain:,}"
         + (f" (--max-total-tokens keeps {plan.tokens:,})" if worker.max_tokens else "")
         + f"; up to {plan.requests} running requests with {windows.sink} + {windows.recent} exact tokens"
         + (
@@ -128,5 +131,6 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
             if plan.own_rows < plan.requests
             else ""
         )
+        + (f"; {plan.stock_bytes / budget.GIB:.2f} GiB of stock states" if plan.stock_bytes else "")
         + f"; {plan.sinks} shared sinks; {paths} attention; {folding}"
     )

@@ -13,6 +13,17 @@ from oscar_kv.profile import ModelIdentity
 _SAMPLED_TOKENS = 1024  # by `ModelIdentity.with_weights`
 
 
+@dataclass(frozen=True)
+class Convention:
+    """How an engine's tensors differ from transformers', which a profile is fitted to."""
+
+    splits_pairs: bool = False  # the even channels of a query or a key come before the odd ones
+    value_scale: float = 1.0  # it has been moved from the values into the output projection
+
+    def in_order(self, heads: Tensor) -> Tensor:
+        return heads.unflatten(-1, (2, -1)).mT.flatten(-2) if self.splits_pairs else heads
+
+
 @dataclass(frozen=True, eq=False)
 class Attention:
     """One rank's part of a layer. The tensors are views of the model's own, or None where it is quantized or packed."""
@@ -23,6 +34,7 @@ class Attention:
     value_weight: Tensor | None
     value_bias: Tensor | None
     output_weight: Tensor | None
+    convention: Convention = Convention()
 
     @property
     def is_plain(self) -> bool:
@@ -41,7 +53,7 @@ def identify(config: Any, embedding: Tensor | None, layers: Mapping[int, Attenti
     """With a fingerprint of the first rank's weights, before they are folded."""
     # Engines pad the table. A rank with only part of a very small one has too few rows to sample.
     if embedding is not None:
-        whole = len(embedding) >= min(config.vocab_size, _SAMPLED_TOKENS)
-        embedding = embedding[: config.vocab_size] if whole else None
+        tokens = config.get_text_config(decoder=True).vocab_size
+        embedding = embedding[:tokens] if len(embedding) >= min(tokens, _SAMPLED_TOKENS) else None
     projections = {index: (layer.key_weight, layer.value_weight) for index, layer in layers.items()}
     return ModelIdentity.from_config(config).with_weights(embedding, projections)

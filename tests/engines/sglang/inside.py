@@ -16,11 +16,12 @@ from types import SimpleNamespace
 import torch
 from sglang.benchmark import model_batch
 from sglang.srt.layers.quantization import unquant
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
-from oscar_kv.engines.sglang import worker  # noqa: F401 (before `generate_quantized` changes what it imports)
+from oscar_kv.engines.sglang import support, worker  # noqa: F401 (before `generate_quantized` changes what it imports)
 from oscar_kv.errors import OscarError
 from oscar_kv.evaluation.speed import model_worker
 from tests.engines.sglang.patience import wait_for
@@ -37,6 +38,32 @@ def resolve(flags):
 def resolve_without(flags, owner, name):
     delattr(pkgutil.resolve_name(f"sglang.srt.{owner}"), name)
     return resolve(flags)
+
+
+def resolve_with_drafts(flags):
+    support.DRAFTS_ON_CPU = True
+    return resolve(flags)
+
+
+def start_with(flags, fault):
+    """A Llama whose second layer attends as some other model's might."""
+    original = RadixAttention.forward
+
+    def forward(layer, q, *arguments, **options):
+        if layer.layer_id == 1:
+            if fault == "skipped layer":
+                return q
+            if fault == "bidirectional":
+                layer.attn_type = AttentionType.DECODER_BIDIRECTIONAL
+            if fault == "window":
+                layer.sliding_window_size = 100
+            if fault == "unknown argument":
+                options["alibi"] = torch.ones(4)
+        return original(layer, q, *arguments, **options)
+
+    RadixAttention.forward = forward
+    model_worker.load_runner(flags)
+    return {}
 
 
 def resolve_on_cards(flags, cards, cuda="13.0"):
@@ -162,7 +189,7 @@ def padded_step(flags, prompts, size):
 
 
 def add_models():
-    from sglang.srt.models import glm4_moe, minimax_m2, mistral, qwen3_moe
+    from sglang.srt.models import glm4_moe, minimax_m2, mistral, qwen3_moe, transformers
     from sglang.srt.models.registry import ModelRegistry
 
     def qk_norm(self, q, k):  # SGLang has this one only as a GPU kernel
@@ -170,7 +197,9 @@ def add_models():
 
     minimax_m2.MiniMaxM2QKRMSNorm.forward = qk_norm
     experts = (glm4_moe.Glm4MoeForCausalLM, minimax_m2.MiniMaxM2ForCausalLM, qwen3_moe.Qwen3MoeForCausalLM)
-    ModelRegistry.models |= {model.__name__: model for model in (*experts, mistral.MistralForCausalLM)}
+    ModelRegistry.models |= {
+        model.__name__: model for model in (*experts, mistral.MistralForCausalLM, *transformers.EntryClass)
+    }
 
 
 def run(job, connection):

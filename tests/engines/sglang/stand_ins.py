@@ -1,9 +1,10 @@
-"""SGLang's launcher, with PyTorch in place of the operators that speculation lacks on a CPU. They know only chains.
+"""SGLang's launcher, with PyTorch in place of the operators that a CPU lacks. Those for drafts know only chains.
 
 Its workers are forks, so they keep the stand-ins and need not import SGLang again.
 """
 
 import multiprocessing
+import os
 import runpy
 import sys
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 import torch
 
 from oscar_kv.engines.sglang import support
+from tests.engines.sglang import operators
 
 
 def link_chain(seq_lens, positions, index, following, sibling):
@@ -61,7 +63,7 @@ class DraftSteps:
         pass
 
 
-def install():
+def for_drafts():
     sys.modules["sgl_kernel.speculative"] = SimpleNamespace(reconstruct_indices_from_tree_mask=link_mask)
     from sglang.kernels.ops.speculative import cache_locs
     from sglang.srt.mem_cache import allocation, memory_pool
@@ -90,7 +92,14 @@ def install():
 
 
 if __name__ == "__main__":
-    install()
+    if "--speculative-algorithm" in sys.argv:
+        for_drafts()
+    if os.environ.get("TEST_RECURRENT"):
+        operators.install()
+    if os.environ.get("TEST_MODELS") == "mllama4" and not torch.cuda.is_available():
+        from sglang.srt.models import llama4
+
+        llama4._is_npu = True  # the only branch that does not expect RoPE to work in place
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *_, **__: None
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -34,11 +34,17 @@ REFUSED_FLAGS = {
     "--chunked-prefill-size 100": "a multiple of 64",
     "--device cuda:0": "sees no GPU",
     "--cuda-graph-backend-prefill full": "plans each prefill on the host",
-    "--model-impl transformers": "SGLang's own models",
 }
 REFUSED = {
     "mla": "latent attention",
-    "gemma2": "does not support Gemma2ForCausalLM",
+    "drafts beside windows": "speculation beside recurrent or sliding layers",
+    "one pool": "Leave out --disable-hybrid-swa-memory",
+    "states on a CPU": "recurrent layers need a GPU",
+    "dropped cap": "transformers backend would drop this model's `softcap`",
+    "window": "SGLang gives layer 1 a window that the model's config does not",
+    "unknown argument": "The attention of layer 1 takes `alibi`",
+    "skipped layer": "layers 1 do not attend exactly once",
+    "bidirectional": "The attention of layer 1 is not causal",
     "other shapes": "kv_heads is 1 in the profile and 2 in the model",
     "other weights": "the weights differ",
     "other rope": "RoPE's rope_theta",
@@ -67,7 +73,9 @@ def folder(tmp_path_factory):
     random_profile(tiny_model(), bits=WIDTHS).save(folder / "widths.profile")
     random_profile(tiny_model(seed=1)).save(folder / "weights.profile")
     tiny_config("deepseek_v3", architectures=["DeepseekV3ForCausalLM"]).save_pretrained(folder / "mla")
-    tiny_config("gemma2", architectures=["Gemma2ForCausalLM"]).save_pretrained(folder / "gemma2")
+    for family, config in (("gemma2", {}), ("qwen3_next", {"full_attention_interval": 2})):
+        save_tiny_model(folder / family, family, **config)
+        random_profile(tiny_model(family, **config)).save(folder / f"{family}.profile")
     return folder
 
 
@@ -84,8 +92,16 @@ def jobs(folder):
     yarn = json.dumps({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}})
     jobs = {flags: job("resolve", *INT2, *flags.split()) for flags in REFUSED_FLAGS}
     jobs |= {family: job("generate", *INT2, model=family, prompt=PROMPT) for family in FAMILIES}
-    jobs |= {name: job("resolve", *INT2, model=name) for name in ("mla", "gemma2")}
     jobs |= {
+        name: job("start_with", *INT2, fault=name)
+        for name in ("unknown argument", "skipped layer", "bidirectional", "window")
+    }
+    jobs |= {
+        "mla": job("resolve", *INT2, model="mla"),
+        "drafts beside windows": job("resolve_with_drafts", *INT2, "--speculative-algorithm", "NGRAM", model="gemma2"),
+        "one pool": job("resolve", *INT2, "--disable-hybrid-swa-memory", model="gemma2"),
+        "states on a CPU": job("resolve", *INT2, model="qwen3_next"),
+        "dropped cap": job("generate", *INT2, "--model-impl", "transformers", model="gemma2", prompt=PROMPT),
         "other shapes": job("resolve", *INT2, profile="shapes"),
         "other weights": job("generate", *INT2, profile="weights", prompt=PROMPT),
         "no hook": job("resolve_without", *INT2, owner="managers.req:Req", name="_compute_max_prefix_len"),

@@ -14,9 +14,8 @@ from tests.tiny_models import tiny_config
 
 
 def key(tokens, output=(), **fields):
-    plain = dict.fromkeys(
-        ("extra_key", "cache_salt", "lora_id", "input_embeds", "to_finish", "skip_radix_cache_insert")
-    )
+    plain = dict.fromkeys(("extra_key", "cache_salt", "lora_id", "to_finish", "skip_radix_cache_insert"))
+    plain |= dict.fromkeys(("input_embeds", "positional_embed_overrides"))
     ids = {"origin_input_ids": array("q", tokens), "output_ids": array("q", output)}
     return requests.key_of(SimpleNamespace(finished=lambda: False, **ids | plain | fields), 3)()
 
@@ -30,7 +29,14 @@ def test_sink_keys_keep_tenants_apart():
 
 
 @pytest.mark.parametrize(
-    "fields", [{"skip_radix_cache_insert": True}, {"input_embeds": [[0.0]]}, {"tokens": [1, 2]}, {"to_finish": "abort"}]
+    "fields",
+    [
+        {"skip_radix_cache_insert": True},
+        {"input_embeds": [[0.0]]},
+        {"positional_embed_overrides": [[0.0]]},
+        {"tokens": [1, 2]},
+        {"to_finish": "abort"},
+    ],
 )
 def test_no_key_where_the_tokens_do_not_determine_the_sink(fields):
     assert key(**{"tokens": [1, 2, 3]} | fields) is None

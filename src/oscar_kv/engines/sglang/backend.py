@@ -3,24 +3,29 @@
 from typing import Any, NoReturn
 
 import torch
-from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
-from sglang.srt.mem_cache.memory_pool import KVCache
+from sglang.srt.layers.radix_attention import AttentionType
+from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, KVCache, MHATokenToKVPool
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 
+from oscar_kv.cache.budget import GIB
+from oscar_kv.errors import OscarError
 from oscar_kv.serving.cache import ServerCache
 
 
 class Pool(KVCache):
-    def __init__(self, cache: ServerCache) -> None:
-        # SGLang's fused RoPE kernel writes keys straight into any pool that claims to be bfloat16.
-        size, page_size = cache.budget.tokens, cache.budget.page_size
-        super().__init__(size, page_size, torch.uint8, len(cache.layers), cache.device.type, enable_memory_saver=False)
-        self.cache = cache
-        self._finalize_allocation_log(size)
+    """Of the full-attention layers. A trial pass has one without a cache."""
 
-    def get_kv_size_bytes(self) -> int:
-        return self.cache.nbytes
+    def __init__(self, cache: ServerCache | None, size: int, page_size: int, layer_num: int, device: str) -> None:
+        # SGLang's fused RoPE kernel writes keys straight into any pool that claims to be bfloat16.
+        super().__init__(size, page_size, torch.uint8, layer_num, device, enable_memory_saver=False)
+        self.cache: Any = cache
+        self.mem_usage = self.get_kv_size_bytes()[0] / GIB
+
+    def get_kv_size_bytes(self) -> tuple[int, int]:
+        return 0 if self.cache is None else self.cache.nbytes, 0
 
     def move_kv_cache(self, target: Tensor, source: Tensor) -> None:
         """SGLang moves accepted drafts to the front. Those of a chain are there already."""
@@ -31,14 +36,52 @@ class Pool(KVCache):
     get_key_buffer = get_value_buffer = get_kv_buffer = set_kv_buffer = _refuse
 
 
+def create_pool(cache: ServerCache | None, model_dtype: torch.dtype, size: int, **options: Any) -> KVCache:
+    """In place of SGLang's class of pools, alone or inside a hybrid's."""
+    if options.get("allocation_label") == "SWA":
+        return MHATokenToKVPool(size, **options | {"dtype": model_dtype})
+    return Pool(cache, size, *(options[name] for name in ("page_size", "layer_num", "device")))
+
+
+def packed_pool(pool: KVCache) -> Pool:
+    """Ours, within a runner's."""
+    inner = pool.full_kv_pool if type(pool) in (SWAKVPool, HybridLinearKVPool) else pool
+    if not isinstance(inner, Pool):
+        raise OscarError(
+            f"SGLang keeps this model in its own {type(pool).__name__}, which holds more than keys and values. "
+            "Use another --kv-cache-dtype."
+        )
+    return inner
+
+
+def require_plain_call(layer: Any, keys: Tensor | None, saves: bool, extra: dict[str, Any]) -> None:
+    """Refuse whatever the cache would otherwise ignore."""
+    found = {
+        "is not causal": layer.attn_type != AttentionType.DECODER or layer.is_cross_attention,
+        "stores its keys by itself": saves == (keys is None),
+        "scales its scores by position": layer.xai_temperature_len > 0,
+        "asks its backend for positions": layer.pos_encoding_mode != "NONE",
+        f"caps its scores by {layer.logit_capping_method}": layer.logit_cap and layer.logit_capping_method != "tanh",
+        "anchors its window": layer.window_anchor_at_start,
+        **{f"takes `{name}`": value is not None for name, value in extra.items() if name != "sinks"},
+    }
+    if what := next((what for what, is_so in found.items() if is_so), None):
+        raise OscarError(
+            f"The attention of layer {layer.layer_id} {what}, which the 2-bit cache cannot serve. "
+            "Use another --kv-cache-dtype."
+        )
+
+
 class Backend(AttentionBackend):
     forward_metadata: Any  # the step's DecodeBatch or PrefillBatch
     extend_dummy_seqs_capped_by_req_pool = True
     needs_cpu_seq_lens = False
     verify_mask = None
 
-    def __init__(self, pool: Pool, request_pool: Any) -> None:
-        self.token_to_kv_pool, self.req_to_token_pool, self._cache = pool, request_pool, pool.cache
+    def __init__(self, runner: Any) -> None:
+        pool, request_pool = packed_pool(runner.token_to_kv_pool), runner.req_to_token_pool
+        self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, request_pool
+        self.runner_ids, self._cache = runner.runner_ids, pool.cache
         self._drafts, rows = pool.cache.spec.windows.spare + 1, request_pool.size
         if self._drafts > 1:  # nobody reads it, but without one SGLang builds a mask as long as the context
             mask = torch.zeros(rows * self._drafts**2, dtype=torch.bool, device=pool.cache.device)
@@ -73,8 +116,45 @@ class Backend(AttentionBackend):
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
     ) -> Tensor:
-        if not save_kv_cache or any(value is not None for value in extra.values()):
-            raise RuntimeError(f"The 2-bit cache cannot serve this call of attention: {save_kv_cache=}, {list(extra)}.")
+        if save_kv_cache == (k is None) or any(value is not None for name, value in extra.items() if name != "sinks"):
+            require_plain_call(layer, k, save_kv_cache, extra)
         return self._cache.attend(layer.layer_id, q, k, v, self.forward_metadata)
+
+    forward_decode = forward_extend = _attend
+
+
+class SplitBackend(Backend):
+    """For a model that also has sliding or chunked layers, which go to `local`."""
+
+    def __init__(self, runner: Any, local: AttentionBackend) -> None:
+        super().__init__(runner)
+        self._local, self.needs_cpu_seq_lens = local, local.needs_cpu_seq_lens
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        super().init_cuda_graph_state(max_bs, max_num_tokens)
+        self._local.init_cuda_graph_state(max_bs, max_num_tokens)
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        super().init_forward_metadata_out_graph(forward_batch)
+        super().init_forward_metadata_in_graph(forward_batch)
+        self._local.init_forward_metadata(forward_batch)
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        super().init_forward_metadata_out_graph(forward_batch, in_capture)
+        self._local.init_forward_metadata_out_graph(forward_batch, in_capture)
+
+    def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
+        super().init_forward_metadata_in_graph(forward_batch)
+        self._local.init_forward_metadata_in_graph(forward_batch)
+
+    def on_after_cuda_graph_warmup(self) -> None:
+        self._local.on_after_cuda_graph_warmup()
+
+    def shared_read_ends(self, mode: Any) -> SharedReadEnds:
+        return SharedReadEnds.max_of([super().shared_read_ends(mode), self._local.shared_read_ends(mode)])
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Any, *more: Any, **extra: Any) -> Tensor:  # type: ignore[override]
+        attend = super()._attend if layer.layer_id in self._cache.layers else self._local.forward
+        return attend(q, k, v, layer, *more, **extra)
 
     forward_decode = forward_extend = _attend

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.cache.budget import SPARE_PAGES
-from oscar_kv.serving.plan import weight_bytes
+from oscar_kv.serving.plan import longest_context, weight_bytes
 
 _CHUNK = 1024  # SGLang's watchdog ends a server whose step takes five minutes
 _TOKENS, _REQUESTS = 32768, 16
@@ -26,7 +26,7 @@ def defaults(given: Any, config: Any) -> dict[str, Any]:
     if given.mem_fraction_static is None:
         chosen["mem_fraction_static"] = _FRACTION
         if given.max_total_tokens is None:  # the pool would otherwise take all free memory
-            longest = max(_TOKENS, given.context_length or config.max_position_embeddings)
+            longest = max(_TOKENS, given.context_length or longest_context(config))
             chosen["max_total_tokens"] = (-(-longest // given.page_size) + SPARE_PAGES) * given.page_size
             chosen["max_running_requests"] = given.max_running_requests or _REQUESTS
     return chosen

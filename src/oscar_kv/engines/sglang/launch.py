@@ -1,17 +1,21 @@
-"""The checks and defaults that go with `--kv-cache-dtype int2`, at three points of SGLang's handling of its flags."""
+"""The checks and defaults that go with `--kv-cache-dtype int2`, at four points of SGLang's handling of its flags."""
 
 import json
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.model_config import is_hybrid_swa_model
 from sglang.srt.hf_transformers.config import get_config
 
 from oscar_kv.attention import PAGE
 from oscar_kv.engines.sglang import cpu, drafts, support
+from oscar_kv.engines.sglang.configs import plain_config
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS
 from oscar_kv.errors import OscarError
 from oscar_kv.models import explained
@@ -33,6 +37,8 @@ def check_flags(server_args: Any) -> None:
         raise OscarError(f"--chunked-prefill-size {chunk} is not whole pages. Use a multiple of {page_size}.")
     backends = {name: getattr(given, name) for name in BACKEND_ARGUMENTS}
     unused = [f"--{name.replace('_', '-')} {value}" for name, value in backends.items() if value not in (None, BACKEND)]
+    ratios = ("mamba_full_memory_ratio", "swa_full_tokens_ratio")  # the cap on running requests sizes those pools
+    unused += [f"--{name.replace('_', '-')}" for name in ratios if getattr(given, name) is not None]
     if names := ", ".join([*unused, *read_settings().without_effect]):
         log.warning("oscar-kv: these have no effect, as the cache has its own kernels and format: %s", names)
     chosen: dict[str, Any] = dict.fromkeys(backends) | {"attention_backend": BACKEND}
@@ -60,12 +66,25 @@ def check_model(server_args: Any) -> None:
     given = resolving_view(server_args)
     overrides = json.loads(given.json_model_override_args)
     with explained(given.model_path):
-        config = get_config(given.model_path, given.trust_remote_code, given.revision, overrides)
+        config = plain_config(given, get_config(given.model_path, given.trust_remote_code, given.revision, overrides))
     checks.require_model(config)
     if any(name.startswith("rope_") for name in overrides):
         log.warning("oscar-kv: RoPE is overridden. A profile that was calibrated without that may fit less well.")
     if given.device == "cpu":
         declare_resolution(server_args, "oscar_kv", **cpu.defaults(given, config))
+
+
+def apply_model_rules(server_args: Any, rules: Callable[[Any], None]) -> None:
+    """SGLang's rules for models with sliding layers ask for the backend that runs those."""
+    model = model_config_of(server_args)
+    is_recurrent = mambaish_config(model) is not None
+    if is_recurrent or is_hybrid_swa_model(model.hf_config.architectures, model.hf_text_config):
+        support.require_hybrid(resolving_view(server_args), is_recurrent)
+    if model.is_hybrid_swa:
+        declare_resolution(server_args, "oscar_kv", attention_backend="triton")
+    rules(server_args)
+    if model.is_hybrid_swa:
+        declare_resolution(server_args, "oscar_kv", attention_backend=BACKEND)
 
 
 def check_outcome(server_args: Any) -> None:
@@ -80,4 +99,5 @@ def check_outcome(server_args: Any) -> None:
     if os.environ.get("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING", "0").lower() not in ("0", "false", ""):
         raise OscarError("The 2-bit cache cannot be resized later. Unset SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.")
     where = {"revision": final.revision, "download_dir": final.download_dir}
-    start.prepare(final.model_path, model.hf_config, model.dtype, on_gpu=final.device == "cuda", **where)
+    config = plain_config(final, model.hf_config)
+    start.prepare(final.model_path, config, model.dtype, on_gpu=final.device == "cuda", **where)

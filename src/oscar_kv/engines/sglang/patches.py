@@ -18,7 +18,6 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_schedule
 
 from oscar_kv.engines.sglang import drafts, requests
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS, SGLANG_VERSION, require_version
@@ -32,18 +31,25 @@ _DTYPE_TARGET = "sglang.srt.mem_cache.kv_cache_dtype.configure_kv_cache_dtype"
 _PARSER_TARGET = "sglang.srt.server_args.ServerArgs.add_cli_args"
 _SIZER = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
 _ADDER = "managers.scheduler_components.prefill_admission:PrefillAdder"
-_CALLED = (f"{_SIZER}._profile_available_bytes", "mem_cache.allocation.alloc_token_slots")  # not changed
+_CALLED = (  # not changed
+    *(f"{_SIZER}.{name}" for name in ("_profile_available_bytes", "_init_pools", "_calculate_mamba_ratio")),
+    "mem_cache.allocation.alloc_token_slots",
+)
+_BACKEND_NAMES = ("prefill_attention_backend_str", "decode_attention_backend_str")
 _hooks: dict[str, Hook] = {}
 
 # A scheduler process serves one model.
 cache: Any = None
+_sizes: Any = None
 _allocator: Any = None
+_images_are_causal = True
 
 
 def register() -> None:
     stages = {"validate_removed_options": "check_flags", "handle_missing_default_values": "check_model"}
     for stage, check in (stages | {"handle_monokernel": "check_outcome"}).items():
         register_resolution_hook(stage)(functools.partial(_after_stage, check))
+    register_resolution_hook("handle_model_specific_adjustments")(_around_model_rules)
     register_attention_backend(BACKEND)(_create_backend)
     HookRegistry.register(_DTYPE_TARGET, _cache_dtype, HookType.AROUND)
     HookRegistry.register(_PARSER_TARGET, _add_flags, HookType.AFTER)
@@ -70,6 +76,15 @@ def _after_stage(check: str, server_args: Any, previous: Callable[[Any], None]) 
     elif GROUP_SIZE in os.environ or any(getattr(given, name) == BACKEND for name in BACKEND_ARGUMENTS):
         flags = f"--attention-backend {BACKEND} and --kv-cache-quant-group-size"
         raise OscarError(f"{flags} belong to the 2-bit cache. Add --kv-cache-dtype {DTYPE}, or leave them out.")
+
+
+def _around_model_rules(server_args: Any, previous: Callable[[Any], None]) -> None:
+    if resolving_view(server_args).kv_cache_dtype != DTYPE:
+        return previous(server_args)
+    from oscar_kv.engines.sglang import launch
+
+    with in_one_line():
+        launch.apply_model_rules(server_args, previous)
 
 
 class _GroupSize(argparse.Action):
@@ -126,25 +141,47 @@ def _patch(target: str) -> Callable[[Hook], Hook]:
 # The pool
 
 
-@_patch(f"{_SIZER}._resolve_memory_pool_config")
-def _size_cache(_: Hook, sizer: Any, memory_before_weights: float) -> tuple[Any, None]:
-    from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
-
+@_patch("model_executor.model_runner:ModelRunner.init_kv_cache_configurator")
+def _open_cache(original: Hook, runner: Any, *arguments: Any) -> None:
     from oscar_kv.engines.sglang import worker
 
-    global cache
-    cache = worker.open_cache(sizer, sizer._profile_available_bytes(memory_before_weights))
-    if sizer.device == "cpu":
-        torch.compiler.set_stance("force_eager")  # a sampling penalty would need a C++ compiler
-    fraction = get_schedule().mem_fraction_static
-    return MemoryPoolConfig(cache.budget.tokens, cache.budget.requests, mem_fraction_static=fraction), None
+    global cache, _sizes, _images_are_causal
+    original(runner, *arguments)
+    if not runner.is_draft_worker:
+        if runner.device == "cpu":
+            torch.compiler.set_stance("force_eager")  # a sampling penalty would need a C++ compiler
+        cache, _sizes = worker.open_cache(runner)
+        _images_are_causal = requests.images_are_causal(runner.model, runner.model_config.hf_text_config)
 
 
-@_patch(f"{_SIZER}._build_token_to_kv_pool")
-def _hand_over_pool(original: Hook, sizer: Any, **arguments: Any) -> Any:
-    from oscar_kv.engines.sglang.backend import Pool
+@_patch(f"{_SIZER}._resolve_memory_pool_config")
+def _hand_over_sizes(*_: Any) -> tuple[Any, None]:
+    return _sizes, None
 
-    return original(sizer, **arguments) if sizer.is_draft_worker else Pool(cache)
+
+@_patch(f"{_SIZER}._handle_max_mamba_cache")
+def _leave_states_to_budget(_: Hook, sizer: Any, memory: float) -> float:
+    return memory
+
+
+@_patch(f"{_SIZER}._resolve_kv_pool_class")
+def _hand_over_pool(original: Hook, sizer: Any, *, kind: str, default: type) -> Any:
+    from oscar_kv.engines.sglang.backend import create_pool
+
+    if sizer.is_draft_worker or kind != "mha":
+        return original(sizer, kind=kind, default=default)
+    return functools.partial(create_pool, cache, sizer.model_dtype)
+
+
+@_patch("model_executor.model_runner_components.attention_backend_setup.attn_backend_wrapper")
+def _wrap_backend(original: Hook, runner: Any, backend: Any) -> Any:
+    """On Blackwell, SGLang lets only backends of certain names stand beside recurrent layers."""
+    names = {name: getattr(runner, name, None) for name in _BACKEND_NAMES}
+    vars(runner).update({name: "triton" for name, value in names.items() if value in (None, BACKEND)})
+    try:
+        return original(runner, backend)
+    finally:
+        vars(runner).update(names)
 
 
 @_patch("model_executor.model_runner_components.weight_updater._unsupported_derived_weight_cache_error")
@@ -165,14 +202,24 @@ def _charge_row(original: Hook, adder: Any, request: Any, **options: Any) -> int
 
 @_patch("mem_cache.allocation.alloc_req_slots")
 def _take_rows(original: Hook, storage: Any, state: Any, batch: list[Any], tree_cache: Any) -> list[int]:
-    from sglang.srt.mem_cache.allocation import alloc_token_slots
+    from sglang.srt.mem_cache import allocation
+    from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 
     global _allocator
-    _allocator, size = tree_cache.token_to_kv_pool_allocator, cache.budget.page_size
+    whole, size = tree_cache.token_to_kv_pool_allocator, cache.budget.page_size
+    _allocator = getattr(whole, "full_attn_allocator", whole)  # rows take nothing from the sliding layers
+
+    def borrow(pages: int) -> Any:
+        if _allocator is whole:
+            return allocation.alloc_token_slots(tree_cache, pages * size)[::size] // size
+        if tree_cache.supports_prefix_sharing() and _allocator.available_size() < pages * size:
+            tree_cache.evict_for_alloc(KVDemand(full_tokens=pages * size))
+        return _allocator.alloc(pages * size)[::size] // size
+
     new = [request for request in batch if not request.kv.holds_kv]
     rows = original(storage, state, batch, tree_cache)
     for request in new:
-        cache.arena.take(request.kv.req_pool_idx, lambda n: alloc_token_slots(tree_cache, n * size)[::size] // size)
+        cache.arena.take(request.kv.req_pool_idx, borrow)
     return rows
 
 
@@ -212,6 +259,16 @@ def _is_projected(original: Hook, adder: Any, request: Any) -> bool:
     """SGLang fits `ignore_eos` requests around each other by a stricter sum, which a lone one need not meet."""
     company = adder.can_run_list or (adder.running_batch is not None and adder.running_batch.reqs)
     return bool(company) and original(adder, request)
+
+
+@_patch("managers.scheduler.validate_input_length")
+def _refuse_images(original: Hook, request: Any, *arguments: Any, **options: Any) -> str | None:
+    if request.multimodal_inputs is not None and not _images_are_causal:
+        return (
+            "This model's image tokens attend to later ones, which the 2-bit cache cannot serve. "
+            "Send text only, or use another --kv-cache-dtype."
+        )
+    return original(request, *arguments, **options)
 
 
 @_patch("managers.req:Req._compute_max_prefix_len")

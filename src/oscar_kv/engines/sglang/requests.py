@@ -1,6 +1,7 @@
 """SGLang's requests, as the cache's records."""
 
 import functools
+import inspect
 from typing import Any
 
 from oscar_kv.cache.rows import Key, Request
@@ -15,9 +16,17 @@ def _key(request: Any, sink: int) -> bytes | None:
     """None while the sink's tokens are not known, or if they do not determine it. An abort may have replaced them."""
     tokens = [*request.origin_input_ids[:sink], *request.output_ids[:sink]][:sink]
     unknown = len(tokens) < sink or request.finished() or request.to_finish is not None
-    if unknown or request.skip_radix_cache_insert or request.input_embeds is not None:
+    embedded = request.input_embeds is not None or request.positional_embed_overrides is not None
+    if unknown or embedded or request.skip_radix_cache_insert:
         return None
     return sink_key(tokens, (request.extra_key, request.cache_salt, request.lora_id))
+
+
+def images_are_causal(model: Any, text_config: Any) -> bool:
+    """SGLang's models mask images otherwise only for backends that they know, and transformers' go by token types."""
+    if hasattr(model, "attention_instances"):
+        return "token_type_ids" not in inspect.signature(model.model.forward).parameters
+    return not hasattr(model, "prepare_attn_masks") or getattr(text_config, "use_bidirectional_attention", 0) is None
 
 
 def of_batch(batch: Any, sink: int) -> list[Request]:

@@ -8,6 +8,7 @@ SGLANG_VERSION = "1.0.1"
 BACKEND = "oscar"  # the value of --attention-backend
 BACKEND_ARGUMENTS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 DRAFTS_ON_CPU = False  # SGLang's usual build has no operators for them there
+STATES_ON_CPU = False  # nor for recurrent layers
 
 _DRAFTERS = ("NGRAM", "EAGLE", "EAGLE3", "NEXTN")
 
@@ -46,6 +47,8 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "cuda_graph_persistence": ("saved CUDA graphs", None),
     "kv_canary": ("KV canaries", "none"),
     "quantization_param_path": ("FP8 cache scales", None),
+    "enable_int8_mamba_checkpoint": ("a second pool of recurrent states", None),
+    "enable_linear_replayssm": ("replayed recurrent states", None),
     "use_ray": ("Ray workers", None),
 }
 
@@ -67,10 +70,25 @@ def require_features(arguments: Any) -> None:
             )
     if arguments.device and arguments.device.split(":")[0] not in ("cuda", "cpu"):
         raise OscarError(f"The 2-bit cache does not run on --device {arguments.device}. Use an NVIDIA GPU or the CPU.")
-    if arguments.model_impl not in ("auto", "sglang"):
+    if arguments.model_impl not in ("auto", "sglang", "transformers"):
         raise OscarError(
-            f"The 2-bit cache needs SGLang's own models. Start without --model-impl {arguments.model_impl}."
+            f"The 2-bit cache cannot hook into these models. Start without --model-impl {arguments.model_impl}."
         )
+
+
+def require_hybrid(arguments: Any, is_recurrent: bool) -> None:
+    """For a model with layers that keep their stock state."""
+    if arguments.speculative_algorithm:
+        raise OscarError(
+            "The 2-bit cache does not support speculation beside recurrent or sliding layers. "
+            "Leave out --speculative-algorithm."
+        )
+    if arguments.disable_hybrid_swa_memory and not is_recurrent:
+        raise OscarError(
+            "The 2-bit cache needs the sliding layers in a pool of their own. Leave out --disable-hybrid-swa-memory."
+        )
+    if is_recurrent and arguments.device == "cpu" and not STATES_ON_CPU:
+        raise OscarError("With the 2-bit cache, SGLang's recurrent layers need a GPU. Use one, or `oscar-kv generate`.")
 
 
 def require_chains(arguments: Any) -> None:

@@ -3,29 +3,36 @@
 import logging
 from typing import Any
 
+import msgspec
 import torch
 from sglang.srt import runtime_context as context
-from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
-from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from torch import Tensor
+from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 
-from oscar_kv.attention import Scoring
-from oscar_kv.engines.sglang.backend import Backend, Pool
+from oscar_kv.cache.budget import Stock
+from oscar_kv.engines.sglang import local
+from oscar_kv.engines.sglang.backend import Backend, SplitBackend, packed_pool
+from oscar_kv.engines.sglang.configs import plain_config
+from oscar_kv.engines.sglang.layers import Layers, examine, weight_of
+from oscar_kv.engines.sglang.trial import Trial
 from oscar_kv.errors import OscarError
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.serving import start, weights
+from oscar_kv.serving import start, stock, weights
 from oscar_kv.serving.cache import ServerCache
 
 
-def open_cache(sizer: Any, memory: int) -> ServerCache:
-    """`sizer` is SGLang's `KVCacheConfigurator`."""
+def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
+    """Also returns the sizes of SGLang's pools."""
     schedule, parallel, loading = context.get_schedule(), context.get_parallel(), context.get_model()
-    config, length = sizer.model_config.hf_config, sizer.model_config.context_len
-    blocks = [block for block in sizer.model.modules() if isinstance(getattr(block, "attn", None), RadixAttention)]
-    layers = {block.attn.layer_id: _attention(block) for block in blocks}
+    sizer, length = runner.kv_cache_configurator, runner.model_config.context_len
+    config = plain_config(loading, runner.model_config.hf_config)
+    trial = Trial(runner)
+    layers = examine(trial, runner, config)
+    chunk = schedule.chunked_prefill_size if schedule.chunked_prefill_size > 0 else length
+    states, unit, max_requests = _stock(sizer, layers, chunk)
     identity = ModelIdentity.from_config(config)
     if not (parallel.tp_rank or loading.load_format == "dummy" or loading.is_startup_weight_load_overlap):
-        identity = weights.identify(config, _weight(sizer.model.model.embed_tokens), layers)
+        tables = (module for name, module in runner.model.named_modules() if name.endswith(".embed_tokens"))
+        identity = weights.identify(config, weight_of(next(tables, None)), layers.packed)
     drafts, draft_token_bytes = context.get_spec().speculative_num_draft_tokens, 0
     if (draft := sizer.spec_aux_config.draft_model_config) is not None:
         heads = sizer.spec_aux_config.draft_kv_num_layers * draft.get_num_kv_heads(parallel.attn_tp_size)
@@ -34,67 +41,70 @@ def open_cache(sizer: Any, memory: int) -> ServerCache:
         model=loading.model_path,
         config=config,
         identity=identity,
-        layers=layers,
-        why_not_foldable=_why_not_foldable(),
+        layers=layers.packed,
+        why_not_foldable=_why_not_foldable() or layers.why_not_foldable,
         dtype=sizer.model_dtype,
         device=torch.device("cuda", sizer.gpu_id) if sizer.device == "cuda" else torch.device("cpu"),
         rank=parallel.attn_tp_rank,
         ranks=parallel.attn_tp_size,
         gather=parallel.tp_group.all_gather_object,
-        memory=memory,
+        memory=sizer._profile_available_bytes(runner.pre_model_load_memory),
         context=length,
-        chunk=schedule.chunked_prefill_size if schedule.chunked_prefill_size > 0 else length,
+        chunk=chunk,
         page_size=schedule.page_size,
         max_tokens=schedule.max_total_tokens,
-        max_requests=schedule.max_running_requests,
+        max_requests=max_requests,
         caches_prefixes=not context.get_memory().disable_radix_cache,
         drafts=1 if sizer.spec_algorithm.is_none() else drafts,
         draft_token_bytes=draft_token_bytes,
+        stock=states,
     )
     cache, line = start.open_cache(worker)
     if parallel.tp_rank == 0:
         logging.getLogger("sglang.oscar_kv").info(line)
-    return cache
+    plan = cache.budget
+    sizes = MemoryPoolConfig(plan.tokens, plan.requests, mem_fraction_static=schedule.mem_fraction_static)
+    if sizer.mambaish_config is not None:
+        context.get_context().override("oscar_kv", max_mamba_cache_size=plan.stock_bytes // unit - 1)
+    elif sizer.is_hybrid_swa:
+        sizes.full_max_total_num_tokens = plan.tokens
+        sizes.swa_max_total_num_tokens = plan.stock_bytes // unit - plan.page_size
+        sizer.layer_info = msgspec.structs.replace(sizer.layer_info, swa_attention_layer_ids=sorted(layers.local))
+    return cache, sizes
+
+
+def _stock(sizer: Any, layers: Layers, chunk: int) -> tuple[Stock, int, int | None]:
+    """The other layers' memory, the bytes of one of their slots or tokens, and the cap on running requests."""
+    schedule = context.get_schedule()
+    requests, slots = schedule.max_running_requests, schedule.max_mamba_cache_size
+    if sizer.mambaish_config is not None:
+        if layers.local:
+            raise OscarError(
+                "The 2-bit cache cannot stand beside both recurrent and sliding layers. Use another --kv-cache-dtype."
+            )
+        unit, each = sizer.mambaish_config.mamba2_cache_params.mamba_cache_per_req, sizer._calculate_mamba_ratio()
+        if slots is None:
+            return stock.recurrent(unit, each), unit, requests
+        if slots < each:
+            raise OscarError(f"--max-mamba-cache-size {slots} leaves no room for a request. Use at least {each}.")
+        return Stock(fixed=(slots + 1) * unit), unit, min(requests or slots, slots // each)
+    if not layers.local:
+        return Stock(), 0, requests
+    unit = sum(layers.local.values()) * sizer.model_dtype.itemsize
+    window, caches = min(sizer.sliding_window_size, sizer.model_config.context_len), context.get_memory()
+    return stock.sliding(unit, window, chunk, schedule.page_size, not caches.disable_radix_cache), unit, requests
 
 
 def create_backend(runner: Any) -> Backend:
-    pool, table = runner.token_to_kv_pool, runner.req_to_token_pool.req_to_token
-    if not isinstance(pool, Pool) or len(table) != pool.cache.budget.requests + 1:
+    pool, table = packed_pool(runner.token_to_kv_pool), runner.req_to_token_pool.req_to_token
+    if len(table) != pool.cache.budget.requests + 1:
         raise OscarError("SGLang built its own cache in place of the 2-bit one. Start without other SGLang plugins.")
     labels, parallel, observing = None, context.get_parallel(), context.get_observability()
     if observing.enable_metrics:
         labels = {"model_name": context.get_serving().served_model_name, "tp_rank": parallel.tp_rank}
         labels |= {"dp_rank": parallel.dp_rank or 0, **(observing.extra_metric_labels or {})}
     pool.cache.connect(table[:, :: pool.page_size], labels)
-    return Backend(pool, runner.req_to_token_pool)
-
-
-def _attention(block: Any) -> weights.Attention:
-    layer = block.attn
-    causal = layer.attn_type == AttentionType.DECODER and not layer.is_cross_attention
-    if not causal or layer.sliding_window_size > 0 or layer.v_head_dim != layer.head_dim:
-        raise OscarError(
-            f"Layer {layer.layer_id} is not plain causal attention, as the 2-bit cache needs in SGLang. "
-            "Use another --kv-cache-dtype."
-        )
-    rows, keys, values, bias = layer.tp_k_head_num * layer.head_dim, None, None, None
-    if (qkv := _weight(block.qkv_proj)) is not None:
-        keys, values, bias = qkv[-2 * rows : -rows], qkv[-rows:], _without_lora(block.qkv_proj).bias
-        bias = None if bias is None else bias.data[-rows:]
-    scoring = Scoring(layer.scaling, layer.logit_cap or None)
-    return weights.Attention(layer.tp_q_head_num, scoring, keys, values, bias, _weight(block.o_proj))
-
-
-def _without_lora(module: Any) -> Any:
-    return getattr(module, "base_layer", module)
-
-
-def _weight(module: Any) -> Tensor | None:
-    """Of a projection or an embedding, unless it is quantized or packed."""
-    module = _without_lora(module)
-    plain = hasattr(module, "num_embeddings") or type(module.quant_method) is UnquantizedLinearMethod
-    usable = plain and hasattr(module, "weight") and not getattr(module, "use_intel_amx_backend", False)
-    return module.weight.data if usable else None
+    return SplitBackend(runner, local.create_backend(runner)) if runner.is_hybrid_swa else Backend(runner)
 
 
 def _why_not_foldable() -> str | None:

@@ -6,6 +6,7 @@ import os
 from sglang.srt.model_executor import model_runner
 
 from oscar_kv.cache import budget
+from oscar_kv.engines.sglang import requests
 
 # With fewer KV heads than ranks, SGLang replicates them on GPUs but pads them on a CPU. The tests want the GPUs' way.
 model_runner.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: model_config
@@ -14,3 +15,16 @@ model_runner.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: mode
 if own_rows := int(os.environ.get("TEST_OWN_ROWS", 0)):
     divide = budget.divide
     budget.divide = lambda *given, **more: dataclasses.replace(divide(*given, **more), own_rows=own_rows)
+
+# A request's answer depends on its hits, chunks and retractions, so a test that replays it needs its steps.
+if steps := os.environ.get("TEST_STEPS"):
+    of_batch = requests.of_batch
+
+    def recorded(batch, sink):
+        found = of_batch(batch, sink)
+        with open(steps, "a") as file:
+            for request, step in zip(batch.reqs, found, strict=True):
+                print(request.rid, request.retraction_count, step.start, step.end, file=file)
+        return found
+
+    requests.of_batch = recorded

@@ -1,0 +1,172 @@
+"""What one trial pass shows of the model: that the cache would ignore nothing, and whether values may be folded."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from oscar_kv.engines.sglang.trial import Call, Trial, blocks_of
+from oscar_kv.errors import OscarError
+from oscar_kv.models import attention_layers, readers
+from oscar_kv.profile.profile import spans
+from oscar_kv.serving.weights import Attention
+
+_TOKENS = range(3, 19)
+_MARK = 64  # values are scaled by it, which is exact, and large enough that a clamp would show
+_DROPPED = ("softcap", "s_aux", "position_bias", "alibi")  # by SGLang's transformers backend
+_FIX = "Use another --kv-cache-dtype."
+
+
+@dataclass(frozen=True)
+class Layers:
+    packed: dict[int, Attention]
+    local: dict[int, int]  # the elements of a token, in each sliding or chunked layer that has keys of its own
+    why_not_foldable: str | None
+
+
+def examine(trial: Trial, runner: Any, config: Any) -> Layers:
+    """`config` is transformers' own."""
+    packed, calls = attention_layers(config), list[Call]()
+    blocks = blocks_of(runner.model)
+    paths = {index: _Path(*blocks.get(index, (None, None))) for index in packed}
+
+    def watch(call: Call) -> None:
+        calls.append(call)
+        if call.index in paths:
+            paths[call.index].see(call)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_nothing_dropped())
+        for path in paths.values():
+            stack.enter_context(path.marked())
+        trial.run(_TOKENS, watch)
+    _require_layers(runner, packed, set(readers(config).values()), calls)
+    owners = {call.index: call for call in calls if not call.is_reader}
+    read = {call.index for call in calls if call.is_reader}
+    blocked = [index for index, path in paths.items() if not path.is_direct or index in read]
+    return Layers(
+        {index: path.describe(owners[index]) for index, path in paths.items()},
+        {index: call.keys[0].numel() + call.values[0].numel() for index, call in owners.items() if index not in paths},
+        f"layer {blocked[0]} does more with its values than attend to them" if blocked else None,
+    )
+
+
+def _require_layers(runner: Any, packed: list[int], shared: set[int], calls: list[Call]) -> None:
+    owners = [call.index for call in calls if not call.is_reader]
+    if wrong := [index for index in packed if owners.count(index) != 1]:
+        raise OscarError(f"In SGLang layers {spans(wrong)} do not attend exactly once through its cache. {_FIX}")
+    pooled = runner.layer_info.swa_attention_layer_ids if runner.is_hybrid_swa else []
+    for call in calls:
+        is_packed, first = call.index in packed, calls[[other.index for other in calls].index(call.index)]
+        if is_packed and call.is_local:
+            raise OscarError(f"SGLang gives layer {call.index} a window that the model's config does not. {_FIX}")
+        if not is_packed and not call.is_local and not (call.layer.sliding_window_size > 0 or call.layer.use_irope):
+            raise OscarError(f"SGLang ignores the window that the model's config gives layer {call.index}. {_FIX}")
+        if is_packed == (call.index in pooled):
+            raise OscarError(f"SGLang does not keep this model's sliding and full layers in separate pools. {_FIX}")
+        if is_packed and call.is_reader and (call.index not in shared or _settings(call) != _settings(first)):
+            raise OscarError(f"A later layer reads layer {call.index} in a way that the cache does not know. {_FIX}")
+    if hasattr(runner.model, "attention_instances") and len(calls) < len(runner.model.attention_instances):
+        raise OscarError(
+            "SGLang's transformers backend keeps no state for this model's layers without attention. "
+            "Use a model that SGLang implements itself."
+        )
+
+
+def _settings(call: Call) -> tuple[Any, ...]:
+    scoring = call.scoring
+    return call.queries.shape, scoring.scale, scoring.softcap, scoring.null_logits is None or id(scoring)
+
+
+@contextlib.contextmanager
+def _nothing_dropped() -> Iterator[None]:
+    """The transformers backend passes on only the queries, keys, values and scale."""
+    if (original := ALL_ATTENTION_FUNCTIONS.get("sglang")) is None:
+        yield
+        return
+
+    def checked(module: Any, *arguments: Any, **options: Any) -> Any:
+        if dropped := [name for name in _DROPPED if options.get(name) is not None]:
+            raise OscarError(
+                f"SGLang's transformers backend would drop this model's `{dropped[0]}` from attention. "
+                "Use a model that SGLang implements itself."
+            )
+        return original(module, *arguments, **options)
+
+    ALL_ATTENTION_FUNCTIONS["sglang"] = checked
+    try:
+        yield
+    finally:
+        ALL_ATTENTION_FUNCTIONS["sglang"] = original
+
+
+class _Path:
+    """A layer's values, from their projection to the output's. They may be folded if both stretches change no bit."""
+
+    def __init__(self, block: Any, layer: Any) -> None:
+        def first(*names: str) -> Any:
+            return next((getattr(block, name) for name in names if hasattr(block, name)), None)
+
+        self._keys, self._values = first("k_proj"), first("qkv_proj", "v_proj")
+        self._output = first("o_proj", "dense", "out_proj")
+        self._layer = layer
+        self._projected: Tensor | None = None
+        self._attended: Tensor | None = None
+        self._arrived = self._left = False
+
+    @property
+    def is_direct(self) -> bool:
+        return self._arrived and self._left
+
+    @contextlib.contextmanager
+    def marked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            if self._values is not None and self._output is not None:
+                hooks.enter_context(self._values.register_forward_hook(self._after_values))
+                hooks.enter_context(self._output.register_forward_pre_hook(self._before_output))
+            yield
+
+    def _after_values(self, module: Any, inputs: Any, output: Any) -> None:
+        projected = output[0] if isinstance(output, tuple) else output
+        self._projected = projected[..., -self._layer.tp_v_head_num * self._layer.v_head_dim :].mul_(_MARK).clone()
+
+    def see(self, call: Call) -> None:
+        if self._projected is not None and not call.is_reader:
+            self._arrived = torch.equal(call.values.flatten(), self._projected.flatten())
+            self._attended = call.output.div_(_MARK).clone()
+
+    def _before_output(self, module: Any, inputs: Any) -> None:
+        given = inputs[0] if inputs else None
+        if self._attended is not None and isinstance(given, Tensor):
+            self._left = torch.equal(given.flatten(), self._attended.flatten())
+
+    def describe(self, call: Call) -> Attention:
+        keys, values, bias = weight_of(self._keys), weight_of(self._values), None
+        key_rows, rows = call.keys[0].numel(), call.values[0].numel()
+        if values is None or not self._arrived:  # which rows are whose is not known
+            keys = values = None
+        else:
+            keys, values = values[-rows - key_rows : -rows] if self._keys is None else keys, values[-rows:]
+            if (bias := _without_lora(self._values).bias) is not None:
+                bias = bias.data[-rows:]
+        if keys is not None and call.convention.splits_pairs:
+            keys = call.convention.in_order(keys.T.unflatten(1, call.keys.shape[1:])).flatten(1).T
+        heads, output = call.queries.shape[1], weight_of(self._output)
+        return Attention(heads, call.scoring, keys, values, bias, output, call.convention)
+
+
+def _without_lora(module: Any) -> Any:
+    return getattr(module, "base_layer", module)
+
+
+def weight_of(module: Any) -> Tensor | None:
+    """Of a projection or an embedding, unless it is quantized or packed."""
+    module = _without_lora(module)
+    plain = hasattr(module, "num_embeddings") or type(getattr(module, "quant_method", None)) is UnquantizedLinearMethod
+    usable = plain and hasattr(module, "weight") and not getattr(module, "use_intel_amx_backend", False)
+    return module.weight.data if usable else None

@@ -1,0 +1,169 @@
+"""Runs tokens through the loaded model before it has a cache, and shows each call of attention to a watcher."""
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt import runtime_context as context
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.model_executor.model_runner_components import attention_backend_setup
+from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
+from torch import Tensor
+
+from oscar_kv.attention import Scoring
+from oscar_kv.engines.sglang import local
+from oscar_kv.engines.sglang.backend import packed_pool, require_plain_call
+from oscar_kv.errors import OscarError
+from oscar_kv.profile.identity import attention_modules
+from oscar_kv.serving.weights import Convention
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One rank's part of a call of attention. The tensors are [tokens, heads, D], as transformers has them."""
+
+    index: int  # of the layer whose keys and values these are
+    layer: Any  # SGLang's `RadixAttention`
+    convention: Convention
+    is_local: bool  # sliding or chunked
+    is_reader: bool  # it brought no keys, and reads those of an earlier layer
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    scoring: Scoring
+    output: Tensor  # exact, [tokens, query heads·D]; the model goes on with what the watcher leaves in it
+
+
+class Trial:
+    """On a copy of the runner with pools of one page, so nothing of it outlives this. All ranks must run it alike."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner = copy.copy(runner)
+        sizer, page = runner.kv_cache_configurator, runner.page_size
+        sizes = sizer._derive_pool_sizes(config=MemoryPoolConfig(page, 1, page, page))
+        logging.disable(logging.INFO)  # SGLang would announce these pools as the cache
+        try:
+            with context.get_schedule().override(max_mamba_cache_size=1):
+                pools = sizer._init_pools(sizes=sizes, req_to_token_pool=None, token_to_kv_pool_allocator=None)
+            for name in ("req_to_token_pool", "token_to_kv_pool", "token_to_kv_pool_allocator"):
+                setattr(runner, name, getattr(pools, name))
+            packed_pool(pools.token_to_kv_pool)
+            if pools.state is not None:
+                pools.state.bind_routes(pools.token_to_kv_pool.layer_router)
+                pools.token_to_kv_pool_allocator.state = pools.state
+            runner.init_runner_ids()
+            self._watcher = _Watcher(runner)
+            self._backend = attention_backend_setup.attn_backend_wrapper(runner, self._watcher)
+        finally:
+            logging.disable(logging.NOTSET)
+        self._states = pools.state
+        is_hybrid = isinstance(self._backend, HybridLinearAttnBackend)
+        if (self._backend.full_attn_backend if is_hybrid else self._backend) is not self._watcher:
+            raise OscarError(
+                f"SGLang attends for this model with its own {type(self._backend).__name__}, which cannot read the "
+                "2-bit cache. Use another --kv-cache-dtype."
+            )
+
+    @torch.no_grad()
+    def run(self, tokens: Sequence[int], watch: Callable[[Call], None], *, offset: int = 0) -> None:
+        """One prefill of one sequence, from an empty state. `offset` is its first position."""
+        runner, batch = self._runner, self._batch(tokens, offset)
+        if self._states is not None:
+            for state in (*self._states.pool.mamba_cache.conv, self._states.pool.mamba_cache.temporal):
+                state.zero_()
+        if runner.lora_manager is not None:
+            batch = dataclasses.replace(batch, lora_ids=[None])
+            runner.lora_manager.fetch_new_loras({None})
+            runner.lora_manager.prepare_lora_batch(batch)
+        self._watcher.watch = watch
+        with (
+            runner.model_context(),
+            context.get_forward().scoped(forward_batch=batch),
+            forward_context(ForwardContext(attn_backend=self._backend), forward_batch=batch),
+        ):
+            self._backend.init_forward_metadata(batch)
+            runner.model.forward(batch.input_ids, batch.positions, batch, **runner._extend_forward_kwargs(batch, None))
+        self._watcher.written.clear()
+
+    def _batch(self, tokens: Sequence[int], offset: int) -> Any:
+        runner, count = self._runner, len(tokens)
+
+        def one(value: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.tensor([value], dtype=dtype, device=runner.device)
+
+        positions = torch.arange(offset, offset + count, device=runner.device)
+        batch = ForwardBatch(
+            forward_mode=ForwardMode.EXTEND,
+            batch_size=1,
+            input_ids=torch.tensor(tokens, device=runner.device),
+            positions=positions,
+            mrope_positions=positions.repeat(3, 1),
+            req_pool_indices=one(0, torch.int64),
+            out_cache_loc=torch.zeros_like(positions),
+            seq_lens=one(count, torch.int64),
+            seq_lens_cpu=torch.tensor([count]),
+            seq_lens_sum=count,
+            extend_num_tokens=count,
+            extend_seq_lens=one(count),
+            extend_seq_lens_cpu=[count],
+            extend_prefix_lens=one(0),
+            extend_prefix_lens_cpu=[0],
+            extend_start_loc=one(0),
+            spec_algorithm=runner.spec_algorithm,
+            capture_hidden_mode=CaptureHiddenMode.NULL,
+        )
+        runner.runner_ids.bind_runner_slots(batch)
+        return runner.prepare_dummy_forward_batch(batch)
+
+
+def blocks_of(model: Any) -> dict[int, tuple[Any, Any]]:
+    """The module that holds each layer's projections, and its `RadixAttention`."""
+    if (layers := getattr(model, "attention_instances", None)) is not None:
+        return {index: (block, layers.get(index)) for index, block in attention_modules(model.model).items()}
+    pairs = [(block, child) for block in model.modules() for child in block.children()]
+    return {child.graph_layer_id: (block, child) for block, child in pairs if isinstance(child, RadixAttention)}
+
+
+def _convention(model: Any, block: Any) -> Convention:
+    """What SGLang's loaders of Llama 4 and of MiMo-V2 do to the weights."""
+    scale = block.v_scale if getattr(block, "v_scale_folded", False) else 1.0
+    return Convention(hasattr(model, "permute_qk_weight_for_rotary"), scale)
+
+
+class _Watcher(AttentionBackend):
+    watch: Callable[[Call], None]
+
+    def __init__(self, runner: Any) -> None:
+        self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
+        self.runner_ids, self._config = runner.runner_ids, runner.model_config
+        self.written: dict[int, tuple[Tensor, Tensor]] = {}
+        blocks = blocks_of(runner.model)
+        self._is_read = {layer.layer_id for index, (_, layer) in blocks.items() if layer and layer.layer_id != index}
+        self._conventions = {index: _convention(runner.model, block) for index, (block, _) in blocks.items()}
+
+    def forward_extend(
+        self, q: Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
+    ) -> Tensor:
+        index, is_reader, chunk = layer.layer_id, k is None, self._config.attention_chunk_size
+        require_plain_call(layer, k, save_kv_cache, extra)
+        if is_reader:
+            k, v = self.written[index]
+        elif index in self._is_read:
+            self.written[index] = k, v
+        q, scoring = q.reshape(len(q), layer.tp_q_head_num, -1), local.scoring_of(layer, extra.get("sinks"))
+        firsts = local.first_visible(layer, chunk, torch.arange(len(q), device=q.device))
+        output = local.attend_exactly(q, k, v, firsts, scoring)
+        is_local = bool(local.first_visible(layer, chunk, torch.tensor(self._config.context_len - 1)))
+        own = self._conventions.get(index, Convention())
+        shown = own.in_order(q), own.in_order(k), v * own.value_scale
+        self.watch(Call(index, layer, own, is_local, is_reader, *shown, scoring, output))
+        return output

@@ -1,0 +1,67 @@
+"""Each family in a real server on the CPU. OSCAR_KV_TEST_FAMILIES=all runs those that CI has no time for."""
+
+import pytest
+
+from tests.engines.sglang import families
+from tests.engines.sglang.families import FAMILIES, replay
+
+pytestmark = pytest.mark.sglang
+
+EXACT, CLOSE = 2e-3, 0.02  # arithmetic in another order tips a few codes
+
+
+@pytest.fixture(scope="module", params=families.chosen(["smollm3", "qwen3_5", "gpt_oss", "gemma4"]))
+def family(request):
+    return FAMILIES[request.param]
+
+
+@pytest.fixture(scope="module")
+def served(family, tmp_path_factory):
+    return families.serve(family, tmp_path_factory.mktemp("family"))
+
+
+def error(served, name, **options):
+    turn = served.turns[name]
+    found = float((replay(served, turn, **options) - turn.answer.logprobs).abs().max())
+    print(name, options.get("packed"), found)
+    return found
+
+
+def test_inside_the_windows_it_is_the_stock_cache(served):
+    assert error(served, "inside", packed=False) < EXACT
+
+
+def test_outside_them_it_is_oscar_cache(served):
+    assert error(served, "outside") < CLOSE < error(served, "outside", packed=False)
+
+
+def test_the_next_turn_hits(served, family):
+    """Beside stock states a hit takes every whole page of the last turn, and otherwise leaves the ring to compute."""
+    assert served.turns["hit"].answer.cached == (640 if family.states else 448)
+    assert error(served, "hit", earlier=served.turns["outside"]) < CLOSE
+
+
+def test_retracted_requests_go_on(served):
+    crowded = [name for name in served.turns if name.startswith("crowded")]
+    assert sum(served.turns[name].answer.retractions for name in crowded) >= 1
+    assert max(error(served, name) for name in crowded) < CLOSE
+
+
+def test_images(served, family):
+    """Two images under one prompt share no page and no sink. Those that attend ahead are refused."""
+    if family.images == "served":
+        names = "image", "other image", "other image again"
+        first, other, again = (served.turns[name] for name in names)
+        assert (first.answer.cached, other.answer.cached, again.answer.cached) == (0, 0, 640 if family.states else 384)
+        assert max(error(served, names[0]), error(served, names[1]), error(served, names[2], earlier=other)) < CLOSE
+        assert (first.answer.logprobs - other.answer.logprobs).abs().max() > CLOSE
+    elif family.images:
+        assert served.refusal.status_code == 400 and "image tokens attend to later ones" in served.refusal.text
+    else:
+        assert "image" not in served.turns
+
+
+def test_the_start_up_line(served, family):
+    (line,) = [line for line in served.log.splitlines() if "bits an element" in line]
+    assert line.endswith("values folded") == family.folded
+    assert ("of stock states" in line) == bool(family.states)
