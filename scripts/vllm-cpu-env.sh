@@ -18,10 +18,12 @@ install --editable "$root" torch==2.13.0 transformers==5.17.0 'fastapi<0.137' ai
   pybase64 pydantic python-multipart pyzmq requests sentencepiece setproctitle uvicorn uvloop httpx pytest
 install --no-deps vllm==0.35.0 triton==3.9.0 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 xgrammar==0.2.9 \
   'llguidance<1.8' 'model-hosting-container-standards<1' jmespath loguru oss-harmony prometheus-fastapi-instrumentator \
-  supervisor watchfiles
+  supervisor torchvision==0.28.0 watchfiles
 
-# The tests' own platform, on which vLLM's GPU model runner works without a GPU.
 site=$("$folder/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+# This torchvision registers operators that a CPU build of torch lacks. Text models use none of them.
+: >"$site/torchvision/_meta_registrations.py"
+# The tests' own platform, on which vLLM's GPU model runner works without a GPU.
 mkdir -p "$site/vllm_on_cpu-0.dist-info"
 printf 'Name: vllm-on-cpu\nVersion: 0\n' >"$site/vllm_on_cpu-0.dist-info/METADATA"
 printf '[vllm.platform_plugins]\non_cpu = on_cpu:detect\n' >"$site/vllm_on_cpu-0.dist-info/entry_points.txt"

@@ -52,8 +52,8 @@ def serve(
     if "--device=cpu" in context.args or ("--device", "cpu") in itertools.pairwise(context.args):
         environment["CUDA_VISIBLE_DEVICES"] = ""  # SGLang picks its kernels by what it sees, whatever the flag says
     launcher = [sys.executable, "-W", "ignore:'python -m sglang.launch_server'", "-m", *server.launcher]
-    local = ["--host", "127.0.0.1"] if server is servers.VLLM else []  # as SGLang does by itself; a later one wins
+    flags = ["--kv-cache-dtype", settings.DTYPE, *context.args]
+    if server is servers.VLLM and not {"--host", "--config"} & set(map(servers.flag_name, flags)):
+        flags += ["--host", "127.0.0.1"]  # as SGLang does by itself; vLLM would listen to the whole network
     # The engine takes this process over, so that signals and the exit status are its own.
-    os.execve(
-        sys.executable, [*launcher, model, "--kv-cache-dtype", settings.DTYPE, *local, *context.args], environment
-    )
+    os.execve(sys.executable, [*launcher, model, *flags], environment)

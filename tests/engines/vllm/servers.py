@@ -18,6 +18,8 @@ from tests.engines.sglang.patience import wait_for
 from tests.engines.sglang.servers import CHUNK, ROOT, Answer
 
 _NEVER = 1800  # seconds, for a request or a step that takes one or two
+LONG = bool(os.environ.get("OSCAR_KV_TEST_LONG"))
+long = pytest.mark.skipif(not LONG, reason="too long for CI: set OSCAR_KV_TEST_LONG=1")
 CPU = ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", 2**26]
 SERVER = [*CPU, "--max-num-batched-tokens", CHUNK, "--max-model-len", 1280, "--enable-prompt-tokens-details"]
 

@@ -52,7 +52,7 @@ def most_requests(arguments: Any, model: Any) -> int:
     return fixed_rows.default_requests(model.hf_config, Windows(settings.sink, settings.recent), int(memory), ranks)
 
 
-def check_outcome(config: Any, usage: Any) -> None:
+def check_outcome(arguments: Any, config: Any, usage: Any) -> None:
     """vLLM derives some settings from others, so check what came out. Then see to the profile."""
     model, cache, drafts = config.model_config, config.cache_config, config.speculative_config
     if drafts is not None:
@@ -74,7 +74,7 @@ def check_outcome(config: Any, usage: Any) -> None:
     if others and cache.prefix_cache_retention_interval == 0:
         cache.prefix_cache_retention_interval = None  # vLLM would keep only the ends of prompts, where no hit can stop
 
-    where = {"revision": model.revision, "download_dir": config.load_config.download_dir}
+    where = {"revision": arguments.revision, "download_dir": arguments.download_dir}
     start.prepare(model.model, model.hf_config, model.dtype, on_gpu=current_platform.is_cuda(), **where)
     if usage == UsageContext.OPENAI_API_SERVER:
         _gather_metrics()

@@ -95,7 +95,7 @@ def _configure(original: Hook, arguments: Any, usage_context: Any = None, *rest:
         launch.check_flags(arguments)
         config = original(arguments, usage_context, *rest, **more)
         _require_targets()
-        launch.check_outcome(config, usage_context)
+        launch.check_outcome(arguments, config, usage_context)
         return config
 
 

@@ -4,13 +4,15 @@ import functools
 import logging
 import math
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVQuantMode
 
 from oscar_kv.attention import PAGE
 from oscar_kv.cache.budget import GIB
@@ -18,7 +20,7 @@ from oscar_kv.cache.drift import DriftSampler
 from oscar_kv.cache.rows import Request
 from oscar_kv.engines.vllm import worker
 from oscar_kv.engines.vllm.backend import HISTORY, SINKS, Pages
-from oscar_kv.engines.vllm.sinks import SinkManager
+from oscar_kv.engines.vllm.managers import HistoryManager, SinkManager
 from oscar_kv.engines.vllm.steps import Scheduled, Step
 from oscar_kv.serving.metrics import Metrics
 
@@ -33,9 +35,14 @@ class State:
         layers, token_bytes = config.compilation_config.static_forward_context, cache.page_bytes // PAGE
         for name, index in self._opened.names.items():
             layers[name].impl.attend = functools.partial(cache.attend, index)
+        # One token alone could run in the very decode step that writes its history.
+        self._history = HistoryManager.config(recomputed=max(cache.spec.windows.recent, 2))
+        for layer in layers.values():
+            if getattr(layer, "is_draft_layer", False):
+                layer.get_kv_cache_config = functools.partial(self._beside_history, layer.get_kv_cache_config)
         # In this order, so that vLLM evicts a prefix's sink after its history.
         layers[HISTORY] = Pages(token_bytes, self._describe_history, self._bind_history)
-        if config.cache_config.enable_prefix_caching:
+        if config.cache_config.enable_prefix_caching and cache.sink_bytes:
             layers[SINKS] = Pages(token_bytes, self._describe_sinks, cache.bind_sinks)
         self._groups: dict[str, int] = {}  # by layer, once vLLM has allocated
         self._running: set[str] = set()
@@ -63,7 +70,12 @@ class State:
         )
 
     def _describe_history(self) -> Any:
-        return FullAttentionManager.layer_config(self._spec(torch.uint8))
+        return KVCacheLayerConfig(self._history, self._spec(torch.uint8))
+
+    def _beside_history(self, describe: Callable[[Any], Any], config: Any) -> Any:
+        """In a group of its own, a draft model's page would take a whole block."""
+        own = describe(config)
+        return replace(own, manager_config=self._history) if own.manager_cls is FullAttentionManager else own
 
     def _describe_sinks(self) -> Any:
         # With two dtypes vLLM zeroes each block of history that it hands out. A sink read as scales may not be finite.
@@ -73,7 +85,6 @@ class State:
             blocks=-(-self.cache.sink_bytes // spec.page_size_bytes),
             sink=windows.sink,
             published_at=self.cache.published_at,
-            recomputed=max(windows.recent, 2),  # one token alone could run in the decode that writes its history
         )
 
     def _bind_history(self, blocks: Tensor) -> None:

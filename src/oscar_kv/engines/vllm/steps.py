@@ -48,7 +48,7 @@ class BlockCache(PackedCache):
         self.shares_null_block = False
         windows = spec.windows
         # Shorter sequences are cheap to compute. And past this, the sink is final whatever drafts were rejected.
-        self.published_at = windows.sink + windows.reach + 2 * windows.spare
+        self.published_at = windows.sink + max(windows.reach, 2 * windows.spare + 1)
         self.rows = torch.zeros(requests + 1, spec.row_bytes, dtype=torch.uint8, device=device)
         self._sinks = sink_views(spec, self.rows)
         self.sink_bytes = sum(view[0].numel() for view in self._sinks)
@@ -78,7 +78,7 @@ class BlockCache(PackedCache):
         self._sink_pool = blocks
 
     def connect(self, history: Tensor, sinks: Tensor | None = None) -> None:
-        """vLLM's tables [rows, blocks] of the two groups. Without a prefix cache there is no second."""
+        """vLLM's tables [rows, blocks] of the two groups. Without a prefix cache or a sink there is no second."""
         self._history_table, self._sink_table = history, sinks
         self._slots = history.new_zeros(len(self.rows), history.shape[1], len(self._inside))
         self.table = PageTable(self._slots.flatten(1), PAGE)

@@ -16,6 +16,14 @@ class Platform(CpuPlatform):
     def import_kernels(cls):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # NUMA binding
         torch.cuda.get_device_capability = lambda *_: (9, 0)  # Triton's attention asks
+        _mend_the_interpreter()
+
+    @classmethod
+    def register_triton_kernel_overrides(cls):
+        from vllm.v1.sample.ops import topk_topp_sampler
+
+        super().register_triton_kernel_overrides()
+        topk_topp_sampler.HAS_TRITON = False  # that kernel fails in the interpreter
 
     @classmethod
     def get_attn_backend_cls(cls, *_, **__):
@@ -33,4 +41,18 @@ class Platform(CpuPlatform):
     def check_and_update_config(cls, config):
         config.parallel_config.worker_cls = "vllm.v1.worker.cpu_worker.CPUWorker"
         config.compilation_config.custom_ops = ["none"]
+        config.compilation_config.pass_config.fuse_norm_quant = False
+        config.compilation_config.pass_config.fuse_act_quant = False
         os.environ["LOCAL_WORLD_SIZE"] = str(config.parallel_config.tensor_parallel_size)
+
+
+def _mend_the_interpreter():
+    """It gives a mask that was made from a scalar the wrong type."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def boolean(mask):
+        return TensorHandle(mask.data.astype(bool), mask.dtype)
+
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+    InterpreterBuilder.create_masked_load = lambda own, at, mask, *rest: load(own, at, boolean(mask), *rest)
+    InterpreterBuilder.create_masked_store = lambda own, at, new, mask, *rest: store(own, at, new, boolean(mask), *rest)

@@ -1,17 +1,31 @@
-"""The scheduler's side of prefix hits: a cache group whose few blocks hold a request's exact sink.
-
-vLLM shares and evicts them like any others. They are filed under the hash of the sink's tokens, which covers the salt
-and the adapter.
-"""
+"""The scheduler's side of prefix hits. A hit needs the exact sink, and leaves enough tokens to refill the ring."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
-from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SingleTypeKVCacheManager
+
+
+class HistoryManager(FullAttentionManager):
+    """vLLM asks this group first, and has linear layers keep their state where it says that a hit could end."""
+
+    @dataclass(frozen=True, slots=True)
+    class Params(FullAttentionManager.Params):
+        recomputed: int  # of a request's last tokens
+
+    @classmethod
+    def find_longest_cache_hit(cls, max_length: int, manager_config: Any, num_request_tokens: int, **more: Any) -> Any:
+        most = max(0, min(max_length, num_request_tokens - manager_config.params.recomputed))
+        return super().find_longest_cache_hit(max_length=most, manager_config=manager_config, **more)
 
 
 class SinkManager(SingleTypeKVCacheManager):
+    """A few blocks for each request's sink, which vLLM shares and evicts like any others.
+
+    They are filed under the hash of the sink's tokens, which covers the salt and the adapter.
+    """
+
     uses_slot_mapping = False
     zeroes_new_blocks = False
 
@@ -20,7 +34,6 @@ class SinkManager(SingleTypeKVCacheManager):
         blocks: int
         sink: int
         published_at: int  # tokens; the worker has filled the blocks by the end of the step that gets so far
-        recomputed: int  # of a request's last tokens, which refill its ring
 
     @classmethod
     def max_allocated_blocks_per_request(cls, config: Any, *_: Any, **__: Any) -> int:
@@ -28,7 +41,7 @@ class SinkManager(SingleTypeKVCacheManager):
 
     @classmethod
     def max_num_blocks_per_req(cls, config: Any, *_: Any, **__: Any) -> int:
-        return max(config.params.blocks, 1)
+        return config.params.blocks
 
     def get_num_blocks_to_allocate(self, request_id: str, num_tokens: int, *rest: Any, **more: Any) -> int:
         return super().get_num_blocks_to_allocate(request_id, self._room, *rest, **more)
@@ -52,29 +65,19 @@ class SinkManager(SingleTypeKVCacheManager):
 
     @classmethod
     def find_longest_cache_hit(
-        cls,
-        block_hashes: Any,
-        max_length: int,
-        kv_cache_group_ids: list[int],
-        block_pool: Any,
-        manager_config: Any,
-        alignment_tokens: int,
-        num_request_tokens: int,
-        **_: Any,
+        cls, block_hashes: Any, max_length: int, kv_cache_group_ids: Any, block_pool: Any, manager_config: Any, **_: Any
     ) -> tuple[tuple[list[Any]], int]:
-        """No hit without the sink, and none into the tokens that refill the ring."""
         params = manager_config.params
-        length = min(max_length, num_request_tokens - params.recomputed) // alignment_tokens * alignment_tokens
         keys = _keys(block_hashes, params, block_pool)
         found = [block_pool.get_cached_block(key, kv_cache_group_ids) for key in keys]
-        if length < params.sink or len(found) < params.blocks or not all(found):
+        if max_length < params.sink or not all(found):
             return ([],), 0
-        return ([block for (block,) in found],), length
+        return ([block for (block,) in found],), max_length
 
 
 def _keys(hashes: Any, params: SinkManager.Params, pool: Any) -> list[bytes]:
     """One for each block, or none until vLLM has hashed the sink's tokens."""
     covering = -(-params.sink // pool.hash_block_size)
-    if not 0 < covering <= len(hashes):
+    if len(hashes) < covering:
         return []
     return [hashes[covering - 1] + number.to_bytes(4) for number in range(params.blocks)]

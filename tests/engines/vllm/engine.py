@@ -1,0 +1,131 @@
+"""vLLM in this very process, for `inside.py`."""
+
+import contextlib
+import dataclasses
+import functools
+import types
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms import current_platform
+from vllm.v1.worker.gpu import cudagraph_utils
+from vllm.v1.worker.gpu.warmup import warmup_kernels
+
+from oscar_kv import OscarCache
+from oscar_kv.models import load_model
+from tests.engines.sglang.servers import Answer, last_logprobs
+from tests.tiny_models import random_profile, save_tiny_model
+
+OPTIONS = {"kv_cache_dtype": "int2", "dtype": "float32", "kv_cache_memory_bytes": 2**23, "max_model_len": 2048}
+OPTIONS |= {"max_num_batched_tokens": 2048, "max_num_seqs": 6, "enforce_eager": True, "disable_log_stats": False}
+GRAPHS = {"enforce_eager": False, "kernel_config": {"enable_jit_warmup": False}}
+GRAPHS["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+
+
+class Tiny:
+    """A tiny model on disk, with a random profile that the next engine will use."""
+
+    def __init__(self, folder, monkeypatch, family, *, save=save_tiny_model, bits=2, **config):
+        self.name = save(folder / "model", family, **config)
+        self.model = load_model(self.name, dtype="float32", device="cpu")[0]
+        if family == "gemma2":
+            self.model.set_attn_implementation("eager")  # SDPA has no soft cap
+        self.windows, self._monkeypatch = {}, monkeypatch
+        self.profile, self._path = random_profile(self.model, bits=bits), folder / "profile"
+        self.use(self.profile)
+        monkeypatch.setenv("OSCAR_KV_PROFILE", str(self._path))
+
+    def use(self, profile):
+        self.profile = profile
+        profile.save(self._path)
+
+    def set_windows(self, sink, recent):
+        self.windows = {"sink": sink, "recent": recent}
+        self._monkeypatch.setenv("SGLANG_MIXED_KV_PREFIX_TOKENS", str(sink))
+        self._monkeypatch.setenv("SGLANG_MIXED_KV_RECENT_TOKENS", str(recent))
+
+    def expect(self, prompt, answer, *, earlier=(), chunks=(), atol=0.02):
+        """The answer is `OscarCache`'s. A hit was on the prompt `earlier`; the prefill was cut at `chunks`."""
+        cache = OscarCache(self.model, self.profile, **self.windows)
+        if answer.cached:  # the codes and the sink, and nothing of the ring
+            last_logprobs(self.model, cache, earlier[: answer.cached])
+            layout = cache._packed.layout
+            layout.sequences[:] = [dataclasses.replace(layout.sequences[0], exact_from=answer.cached)]
+        for end in (*chunks, len(prompt)):
+            steps = [last_logprobs(self.model, cache, prompt[cache.get_seq_length() : end])]
+        steps += [last_logprobs(self.model, cache, [token]) for token in answer.tokens[:-1]]
+        expected = torch.stack(steps)[range(len(steps)), answer.tokens]
+        torch.testing.assert_close(answer.logprobs, expected, atol=atol, rtol=0)
+
+
+class Engine:
+    def __init__(self, llm):
+        self.llm, core = llm, llm.llm_engine.engine_core.engine_core
+        self.scheduler, self.runner = core.scheduler, core.model_executor.driver_worker.model_runner
+        self.pool = self.scheduler.kv_cache_manager.block_pool
+        self.cache = getattr(self.runner.model_state, "cache", None)
+
+    def warm_up(self):
+        """What vLLM does on a GPU before it serves."""
+        self.runner.capture_model()
+        warmup_kernels(self.runner, self.runner.execute_model, self.runner.sample_tokens)
+
+    def submit(self, prompts, count, salt=None, **options):
+        counts = count if isinstance(count, list) else [count] * len(prompts)
+        sampling = [SamplingParams(temperature=0, max_tokens=n, logprobs=0, ignore_eos=True) for n in counts]
+        inputs = [{"prompt_token_ids": prompt} | ({"cache_salt": salt} if salt else {}) for prompt in prompts]
+        self.llm.enqueue(inputs, sampling, use_tqdm=False, **options)
+
+    def finish(self):
+        answers = []
+        for reply in self.llm.wait_for_completion(use_tqdm=False):
+            (own,) = reply.outputs
+            scores = [step[token].logprob for step, token in zip(own.logprobs, own.token_ids, strict=True)]
+            answers.append(Answer(list(own.token_ids), torch.tensor(scores), reply.num_cached_tokens, 0))
+        return answers
+
+    def generate(self, prompts, count, **options):
+        if self.cache is not None:
+            self.cache.rows[:-1].fill_(255)  # not finite, so a read of what no request wrote shows
+        self.submit(prompts, count, **options)
+        return self.finish()
+
+    def counted(self, name):
+        return sum(metric.value for metric in self.llm.get_metrics() if metric.name == f"vllm:{name}")
+
+
+@contextlib.contextmanager
+def engine(name, **options):
+    try:
+        llm = LLM(name, **OPTIONS | options)
+        try:
+            yield Engine(llm)
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+    finally:
+        cleanup_dist_env_and_memory()
+
+
+def imitate_graphs(monkeypatch):
+    """A "graph" is the very call that would be captured. Like a real one, it sees only the buffers that it had then.
+
+    Returns the list of the replays' shapes.
+    """
+    replays = []
+
+    def capture(manager, create_forward, *_, **__):
+        def replay(forward, shape):
+            replays.append((shape.num_reqs, shape.uniform_token_count))
+            forward(shape.cg_mode)
+
+        for shapes in manager._capture_descs.values():
+            for shape in shapes:
+                (forward := create_forward(shape))(shape.cg_mode)
+                manager.graphs[shape] = types.SimpleNamespace(replay=functools.partial(replay, forward, shape))
+        manager._graphs_captured = True
+
+    monkeypatch.setattr("vllm.v1.worker.gpu.model_runner.lock_workspace", lambda: None)
+    monkeypatch.setattr(type(current_platform), "has_graphs", True)
+    monkeypatch.setattr(cudagraph_utils.CudaGraphManager, "capture", torch.inference_mode()(capture))
+    return replays

@@ -1,0 +1,301 @@
+"""`LLM(..., kv_cache_dtype="int2")` against `OscarCache`. `test_inside.py` runs this with vLLM's interpreter."""
+
+import dataclasses
+import functools
+import gc
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
+
+from oscar_kv import OscarError
+from oscar_kv.engines.vllm import patches
+from tests.engines.sglang.drafting import save_eagle3, save_with_mtp
+from tests.engines.sglang.servers import random_tokens
+from tests.engines.sglang.test_soak import TOLERANCE, decode_errors
+from tests.engines.vllm.engine import GRAPHS, OPTIONS, Tiny, engine, imitate_graphs
+from tests.engines.vllm.on_cpu import stand_ins
+from tests.tiny_models import random_profile, save_tiny_model, tiny_config, tiny_model
+
+FIRST = random_tokens(700, seed=1)
+SECOND = FIRST[:400] + random_tokens(280, seed=2)
+
+
+@pytest.fixture
+def tiny(tmp_path, monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)  # half of an engine's start
+    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+    stand_ins.install(monkeypatch)
+    return functools.partial(Tiny, tmp_path, monkeypatch)
+
+
+def check_cold_and_hits(tiny, vllm, first=FIRST, second=SECOND, cached=384, **options):
+    cold, same_step = vllm.generate([first, second], 4)
+    (later,) = vllm.generate([second], 4)
+    assert (cold.cached, same_step.cached, later.cached) == (0, cached, cached)
+    tiny.expect(first, cold, **options)
+    for hit in (same_step, later):
+        tiny.expect(second, hit, earlier=first, **options)
+
+
+def check_short(tiny, vllm, **options):
+    """For small windows. Stock attention is slow in Triton's interpreter."""
+    check_cold_and_hits(tiny, vllm, FIRST[:70], FIRST[:64] + SECOND[-20:], 64, **options)
+
+
+def test_layers_of_different_widths_waste_nothing(tiny):
+    tiny = tiny("qwen2")  # it has biases, which folding must turn too
+    narrow, wide = (random_profile(tiny.model, bits=bits).layers[0] for bits in ((1, 2), (4, 2)))
+    tiny.use(dataclasses.replace(tiny.profile, layers={0: narrow, 1: wide}))
+    with engine(tiny.name) as vllm:
+        assert vllm.cache.spec.folded and vllm.scheduler.scheduler_config.async_scheduling
+        assert vllm.pool.num_gpu_blocks == OPTIONS["kv_cache_memory_bytes"] // vllm.cache.spec.page_bytes
+        check_cold_and_hits(tiny, vllm)
+
+        prompts = [random_tokens(length, length) for length in (1, 63, 64, 65, 319, 320)]
+        for prompt, answer in zip(prompts, vllm.generate(prompts, 4), strict=True):
+            tiny.expect(prompt, answer)
+        assert [vllm.generate([FIRST], 1, salt=salt)[0].cached for salt in "abab"] == [0, 0, 384, 384]
+
+        prompt = random_tokens(318, seed=5)  # its sink is published by a decode step
+        longer = prompt + vllm.generate([prompt], 4)[0].tokens + random_tokens(100, seed=6)
+        (hit,) = vllm.generate([longer], 2)
+        assert hit.cached == 128
+        tiny.expect(longer, hit, earlier=prompt)
+
+        sink = next(block for block in vllm.pool.blocks if block.block_hash and block.block_hash[-1] == 1)
+        assert sink.block_hash_num_tokens == 64
+        vllm.pool.evict_blocks({block.block_id for block in vllm.pool.blocks if block.block_hash == sink.block_hash})
+        (miss,) = vllm.generate([FIRST], 2)
+        assert miss.cached == 0 and vllm.generate([FIRST], 1)[0].cached == 384
+        tiny.expect(FIRST, miss)
+        assert vllm.pool.get_num_free_blocks() == vllm.pool.num_gpu_blocks - 1
+
+        with pytest.raises(OscarError, match="Restart with the new ones"):
+            vllm.llm.collective_rpc("reload_weights")
+
+
+def test_a_hit_on_a_sink_that_is_half_written(tiny):
+    """The first request's sink begins in one step, and ends in the one that admits the second."""
+    tiny = tiny("llama", num_hidden_layers=1)
+    with engine(tiny.name, max_num_batched_tokens=1024) as vllm:
+        _, cold, hit = vllm.generate([random_tokens(1000, seed=3), FIRST, SECOND], 3)
+    assert hit.cached == 384
+    tiny.expect(FIRST, cold, chunks=[24])
+    tiny.expect(SECOND, hit, earlier=FIRST)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3_moe", "phi3"])
+def test_families(tiny, family):
+    tiny = tiny(family)
+    with engine(tiny.name) as vllm:
+        assert vllm.cache.spec.folded == (family != "phi3")
+        check_cold_and_hits(tiny, vllm)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "gpt_oss"])
+def test_sliding_layers_keep_their_stock_cache(tiny, family):
+    tiny = tiny(family)
+    tiny.set_windows(4, 16)
+    with engine(tiny.name) as vllm:
+        assert list(vllm.cache.stores) == [1] and vllm.cache.spec.folded
+        check_short(tiny, vllm)
+
+
+def check_recurrent(tiny, vllm, prompt, cached):
+    """vLLM ends a chunk where it wants to keep a state: at the last block, and where a hit could have ended."""
+    last = len(prompt) // vllm.scheduler.block_size * vllm.scheduler.block_size
+    answers = [vllm.generate([prompt], 4)[0] for _ in range(3)]
+    assert [answer.cached for answer in answers] == [0, 0, cached]
+    for answer, chunks in zip(answers, ([last], [cached, last], [last]), strict=True):
+        tiny.expect(prompt, answer, earlier=prompt, chunks=chunks)
+
+
+def test_convolution_layers_keep_their_stock_state(tiny):
+    sizes = dict.fromkeys(["hidden_size", "conv_dim", "block_dim"], 128) | {"block_ff_dim": 64, "num_hidden_layers": 3}
+    tiny = tiny("lfm2", layer_types=["conv", "full_attention", "conv"], block_auto_adjust_ff_dim=False, **sizes)
+    with engine(tiny.name) as vllm:
+        check_recurrent(tiny, vllm, FIRST[:400], 128)
+
+
+def save_qwen3_5_with_mtp(folder, family, **config):
+    name = save_tiny_model(folder, family, mtp_num_hidden_layers=1, **config)
+    weights = load_file(folder / "model.safetensors")
+    own = {f"mtp.layers.0.{key.split('layers.1.')[1]}": weights[key].clone() for key in weights if "layers.1." in key}
+    own |= {f"mtp.{norm}.weight": torch.zeros(64) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    save_file(
+        weights | own | {"mtp.fc.weight": torch.eye(64).repeat(1, 2)}, folder / "model.safetensors", {"format": "pt"}
+    )
+    return name
+
+
+@pytest.mark.parametrize("drafts", [None, {"method": "mtp", "num_speculative_tokens": 2}])
+def test_linear_layers_keep_their_stock_state(tiny, drafts):
+    """A state is larger than a page, so a block has several."""
+    tiny = tiny("qwen3_5", save=save_qwen3_5_with_mtp, linear_key_head_dim=24, linear_value_head_dim=24)
+    tiny.set_windows(4, 16)
+    with engine(tiny.name, speculative_config=drafts) as vllm:
+        assert not vllm.cache.spec.folded  # a gate follows the attention
+        size = vllm.scheduler.block_size
+        prompt = FIRST[: size + 20]
+        cold, hit = (vllm.generate([prompt], 4)[0] for _ in range(2))
+    assert size == hit.cached > 64
+    for answer in (cold, hit):
+        tiny.expect(prompt, answer, earlier=prompt, chunks=[size] * (not answer.cached))
+
+
+@pytest.mark.parametrize(("sink", "recent"), [(0, 0), (100, 40)])
+def test_other_windows_and_blocks_of_several_pages(tiny, sink, recent):
+    tiny = tiny("qwen3")
+    tiny.set_windows(sink, recent)
+    with engine(tiny.name, block_size=192) as vllm:
+        check_cold_and_hits(tiny, vllm, second=SECOND[:500])
+
+
+def test_without_a_prefix_cache_a_preempted_request_starts_again(tiny):
+    tiny = tiny("qwen3")
+    with engine(tiny.name, enable_prefix_caching=False, num_gpu_blocks_override=15, max_model_len=512) as vllm:
+        prompts = [random_tokens(440, seed=1), random_tokens(446, seed=2)]
+        first, second = vllm.generate(prompts, 6)
+        assert vllm.counted("num_preemptions") == 1
+    tiny.expect(prompts[0], first)
+    again = dataclasses.replace(second, tokens=second.tokens[3:], logprobs=second.logprobs[3:])
+    tiny.expect(prompts[1] + second.tokens[:3], again)
+
+
+def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):
+    tiny, replays = tiny("qwen3"), imitate_graphs(monkeypatch)
+    with engine(tiny.name, **GRAPHS) as vllm:
+        vllm.warm_up()
+        prompts = [FIRST, SECOND, random_tokens(5, seed=3)]
+        vllm.submit(prompts, [8, 3, 5])
+        for _ in range(3):
+            vllm.llm.llm_engine.step()
+            before = vllm.cache.rows[:-1].clone()
+            vllm.runner._dummy_run(6, uniform_decode=True)  # as an idle data-parallel rank does
+            assert torch.equal(vllm.cache.rows[:-1], before)
+        for prompt, answer in zip(prompts, vllm.finish(), strict=True):
+            tiny.expect(prompt, answer, earlier=FIRST)
+    assert {(1, 1), (2, 1), (4, 1), (6, 1)} <= set(replays)
+
+
+def test_torch_compile(tiny, monkeypatch, tmp_path):
+    """vLLM's own splitting of the model around attention. Inductor would compile only what lies between."""
+    tiny = tiny("qwen3")
+    monkeypatch.setattr(torch._dynamo.config, "disable", False)
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "0")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    from vllm.compilation.counter import compilation_counter
+
+    compiled = {"mode": 3, "backend": "eager", "compile_sizes": []}
+    with engine(tiny.name, **GRAPHS | {"compilation_config": compiled}) as vllm:
+        assert compilation_counter.num_piecewise_graphs_seen == 5
+        check_cold_and_hits(tiny, vllm)
+
+
+def test_lora_adapters_share_no_prefix(tiny, tmp_path):
+    tiny, draw, weights = tiny("qwen3"), torch.Generator().manual_seed(0), {}
+    merged = {name: module for name, module in tiny.model.named_modules() if name.endswith(("v_proj", "o_proj"))}
+    for name, module in merged.items():
+        for part, shape in (("A", (8, module.in_features)), ("B", (module.out_features, 8))):
+            weights[f"base_model.model.{name}.lora_{part}.weight"] = (torch.randn(shape, generator=draw) / 8).bfloat16()
+    (adapter := tmp_path / "adapter").mkdir()
+    save_file(weights, adapter / "adapter_model.safetensors")
+    settings = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj", "o_proj"]}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    with engine(tiny.name, enable_lora=True, max_lora_rank=8) as vllm:
+        assert not vllm.cache.spec.folded
+        (plain,) = vllm.generate([FIRST], 3)
+        cold, hit = vllm.generate([FIRST, SECOND], 3, lora_request=LoRARequest("adapter", 1, str(adapter)))
+    assert (cold.cached, hit.cached) == (0, 384)
+    tiny.expect(FIRST, plain)
+    for name, module in merged.items():
+        down, up = (weights[f"base_model.model.{name}.lora_{part}.weight"].float() for part in "AB")
+        module.weight.data += up @ down
+    tiny.profile = dataclasses.replace(
+        tiny.profile, identity=dataclasses.replace(tiny.profile.identity, fingerprint=None)
+    )
+    tiny.expect(FIRST, cold)
+    tiny.expect(SECOND, hit, earlier=FIRST)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_ngram_speculation(tiny, monkeypatch, graphs):
+    """With one layer, each token has one right answer for each place in a chain."""
+    tiny, replays = tiny("llama", num_hidden_layers=1), imitate_graphs(monkeypatch) if graphs else []
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    prompts = [FIRST, SECOND, random_tokens(50, seed=3), random_tokens(310, seed=4)]
+    options = GRAPHS if graphs else {"max_num_batched_tokens": 190}
+    with engine(tiny.name, speculative_config=drafts, **options) as vllm:
+        if graphs:
+            vllm.warm_up()
+        answers = vllm.generate(prompts, [30, 20, 24, 28])
+        prompts.append(prompts[3] + answers[3].tokens + random_tokens(256, seed=5))
+        answers += vllm.generate(prompts[4:], 3)
+        accepted, drafted = (vllm.counted(f"spec_decode_num_{kind}_tokens") for kind in ("accepted", "draft"))
+    assert 5 < accepted < drafted - 5 and answers[4].cached == 320 and ((4, 4) in replays) == graphs
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert decode_errors(tiny.model, tiny.profile, prompt, answer, 4).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("method", ["eagle3", "mtp"])
+def test_a_draft_model_keeps_a_stock_cache_in_the_same_blocks(tiny, tmp_path, method):
+    """Its weights are random, so its drafts are rejected, and must leave no trace."""
+    drafts = {"method": method, "num_speculative_tokens": 2}
+    if method == "mtp":
+        tiny = tiny("glm4_moe", save=lambda folder, _: save_with_mtp(folder))
+    else:
+        tiny = tiny("qwen3", num_hidden_layers=8)
+        config = tiny_config("llama", num_hidden_layers=8, architectures=["LlamaForCausalLM"])
+        drafts["model"] = str(save_eagle3(tmp_path / "draft", config))
+    tiny.set_windows(4, 16)
+    with engine(tiny.name, speculative_config=drafts) as vllm:
+        history, sinks = vllm.runner.kv_cache_config.kv_cache_groups
+        assert (len(history.layer_names), len(sinks.layer_names)) == (2, 1)
+        check_cold_and_hits(tiny, vllm, FIRST[:70], FIRST[:65] + SECOND[-20:], 64)  # a block's hash has the next token
+        assert vllm.counted("spec_decode_num_draft_tokens") > 0
+
+
+def test_without_the_flag_vllm_is_stock_even_beside_a_packed_engine(tiny):
+    tiny = tiny("qwen3")
+    patches.install()
+    with engine(tiny.name, kv_cache_dtype="auto") as vllm:
+        assert vllm.cache is None
+        (answer,) = vllm.generate([FIRST[:40]], 3)
+    tiny.expect(FIRST[:40], answer, atol=1e-4)
+
+
+REFUSED = {
+    "pipeline parallelism": {"pipeline_parallel_size": 2},
+    "KV connectors": {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}},
+    "a multiple of 64": {"block_size": 16},
+    "priority scheduling": {"scheduling_policy": "priority"},
+    "only models that generate": {"runner": "pooling"},
+    "suffix speculation": {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}},
+    "at most 7 drafts": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}},
+}
+
+
+def refusal(name, **options):
+    with pytest.raises(OscarError) as caught:
+        EngineArgs(name, **OPTIONS | options).create_engine_config()
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_refusals(tiny, tmp_path, monkeypatch):
+    tiny = tiny("qwen3")
+    for cause, options in REFUSED.items():
+        assert cause in refusal(tiny.name, **options)
+    tiny.use(random_profile(tiny_model("qwen3", num_key_value_heads=1)))
+    assert "kv_heads is 1 in the profile" in refusal(tiny.name)
+    tiny.use(random_profile(tiny_model("qwen3", seed=1)))
+    with pytest.raises(OscarError, match="the weights differ"), engine(tiny.name):
+        pass
+    monkeypatch.delattr("vllm.v1.core.block_pool.BlockPool._insert_block_hash")
+    assert "could not hook into vllm.v1.core.block_pool" in refusal(tiny.name)
+    monkeypatch.setattr("vllm.__version__", "0.36.0")
+    assert "pip install vllm==0.35.0" in refusal(tiny.name)

@@ -1,0 +1,73 @@
+"""PyTorch in place of operators that only vLLM's CPU build has. None of them touches the 2-bit cache."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from vllm.forward_context import get_forward_context
+from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
+
+
+def install(monkeypatch):
+    experts, recurrent = "vllm.model_executor.layers.fused_moe.experts.cpu_moe", "vllm.model_executor.layers.mamba.ops"
+    monkeypatch.setattr(f"{experts}.cpu_prepack_moe_weight", lambda weight, _: weight)
+    monkeypatch.setattr(f"{experts}.cpu_fused_moe", _experts)
+    monkeypatch.setattr(f"{recurrent}.cpu.causal_conv1d.causal_conv1d_update_cpu", _convolve_one_token)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(f"{recurrent}.cpu.gdn_attention.cpu_gdn_attention_core", _gated_delta_rule)
+
+
+def _experts(output, hidden, up, down, up_bias, down_bias, weights, chosen, activation, *_):
+    inner = torch.einsum("th,tkih->tki", hidden, up[chosen]) + (0 if up_bias is None else up_bias[chosen])
+    if activation == "swigluoai":
+        gate, linear = inner[..., ::2].clamp(max=7), inner[..., 1::2].clamp(-7, 7)
+        inner = gate * torch.sigmoid(1.702 * gate) * (linear + 1)
+    else:
+        gate, linear = inner.chunk(2, -1)
+        inner = functional.silu(gate) * linear
+    each = torch.einsum("tki,tkhi->tkh", inner, down[chosen]) + (0 if down_bias is None else down_bias[chosen])
+    output.copy_((each * weights[..., None]).sum(1))
+
+
+def _convolve_one_token(inputs, states, weight, bias, activation, conv_state_indices, **_):
+    window = torch.cat([states[conv_state_indices], inputs[..., None]], -1)
+    states[conv_state_indices] = window[..., 1:]
+    result = (window * weight).sum(-1) + (0 if bias is None else bias)
+    return functional.silu(result) if activation else result
+
+
+def _gated_delta_rule(inputs: Tensor, betas: Tensor, gates: Tensor, core_attn_out: Tensor, name: LayerNameType) -> None:
+    """Token by token, on the states where vLLM's own metadata say that they are."""
+    layer = get_forward_context().no_compile_layers[_resolve_layer_name(name)]
+    step, (tails, states) = get_forward_context().attn_metadata[layer.prefix], layer.kv_cache
+    weight, everything = layer.conv1d.weight[:, 0].T, torch.arange(len(inputs))
+    kept = len(weight) - 1
+
+    def run(tokens, tail, state):
+        """The convolution's inputs, and the state after each token."""
+        padded, after = torch.cat([tail, inputs[tokens]]), []
+        for at, token in enumerate(tokens):
+            mixed = functional.silu((padded[at : at + kept + 1] * weight).sum(0))
+            query, key, value = mixed.view(3, layer.num_v_heads, -1)
+            query, key = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
+            decay = (-layer.A_log.exp() * functional.softplus(gates[token] + layer.dt_bias)).exp()
+            state = state * decay[:, None, None]
+            change = (value - (state @ key[..., None])[..., 0]) * betas[token].sigmoid()[:, None]
+            after.append(state := state + change[..., None] * key[:, None])
+            core_attn_out[token] = (state @ query[..., None])[..., 0] * layer.head_k_dim**-0.5
+        return padded, after
+
+    def sequences(count, offsets, tokens):
+        tokens = everything if tokens is None or step.spec_sequence_masks is None else tokens
+        return enumerate(tokens[offsets[at] : offsets[at + 1]] for at in range(count))
+
+    plain = step.num_prefills + step.num_decodes
+    for at, tokens in sequences(plain, step.non_spec_query_start_loc, step.non_spec_token_indx):
+        block = step.non_spec_state_indices_tensor[at]
+        if step.has_initial_state is not None and not step.has_initial_state[at]:
+            tails[block] = states[block] = 0
+        padded, after = run(tokens, tails[block, :kept], states[block])
+        tails[block, :kept], states[block] = padded[-kept:], after[-1]
+    for at, tokens in sequences(step.num_spec_decodes, step.spec_query_start_loc, step.spec_token_indx):
+        blocks, last = step.spec_state_indices_tensor[at], step.num_accepted_tokens[at] - 1
+        padded, after = run(tokens, tails[blocks[0], last : last + kept], states[blocks[last]])
+        tails[blocks[0], : len(padded) - 1], states[blocks[: len(after)]] = padded[1:], torch.stack(after)

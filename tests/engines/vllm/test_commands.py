@@ -1,0 +1,106 @@
+"""Several ranks, refusals and our other commands, each with real servers and a tiny model."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from oscar_kv.engines.servers import VLLM, Server
+from oscar_kv.evaluation.speed import traffic
+from oscar_kv.models import load_model
+from oscar_kv.profile import load_profile
+from oscar_kv.resolve import cached_profile_path
+from tests.engines.sglang import patience
+from tests.engines.sglang.servers import after_a_hit, random_tokens, replay
+from tests.engines.vllm.servers import CPU, SERVER, environment, long, running, vllm_python
+from tests.evaluation.tasks.conftest import run_eval  # noqa: F401
+from tests.evaluation.tasks.helpers import events
+from tests.tiny_models import random_profile, save_tiny_model
+
+pytestmark = pytest.mark.vllm
+
+CLOSE = {"atol": 0.02, "rtol": 0}
+FIRST = random_tokens(768, seed=20)
+SECOND = FIRST[:500] + random_tokens(280, seed=21)
+
+
+@pytest.fixture(scope="module")
+def name(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"), "qwen2")
+
+
+@pytest.fixture(scope="module")
+def model(name):
+    return load_model(name, dtype="float32", device="cpu")[0]
+
+
+def check_cold_and_hit(model, profile, cold, hit):
+    assert (cold.cached, hit.cached) == (0, 448)
+    torch.testing.assert_close(cold.logprobs, replay(model, profile, FIRST, cold), **CLOSE)
+    cache = after_a_hit(model, profile, FIRST, 448)
+    torch.testing.assert_close(hit.logprobs, replay(model, profile, SECOND, hit, cache=cache), **CLOSE)
+
+
+def test_two_ranks_whose_heads_differ_in_width(name, model, tmp_path):
+    (profile := random_profile(model, bits=(1, 4))).save(path := tmp_path / "widths.safetensors")
+    with running(["oscar_kv", "serve", name, "--profile", path, *SERVER, "-tp", 2], tmp_path) as server:
+        check_cold_and_hit(model, profile, server.generate(FIRST, 6), server.generate(SECOND, 6))
+        assert len(server.metric("oscar_kv:error", tp_rank=1)) == 4
+
+
+def test_a_refusal_is_one_line(name):
+    command = [
+        vllm_python(),
+        "-m",
+        *VLLM.launcher,
+        name,
+        "--kv-cache-dtype",
+        "int2",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        "0",
+    ]
+    result = patience.run([*command, "--enable-sleep-mode"], env=environment())
+    assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
+    assert "oscar-kv: The 2-bit cache does not support sleep mode" in result.stderr.splitlines()[-1]
+
+
+@long
+def test_data_parallel_replicas_calibrate_on_first_use(name, model, tmp_path):
+    with running(["oscar_kv", "serve", name, *SERVER, "--data-parallel-size", 2], tmp_path) as server:
+        profile = load_profile(cached_profile_path(name, model.config))
+        for rank in "01":
+            server.http.headers["X-data-parallel-rank"] = rank
+            check_cold_and_hit(model, profile, server.generate(FIRST, 6), server.generate(SECOND, 6))
+            assert server.metric("oscar_kv:sink_hits_total", dp_rank=rank) == [1]
+
+
+@long
+def test_bench_serve(name):
+    flags = ["--cache", "2-bit", "--cache", "drafts", "--chats", 1, "--agents", 1, "--context", 1024, *CPU]
+    command = [vllm_python(), "-m", "oscar_kv", "bench", "serve", name, "--random-weights", "--json", *flags]
+    result = patience.run(list(map(str, command)), env=environment())
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    rows = {(row["cache"], row["traffic"]): row for row in report["rows"]}
+    assert len(rows) == 5 and rows["2-bit", "turns"]["cached_share"] > 0.7
+    assert rows["drafts", traffic.ANSWER]["tokens_per_step"] == report["speculation"]["tokens_per_step"] > 1
+    assert report["servers"]["2-bit"]["attention_backend"] == "oscar"
+    assert report["servers"]["2-bit"]["max_total_num_tokens"] > 100_000
+
+
+@long
+def test_eval_reads_the_haystack_from_the_packed_cache(run_eval, name, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(sys, "executable", vllm_python())
+    monkeypatch.setattr(Server, "is_installed", True)
+    for variable, value in environment().items():
+        monkeypatch.setenv(variable, value)
+    needle = ("--lengths", "1K", "--depths", 100, "--needles", "single", "--max-tokens", 4)
+    methods = ("--method", "bf16", "--method", "quarot", "--vllm-args", " ".join(map(str, CPU)))
+    result = run_eval("niah", *needle, "--model", name, *methods, "-o", "run")
+    assert not result.error and result.report["complete"]
+    stock, packed = events(tmp_path / "run", "reply")
+    assert stock["prompt_tokens"] == packed["prompt_tokens"]
+    assert 256 <= packed["prompt_tokens"] - packed["cached_tokens"] <= 320
