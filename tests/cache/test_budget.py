@@ -50,14 +50,14 @@ def test_a_pool_without_room_for_a_request_is_refused():
         budget.divide(GIB, cost, Windows(), max_tokens=191)
 
 
-@pytest.mark.parametrize(("megabytes", "limit"), [(30, "pool"), (2000, "share")])
-def test_stock_states_are_kept_for_as_many_requests_as_the_pool_holds(spec, megabytes, limit):
+@pytest.mark.parametrize("megabytes", [30, 2000])
+def test_stock_states_are_kept_for_as_many_requests_as_the_pool_holds(spec, megabytes):
     stock = budget.Stock(request=megabytes * 2**20, fixed=GIB)
     cost = budget.costs(spec, query_heads=32, context=40960, chunk=8192, stock=stock)
     plan = budget.divide(50 * GIB, cost, spec.windows)
-    assert plan.stock_bytes == GIB + plan.requests * stock.request <= 0.5 * 50 * GIB
+    assert plan.stock_bytes == GIB + plan.requests * stock.request
     assert 0.96 * 50 * GIB < plan.stock_bytes + plan.tokens * cost.token + cost.fixed < 50 * GIB
     assert plan.running(32768) >= 0.95 * plan.requests
-    assert (plan.tokens // 32768 > 2 * plan.requests) == (limit == "share")
+    assert plan.tokens < 32768 * 1.2 * (plan.requests + 1)
     with pytest.raises(OscarError, match=r"stock states of 2000 requests.*Lower --max-running-requests"):
         budget.divide(50 * GIB, cost, spec.windows, requests=2000)

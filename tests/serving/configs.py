@@ -17,3 +17,12 @@ QWEN3_8B = {
 
 def qwen3_8b(**changes):
     return AutoConfig.for_model("qwen3", **QWEN3_8B | changes)
+
+
+def qwen3_5_9b():
+    """transformers' defaults are this model's: 24 linear layers, 8 full ones, and a vision tower."""
+    return AutoConfig.for_model("qwen3_5", text_config={"max_position_embeddings": 262144})
+
+
+def gpt_oss_120b():
+    return AutoConfig.for_model("gpt_oss", quantization_config={"quant_method": "mxfp4"})

@@ -3,13 +3,16 @@
 import json
 
 import pytest
+import torch
+from transformers import DynamicCache
 from typer.testing import CliRunner
 
 from oscar_kv import OscarError, calibrate
 from oscar_kv.cli import build_app
+from oscar_kv.serving import stock
 from oscar_kv.serving.plan import make_plan, weight_bytes
-from tests.serving.configs import qwen3_8b
-from tests.tiny_models import tiny_model, tiny_tokenizer
+from tests.serving.configs import gpt_oss_120b, qwen3_5_9b, qwen3_8b
+from tests.tiny_models import tiny_config, tiny_model, tiny_tokenizer
 
 GIB = 2**30
 
@@ -80,6 +83,38 @@ def test_plan_counts_what_a_calibrated_profile_takes(head_dim, layers, bits):
     for ranks in (1, 2):
         planned = make_plan(model.config, gpu_gib=24, tp_size=ranks, bits=bits).caches[2].bits_per_element
         assert planned == pytest.approx(profile.bits_per_element)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "mimo_v2_flash", "qwen3_5"])
+def test_plan_counts_only_the_packed_layers_in_their_own_shapes(family):
+    model = tiny_model(family)
+    for bits in (None, 5):
+        planned = make_plan(model.config, gpu_gib=24, bits=bits).caches[2].bits_per_element
+        assert planned == pytest.approx(calibrate(model, tiny_tokenizer(), tokens=512, bits=bits).bits_per_element)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gpt_oss", "mimo_v2_flash"])
+def test_sliding_layers_cost_what_their_stock_cache_holds(family):
+    model = tiny_model(family)
+    with torch.no_grad():
+        model(torch.tensor([[5]]), past_key_values=(cache := DynamicCache(config=model.config)))
+    elements = sum(
+        layer.keys.numel() + layer.values.numel() for layer in cache.layers if hasattr(layer, "sliding_window")
+    )
+    assert stock.of_model(model, 1, 4096, 512) == stock.sliding(2 * elements, 16, 512)
+
+
+def test_stock_states_leave_the_gain():
+    linear, sliding = make_plan(qwen3_5_9b(), gpu_gib=80), make_plan(gpt_oss_120b(), gpu_gib=80, tp_size=2)
+    # 24 layers with 32 matrices of 128 by 128 and 3 inputs of 8,192 channels; five of them a request, and one more.
+    slot = 24 * (4 * 32 * 128 * 128 + 2 * 3 * 8192)
+    assert make_plan(qwen3_5_9b(), gpu_gib=80, max_requests=10).stock_gib * GIB == 51 * slot
+    assert linear.caches[2].requests > 0.95 * linear.most_requests
+    assert linear.mem_fraction_static < 0.79 and linear.weight_gib > weight_bytes(qwen3_5_9b().text_config) / GIB + 0.5
+    assert sliding.stock_gib < 0.2 * sliding.cache_gib
+    for result, gain in ((linear, 3), (sliding, 5)):
+        assert result.caches[2].requests > gain * result.caches[0].requests
+    assert make_plan(tiny_config(), gpu_gib=24).stock_gib == 0
 
 
 @pytest.mark.parametrize(

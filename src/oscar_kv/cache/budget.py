@@ -14,7 +14,6 @@ _FEWEST, _MOST = 8, 4096  # requests, and sinks
 _ALIGNMENT = 128
 _QUERY_COPIES = 3  # what a prefill holds for its output and partial sums, in units of the chunk's queries
 TYPICAL_CONTEXT = 32768  # stock states are kept for as many requests as the pool holds at this length
-_STOCK_SHARE = 0.47  # but take no more of the memory than SGLang gives recurrent states by itself
 
 
 @dataclass(frozen=True)
@@ -107,8 +106,9 @@ def divide(
         useful = min(most_pages // shortest, memory // ((row_pages + shortest) * page))
         requests = max(_FEWEST, min(useful, int(_SHARE * memory / cost.table), _MOST))
         if cost.stock.request:
-            balanced = (memory - cost.stock.fixed) // (cost.stock.request + row + cost.typical * page // page_size)
-            requests = max(1, min(requests, balanced, int(_STOCK_SHARE * memory / cost.stock.request)))
+            shared = (1 - _SHARE) * memory - cost.fixed - cost.stock.fixed
+            balanced = int(shared) // (cost.stock.request + cost.table + row + cost.typical * page // page_size)
+            requests = max(1, min(requests, balanced))
     if not cost.sink:
         sinks = 0
     elif sinks is None:

@@ -1,6 +1,7 @@
 """What SGLang chooses for a card of a given size, for `plan`, which works without SGLang."""
 
 import bisect
+from typing import Any
 
 # Cards below 20 GiB, below 60, below 160, and the rest.
 _STEPS = (20, 60, 160)
@@ -23,3 +24,11 @@ def static_fraction(gpu_gib: float, tp_size: int, max_requests: int | None = Non
     if gpu_gib > 60:
         reserved_mib = max(reserved_mib, 10 * 1024)
     return max(0.0, round(1 - reserved_mib / (1024 * gpu_gib), 3))
+
+
+def vision_factor(config: Any) -> float:
+    """By which SGLang lowers that default for a vision tower's activations."""
+    if (tower := getattr(config, "vision_config", None)) is None:
+        return 1.0
+    size = getattr(tower, "num_hidden_layers", 24) / 24 * (getattr(tower, "hidden_size", 1024) / 1024) ** 2
+    return 0.95 * max(0.8, min(1.05, 1.1 - size / 10))

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,13 @@ from oscar_kv.cache import budget
 from oscar_kv.cache.budget import GIB
 from oscar_kv.cache.spec import CacheSpec, rank_heads
 from oscar_kv.calibration.settings import Settings
-from oscar_kv.codec.synthetic import random_layer_codec
+from oscar_kv.codec import LayerCodec
+from oscar_kv.codec.synthetic import random_codec
 from oscar_kv.errors import OscarError
+from oscar_kv.models import attention_layers, model_class
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.serving import cards, checks
+from oscar_kv.serving import cards, checks, stock
 
-_CONTEXT = 32768
 _LARGEST_GIB = 10**6
 
 
@@ -39,6 +41,7 @@ class Plan:
     most_requests: int  # in the 2-bit cache, with the cap on running requests set to this
     mem_fraction_static: float
     chunked_prefill_size: int
+    stock_gib: float = 0.0  # of cache_gib, for the layers that keep their stock state beside the 2-bit cache
 
 
 def make_plan(
@@ -59,12 +62,14 @@ def make_plan(
             "most 1. Correct them."
         )
     checks.require_model(config)
-    windows, context = windows or Windows(), context or min(_CONTEXT, config.max_position_embeddings)
-    chunk, weights = cards.prefill_chunk(gpu_gib), weight_bytes(config) / tp_size
-    cost = _costs(config, windows, bits, tp_size, max(context, config.max_position_embeddings), chunk)
+    model, longest = _skeleton(config), longest_context(config)
+    windows, context = windows or Windows(), context or min(budget.TYPICAL_CONTEXT, longest)
+    chunk, weights = cards.prefill_chunk(gpu_gib), _weight_bytes(model, config) / tp_size
+    cost = _costs(config, windows, bits, tp_size, max(context, longest), chunk)
+    cost = dataclasses.replace(cost, stock=stock.of_model(model, tp_size, max(context, longest), chunk))
 
     def share(requests: int | None) -> float:
-        return fraction or cards.static_fraction(gpu_gib, tp_size, requests)
+        return fraction or round(cards.static_fraction(gpu_gib, tp_size, requests) * cards.vision_factor(config), 3)
 
     def memory_with(requests: int | None) -> int:
         return int(gpu_gib * GIB * share(requests) - weights)
@@ -82,30 +87,39 @@ def make_plan(
         )
     ours = budget.divide(memory, cost, windows, requests=max_requests)
     running = ours.running(context)
-    plain = {"BF16": (16, memory // cost.plain_token), "FP8": (8, 2 * memory // cost.plain_token)}
-    caches = [Capacity(name, width, tokens, tokens // context) for name, (width, tokens) in plain.items()]
+    caches = [_plain(name, width, memory, cost, context) for name, width in (("BF16", 16), ("FP8", 8))]
     caches.append(Capacity("2-bit", 16 * cost.token / cost.plain_token, ours.tokens, running))
     most = bisect.bisect_left(range(1, int(gpu_gib * GIB) // cost.row), True, key=too_many)
-    return Plan(context, weights / GIB, memory / GIB, caches, max(most, running), share(max_requests), chunk)
+    sizes = weights / GIB, memory / GIB
+    return Plan(context, *sizes, caches, max(most, running), share(max_requests), chunk, ours.stock_bytes / GIB)
+
+
+def _plain(name: str, bits: int, memory: int, cost: budget.Costs, context: int) -> Capacity:
+    """With the stock states, at 16 bits, of just as many requests as then fit."""
+    token = cost.plain_token * bits // 16
+    requests = max(0, memory - cost.stock.fixed) // (context * token + cost.stock.request)
+    return Capacity(name, bits, max(0, memory - cost.stock.size(requests)) // token, requests)
 
 
 def _costs(config: Any, windows: Windows, bits: float | None, tp_size: int, context: int, chunk: int) -> budget.Costs:
     """Of a `refined` profile that spends all of its budget."""
-    shape = ModelIdentity.from_config(config)
-    assert shape.layer_count and shape.query_heads and shape.kv_heads and shape.head_dim
-    if shape.query_heads % tp_size:
-        raise OscarError(
-            f"{shape.query_heads} query heads cannot be divided among {tp_size} GPUs. Choose another --tp."
-        )
-    _, kv_heads = rank_heads(shape.kv_heads, tp_size)
-    extra_bits = math.floor(2 * shape.layer_count * (Settings(bits=bits).code_bits(shape.head_dim) - 2) + 1e-6)
-    if shape.head_dim % 32:  # no 1-bit codes, so widths grow in twos
-        extra_bits -= extra_bits % 2
-    codecs = dict.fromkeys(range(shape.layer_count), random_layer_codec(shape.head_dim, 1))
-    layers = {index: LayerSpec(codec, kv_heads, windows, torch.bfloat16) for index, codec in codecs.items()}
-    spec = CacheSpec(layers, codecs)
-    cost = budget.costs(spec, query_heads=shape.query_heads // tp_size, context=context, chunk=chunk)
-    return dataclasses.replace(cost, token=cost.token + kv_heads * extra_bits * shape.head_dim // 8)
+    identity = ModelIdentity.from_config(config)
+    shapes = {index: identity.shape(index) for index in attention_layers(config)}
+    if heads := next((shape.query_heads for shape in shapes.values() if shape.query_heads % tp_size), 0):
+        raise OscarError(f"{heads} query heads cannot be divided among {tp_size} GPUs. Choose another --tp.")
+    sizes = [size for shape in shapes.values() for size in shape[2:]]
+    spare, codec = Settings(bits=bits).code_bits(*sizes) - 2, functools.cache(random_codec)
+    codecs = {index: LayerCodec(codec(shape.key_dim, 1), codec(shape.value_dim, 1)) for index, shape in shapes.items()}
+    layers = {
+        index: LayerSpec(codecs[index], rank_heads(shape.kv_heads, tp_size)[1], windows, torch.bfloat16)
+        for index, shape in shapes.items()
+    }
+    spec, query_heads = CacheSpec(layers, codecs), max(shape.query_heads for shape in shapes.values()) // tp_size
+    cost = budget.costs(spec, query_heads=query_heads, context=context, chunk=chunk)
+    # A head spends its spare bits on whole vectors. Without 1-bit codes, widths grow in twos.
+    step = math.gcd(*(size * (2 if size % 32 else 1) for size in sizes))
+    spent = math.floor(spare * sum(sizes) / step + 1e-6) * step
+    return dataclasses.replace(cost, token=cost.token + spent * spec.elements // sum(sizes) // 8)
 
 
 def longest_context(config: Any) -> int:
@@ -113,11 +127,24 @@ def longest_context(config: Any) -> int:
 
 
 def weight_bytes(config: Any) -> float:
-    """Quantized checkpoints are counted as is usual for them: the layers' matrices narrow, the rest at 16 bits."""
-    from transformers import AutoModelForCausalLM
+    return _weight_bytes(_skeleton(config), config)
 
-    with torch.device("meta"):
-        parameters = dict(AutoModelForCausalLM.from_config(config).named_parameters())
+
+def _skeleton(config: Any) -> Any:
+    """The model without its weights. A server also loads a wrapper's vision tower."""
+    import transformers
+
+    has_tower = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    try:
+        with torch.device("meta"):
+            return (transformers.AutoModelForImageTextToText if has_tower else model_class(config)).from_config(config)
+    except ImportError as error:
+        raise OscarError(f"{str(error).strip().split('. ')[0]}. Install it.") from None
+
+
+def _weight_bytes(model: Any, config: Any) -> float:
+    """Quantized checkpoints are counted as is usual for them: the layers' matrices narrow, the rest at 16 bits."""
+    parameters = dict(model.named_parameters())
     bits = _weight_bits(getattr(config, "quantization_config", None))
     return sum(p.numel() * (bits if ".layers." in name and p.ndim > 1 else 16) / 8 for name, p in parameters.items())
 

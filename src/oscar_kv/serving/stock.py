@@ -1,9 +1,17 @@
 """The memory of the layers that keep their stock state, as SGLang spends it."""
 
+from typing import Any
+
 from oscar_kv.attention import PAGE
 from oscar_kv.cache.budget import Stock
+from oscar_kv.cache.spec import rank_heads
+from oscar_kv.errors import OscarError
+from oscar_kv.models import attention_layers
+from oscar_kv.profile.identity import attention_modules
 
 SLOTS = 5  # of recurrent state for each request, with the prefix cache and the overlap scheduler
+BOTH_KINDS = "In a server the 2-bit cache cannot stand beside both recurrent and sliding layers. Use a stock cache."
+_UNKNOWN = "The size of this model's stock states is not known. Start a server, whose log gives it."
 _RETIRED_EVERY = 128  # tokens that pass out of a window before their pages are freed
 
 
@@ -18,3 +26,41 @@ def sliding(token_bytes: int, window: int, chunk: int, page_size: int = PAGE, ca
         return (-(-tokens // page_size) + 1) * page_size * token_bytes
 
     return Stock(request=size(window + _RETIRED_EVERY) + caches_prefixes * size(window), fixed=size(chunk + page_size))
+
+
+def of_model(model: Any, ranks: int, context: int, chunk: int) -> Stock:
+    """From a transformers model, which may be on the meta device, for one of `ranks` GPUs."""
+    from transformers import DynamicCache
+
+    packed, blocks = attention_layers(model.config), attention_modules(model)
+    others = {
+        index: layer for index, layer in enumerate(DynamicCache(config=model.config).layers) if index not in packed
+    }
+    windows = {index: layer.sliding_window for index, layer in others.items() if hasattr(layer, "sliding_window")}
+    slot = sum(_slot_bytes(module) for module in model.get_decoder().modules()) // ranks
+    if not windows:
+        if others and not slot:
+            raise OscarError(_UNKNOWN)
+        return recurrent(slot)
+    if slot:
+        raise OscarError(BOTH_KINDS)
+    token = sum(_token_bytes(blocks.get(index), ranks) for index in windows)
+    return sliding(token, min(max(windows.values()), context), chunk)
+
+
+def _token_bytes(block: Any, ranks: int) -> int:
+    try:
+        heads = block.k_proj.out_features // block.head_dim
+        return 2 * (block.k_proj.out_features + block.v_proj.out_features) // heads * rank_heads(heads, ranks)[1]
+    except AttributeError:
+        raise OscarError(_UNKNOWN) from None
+
+
+def _slot_bytes(module: Any) -> int:
+    """A short convolution's last inputs at 16 bits, and a delta rule's or a state space's matrices at 32."""
+    convolution = getattr(module, "conv1d", getattr(module, "conv", None))
+    if not hasattr(module, "layer_idx") or not hasattr(convolution, "kernel_size"):
+        return 0
+    matrices = getattr(module, "value_dim", 0) * getattr(module, "head_k_dim", 0)
+    matrices += getattr(module, "intermediate_size", 0) * getattr(module, "ssm_state_size", 0)
+    return 2 * convolution.in_channels * (convolution.kernel_size[0] - 1) + 4 * matrices

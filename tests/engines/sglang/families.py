@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 from oscar_kv import OscarCache
 from tests.engines.sglang import vision
-from tests.engines.sglang.servers import SERVER, random_tokens, running
+from tests.engines.sglang.servers import SERVER, random_tokens, running, two_ranks
 from tests.tiny_models import random_profile, tiny_model, tiny_tokenizer
 
 _SLIDING = {"sliding_window": 80, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
@@ -22,8 +22,8 @@ _LINEAR = {
     "layer_types": ["linear_attention", "full_attention"] * 2,
     "full_attention_interval": 2,
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 8,  # at this ratio SGLang splits their projections without a GPU kernel
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,  # at this ratio SGLang splits their projections without a GPU kernel
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _CHUNKED = {"num_hidden_layers": 4, "attention_chunk_size": 96, "floor_scale": 128, "use_qk_norm": False}
@@ -64,6 +64,7 @@ class Family:
     folded: bool = True
     states: str | None = None  # what keeps its stock state
     flags: tuple = ()
+    variables: dict = field(default_factory=dict)
     wrapper: str | None = None
     images: str | None = None  # "served" or "refused"
     shift: int = 0  # SGLang adds it to all positions, which turns the keys and so changes their codes
@@ -86,6 +87,7 @@ FAMILIES = {
     "ministral3": Family("ministral3", "ministral3"),
     "ministral": Family("ministral", "transformers", _SLIDING, states="sliding", flags=_override(sliding_window=79)),
     "qwen3_5": Family("qwen3_5", "qwen3_5_text", _LINEAR, folded=False, states="recurrent"),
+    "qwen3_5_on_two": Family("qwen3_5", "qwen3_5_text", _LINEAR, False, "recurrent", ("--tp-size", 2), two_ranks()),
     "qwen3_next": Family(
         "qwen3_next",
         "qwen3_next",
@@ -94,6 +96,10 @@ FAMILIES = {
         states="recurrent",
     ),
     "gpt_oss": Family("gpt_oss", "gpt_oss", _SLIDING, states="sliding"),
+    "gpt_oss_triton": Family("gpt_oss", "gpt_oss", _SLIDING, states="sliding", variables={"TRITON_INTERPRET": 1}),
+    "gpt_oss_on_two": Family(
+        "gpt_oss", "gpt_oss", _SLIDING, states="sliding", flags=("--tp-size", 2), variables=two_ranks()
+    ),
     "gemma2": Family("gemma2", "gemma2", _SLIDING, states="sliding"),
     "gemma3": Family("gemma3", "gemma3_causal", _SLIDING, states="sliding"),
     "olmo3": Family(
@@ -161,7 +167,7 @@ def serve(family, folder, flags=SERVER, **variables):
     command = ["tests.engines.sglang.stand_ins", "--model-path", folder / "model", "--kv-cache-dtype", "int2", *flags]
     command += ["--max-total-tokens", 32768, "--max-running-requests", 4, *family.flags]
     turns, refusal = {}, None
-    with running(command, folder, **variables) as server:
+    with running(command, folder, **variables | family.variables) as server:
 
         def ask(name, prompt, count, fields=None, image=None):
             answer = server.generate(prompt, count, rid=name, **fields or {})
@@ -234,6 +240,6 @@ def _share_pages(source, target, count):
 
 
 def chosen(in_ci):
-    """All with OSCAR_KV_TEST_FAMILIES=all, or those that it lists."""
-    names = os.environ.get("OSCAR_KV_TEST_FAMILIES", "")
-    return list(FAMILIES) if names == "all" else names.split() or in_ci
+    """Those that OSCAR_KV_TEST_FAMILIES lists, or all with OSCAR_KV_TEST_LONG=1."""
+    usual = list(FAMILIES) if os.environ.get("OSCAR_KV_TEST_LONG") else in_ci
+    return os.environ.get("OSCAR_KV_TEST_FAMILIES", "").split() or usual

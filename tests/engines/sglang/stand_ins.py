@@ -96,6 +96,10 @@ if __name__ == "__main__":
         for_drafts()
     if os.environ.get("TEST_RECURRENT"):
         operators.install()
+    if os.environ.get("TRITON_INTERPRET"):  # sliding layers then take the kernels that they have on a GPU
+        from oscar_kv.engines.sglang import local
+
+        local.create_backend = local.triton_backend
     if os.environ.get("TEST_MODELS") == "mllama4" and not torch.cuda.is_available():
         from sglang.srt.models import llama4
 

@@ -1,4 +1,4 @@
-"""Each family in a real server on the CPU. OSCAR_KV_TEST_FAMILIES=all runs those that CI has no time for."""
+"""Each family in a real server on the CPU. OSCAR_KV_TEST_LONG=1 adds those that CI has no time for."""
 
 import pytest
 

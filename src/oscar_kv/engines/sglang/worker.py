@@ -79,9 +79,7 @@ def _stock(sizer: Any, layers: Layers, chunk: int) -> tuple[Stock, int, int | No
     requests, slots = schedule.max_running_requests, schedule.max_mamba_cache_size
     if sizer.mambaish_config is not None:
         if layers.local:
-            raise OscarError(
-                "The 2-bit cache cannot stand beside both recurrent and sliding layers. Use another --kv-cache-dtype."
-            )
+            raise OscarError(stock.BOTH_KINDS)
         unit, each = sizer.mambaish_config.mamba2_cache_params.mamba_cache_per_req, sizer._calculate_mamba_ratio()
         if slots is None:
             return stock.recurrent(unit, each), unit, requests
