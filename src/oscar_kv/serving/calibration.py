@@ -62,6 +62,8 @@ def calibrate(loaded: Loaded, engine: Engine) -> None:
         finally:
             if not served.running:  # or the others are in the middle of a pass, and end with this process
                 loaded.gather(None)
+    if loaded.device.type == "cuda":
+        torch.cuda.empty_cache()
     if loaded.ranks > 1:
         profiles.hand_round(loaded.model, settings, loaded.rank, loaded.gather)
 

@@ -19,16 +19,23 @@ from oscar_kv.serving.weights import Attention
 
 
 def prepare(
-    model: str, config: Any, dtype: torch.dtype, *, on_gpu: bool, revision: str | None, download_dir: str | None
+    model: str,
+    config: Any,
+    dtype: torch.dtype,
+    *,
+    on_gpu: bool,
+    revision: str | None,
+    download_dir: str | None,
+    inside: bool = False,
 ) -> None:
-    """Refuse what can be refused now. Then calibrate, if that is needed."""
+    """Refuse what can be refused now. Then calibrate, if that is needed and the workers will not do it `inside`."""
     settings = read_settings()
     checks.require_model(config)
     Windows(settings.sink, settings.recent)
     if on_gpu:
         checks.require_gpu_dtype(dtype)
     where: dict[str, Any] = {"revision": revision, "download_dir": download_dir, "on_cpu": not on_gpu}
-    profile = profiles.prepare_profile(model, config, settings, **where)
+    profile = profiles.prepare_profile(model, config, settings, inside=inside, **where)
     if on_gpu:
         checks.require_gpu_profile(profile, dtype)
 

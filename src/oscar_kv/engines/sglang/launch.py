@@ -100,4 +100,5 @@ def check_outcome(server_args: Any) -> None:
         raise OscarError("The 2-bit cache cannot be resized later. Unset SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.")
     where = {"revision": final.revision, "download_dir": final.download_dir}
     config = plain_config(final, model.hf_config)
-    start.prepare(final.model_path, config, model.dtype, on_gpu=final.device == "cuda", **where)
+    inside = final.load_format != "dummy" and final.startup_weight_load_mode == "serial"  # the weights are there
+    start.prepare(final.model_path, config, model.dtype, on_gpu=final.device == "cuda", inside=inside, **where)

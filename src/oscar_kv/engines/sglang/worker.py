@@ -11,12 +11,13 @@ from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 from oscar_kv.cache.budget import Stock
 from oscar_kv.engines.sglang import local
 from oscar_kv.engines.sglang.backend import Backend, SplitBackend, packed_pool
+from oscar_kv.engines.sglang.calibration import Engine
 from oscar_kv.engines.sglang.configs import plain_config
 from oscar_kv.engines.sglang.layers import Layers, examine, weight_of
 from oscar_kv.engines.sglang.trial import Trial
 from oscar_kv.errors import OscarError
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.serving import start, stock, weights
+from oscar_kv.serving import calibration, start, stock, weights
 from oscar_kv.serving.cache import ServerCache
 
 
@@ -59,6 +60,7 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
         draft_token_bytes=draft_token_bytes,
         stock=states,
     )
+    calibration.calibrate(worker, Engine(trial, runner.model))
     cache, line = start.open_cache(worker)
     if parallel.tp_rank == 0:
         logging.getLogger("sglang.oscar_kv").info(line)

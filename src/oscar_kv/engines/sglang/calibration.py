@@ -1,0 +1,53 @@
+"""SGLang's loaded model, as `serving.calibration` runs it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt import runtime_context as context
+from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_mode import ForwardMode
+from torch import Tensor, nn
+
+from oscar_kv.calibration.capture import output_projection
+from oscar_kv.engines.sglang.trial import Call, Trial, blocks_of
+from oscar_kv.serving.calibration import Heads
+
+
+class Engine:
+    def __init__(self, trial: Trial, model: Any) -> None:
+        self._trial, self._model, self._blocks = trial, model, blocks_of(model)
+
+    def run(self, ids: list[int], offset: int, watch: Callable[[int, Heads], None], logits: bool) -> Tensor | None:
+        def show(call: Call) -> None:
+            output = call.output.view(*call.queries.shape[:2], -1)
+            watch(call.layer.graph_layer_id, Heads(call.queries, call.keys, call.values, output, call.scoring))
+
+        found: list[Tensor] = []
+        with contextlib.ExitStack() as hooks:
+            for module in self._model.modules() if logits else ():
+                if isinstance(module, LogitsProcessor):
+                    hooks.enter_context(module.register_forward_pre_hook(_for_every_token))
+                    hooks.enter_context(module.register_forward_hook(lambda *io: found.append(io[2].next_token_logits)))
+            self._trial.run(ids, show, offset=offset)
+        return found[-1] if found else None
+
+    def projection(self, layer: int) -> nn.Module | None:
+        return output_projection(self._blocks.get(layer, (None,))[0])
+
+    def project(self, projection: nn.Module, inputs: Tensor) -> Tensor:
+        linear: Any = getattr(projection, "base_layer", projection)  # without LoRA
+        return linear.quant_method.apply(linear, inputs, bias=None)
+
+    def join(self, part: Tensor) -> Tensor:
+        return context.get_parallel().tp_group.all_gather(part, dim=0)
+
+
+def _for_every_token(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Of a decode step SGLang takes every token for the last of its request."""
+    return tuple(
+        dataclasses.replace(each, forward_mode=ForwardMode.DECODE) if isinstance(each, ForwardBatch) else each
+        for each in arguments
+    )
