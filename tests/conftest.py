@@ -20,11 +20,11 @@ def _long_files_first(items):
 
     One file calibrates the real model while the servers run. The other files that need it would only wait for that.
     """
-    real, servers = (
+    real, sglang, vllm = (
         list(dict.fromkeys(item.path for item in items if item.get_closest_marker(name) and "gpu" not in item.keywords))
-        for name in ("model", "sglang")
+        for name in ("model", "sglang", "vllm")
     )
-    order = [*real[:1], *(path for path in servers if path not in real), *real[1:]]
+    order = [*real[:1], *(path for path in (*vllm, *sglang) if path not in real), *real[1:]]
     sizes = collections.Counter(item.path for item in items)
     items.sort(key=lambda item: (order.index(item.path) if item.path in order else len(order), -sizes[item.path]))
 

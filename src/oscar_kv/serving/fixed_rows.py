@@ -1,12 +1,15 @@
-"""For an engine that sets a row of windows aside for each request that may run, as vLLM does."""
+"""How vLLM's memory is divided: it sets a row of windows aside for each request that may run."""
 
 from typing import Any
 
-from oscar_kv.attention import Windows
+from oscar_kv.attention import PAGE, Windows
+from oscar_kv.cache.budget import GIB, Costs
 from oscar_kv.cache.spec import rank_heads
+from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity
 
+FRACTION = 0.92  # of a GPU, for weights and cache: vLLM's own where it does not measure what is left
 _SHARE = 0.06  # of the cache's memory, which leaves the history 6.5 times the tokens of BF16
 _FEWEST = 8
 
@@ -16,3 +19,17 @@ def default_requests(config: Any, windows: Windows, memory: int, ranks: int) -> 
     shapes = map(ModelIdentity.from_config(config).shape, attention_layers(config))
     elements = sum(rank_heads(shape.kv_heads, ranks)[1] * (shape.key_dim + shape.value_dim) for shape in shapes)
     return max(_FEWEST, int(_SHARE * memory) // (2 * elements * windows.size))
+
+
+def capacity(memory: int, cost: Costs, requests: int, context: int) -> tuple[int, int, int]:
+    """With a cap of `requests`: the tokens, and how many requests of `context` run. Then the best cap for those."""
+    if cost.stock.request:
+        raise OscarError("For vLLM, plan knows only models with full attention in every layer. Its log has the rest.")
+    page, free = PAGE * cost.token, memory - cost.fixed - cost.row  # padding takes a row, and a page
+    each = -(-context // PAGE) + -(-cost.sink // page)
+    if (pages := (free - requests * cost.row) // page - 1) <= 0:
+        raise OscarError(
+            f"The cache has {memory / GIB:.2f} GiB, which the exact windows of {requests} requests would fill. "
+            "Allow fewer, or use more GPUs."
+        )
+    return pages * PAGE, min(requests, pages // each), (free - page) // (cost.row + each * page)

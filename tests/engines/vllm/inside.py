@@ -4,20 +4,23 @@ import dataclasses
 import functools
 import gc
 import json
+import types
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 
 from oscar_kv import OscarError
-from oscar_kv.engines.vllm import patches
+from oscar_kv.engines.vllm import launch, patches
 from tests.engines.sglang.drafting import save_eagle3, save_with_mtp
-from tests.engines.sglang.servers import random_tokens
+from tests.engines.sglang.servers import Answer, random_tokens
 from tests.engines.sglang.test_soak import TOLERANCE, decode_errors
 from tests.engines.vllm.engine import GRAPHS, OPTIONS, Tiny, engine, imitate_graphs
 from tests.engines.vllm.on_cpu import stand_ins
+from tests.serving.configs import qwen3_8b
 from tests.tiny_models import random_profile, save_tiny_model, tiny_config, tiny_model
 
 FIRST = random_tokens(700, seed=1)
@@ -164,6 +167,32 @@ def test_without_a_prefix_cache_a_preempted_request_starts_again(tiny):
     tiny.expect(prompts[0], first)
     again = dataclasses.replace(second, tokens=second.tokens[3:], logprobs=second.logprobs[3:])
     tiny.expect(prompts[1] + second.tokens[:3], again)
+
+
+def test_streamed_input_goes_on_in_its_own_windows(tiny):
+    """vLLM adds such a request again with each part, as it does one that was preempted."""
+    tiny, tokens, scores = tiny("qwen3"), [], []
+    with engine(tiny.name) as vllm:
+        core, sampling = vllm.llm.llm_engine.engine_core, SamplingParams(temperature=0, max_tokens=1, logprobs=0)
+        for part in (FIRST[:300], FIRST[300:310]):
+            inputs = {"type": "token", "prompt_token_ids": part}
+            core.add_request(
+                vllm.llm.llm_engine.input_processor.process_inputs(
+                    "one", inputs, sampling, ("generate",), resumable=True
+                )
+            )
+            while not (outputs := core.get_output().outputs):
+                pass
+            tokens, scores = outputs[0].new_token_ids, outputs[0].new_logprobs.logprobs[:, 0]
+    tiny.expect(FIRST[:310], Answer(tokens, torch.tensor(scores), 0, 0), chunks=[300])
+
+
+def test_on_a_gpu_the_windows_take_a_small_share_of_the_memory(tmp_path, monkeypatch):
+    qwen3_8b().save_pretrained(tmp_path)
+    card = types.SimpleNamespace(is_cpu=lambda: False, get_device_total_memory=lambda: 80 * 2**30)
+    monkeypatch.setattr("oscar_kv.engines.vllm.launch.current_platform", card)
+    model = types.SimpleNamespace(hf_config=qwen3_8b())
+    assert [launch.most_requests(EngineArgs(str(tmp_path), tensor_parallel_size=n), model) for n in (1, 2)] == [79, 180]
 
 
 def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):

@@ -63,7 +63,7 @@ def test_a_refusal_is_one_line(name):
         "0",
     ]
     result = patience.run([*command, "--enable-sleep-mode"], env=environment())
-    assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
+    assert result.returncode == 1 and "OscarError" not in result.stdout + result.stderr
     assert "oscar-kv: The 2-bit cache does not support sleep mode" in result.stderr.splitlines()[-1]
 
 

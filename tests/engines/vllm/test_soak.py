@@ -67,7 +67,7 @@ def test_soak(tmp_path, drafts, conversations):
         assert server.http.post("/reset_prefix_cache").json()["success"]
         names = ("vllm:num_preemptions", "oscar_kv:sink_hits", "vllm:spec_decode_num_accepted_tokens")
         preemptions, hits, accepted = (total(server, f"{name}_total") for name in names)
-        assert server.process.poll() is None and "Traceback" not in server.log
+        assert server.process.poll() is None and " ERROR " not in server.log
 
     answers, seen = [turn for talk in talks for turn in talk if turn[2]], collections.Counter()
     for talk in talks:  # a salt of its own finds nothing at first, though others have sent the same opening

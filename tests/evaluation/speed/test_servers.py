@@ -3,7 +3,7 @@
 import pytest
 
 from oscar_kv import OscarError
-from oscar_kv.engines.servers import SGLANG
+from oscar_kv.engines.servers import SGLANG, VLLM
 from oscar_kv.evaluation.speed import serve
 from oscar_kv.evaluation.speed.model import compare
 from oscar_kv.evaluation.speed.traffic import ANSWER, Row
@@ -44,3 +44,10 @@ def test_the_gain_of_speculation():
     rows = [Row(ANSWER, "2-bit", 1, 9, 1, 100, 0, None), Row(ANSWER, "drafts", 1, 5, 1, 200, 0, 2.5)]
     assert serve.speculation(rows, 4) == serve.Speculation(2, 2.5, 0.5, 1.25)
     assert serve.speculation(rows[:1], None) is None
+
+
+def test_vllm_is_also_measured_beside_turboquant():
+    lines = {cache: " ".join(serve.command(VLLM, cache, "m", None, ["-tp", "2"])) for cache in serve.caches_of(VLLM)}
+    assert lines["TurboQuant"].startswith("vllm.entrypoints.cli.main serve m --kv-cache-dtype turboquant_3bit_nc ")
+    assert lines["2-bit"].startswith("oscar_kv serve m --engine vllm ") and '"method":"ngram"' in lines["drafts"]
+    assert all("-tp 2" in line for line in lines.values())

@@ -1,16 +1,18 @@
 """The checks and defaults that go with `--kv-cache-dtype int2`, at three points of vLLM's handling of its flags."""
 
+import copy
 import os
 from typing import Any
 
 from vllm import envs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
+from vllm.utils.torch_utils import set_default_torch_num_threads
 
 from oscar_kv.attention import PAGE, Windows
 from oscar_kv.engines.vllm import support
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers
+from oscar_kv.models import attention_layers, readers
 from oscar_kv.serving import checks, fixed_rows, plan, start
 from oscar_kv.serving.settings import DTYPE, read_settings
 
@@ -27,7 +29,10 @@ def check_flags(arguments: Any) -> None:
     if arguments.block_size is not None and arguments.block_size % PAGE:
         raise OscarError(f"The 2-bit cache cannot use --block-size {arguments.block_size}. Use a multiple of {PAGE}.")
     if current_platform.is_cuda():
-        checks.require_cards(0, 1, arguments.tensor_parallel_size * arguments.data_parallel_size)
+        # Not through PyTorch: vLLM could then no longer fork its engine, and scripts would need a main guard.
+        if not current_platform.has_device_capability(80):
+            name = current_platform.get_device_name()
+            raise OscarError(f"The 2-bit cache needs an NVIDIA GPU from Ampere on, and this is {name}. Use another.")
     elif not current_platform.is_cpu() or current_platform.uses_standalone_cpu_model_runner():
         raise OscarError("In vLLM the 2-bit cache needs an NVIDIA GPU. Check the driver, or use --engine sglang.")
 
@@ -36,6 +41,10 @@ def check_model(model: Any) -> None:
     """Before vLLM's own rules for the model, whose complaints about an unknown dtype would mislead."""
     checks.require_model(model.hf_config)
     support.require_model(model)
+    if readers(model.hf_config):
+        raise OscarError(
+            "In vLLM the 2-bit cache does not support layers that share keys. Use another --kv-cache-dtype."
+        )
 
 
 def most_requests(arguments: Any, model: Any) -> int:
@@ -44,11 +53,11 @@ def most_requests(arguments: Any, model: Any) -> int:
         return _CPU_REQUESTS
     settings, ranks = read_settings(), arguments.tensor_parallel_size
     if not (memory := arguments.kv_cache_memory_bytes):
-        memory = current_platform.get_device_total_memory() * (arguments.gpu_memory_utilization or 1)
+        memory = current_platform.get_device_total_memory() * (arguments.gpu_memory_utilization or fixed_rows.FRACTION)
         try:
-            memory -= plan.weight_bytes(model.hf_config) / ranks
-        except (OscarError, ValueError):
-            raise OscarError("The size of this model's weights is not known in advance. Give --max-num-seqs.") from None
+            memory -= plan.weight_bytes(copy.deepcopy(model.hf_config)) / ranks
+        except (OscarError, ValueError, AttributeError):  # a config of vLLM's own, which transformers cannot build
+            memory /= 2
     return fixed_rows.default_requests(model.hf_config, Windows(settings.sink, settings.recent), int(memory), ranks)
 
 
@@ -75,7 +84,8 @@ def check_outcome(arguments: Any, config: Any, usage: Any) -> None:
         cache.prefix_cache_retention_interval = None  # vLLM would keep only the ends of prompts, where no hit can stop
 
     where = {"revision": arguments.revision, "download_dir": arguments.download_dir}
-    start.prepare(model.model, model.hf_config, model.dtype, on_gpu=current_platform.is_cuda(), **where)
+    with set_default_torch_num_threads(1):  # a forked engine would hang on threads that were started here
+        start.prepare(model.model, model.hf_config, model.dtype, on_gpu=current_platform.is_cuda(), **where)
     if usage == UsageContext.OPENAI_API_SERVER:
         _gather_metrics()
 

@@ -142,7 +142,7 @@ class State:
     def prepare_attn(self, batch: Any, graphs: Any, *rest: Any, for_capture: bool = False, **more: Any) -> Any:
         metadata = super().prepare_attn(batch, graphs, *rest, for_capture=for_capture, **more)  # type: ignore[misc]
         if batch is self._real:
-            counts = batch.num_scheduled_tokens
+            self._real, counts = None, batch.num_scheduled_tokens  # a draft model may ask again, for its own layers
             scheduled = Scheduled(
                 batch.idx_mapping_np, batch.num_computed_tokens_np, counts, batch.is_prefilling_np, batch.seq_lens
             )

@@ -74,6 +74,8 @@ def bench_model(
     """
     config = load_config(model)
     checks.require_model(config)
+    if len(attention_layers(config)) < config.get_text_config(decoder=True).num_hidden_layers:
+        raise OscarError("This benchmark cannot fill sliding or linear layers. Use `oscar-kv bench serve`.")
     setups = {OURS: ["--kv-cache-dtype", settings.DTYPE], **({} if splits else {"default": []})}
     for count in splits:
         setups[f"triton, {count} splits"] = ["--attention-backend=triton", f"--triton-attention-num-kv-splits={count}"]

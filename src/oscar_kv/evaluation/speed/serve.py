@@ -87,7 +87,9 @@ def bench_serve(
     if unknown := set(caches) - set(known := caches_of(server)):
         raise OscarError(f"There is no cache {min(unknown)!r} to measure. Use one of: {', '.join(known)}.")
     checks.require_model(config := load_config(model))
-    load = traffic.Load(chats, agents, context, config.vocab_size, _tokens(model, text, context))
+    load = traffic.Load(
+        chats, agents, context, config.get_text_config(decoder=True).vocab_size, _tokens(model, text, context)
+    )
     folder, rows, servers = Path(tempfile.mkdtemp(prefix="oscar-kv-bench-")), [], {}
     if random_weights:
         flags = ["--load-format", "dummy", *flags]

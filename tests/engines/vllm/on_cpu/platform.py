@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import torch
@@ -47,7 +48,8 @@ class Platform(CpuPlatform):
 
 
 def _mend_the_interpreter():
-    """It gives a mask that was made from a scalar the wrong type."""
+    """It gives a mask that was made from a scalar the wrong type, and sets itself up again for every call."""
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     def boolean(mask):
@@ -56,3 +58,15 @@ def _mend_the_interpreter():
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
     InterpreterBuilder.create_masked_load = lambda own, at, mask, *rest: load(own, at, boolean(mask), *rest)
     InterpreterBuilder.create_masked_store = lambda own, at, new, mask, *rest: store(own, at, new, boolean(mask), *rest)
+
+    set_up, done = interpreter._patch_lang, set()
+
+    def set_up_once(kernel):
+        if kernel.__module__ not in done:
+            done.add(kernel.__module__)
+            set_up(kernel)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = set_up_once
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # a third of its time

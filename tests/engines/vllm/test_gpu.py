@@ -1,0 +1,115 @@
+"""vLLM on a GPU with its own defaults: the fused kernels, torch.compile, CUDA graphs and asynchronous scheduling.
+
+OSCAR_KV_VLLM_PYTHON must name an interpreter whose vLLM runs there. OSCAR_KV_TEST_MODEL may name a copy of the model.
+"""
+
+import inspect
+import json
+import os
+import re
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from oscar_kv.engines.transformers import StepwiseCache
+from oscar_kv.evaluation.speed.model import synthetic_profile
+from oscar_kv.models import load_model
+from oscar_kv.resolve import resolve_profile
+from tests.engines.sglang.drafting import forced, save_eagle3, shortfall
+from tests.engines.sglang.servers import CHUNK, after_a_hit, random_tokens, replay
+from tests.engines.vllm.servers import running
+from tests.serving.configs import qwen3_8b
+from tests.tiny_models import random_profile, save_tiny_model, tiny_tokenizer
+
+pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
+
+MODEL = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+FLAGS = ["--engine", "vllm", "--dtype", "bfloat16", "--max-model-len", 1280, "--enable-prompt-tokens-details"]
+FLAGS += ["--max-num-batched-tokens", CHUNK, "--max-num-seqs", 12]
+MEAN_ERROR = 0.15  # of bfloat16 log-probabilities against float32, as for SGLang
+
+
+@pytest.fixture(scope="module")
+def trained():
+    model, tokenizer = loaded = load_model(MODEL, dtype="float32", device="cpu")
+    profile = resolve_profile(MODEL, profile=os.environ.get("OSCAR_KV_PROFILE"), loaded=loaded)
+    return model, profile, tokenizer(inspect.getdoc(statistics))["input_ids"]
+
+
+def serve(name, profile, folder, *flags):
+    profile.save(path := folder / "profile")
+    return running(["oscar_kv", "serve", name, "--profile", path, *flags], folder, on_gpu=True, VLLM_SERVER_DEV_MODE=1)
+
+
+def mean_error(answer, expected):
+    return float((answer.logprobs - expected).abs().mean())
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("drafts", [None, "ngram", "eagle3"])
+def test_trained_weights_under_graphs(trained, tmp_path, drafts):
+    (model, profile, text), flags = trained, []
+    if drafts:
+        own = {"model": str(save_eagle3(tmp_path / "draft", model.config))} if drafts == "eagle3" else {}
+        flags = ["--speculative-config", json.dumps({"method": drafts, "num_speculative_tokens": 3, **own})]
+    short, first, second = text[:60] + text[:20], text[:640] + text[100:130], text[:400] + text[:280]
+    with serve(MODEL, profile, tmp_path, *FLAGS, *flags) as server:
+        inside, cold, hit = (server.generate(prompt, 32) for prompt in (short, first, second))
+        assert "fused attention" in server.log and re.search(r"Capturing CUDA graphs.*FULL", server.log)
+    assert shortfall(model, short, inside) < 0.25  # a logit has eight bits, so near ties may fall either way
+    assert mean_error(cold, replay(model, profile, first, cold)) < MEAN_ERROR and hit.cached == 384
+    cache = after_a_hit(model, profile, first, 384)
+    assert mean_error(hit, replay(model, profile, second, hit, cache=cache)) < MEAN_ERROR
+
+
+@pytest.mark.model
+def test_hits_aborts_and_preemptions_leak_nothing(trained, tmp_path):
+    model, profile, text = trained
+    small = ["--num-gpu-blocks-override", 80, "--no-scheduler-reserve-full-isl"]
+    with serve(MODEL, profile, tmp_path, *FLAGS, *small) as server:
+
+        def ask(number):
+            prompt = text[number % 3 : 400 + 11 * number] + text[100:120]
+            if number % 6 == 5:
+                server.abort_midway(prompt)
+            return prompt, server.generate(prompt, 100 + number)
+
+        with ThreadPoolExecutor(12) as clients:
+            turns = list(clients.map(ask, range(24)))
+        assert server.http.post("/reset_prefix_cache").json()["success"]
+        assert min(sum(server.metric(f"{name}_total")) for name in ("vllm:num_preemptions", "oscar_kv:sink_hits")) >= 2
+        assert 0 < statistics.mean(server.metric("oscar_kv:error")) < 0.6
+    for prompt, answer in turns[3::5]:
+        expected = forced(model, StepwiseCache(model, profile), prompt, answer.tokens)
+        assert mean_error(answer, expected[range(len(expected)), answer.tokens]) < MEAN_ERROR
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_hybrids_with_random_weights(tmp_path, family):
+    """Three requests run in a graph for four, whose padding must not disturb the stock layers."""
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if family == "qwen3_5" else {}
+    name = save_tiny_model(tmp_path / "model", family, head_dim=64, **sizes)
+    model = load_model(name, dtype="float32", device="cpu")[0]
+    profile, prompts = random_profile(model), [random_tokens(600, seed) for seed in range(3)]
+    with serve(name, profile, tmp_path, *FLAGS) as server:
+        answers = server.generate_together(prompts, 48)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        expected = forced(model, StepwiseCache(model, profile), prompt, answer.tokens)
+        assert (expected[range(48), answer.tokens] - answer.logprobs).abs().median() < 0.05
+
+
+def test_capacity_with_no_other_flag(tmp_path):
+    if torch.cuda.get_device_properties(0).total_memory < 75 * 2**30:
+        pytest.skip("needs a GPU of 80 GB")
+    name, config, tokens = tmp_path / "model", qwen3_8b(), []
+    config.save_pretrained(name)
+    tiny_tokenizer().save_pretrained(name)
+    synthetic_profile(config).save(path := tmp_path / "profile")
+    for dtype in ("auto", "int2"):
+        command = ["vllm.entrypoints.cli.main", "serve", name, "--load-format", "dummy", "--kv-cache-dtype", dtype]
+        with running(command, tmp_path, on_gpu=True, OSCAR_KV_PROFILE=path) as server:
+            tokens.append(int(re.findall(r"KV cache size: ([\d,]+) tokens", server.log)[-1].replace(",", "")))
+    print(f"{tokens[1]:,} tokens against BF16's {tokens[0]:,}")
+    assert tokens[1] >= 6.5 * tokens[0]
