@@ -96,7 +96,7 @@ FAMILIES = {
         states="recurrent",
     ),
     "gpt_oss": Family("gpt_oss", "gpt_oss", _SLIDING, states="sliding"),
-    "gpt_oss_triton": Family("gpt_oss", "gpt_oss", _SLIDING, states="sliding", variables={"TRITON_INTERPRET": 1}),
+    "gemma3_triton": Family("gemma3", "gemma3_causal", _SLIDING, states="sliding", variables={"TRITON_INTERPRET": 1}),
     "gpt_oss_on_two": Family(
         "gpt_oss", "gpt_oss", _SLIDING, states="sliding", flags=("--tp-size", 2), variables=two_ranks()
     ),
@@ -162,7 +162,7 @@ def serve(family, folder, flags=SERVER, **variables):
     variables |= {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
     variables |= {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 5, "TEST_OWN_ROWS": 1}
     variables |= {"TEST_MODELS": family.modules, "TEST_STEPS": folder / "steps", "OSCAR_KV_PROFILE": folder / "profile"}
-    if family.states == "recurrent":
+    if family.states == "recurrent" and "cpu" in flags:
         variables = {"TEST_RECURRENT": 1, "SGLANG_MAMBA_CONV_DTYPE": "float32"} | variables
     command = ["tests.engines.sglang.stand_ins", "--model-path", folder / "model", "--kv-cache-dtype", "int2", *flags]
     command += ["--max-total-tokens", 32768, "--max-running-requests", 4, *family.flags]
@@ -239,7 +239,7 @@ def _share_pages(source, target, count):
         target.store(index).pool[ours] = source.store(index).pool[theirs]
 
 
-def chosen(in_ci):
+def chosen(in_ci, every=tuple(FAMILIES)):
     """Those that OSCAR_KV_TEST_FAMILIES lists, or all with OSCAR_KV_TEST_LONG=1."""
-    usual = list(FAMILIES) if os.environ.get("OSCAR_KV_TEST_LONG") else in_ci
+    usual = every if os.environ.get("OSCAR_KV_TEST_LONG") else in_ci
     return os.environ.get("OSCAR_KV_TEST_FAMILIES", "").split() or usual

@@ -1,5 +1,6 @@
 """Sliding and chunked layers, which keep SGLang's 16-bit pool. On a GPU they also keep its kernels."""
 
+import copy
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ _BAND = 512  # queries that share one mask
 def create_backend(runner: Any) -> AttentionBackend:
     if runner.device == "cpu":
         return Backend(runner)
+    runner = copy.copy(runner)  # or FlashAttention would cast its queries to the packed pool's type
+    runner.kv_cache_dtype_str, runner.kv_cache_dtype = "auto", runner.dtype
     if not runner.model_config.attention_chunk_size:
         return triton_backend(runner)
     if torch.cuda.get_device_capability(runner.gpu_id)[0] > 9:  # and Triton's backend ignores chunks

@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 from sglang.srt.model_executor import model_runner
+from sglang.srt.runtime_context import get_parallel
 
 from oscar_kv.cache import budget
 from oscar_kv.engines.sglang import requests
@@ -22,7 +23,7 @@ if steps := os.environ.get("TEST_STEPS"):
 
     def recorded(batch, sink):
         found = of_batch(batch, sink)
-        with open(steps, "a") as file:
+        with open(os.devnull if get_parallel().tp_rank else steps, "a") as file:
             for request, step in zip(batch.reqs, found, strict=True):
                 print(request.rid, request.retraction_count, step.start, step.end, file=file)
         return found

@@ -1,0 +1,68 @@
+"""Each family on a GPU, with the fused kernels, SGLang's own for the other layers, graphs and the overlap scheduler.
+
+OSCAR_KV_SGLANG_PYTHON must name an interpreter whose SGLang runs there. The reference is float32 on the CPU.
+"""
+
+import dataclasses
+import os
+import re
+
+import pytest
+
+from tests.engines.sglang import families, patience
+from tests.engines.sglang.families import FAMILIES, replay
+from tests.engines.sglang.servers import CHUNK, environment, sglang_python
+
+pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
+
+FLAGS = ["--chunked-prefill-size", CHUNK, "--dtype", "bfloat16", "--mem-fraction-static", 0.5, "--skip-server-warmup"]
+FLAGS += ["--sampling-backend", "pytorch", "--grammar-backend", "none", "--decode-log-interval", 1]
+CARD = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+UNEVEN = ["gemma4", "mimo_v2"]
+NAMES = [name for name, family in FAMILIES.items() if not family.variables and name not in UNEVEN]
+CLOSE = 0.05  # for the median, as rounding to bfloat16 tips codes and experts
+
+
+@pytest.fixture(scope="module", params=families.chosen(NAMES, NAMES))
+def family(request):
+    family = FAMILIES[request.param]
+    # On a GPU, Llama 4 has its experts and its norms too.
+    more = {"interleave_moe_layer_step": 1, "num_local_experts": 4, "use_qk_norm": True}
+    return dataclasses.replace(family, config=family.config | more) if request.param == "llama4" else family
+
+
+@pytest.fixture(scope="module")
+def served(family, tmp_path_factory):
+    return families.serve(family, tmp_path_factory.mktemp("family"), FLAGS, **CARD)
+
+
+def error(served, name, **options):
+    turn = served.turns[name]
+    return float((replay(served, turn, **options) - turn.answer.logprobs).abs().median())
+
+
+def test_it_runs_fused_and_in_graphs(served):
+    assert "fused attention" in served.log and re.search("Decode batch.*cuda graph: True", served.log)
+
+
+def test_inside_the_windows_it_is_the_stock_cache(served):
+    assert error(served, "inside", packed=False) < CLOSE
+
+
+def test_outside_them_it_is_oscar_cache_through_hits_and_retractions(served, family):
+    turns = served.turns
+    assert turns["hit"].answer.cached == (640 if family.states else 448)
+    assert sum(turn.answer.retractions for turn in turns.values()) >= 1
+    earlier = {"hit": turns["outside"], "other image again": turns.get("other image")}
+    errors = {name: error(served, name, earlier=earlier.get(name)) for name in turns if name != "between"}
+    print(errors)
+    assert max(errors.values()) < CLOSE
+    assert family.images != "served" or turns["other image"].answer.cached == 0
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_uneven_shapes_are_refused(name, tmp_path):
+    families.random_profile(families.save(FAMILIES[name], tmp_path / "model")).save(tmp_path / "profile")
+    command = [sglang_python(), "-m", "oscar_kv", "serve", tmp_path / "model", "--profile", tmp_path / "profile"]
+    ended = patience.run([*command, "--dtype", "bfloat16", *FAMILIES[name].flags], env=environment(**CARD))
+    assert ended.returncode == 1 and ended.stderr.splitlines()[-1].endswith("--device cpu`.")
