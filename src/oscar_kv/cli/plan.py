@@ -8,6 +8,8 @@ import typer
 
 from oscar_kv import defaults
 from oscar_kv.cli.options import JsonOption, ModelArgument, RecentOption, SinkOption
+from oscar_kv.cli.serve import EngineOption
+from oscar_kv.engines import servers
 
 
 def register(app: typer.Typer) -> None:
@@ -16,6 +18,7 @@ def register(app: typer.Typer) -> None:
 
 def plan(
     model: ModelArgument,
+    engine: EngineOption = None,
     gpu_memory: Annotated[float, typer.Option(metavar="G", help="GiB of each GPU.")] = 80,
     context: Annotated[
         int | None,
@@ -24,10 +27,21 @@ def plan(
     tp: Annotated[int, typer.Option(metavar="N", min=1, help="GPUs that share the model (tensor parallel).")] = 1,
     mem_fraction_static: Annotated[
         float | None,
-        typer.Option(help="The share of each GPU for weights and cache. Default: SGLang's own for that size."),
+        typer.Option(
+            "--mem-fraction-static",
+            "--gpu-memory-utilization",
+            help="The share of each GPU for weights and cache. Default: the engine's own.",
+        ),
     ] = None,
     max_running_requests: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="The cap on running requests. Default: from memory.")
+        int | None,
+        typer.Option(
+            "--max-running-requests",
+            "--max-num-seqs",
+            metavar="N",
+            min=1,
+            help="The cap on running requests. Default: from memory.",
+        ),
     ] = None,
     bits: Annotated[
         float | None, typer.Option(metavar="B", help=f"Bits an element, as in calibrate ({defaults.BITS}).")
@@ -36,11 +50,15 @@ def plan(
     recent: RecentOption = defaults.RECENT,
     as_json: JsonOption = False,
 ) -> None:
-    """How many tokens and requests SGLang can hold in BF16, in FP8 and in the 2-bit cache. Fetches no weights."""
+    """How many tokens and requests a server can hold in BF16, in FP8 and in the 2-bit cache. Fetches no weights."""
     from oscar_kv.attention import Windows
     from oscar_kv.models import load_config
     from oscar_kv.serving.plan import make_plan
 
+    for_vllm = servers.choose(engine) is servers.VLLM
+    share, cap = (
+        ("gpu-memory-utilization", "max-num-seqs") if for_vllm else ("mem-fraction-static", "max-running-requests")
+    )
     result = make_plan(
         load_config(model),
         gpu_gib=gpu_memory,
@@ -50,13 +68,14 @@ def plan(
         bits=bits,
         windows=Windows(sink, recent),
         max_requests=max_running_requests,
+        for_vllm=for_vllm,
     )
     if as_json:
         print(json.dumps(dataclasses.asdict(result), indent=2))
         return
     print(
         f"{tp} x {gpu_memory:g} GiB, each with {result.weight_gib:.1f} of weights and {result.cache_gib:.1f} of cache "
-        f"at --mem-fraction-static {result.mem_fraction_static:g}"
+        f"at --{share} {result.mem_fraction_static:g}"
     )
     print(f"{'Cache':<8}{'Bits':>6}{'Tokens':>14}{'vs BF16':>9}  Requests of {result.context:,} tokens")
     for row in result.caches:
@@ -65,4 +84,4 @@ def plan(
     if result.stock_gib:
         print(f"Beside the 2-bit cache, the other layers keep their stock state in {result.stock_gib:.1f} GiB.")
     if result.most_requests > result.caches[-1].requests:
-        print(f"With --max-running-requests {result.most_requests}, that many fit in the 2-bit cache.")
+        print(f"With --{cap} {result.most_requests}, that many fit in the 2-bit cache.")

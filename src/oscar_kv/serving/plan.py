@@ -19,7 +19,7 @@ from oscar_kv.codec.synthetic import random_codec
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, model_class
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.serving import cards, checks, stock
+from oscar_kv.serving import cards, checks, fixed_rows, stock
 
 _LARGEST_GIB = 10**6
 
@@ -54,6 +54,7 @@ def make_plan(
     bits: float | None = None,
     windows: Windows | None = None,
     max_requests: int | None = None,
+    for_vllm: bool = False,
 ) -> Plan:
     """What is None is as in a server that was started without it."""
     if not 0 < gpu_gib < _LARGEST_GIB or not (fraction is None or 0 < fraction <= 1):
@@ -62,6 +63,7 @@ def make_plan(
             "most 1. Correct them."
         )
     checks.require_model(config)
+    fraction = fraction or (fixed_rows.FRACTION if for_vllm else None)
     model, longest = _skeleton(config), longest_context(config)
     windows, context = windows or Windows(), context or min(budget.TYPICAL_CONTEXT, longest)
     chunk, weights = cards.prefill_chunk(gpu_gib), _weight_bytes(model, config) / tp_size
@@ -85,13 +87,17 @@ def make_plan(
             f"The weights need {weights / GIB:.1f} GiB on each GPU, of the {gpu_gib * share(max_requests):.1f} GiB for "
             "weights and cache. Raise --tp or --gpu-memory."
         )
-    ours = budget.divide(memory, cost, windows, requests=max_requests)
-    running = ours.running(context)
+    if for_vllm:
+        cap = max_requests or fixed_rows.default_requests(config, windows, memory, tp_size)
+        (tokens, running, most), stock_bytes = fixed_rows.capacity(memory, cost, cap, context), 0
+    else:
+        ours = budget.divide(memory, cost, windows, requests=max_requests)
+        tokens, running, stock_bytes = ours.tokens, ours.running(context), ours.stock_bytes
+        most = bisect.bisect_left(range(1, int(gpu_gib * GIB) // cost.row), True, key=too_many)
     caches = [_plain(name, width, memory, cost, context) for name, width in (("BF16", 16), ("FP8", 8))]
-    caches.append(Capacity("2-bit", 16 * cost.token / cost.plain_token, ours.tokens, running))
-    most = bisect.bisect_left(range(1, int(gpu_gib * GIB) // cost.row), True, key=too_many)
+    caches.append(Capacity("2-bit", 16 * cost.token / cost.plain_token, tokens, running))
     sizes = weights / GIB, memory / GIB
-    return Plan(context, *sizes, caches, max(most, running), share(max_requests), chunk, ours.stock_bytes / GIB)
+    return Plan(context, *sizes, caches, max(most, running), share(max_requests), chunk, stock_bytes / GIB)
 
 
 def _plain(name: str, bits: int, memory: int, cost: budget.Costs, context: int) -> Capacity:
