@@ -17,10 +17,10 @@ _AT_MOST = {
     64: "intermediate_size moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size ffn_dim dff "
     "n_inner ffn_hidden_size intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size dim_ff "
     "moe_shared_expert_intermediate_size alignment_intermediate_size projector_hidden_size image_token_embed_dim",
-    16: "sliding_window attention_chunk_size linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input",
-    8: "num_experts num_local_experts n_routed_experts moe_num_experts",
+    16: "sliding_window attention_chunk_size linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input "
+    "num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_experts_per_tok moe_k moe_topk top_k_experts linear_num_key_heads linear_num_value_heads",
-    1: "n_group topk_group pad_token_id bos_token_id eos_token_id",
+    1: "n_group topk_group num_expert_groups pad_token_id bos_token_id eos_token_id",
 }
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -30,6 +30,7 @@ _MENDS = {
     "chameleon": {"vocabulary_map": {"<image>": 5}},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE, "sliding_attention": _ROPE}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] * 32},
+    "deepseek_v2": _EXPERTS,
     "dory": {"num_hidden_layers": 4, "n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": {**_EXPERTS, "n_routed_experts": 4, "n_shared_experts": 1},
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},

@@ -17,16 +17,14 @@ from tests.tiny_models import random_profile
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 _REASONS = {
-    "latent attention": "axk1 axk2 bailing_hybrid deepseek_v2 deepseek_v3 deepseek_v32 dots3_note dots3_note_text "
-    "glm4_moe_lite glm5_next glm_moe_dsa hy_v4 hy_v4_vl kimi_k25 kimi_linear longcat_flash minicpm3 mistral4 "
-    "mistral_large4 sarvam_mla youtu",
     "encoder-decoder": "bart bigbird_pegasus blenderbot blenderbot-small florence2 marian mbart musicgen "
     "musicgen_melody mvp pegasus pix2struct plbart pp_formulanet prophetnet t5gemma2 udop vision-encoder-decoder "
     "whisper",
     "no full-attention layer": "gemma4_unified_assistant recurrent_gemma",
     "no attention layers": "falcon_mamba mamba mamba2 rwkv xlstm",
     "not one stack of layers": "blt pi0 pi05",
-    "sparse attention": "deepseek_v4 kolibri1_1 qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text",
+    "sparse attention": "axk2 deepseek_v32 deepseek_v4 dots3_note dots3_note_text glm5_next glm_moe_dsa hy_v4 "
+    "hy_v4_vl kolibri1_1 mistral_large4 qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text",
     "linear state and full attention in one layer": "falcon_h1 inkling2 inkling2_loop inkling2_loop_text "
     "inkling2_text inkling_mm_model inkling_text zamba zamba2 zaya",
     "cache of its own": "minimax unlimited_ocr",

@@ -62,6 +62,12 @@ FAMILIES = {
         "hidden_size_per_layer_input": 8,
     },
     "mimo_v2_flash": {**_SLIDING, **_EXPERTS, "n_routed_experts": 4, "head_dim": 96, "v_head_dim": 64},
+    "deepseek_v3": {
+        **_EXPERTS,
+        **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+        **{"kv_lora_rank": 64, "q_lora_rank": 32, "qk_nope_head_dim": 48, "qk_rope_head_dim": 32, "v_head_dim": 16},
+        "num_key_value_heads": 4,
+    },
     "gpt_oss": {**_SLIDING, "num_experts_per_tok": 2, "num_local_experts": 4, "max_position_embeddings": 131072},
 }
 _ALIASES = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "qwen3_5": "qwen3_5_text"}

@@ -7,7 +7,10 @@ from oscar_kv.attention import PAGE, DecodeBatch, LayerSpec, PageTable, PrefillB
 
 
 def decode_page_bytes(pool, codec, heads, slots):
-    """Keys and values [heads, slots, D] in float64, read from the pool's bytes as docs/design.md describes them."""
+    """Keys and values [heads, slots, D] in float64, read from the pool's bytes as docs/design.md describes them.
+
+    Here and in `Sequences`, the shorter side is padded with zeros.
+    """
     pages, offsets = (slots // PAGE).cpu(), (slots % PAGE).cpu()
     wanted, pages = pages.unique(return_inverse=True)
     raw, at, sides = pool[wanted.to(pool.device)].cpu(), 0, (codec.key, codec.value)
@@ -17,20 +20,22 @@ def decode_page_bytes(pool, codec, heads, slots):
         at += PAGE * width
         return raw[:, at - PAGE * width : at].reshape(len(raw), PAGE, width)[pages, offsets]
 
-    channel = torch.arange(size := codec.key.head_dim)
-    decoded = torch.empty(2, heads, len(slots), size, dtype=torch.float64)
+    decoded = torch.zeros(2, heads, len(slots), max(side.head_dim for side in sides), dtype=torch.float64)
+    counts = [side.scale_count for side in sides]
     for head in range(heads):
         widths = [side.bits[head] if isinstance(side.bits, tuple) else side.bits for side in sides]
-        packed = [take(size * bits // 8) for bits in widths]
-        scales = take(4 * codec.key.scale_count).view(torch.bfloat16).double().chunk(2, -1)
+        packed = [take(side.head_dim * bits // 8) for side, bits in zip(sides, widths, strict=True)]
+        scales = take(2 * sum(counts)).view(torch.bfloat16).double().split(counts, -1)
         for index, (side, bits, row, own) in enumerate(zip(sides, widths, packed, scales, strict=True)):
+            channel = torch.arange(side.head_dim)
             width = row.shape[1]
             codes = (row[:, channel % width] >> (channel // width * bits).byte()) & (2**bits - 1)
             group = channel // side.group_size * (2 if side.has_centre else 1)
             rows = (codes.double() - (2**bits - 1) / 2) * own[:, group]
-            decoded[index, head] = rows + own[:, group + 1] if side.has_centre else rows
+            decoded[index, head, :, channel] = rows + own[:, group + 1] if side.has_centre else rows
     assert at == raw.shape[1]
-    for rows, side in zip(decoded, sides, strict=True):
+    for padded, side in zip(decoded, sides, strict=True):
+        rows = padded[..., : side.head_dim]
         if side.backward is not None:
             rows.copy_(rows @ side.backward.double())
         if side.mean is not None:
@@ -41,7 +46,7 @@ def decode_page_bytes(pool, codec, heads, slots):
 def softmax_attention(queries, keys, values, visible, scoring):
     """Queries [n, heads, D] over keys and values [KV heads, m, D], one head at a time."""
     queries, keys, values = (tensor.double().cpu().numpy() for tensor in (queries, keys, values))
-    output, share = np.empty_like(queries), queries.shape[1] // len(keys)
+    output, share = np.empty((*queries.shape[:2], values.shape[2])), queries.shape[1] // len(keys)
     for head in range(queries.shape[1]):
         scores = queries[:, head] @ keys[head // share].T * scoring.scale
         if scoring.softcap:
@@ -65,10 +70,11 @@ class Sequences:
 
     def __init__(
         self, codec, *, path, device, heads=2, share=4, rows=3, capacity=1024, windows=None, dtype=torch.bfloat16,
-        page_size=PAGE, spare_slots=0, softcap=None, sinks=False,
+        page_size=PAGE, spare_slots=0, softcap=None, sinks=False, latent=False,
     ):  # fmt: skip
         self.random = torch.Generator().manual_seed(0)
         self.windows, self.shape = windows or Windows(), (heads, share, codec.key.head_dim)
+        self.sizes, self.latent = (codec.key.head_dim, codec.value.head_dim), latent
         pages = -(-capacity // page_size)
         spec = LayerSpec(codec, heads, self.windows, dtype)
         sizes = ((spare_slots + rows * pages * page_size) // PAGE, spec.page_bytes), (rows, spec.row_bytes)
@@ -78,15 +84,16 @@ class Sequences:
         first_slots = torch.randperm(rows * pages, generator=self.random).view(pages, rows) * page_size + spare_slots
         self.table = PageTable(first_slots.to(device, torch.int32).T, page_size)
         learned = (2 + torch.randn(heads * share, generator=self.random)).to(device) if sinks else None
-        self.scoring = Scoring(1.5 * codec.key.head_dim**-0.5, softcap, learned)
-        self.seen = [torch.empty(2, heads, 0, codec.key.head_dim, dtype=dtype) for _ in range(rows)]
+        self.scoring = Scoring(1.5 * sum(self.sizes[: 1 + latent]) ** -0.5, softcap, learned)
+        self.seen = [torch.empty(2, heads, 0, max(self.sizes), dtype=dtype) for _ in range(rows)]
         self.exact_from = [0] * rows
 
     def draw(self, count):
         """Queries, keys and values as strided views of one tensor, as a fused projection gives them."""
-        heads, share, size = self.shape
-        fused = torch.randn(count, heads * (share + 2), size, generator=self.random).to(self.store.exact[0])
-        return fused.split([heads * share, heads, heads], 1)
+        (heads, share, _), sizes = self.shape, (sum(self.sizes[: 1 + self.latent]), *self.sizes)
+        fused = torch.randn(count, heads * (share + 2), max(sizes), generator=self.random).to(self.store.exact[0])
+        parts = fused.split([heads * share, heads, heads], 1)
+        return tuple(part[..., :size] for part, size in zip(parts, sizes, strict=True))
 
     def crop(self, row, count):
         length = self.seen[row].shape[2]
@@ -120,7 +127,8 @@ class Sequences:
         )
 
     def error(self, output, queries, batch):
-        assert (output.shape, output.dtype, output.is_contiguous()) == (queries.shape, queries.dtype, True)
+        assert output.shape == (*queries.shape[:2], self.sizes[1])
+        assert (output.dtype, output.is_contiguous()) == (queries.dtype, True)
         wanted = []
         for span, where in batch.pieces():
             position = torch.arange(span.start + span.count)
@@ -128,6 +136,8 @@ class Sequences:
             exact |= (position < self.windows.sink) | (position >= span.start)
             kept, packed = self.seen[span.row][:, :, position], self.stored(span.row)[:, :, position]
             keys, values = torch.where(exact[:, None], kept.double(), packed)
+            keys, values = keys[..., : self.sizes[0]], values[..., : self.sizes[1]]
+            keys = torch.cat([values, keys], 2) if self.latent else keys
             visible = (position <= position[span.start :, None]).numpy()
             wanted.append(softmax_attention(queries[where], keys, values, visible, self.scoring))
         return worst_error(output, torch.cat(wanted))
@@ -136,6 +146,7 @@ class Sequences:
         spans = tuple(Span(row, self.seen[row].shape[2], n, self.exact_from[row]) for row, n in counts.items())
         batch, inputs = PrefillBatch(self.table, spans), inputs or self.draw(sum(counts.values()))
         for span, where in batch.pieces():
-            new = torch.stack([inputs[1][where], inputs[2][where]]).transpose(1, 2).cpu()
+            sides = [torch.nn.functional.pad(side[where], (0, max(self.sizes) - side.shape[2])) for side in inputs[1:]]
+            new = torch.stack(sides).transpose(1, 2).cpu()
             self.seen[span.row] = torch.cat([self.seen[span.row], new], 2)
         return batch, inputs

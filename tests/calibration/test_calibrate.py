@@ -73,7 +73,7 @@ def test_a_replay_is_the_attention_of_the_packed_cache(family):
         model(_IDS[None], **cache_argument(model, cache))
     layer, gates = profile.layers[seen.layer], seen.gated / seen.output
     packed, exact = (vectors[0].transpose(0, 1) for vectors in (outputs[0].view_as(gates) / gates, seen.output))
-    errors = rounding_errors(layer.key, seen.keys), rounding_errors(layer.value, seen.values)
+    errors = seen.expanded(*map(rounding_errors, (layer.key, layer.value), seen.cached))
     tiles = list(replays(seen, windows))
     assert torch.cat([tile.positions for tile in tiles]).tolist() == list(range(20, 400))
     for tile in tiles:

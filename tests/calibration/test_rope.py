@@ -23,8 +23,8 @@ _CASES = [(family, {}) for family in FAMILIES] + [
 @pytest.mark.parametrize(("family", "config"), _CASES)
 def test_both_ways_of_knowing_rope_predict_the_models_keys_far_away(family, config):
     model, ids, near, far = tiny_model(family, **config), torch.arange(5, 17), {}, {}
-    watch(model, ids, lambda seen: near.update({seen.layer: seen.keys}))
-    watch(model, ids, lambda seen: far.update({seen.layer: seen.keys}), offset=3000)
+    watch(model, ids, lambda seen: near.update({seen.layer: seen.cached[0]}))
+    watch(model, ids, lambda seen: far.update({seen.layer: seen.cached[0]}), offset=3000)
     measured = _measured_ropes(TransformersModel(model), ids)
     assert list(measured) == list(near) != []
     for layer, keys in near.items():

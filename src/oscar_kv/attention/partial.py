@@ -47,15 +47,20 @@ def attend(
     """Queries [query heads, n, D] over keys and values [KV heads, m, D], in float32.
 
     With `causal`, query i sees keys 0 to i; `visible` [n, m] is any other mask. `bias` [query heads, n] adds to
-    every q·k of a query.
+    every q·k of a query. Queries that are wider than the keys are latent: their first channels meet the values.
     """
     queries, keys, values = queries.float(), keys.float(), values.float()
+    if queries.shape[2] > keys.shape[2]:
+        keys = torch.cat([values, keys], 2)
     heads, count, size = queries.shape
     width = values.shape[2]
     if queries.device.type == "cpu" and scoring.softcap is None and visible is None and count >= 16 and width <= size:
         if width < size:  # the operator takes one size
             values = torch.nn.functional.pad(values, (0, size - width))
-        keys, values = (side.repeat_interleave(heads // len(side), 0)[None] for side in (keys, values))
+        # One KV head, as a latent is, needs no copy for each query head.
+        keys, values = (
+            side[:, None].expand(-1, heads // len(side), -1, -1).flatten(0, 1)[None] for side in (keys, values)
+        )
         output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             queries.contiguous()[None], keys, values, is_causal=causal, scale=scoring.scale
         )

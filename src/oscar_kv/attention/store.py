@@ -43,6 +43,10 @@ class Store:
     def _codec(self) -> LayerCodec:
         return self.codec.to(self.pool.device)
 
+    def is_latent(self, queries: Tensor) -> bool:
+        """Such queries begin with channels for the values, which serve as a part of the keys too."""
+        return queries.shape[-1] == self.head_dim + self.codec.value.head_dim
+
     def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
         """Build what a prefill, or a decode of `count` tokens, would wait for. It leaves the buffers as they are."""
 
@@ -150,10 +154,12 @@ class Store:
         keys, values = self._dequantize(
             table.slots(row, torch.arange(tokens.start, tokens.stop, device=queries.device))
         )
-        grouped = queries.reshape(self.kv_heads, -1, self.head_dim)
-        bias = None if key.mean is None else (grouped @ key.mean[..., None]).view(shape[:2])
-        if key.backward is not None:
-            grouped = grouped @ key.backward.mT
+        grouped = queries.reshape(self.kv_heads, -1, shape[2])
+        sides = (value, key) if self.is_latent(queries) else (key,)
+        parts = list(zip(sides, grouped.split([side.head_dim for side in sides], 2), strict=True))
+        biases = [(part @ side.mean[..., None]).view(shape[:2]) for side, part in parts if side.mean is not None]
+        grouped = torch.cat([part if side.backward is None else part @ side.backward.mT for side, part in parts], 2)
+        bias = functools.reduce(torch.add, biases) if biases else None
         result = attend(grouped.view(shape), keys, values, scoring, causal=causal, bias=bias)
         output = value.restore(result.output.reshape(*grouped.shape[:2], -1))
         return Partial(output.view(*shape[:2], -1), result.lse)

@@ -34,18 +34,19 @@ class Harm:
         self.total = torch.zeros(2, codecs[0][0].heads, len(codecs[0]), dtype=torch.float64)
 
     def add(self, seen: Activations) -> None:
-        costs, total = (
-            self._costs.to(seen.keys).unflatten(0, (len(seen.keys), -1)),
-            seen.keys.new_zeros(self.total.shape),
-        )
+        costs = self._costs.to(seen.keys).unflatten(0, (len(seen.keys), -1))
+        total = seen.keys.new_zeros(self.total.shape)
         keys, values = (
             [rounding_errors(codec, vectors) for codec in codecs]
-            for codecs, vectors in zip(self.codecs, (seen.keys, seen.values), strict=True)
+            for codecs, vectors in zip(self.codecs, seen.cached, strict=True)
         )
+        errors = [
+            (seen.expanded(key, None), seen.expanded(None, value)) for key, value in zip(keys, values, strict=True)
+        ]
         for tile in late_replays(seen, fitting_windows(seen.keys.shape[1]), thinning=3):
-            for width, (key, value) in enumerate(zip(keys, values, strict=True)):
-                for side, moved in enumerate((tile.output_error(key), tile.output_error(None, value))):
-                    total[side, :, width] += (moved @ costs * moved).sum((1, 2, 3))
+            for width, sides in enumerate(errors):
+                for side, moved in enumerate(tile.output_error(*own) for own in sides):
+                    total[side, :, width] += (moved @ costs * moved).sum((1, 2, 3)).view(total.shape[1], -1).sum(1)
         self.total += total.cpu() * self._weights
 
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,10 @@ from torch import Tensor, nn
 
 from oscar_kv.attention import Scoring
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers, evaluating, input_device, readers
+from oscar_kv.models import attention_layers, evaluating, input_device, is_latent, readers
 from oscar_kv.models.intercept import Interceptor, intercepting, scoring_of
+from oscar_kv.models.latent import Expansion
+from oscar_kv.profile.identity import attention_modules
 
 _PROJECTIONS = ("o_proj", "dense", "out_proj")
 
@@ -34,6 +37,24 @@ class Activations:
     gated: Tensor | None = None
     grams: Tensor | None = None  # from `projection_grams`, in place of a projection that is spread over ranks
     parts: tuple["Activations", ...] = ()  # where several layers read these keys and values, and count as more heads
+    # With latent attention: the rotary key and the latent, which are cached, and how they gave the keys and values.
+    latent: tuple[Tensor, Tensor] | None = None
+    expansion: Expansion | None = None
+
+    @property
+    def cached(self) -> tuple[Tensor, Tensor]:
+        """What the keys' codec and the values' codec round."""
+        return self.latent or (self.keys, self.values)
+
+    def expanded(self, keys: Tensor | None, values: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """The errors of attention's keys and values, from those of the cached ones. None is no error."""
+        if self.expansion is None:
+            return keys, values
+        rotary, latent = (
+            torch.zeros_like(own) if error is None else error
+            for error, own in zip((keys, values), self.cached, strict=True)
+        )
+        return self.expansion.expand(rotary, latent)
 
 
 Observer = Callable[[Activations], None]
@@ -89,6 +110,11 @@ def watching(model: Any, observer: Observer) -> Iterator[None]:
     unseen = {*attention_layers(model.config), *sources}
     plain = getattr(model, "_supports_sdpa", False) and not getattr(text, "attn_logit_softcapping", None)
 
+    expanding: dict[nn.Module, Tensor] = {}
+
+    def keep_latent(module: nn.Module, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        expanding[module] = inputs[0].detach()
+
     def report(module: nn.Module, rows: list[Tensor], scoring: Scoring, output: Tensor) -> None:
         if (layer := getattr(module, "layer_idx", -1)) not in unseen:
             return
@@ -96,6 +122,12 @@ def watching(model: Any, observer: Observer) -> Iterator[None]:
         projection = output_projection(module)
         seen = Activations(sources.get(layer, layer), queries, keys, values, scoring, output, projection)
         require_finite(seen, output.dtype)
+        if module in expanding:
+            latent = expanding[module][0].float()
+            expansion = Expansion.of(module, rows[2], latent).float()
+            rotary = keys[:: len(keys) // len(latent), :, expansion.keys.shape[1] :]
+            seen = dataclasses.replace(seen, latent=(rotary, latent), expansion=expansion)
+            del expanding[module]
 
         def deliver(_: Any, inputs: tuple[Tensor, ...]) -> None:
             hook.remove()
@@ -109,6 +141,9 @@ def watching(model: Any, observer: Observer) -> Iterator[None]:
             hook = undo.enter_context(projection.register_forward_pre_hook(deliver))
 
     with contextlib.ExitStack() as undo, evaluating(model), intercepting(model, _Watcher(plain, report)):
+        for module in attention_modules(model).values() if is_latent(model.config) else ():
+            if hasattr(module, "kv_b_proj"):
+                undo.enter_context(module.kv_b_proj.register_forward_pre_hook(functools.partial(keep_latent, module)))
         yield
     if unseen:
         raise OscarError(

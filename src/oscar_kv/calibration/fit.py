@@ -81,7 +81,8 @@ def _fit_refined(
     widths, harms = WIDTHS if gains and all(group % 32 == 0 for group in groups.values()) else WIDTHS[1:], {}
     for index, rope in ropes.items():
         layer = moments.pop(index)
-        sides = ("key", key_codec, layer.key_source(rope)), ("value", value_codec, layer.value_source())
+        second = key_codec if layer.is_latent else value_codec  # a latent's errors count most in the scores
+        sides = ("key", key_codec, layer.key_source(rope)), ("value", second, layer.value_source())
         codecs = [
             [design(source, bits=width, group_size=groups[index, side]) for width in widths]
             for side, design, source in sides

@@ -10,6 +10,7 @@ from oscar_kv.calibration.refined import Source
 from oscar_kv.calibration.replay import fitting_windows, grouped_product, late_replays
 from oscar_kv.calibration.rope import Rope
 from oscar_kv.codec import SIDES
+from oscar_kv.models.latent import Expansion
 
 _SAMPLE = 256  # vectors kept of each KV head
 _TINY = 1e-30
@@ -31,6 +32,10 @@ class Moment:
         self._second = self._second + (weighted.mT @ vectors).cpu()
 
     @property
+    def weight(self) -> Tensor:
+        return self._weight
+
+    @property
     def mean(self) -> Tensor:
         return self._first / self._weight.clamp_min(_TINY)
 
@@ -50,7 +55,7 @@ class Sample:
         sink = fitting_windows(count := seen.keys.shape[1]).sink
         lots = torch.cat([self._lots, torch.rand(count - sink, generator=self._generator)])
         self._lots, kept = lots.topk(min(_SAMPLE, len(lots)))
-        for side, new in zip(SIDES, (seen.keys, seen.values), strict=True):
+        for side, new in zip(SIDES, seen.cached, strict=True):
             self.vectors[side] = torch.cat([self.vectors[side], new[:, sink:].cpu()], 1)[:, kept]
 
 
@@ -78,12 +83,14 @@ class RefinedMoments:
         self.queries, self.keys, self.values = Moment(), Moment(), Moment()
         self._reads = self._outputs = self._gated = torch.zeros(())  # for each query head
         self._grams: Tensor | None = None
+        self._expansion: Expansion | None = None
+        self._scale = 1.0
 
     def add(self, seen: Activations) -> None:
         heads, count, size = seen.keys.shape
         windows, attended = fitting_windows(count), seen.keys.new_zeros(heads, count)
         if self._grams is None:
-            self._grams = _grams_of(seen)
+            self._grams, self._expansion, self._scale = _grams_of(seen), seen.expansion, seen.scoring.scale
         loudness = self._grams.diagonal(0, 1, 2).mean(-1).view(heads, -1, 1).to(seen.keys)
         queries, stakes = [], []
         for tile in late_replays(seen, windows):
@@ -102,16 +109,21 @@ class RefinedMoments:
             return
         self.queries.add(torch.cat(queries, 2).view(heads, -1, size), _hedged(torch.cat(stakes, 2).flatten(1)))
         packed = slice(windows.sink, count - windows.ring)
+        keys, values = (side[:, packed] for side in seen.cached)
+        attended = attended.unflatten(0, (len(keys), -1)).sum(1)  # all heads read a latent
         weights = _hedged(attended[:, packed].sqrt())  # the root keeps a few tokens from deciding everything
-        self.keys.add(seen.keys[:, packed], weights)
-        self.values.add(seen.values[:, packed], weights)
+        self.keys.add(keys, weights)
+        self.values.add(values, weights)
         if seen.output is not None and seen.gated is not None:
             self._outputs = self._outputs + seen.output[0].float().square().sum(0).cpu()
             self._gated = self._gated + seen.gated[0].float().square().sum(0).cpu()
 
     def key_source(self, rope: Rope) -> Source:
         mean, second = rope.spread_mean(self.keys.mean), rope.spread_moment(self.keys.second)
-        return Source(mean, second - mean[..., None] * mean[:, None], rope.spread_moment(self.queries.second))
+        cost = self.queries.second
+        if self._expansion is not None:
+            cost = self._summed(self._stakes()[:, -rope.head_dim :, -rope.head_dim :])
+        return Source(mean, second - mean[..., None] * mean[:, None], rope.spread_moment(cost))
 
     def output_costs(self) -> Tensor:
         """C [query heads, D, D]: an error e in a head's output has the energy e·C·eᵀ after the output projection."""
@@ -122,7 +134,24 @@ class RefinedMoments:
     def value_source(self) -> Source:
         mean, costs = self.values.mean, self.output_costs().double() * self._reads[:, None, None]
         covariance = self.values.second - mean[..., None] * mean[:, None]
-        return Source(mean, covariance, costs.unflatten(0, (len(mean), -1)).sum(1))
+        if self._expansion is None:
+            return Source(mean, covariance, self._summed(costs))
+        # One code serves both uses of a latent, so it pays for both: each is the energy of the output's error.
+        keys, values = (up.cpu().double() for up in (self._expansion.keys, self._expansion.values))
+        as_key = keys.mT @ self._stakes()[:, : keys.shape[1], : keys.shape[1]] @ keys * self._scale**2
+        return Source(mean, covariance, self._summed(as_key + values.mT @ costs @ values))
+
+    @property
+    def is_latent(self) -> bool:
+        return self._expansion is not None
+
+    def _stakes(self) -> Tensor:
+        """The queries' moments, each as large as its head's part in the harm."""
+        return self.queries.second * self.queries.weight[..., None]
+
+    def _summed(self, costs: Tensor) -> Tensor:
+        """Over the heads that read one cached head."""
+        return costs.unflatten(0, (len(self.values.mean), -1)).sum(1)
 
 
 def _hedged(weights: Tensor) -> Tensor:

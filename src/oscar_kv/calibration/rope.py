@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oscar_kv.models import is_latent
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.profile.identity import layer_config
 
@@ -97,7 +98,8 @@ def model_rope(config: Any, layer: int) -> Rope:
     if parameters.get("rope_type") in ROPE_INIT_FUNCTIONS:
         frequencies = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](text, **extra)[0].double().cpu()
     elif parameters.get("rope_theta"):
-        width = int(size * (parameters.get("partial_rotary_factor") or 1.0)) // 2 * 2
+        share = 1.0 if is_latent(config) else parameters.get("partial_rotary_factor") or 1.0  # a rotary key all turns
+        width = int(size * share) // 2 * 2
         frequencies = parameters["rope_theta"] ** -(torch.arange(0, width, 2).double() / width)
     else:
         frequencies = torch.zeros(0).double()

@@ -26,7 +26,7 @@ from oscar_kv.calibration.settings import MIN_TOKENS, Settings
 from oscar_kv.calibration.subject import Subject, TransformersModel
 from oscar_kv.codec import LayerCodec
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers
+from oscar_kv.models import attention_layers, is_latent
 from oscar_kv.models.marks import is_folded
 from oscar_kv.models.trial import require_plain_attention
 from oscar_kv.profile import ModelIdentity, Profile
@@ -101,6 +101,8 @@ def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Setti
     if settings.bits is not None and not settings.traits.by_head:
         raise OscarError("A bit budget for `paper` needs gradients, which a dump lacks. Leave out one of the two.")
     layers, identity = attention_layers(config), ModelIdentity.from_config(config)
+    if is_latent(config):
+        raise OscarError("A dump of keys and values does not hold a model's latent. Calibrate without --from-dump.")
     counts = collections.Counter[int]()
     code_bits(config, settings)
     length = settings.traits.sequence
@@ -132,6 +134,8 @@ def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Setti
 def code_bits(config: Any, settings: Settings) -> float:
     """The mean width of a model's codes. It refuses a head size or a budget before any weights are loaded."""
     identity = ModelIdentity.from_config(config)
+    if not settings.traits.by_head and is_latent(config):
+        raise OscarError(f"The method {settings.method!r} is not defined for latent attention. Use `refined`.")
     return settings.code_bits(*(size for index in attention_layers(config) for size in identity.shape(index)[2:]))
 
 
@@ -180,7 +184,7 @@ def _measured_ropes(subject: Subject, ids: Tensor) -> dict[int, Rope]:
     """Configs do not say how channels pair up or which layers skip RoPE, so see how the keys turn when text moves."""
     keys = collections.defaultdict[int, list[Tensor]](list)
     for offset in (0, _PROBE_SHIFT):
-        subject.watch(ids[:_PROBE_TOKENS], lambda seen: keys[seen.layer].append(seen.keys.cpu()), offset=offset)
+        subject.watch(ids[:_PROBE_TOKENS], lambda seen: keys[seen.layer].append(seen.cached[0].cpu()), offset=offset)
     return {index: model_rope(subject.config, index).matching(keys[index], _PROBE_SHIFT) for index in sorted(keys)}
 
 

@@ -14,6 +14,7 @@ from oscar_kv.models.loading import (
     load_tokenizer,
     model_class,
 )
+from oscar_kv.profile.identity import is_latent
 
 __all__ = [
     "DTYPES",
@@ -23,6 +24,7 @@ __all__ = [
     "evaluating",
     "explained",
     "input_device",
+    "is_latent",
     "is_widened",
     "load_config",
     "load_model",

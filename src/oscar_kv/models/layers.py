@@ -4,7 +4,7 @@ from typing import Any
 
 from oscar_kv.errors import OscarError
 
-_INSTEAD = "Use a decoder-only model with multi-head or grouped-query attention."
+_INSTEAD = "Use a decoder-only model with multi-head, grouped-query or latent attention."
 _GROWING = {  # by a part of the name of transformers' cache layer: why one that grows is not packed
     "Compressed": "has sparse attention with an index of its own",
     "Indexed": "has sparse attention with an index of its own",
@@ -24,8 +24,6 @@ def attention_layers(config: Any) -> list[int]:
     varying = getattr(text, "per_layer_attributes", None) or ()
     if getattr(config, "is_encoder_decoder", False):
         raise refusal("is an encoder-decoder model")
-    if "kv_lora_rank" in varying or getattr(text, "kv_lora_rank", None):
-        raise refusal("uses multi-head latent attention (MLA)")
     if not getattr(text, "num_hidden_layers", None):
         raise refusal("is not one stack of layers")
     if "num_attention_heads" not in varying and not getattr(text, "num_attention_heads", None):

@@ -10,12 +10,14 @@ from transformers import DynamicCache
 from oscar_kv.attention.partial import attend
 from oscar_kv.errors import OscarError
 from oscar_kv.models.intercept import Interceptor, eager_of, intercepting, scoring_of
+from oscar_kv.models.latent import Expansion
 from oscar_kv.models.layers import attention_layers, readers
 from oscar_kv.models.loading import cache_argument, decoder_of, evaluating, input_device
 from oscar_kv.profile import ModelIdentity
 
 _TOKENS = 6
 _TOLERANCE = 1e-2  # relative; TF32 products stay below it
+_ROUNDING = 0.1  # relative, of a projection whose inputs are rounded to 8 bits
 _passed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -78,16 +80,21 @@ class _Trial(Interceptor):
         if index not in self.waiting:
             return "attends more than once in a pass"
         cached = self.cache.returned.get(self._sources[index])
-        if cached is None or not (_same(keys, cached[0]) and _same(values, cached[1])):
+        if cached is not None and self._identity.latent:
+            cached = cached[::-1]
+            intact = _expands(module, cached, keys, values)
+        else:
+            intact = cached is not None and _same(keys, cached[0]) and _same(values, cached[1])
+        if cached is None or not intact:
             return "changes its keys or values between the cache and attention"
-        found, given = (keys.shape[1], keys.shape[3], values.shape[3]), self._identity.shape(index)[1:]
+        found, given = (*cached[0].shape[1::2], cached[1].shape[3]), self._identity.shape(index)[1:]
         if found != given or keys.shape[:3] != values.shape[:3]:
             return f"has the KV heads, key size and value size {found}, and its config says {given}"
         # Made-up numbers show what the weights at hand might hide.
         generator = torch.Generator().manual_seed(0)
         made = [torch.randn(each.shape, generator=generator, device="cpu") for each in (queries, keys, values)]
         scoring = scoring_of(queries, options)
-        made[0] *= 2 / (scoring.scale * found[1] ** 0.5)
+        made[0] *= 2 / (scoring.scale * keys.shape[3] ** 0.5)
         made[0][..., 0], made[1][..., 0] = 5 / scoring.scale, 8  # 40 more on every score, which only a cap notices
         made = [each.bfloat16().to(queries.device, torch.float32) for each in made]
         rest = [each.float() if isinstance(each, Tensor) and each.is_floating_point() else each for each in rest]
@@ -97,6 +104,17 @@ class _Trial(Interceptor):
         if theirs.numel() != ours.numel() or not (theirs.reshape(ours.shape) - ours).norm() <= _TOLERANCE * ours.norm():
             return "has a bias or a mask of its own, or is not softmax attention"
         return None
+
+
+def _expands(module: Any, cached: tuple[Tensor, ...], keys: Tensor, values: Tensor) -> bool:
+    """Whether attention gets what `Expansion` makes of the cached rotary key and latent."""
+    if not hasattr(module, "kv_b_proj"):
+        return False
+    ours = Expansion.of(module, values, cached[1]).expand(cached[0][0].float(), cached[1][0].float())
+    return all(
+        own.shape == theirs.shape and not (own - theirs).norm() > _ROUNDING * own.norm()
+        for own, theirs in zip(ours, (keys[0], values[0]), strict=True)
+    )
 
 
 def _same(given: Tensor, cached: Tensor) -> bool:

@@ -6,8 +6,8 @@ has each side's settings. Tensors are `layers.<index>.<key|value>.<field of Code
 refused, because ignoring it could.
 
 Version 2 adds 1-bit codes, and lets `bits` and `step` be lists with an entry for each KV head. Version 3 adds head
-sizes above 256, and the identity's `shapes`. A profile is written in the lowest version that holds it, so that as many
-releases as possible read it.
+sizes above 256, and the identity's `shapes` and `latent`. A profile is written in the lowest version that holds it,
+so that as many releases as possible read it.
 """
 
 import dataclasses
@@ -79,7 +79,7 @@ def _setting(codec: Codec, name: str) -> Any:
 
 
 def _version(codec: Codec, identity: ModelIdentity) -> int:
-    if identity.shapes or codec.head_dim > 256:
+    if identity.shapes or identity.latent or codec.head_dim > 256:
         return 3
     return 2 if codec.bits == 1 or any(isinstance(getattr(codec, name), tuple) for name in _BY_HEAD) else 1
 
@@ -108,7 +108,7 @@ def _assemble(header: dict[str, Any], tensors: dict[str, Tensor]) -> _Fields:
         _require_fields(sides, dict.fromkeys(SIDES, dict), f"Layer {index}")
         _, heads, *sizes = identity.shape(index)
         key, value = (
-            _codec(sides[side], f"layers.{index}.{side}", unused, heads, size)
+            _codec(sides[side], f"layers.{index}.{side}", unused, heads, size, side == "key" or identity.latent)
             for side, size in zip(SIDES, sizes, strict=True)
         )
         layers[index] = LayerCodec(key, value)
@@ -128,7 +128,7 @@ def _identity(described: dict[str, Any]) -> ModelIdentity:
     for name in ("layer_count", "query_heads", "kv_heads", "head_dim"):
         count = described.get(name)
         _require(count is None or (type(count) is int and count > 0), f"The model's {name} is not a positive integer")
-    for name, kind in (("name", str), ("model_type", str), ("rope", dict), ("shapes", dict)):
+    for name, kind in (("name", str), ("model_type", str), ("rope", dict), ("shapes", dict), ("latent", bool)):
         _require(isinstance(described.get(name), kind | None), f"The model's {name} has the wrong type")
     for index, shape in (described.get("shapes") or {}).items():
         sizes = isinstance(shape, list) and [type(size) for size in shape] == [int] * 4 and min(shape) > 0
@@ -141,8 +141,10 @@ def _identity(described: dict[str, Any]) -> ModelIdentity:
     return ModelIdentity(**described)
 
 
-def _codec(settings: dict[str, Any], prefix: str, unused: dict[str, Tensor], heads: int, size: int) -> Codec:
-    """The model's KV heads and their size are 0 where the file does not say."""
+def _codec(
+    settings: dict[str, Any], prefix: str, unused: dict[str, Tensor], heads: int, size: int, scored: bool
+) -> Codec:
+    """The model's KV heads and their size are 0 where the file does not say. Queries meet `scored` vectors."""
     lists: dict[str, Any] = {name: tuple(settings[name]) for name in _BY_HEAD if isinstance(settings.get(name), list)}
     _require_fields(_DEFAULTS | settings, _SETTINGS | dict.fromkeys(lists, list), prefix)
     for name, items in lists.items():
@@ -158,7 +160,7 @@ def _codec(settings: dict[str, Any], prefix: str, unused: dict[str, Tensor], hea
     _require(size in (0, codec.head_dim), f"{prefix} is for another head size")
     _require(codec.heads in (1, heads or codec.heads), f"{prefix} is for another number of KV heads")
     # The `backward` of keys rounded with feedback is fitted to the rounded vectors, as a filter, and is no inverse.
-    fitted = codec.rounding == "feedback" and prefix.endswith(".key")
+    fitted = codec.rounding == "feedback" and scored
     if codec.forward is not None and codec.backward is not None and not fitted:
         error_size = inverse_error(codec.forward, codec.backward, gain=_GAIN)
         _require(error_size <= _TOLERANCE, f"In {prefix}, backward does not undo forward (off by {error_size:.2g})")

@@ -21,7 +21,7 @@ _PLAIN = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class Shape(NamedTuple):
-    """Of one layer's attention."""
+    """Of what one layer caches. With latent attention the keys are the rotary key, and the values the latent."""
 
     query_heads: int
     kv_heads: int
@@ -47,6 +47,7 @@ class ModelIdentity:
     fingerprint: dict[str, list[float]] | None = dataclasses.field(default=None, hash=False, repr=False)
     # The `Shape` of each full-attention layer that the fields above do not describe, by its index as text.
     shapes: dict[str, list[int]] | None = dataclasses.field(default=None, hash=False)
+    latent: bool = False  # the layers have multi-head latent attention
 
     @classmethod
     def from_config(cls, config: Any) -> ModelIdentity:
@@ -57,7 +58,15 @@ class ModelIdentity:
         first = shapes[full[0]]
         uneven = {str(index): list(shape) for index, shape in shapes.items() if shape != (*first[:3], first.key_dim)}
         name, rope = config.name_or_path or None, _rope(layer_config(text, full[0]))
-        return cls(name, text.model_type, text.num_hidden_layers, *first[:3], rope, shapes=uneven or None)
+        return cls(
+            name,
+            text.model_type,
+            text.num_hidden_layers,
+            *first[:3],
+            rope,
+            shapes=uneven or None,
+            latent=is_latent(config),
+        )
 
     @classmethod
     def from_model(cls, model: Any) -> ModelIdentity:
@@ -74,8 +83,9 @@ class ModelIdentity:
         return Shape(*(size or 0 for size in (self.shapes or {}).get(str(index), usual)))
 
     def describe(self) -> dict[str, Any]:
-        """JSON values. `shapes` stands only where it is needed, so that other models' files and keys stay the same."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if name != "shapes" or value}
+        """JSON values. Later fields stand only where they are needed, so other models' files and keys stay the same."""
+        fields = dataclasses.asdict(self)
+        return {name: value for name, value in fields.items() if value or name not in ("shapes", "latent")}
 
     def with_weights(
         self, embedding: Tensor | None, projections: Mapping[int, tuple[Tensor | None, Tensor | None]]
@@ -117,6 +127,11 @@ def layer_config(text: Any, index: int) -> Any:
     return text.per_layer_config[index] if getattr(text, "per_layer_attributes", None) else text
 
 
+def is_latent(config: Any) -> bool:
+    """Whether a model's full-attention layers have multi-head latent attention."""
+    return bool(getattr(layer_config(config.get_text_config(decoder=True), 0), "kv_lora_rank", None))
+
+
 def attention_modules(model: Any) -> dict[int, Any]:
     """The text decoder's attention modules by layer, where they have the usual projections."""
     decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
@@ -124,7 +139,7 @@ def attention_modules(model: Any) -> dict[int, Any]:
         module.layer_idx: module
         for module in decoder.modules()
         if isinstance(getattr(module, "layer_idx", None), int)
-        and (hasattr(module, "v_proj") or hasattr(module, "qkv_proj"))
+        and any(hasattr(module, name) for name in ("v_proj", "qkv_proj", "kv_b_proj"))
     }
 
 
@@ -135,6 +150,8 @@ def is_plain(weight: Any) -> bool:
 
 def _shape(config: Any) -> Shape:
     heads = config.num_attention_heads
+    if rank := getattr(config, "kv_lora_rank", None):
+        return Shape(heads, 1, config.qk_rope_head_dim, rank)
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads, value_size = (getattr(config, name, None) for name in ("num_key_value_heads", "v_head_dim"))
     return Shape(heads, kv_heads or heads, size, value_size or size)
@@ -162,6 +179,8 @@ def _weight(module: Any) -> Any:
 def _projections(attention: Any, shape: Shape) -> tuple[Tensor | None, Tensor | None]:
     if hasattr(attention, "v_proj"):
         return _weight(getattr(attention, "k_proj", None)), _weight(attention.v_proj)
+    if hasattr(attention, "kv_b_proj"):
+        return _weight(attention.kv_b_proj), None  # it begins with the first head's keys
     weight = _weight(attention.qkv_proj)
     queries, keys = shape.query_heads * shape.key_dim, shape.kv_heads * shape.key_dim
     if not is_plain(weight) or len(weight) != queries + keys + shape.kv_heads * shape.value_dim:

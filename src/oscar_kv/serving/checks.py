@@ -9,7 +9,7 @@ import torch
 from oscar_kv.attention.cuda.gpu import require_card
 from oscar_kv.attention.cuda.variant import USE_TORCH, Format
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers
+from oscar_kv.models import attention_layers, is_latent
 from oscar_kv.profile import Profile
 
 _USE_CPU = "or serve slowly on the CPU with `oscar-kv serve MODEL --device cpu`."
@@ -27,6 +27,11 @@ def with_a_servers_fix() -> Iterator[None]:
 def require_model(config: Any) -> None:
     """`config` is a transformers config. What only the loaded model shows is for the engine to check."""
     attention_layers(config)
+    if is_latent(config):
+        raise OscarError(
+            "In a server the 2-bit cache does not support multi-head latent attention (MLA), as it has no GPU kernel "
+            "for it. Use another --kv-cache-dtype."
+        )
 
 
 @with_a_servers_fix()

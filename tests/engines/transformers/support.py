@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from oscar_kv.attention import PAGE
-from oscar_kv.models import cache_argument
+from oscar_kv.models import cache_argument, is_latent
 from tests.tiny_models import tiny_model
 
 # Each head shape costs a kernel compile, so the GPU tests use Qwen3-8B's wherever they can.
@@ -70,6 +70,7 @@ class Reference:
         self.model, self.profile, self.sink, self.ring = model, profile, sink, max(recent, 1)
         self.stock, self.exact = DynamicCache(config=model.config), {}
         self.length, self.overwritten = 0, set()
+        self.order = slice(None, None, -1 if is_latent(model.config) else 1)  # stock keeps a latent as its keys
 
     def fork(self):
         return copy.deepcopy(self, {id(self.model): self.model, id(self.profile): self.profile})
@@ -86,10 +87,11 @@ class Reference:
             seen = [side.clone() for side in exact]
             for side, restored in zip(seen, self._restored(cache, index, row, packed) if packed else (), strict=False):
                 side[0, :, packed] = restored.to(side.dtype)
-            self.stock.layers[index].keys, self.stock.layers[index].values = seen
+            self.stock.layers[index].keys, self.stock.layers[index].values = seen[self.order]
         logits = forward(self.model, self.stock, ids[None])[0]
         for index in self.profile.layers:
-            new = [side[:, :, -len(ids) :] for side in (self.stock.layers[index].keys, self.stock.layers[index].values)]
+            layer = self.stock.layers[index]
+            new = [side[:, :, -len(ids) :] for side in (layer.keys, layer.values)[self.order]]
             old = self.exact.get(index, [side[:, :, :0] for side in new])
             self.exact[index] = [torch.cat(pair, 2) for pair in zip(old, new, strict=True)]
         self.length += len(ids)

@@ -17,7 +17,9 @@ def _decoded(model, cache):
     return [forward(model, cache, chunk) for chunk in tokens(1, 110).split([100, 1, 9], 1)][-1]
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("qwen3_5_text", "gemma4_text")])
+@pytest.mark.parametrize(
+    "family", [family for family in FAMILIES if family not in ("qwen3_5_text", "gemma4_text", "deepseek_v3")]
+)
 def test_folding_leaves_the_model_the_same_function(family):
     model = tiny_model(family)
     expected, weights = forward(model, None, tokens(1, 30)), copy.deepcopy(model.state_dict())
@@ -78,6 +80,7 @@ def _with_8_bit_weights(attention):
     ("family", "change", "message"),
     [
         ("qwen3_5", None, "output gate"),
+        ("deepseek_v3", None, "latent serves as keys too"),
         ("gemma4", None, "shared with its keys or with other layers"),
         ("llama", _with_value_norm, "norm"),
         ("llama", _with_8_bit_weights, "quantized"),

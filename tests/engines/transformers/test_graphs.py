@@ -111,7 +111,9 @@ def test_a_fork_may_grow_the_pool_between_two_replays(path, events):
     assert "".join(events) == "R....R......"
 
 
-@pytest.mark.parametrize("family", [name for name, config in FAMILIES.items() if "layer_types" not in config])
+@pytest.mark.parametrize(
+    "family", [name for name, config in FAMILIES.items() if not {"layer_types", "kv_lora_rank"} & set(config)]
+)
 def test_no_plain_family_keeps_its_length_on_the_host(family, events):
     model = tiny_model(family)
     _assert_as_eager(model, OscarCache(model, random_profile(model)), tokens(1, 9), 9)

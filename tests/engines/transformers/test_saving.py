@@ -15,7 +15,7 @@ from oscar_kv.engines.transformers import Footprint
 from oscar_kv.engines.transformers.answer import DEMO_PROMPT
 from oscar_kv.engines.transformers.prompts import encode_prompt
 from oscar_kv.models import load_model
-from tests.engines.transformers.support import GPU, both_paths, error, forward, generate, tokens
+from tests.engines.transformers.support import CPU, GPU, both_paths, error, forward, generate, tokens
 from tests.tiny_models import random_profile, tiny_model
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -80,6 +80,11 @@ def test_a_cache_crosses_between_a_folded_model_and_a_plain_one(saved_folded, fi
     cache = _saved(model, profile := random_profile(model), file, fold_values=saved_folded)
     loaded = OscarCache.load(file, other, profile, fold_values=not saved_folded)
     assert error(_continued(other, loaded), _continued(model, cache)) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["gemma4", "mimo_v2_flash", "deepseek_v3"])
+def test_so_do_shared_uneven_and_latent_layers(family, file):
+    test_a_loaded_cache_continues_bit_for_bit(CPU, family, file)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])

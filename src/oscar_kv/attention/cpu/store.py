@@ -29,14 +29,17 @@ class CpuStore(Store):
         self._write(keys, values, batch, "encode", "finish")
 
     def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
+        if self.is_latent(queries):
+            return super().decode(queries, keys, values, batch, scoring)
         self._require_room(batch)
         columns = zip(batch.rows.tolist(), batch.lengths.tolist(), batch.exact_from.tolist(), strict=True)
         spans = tuple((row, length - batch.count, batch.count, first) for row, length, first in columns)
         return self._attend(queries, keys, values, batch.table, spans, scoring)
 
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
-        short = [span.count <= SHORT for span in batch.spans]
-        if all(short):
+        # A latent's many query heads make even one token's attention a large product.
+        short = [span.count <= SHORT and not self.is_latent(queries) for span in batch.spans]
+        if short and all(short):
             return self._attend(queries, keys, values, batch.table, _spans(batch), scoring)
         if not any(short):
             return super().prefill(queries, keys, values, batch, scoring)

@@ -230,7 +230,7 @@ class OscarCache(RoutedCache):
     def _hold(self, packed: GrowingCache) -> None:
         self._packed = packed
         for index in packed.spec.layers:
-            self.layers[index] = PackedLayer(index, packed, self._stepwise, self._window_dtype)
+            self.layers[index] = PackedLayer(index, packed, self._identity.latent, self._stepwise, self._window_dtype)
 
     def _twin(self, duplicate: Callable[[], GrowingCache]) -> Self:
         self._packed.require_whole()

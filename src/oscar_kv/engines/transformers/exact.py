@@ -14,11 +14,11 @@ from transformers.cache_utils import CacheLayerMixin
 
 from oscar_kv.attention import Scoring
 from oscar_kv.attention.partial import Partial, attend
-from oscar_kv.engines.transformers.layer import Handle, PackedLength
+from oscar_kv.engines.transformers.layer import PackedLength, hand_over
 from oscar_kv.engines.transformers.patches import attach
 from oscar_kv.engines.transformers.routing import RoutedCache
 from oscar_kv.engines.transformers.states import copied
-from oscar_kv.models import attention_layers, is_widened
+from oscar_kv.models import attention_layers, is_latent, is_widened
 
 _BLOCK = 4096  # tokens that are widened to float32 at once
 
@@ -41,10 +41,10 @@ class ExactLayer(CacheLayerMixin):
     is_sliding = False
     supports_early_init = False
 
-    def __init__(self, capacity: int, kept: torch.dtype | None) -> None:
+    def __init__(self, capacity: int, kept: torch.dtype | None, latent: bool) -> None:
         super().__init__()
         self.rows: Pair = ()
-        self.length, self._capacity, self._kept = 0, capacity, kept
+        self.length, self._capacity, self._kept, self._latent = 0, capacity, kept, latent
         self._later: list[Pair] = []
         self._past: list[Pair] = []  # what came before the newest tokens
 
@@ -57,7 +57,10 @@ class ExactLayer(CacheLayerMixin):
         self.rows = [side.new_empty(len(side), self._capacity, side.shape[2], dtype=self._kept) for side in sides]
         self.is_initialized, self.dtype = True, value_states.dtype
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Handle, Handle]:
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        result = hand_over(self, key_states, value_states, self._latent)
+        if self._latent:
+            key_states, value_states = value_states, key_states
         blocks = zip(*(side.split(_BLOCK, 1) for side in self.held), strict=True) if self.length else ()
         self._past, new = [*blocks, *self._later], (key_states[0].detach(), value_states[0].detach())
         if (stop := self.get_seq_length() + key_states.shape[2]) > self._capacity:
@@ -68,8 +71,7 @@ class ExactLayer(CacheLayerMixin):
             for side, own in zip(self.rows, new, strict=True):
                 side[:, self.length : stop] = own
             self.length = stop
-        handle = Handle(self, key_states, value_states)
-        return handle, handle
+        return result
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """From the newest tokens: [1, heads, tokens, D] to [1, tokens, heads, D]."""
@@ -97,8 +99,8 @@ class ExactCache(RoutedCache):
 
     def __init__(self, model: Any, capacity: int) -> None:
         attach(model)
-        kept = torch.bfloat16 if is_widened(model) else None
-        self._exact = {index: ExactLayer(capacity, kept) for index in attention_layers(model.config)}
+        kept, latent = torch.bfloat16 if is_widened(model) else None, is_latent(model.config)
+        self._exact = {index: ExactLayer(capacity, kept, latent) for index in attention_layers(model.config)}
         stock = DynamicCache(config=model.config).layers
         super().__init__(layers=[self._exact.get(index, layer) for index, layer in enumerate(stock)])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -53,16 +54,39 @@ class Handle:
         raise OscarError(NOT_ROUTED)
 
 
+class _Waiting(threading.local):
+    handle: Handle | None = None
+
+
+def hand_over(layer: Attending, first: Tensor, second: Tensor, latent: bool) -> tuple[Any, Any]:
+    """What `update` returns. A latent and its rotary key go back as they are, since the model expands them."""
+    if not latent:
+        return (handle := Handle(layer, first, second)), handle
+    _waiting.handle = Handle(layer, second, first)
+    return first, second
+
+
+def take_latent() -> Handle | None:
+    """The latent that this thread's last `update` was given."""
+    handle, _waiting.handle = _waiting.handle, None
+    return handle
+
+
+_waiting = _Waiting()
+
+
 class PackedLayer(CacheLayerMixin):
     is_sliding = False
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, index: int, cache: GrowingCache, stepwise: bool, window_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, index: int, cache: GrowingCache, latent: bool, stepwise: bool, window_dtype: torch.dtype | None
+    ) -> None:
         """Without `window_dtype`, the windows take that of the values."""
         super().__init__()
         self.index, self.cache = index, cache
-        self._stepwise, self._window_dtype = stepwise, window_dtype
+        self._latent, self._stepwise, self._window_dtype = latent, stepwise, window_dtype
 
     @property
     def store(self) -> Store:
@@ -80,9 +104,8 @@ class PackedLayer(CacheLayerMixin):
         self.cache.place(self.index, value_states.device, self._window_dtype or value_states.dtype)
         self.is_initialized = True
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Handle, Handle]:
-        handle = Handle(self, key_states, value_states)
-        return handle, handle
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        return hand_over(self, key_states, value_states, self._latent)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Store the new tokens and attend from them: [batch, heads, tokens, D] to [batch, tokens, heads, D]."""

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from oscar_kv.engines.transformers.layer import NOT_ROUTED, Handle, PackedLength
+from oscar_kv.engines.transformers.layer import NOT_ROUTED, Handle, PackedLength, take_latent
 from oscar_kv.engines.transformers.masks import plan_step
 from oscar_kv.errors import OscarError
 from oscar_kv.models.intercept import Interceptor, scoring_of
+from oscar_kv.models.latent import Expansion
 
 
 class RoutedCache(Cache):
@@ -44,12 +45,16 @@ def refuse_compiling() -> None:
 
 class _Router(Interceptor):
     def mask(self, stock: str, **arguments: Any) -> Any:
+        take_latent()  # of a pass that failed
         if isinstance(length := arguments["kv_length"], PackedLength):
             return plan_step(length.cache, **arguments)
         return super().mask(stock, **arguments)
 
     def attention(self, stock: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
         query, key, value, *rest = args
+        expansion = None
+        if (latent := take_latent()) is not None:
+            expansion, key, value = Expansion.of(module, value, latent.new_values), latent, latent
         if not isinstance(key, Handle):
             return super().attention(stock, module, *args, **options)
         refuse_compiling()  # where only the layers were compiled
@@ -65,6 +70,7 @@ class _Router(Interceptor):
                 "OscarCache supports neither position biases nor non-causal attention. Use the stock cache."
             )
         scoring = scoring_of(query, options)
+        query = query if expansion is None else expansion.absorb(query)
         # A layer that reads another's keys and values may ask for its last tokens only.
         if (skipped := key.new_keys.shape[2] - query.shape[2]) > 0:
             query = torch.nn.functional.pad(query, (0, 0, skipped, 0))
@@ -72,6 +78,7 @@ class _Router(Interceptor):
             output = _WithoutGradient.apply(key.layer, query, key.new_keys, key.new_values, scoring)
         else:
             output = key.layer.attend(query, key.new_keys, key.new_values, scoring)
+        output = output if expansion is None else expansion.restore(output)
         return output[:, skipped:] if skipped > 0 else output, None
 
 

@@ -50,6 +50,8 @@ def _targets(attention: Any, shape: Shape) -> tuple[list[Tensor], Tensor]:
     def refusal(reason: str) -> OscarError:
         return OscarError(f"The values cannot be folded into this model: {reason}. Leave fold_values off.")
 
+    if hasattr(attention, "kv_b_proj"):
+        raise refusal("its latent serves as keys too")
     output = next((getattr(attention, name) for name in _OUTPUTS if hasattr(attention, name)), None)
     if output is None:
         raise refusal("its attention has no v_proj and o_proj")

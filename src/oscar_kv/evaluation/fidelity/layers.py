@@ -43,13 +43,14 @@ def layer_errors(
         energy = sum(float(tile.output.square().sum()) for tile in tiles) or 1.0
         for profile, total in zip(profiles, totals, strict=True):
             layer, sink = profile.layers[seen.layer], windows.sink
-            sides = (layer.key, seen.keys), (layer.value, seen.values)
+            sides = list(zip((layer.key, layer.value), seen.cached, strict=True))
             errors = [rounding_errors(codec, vectors) for codec, vectors in sides]
             found = [
                 float(relative_error(vectors[:, sink:], (vectors + error)[:, sink:]))
                 for (_, vectors), error in zip(sides, errors, strict=True)
             ]
-            found.append(sum(float(tile.output_error(*errors).square().sum()) for tile in tiles) / energy)
+            expanded = seen.expanded(*errors)
+            found.append(sum(float(tile.output_error(*expanded).square().sum()) for tile in tiles) / energy)
             total[seen.layer] = torch.tensor(found) / len(sequences) + total.get(seen.layer, 0)
 
     for ids in sequences:

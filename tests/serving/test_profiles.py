@@ -1,0 +1,55 @@
+"""Who calibrates a server's profile, and how it reaches every rank."""
+
+import pytest
+
+from oscar_kv import OscarError, resolve
+from oscar_kv.models import load_config
+from oscar_kv.serving import profiles
+from oscar_kv.serving.settings import read_settings
+from tests.tiny_models import random_profile, tiny_model
+
+_WHERE = {"revision": None, "download_dir": None, "on_cpu": True}
+
+
+@pytest.fixture
+def apart(model_folder, empty_cache, monkeypatch):
+    """The calls for a calibration in a process of its own."""
+    calls = []
+
+    def calibrate(model, **options):
+        calls.append(model)
+        random_profile(tiny_model("qwen3")).save(resolve.cache_entry(model).path)
+
+    monkeypatch.setattr(resolve, "calibrate_apart", calibrate)
+    return calls
+
+
+@pytest.mark.parametrize(("inside", "theta", "calls"), [(True, None, 0), (False, None, 1), (True, 123.0, 1)])
+def test_workers_calibrate_only_the_checkpoint_itself(model_folder, apart, inside, theta, calls):
+    config = load_config(model_folder)
+    config.rope_parameters |= {"rope_theta": theta} if theta else {}
+    profile = profiles.prepare_profile(model_folder, config, read_settings({}), inside=inside, **_WHERE)
+    assert (len(apart), list(profile.layers)) == (calls, [0, 1])
+    assert resolve.cache_entry(model_folder).path.exists() == bool(calls)
+
+
+def test_a_cache_that_cannot_be_written_is_refused_before_the_weights_load(model_folder, empty_cache):
+    empty_cache.write_text("a file")
+    with pytest.raises(OscarError, match="OSCAR_KV_CACHE"):
+        profiles.prepare_profile(model_folder, load_config(model_folder), read_settings({}), inside=True, **_WHERE)
+
+
+def test_a_rank_on_another_machine_gets_a_copy(model_folder, tmp_path, monkeypatch):
+    sent, paths = [], []
+
+    def first(value):
+        sent.append(value)
+        return [value, True if len(sent) == 1 else None]
+
+    for rank, gather in enumerate((first, lambda value: [sent.pop(0), value])):
+        monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path / str(rank)))
+        paths.append(resolve.cache_entry(model_folder).path)
+        if not rank:
+            random_profile(tiny_model("qwen3")).save(paths[0])
+        profiles.hand_round(model_folder, read_settings({}), rank, gather)
+    assert paths[0] != paths[1] and paths[0].read_bytes() == paths[1].read_bytes()
