@@ -20,12 +20,16 @@ def recurrent(slot_bytes: int, slots: int = SLOTS) -> Stock:
 
 
 def sliding(token_bytes: int, window: int, chunk: int, page_size: int = PAGE, caches_prefixes: bool = True) -> Stock:
-    """Each request has its own window, and the prefix cache one more. A prefill holds its whole chunk."""
+    """Each request has its own window, and the prefix cache one more.
+
+    A prefill holds its whole chunk, and without that cache also the one before.
+    """
 
     def size(tokens: int) -> int:
         return (-(-tokens // page_size) + 1) * page_size * token_bytes
 
-    return Stock(request=size(window + _RETIRED_EVERY) + caches_prefixes * size(window), fixed=size(chunk + page_size))
+    own, kept, chunks = size(window + _RETIRED_EVERY), size(window), size(chunk + page_size)
+    return Stock(own + kept, chunks) if caches_prefixes else Stock(own, 2 * chunks)
 
 
 def of_model(model: Any, ranks: int, context: int, chunk: int) -> Stock:

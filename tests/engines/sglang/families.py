@@ -96,7 +96,7 @@ FAMILIES = {
         states="recurrent",
     ),
     "gpt_oss": Family("gpt_oss", "gpt_oss", _SLIDING, states="sliding"),
-    "gemma3_triton": Family("gemma3", "gemma3_causal", _SLIDING, states="sliding", variables={"TRITON_INTERPRET": 1}),
+    "gpt_oss_triton": Family("gpt_oss", "gpt_oss", _SLIDING, states="sliding", variables={"TRITON_INTERPRET": 1}),
     "gpt_oss_on_two": Family(
         "gpt_oss", "gpt_oss", _SLIDING, states="sliding", flags=("--tp-size", 2), variables=two_ranks()
     ),
@@ -155,12 +155,12 @@ def save(family, folder):
     return model
 
 
-def serve(family, folder, flags=SERVER, **variables):
+def serve(family, folder, flags=SERVER, converse=None, **variables):
     """Rows borrow pages, and SGLang checks for leaks at every step."""
     model = save(family, folder / "model")
     (profile := random_profile(model)).save(folder / "profile")
     variables |= {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
-    variables |= {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 5, "TEST_OWN_ROWS": 1}
+    variables = {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 5, "TEST_OWN_ROWS": 1} | variables
     variables |= {"TEST_MODELS": family.modules, "TEST_STEPS": folder / "steps", "OSCAR_KV_PROFILE": folder / "profile"}
     if family.states == "recurrent" and "cpu" in flags:
         variables = {"TEST_RECURRENT": 1, "SGLANG_MAMBA_CONV_DTYPE": "float32"} | variables
@@ -174,7 +174,7 @@ def serve(family, folder, flags=SERVER, **variables):
             turns[name] = SimpleNamespace(prompt=prompt, answer=answer, image=image)
             return prompt + answer.tokens
 
-        _converse(ask)
+        (converse or _converse)(ask)
         if family.images == "served":
             for name, seed in (("image", 1), ("other image", 2), ("other image again", 2)):
                 prompt, *rest = vision.picture(family.wrapper, seed)
@@ -196,6 +196,7 @@ def _converse(ask):
     first = ask("outside", random_tokens(690, seed=2), 8)
     ask("between", random_tokens(400, seed=3), 1)  # takes the row
     ask("hit", first + random_tokens(30, seed=4), 8)
+    ask("hit on an answer", ask("long answer", random_tokens(250, seed=7), 80) + random_tokens(30, seed=8), 8)
     with ThreadPoolExecutor(2) as clients:
         list(clients.map(lambda seed: ask(f"crowded-{seed}", random_tokens(660, seed), 30), (5, 6)))
 

@@ -1,16 +1,23 @@
 """Each family in a real server on the CPU. OSCAR_KV_TEST_LONG=1 adds those that CI has no time for."""
 
+import dataclasses
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.engines.sglang import families
 from tests.engines.sglang.families import FAMILIES, replay
+from tests.engines.sglang.servers import random_tokens
 
 pytestmark = pytest.mark.sglang
 
+IN_CI = ["smollm3", "qwen3_5_vl", "gpt_oss", "llama4", "gemma3_vl", "gemma4", "mimo_v2"]
 EXACT, CLOSE = 2e-3, 0.02  # arithmetic in another order tips a few codes
 
 
-@pytest.fixture(scope="module", params=families.chosen(["smollm3", "qwen3_5", "gpt_oss", "gemma4"]))
+@pytest.fixture(scope="module", params=families.chosen(IN_CI))
 def family(request):
     return FAMILIES[request.param]
 
@@ -41,6 +48,12 @@ def test_the_next_turn_hits(served, family):
     assert error(served, "hit", earlier=served.turns["outside"]) < CLOSE
 
 
+def test_a_hit_takes_in_the_last_answer(served, family):
+    """Of 329 tokens. While it decodes, SGLang keeps a recurrent state at every 256th."""
+    assert served.turns["hit on an answer"].answer.cached == {None: 64, "recurrent": 256}.get(family.states, 320)
+    assert error(served, "hit on an answer", earlier=served.turns["long answer"]) < CLOSE
+
+
 def test_retracted_requests_go_on(served):
     crowded = [name for name in served.turns if name.startswith("crowded")]
     assert sum(served.turns[name].answer.retractions for name in crowded) >= 1
@@ -65,3 +78,34 @@ def test_the_start_up_line(served, family):
     (line,) = [line for line in served.log.splitlines() if "bits an element" in line]
     assert line.endswith("values folded") == family.folded
     assert ("of stock states" in line) == bool(family.states)
+
+
+def crowd(ask):
+    def converse(number):
+        prompt = random_tokens((40, 330, 700, 1500)[number % 4], number)
+        for turn in range(3):
+            prompt = ask(f"{number}-{turn}", prompt, (4, 70, 12)[(number + turn) % 3]) + random_tokens(90, turn)
+
+    with ThreadPoolExecutor(8) as clients:
+        list(clients.map(converse, range(16)))
+
+
+@pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="slow: set OSCAR_KV_TEST_LONG=1")
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        ("gpt_oss", "--enable-mixed-chunk"),
+        ("gpt_oss", "--disable-radix-cache"),
+        ("qwen3_5", "--max-mamba-cache-size=13"),
+    ],
+)
+def test_a_crowd_in_small_pools(name, flag, tmp_path):
+    """Rows evict cached pages, and stock states run out. SGLang stops if anything is unaccounted for."""
+    family = dataclasses.replace(FAMILIES[name], flags=("--max-total-tokens", 8192, flag))
+    served = families.serve(family, tmp_path, converse=crowd, SGLANG_TEST_RETRACT_INTERVAL=23)
+    fresh = [name for name, turn in served.turns.items() if not any(life[0][0] for life in turn.lives)]
+    hits = sum(bool(turn.answer.cached) for turn in served.turns.values())
+    print(f"{len(fresh)} without a hit, {hits} with one")
+    assert len(served.turns) == 48 and len(fresh) >= 8 and (hits >= 5) == (flag != "--disable-radix-cache")
+    assert max(map(float, re.findall(r"full token usage: ([\d.]+)", served.log))) > 0.8
+    assert max(error(served, name) for name in fresh) < CLOSE

@@ -54,6 +54,7 @@ def test_outside_them_it_is_oscar_cache_through_hits_and_retractions(served, fam
     assert turns["hit"].answer.cached == (640 if family.states else 448)
     assert sum(turn.answer.retractions for turn in turns.values()) >= 1
     earlier = {"hit": turns["outside"], "other image again": turns.get("other image")}
+    earlier["hit on an answer"] = turns["long answer"]
     errors = {name: error(served, name, earlier=earlier.get(name)) for name in turns if name != "between"}
     print(errors)
     assert max(errors.values()) < CLOSE

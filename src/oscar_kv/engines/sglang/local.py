@@ -34,6 +34,10 @@ def triton_backend(runner: Any) -> AttentionBackend:
     from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
     class Sliding(TritonAttnBackend):
+        def _window_lengths(self, runner: Any) -> dict[str, int]:
+            """Its decode counts the query's own token, so it would see one less than its prefill or FlashAttention."""
+            return {name: length + 1 for name, length in super()._window_lengths(runner).items()}
+
         def _value_widths(self, runner: Any) -> tuple[int, tuple[int, ...]]:
             """SGLang would look at the first layer's values, which may be packed."""
             return runner.token_to_kv_pool.swa_kv_pool.v_head_dim, ()
