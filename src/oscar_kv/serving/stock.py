@@ -62,7 +62,7 @@ def _token_bytes(block: Any, ranks: int) -> int:
 
 def _slot_bytes(module: Any) -> int:
     """A short convolution's last inputs at 16 bits, and a delta rule's or a state space's matrices at 32."""
-    convolution = getattr(module, "conv1d", getattr(module, "conv", None))
+    convolution: Any = getattr(module, "conv1d", getattr(module, "conv", None))
     if not hasattr(module, "layer_idx") or not hasattr(convolution, "kernel_size"):
         return 0
     matrices = getattr(module, "value_dim", 0) * getattr(module, "head_k_dim", 0)
