@@ -1,7 +1,9 @@
 """Tiny random models of each supported family, and a tokenizer for them. Nothing here needs a network."""
 
 import functools
+import json
 
+import safetensors.torch
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -108,6 +110,17 @@ def save_tiny_model(folder, family="llama", **config):
     tiny_model(family, **config).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def as_fp8(folder, settings, scale):
+    """Turn a saved model into FP8 codes, with a scale for each matrix under the name `scale`."""
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        weights[name + scale] = weights[name].abs().amax().float().view(1, 1) / 448
+        weights[name] = (weights[name] / weights[name + scale]).to(torch.float8_e4m3fn)
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": settings} if settings else {})))
 
 
 def random_profile(model, rounding="feedback", *, bits=2, seed=0):

@@ -9,7 +9,6 @@ import sys
 import threading
 
 import pytest
-import safetensors.torch
 import torch
 import transformers
 
@@ -23,7 +22,7 @@ _CLIENT = """
 import json, sys, time
 from oscar_kv import OscarError, calibrate, models
 from oscar_kv.profile import ModelIdentity
-from tests.tiny_models import save_tiny_model, tiny_model
+from tests.tiny_models import as_fp8, save_tiny_model, tiny_model
 time.sleep = lambda seconds: None  # the client's pauses between attempts
 messages = {}
 for name in sys.argv[1:]:
@@ -155,15 +154,8 @@ def test_a_config_class_that_an_engine_registered_is_passed_over(model_folder, m
 
 
 def _quantized(folder, settings, scale):
-    """FP8 codes with a scale for each matrix, under the name `scale`."""
     save_tiny_model(folder, hidden_size=128, intermediate_size=128, num_key_value_heads=4, dtype=torch.bfloat16)
-    weights = safetensors.torch.load_file(folder / "model.safetensors")
-    for name in [name for name in weights if name.endswith("_proj.weight")]:
-        weights[name + scale] = weights[name].abs().amax().float().view(1, 1) / 448
-        weights[name] = (weights[name] / weights[name + scale]).to(torch.float8_e4m3fn)
-    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": settings} if settings else {})))
+    as_fp8(folder, settings, scale)
     return str(folder)
 
 

@@ -1,6 +1,7 @@
 """A profile that is made inside a real server is the one that transformers gives."""
 
 import dataclasses
+import os
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from oscar_kv.attention import Windows
 from oscar_kv.evaluation.fidelity.candidates import Candidate
 from oscar_kv.evaluation.fidelity.measure import measure
 from oscar_kv.evaluation.fidelity.passages import read_passages
+from oscar_kv.models import load_model
+from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang.families import FAMILIES, chosen, save
-from tests.engines.sglang.servers import SERVER, random_tokens, replay, running, two_ranks
-from tests.tiny_models import tiny_tokenizer
+from tests.engines.sglang.servers import NO_WATCHDOG, SERVER, random_tokens, replay, running, two_ranks
+from tests.tiny_models import as_fp8, tiny_tokenizer
 
 pytestmark = pytest.mark.sglang
 
@@ -49,3 +52,38 @@ def test_inside_as_outside(name, tmp_path):
     assert expected.kl_interval[0] <= found.kl <= expected.kl_interval[1]
     if not family.shift:
         torch.testing.assert_close(answer.logprobs, replay(model, inside, prompt, answer), atol=0.02, rtol=0)
+
+
+def _kl_inside_and_outside(name, served, flags, folder, **variables):
+    """Of trained weights. `served` is `name`, or a quantized copy of it."""
+    command = ["oscar_kv", "serve", served, "--context-length", 4096, "--skip-server-warmup", *NO_WATCHDOG, *flags]
+    with running(command, folder, OSCAR_KV_CACHE=folder, **variables) as server:
+        assert len(server.generate(random_tokens(500, seed=0), 4).tokens) == 4
+    (path,) = (folder / "profiles").glob("*.safetensors")
+    model, tokenizer = loaded = load_model(name)
+    profiles = load_profile(path), resolve_profile(name, loaded=loaded)
+    passages = read_passages([], tokenizer, model.config, Windows(), context=1024, count=1)
+    report = measure(model, passages, list(map(Candidate, profiles)), Windows(), far=False)
+    inside, outside = (result.near for result in report.results)
+    print(f"KL inside {inside.kl:.5f} {inside.kl_interval}, outside {outside.kl:.5f} {outside.kl_interval}")
+    assert outside.kl_interval[0] <= inside.kl <= outside.kl_interval[1]
+
+
+@pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="slow: set OSCAR_KV_TEST_LONG=1")
+def test_trained_weights_on_two_ranks(tmp_path):
+    name, flags = "allenai/OLMo-2-0425-1B-Instruct", ["--device", "cpu", "--tp-size", 2, "--max-total-tokens", 8192]
+    _kl_inside_and_outside(name, name, flags, tmp_path, TEST_MODELS="olmo2", **two_ranks())
+
+
+@pytest.mark.gpu
+@pytest.mark.model
+@pytest.mark.parametrize("fp8", [False, True])
+def test_trained_weights_on_a_gpu(fp8, tmp_path):
+    name = served = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    if fp8:
+        for part in load_model(name, dtype="bfloat16", device="cpu"):
+            part.save_pretrained(served := tmp_path / "fp8")
+        as_fp8(served, {"quant_method": "fp8", "activation_scheme": "dynamic"}, "_scale")
+    flags = ["--mem-fraction-static", 0.5, "--sampling-backend", "pytorch", "--grammar-backend", "none"]
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", 0)
+    _kl_inside_and_outside(name, served, flags, tmp_path, CUDA_VISIBLE_DEVICES=card)
