@@ -196,3 +196,11 @@ def test_no_process_starts_for_a_cached_profile(model_folder, calibrations, monk
     cached = resolve_profile(model_folder)
     monkeypatch.setattr(resolve.subprocess, "run", None)
     assert resolve.calibrate_apart(model_folder).layers[0].key.forward.equal(cached.layers[0].key.forward)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("deepseek_v3", {"kv_lora_rank": 512}), ("mimo_v2_flash", {"v_head_dim": 128})]
+)
+def test_a_group_size_that_changes_only_the_values_has_its_own_cached_profile(family, sizes):
+    config = tiny_config(family, **sizes)
+    assert len({cached_profile_path("model", config, group_size=size) for size in (32, 64, 128)}) == 3

@@ -17,7 +17,8 @@ import huggingface_hub
 
 from oscar_kv import defaults
 from oscar_kv.calibration.baselines import baseline_profile
-from oscar_kv.calibration.run import calibrate
+from oscar_kv.calibration.run import calibrate, code_bits
+from oscar_kv.calibration.settings import Settings
 from oscar_kv.calibration.upgrade import upgrade
 from oscar_kv.codec import fit_group_size
 from oscar_kv.errors import OscarError
@@ -140,6 +141,7 @@ def _look_up(
     if method in BASELINES:
         return baseline_profile(method, config, group_size=size).with_settings(**clips)
     settings = {"method": method or defaults.METHOD, "group_size": size, **clips}
+    code_bits(config, Settings(**settings))  # what calibration would refuse, before any weights load
     recipes = range(traits(settings["method"]).recipe, 1, -1)
     path, *older = (cached_profile_path(model_name, config, **settings, recipe=recipe) for recipe in recipes)
     return CacheEntry(path, older, model_name, identity, settings, loaded)
@@ -184,10 +186,12 @@ def cached_profile_path(
         require_clips(method)
     if wrong := [clip for clip in clips if not 0 < clip <= 1]:  # before any weights are loaded
         raise OscarError(f"The clip ratio {wrong[0]} is out of range. Use a value above 0 and at most 1.")
+    sizes = [size for index in attention_layers(config) for size in identity.shape(index)[2:]]
+    groups = dict.fromkeys(fit_group_size(group_size, size) for size in sizes)
     key = {
         "identity": dataclasses.replace(identity, name=None).describe(),
         "revision": model_revision(model_name),
-        "settings": [method, fit_group_size(group_size, identity.head_dim or 0), *map(float, clips)],
+        "settings": [method, *groups, *map(float, clips)],
         "recipe": [recipe or traits(method).recipe, 1, defaults.TOKENS],  # any change hides cached profiles
     }
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()

@@ -14,15 +14,13 @@ import transformers
 
 from oscar_kv import OscarError, calibrate, models
 from oscar_kv.profile import ModelIdentity
-from tests.tiny_models import save_tiny_model, tiny_config, tiny_model
+from tests.tiny_models import as_fp8, save_tiny_model, tiny_config, tiny_model
 
 _REPLIES = {"gated": (403, "GatedRepo"), "misspelt": (404, "RepoNotFound"), "private": (401, "RepoNotFound")}
 # The Hub's client reads its address on import, so it runs in a process of its own.
 _CLIENT = """
 import json, sys, time
-from oscar_kv import OscarError, calibrate, models
-from oscar_kv.profile import ModelIdentity
-from tests.tiny_models import as_fp8, save_tiny_model, tiny_model
+from oscar_kv import OscarError, models
 time.sleep = lambda seconds: None  # the client's pauses between attempts
 messages = {}
 for name in sys.argv[1:]:

@@ -25,7 +25,14 @@ def _with_another_scale(module, *tensors, scaling, **options):
     return _STOCK(module, *tensors, scaling=1.2 * scaling, **options)
 
 
-@pytest.mark.parametrize("attention", [_with_a_bias, _with_a_cap_of_its_own, _with_another_scale])
+def _with_a_sink_of_its_own(module, queries, keys, values, mask, **options):
+    keys, values = (torch.nn.functional.pad(side, (0, 0, 0, 1)) for side in (keys, values))
+    return _STOCK(module, queries, keys, values, torch.nn.functional.pad(mask, (0, 1)), **options)
+
+
+@pytest.mark.parametrize(
+    "attention", [_with_a_bias, _with_a_sink_of_its_own, _with_a_cap_of_its_own, _with_another_scale]
+)
 def test_what_the_cache_would_ignore_is_refused(attention, monkeypatch):
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", attention)
     with pytest.raises(OscarError, match="layer 0 has a bias or a mask of its own, or is not softmax attention"):

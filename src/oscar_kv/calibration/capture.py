@@ -81,7 +81,7 @@ def with_readers(observer: Observer, config: Any) -> Observer:
         if len(waiting[seen.layer]) > sources.count(seen.layer):
             parts = tuple(waiting.pop(seen.layer))
             joined: dict[str, Any] = {
-                name: beside([getattr(part, name) for part in parts], len(seen.keys), axis)
+                name: beside([getattr(part, name).to(seen.keys.device) for part in parts], len(seen.keys), axis)
                 for name, axis in (("queries", 0), ("output", 2), ("gated", 2))
                 if getattr(seen, name) is not None
             }

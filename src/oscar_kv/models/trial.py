@@ -95,7 +95,8 @@ class _Trial(Interceptor):
         made = [torch.randn(each.shape, generator=generator, device="cpu") for each in (queries, keys, values)]
         scoring = scoring_of(queries, options)
         made[0] *= 2 / (scoring.scale * keys.shape[3] ** 0.5)
-        made[0][..., 0], made[1][..., 0] = 5 / scoring.scale, 8  # 40 more on every score, which only a cap notices
+        made[0][..., 0], made[1][..., 0] = 0, 8
+        made[0][..., 1::2, 0] = 5 / scoring.scale  # 40 more on every score of some queries, which a cap notices
         made = [each.bfloat16().to(queries.device, torch.float32) for each in made]
         rest = [each.float() if isinstance(each, Tensor) and each.is_floating_point() else each for each in rest]
         with torch.autocast(queries.device.type, enabled=False):

@@ -196,6 +196,8 @@ def launch_settings(profile: Profile) -> tuple[dict[str, float], int]:
     again = "Export a profile from `oscar-kv calibrate --method paper`, with 2 bits and fixed clips."
     if traits(profile.method) is not PAPER:
         raise OscarError(f"The original cannot apply the rounding of a {profile.method!r} profile. {again}")
+    if len(sizes := {codec.head_dim for *_, codec in profile.codecs()}) > 1:
+        raise OscarError(f"The original's files have one head size, not {sorted(sizes)}. Use this profile as it is.")
     first = profile.layers[min(profile.layers)]
     for index, side, codec in profile.codecs():
         if (codec.bits, codec.rounding) != (2, "minmax") or (side == "value" and codec.mean is not None):

@@ -6,7 +6,7 @@ from typing import Any
 
 from oscar_kv import resolve
 from oscar_kv.calibration.baselines import baseline_profile
-from oscar_kv.calibration.run import calibrate_served, code_bits
+from oscar_kv.calibration.run import calibrate_served
 from oscar_kv.calibration.settings import Settings as CalibrationSettings
 from oscar_kv.calibration.subject import Subject
 from oscar_kv.errors import OscarError
@@ -55,7 +55,6 @@ def prepare_profile(
         return profile
     entry = _entry(model, settings)
     if inside and not entry.identity.differences(ModelIdentity.from_config(config)):  # the cache is the checkpoint's
-        code_bits(config, CalibrationSettings(**entry.settings))
         load_tokenizer(model)
         require_writable(entry.path, inputs=[], fix="Set OSCAR_KV_CACHE to a writable folder")
         return baseline_profile("naive", config, group_size=entry.settings["group_size"])

@@ -93,8 +93,23 @@ def test_a_large_key_bias_at_most_doubles_the_error(path, norm):
     assert 0 < errors[1] < 2 * errors[0]
 
 
-def test_a_window_that_never_slides_is_packed():
-    model = tiny_model("phi3", sliding_window=10_000)
+def test_shared_layers_may_ask_for_the_last_tokens_only():
+    model, ids = tiny_model("gemma4", sliding_window=512), tokens(1, 40)
+    with torch.no_grad():
+        found = model(ids, logits_to_keep=5, **cache_argument(model, OscarCache(model, random_profile(model)))).logits
+    assert error(found, forward(model, None, ids)[:, -5:]) < CPU.tolerance
+
+
+def test_shapes_without_gpu_kernels_are_refused_before_calibration(monkeypatch):
+    model = tiny_model("mimo_v2_flash")
+    monkeypatch.setattr(type(model), "device", torch.device("cuda"))
+    with pytest.raises(OscarError, match="of one size up to 256, not 96 and 64"):
+        oscar_kv.enable(model)
+
+
+@pytest.mark.parametrize("kinds", [{}, {"layer_types": ["full_attention"] * 2}])
+def test_a_window_that_never_slides_is_packed(kinds):
+    model = tiny_model("phi3", sliding_window=10_000, **kinds)
     profile = random_profile(model)
     cache = OscarCache(model, profile)
     assert list(profile.layers) == [0, 1]

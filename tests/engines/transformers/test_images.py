@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from oscar_kv import OscarCache, calibrate
+from oscar_kv import OscarCache, OscarError, calibrate
 from oscar_kv.models import load_model
 from tests.engines.transformers.support import CPU, error, generate, tokens
 from tests.tiny_models import random_profile, tiny_config, tiny_tokenizer
@@ -61,3 +61,23 @@ def test_a_wrapper_loads_by_name_and_calibrates(family, tmp_path):
     profile = calibrate(model, tokenizer, tokens=512)
     found, expected = (generate(model, each, tokens(1, 30), 3) for each in (OscarCache(model, profile), None))
     assert list(profile.layers) == [0, 1] and torch.equal(found.sequences, expected.sequences)
+
+
+def test_a_cache_keeps_its_own_positions_whatever_the_model_has_read_since(tmp_path):
+    model, text = _wrapper("qwen3_vl"), tokens(1, 40).clamp_max(_IMAGE - 1)
+    ids = text.clone()
+    ids[0, 20:24] = _IMAGE
+    profile, image = random_profile(model), _image("qwen3_vl", ids, 0)
+
+    def logits(cache, prompt, **more):
+        return torch.stack(generate(model, cache, prompt, 3, output_logits=True, **more).logits)
+
+    with_image, without = logits(None, ids, **image), logits(None, text)
+    logits(cache := OscarCache(model, profile), ids[:, :30], **_image("qwen3_vl", ids[:, :30], 0))
+    assert error(logits(cache.fork(), text), without) < CPU.tolerance  # rolled back to before the image
+    assert error(logits(cache.fork(), ids), with_image) < CPU.tolerance
+    cache.save(tmp_path / "cache")
+    loaded = OscarCache.load(tmp_path / "cache", model, profile)
+    with pytest.raises(OscarError, match="positions after this cache's images"):
+        logits(loaded, ids)
+    assert error(logits(loaded, ids, **image), with_image) < CPU.tolerance

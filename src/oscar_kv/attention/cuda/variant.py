@@ -22,6 +22,14 @@ USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention
 Defines = tuple[tuple[str, int], ...]
 
 
+def require_sizes(key: int, value: int) -> None:
+    if key != value or key > MAX_HEAD_DIM:
+        raise OscarError(
+            f"The GPU kernels take keys and values of one size up to {MAX_HEAD_DIM}, not {key} and {value}. "
+            f"Use another model, {USE_TORCH}"
+        )
+
+
 @dataclass(frozen=True)
 class Card:
     architecture: int  # 90 for sm_90
@@ -47,11 +55,7 @@ class Format:
             raise OscarError(f"The GPU kernels do not take {dtype}. Load the model in bfloat16 or float16, {USE_TORCH}")
         if key.rounding not in _ROUNDINGS:
             raise OscarError(f"The GPU kernels have no {key.rounding!r} rounding. Use another method, {USE_TORCH}")
-        if key.head_dim != value.head_dim or key.head_dim > MAX_HEAD_DIM:
-            raise OscarError(
-                f"The GPU kernels take keys and values of one size up to {MAX_HEAD_DIM}, not {key.head_dim} and "
-                f"{value.head_dim}. Use another model, {USE_TORCH}"
-            )
+        require_sizes(key.head_dim, value.head_dim)
         if (key.group_size, key.rounding) != (value.group_size, value.rounding):
             raise OscarError(f"The GPU kernels need keys and values rounded alike. Calibrate again, {USE_TORCH}")
         if isinstance(key.bits, int) and isinstance(value.bits, int):

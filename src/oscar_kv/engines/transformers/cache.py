@@ -19,7 +19,7 @@ from oscar_kv.cache.file import read_snapshot, write_snapshot
 from oscar_kv.cache.growing import GrowingCache
 from oscar_kv.cache.layout import Step
 from oscar_kv.cache.spec import CacheSpec
-from oscar_kv.engines.transformers import generation, states
+from oscar_kv.engines.transformers import generation, positions, states
 from oscar_kv.engines.transformers.checks import checked_profile, identity_of, require_fit, require_pass, unwrapped
 from oscar_kv.engines.transformers.exact import Prefix
 from oscar_kv.engines.transformers.graphs import Decoder
@@ -86,6 +86,7 @@ class OscarCache(RoutedCache):
         self._arriving: Tensor | None = None  # the ids of the pass under way
         self._undo: Self | None = None  # the cache before `generate` rolled it back, until the first pass
         self._moved = self._recorded = False
+        self._shift = positions.Shift()
         super().__init__(layers=layers)
         self._hold(GrowingCache(spec.with_folded_values() if fold else spec, attention))
 
@@ -173,7 +174,7 @@ class OscarCache(RoutedCache):
     def reset(self) -> None:
         """Forget every token and free the memory, but for pages that forks still use."""
         self._packed.clear()
-        self._running = None
+        self._running, self._shift = None, positions.Shift()
         for index, fresh in self._fresh.items():  # in transformers 5.17, their own `reset` keeps their tensors
             self.layers[index] = copy.deepcopy(fresh)
 
@@ -257,10 +258,11 @@ class OscarCache(RoutedCache):
                     self.crop(-dropped)
                 else:
                     self.reset()
+            positions.restore(self._shift, model, self._packed)
             yield
         except BaseException:
             if self._undo is not None:
-                self._packed, self.layers = self._undo._packed, self._undo.layers
+                self._packed, self.layers, self._shift = self._undo._packed, self._undo.layers, self._undo._shift
             raise
         finally:
             self._undo = None
@@ -309,6 +311,8 @@ class OscarCache(RoutedCache):
             return
         self._require_model(module)
         require_pass(arguments, self._packed.layout.columns)
+        if arguments.get("position_ids") is None:
+            positions.restore(self._shift, module, self._packed)
         self._running, self._arriving, self._undo = id(module), arguments.get("input_ids"), None
 
     def _exit(self, module: nn.Module, succeeded: bool) -> None:
@@ -319,6 +323,7 @@ class OscarCache(RoutedCache):
             if step is None or len(step.attended) != len(self._packed.spec.layers):
                 raise OscarError(NOT_ROUTED)
             self._packed.commit(step, self._arriving)
+            self._shift = positions.noted(self._shift, module, self._packed)
 
 
 class StepwiseCache(OscarCache):

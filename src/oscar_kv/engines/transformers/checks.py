@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from oscar_kv.attention import Windows
+from oscar_kv.attention.cuda.variant import require_sizes
 from oscar_kv.cache.snapshot import Snapshot
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.engines.transformers.placement import require_attention
@@ -28,6 +29,10 @@ def checked_profile(
     """The given profile or the model's own. Wrong settings are refused before a calibration, not after it."""
     require_attention(attention)
     Windows(sink, recent)
+    if attention != "torch" and model.device.type == "cuda":
+        identity = ModelIdentity.from_config(model.config)
+        for index in attention_layers(model.config):
+            require_sizes(*identity.shape(index)[2:])
     if profile is None:
         fold = mark_of(model).fold
         return (fold and fold.profile) or default_profile(model, tokenizer)

@@ -10,6 +10,10 @@ from oscar_kv.cache.growing import GrowingCache
 from oscar_kv.cache.layout import Gaps
 from oscar_kv.errors import OscarError
 
+NOT_CAUSAL = (
+    "This input needs a mask that is not causal, as images or a context past the model's window do. "
+    "Use the stock cache for it."
+)
 _CHECKED_AT_ONCE = 2**24  # elements of a mask
 
 
@@ -19,7 +23,8 @@ def plan_step(cache: GrowingCache | None, **mask: Any) -> Tensor | None:
     The result is an empty 4D mask, which models pass to their layers untouched.
     """
     size, columns, length = mask["batch_size"], mask["q_length"], int(mask["kv_length"])
-    if mask.get("local_size") is not None and getattr(mask.get("config"), "layer_types", None):
+    window = mask.get("local_size")
+    if window is not None and window < length and getattr(mask.get("config"), "layer_types", None):
         return None  # some models make a sliding mask though no layer slides; a packed layer would refuse this one
     _require_causal(mask)
     if cache is not None and cache.layout.step is None:
@@ -53,7 +58,4 @@ def _require_causal(mask: dict[str, Any]) -> None:
         changes = {"q_length": len(queries), "q_offset": first, "kv_length": length, "attention_mask": None}
         pattern = sdpa_mask(**mask | changes | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
         if (pattern != (torch.arange(length, device=device) <= queries[:, None])).any():
-            raise OscarError(
-                "This input needs a mask that is not causal, as images or a context past the model's window do. "
-                "Use the stock cache for it."
-            )
+            raise OscarError(NOT_CAUSAL)

@@ -10,7 +10,7 @@ from oscar_kv.engines.transformers import generation, states
 from oscar_kv.engines.transformers.checks import NOTHING_NEW
 from oscar_kv.errors import OscarError
 
-_MEDIA = ("pixel_values", "input_features")
+_MEDIA = ("pixel_values", "input_features", "mm_encoder_outputs")
 
 
 class CannotRollBack(OscarError):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from oscar_kv.engines.transformers.layer import NOT_ROUTED, Handle, PackedLength, take_latent
-from oscar_kv.engines.transformers.masks import plan_step
+from oscar_kv.engines.transformers.masks import NOT_CAUSAL, plan_step
 from oscar_kv.errors import OscarError
 from oscar_kv.models.intercept import Interceptor, scoring_of
 from oscar_kv.models.latent import Expansion
@@ -48,6 +48,9 @@ class _Router(Interceptor):
         take_latent()  # of a pass that failed
         if isinstance(length := arguments["kv_length"], PackedLength):
             return plan_step(length.cache, **arguments)
+        # Gemma 4 drops queries before its shared layers, and checks for a skipped mask only under the name "sdpa".
+        if arguments["q_length"] > 1 and getattr(arguments.get("config"), "num_kv_shared_layers", None):
+            arguments["allow_is_causal_skip"] = False
         return super().mask(stock, **arguments)
 
     def attention(self, stock: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
@@ -61,6 +64,8 @@ class _Router(Interceptor):
         if len(rest) > 1 or value is not key:
             raise OscarError(NOT_ROUTED)
         mask = rest[0] if rest else options.get("attention_mask")
+        if mask is None:
+            raise OscarError(NOT_CAUSAL)
         if not isinstance(mask, Tensor) or mask.numel():
             raise OscarError("OscarCache cannot apply a prepared mask. Pass a 2D attention_mask of ones and zeros.")
         if options.get("dropout"):
