@@ -13,7 +13,7 @@ stamp=$(cat "$0" "$root/pyproject.toml" <(echo "$root") | sha256sum)
 install() { "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"; }
 
 # vLLM's own requirements bring gigabytes of CUDA libraries. These are the ones that it imports on a CPU.
-install --editable "$root" torch==2.13.0 transformers==5.17.0 'fastapi<0.137' aiohttp blake3 cachetools cbor2 \
+install --editable "$root" torch==2.13.0 'transformers<5.26' 'fastapi<0.137' aiohttp blake3 cachetools cbor2 \
   cloudpickle einops jsonschema msgspec openai orjson partial-json-parser pillow prometheus_client protobuf py-cpuinfo \
   pybase64 pydantic python-multipart pyzmq requests sentencepiece setproctitle uvicorn uvloop httpx pytest
 install --no-deps vllm==0.35.0 triton==3.9.0 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 xgrammar==0.2.9 \

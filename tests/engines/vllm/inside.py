@@ -20,8 +20,14 @@ from tests.engines.sglang.servers import Answer, random_tokens
 from tests.engines.sglang.test_soak import TOLERANCE, decode_errors
 from tests.engines.vllm.engine import GRAPHS, OPTIONS, Tiny, engine, imitate_graphs
 from tests.engines.vllm.on_cpu import stand_ins
+from tests.engines.vllm.servers import long
 from tests.serving.configs import qwen3_8b
 from tests.tiny_models import random_profile, save_tiny_model, tiny_config, tiny_model
+
+
+def outside_ci(*values):
+    return [pytest.param(value, marks=long) for value in values]
+
 
 FIRST = random_tokens(700, seed=1)
 SECOND = FIRST[:400] + random_tokens(280, seed=2)
@@ -99,7 +105,7 @@ def test_families(tiny, family):
         check_cold_and_hits(tiny, vllm)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gemma3", *outside_ci("gemma2", "gpt_oss")])
 def test_sliding_layers_keep_their_stock_cache(tiny, family):
     tiny = tiny(family)
     tiny.set_windows(4, 16)
@@ -135,7 +141,7 @@ def save_qwen3_5_with_mtp(folder, family, **config):
     return name
 
 
-@pytest.mark.parametrize("drafts", [None, {"method": "mtp", "num_speculative_tokens": 2}])
+@pytest.mark.parametrize("drafts", [None, *outside_ci({"method": "mtp", "num_speculative_tokens": 2})])
 def test_linear_layers_keep_their_stock_state(tiny, drafts):
     """A state is larger than a page, so a block has several."""
     tiny = tiny("qwen3_5", save=save_qwen3_5_with_mtp, linear_key_head_dim=24, linear_value_head_dim=24)
@@ -156,6 +162,12 @@ def test_other_windows_and_blocks_of_several_pages(tiny, sink, recent):
     tiny.set_windows(sink, recent)
     with engine(tiny.name, block_size=192) as vllm:
         check_cold_and_hits(tiny, vllm, second=SECOND[:500])
+
+
+def test_a_16_bit_model(tiny):
+    tiny = tiny("qwen3")
+    with engine(tiny.name, dtype="bfloat16") as vllm:
+        check_cold_and_hits(tiny, vllm, atol=0.15)  # the reference is in float32
 
 
 def test_without_a_prefix_cache_a_preempted_request_starts_again(tiny):
@@ -251,11 +263,11 @@ def test_lora_adapters_share_no_prefix(tiny, tmp_path):
     tiny.expect(SECOND, hit, earlier=FIRST)
 
 
-@pytest.mark.parametrize("graphs", [False, True])
-def test_ngram_speculation(tiny, monkeypatch, graphs):
+@pytest.mark.parametrize(("method", "graphs"), [("ngram", True), pytest.param("ngram_gpu", False, marks=long)])
+def test_ngram_speculation(tiny, monkeypatch, method, graphs):
     """With one layer, each token has one right answer for each place in a chain."""
     tiny, replays = tiny("llama", num_hidden_layers=1), imitate_graphs(monkeypatch) if graphs else []
-    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    drafts = {"method": method, "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
     prompts = [FIRST, SECOND, random_tokens(50, seed=3), random_tokens(310, seed=4)]
     options = GRAPHS if graphs else {"max_num_batched_tokens": 190}
     with engine(tiny.name, speculative_config=drafts, **options) as vllm:
@@ -270,12 +282,22 @@ def test_ngram_speculation(tiny, monkeypatch, graphs):
         assert decode_errors(tiny.model, tiny.profile, prompt, answer, 4).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("method", ["eagle3", "mtp"])
+def save_eagle(folder):
+    name = save_tiny_model(folder, "llama", num_hidden_layers=1)
+    weights = load_file(folder / "model.safetensors")
+    own = {key.removeprefix("model."): weights[key] for key in weights if "layers" in key and "input_layer" not in key}
+    save_file(own | {"fc.weight": torch.eye(64).repeat(1, 2)}, folder / "model.safetensors", {"format": "pt"})
+    return name
+
+
+@pytest.mark.parametrize("method", ["mtp", *outside_ci("eagle", "eagle3")])
 def test_a_draft_model_keeps_a_stock_cache_in_the_same_blocks(tiny, tmp_path, method):
     """Its weights are random, so its drafts are rejected, and must leave no trace."""
     drafts = {"method": method, "num_speculative_tokens": 2}
     if method == "mtp":
         tiny = tiny("glm4_moe", save=lambda folder, _: save_with_mtp(folder))
+    elif method == "eagle":
+        tiny, drafts["model"] = tiny("qwen3"), save_eagle(tmp_path / "draft")
     else:
         tiny = tiny("qwen3", num_hidden_layers=8)
         config = tiny_config("llama", num_hidden_layers=8, architectures=["LlamaForCausalLM"])

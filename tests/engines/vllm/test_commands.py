@@ -68,8 +68,13 @@ def test_a_refusal_is_one_line(name):
 
 
 @long
-def test_data_parallel_replicas_calibrate_on_first_use(name, model, tmp_path):
-    with running(["oscar_kv", "serve", name, *SERVER, "--data-parallel-size", 2], tmp_path) as server:
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_data_parallel_replicas_calibrate_on_first_use(tmp_path, family):
+    """With experts, a replica that has no request runs made-up batches beside the other."""
+    name = save_tiny_model(tmp_path / "model", family)
+    model = load_model(name, dtype="float32", device="cpu")[0]
+    command = ["oscar_kv", "serve", name, *SERVER, "--data-parallel-size", 2, "--api-server-count", 1]
+    with running(command, tmp_path, TEST_STAND_INS=1) as server:
         profile = load_profile(cached_profile_path(name, model.config))
         for rank in "01":
             server.http.headers["X-data-parallel-rank"] = rank

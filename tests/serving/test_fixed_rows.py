@@ -1,0 +1,29 @@
+import pytest
+
+from oscar_kv import OscarError
+from oscar_kv.attention import Windows
+from oscar_kv.cache.budget import GIB, Costs, Stock
+from oscar_kv.serving import fixed_rows
+from tests.serving.configs import qwen3_8b
+
+BF16 = 36 * 8 * 256 * 2
+QWEN3_8B = Costs(token=BF16 * 9 // 64, plain_token=BF16, row=320 * BF16, table=0, sink=64 * BF16, fixed=GIB * 7 // 10)
+
+
+@pytest.mark.parametrize("gib", [40, 58, 115])
+def test_the_default_cap_leaves_6_5_times_the_tokens_of_bf16(gib):
+    requests = fixed_rows.default_requests(qwen3_8b(), Windows(), gib * GIB, 1)
+    assert fixed_rows.capacity(gib * GIB, QWEN3_8B, requests, 2048)[0] >= 6.5 * gib * GIB / BF16
+
+
+def test_no_cap_runs_more_requests_than_the_best():
+    *_, best = fixed_rows.capacity(58 * GIB, QWEN3_8B, 8, 2048)
+    running = [fixed_rows.capacity(58 * GIB, QWEN3_8B, cap, 2048)[1] for cap in range(8, 1200)]
+    assert max(running) == running[best - 8] == best
+
+
+def test_what_cannot_be_planned():
+    with pytest.raises(OscarError, match="windows of 1024 requests would fill"):
+        fixed_rows.capacity(40 * GIB, QWEN3_8B, 1024, 2048)
+    with pytest.raises(OscarError, match="full attention in every layer"):
+        fixed_rows.capacity(40 * GIB, Costs(1, 1, 1, 1, 1, 1, stock=Stock(1)), 8, 2048)
