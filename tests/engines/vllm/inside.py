@@ -341,6 +341,8 @@ def test_refusals(tiny, tmp_path, monkeypatch):
     tiny = tiny("qwen3")
     for cause, options in REFUSED.items():
         assert cause in refusal(tiny.name, **options)
+    experts = save_tiny_model(tmp_path / "experts", "qwen3_moe")
+    assert "with experts" in refusal(experts, data_parallel_size=2)
     tiny.use(random_profile(tiny_model("qwen3", num_key_value_heads=1)))
     assert "kv_heads is 1 in the profile" in refusal(tiny.name)
     tiny.use(random_profile(tiny_model("qwen3", seed=1)))

@@ -68,13 +68,9 @@ def test_a_refusal_is_one_line(name):
 
 
 @long
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
-def test_data_parallel_replicas_calibrate_on_first_use(tmp_path, family):
-    """With experts, a replica that has no request runs made-up batches beside the other."""
-    name = save_tiny_model(tmp_path / "model", family)
-    model = load_model(name, dtype="float32", device="cpu")[0]
+def test_data_parallel_replicas_calibrate_on_first_use(name, model, tmp_path):
     command = ["oscar_kv", "serve", name, *SERVER, "--data-parallel-size", 2, "--api-server-count", 1]
-    with running(command, tmp_path, TEST_STAND_INS=1) as server:
+    with running(command, tmp_path) as server:
         profile = load_profile(cached_profile_path(name, model.config))
         for rank in "01":
             server.http.headers["X-data-parallel-rank"] = rank
@@ -98,6 +94,7 @@ def test_bench_serve(name):
 
 @long
 def test_eval_reads_the_haystack_from_the_packed_cache(run_eval, name, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "executable", vllm_python())
     monkeypatch.setattr(Server, "is_installed", True)
     for variable, value in environment().items():

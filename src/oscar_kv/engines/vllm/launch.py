@@ -37,10 +37,10 @@ def check_flags(arguments: Any) -> None:
         raise OscarError("In vLLM the 2-bit cache needs an NVIDIA GPU. Check the driver, or use --engine sglang.")
 
 
-def check_model(model: Any) -> None:
+def check_model(arguments: Any, model: Any) -> None:
     """Before vLLM's own rules for the model, whose complaints about an unknown dtype would mislead."""
     checks.require_model(model.hf_config)
-    support.require_model(model)
+    support.require_model(model, arguments.data_parallel_size)
     if readers(model.hf_config):
         raise OscarError(
             "In vLLM the 2-bit cache does not support layers that share keys. Use another --kv-cache-dtype."

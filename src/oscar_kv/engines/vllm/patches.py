@@ -107,7 +107,7 @@ def _cap_requests(original: Hook, arguments: Any, *rest: Any, **more: Any) -> No
     if arguments.kv_cache_dtype == DTYPE:
         from oscar_kv.engines.vllm import launch
 
-        launch.check_model(model := rest[1])
+        launch.check_model(arguments, model := rest[1])
         arguments.max_num_seqs = given or min(arguments.max_num_seqs, launch.most_requests(arguments, model))
 
 

@@ -50,12 +50,14 @@ def require_features(arguments: Any) -> None:
         raise OscarError(f"The 2-bit cache does not support Ray workers. Start with the `mp` backend, {_OTHER}")
 
 
-def require_model(model: Any) -> None:
+def require_model(model: Any, replicas: int) -> None:
     """`model` is vLLM's `ModelConfig`."""
     if model.runner_type != "generate":
         raise OscarError(f"The 2-bit cache serves only models that generate. Start with --runner generate, {_OTHER}")
     if model.attention_chunk_size:
         raise OscarError("In vLLM the 2-bit cache does not support chunked attention. Use another --kv-cache-dtype.")
+    if model.is_moe and replicas > 1:
+        raise OscarError("The 2-bit cache does not support --data-parallel-size with experts. Start separate servers.")
     if model.supports_multimodal_inputs:
         raise OscarError(f"In vLLM the 2-bit cache serves text only. Start with --language-model-only, {_OTHER}")
 

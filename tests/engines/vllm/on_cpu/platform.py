@@ -27,12 +27,6 @@ class Platform(CpuPlatform):
         super().register_triton_kernel_overrides()
         cpu_resource_utils.get_worker_memory_nodes = lambda _: [0]  # or each replica wants a NUMA node of its own
         topk_topp_sampler.HAS_TRITON = False  # that kernel fails in the interpreter
-        if os.environ.get("TEST_STAND_INS"):
-            import pytest
-
-            from on_cpu import stand_ins
-
-            stand_ins.install(pytest.MonkeyPatch())
 
     @classmethod
     def get_attn_backend_cls(cls, *_, **__):
