@@ -59,7 +59,7 @@ _MIMO = {  # as the released checkpoint spells them, which is what SGLang reads
 @dataclass(frozen=True)
 class Family:
     kind: str  # transformers' `model_type`
-    modules: str  # of SGLang's models
+    modules: str  # of SGLang's models, beside those in few_models
     config: dict = field(default_factory=dict)
     folded: bool = True
     states: str | None = None  # what keeps its stock state
@@ -82,7 +82,7 @@ FAMILIES = {
     "olmo2": Family("olmo2", "olmo2", {"hidden_size": 128}),
     "olmo": Family("olmo", "olmo", {"hidden_size": 128, "clip_qkv": 8.0, "num_key_value_heads": 4}, folded=False),
     "phi": Family("phi", "phi", {"hidden_size": 128, "intermediate_size": 512, "num_key_value_heads": 4}),
-    "phi3": Family("phi3", "llama", {"hidden_size": 128}),
+    "phi3": Family("phi3", "", {"hidden_size": 128}),
     "granite": Family("granite", "granite", {"attention_multiplier": 0.25, "residual_multiplier": 0.7}),
     "ministral3": Family("ministral3", "ministral3"),
     "ministral": Family("ministral", "transformers", _SLIDING, states="sliding", flags=_override(sliding_window=79)),
@@ -100,7 +100,7 @@ FAMILIES = {
     "gpt_oss_on_two": Family(
         "gpt_oss", "gpt_oss", _SLIDING, states="sliding", flags=("--tp-size", 2), variables=two_ranks()
     ),
-    "gemma2": Family("gemma2", "gemma2", _SLIDING, states="sliding"),
+    "gemma2": Family("gemma2", "gemma2", _SLIDING | {"hidden_act": "gelu_pytorch_tanh"}, states="sliding"),
     "gemma3": Family("gemma3", "gemma3_causal", _SLIDING, states="sliding"),
     "olmo3": Family(
         "olmo3",
