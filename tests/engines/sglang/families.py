@@ -110,7 +110,11 @@ FAMILIES = {
         flags=_override(rope_parameters=None, rope_theta=5e5),
     ),
     "gemma4": Family(
-        "gemma4", "gemma4_causal", _SLIDING | {"head_dim": 256, "global_head_dim": 512}, folded=False, states="sliding"
+        "gemma4",
+        "gemma4_causal",
+        _SLIDING | {"head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 30.0},
+        folded=False,
+        states="sliding",
     ),
     "mimo_v2": Family(
         "mimo_v2_flash",

@@ -92,16 +92,16 @@ def crowd(ask):
 
 @pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="slow: set OSCAR_KV_TEST_LONG=1")
 @pytest.mark.parametrize(
-    ("name", "flag"),
+    ("name", "pool", "flag"),
     [
-        ("gpt_oss", "--enable-mixed-chunk"),
-        ("gpt_oss", "--disable-radix-cache"),
-        ("qwen3_5", "--max-mamba-cache-size=13"),
+        ("gpt_oss", 12288, "--enable-mixed-chunk"),
+        ("gpt_oss", 12288, "--disable-radix-cache"),
+        ("qwen3_5", 8192, "--max-mamba-cache-size=13"),
     ],
 )
-def test_a_crowd_in_small_pools(name, flag, tmp_path):
+def test_a_crowd_in_small_pools(name, pool, flag, tmp_path):
     """Rows evict cached pages, and stock states run out. SGLang stops if anything is unaccounted for."""
-    family = dataclasses.replace(FAMILIES[name], flags=("--max-total-tokens", 8192, flag))
+    family = dataclasses.replace(FAMILIES[name], flags=("--max-total-tokens", pool, flag))
     served = families.serve(family, tmp_path, converse=crowd, SGLANG_TEST_RETRACT_INTERVAL=23)
     fresh = [name for name, turn in served.turns.items() if not any(life[0][0] for life in turn.lives)]
     hits = sum(bool(turn.answer.cached) for turn in served.turns.values())

@@ -300,3 +300,9 @@ def _hash_seeds(original: Hook, seeds: Any, *arguments: Any) -> Any:
     from oscar_kv.engines.sglang.cpu import token_hashes
 
     return (token_hashes if seeds.is_cpu else original)(seeds, *arguments)
+
+
+@_patch("layers.logits_processor.fused_softcap")
+def _cap_logits(original: Hook, logits: Any, cap: float) -> Any:
+    """Likewise."""
+    return logits.div_(cap).tanh_().mul_(cap) if logits.is_cpu else original(logits, cap)
