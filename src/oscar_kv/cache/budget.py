@@ -12,7 +12,7 @@ SPARE_PAGES = 2  # of the pool, beside the longest request: SGLang rounds its pr
 _SHARE = 0.02  # of the memory, for shared sinks; page tables may take as much
 _FEWEST, _MOST = 8, 4096  # requests, and sinks
 _ALIGNMENT = 128
-_QUERY_COPIES = 3  # what a prefill holds for its output and partial sums, in units of the chunk's queries
+QUERY_COPIES = 3  # what a prefill holds for its output and partial sums, in units of the chunk's queries
 TYPICAL_CONTEXT = 32768  # stock states are kept for as many requests as the pool holds at this length
 
 
@@ -79,7 +79,7 @@ def costs(
         row=spec.row_bytes,
         table=4 * (context + context // PAGE),
         sink=spec.row_bytes // spec.windows.size * spec.windows.sink,
-        fixed=matrices + _QUERY_COPIES * queries + spec.row_bytes,  # the arena moves a row's worth at a time
+        fixed=matrices + QUERY_COPIES * queries + spec.row_bytes,  # the arena moves a row's worth at a time
         draft_token=draft_token,
         stock=stock or Stock(),
         typical=min(context, TYPICAL_CONTEXT),

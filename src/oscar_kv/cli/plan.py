@@ -8,7 +8,6 @@ import typer
 
 from oscar_kv import defaults
 from oscar_kv.cli.options import JsonOption, ModelArgument, RecentOption, SinkOption
-from oscar_kv.cli.serve import EngineOption
 from oscar_kv.engines import servers
 
 
@@ -18,7 +17,7 @@ def register(app: typer.Typer) -> None:
 
 def plan(
     model: ModelArgument,
-    engine: EngineOption = None,
+    engine: Annotated[str, typer.Option(help="sglang or vllm.")] = "sglang",
     gpu_memory: Annotated[float, typer.Option(metavar="G", help="GiB of each GPU.")] = 80,
     context: Annotated[
         int | None,

@@ -5,6 +5,7 @@ import functools
 import gc
 import json
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -210,7 +211,10 @@ def test_on_a_gpu_the_windows_take_a_small_share_of_the_memory(tmp_path, monkeyp
 def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):
     tiny, replays = tiny("qwen3"), imitate_graphs(monkeypatch)
     with engine(tiny.name, **GRAPHS) as vllm:
+        state = vllm.runner.model_state
+        state._metrics, state._drift = mock.Mock(), mock.Mock()
         vllm.warm_up()
+        assert not state._drift.before_prefill.called, "made-up tokens would start the drift's figures"
         prompts = [FIRST, SECOND, random_tokens(5, seed=3)]
         vllm.submit(prompts, [8, 3, 5])
         for _ in range(3):

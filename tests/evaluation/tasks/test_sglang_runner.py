@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from oscar_kv.engines.servers import Server
+from oscar_kv.evaluation.tasks.configuration import choose_engine
+from oscar_kv.evaluation.tasks.options import Options
 from oscar_kv.profile import load_profile
 from tests.engines.sglang import servers
 from tests.evaluation.tasks.helpers import events, gpqa_rows, saved, wait_until
@@ -122,3 +124,9 @@ def test_in_sglang_the_question_reads_the_haystack_from_the_packed_cache(run_eva
     assert not result.error and not any("prefix hit" in note for note in result.report["notes"])
     (reply,) = events(tmp_path / "run", "reply")
     assert 1800 < reply["prompt_tokens"] <= 2048 - 128 and 256 <= reply["prompt_tokens"] - reply["cached_tokens"] <= 320
+
+
+def test_vllm_is_never_chosen_unasked(monkeypatch):
+    monkeypatch.setattr(Server, "is_installed", property(lambda server: server.name == "vllm"))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert choose_engine(Options(tasks=("niah",), model="m")) == "transformers"

@@ -46,7 +46,7 @@ class State:
             layers[SINKS] = Pages(token_bytes, self._describe_sinks, cache.bind_sinks)
         self._groups: dict[str, int] = {}  # by layer, once vLLM has allocated
         self._running: set[str] = set()
-        self._continues = False
+        self._continues = self._serving = False
         self._real: Any = None  # the batch of a step that has requests
         self._drift: DriftSampler | None = None
         self._metrics: Metrics | None = None
@@ -129,6 +129,7 @@ class State:
     def add_request(self, row: int, request: Any) -> None:
         super().add_request(row, request)  # type: ignore[misc]
         self._running.add(request.req_id)
+        self._serving |= not (request.req_id.startswith("_") and "warmup" in request.req_id)  # vLLM's own are made up
         if not self._continues:
             blocks = request.block_ids[self._groups[SINKS]] if SINKS in self._groups else ()
             self.cache.admit(row, request.num_computed_tokens, tuple(blocks))
@@ -162,7 +163,7 @@ class State:
             self._drift.settle()
 
     def _observe(self, scheduled: Scheduled) -> None:
-        if self._metrics is None or self._drift is None:
+        if not self._serving or self._metrics is None or self._drift is None:
             return
         rows, starts, counts, prefilling, _ = scheduled
         if prefilling.any():

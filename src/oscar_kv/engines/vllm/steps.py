@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention import PAGE, Batch, DecodeBatch, PageTable, PrefillBatch, Span
+from oscar_kv.cache.budget import QUERY_COPIES
 from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.sinks import sink_views
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.serving.weights import Attention
-
-_QUERY_COPIES = 3  # what a prefill holds for its output and partial sums, in units of its queries
 
 
 class Scheduled(NamedTuple):
@@ -134,7 +133,7 @@ class BlockCache(PackedCache):
         self, index: int, queries: Tensor, keys: Tensor, values: Tensor, output: Tensor, step: Step | None
     ) -> None:
         if step is None:  # vLLM measures how much memory a step takes
-            queries.new_empty(_QUERY_COPIES, *queries.shape)
+            queries.new_empty(QUERY_COPIES, *queries.shape)
         if step is None or not step.parts:
             output.zero_()
             return

@@ -50,7 +50,7 @@ def choose_engine(options: Options) -> str:
         import torch
 
         fits = not (options.dtype or options.device) and all(traits(method).fused for method in options.methods)
-        server = servers.choose("sglang" if options.sglang_args else "vllm" if options.vllm_args else None)
+        server = servers.VLLM if options.vllm_args and not options.sglang_args else servers.SGLANG
         is_faster = fits and server.is_installed and torch.cuda.is_available()
         engine = server.name if options.server_flags or is_faster else "transformers"
     options.refuse_unless(engine == "sglang", "--engine sglang", "sglang_args")
