@@ -27,6 +27,7 @@ REFUSED_FLAGS = {
     "--speculative-algorithm DFLASH": "does not support DFLASH",
     "--disaggregation-mode prefill": "disaggregation",
     "--enable-hierarchical-cache": "hierarchical cache",
+    "--enable-paged-experts": "Give --paged-experts-num-resident a number",
     "--pp-size 2": "pipeline parallelism",
     "--tp-size 2 --attn-dp-size 2": "data-parallel attention",
     "--page-size 16": "power of two from 64",

@@ -42,6 +42,14 @@ def test_no_key_where_the_tokens_do_not_determine_the_sink(fields):
     assert key(**{"tokens": [1, 2, 3]} | fields) is None
 
 
+@pytest.mark.parametrize(
+    ("kind", "setting", "causal"), [("gemma3", None, False), ("gemma4", None, True), ("gemma4", "vision", False)]
+)
+def test_images_that_attend_ahead_are_told_apart(kind, setting, causal):
+    config = SimpleNamespace(model_type=f"{kind}_text", use_bidirectional_attention=setting)
+    assert requests.images_are_causal(SimpleNamespace(prepare_attn_masks=None), config) == causal
+
+
 def test_other_versions_are_refused():
     with pytest.raises(OscarError, match=r"this is 1\.0\.10"):
         support.require_version("1.0.10")

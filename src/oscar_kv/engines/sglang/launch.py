@@ -101,4 +101,6 @@ def check_outcome(server_args: Any) -> None:
     where = {"revision": final.revision, "download_dir": final.download_dir}
     config = plain_config(final, model.hf_config)
     inside = final.load_format != "dummy" and final.startup_weight_load_mode == "serial"  # the weights are there
+    if final.quantization and not getattr(config, "quantization_config", None):  # and they must be the checkpoint's
+        inside = False
     start.prepare(final.model_path, config, model.dtype, on_gpu=final.device == "cuda", inside=inside, **where)

@@ -24,9 +24,12 @@ def _key(request: Any, sink: int) -> bytes | None:
 
 def images_are_causal(model: Any, text_config: Any) -> bool:
     """SGLang's models mask images otherwise only for backends that they know, and transformers' go by token types."""
+    if getattr(text_config, "use_bidirectional_attention", None):
+        return False
     if hasattr(model, "attention_instances"):
         return "token_type_ids" not in inspect.signature(model.model.forward).parameters
-    return not hasattr(model, "prepare_attn_masks") or getattr(text_config, "use_bidirectional_attention", 0) is None
+    # Only Gemma 4's masks wait for that setting.
+    return not hasattr(model, "prepare_attn_masks") or text_config.model_type.startswith("gemma4")
 
 
 def of_batch(batch: Any, sink: int) -> list[Request]:

@@ -70,6 +70,11 @@ def require_features(arguments: Any) -> None:
             )
     if arguments.device and arguments.device.split(":")[0] not in ("cuda", "cpu"):
         raise OscarError(f"The 2-bit cache does not run on --device {arguments.device}. Use an NVIDIA GPU or the CPU.")
+    if arguments.enable_paged_experts and arguments.paged_experts_num_resident in (None, "auto"):
+        raise OscarError(
+            "The 2-bit cache is sized before SGLang chooses how many experts stay on the GPU. "
+            "Give --paged-experts-num-resident a number."
+        )
     if arguments.model_impl not in ("auto", "sglang", "transformers"):
         raise OscarError(
             f"The 2-bit cache cannot hook into these models. Start without --model-impl {arguments.model_impl}."

@@ -1,5 +1,6 @@
 """Describes SGLang's loaded model and its settings to `oscar_kv.serving`."""
 
+import dataclasses
 import logging
 from typing import Any
 
@@ -49,7 +50,7 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
         rank=parallel.attn_tp_rank,
         ranks=parallel.attn_tp_size,
         gather=parallel.tp_group.all_gather_object,
-        memory=sizer._profile_available_bytes(runner.pre_model_load_memory),
+        memory=0,  # measured after calibration
         context=length,
         chunk=chunk,
         page_size=schedule.page_size,
@@ -61,7 +62,8 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
         stock=states,
     )
     calibration.calibrate(worker, Engine(trial, runner.model))
-    cache, line = start.open_cache(worker)
+    memory = sizer._profile_available_bytes(runner.pre_model_load_memory)
+    cache, line = start.open_cache(dataclasses.replace(worker, memory=memory))
     if parallel.tp_rank == 0:
         logging.getLogger("sglang.oscar_kv").info(line)
     plan = cache.budget
