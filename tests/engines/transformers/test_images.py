@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from oscar_kv import OscarCache, OscarError, calibrate
 from oscar_kv.models import load_model
-from tests.engines.transformers.support import CPU, error, generate, tokens
+from tests.engines.transformers.support import CPU, error, forward, generate, tokens
 from tests.tiny_models import random_profile, tiny_config, tiny_tokenizer
 
 _IMAGE = 258
@@ -81,3 +81,11 @@ def test_a_cache_keeps_its_own_positions_whatever_the_model_has_read_since(tmp_p
     with pytest.raises(OscarError, match="positions after this cache's images"):
         logits(loaded, ids)
     assert error(logits(loaded, ids, **image), with_image) < CPU.tolerance
+
+
+def test_an_images_id_in_plain_text_is_text():
+    model, ids = _wrapper("qwen3_vl"), tokens(1, 30)
+    ids[0, [4, 12]] = _IMAGE
+    cache = OscarCache(model, random_profile(model))
+    found = torch.cat([forward(model, cache, chunk) for chunk in ids.split(10, 1)], 1)
+    assert error(found, forward(model, None, ids)) < CPU.tolerance

@@ -86,7 +86,7 @@ class OscarCache(RoutedCache):
         self._arriving: Tensor | None = None  # the ids of the pass under way
         self._undo: Self | None = None  # the cache before `generate` rolled it back, until the first pass
         self._moved = self._recorded = False
-        self._shift = positions.Shift()
+        self._shift: positions.Shift | None = positions.Shift()
         super().__init__(layers=layers)
         self._hold(GrowingCache(spec.with_folded_values() if fold else spec, attention))
 
@@ -197,6 +197,8 @@ class OscarCache(RoutedCache):
                 layer.crop(-count)
         if count:
             self._packed.crop(columns - count)
+        if self._shift and self._shift.end > columns - count:
+            self._shift = None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._packed.require_whole()
@@ -226,6 +228,7 @@ class OscarCache(RoutedCache):
         devices, dtype = layer_devices(model), None if model.dtype == torch.float32 else model.dtype
         snapshot.restore(saved, cache._packed, {index: devices[index] for index in cache._packed.spec.layers}, dtype)
         cache.layers = [stock.get(index, layer) for index, layer in enumerate(cache.layers)]
+        cache._shift = None
         return cache
 
     def _hold(self, packed: GrowingCache) -> None:
@@ -258,7 +261,7 @@ class OscarCache(RoutedCache):
                     self.crop(-dropped)
                 else:
                     self.reset()
-            positions.restore(self._shift, model, self._packed)
+            self._shift = positions.restored(self._shift, model, self._packed)
             yield
         except BaseException:
             if self._undo is not None:
@@ -312,7 +315,7 @@ class OscarCache(RoutedCache):
         self._require_model(module)
         require_pass(arguments, self._packed.layout.columns)
         if arguments.get("position_ids") is None:
-            positions.restore(self._shift, module, self._packed)
+            self._shift = positions.restored(self._shift, module, self._packed)
         self._running, self._arriving, self._undo = id(module), arguments.get("input_ids"), None
 
     def _exit(self, module: nn.Module, succeeded: bool) -> None:

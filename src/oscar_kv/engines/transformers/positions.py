@@ -14,33 +14,38 @@ from oscar_kv.errors import OscarError
 
 
 class Shift(NamedTuple):
+    """A cache has None in its place once it is loaded from a file, or cropped to before `end`."""
+
     deltas: Tensor | None = None
-    media: int = 0  # the tokens of images and videos that it accounts for
+    end: int = 0  # the column after the last image that it accounts for
 
 
-def noted(shift: Shift, model: Any, cache: GrowingCache) -> Shift:
+def noted(shift: Shift | None, model: Any, cache: GrowingCache) -> Shift | None:
     """After a pass."""
     deltas = getattr(model.base_model, "rope_deltas", None)
-    if deltas is None or deltas is shift.deltas:
+    if deltas is None or shift is None or deltas is shift.deltas:
         return shift
-    media = _media(model.config, cache)
-    return shift if media and media == shift.media else Shift(deltas, media)
+    end = _media_end(model.config, cache) if deltas.any() else 0
+    return Shift(deltas, end) if end > shift.end or not shift.end else shift
 
 
-def restore(shift: Shift, model: Any, cache: GrowingCache) -> None:
+def restored(shift: Shift | None, model: Any, cache: GrowingCache) -> Shift | None:
     """Before the model goes on from the cache."""
-    if not (cache.layout.columns and hasattr(model.base_model, "rope_deltas")):
-        return
-    media = _media(model.config, cache)
-    if media and media != shift.media:
+    if not hasattr(model.base_model, "rope_deltas"):
+        return shift
+    if not cache.layout.columns:
+        return Shift()
+    if shift is None and _media_end(model.config, cache):
         raise OscarError(
             "The positions after this cache's images are not known. Give generate the whole prompt with its images."
         )
-    model.base_model.rope_deltas = shift.deltas if media else None
+    shift = shift or Shift()
+    model.base_model.rope_deltas = shift.deltas if shift.end else None
+    return shift
 
 
-def _media(config: Any, cache: GrowingCache) -> int:
-    """In the sequence that has the most, so that beams and repeats change nothing."""
+def _media_end(config: Any, cache: GrowingCache) -> int:
     ids = cache.ids.whole()
     marks = [mark for name in ("image_token_id", "video_token_id") if (mark := getattr(config, name, None)) is not None]
-    return int(torch.isin(ids, ids.new_tensor(marks)).sum(1).max())
+    columns = torch.isin(ids, ids.new_tensor(marks)).any(0).nonzero()
+    return int(columns[-1]) + 1 if len(columns) else 0
