@@ -49,6 +49,10 @@ class Attention:
         self.output_weight.copy_(fold_output_projection(self.output_weight, layer.codec.value))
 
 
+def without_lora(module: Any) -> Any:
+    return getattr(module, "base_layer", module)
+
+
 def identify(config: Any, embedding: Tensor | None, layers: Mapping[int, Attention]) -> ModelIdentity:
     """With a fingerprint of the first rank's weights, before they are folded."""
     # Engines pad the table. A rank with only part of a very small one has too few rows to sample.

@@ -98,26 +98,30 @@ class Server:
         return [float(value) for have, value in lines if all(f'{k}="{v}"' in have for k, v in labels.items())]
 
 
-@contextlib.contextmanager
 def running(arguments, folder, **variables):
     """`arguments` follow `python -m`."""
+    command = [sglang_python(), "-m", *map(str, arguments)]
+    return launched(Server, command, environment(**variables), folder, ("ready to roll", "Uvicorn running"))
+
+
+@contextlib.contextmanager
+def launched(kind, command, variables, folder, ready_lines, **client):
+    """Either engine's server on a free port, once its log has all of `ready_lines`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sglang_python(), "-m", *map(str, arguments), "--port", str(port)]
+    command = [*command, "--port", str(port)]
     log_path = Path(folder, f"server-{port}.log")
     with (
         log_path.open("wb") as log,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=_NEVER, trust_env=False) as http,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=_NEVER, trust_env=False, **client) as http,
     ):
-        process = subprocess.Popen(
-            command, env=environment(**variables), stdout=log, stderr=log, start_new_session=True
-        )
-        server = Server(http, process, log_path)
+        process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, start_new_session=True)
+        server = kind(http, process, log_path)
 
         def settled():
             time.sleep(0.5)
-            ready = all(line in server.log for line in ("ready to roll", "Uvicorn running"))
+            ready = all(line in server.log for line in ready_lines)
             return ready or process.poll() is not None
 
         try:

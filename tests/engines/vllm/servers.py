@@ -1,12 +1,7 @@
 """Real vLLM servers, in an environment of their own, reached over loopback."""
 
-import contextlib
 import json
 import os
-import signal
-import socket
-import subprocess
-import time
 from pathlib import Path
 
 import httpx
@@ -14,8 +9,7 @@ import pytest
 import torch
 
 from tests.engines.sglang import servers
-from tests.engines.sglang.patience import wait_for
-from tests.engines.sglang.servers import CHUNK, ROOT, Answer
+from tests.engines.sglang.servers import CHUNK, ROOT, Answer, launched
 
 _NEVER = 1800  # seconds, for a request or a step that takes one or two
 LONG = bool(os.environ.get("OSCAR_KV_TEST_LONG"))
@@ -66,33 +60,8 @@ class Server(servers.Server):
             assert json.loads(next(reply.iter_lines()).removeprefix("data:"))["choices"]
 
 
-@contextlib.contextmanager
 def running(arguments, folder, **variables):
     """`arguments` follow `python -m`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [vllm_python(), "-m", *map(str, arguments), "--host", "127.0.0.1", "--port", str(port)]
-    log_path = Path(folder, f"server-{port}.log")
-    limits = httpx.Limits(max_keepalive_connections=0)
-    with (
-        log_path.open("wb") as log,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=_NEVER, limits=limits, trust_env=False) as http,
-    ):
-        process = subprocess.Popen(
-            command, env=environment(**variables), stdout=log, stderr=log, start_new_session=True
-        )
-        server = Server(http, process, log_path)
-
-        def settled():
-            time.sleep(0.5)
-            return "Application startup complete" in server.log or process.poll() is not None
-
-        try:
-            if not wait_for(settled, process.pid) or process.poll() is not None:
-                pytest.fail(f"The server did not start:\n{server.log[-6000:]}", pytrace=False)
-            yield server
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+    command = [vllm_python(), "-m", *map(str, arguments), "--host", "127.0.0.1"]
+    ready, limits = ["Application startup complete"], httpx.Limits(max_keepalive_connections=0)
+    return launched(Server, command, environment(**variables), folder, ready, limits=limits)

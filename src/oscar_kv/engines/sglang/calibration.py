@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from oscar_kv.calibration.capture import output_projection
 from oscar_kv.engines.sglang.trial import Call, Trial, blocks_of
 from oscar_kv.serving.calibration import Heads
+from oscar_kv.serving.weights import without_lora
 
 
 class Engine:
@@ -38,7 +39,7 @@ class Engine:
         return output_projection(self._blocks.get(layer, (None,))[0])
 
     def project(self, projection: nn.Module, inputs: Tensor) -> Tensor:
-        linear: Any = getattr(projection, "base_layer", projection)  # without LoRA
+        linear = without_lora(projection)
         return linear.quant_method.apply(linear, inputs, bias=None)
 
     def join(self, part: Tensor) -> Tensor:

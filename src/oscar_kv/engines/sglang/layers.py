@@ -10,11 +10,12 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from oscar_kv.calibration.capture import output_projection
 from oscar_kv.engines.sglang.trial import Call, Trial, blocks_of
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, readers
 from oscar_kv.profile.profile import spans
-from oscar_kv.serving.weights import Attention
+from oscar_kv.serving.weights import Attention, without_lora
 
 _TOKENS = range(3, 19)
 _MARK = 64  # values are scaled by it, which is exact, and large enough that a clamp would show
@@ -113,7 +114,7 @@ class _Path:
             return next((getattr(block, name) for name in names if hasattr(block, name)), None)
 
         self._keys, self._values = first("k_proj"), first("qkv_proj", "v_proj")
-        self._output = first("o_proj", "dense", "out_proj")
+        self._output = output_projection(block)
         self._layer = layer
         self._projected: Tensor | None = None
         self._attended: Tensor | None = None
@@ -152,7 +153,7 @@ class _Path:
             keys = values = None
         else:
             keys, values = values[-rows - key_rows : -rows] if self._keys is None else keys, values[-rows:]
-            if (bias := _without_lora(self._values).bias) is not None:
+            if (bias := without_lora(self._values).bias) is not None:
                 bias = bias.data[-rows:]
         if keys is not None and call.convention.splits_pairs:
             keys = call.convention.in_order(keys.T.unflatten(1, call.keys.shape[1:])).flatten(1).T
@@ -160,13 +161,9 @@ class _Path:
         return Attention(heads, call.scoring, keys, values, bias, output, call.convention)
 
 
-def _without_lora(module: Any) -> Any:
-    return getattr(module, "base_layer", module)
-
-
 def weight_of(module: Any) -> Tensor | None:
     """Of a projection or an embedding, unless it is quantized or packed."""
-    module = _without_lora(module)
+    module = without_lora(module)
     plain = hasattr(module, "num_embeddings") or type(getattr(module, "quant_method", None)) is UnquantizedLinearMethod
     usable = plain and hasattr(module, "weight") and not getattr(module, "use_intel_amx_backend", False)
     return module.weight.data if usable else None

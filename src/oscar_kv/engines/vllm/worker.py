@@ -95,19 +95,15 @@ def _attention(block: Any) -> weights.Attention:
     layer, keys, values, bias = block.attn, None, None, None
     rows, projection = layer.num_kv_heads * layer.head_size, getattr(block, "qkv_proj", None)
     if (qkv := _weight(projection)) is not None and layer.head_size == layer.head_size_v:
-        keys, values, bias = qkv[-2 * rows : -rows], qkv[-rows:], _without_lora(projection).bias
+        keys, values, bias = qkv[-2 * rows : -rows], qkv[-rows:], weights.without_lora(projection).bias
         bias = None if bias is None else bias.data[-rows:]
     output = _weight(getattr(block, "o_proj", None))
     return weights.Attention(layer.num_heads, layer.impl.scoring, keys, values, bias, output)
 
 
-def _without_lora(module: Any) -> Any:
-    return getattr(module, "base_layer", module)
-
-
 def _weight(projection: Any) -> Tensor | None:
     """Unless it is quantized or packed."""
-    module = _without_lora(projection)
+    module = weights.without_lora(projection)
     if type(getattr(module, "quant_method", None)) is not UnquantizedLinearMethod:
         return None
     shape = module.output_size_per_partition, module.input_size_per_partition
