@@ -15,7 +15,7 @@ def key(token):
 
 
 def step(rows, requests, new=()):
-    rows.settle(requests)
+    rows.settle()
     rows.before_step(requests, new)
 
 

@@ -30,7 +30,7 @@ class Arena(PackedCache):
 
     def __init__(self, spec: CacheSpec, budget: Budget, device: torch.device) -> None:
         super().__init__(spec)
-        self.page_size, self.row_pages = budget.page_size, budget.row_pages
+        self.page_size, self.row_pages, self.device = budget.page_size, budget.row_pages, device
         size, engines = self.row_pages, budget.tokens // budget.page_size + 1
         pages = engines + budget.own_rows * size
         memory = torch.zeros(size + pages, budget.page_bytes, dtype=torch.uint8, device=device)
@@ -52,6 +52,10 @@ class Arena(PackedCache):
     @property
     def nbytes(self) -> int:
         return self._words.nbytes
+
+    @property
+    def sink_bytes(self) -> int:
+        return self.spec.row_bytes // self.spec.windows.size * self.spec.windows.sink
 
     @property
     def borrowed_tokens(self) -> int:
@@ -92,12 +96,23 @@ class Arena(PackedCache):
         for row in list(self._held):
             self.release(row)
 
-    def settle(self) -> set[int]:
-        """Call it before each step, on its stream. Returns the rows that have new owners."""
-        moves, taken, self._moves, self._taken = self._moves, self._taken, [], set()
+    def settle(self) -> None:
+        """Call it before each step, and before `write`, on their stream."""
+        moves, self._moves = self._moves, []
         for move in moves:
             move()
+
+    def new_rows(self) -> set[int]:
+        """Those that have changed hands since the last call."""
+        taken, self._taken = self._taken, set()
         return taken
+
+    def read(self, pages: Tensor, out: Tensor) -> None:
+        """The engine's `pages`, as 64-bit words."""
+        torch.index_select(self._words, 0, self._places[pages], out=out)
+
+    def write(self, pages: Tensor, words: Tensor) -> None:
+        self._words.index_copy_(0, self._places[pages].long(), words)
 
     def translate(self, first_slots: Tensor) -> Tensor:
         """From the first slots of the engine's pages to those of their places. A CUDA graph can hold this."""

@@ -38,6 +38,7 @@ class Rows:
         """`sinks` is None where there is no sink, or no prefix cache."""
         self.windows, self.sinks, self.refills = windows, sinks, refills
         self.hits = self.misses = 0
+        self.offered: set[bytes | None] = set()  # sinks that requests of the next step may have been admitted with
         self._owners = [_Owner() for _ in range(count)]
         self._ended: list[tuple[bytes, int]] = []  # key and row
 
@@ -46,8 +47,10 @@ class Rows:
 
     def longest_prefix(self, key: Key, length: int) -> int:
         """How many of a request's `length` tokens may come from the prefix cache."""
-        if self.sinks is not None and key() not in self.sinks:
-            return 0
+        if self.sinks is not None:
+            if (wanted := key()) not in self.sinks:
+                return 0
+            self.offered.add(wanted)
         return max(length - self.windows.recent, 0) if self.refills else length
 
     def release(self, row: int) -> None:
@@ -60,8 +63,8 @@ class Rows:
         if self.sinks is not None:
             self.sinks.clear()
 
-    def settle(self, requests: Sequence[Request]) -> None:
-        """Copy sinks out before the step of `requests` moves or writes any row.
+    def settle(self) -> None:
+        """Copy sinks out before anything moves or writes a row.
 
         More requests may run than the store has entries. So each is published again as it ends, for its next turn.
         """
@@ -69,9 +72,8 @@ class Rows:
             return
         self.sinks.settle()
         if self._ended:
-            admitted = {key() for row, start, _, key in requests if start and self._owners[row].key is None}
             for ended in self._ended:
-                self.sinks.publish(*ended, keep=admitted)
+                self.sinks.publish(*ended, keep=self.offered)
             self._ended.clear()
             self.sinks.settle()
 
@@ -80,6 +82,7 @@ class Rows:
         for request in requests if new else ():
             if request.row in new:
                 self._admit(request)
+        self.offered.clear()
         if self.sinks is None:
             return
         # Only now, because publishing may evict a sink that a request of this step was admitted with.

@@ -40,9 +40,12 @@ def sink_views(spec: CacheSpec, rows: Tensor) -> list[Tensor]:
 class SinkStore:
     """The most recently used sinks. Tensor-parallel ranks make the same calls, so they all hit and miss alike."""
 
-    def __init__(self, sinks: Sequence[Tensor], entries: int) -> None:
-        """`sinks` are views [rows, ...] that together cover every row's sink."""
-        self._parts = [(rows, rows.new_zeros(entries, *rows.shape[1:])) for rows in sinks]
+    def __init__(self, sinks: Sequence[Tensor], entries: int, memory: Tensor | None = None) -> None:
+        """`sinks` are views [rows, ...] that together cover every row's sink. `memory` has a line for each entry."""
+        sizes = [rows[0].numel() for rows in sinks]
+        self._memory = sinks[0].new_zeros(entries, sum(sizes)) if memory is None else memory
+        parts = zip(sinks, self._memory.split(sizes, 1), strict=True)
+        self._parts = [(rows, blocks.unflatten(1, rows.shape[1:])) for rows, blocks in parts]
         self._entries = entries
         self._held: OrderedDict[bytes, int] = OrderedDict()
         self._evicted: OrderedDict[bytes, None] = OrderedDict()
@@ -56,7 +59,7 @@ class SinkStore:
 
     @property
     def nbytes(self) -> int:
-        return sum(blocks.nbytes for _, blocks in self._parts)
+        return self._memory.nbytes
 
     def was_evicted(self, key: bytes | None) -> bool:
         return key in self._evicted
@@ -66,32 +69,37 @@ class SinkStore:
 
         Those in `keep` are not evicted for it.
         """
+        if (block := self._claim(key, keep)) is not None:
+            self._promised.append((block, row))
+
+    def _claim(self, key: bytes, keep: Container[bytes | None]) -> int | None:
+        """The block that a sink should be copied to, unless it is held already or there is none."""
         if key in self._held:
             self._held.move_to_end(key)
-            return
+            return None
         block = len(self._held)
         if block == self._entries:
             if (oldest := next((held for held in self._held if held not in keep), None)) is None:
-                return
+                return None
             block = self._held.pop(oldest)
             self._evicted[oldest] = None
         self._evicted.pop(key, None)
         if len(self._evicted) > _REMEMBERED * self._entries:
             self._evicted.popitem(last=False)
         self._held[key] = block
-        self._promised.append((block, row))
+        return block
 
     def settle(self) -> None:
         """Make the promised copies. Call it before each step, while every row is as the last step left it."""
         for block, row in self._promised:
             for rows, blocks in self._parts:
-                blocks[block] = rows[row]
+                blocks[block].copy_(rows[row], non_blocking=True)
         self._promised.clear()
 
     def restore(self, key: bytes, row: int) -> None:
         self._held.move_to_end(key)
         for rows, blocks in self._parts:
-            rows[row] = blocks[self._held[key]]
+            rows[row].copy_(blocks[self._held[key]], non_blocking=True)
 
     def clear(self) -> None:
         self._held.clear()

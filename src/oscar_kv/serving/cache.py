@@ -1,6 +1,7 @@
 """A worker's cache. An engine tells it of rows that change hands and of each step, and then calls it for each layer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from oscar_kv.attention import Batch, DecodeBatch, PageTable, PrefillBatch, Span
 from oscar_kv.cache.arena import Arena
 from oscar_kv.cache.budget import Budget
 from oscar_kv.cache.drift import DriftSampler
+from oscar_kv.cache.host import mark
 from oscar_kv.cache.rows import Request, Rows
 from oscar_kv.cache.sinks import SinkStore
 from oscar_kv.cache.spec import CacheSpec
@@ -19,14 +21,16 @@ from oscar_kv.serving.weights import Attention
 
 class ServerCache:
     table: PageTable  # of places, which the layers read
+    namespace: str  # under which its bytes may be stored or sent
 
     def __init__(
         self, profile: Profile, spec: CacheSpec, layers: Mapping[int, Attention], budget: Budget, device: torch.device
     ) -> None:
         self.profile, self.spec, self.layers, self.budget, self.device = profile, spec, layers, budget, device
         self.arena = Arena(spec, budget, device)
-        self.sinks = SinkStore(self.arena.sinks(), budget.sinks) if budget.sinks else None
-        self.rows = Rows(budget.requests + 1, spec.windows, self.sinks, refills=not budget.stock_bytes)
+        sinks = SinkStore(self.arena.sinks(), budget.sinks) if budget.sinks else None
+        self.rows = Rows(budget.requests + 1, spec.windows, sinks, refills=not budget.stock_bytes)
+        self._copied: torch.cuda.Event | None = None
         self._metrics: Metrics | None = None
         self._drift: DriftSampler | None = None
         self._columns = torch.zeros(3, budget.requests + 1, dtype=torch.int32, device=device)
@@ -37,7 +41,7 @@ class ServerCache:
 
     @property
     def nbytes(self) -> int:
-        return self.arena.nbytes + (0 if self.sinks is None else self.sinks.nbytes)
+        return self.arena.nbytes + (0 if self.rows.sinks is None else self.rows.sinks.nbytes)
 
     def connect(self, first_slots: Tensor, labels: dict[str, str] | None) -> None:
         """`first_slots` [rows, pages] is the engine's own page table. `labels` turn the metrics on."""
@@ -62,17 +66,32 @@ class ServerCache:
         return self.arena.release(row)
 
     def begin_step(self, requests: Sequence[Request], decoding: bool) -> None:
-        """Call it just before each step, on its stream. What the last step left is read before anything moves."""
-        self.rows.settle(requests)
-        if self._drift is not None:
-            self._drift.settle()
-        self.rows.before_step(requests, new := self.arena.settle())
+        """Call it just before each step, on its stream."""
+        self._settle()
+        self._copied = None
+        self.rows.before_step(requests, new := self.arena.new_rows())
         for row in () if self.rows.refills else new:
             self._exact_from[row].fill_(self.rows.exact_from(row))
         if self._drift is not None:
             (self._drift.before_decode if decoding else self._drift.before_prefill)(requests)
         if self._metrics is not None and not decoding:
             self._metrics.report_sinks(self.rows)
+
+    @contextlib.contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """Pages may be read and written inside it, on a stream that has waited for the last step. The next waits."""
+        self._settle()
+        yield
+        self._copied = mark(self.device)
+
+    def _settle(self) -> None:
+        """What the last step left is read before anything moves."""
+        if self._copied is not None:
+            self._copied.wait(torch.cuda.current_stream(self.device))
+        self.rows.settle()
+        if self._drift is not None:
+            self._drift.settle()
+        self.arena.settle()
 
     def copy_table(self, rows: Tensor) -> None:
         """An overlapping scheduler changes its table for the next step while this one runs."""

@@ -1,5 +1,6 @@
 """A server's start: the launcher sees to the profile, and then each worker opens its cache."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from oscar_kv.attention import Windows
-from oscar_kv.cache import budget
+from oscar_kv.cache import budget, host, stored
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.models import attention_layers, readers
 from oscar_kv.profile import ModelIdentity, Profile
@@ -70,6 +71,8 @@ class Worker(Loaded):
     caches_prefixes: bool
     draft_token_bytes: int
     stock: budget.Stock | None = None
+    offloads: bool = False  # pages also go to host memory, and the sinks are kept there
+    variant: str = ""  # whatever else changes the keys and values that the model computes
 
 
 def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
@@ -107,7 +110,9 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
         draft_token=worker.draft_token_bytes,
         stock=worker.stock,
     )
-    sinks = settings.sink_entries if worker.caches_prefixes else 0
+    sinks = settings.sink_entries if worker.caches_prefixes and not worker.offloads else 0
+    if worker.offloads:
+        cost = dataclasses.replace(cost, fixed=cost.fixed + host.STAGING_BYTES)
     divide = functools.partial(
         budget.divide,
         worker.memory,
@@ -124,6 +129,8 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
 
     spec, folding = fold(worker, spec)
     cache = ServerCache(profile, spec, worker.layers, plan, worker.device)
+    identity = worker.gather(worker.identity)[0]  # only the first rank's has a fingerprint
+    cache.namespace = stored.namespace(spec, identity, page=[plan.page_size, plan.page_bytes], variant=worker.variant)
 
     room, memory = divide().tokens, worker.memory - divide().stock_bytes
     plain = max(memory // (cost.plain_token + cost.draft_token), 1)
@@ -139,5 +146,6 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
             else ""
         )
         + (f"; {plan.stock_bytes / budget.GIB:.2f} GiB of stock states" if plan.stock_bytes else "")
-        + f"; {plan.sinks} shared sinks; {paths} attention; {folding}"
+        + ("" if worker.offloads else f"; {plan.sinks} shared sinks")
+        + f"; {paths} attention; {folding}"
     )

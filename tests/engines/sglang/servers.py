@@ -25,8 +25,14 @@ SERVER = [*CPU, "--max-total-tokens", "8192", "--chunked-prefill-size", str(CHUN
 _NEVER = 1800  # seconds, for a request or a step that takes one or two
 NO_WATCHDOG = ["--watchdog-timeout", str(_NEVER)]
 SERVER += ["--skip-server-warmup", "--grammar-backend", "none", *NO_WATCHDOG]
-DRAFTING = ["tests.engines.sglang.stand_ins", "--kv-cache-dtype", "int2"]
-DRAFTING += ["--speculative-draft-attention-backend", "torch_native", "--cuda-graph-backend-decode", "disabled"]
+FORKING = ["tests.engines.sglang.stand_ins", "--kv-cache-dtype", "int2"]
+DRAFTING = [
+    *FORKING,
+    "--speculative-draft-attention-backend",
+    "torch_native",
+    "--cuda-graph-backend-decode",
+    "disabled",
+]
 
 
 def sglang_python():
@@ -69,6 +75,7 @@ class Answer:
     steps: int = 0  # that verified drafts
     top_ids: torch.Tensor | None = None
     top: torch.Tensor | None = None
+    tiers: tuple[int, ...] = ()  # cached tokens that came from the device, the host and storage
 
 
 @dataclass
@@ -88,6 +95,8 @@ class Server:
         scored = info.get("output_token_logprobs") or []
         tokens, logprobs = [row[1] for row in scored], torch.tensor([row[0] for row in scored])
         answer = Answer(tokens, logprobs, info["cached_tokens"], info["num_retractions"], info.get("spec_verify_ct", 0))
+        details = info.get("cached_tokens_details") or {}
+        answer.tiers = tuple(details.get(tier) or 0 for tier in ("device", "host", "storage"))
         if top := info.get("output_top_logprobs"):
             answer.top, answer.top_ids = (torch.tensor([[one[at] for one in row] for row in top]) for at in (0, 1))
         return answer

@@ -26,7 +26,9 @@ REFUSED_FLAGS = {
     "--speculative-algorithm NGRAM": "speculative decoding needs a GPU",
     "--speculative-algorithm DFLASH": "does not support DFLASH",
     "--disaggregation-mode prefill": "disaggregation",
-    "--enable-hierarchical-cache": "hierarchical cache",
+    "--enable-hierarchical-cache --hicache-storage-backend sim": "Use --hicache-storage-backend file",
+    "--enable-hierarchical-cache --hicache-host-memory-mode buffer_only": "host memory as a mere buffer",
+    "--enable-hierarchical-cache --speculative-algorithm EAGLE": "a draft model with the hierarchical cache",
     "--enable-paged-experts": "Give --paged-experts-num-resident a number",
     "--pp-size 2": "pipeline parallelism",
     "--tp-size 2 --attn-dp-size 2": "data-parallel attention",
@@ -185,11 +187,11 @@ def test_plan_knows_sglangs_choices_for_each_card(results):
 
 
 def test_a_refusal_ends_the_command_with_one_line(folder):
-    command = [sglang_python(), "-m", "oscar_kv", "serve", folder / "llama", *CPU, "--enable-hierarchical-cache"]
+    command = [sglang_python(), "-m", "oscar_kv", "serve", folder / "llama", *CPU, "--enable-memory-saver"]
     ended = patience.run(command, env=environment())
     assert ended.returncode == 1 and "Traceback" not in ended.stderr
     assert ended.stderr.splitlines()[-1].startswith(
-        "oscar-kv: The 2-bit cache does not support the hierarchical cache."
+        "oscar-kv: The 2-bit cache does not support releasing the cache's memory."
     )
 
 

@@ -19,6 +19,7 @@ from oscar_kv.engines.sglang.configs import plain_config
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS
 from oscar_kv.errors import OscarError
 from oscar_kv.models import explained
+from oscar_kv.profile.identity import is_latent
 from oscar_kv.serving import checks, start
 from oscar_kv.serving.settings import DTYPE, read_settings
 
@@ -42,6 +43,8 @@ def check_flags(server_args: Any) -> None:
     if names := ", ".join([*unused, *read_settings().without_effect]):
         log.warning("oscar-kv: these have no effect, as the cache has its own kernels and format: %s", names)
     chosen: dict[str, Any] = dict.fromkeys(backends) | {"attention_backend": BACKEND}
+    if given.enable_hierarchical_cache:  # whole pages, whose numbers SGLang then hands over on the host
+        chosen |= {"hicache_io_backend": "direct", "hicache_mem_layout": "page_first_direct"}
     if given.speculative_algorithm:
         chosen |= drafts.defaults(given)
     declare_resolution(server_args, "oscar_kv", page_size=page_size, device=_device(given), **chosen)
@@ -68,6 +71,8 @@ def check_model(server_args: Any) -> None:
     with explained(given.model_path):
         config = plain_config(given, get_config(given.model_path, given.trust_remote_code, given.revision, overrides))
     checks.require_model(config)
+    if is_latent(config):
+        support.require_one_place(given, "latent attention")
     if any(name.startswith("rope_") for name in overrides):
         log.warning("oscar-kv: RoPE is overridden. A profile that was calibrated without that may fit less well.")
     if given.device == "cpu":

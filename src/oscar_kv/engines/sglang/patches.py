@@ -20,7 +20,7 @@ from sglang.srt.layers.attention.attention_registry import register_attention_ba
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from oscar_kv.engines.sglang import drafts, requests
-from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS, SGLANG_VERSION, require_version
+from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS, SGLANG_VERSION, require_storage, require_version
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.refusals import in_one_line
 from oscar_kv.serving.settings import DTYPE, GROUP_SIZE
@@ -275,6 +275,41 @@ def _refuse_images(original: Hook, request: Any, *arguments: Any, **options: Any
 def _cap_prefix(original: Hook, request: Any, length: int) -> int:
     key = requests.key_of(request, cache.spec.windows.sink)
     return min(original(request, length), cache.rows.longest_prefix(key, length))
+
+
+# The hierarchical cache
+
+
+@_patch("mem_cache.hybrid_cache.hybrid_pool_assembler._select_strategy")
+def _hand_over_host_pool(*_: Any) -> Any:
+    from oscar_kv.engines.sglang.hierarchy import Strategy
+
+    return Strategy()
+
+
+@_patch("mem_cache.hicache_auto_size._estimate_hicache_bytes")
+def _size_host_pool(*_: Any) -> int:
+    from oscar_kv.cache.host import SINK_SHARE
+
+    return int((1 + SINK_SHARE) * cache.budget.tokens // cache.budget.page_size * cache.budget.page_bytes)
+
+
+@_patch("mem_cache.storage.backend_factory:StorageBackendFactory.create_backend")
+def _hand_over_files(_: Hook, name: str, config: Any, pool: Any) -> Any:
+    from oscar_kv.engines.sglang.hierarchy import Files
+
+    require_storage(name)  # it may be attached while the server runs
+    return Files(config, pool)
+
+
+@_patch("managers.scheduler:Scheduler._prefetch_kvcache")
+def _fetch_sink(original: Hook, scheduler: Any, request: Any, *arguments: Any, **options: Any) -> Any:
+    """First, because no page is fetched for a request whose sink is missing."""
+    if scheduler.enable_hicache_storage:
+        from oscar_kv.engines.sglang.hierarchy import fetch_sink
+
+        fetch_sink(cache, requests.key_of(request, cache.spec.windows.sink)(), scheduler.tree_cache)
+    return original(scheduler, request, *arguments, **options)
 
 
 # Steps

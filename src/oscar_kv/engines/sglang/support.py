@@ -17,7 +17,8 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "speculative_adaptive": ("adaptive speculation", None),
     "enable_multi_layer_eagle": ("multi-layer drafts", None),
     "disaggregation_mode": ("disaggregation", "null"),
-    "enable_hierarchical_cache": ("the hierarchical cache", None),
+    "hicache_host_memory_mode": ("host memory as a mere buffer", "cache"),
+    "hicache_storage_key_scheme": ("stored pages that other parallel sizes can read", "rank-suffix"),
     "enable_hisparse": ("sparse attention", None),
     "enable_lmcache": ("an external KV cache", None),
     "enable_flexkv": ("an external KV cache", None),
@@ -51,6 +52,9 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "enable_linear_replayssm": ("replayed recurrent states", None),
     "use_ray": ("Ray workers", None),
 }
+_SPREADING: dict[str, tuple[str, Any]] = {
+    "enable_hierarchical_cache": ("the hierarchical cache", False),
+}
 
 
 def require_version(version: str) -> None:
@@ -68,6 +72,13 @@ def require_features(arguments: Any) -> None:
                 f"The 2-bit cache does not support {feature}. Start without --{name.replace('_', '-')}, "
                 "or with another --kv-cache-dtype."
             )
+    if arguments.hicache_storage_backend:
+        require_storage(arguments.hicache_storage_backend)
+    if arguments.enable_hierarchical_cache and (arguments.speculative_algorithm or "NGRAM").upper() != "NGRAM":
+        raise OscarError(
+            "The 2-bit cache does not support a draft model with the hierarchical cache. "
+            "Use --speculative-algorithm NGRAM, or leave out one of the two."
+        )
     if arguments.device and arguments.device.split(":")[0] not in ("cuda", "cpu"):
         raise OscarError(f"The 2-bit cache does not run on --device {arguments.device}. Use an NVIDIA GPU or the CPU.")
     if arguments.enable_paged_experts and arguments.paged_experts_num_resident in (None, "auto"):
@@ -81,8 +92,22 @@ def require_features(arguments: Any) -> None:
         )
 
 
+def require_storage(backend: str) -> None:
+    if backend != "file":
+        raise OscarError(f"The 2-bit cache cannot store its pages in {backend}. Use --hicache-storage-backend file.")
+
+
+def require_one_place(arguments: Any, kind: str) -> None:
+    """For a `kind` of model whose cache has only been run where it was computed, with all its layers."""
+    for name, (feature, off) in _SPREADING.items():
+        if getattr(arguments, name) != off:
+            flag = name.replace("_", "-")
+            raise OscarError(f"The 2-bit cache does not support {feature} with {kind}. Start without --{flag}.")
+
+
 def require_hybrid(arguments: Any, is_recurrent: bool) -> None:
     """For a model with layers that keep their stock state."""
+    require_one_place(arguments, "recurrent or sliding layers")
     if arguments.speculative_algorithm:
         raise OscarError(
             "The 2-bit cache does not support speculation beside recurrent or sliding layers. "

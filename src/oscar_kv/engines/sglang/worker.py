@@ -60,6 +60,10 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
         drafts=1 if sizer.spec_algorithm.is_none() else drafts,
         draft_token_bytes=draft_token_bytes,
         stock=states,
+        offloads=context.get_memory().enable_hierarchical_cache,
+        variant=ascii(
+            (context.get_serving().served_model_name, loading.json_model_override_args, loading.quantization)
+        ),
     )
     calibration.calibrate(worker, Engine(trial, runner.model))
     memory = sizer._profile_available_bytes(runner.pre_model_load_memory)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+from sglang.srt.mem_cache.pool_host import base
 from sglang.srt.model_executor import model_runner
 from sglang.srt.runtime_context import get_parallel
 
@@ -11,6 +12,8 @@ from oscar_kv.engines.sglang import requests
 
 # With fewer KV heads than ranks, SGLang replicates them on GPUs but pads them on a CPU. The tests want the GPUs' way.
 model_runner.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: model_config
+
+base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # SGLang would leave 10 GiB free
 
 # A test's pool is small beside the machine's memory, so no row would ever take pages from it.
 if own_rows := int(os.environ.get("TEST_OWN_ROWS", 0)):

@@ -1,0 +1,116 @@
+"""Pages and sinks in host memory. If that is pinned, the host waits for none of these copies."""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from oscar_kv.cache.arena import Arena
+from oscar_kv.cache.sinks import SinkStore
+
+STAGING_BYTES = 2**25  # on the device: scattered pages cross the link together
+SINK_SHARE = 1 / 8  # of the pages' bytes, on top of them
+_FEWEST = 8
+
+
+def sink_entries(page_bytes: int, sink_bytes: int) -> int:
+    """The sinks that are kept beside so many bytes of pages."""
+    return max(_FEWEST, int(SINK_SHARE * page_bytes / sink_bytes)) if sink_bytes else 0
+
+
+def mark(device: torch.device) -> torch.cuda.Event | None:
+    """The end of what the current stream has been given."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+
+class HostPages:
+    """`memory` is [host pages, page bytes]. Page numbers are on the host, and no two calls may run at once."""
+
+    def __init__(self, arena: Arena, memory: Tensor) -> None:
+        self._arena, self._words = arena, memory.view(torch.int64)
+        pages = min(len(memory), max(1, STAGING_BYTES // memory.shape[1]))
+        self._staging = torch.empty_like(self._words[:pages], device=arena.device)
+
+    def save(self, pages: Tensor, host_pages: Tensor) -> None:
+        for part, staged, runs in self._parts(pages, host_pages):
+            self._arena.read(part, staged)
+            for there, here in runs:
+                here.copy_(there, non_blocking=True)
+
+    def load(self, pages: Tensor, host_pages: Tensor) -> None:
+        for part, staged, runs in self._parts(pages, host_pages):
+            for there, here in runs:
+                there.copy_(here, non_blocking=True)
+            self._arena.write(part, staged)
+
+    def _parts(self, pages: Tensor, host_pages: Tensor) -> Iterator[tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]]:
+        """As many pages as can be staged, their staging, and its runs of neighbours on the host."""
+        host_pages, order = host_pages.sort()
+        pages, size = pages[order], len(self._staging)
+        if self._staging.is_cuda:
+            pages = pages.pin_memory().to(self._staging.device, non_blocking=True)
+        for part, hosts in zip(pages.split(size), host_pages.split(size), strict=True):
+            at = hosts.tolist()
+            starts = [index for index, page in enumerate(at) if not index or page != at[index - 1] + 1]
+            runs = zip(starts, [*starts[1:], len(at)], strict=False)
+            views = [(self._staging[start:end], self._words[at[start] : at[end - 1] + 1]) for start, end in runs]
+            yield part, self._staging[: len(part)], views
+
+
+class HostSinks(SinkStore):
+    """Each sink that is published also goes to `write`, in another thread."""
+
+    def __init__(self, sinks: Sequence[Tensor], memory: Tensor) -> None:
+        """`memory` is [entries, sink bytes]."""
+        super().__init__(sinks, len(memory), memory)
+        self.write: Callable[[bytes, Tensor], None] | None = None
+        self._device, self._writer = sinks[0].device, ThreadPoolExecutor(1)
+        self._due: dict[bytes, None] = {}
+        self._copies: dict[int, torch.cuda.Event | None] = {}  # each block's last, to or from the device
+        self._writes: dict[int, Future[None]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return 0  # on the device
+
+    def publish(self, key: bytes, row: int, keep: Container[bytes | None] = ()) -> None:
+        super().publish(key, row, keep)
+        self._due[key] = None  # even if it was held: the file may have been evicted
+
+    def settle(self) -> None:
+        blocks = [block for block, _ in self._promised]
+        for block in blocks:
+            self._finish_write(block)
+        super().settle()
+        if blocks:
+            self._copies |= dict.fromkeys(blocks, mark(self._device))
+        for key in self._due:
+            if self.write is not None and (block := self._held.get(key, -1)) >= 0:
+                self._writes[block] = self._writer.submit(self._write, self.write, key, block, self._copies.get(block))
+        self._due.clear()
+
+    def restore(self, key: bytes, row: int) -> None:
+        super().restore(key, row)
+        self._copies[self._held[key]] = mark(self._device)
+
+    def adopt(self, key: bytes, sink: Tensor, keep: Container[bytes | None]) -> None:
+        """Hold one that was read back. Those in `keep` are not evicted for it."""
+        if (block := self._claim(key, keep)) is not None:
+            self._promised = [promise for promise in self._promised if promise[0] != block]
+            self._finish_write(block)
+            if (copied := self._copies.pop(block, None)) is not None:
+                copied.synchronize()
+            self._memory[block] = sink
+
+    def _write(
+        self, write: Callable[[bytes, Tensor], None], key: bytes, block: int, copied: torch.cuda.Event | None
+    ) -> None:
+        if copied is not None:
+            copied.synchronize()
+        write(key, self._memory[block])
+
+    def _finish_write(self, block: int) -> None:
+        """Before a block is overwritten. This waits only if the writer lags by the whole store."""
+        if (write := self._writes.pop(block, None)) is not None:
+            write.result()

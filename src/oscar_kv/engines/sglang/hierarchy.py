@@ -1,0 +1,162 @@
+"""The cache in the shapes of SGLang's hierarchical cache: a pool in host memory, and files."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from typing import Any
+
+import torch
+from sglang.srt import runtime_context as context
+from sglang.srt.mem_cache.hicache_storage import HiCacheFile, PoolName
+from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler
+from sglang.srt.mem_cache.pool_host.base import HostKVCache
+from sglang.srt.mem_cache.pool_host.common import alloc_with_host_register
+from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from torch import Tensor
+
+from oscar_kv.cache import host, stored
+from oscar_kv.cache.budget import GIB
+from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.settings import read_settings
+
+log = logging.getLogger("sglang.oscar_kv")
+
+
+class HostPool(HostKVCache):
+    """Whole pages, of all layers at once, and after them the sinks."""
+
+    def __init__(self, pool: Any) -> None:
+        self.device_pool, self.layer_num, self.target_layer_num = pool, pool.layer_num, pool.layer_num
+        self.cache: ServerCache = pool.cache
+        self._transfer_device, flags = self.cache.device, context.get_memory()
+        super().__init__(
+            dtype=torch.uint8,
+            device_capacity_tokens=pool.size,
+            size_per_token=self.get_size_per_token(),
+            start_layer=0,
+            end_layer=pool.layer_num,
+            host_to_device_ratio=flags.hicache_ratio,
+            host_size=flags.hicache_size,
+            page_size=pool.page_size,
+            layout=flags.hicache_mem_layout,
+            pin_memory=self.cache.device.type == "cuda",
+            device="cpu",
+        )
+        pages, sinks = self.kv_buffer.split(self._sizes())
+        self._memory = pages.view(self.page_num, -1)
+        self._pages, self.sinks = host.HostPages(self.cache.arena, self._memory), None
+        if len(sinks):
+            sinks = sinks.view(-1, self.cache.arena.sink_bytes)
+            self.sinks = self.cache.rows.sinks = host.HostSinks(self.cache.arena.sinks(), sinks)
+        if context.get_parallel().tp_rank == 0:
+            sizes = f"{self.size:,} tokens and {len(sinks):,} shared sinks in {self.kv_buffer.nbytes / GIB:.2f} GiB"
+            log.info("oscar-kv: the host keeps %s for each rank", sizes)
+
+    def _sizes(self) -> list[int]:
+        pages, sink = self.size * self.size_per_token, self.cache.arena.sink_bytes
+        # Ranks' pages and sinks are equally large, so they all keep as many.
+        return [pages, sink * (read_settings().sink_entries or host.sink_entries(pages, sink))]
+
+    def get_size_per_token(self) -> int:
+        return self.cache.budget.page_bytes // self.cache.budget.page_size
+
+    def get_mapping_lengths(self) -> list[int]:
+        return [sum(self._sizes())]
+
+    def init_kv_buffer(self) -> Tensor:
+        return alloc_with_host_register((sum(self._sizes()),), torch.uint8, "cpu", self.pin_memory, self.allocator)
+
+    def backup_from_device_all_layer(self, pool: Any, host_slots: Tensor, slots: Tensor, io_backend: str) -> None:
+        with self.cache.between_steps():
+            self._pages.save(self._page_ids(slots), self._page_ids(host_slots))
+
+    def load_to_device_per_layer(
+        self, pool: Any, host_slots: Tensor, slots: Tensor, layer: int, io_backend: str, *, is_draft: bool = False
+    ) -> None:
+        if layer == 0:
+            with self.cache.between_steps():
+                self._pages.load(self._page_ids(slots), self._page_ids(host_slots))
+
+    def get_data_page(self, index: int, flat: bool = True) -> Tensor:
+        return self._memory[int(index) // self.page_size]
+
+    def get_dummy_flat_data_page(self) -> Tensor:
+        return torch.empty_like(self._memory[0])
+
+    def set_from_flat_data_page(self, index: int, data_page: Tensor) -> None:
+        self.get_data_page(index).copy_(data_page)
+
+
+class Files(HiCacheFile):
+    """SGLang's keys are hashes of the tenant and all tokens so far. To their names it adds the rank and the model's."""
+
+    def __init__(self, config: Any, pool: HostPool) -> None:
+        super().__init__(dataclasses.replace(config, model_name=pool.cache.namespace))
+
+    def get(self, key: str, target_location: Tensor, target_sizes: Any = None) -> Tensor | None:
+        name = self._get_suffixed_key(key)
+        file = super().get(key, torch.empty(stored.HEADER_BYTES + len(target_location), dtype=torch.uint8))
+        if file is not None and (contents := stored.unseal(name, file)) is not None:
+            return contents
+        with contextlib.suppress(OSError):  # or it would never be written again
+            os.remove(path := self._path(name))
+            log.warning("oscar-kv: %s was damaged. It is removed, and its tokens are computed again.", path)
+        self._evictor.abort(name)
+        if self.metadata_cache is not None:
+            self.metadata_cache.remove(name)
+        return None
+
+    def set(self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None) -> bool:
+        name = self._get_suffixed_key(key)
+        if not self.exists(key):
+            return super().set(key, stored.seal(name, value))
+        self._evictor.touch(name, self._path(name))
+        return True
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.file_path, f"{name}.bin")
+
+
+class Strategy(assembler.StackStrategy):
+    def build(self, *, cache: Any, kvcache: Any, params: Any, server_args: Any, **options: Any) -> Any:
+        pool, layers = HostPool(kvcache), kvcache.layer_num
+        entry = assembler.build_pool_entry(
+            name=PoolName.KV,
+            host_pool=pool,
+            device_pool=kvcache,
+            layer_mapping={0: 0},
+            transfer_layer_id_max=layers,
+            is_anchor=True,
+        )
+        group = HostPoolGroup([entry])
+        controller = assembler._build_cache_controller(
+            params=params, host_pool_group=group, transfer_layer_id_max=layers, **options
+        )
+
+        def write_sink(key: bytes, sink: Tensor) -> None:
+            if (files := controller.storage_backend) is not None:  # they can be attached and detached while serving
+                files.set(_sink_name(key), sink)
+
+        if pool.sinks is not None:
+            pool.sinks.write = write_sink
+        return assembler.StackBuildResult(group, controller, {ComponentType.FULL: pool}, pools_desc="2-bit pages")
+
+
+def fetch_sink(cache: ServerCache, key: bytes | None, tree: Any) -> None:
+    """Read a sink that only the files have. All ranks call this alike, and all keep it or none does."""
+    sinks, files = cache.rows.sinks, tree.cache_controller.storage_backend
+    if not isinstance(sinks, host.HostSinks) or key is None or key in sinks:
+        return
+    name, sink = _sink_name(key), None
+    if files.exists(name):
+        sink = files.get(name, torch.empty(cache.arena.sink_bytes, dtype=torch.uint8))
+    found = torch.tensor([int(sink is not None)])
+    tree._all_reduce_attn_groups(found, torch.distributed.ReduceOp.MIN)
+    if found and sink is not None:
+        sinks.adopt(key, sink, cache.rows.offered)
+
+
+def _sink_name(key: bytes) -> str:
+    return f"{key.hex()}.sink"
