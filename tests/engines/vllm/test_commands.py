@@ -86,7 +86,7 @@ def test_bench_serve(name):
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     rows = {(row["cache"], row["traffic"]): row for row in report["rows"]}
-    assert len(rows) == 5 and rows["2-bit", "turns"]["cached_share"] > 0.7
+    assert len(rows) == 6 and rows["2-bit", "turns"]["cached_share"] > 0.7
     assert rows["drafts", traffic.ANSWER]["tokens_per_step"] == report["speculation"]["tokens_per_step"] > 1
     assert report["servers"]["2-bit"]["attention_backend"] == "oscar"
     assert report["servers"]["2-bit"]["max_total_num_tokens"] > 100_000

@@ -1,4 +1,4 @@
-"""Chats, agents and one long answer, sent to a running server."""
+"""Chats, agents and single long answers, sent to a running server."""
 
 import functools
 import itertools
@@ -17,7 +17,8 @@ import httpx
 from oscar_kv.engines.servers import SGLANG, Server
 from oscar_kv.errors import OscarError
 
-ANSWER = "answer"
+ANSWER, SHORT = "answer", "short"  # one request alone, after a long prompt and after a short one
+_SHORT_PROMPT = 1024
 _TURNS = 6
 STREAM_INTERVAL = 64  # tokens; the first always comes at once
 
@@ -39,7 +40,7 @@ class Row:
     requests: int
     seconds: float
     first_token_seconds: float  # the median
-    tokens_per_second: float  # that were generated; for the long answer, after its first
+    tokens_per_second: float  # that were generated; for a request alone, after its first
     cached_share: float  # of the prompts' tokens
     tokens_per_step: float | None  # with drafts
 
@@ -80,7 +81,7 @@ def run(
             replies = list(itertools.chain.from_iterable(threads.map(lambda talk: talk(), clients)))
         seconds, generated = time.perf_counter() - start, sum(len(reply.tokens) for reply in replies)
         first, steps = statistics.median(reply.first for reply in replies), sum(reply.steps for reply in replies)
-        rate = (generated - 1) / (replies[0].seconds - first) if name == ANSWER else generated / seconds
+        rate = (generated - 1) / (replies[0].seconds - first) if name in (ANSWER, SHORT) else generated / seconds
         cached = sum(reply.cached for reply in replies) / sum(reply.prompt for reply in replies)
         per_step = (generated - len(replies)) / steps if steps else None
         return Row(name, cache, len(replies), seconds, first, rate, cached, per_step)
@@ -97,6 +98,7 @@ def run(
     yield timed(
         "turns", [conversation(own, [tokens(draw.randrange(50, 600)) for _ in range(_TURNS)], 48) for own in histories]
     )
+    yield timed(SHORT, [conversation([], [tokens(min(_SHORT_PROMPT, load.context))], load.answer)])
 
 
 def _ask_sglang(http: httpx.Client, prompt: list[int], count: int) -> _Reply:
