@@ -8,7 +8,6 @@ from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.calibration.capture import watch
 from oscar_kv.calibration.moments import RefinedMoments
 from oscar_kv.engines.transformers import Footprint, StepwiseCache
-from oscar_kv.serving.checks import require_model
 from tests.engines.transformers.support import error, forward, tokens
 from tests.tiny_models import random_profile, tiny_model
 
@@ -51,5 +50,3 @@ def test_what_has_no_latent_form_is_refused(tokenizer):
     model = tiny_model("deepseek_v3")
     with pytest.raises(OscarError, match="'paper' is not defined for latent attention"):
         calibrate(model, tokenizer, method="paper")
-    with pytest.raises(OscarError, match=r"In a server.*latent attention"):
-        require_model(model.config)

@@ -85,7 +85,7 @@ def test_plan_counts_what_a_calibrated_profile_takes(head_dim, layers, bits):
         assert planned == pytest.approx(profile.bits_per_element)
 
 
-@pytest.mark.parametrize("family", ["gemma4", "mimo_v2_flash", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma4", "mimo_v2_flash", "qwen3_5", "deepseek_v3"])
 def test_plan_counts_only_the_packed_layers_in_their_own_shapes(family):
     model = tiny_model(family)
     for bits in (None, 5):

@@ -5,6 +5,7 @@ from oscar_kv.models.layers import attention_layers, readers
 from oscar_kv.models.loading import (
     DTYPES,
     cache_argument,
+    config_of,
     decoder_of,
     evaluating,
     input_device,
@@ -20,6 +21,7 @@ __all__ = [
     "DTYPES",
     "attention_layers",
     "cache_argument",
+    "config_of",
     "decoder_of",
     "evaluating",
     "explained",

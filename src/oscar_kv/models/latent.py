@@ -30,6 +30,11 @@ class Expansion:
             weight = projection.weight.detach()
         else:  # quantized, adapted or offloaded; this is less work than the stock model's on a long history
             weight = projection(torch.eye(rank, dtype=values.dtype, device=values.device)[None])[0].detach().T
+        return cls.from_weight(weight, heads, size)
+
+    @classmethod
+    def from_weight(cls, weight: Tensor, heads: int, size: int) -> Expansion:
+        """`weight` is that of `kv_b_proj`, and `size` that of a head's values."""
         by_head = weight.unflatten(0, (heads, -1))
         return cls(by_head[:, :-size], by_head[:, -size:])
 

@@ -13,6 +13,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.models.failures import explained
 from oscar_kv.models.layers import attention_layers
 from oscar_kv.models.widening import can_widen_at_use, widen_at_use
+from oscar_kv.profile.identity import SAME_MODELS
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # of a container
@@ -21,12 +22,25 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 def load_config(name: str) -> Any:
     """In transformers' own class, even where an engine has registered another for the model's type."""
     import transformers
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     with _loading(name, "config"):
+        if (fields := transformers.PreTrainedConfig.get_config_dict(name)[0]).get("model_type") in SAME_MODELS:
+            return config_of(fields, name)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        own = getattr(transformers, CONFIG_MAPPING_NAMES.get(config.model_type, ""), type(config))
-        return config if type(config) is own else own.from_pretrained(name, name_or_path=name)
+        return config if type(config).__module__.startswith("transformers.") else config_of(fields, name, config)
+
+
+def config_of(fields: dict[str, Any], name: str, otherwise: Any = None) -> Any:
+    """transformers' own config for the fields of a config.json, if it knows their type."""
+    import transformers
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    kind = SAME_MODELS.get(fields["model_type"], fields["model_type"])
+    if (own := getattr(transformers, CONFIG_MAPPING_NAMES.get(kind, ""), None)) is None:
+        return otherwise
+    config = own.from_dict(fields | {"model_type": kind})
+    config.name_or_path = name
+    return config
 
 
 def load_tokenizer(name: str) -> Any:
@@ -64,9 +78,9 @@ def load_model(
     attention_layers(config := load_config(name))  # refuse before downloading the weights
     _require_known_format(name, config)
     tokenizer = load_tokenizer(name)
-    options = {"device_map": placement}
+    options = {"device_map": placement, "config": config}
     if download_dir:  # it may hold nothing but the weights
-        options |= {"cache_dir": download_dir, "config": config, "generation_config": GenerationConfig()}
+        options |= {"cache_dir": download_dir, "generation_config": GenerationConfig()}
     with _loading(name, "weights"):
         model, report = model_class(config).from_pretrained(
             name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True, **options

@@ -18,6 +18,7 @@ _EMBEDDING_ROWS = 1024
 # Relative distance between samples. Rounding weights to 4 bits gives about 0.1, and unrelated weights give 1.4.
 _TOLERANCE = 0.25
 _PLAIN = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+SAME_MODELS = {"kimi_k2": "deepseek_v3"}  # types that transformers knows only by another name
 
 
 class Shape(NamedTuple):
@@ -60,7 +61,7 @@ class ModelIdentity:
         name, rope = config.name_or_path or None, _rope(layer_config(text, full[0]))
         return cls(
             name,
-            text.model_type,
+            SAME_MODELS.get(text.model_type, text.model_type),
             text.num_hidden_layers,
             *first[:3],
             rope,

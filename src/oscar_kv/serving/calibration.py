@@ -19,6 +19,7 @@ from oscar_kv.calibration.gains import disturbance, gain
 from oscar_kv.calibration.moments import projection_grams
 from oscar_kv.calibration.progress import track
 from oscar_kv.models import attention_layers, readers
+from oscar_kv.models.latent import Expansion
 from oscar_kv.serving import profiles
 from oscar_kv.serving.settings import read_settings
 from oscar_kv.serving.start import Loaded
@@ -32,6 +33,7 @@ class Heads(NamedTuple):
     values: Tensor
     output: Tensor
     scoring: Scoring
+    expansion: Expansion | None = None  # with it, the keys are the rotary key and the values the latent
 
 
 class Engine(Protocol):
@@ -123,7 +125,12 @@ class _Served:
         copies = len(keys) // self.identity.shape(index).kv_heads  # with few KV heads, neighbouring ranks share one
         if scoring.null_logits is not None:
             scoring = dataclasses.replace(scoring, null_logits=self._engine.join(scoring.null_logits))
-        seen = Activations(index, queries, keys[::copies], values[::copies], scoring, output.transpose(0, 1)[None])
+        cached = keys[::copies], values[::copies]
+        seen = Activations(index, queries, *cached, scoring, output.transpose(0, 1)[None])
+        if (own := heads.expansion) is not None:
+            expansion = Expansion(*(self._engine.join(up.contiguous()) for up in (own.keys, own.values))).float()
+            keys, values = expansion.expand(*cached)
+            seen = dataclasses.replace(seen, keys=keys, values=values, latent=cached, expansion=expansion)
         require_finite(seen, heads.keys.dtype)
         return seen
 

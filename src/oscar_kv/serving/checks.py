@@ -9,8 +9,9 @@ import torch
 from oscar_kv.attention.cuda.gpu import require_card
 from oscar_kv.attention.cuda.variant import USE_TORCH, Format
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers, is_latent
+from oscar_kv.models import attention_layers
 from oscar_kv.profile import Profile
+from oscar_kv.serving.latent import require_known_order
 
 _USE_CPU = "or serve slowly on the CPU with `oscar-kv serve MODEL --device cpu`."
 
@@ -27,11 +28,7 @@ def with_a_servers_fix() -> Iterator[None]:
 def require_model(config: Any) -> None:
     """`config` is a transformers config. What only the loaded model shows is for the engine to check."""
     attention_layers(config)
-    if is_latent(config):
-        raise OscarError(
-            "In a server the 2-bit cache does not support multi-head latent attention (MLA), as it has no GPU kernel "
-            "for it. Use another --kv-cache-dtype."
-        )
+    require_known_order(config)
 
 
 @with_a_servers_fix()

@@ -16,6 +16,7 @@ from oscar_kv.models import load_config, load_tokenizer
 from oscar_kv.profile import ModelIdentity, Profile, load_profile
 from oscar_kv.profile.original import read_original
 from oscar_kv.profile.zoo import zoo_profile
+from oscar_kv.serving.latent import in_servers_order
 from oscar_kv.serving.settings import PROFILE, Settings
 
 
@@ -84,9 +85,10 @@ def hand_round(model: str, settings: Settings, rank: int, gather: Callable[[Any]
 
 
 def require_profile(model: str, config: Any, settings: Settings) -> Profile:
+    """For the keys as a server has them."""
     if (profile := find_profile(model, config, settings)) is None:
         raise OscarError("The model's cached profile has gone since it was made. Start again.")
-    return profile
+    return in_servers_order(profile, config)
 
 
 def _has_checkpoints_rope(profile: Profile, model: str) -> bool:

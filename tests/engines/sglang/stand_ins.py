@@ -89,6 +89,10 @@ def for_drafts():
     factory.create_draft_extend_backend = lambda self: self.draft_model_runner.attn_backend
     torch.cuda.synchronize = lambda *_: None
     support.DRAFTS_ON_CPU = True
+    if "nextn" in os.environ.get("TEST_MODELS", ""):  # that backend cannot take a latent's expanded keys
+        from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+        handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
 
 
 if __name__ == "__main__":

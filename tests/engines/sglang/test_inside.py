@@ -39,7 +39,7 @@ REFUSED_FLAGS = {
     "--cuda-graph-backend-prefill full": "plans each prefill on the host",
 }
 REFUSED = {
-    "mla": "latent attention",
+    "mla": "takes latent attention only",
     "drafts beside windows": "speculation beside recurrent or sliding layers",
     "one pool": "Leave out --disable-hybrid-swa-memory",
     "states on a CPU": "recurrent layers need a GPU",
@@ -75,7 +75,7 @@ def folder(tmp_path_factory):
     random_profile(tiny_model(rope_theta=7.0)).save(folder / "rope.profile")
     random_profile(tiny_model(), bits=WIDTHS).save(folder / "widths.profile")
     random_profile(tiny_model(seed=1)).save(folder / "weights.profile")
-    tiny_config("deepseek_v3", architectures=["DeepseekV3ForCausalLM"]).save_pretrained(folder / "mla")
+    tiny_config("minicpm3", architectures=["MiniCPM3ForCausalLM"]).save_pretrained(folder / "mla")
     for family, config in (("gemma2", {}), ("qwen3_next", {"full_attention_interval": 2})):
         save_tiny_model(folder / family, family, **config)
         random_profile(tiny_model(family, **config)).save(folder / f"{family}.profile")

@@ -16,7 +16,8 @@ from vllm.lora.request import LoRARequest
 
 from oscar_kv import OscarError
 from oscar_kv.engines.vllm import launch, patches
-from tests.engines.sglang.drafting import save_eagle3, save_with_mtp
+from tests.engines.latent_models import LATENT, save_latent
+from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp
 from tests.engines.sglang.servers import Answer, random_tokens
 from tests.engines.sglang.test_soak import TOLERANCE, decode_errors
 from tests.engines.vllm.engine import GRAPHS, OPTIONS, Tiny, engine, imitate_graphs
@@ -104,6 +105,38 @@ def test_families(tiny, family):
     with engine(tiny.name) as vllm:
         assert vllm.cache.spec.folded == (family != "phi3")
         check_cold_and_hits(tiny, vllm)
+
+
+@pytest.mark.parametrize("family", LATENT)
+def test_latent_attention(tiny, family):
+    tiny = tiny(family, save=save_latent)
+    with engine(tiny.name) as vllm:
+        assert vllm.cache.spec.elements == 2 * (64 + 32)
+        (inside,) = vllm.generate([FIRST[:250]], 8)
+        check_cold_and_hits(tiny, vllm)
+    exact = forced(tiny.model, None, FIRST[:250], inside.tokens)
+    torch.testing.assert_close(inside.logprobs, exact[range(8), inside.tokens], atol=2e-4, rtol=0)
+
+
+def test_latent_attention_with_drafts_in_graphs(tiny, monkeypatch):
+    tiny, replays = tiny("deepseek_v3", save=save_latent, num_hidden_layers=1), imitate_graphs(monkeypatch)
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    prompts = [FIRST, SECOND, random_tokens(310, seed=4)]
+    with engine(tiny.name, speculative_config=drafts, **GRAPHS) as vllm:
+        vllm.warm_up()
+        answers = vllm.generate(prompts, 30)
+        assert vllm.counted("spec_decode_num_accepted_tokens") > 0 and (4, 4) in replays
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert decode_errors(tiny.model, tiny.profile, prompt, answer, 4).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", *outside_ci("glm4_moe_lite")])
+def test_latent_attention_beside_its_own_draft_layer(tiny, family):
+    tiny = tiny(family, save=save_latent, mtp=True)
+    tiny.set_windows(4, 16)
+    with engine(tiny.name, speculative_config={"method": "mtp", "num_speculative_tokens": 2}) as vllm:
+        check_cold_and_hits(tiny, vllm, FIRST[:70], FIRST[:65] + SECOND[-20:], 64)
+        assert vllm.counted("spec_decode_num_draft_tokens") > 0
 
 
 @pytest.mark.parametrize("family", ["gemma3", *outside_ci("gemma2", "gpt_oss")])
@@ -227,17 +260,21 @@ def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):
     assert {(1, 1), (2, 1), (4, 1), (6, 1)} <= set(replays)
 
 
-def test_torch_compile(tiny, monkeypatch, tmp_path):
+@pytest.mark.parametrize("latent", [False, *outside_ci(True)])
+def test_torch_compile(tiny, monkeypatch, tmp_path, latent):
     """vLLM's own splitting of the model around attention. Inductor would compile only what lies between."""
-    tiny = tiny("qwen3")
-    monkeypatch.setattr(torch._dynamo.config, "disable", False)
+    tiny = tiny("deepseek_v3", save=save_latent, first_k_dense_replace=2) if latent else tiny("qwen3")
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "0")
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     from vllm.compilation.counter import compilation_counter
 
     compiled = {"mode": 3, "backend": "eager", "compile_sizes": []}
-    with engine(tiny.name, **GRAPHS | {"compilation_config": compiled}) as vllm:
-        assert compilation_counter.num_piecewise_graphs_seen == 5
+    before = compilation_counter.num_piecewise_graphs_seen
+    with (
+        torch._dynamo.config.patch(disable=False),
+        engine(tiny.name, **GRAPHS | {"compilation_config": compiled}) as vllm,
+    ):
+        assert compilation_counter.num_piecewise_graphs_seen - before == 5
         check_cold_and_hits(tiny, vllm)
 
 

@@ -81,7 +81,7 @@ class Backend(AttentionBackend):
     def __init__(self, runner: Any) -> None:
         pool, request_pool = packed_pool(runner.token_to_kv_pool), runner.req_to_token_pool
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, request_pool
-        self.runner_ids, self._cache = runner.runner_ids, pool.cache
+        self.runner_ids, self._cache, self._is_latent = runner.runner_ids, pool.cache, runner.use_mla_backend
         self._drafts, rows = pool.cache.spec.windows.spare + 1, request_pool.size
         if self._drafts > 1:  # nobody reads it, but without one SGLang builds a mask as long as the context
             mask = torch.zeros(rows * self._drafts**2, dtype=torch.bool, device=pool.cache.device)
@@ -118,6 +118,8 @@ class Backend(AttentionBackend):
     ) -> Tensor:
         if save_kv_cache == (k is None) or any(value is not None for name, value in extra.items() if name != "sinks"):
             require_plain_call(layer, k, save_kv_cache, extra)
+        if self._is_latent:  # its one key begins with the latent
+            k = k[..., v.shape[2] :]
         return self._cache.attend(layer.layer_id, q, k, v, self.forward_metadata)
 
     forward_decode = forward_extend = _attend

@@ -12,22 +12,30 @@ from sglang.srt.model_executor.forward_mode import ForwardMode
 from torch import Tensor, nn
 
 from oscar_kv.calibration.capture import output_projection
+from oscar_kv.engines.sglang.latent import Unabsorbed, is_latent
 from oscar_kv.engines.sglang.trial import Call, Trial, blocks_of
 from oscar_kv.serving.calibration import Heads
 from oscar_kv.serving.weights import without_lora
 
 
 class Engine:
-    def __init__(self, trial: Trial, model: Any) -> None:
+    def __init__(self, trial: Trial, model: Any, config: Any) -> None:
         self._trial, self._model, self._blocks = trial, model, blocks_of(model)
+        self._latent = {index: block for index, (block, _) in self._blocks.items() if is_latent(block)}
+        self._unabsorbed = Unabsorbed(config, self.project)
 
     def run(self, ids: list[int], offset: int, watch: Callable[[int, Heads], None], logits: bool) -> Tensor | None:
         def show(call: Call) -> None:
             output = call.output.view(*call.queries.shape[:2], -1)
-            watch(call.layer.graph_layer_id, Heads(call.queries, call.keys, call.values, output, call.scoring))
+            heads = Heads(call.queries, call.keys, call.values, output, call.scoring)
+            if call.index in self._latent:
+                heads = self._unabsorbed.heads(self._latent[call.index], heads)
+            watch(call.layer.graph_layer_id, heads)
 
         found: list[Tensor] = []
         with contextlib.ExitStack() as hooks:
+            for block in self._latent.values():
+                hooks.enter_context(self._unabsorbed.watching(block))
             for module in self._model.modules() if logits else ():
                 if isinstance(module, LogitsProcessor):
                     hooks.enter_context(module.register_forward_pre_hook(_for_every_token))

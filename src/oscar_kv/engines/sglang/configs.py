@@ -4,17 +4,19 @@ import json
 from typing import Any
 
 import transformers
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+from oscar_kv.models import config_of
 
 
 def plain_config(arguments: Any, engines: Any) -> Any:
     """With SGLang's overrides. Its own config, `engines`, stands in for a model that transformers does not know."""
     try:
         fields, _ = transformers.PreTrainedConfig.get_config_dict(arguments.model_path, revision=arguments.revision)
-        config = getattr(transformers, CONFIG_MAPPING_NAMES[fields["model_type"]]).from_dict(fields)
+        config = config_of(fields, arguments.model_path)
     except (OSError, KeyError, ValueError):
         return engines
-    config.name_or_path = arguments.model_path
+    if config is None:
+        return engines
     _override(config, json.loads(arguments.json_model_override_args))
     return config
 

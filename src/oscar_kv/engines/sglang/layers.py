@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from oscar_kv.calibration.capture import output_projection
+from oscar_kv.engines.sglang.latent import is_latent
 from oscar_kv.engines.sglang.trial import Call, Trial, blocks_of
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, readers
@@ -113,9 +114,9 @@ class _Path:
         def first(*names: str) -> Any:
             return next((getattr(block, name) for name in names if hasattr(block, name)), None)
 
-        self._keys, self._values = first("k_proj"), first("qkv_proj", "v_proj")
+        self._keys, self._values = first("k_proj", "kv_b_proj"), first("qkv_proj", "v_proj")
         self._output = output_projection(block)
-        self._layer = layer
+        self._layer, self._is_latent = layer, is_latent(block)
         self._projected: Tensor | None = None
         self._attended: Tensor | None = None
         self._arrived = self._left = False
@@ -150,7 +151,7 @@ class _Path:
         keys, values, bias = weight_of(self._keys), weight_of(self._values), None
         key_rows, rows = call.keys[0].numel(), call.values[0].numel()
         if values is None or not self._arrived:  # which rows are whose is not known
-            keys = values = None
+            keys, values = keys if self._is_latent else None, None
         else:
             keys, values = values[-rows - key_rows : -rows] if self._keys is None else keys, values[-rows:]
             if (bias := without_lora(self._values).bias) is not None:

@@ -168,7 +168,7 @@ def _leave_states_to_budget(_: Hook, sizer: Any, memory: float) -> float:
 def _hand_over_pool(original: Hook, sizer: Any, *, kind: str, default: type) -> Any:
     from oscar_kv.engines.sglang.backend import create_pool
 
-    if sizer.is_draft_worker or kind != "mha":
+    if sizer.is_draft_worker or kind not in ("mha", "mla"):
         return original(sizer, kind=kind, default=default)
     return functools.partial(create_pool, cache, sizer.model_dtype)
 

@@ -20,7 +20,7 @@ from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 from torch import Tensor
 
 from oscar_kv.attention import Scoring
-from oscar_kv.engines.sglang import local
+from oscar_kv.engines.sglang import latent, local
 from oscar_kv.engines.sglang.backend import packed_pool, require_plain_call
 from oscar_kv.errors import OscarError
 from oscar_kv.profile.identity import attention_modules
@@ -48,6 +48,8 @@ class Trial:
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner = copy.copy(runner)
+        if runner.use_mla_backend:
+            latent.always_absorb()
         sizer, page = runner.kv_cache_configurator, runner.page_size
         sizes = sizer._derive_pool_sizes(config=MemoryPoolConfig(page, 1, page, page))
         logging.disable(logging.INFO)  # SGLang would announce these pools as the cache
@@ -129,7 +131,7 @@ def blocks_of(model: Any) -> dict[int, tuple[Any, Any]]:
     """The module that holds each layer's projections, and its `RadixAttention`."""
     if (layers := getattr(model, "attention_instances", None)) is not None:
         return {index: (block, layers.get(index)) for index, block in attention_modules(model.model).items()}
-    pairs = [(block, child) for block in model.modules() for child in block.children()]
+    pairs = [(block, child) for block in model.modules() for child in latent.children(block)]
     return {child.graph_layer_id: (block, child) for block, child in pairs if isinstance(child, RadixAttention)}
 
 

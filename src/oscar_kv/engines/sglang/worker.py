@@ -10,7 +10,7 @@ from sglang.srt import runtime_context as context
 from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 
 from oscar_kv.cache.budget import Stock
-from oscar_kv.engines.sglang import local
+from oscar_kv.engines.sglang import latent, local
 from oscar_kv.engines.sglang.backend import Backend, SplitBackend, packed_pool
 from oscar_kv.engines.sglang.calibration import Engine
 from oscar_kv.engines.sglang.configs import plain_config
@@ -37,8 +37,8 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
         identity = weights.identify(config, weight_of(next(tables, None)), layers.packed)
     drafts, draft_token_bytes = context.get_spec().speculative_num_draft_tokens, 0
     if (draft := sizer.spec_aux_config.draft_model_config) is not None:
-        heads = sizer.spec_aux_config.draft_kv_num_layers * draft.get_num_kv_heads(parallel.attn_tp_size)
-        draft_token_bytes = heads * (draft.head_dim + draft.v_head_dim) * sizer.model_dtype.itemsize
+        elements = sizer.spec_aux_config.draft_kv_num_layers * latent.draft_elements(draft, parallel.attn_tp_size)
+        draft_token_bytes = elements * sizer.model_dtype.itemsize
     worker = start.Worker(
         model=loading.model_path,
         config=config,
@@ -65,7 +65,7 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
             (context.get_serving().served_model_name, loading.json_model_override_args, loading.quantization)
         ),
     )
-    calibration.calibrate(worker, Engine(trial, runner.model))
+    calibration.calibrate(worker, Engine(trial, runner.model, config))
     memory = sizer._profile_available_bytes(runner.pre_model_load_memory)
     cache, line = start.open_cache(dataclasses.replace(worker, memory=memory))
     if parallel.tp_rank == 0:

@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import set_default_torch_num_threads
 from oscar_kv.attention import PAGE, Windows
 from oscar_kv.engines.vllm import support
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers, readers
+from oscar_kv.models import attention_layers, is_latent, readers
 from oscar_kv.serving import checks, fixed_rows, plan, start
 from oscar_kv.serving.settings import DTYPE, read_settings
 
@@ -41,6 +41,8 @@ def check_model(arguments: Any, model: Any) -> None:
     """Before vLLM's own rules for the model, whose complaints about an unknown dtype would mislead."""
     checks.require_model(model.hf_config)
     support.require_model(model, arguments.data_parallel_size)
+    if is_latent(model.hf_config):
+        support.require_latent(model, arguments.enable_lora)
     if readers(model.hf_config):
         raise OscarError(
             "In vLLM the 2-bit cache does not support layers that share keys. Use another --kv-cache-dtype."

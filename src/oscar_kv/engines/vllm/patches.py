@@ -133,9 +133,25 @@ def _choose_backend(original: Hook, *arguments: Any, **keywords: Any) -> None:
             given["attn_backend"] = backend.Backend
             given["self"].get_kv_cache_config = lambda _: None  # `backend.Pages` asks for all of them at once
         else:
-            given["cache_config"] = copy.copy(cache)
-            given["cache_config"].cache_dtype = "auto"
+            given["cache_config"] = _stock(cache)
     original(*call.args, **call.kwargs)
+
+
+@_patch(_in_workers, "model_executor.layers.mla.MLAAttention")
+def _absorb(original: Hook, **given: Any) -> Any:
+    from oscar_kv.engines.vllm import latent, worker
+
+    if (cache := given["cache_config"]) is None or cache.cache_dtype != DTYPE:
+        return original(**given)
+    if worker.is_packed(given):
+        return latent.LatentAttention(given)
+    return original(**given | {"cache_config": _stock(cache)})
+
+
+def _stock(cache: Any) -> Any:
+    cache = copy.copy(cache)
+    cache.cache_dtype = "auto"
+    return cache
 
 
 @_patch(_in_workers, "v1.worker.gpu.model_states.resolve_model_state_cls")

@@ -62,6 +62,15 @@ def require_model(model: Any, replicas: int) -> None:
         raise OscarError(f"In vLLM the 2-bit cache serves text only. Start with --language-model-only, {_OTHER}")
 
 
+def require_latent(model: Any, has_adapters: bool) -> None:
+    if not model.use_mla:
+        raise OscarError("vLLM would expand this model's latent, which the 2-bit cache packs. Unset VLLM_MLA_DISABLE.")
+    if has_adapters:
+        raise OscarError(
+            f"In vLLM the 2-bit cache has no LoRA for latent attention. Start without --enable-lora, {_OTHER}"
+        )
+
+
 def require_drafts(drafts: Any) -> None:
     """`drafts` is vLLM's `SpeculativeConfig`."""
     from oscar_kv.attention import MAX_DRAFTS  # every start of vLLM reads this module

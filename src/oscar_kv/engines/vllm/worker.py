@@ -47,11 +47,11 @@ def is_packed(layer: dict[str, Any]) -> bool:
 def open_cache(config: Any, model: Any, device: torch.device) -> Opened:
     """Check the profile, fold, and allocate the windows."""
     own, group = config.model_config, get_tp_group()
-    blocks = [block for block in model.modules() if isinstance(getattr(getattr(block, "attn", 0), "impl", 0), Impl)]
-    names = {block.attn.layer_name: extract_layer_index(block.attn.layer_name) for block in blocks}
+    blocks = {layer: block for block in model.modules() if (layer := _packed_layer(block)) is not None}
+    names = {layer.layer_name: extract_layer_index(layer.layer_name) for layer in blocks}
     if sorted(names.values()) != attention_layers(own.hf_config):
         raise OscarError("vLLM builds this model's attention in a way of its own. Use another --kv-cache-dtype.")
-    layers = {names[block.attn.layer_name]: _attention(block) for block in blocks}
+    layers = {names[layer.layer_name]: _attention(block, layer) for layer, block in blocks.items()}
     identity = ModelIdentity.from_config(own.hf_config)
     if not (group.rank_in_group or config.load_config.load_format == "dummy"):
         identity = weights.identify(own.hf_text_config, _embedding(model), layers)
@@ -76,8 +76,8 @@ def open_cache(config: Any, model: Any, device: torch.device) -> Opened:
     )
     profile, specs = start.rank_specs(loaded)
     spec = specs[loaded.rank]
-    for block in blocks:
-        layer, packed = block.attn, spec.layers[names[block.attn.layer_name]]
+    for layer in blocks:
+        packed = spec.layers[names[layer.layer_name]]
         if (layer.num_kv_heads, layer.head_size, layer.head_size_v) != (
             packed.kv_heads,
             *(s.head_dim for s in packed.sides),
@@ -91,8 +91,13 @@ def open_cache(config: Any, model: Any, device: torch.device) -> Opened:
     return Opened(cache, profile, names, loaded.rank, folding)
 
 
-def _attention(block: Any) -> weights.Attention:
-    layer, keys, values, bias = block.attn, None, None, None
+def _packed_layer(block: Any) -> Any:
+    layer = getattr(block, "attn", getattr(block, "mla_attn", None))
+    return layer if isinstance(getattr(layer, "impl", None), Impl) else None
+
+
+def _attention(block: Any, layer: Any) -> weights.Attention:
+    keys, values, bias = _weight(getattr(block, "kv_b_proj", None)), None, None
     rows, projection = layer.num_kv_heads * layer.head_size, getattr(block, "qkv_proj", None)
     if (qkv := _weight(projection)) is not None and layer.head_size == layer.head_size_v:
         keys, values, bias = qkv[-2 * rows : -rows], qkv[-rows:], weights.without_lora(projection).bias
@@ -118,6 +123,8 @@ def _embedding(model: Any) -> Tensor | None:
 
 def _why_not_foldable(config: Any) -> str | None:
     """Folding rewrites the value and output projections in place, so they must be this process's own."""
+    if config.model_config.use_mla:
+        return "the latent serves as keys too"
     if config.model_config.hf_text_config.model_type not in _FOLDABLE or config.model_config.trust_remote_code:
         return "this model's attention has not been checked for it"
     if config.lora_config is not None:

@@ -29,7 +29,9 @@ class Platform(CpuPlatform):
         topk_topp_sampler.HAS_TRITON = False  # that kernel fails in the interpreter
 
     @classmethod
-    def get_attn_backend_cls(cls, *_, **__):
+    def get_attn_backend_cls(cls, *_, attn_selector_config, **__):
+        if attn_selector_config.use_mla:
+            return "on_cpu.latent.Backend"
         return AttentionBackendEnum.TRITON_ATTN.get_path()
 
     @classmethod

@@ -1,0 +1,66 @@
+"""SGLang's latent attention. It always takes the absorbed form, whose one key is the latent and then the rotary key."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oscar_kv.engines.sglang.support import BACKEND
+from oscar_kv.models.latent import Expansion
+from oscar_kv.serving.calibration import Heads
+from oscar_kv.serving.latent import in_profiles_order
+
+
+def is_latent(block: Any) -> bool:
+    return hasattr(block, "attn_mqa")
+
+
+def children(block: Any) -> Iterable[Any]:
+    """Without the twin of a latent layer that takes expanded keys."""
+    return [block.attn_mqa] if is_latent(block) else block.children()
+
+
+def always_absorb() -> None:
+    """SGLang would expand the keys of a prompt's first chunk, and write its latents into the pool by itself."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    handlers.AttentionBackendRegistry.register(BACKEND, lambda *_: handlers.AttnForwardMethod.MLA)
+
+
+def draft_elements(draft: Any, ranks: int) -> int:
+    """Of a token in one layer of a draft model's stock cache. `draft` is SGLang's `ModelConfig`."""
+    if draft.attention_arch.name == "MLA":
+        return draft.kv_lora_rank + draft.qk_rope_head_dim
+    return draft.get_num_kv_heads(ranks) * (draft.head_dim + draft.v_head_dim)
+
+
+class Unabsorbed:
+    """Calibration weighs each head's own queries and outputs, which attention never sees."""
+
+    def __init__(self, config: Any, project: Callable[[Any, Tensor], Tensor]) -> None:
+        self._config, self._project = config, project
+
+    @contextlib.contextmanager
+    def watching(self, block: Any) -> Iterator[None]:
+        block._split_q_nope_pe = functools.partial(self._keep, block._split_q_nope_pe)
+        try:
+            yield
+        finally:
+            del block._split_q_nope_pe
+
+    def _keep(self, split: Callable[..., tuple[Tensor, ...]], *arguments: Any) -> tuple[Tensor, ...]:
+        self._still, *_ = parts = split(*arguments)  # the queries' channels that do not turn
+        return parts
+
+    def heads(self, block: Any, absorbed: Heads) -> Heads:
+        """For the call that the block is making."""
+        queries, keys, latent, mixed, scoring, _ = absorbed
+        rank = latent.shape[2]
+        weight = self._project(block.kv_b_proj, torch.eye(rank).to(latent)).T
+        expansion = Expansion.from_weight(weight, queries.shape[1], block.v_head_dim)
+        turning, rotary = (in_profiles_order(each[..., rank:], self._config) for each in (queries, keys))
+        output = expansion.restore(mixed[None])[0]
+        return Heads(torch.cat([self._still, turning], 2), rotary, latent, output, scoring, expansion)

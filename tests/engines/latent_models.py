@@ -1,0 +1,41 @@
+"""Tiny random models with latent attention, saved as each family's checkpoints are."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.tiny_models import FAMILIES, save_tiny_model
+
+_SIZES = FAMILIES["deepseek_v3"] | {"n_shared_experts": 1}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 512}
+_YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+_GREEDY = {"topk_method": "greedy", "scoring_func": "softmax", "moe_layer_freq": 1}
+# transformers' type, and the config. V2's rotary pairs stay side by side in transformers, and the others' do not.
+LATENT = {
+    "deepseek_v2": ("deepseek_v2", _SIZES | _GREEDY | {"q_lora_rank": None, "rope_parameters": _YARN}),
+    "deepseek_v3": ("deepseek_v3", _SIZES | _ROUTING | {"rope_parameters": _YARN}),
+    "kimi_k2": ("deepseek_v3", _SIZES | _ROUTING | {"rope_parameters": _YARN | {"beta_fast": 1.0}}),
+    "glm4_moe_lite": ("glm4_moe_lite", _SIZES | {"topk_method": "noaux_tc", "v_head_dim": 80}),
+}
+# DeepSeek-V2-Lite's attention, with no experts.
+FULL_SIZE = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "head_dim": 64, "v_head_dim": 128}
+FULL_SIZE |= {"num_attention_heads": 16, "num_key_value_heads": 16, "first_k_dense_replace": 3, "q_lora_rank": 128}
+FULL_SIZE |= {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
+
+
+def save_latent(folder, family, mtp=False, **more):
+    """With `mtp`, the checkpoint has a third layer that drafts."""
+    kind, config = LATENT[family]
+    name = save_tiny_model(folder, kind, **config | more | {"num_nextn_predict_layers": int(mtp)})
+    fields = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(fields | {"model_type": family}))
+    if mtp:
+        weights, hidden = load_file(folder / "model.safetensors"), fields["hidden_size"]
+        own = {key.removeprefix("model.layers.1."): value for key, value in weights.items() if "layers.1." in key}
+        own |= {f"{norm}.weight": torch.ones(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
+        own["eh_proj.weight"] = torch.eye(hidden).repeat(1, 2)
+        third = {f"model.layers.2.{key}": value.clone() for key, value in own.items()}
+        save_file(weights | third, folder / "model.safetensors", {"format": "pt"})
+    return name

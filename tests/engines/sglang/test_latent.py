@@ -1,0 +1,114 @@
+"""Latent attention in real servers. OSCAR_KV_TEST_LONG=1 adds the families and ranks that CI has no time for."""
+
+import inspect
+import os
+import re
+import textwrap
+
+import pytest
+import torch
+
+from oscar_kv import calibrate, load_profile
+from oscar_kv.models import load_model
+from tests.engines.latent_models import FULL_SIZE, LATENT, save_latent
+from tests.engines.sglang import families
+from tests.engines.sglang.drafting import shortfall
+from tests.engines.sglang.families import Family
+from tests.engines.sglang.servers import CHUNK, DRAFTING, SERVER, random_tokens, replay, running, two_ranks
+from tests.tiny_models import random_profile, tiny_tokenizer
+
+pytestmark = pytest.mark.sglang
+
+long = pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="slow: set OSCAR_KV_TEST_LONG=1")
+EXACT, CLOSE = 2e-3, 0.02  # as for the other families
+ON_GPU = ["--chunked-prefill-size", CHUNK, "--dtype", "bfloat16", "--mem-fraction-static", 0.5, "--skip-server-warmup"]
+ON_GPU += ["--sampling-backend", "pytorch", "--grammar-backend", "none", "--decode-log-interval", 1]
+CARD = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+
+
+def modules(name):
+    return "glm4_moe_lite" if name == "glm4_moe_lite" else "deepseek_v2"
+
+
+def saved(folder, name, **config):
+    return load_model(save_latent(folder, name, **config), dtype="float32", device="cpu")[0]
+
+
+def errors(name, folder, monkeypatch, flags, variables, summary, **config):
+    """Of a conversation with hits and retractions: against the stock cache, and against `OscarCache`."""
+    monkeypatch.setattr(families, "save", lambda _, folder: saved(folder, name, **config))
+    served = families.serve(Family(name, modules(name)), folder, flags, **variables)
+    turns = served.turns
+    assert (turns["hit"].answer.cached, turns["hit on an answer"].answer.cached) == (448, 64)
+    assert sum(turn.answer.retractions for turn in turns.values()) >= 1
+
+    def error(name, **options):
+        return float(summary((families.replay(served, turns[name], **options) - turns[name].answer.logprobs).abs()))
+
+    earlier = {"hit": turns["outside"], "hit on an answer": turns["long answer"]}
+    stock = {name: error(name, packed=False) for name in ("inside", "outside")}
+    packed = {name: error(name, earlier=earlier.get(name)) for name in turns}
+    print(stock, packed)
+    return stock, packed, served.log
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        pytest.param(name, ranks, marks=[] if (name, ranks) == ("deepseek_v2", 1) else long)
+        for name in LATENT
+        for ranks in (1, 2)
+    ],
+)
+def test_it_is_the_stock_cache_inside_the_windows_and_oscar_cache_outside(name, ranks, tmp_path, monkeypatch):
+    flags, variables = [*SERVER, "--tp-size", ranks], two_ranks() if ranks > 1 else {}
+    stock, packed, _ = errors(name, tmp_path, monkeypatch, flags, variables, torch.max)
+    assert stock["inside"] < EXACT and max(packed.values()) < CLOSE < stock["outside"]
+
+
+def test_two_ranks_calibrate_the_profile_that_transformers_gives(tmp_path):
+    model, prompt = (
+        saved(tmp_path / "model", "kimi_k2"),
+        tiny_tokenizer().encode(inspect.getdoc(textwrap.TextWrapper))[:500],
+    )
+    command = ["tests.engines.sglang.stand_ins", "--model-path", tmp_path / "model", "--kv-cache-dtype", "int2"]
+    command += [*SERVER, "--max-running-requests", 2, "--tp-size", 2, "--enable-metrics"]
+    with running(command, tmp_path, TEST_MODELS="deepseek_v2", OSCAR_KV_CACHE=tmp_path, **two_ranks()) as server:
+        answer, log = server.generate(prompt, 8), server.log
+        drift = server.metric("oscar_kv:drift")
+    assert log.index("Load weight end") < log.index("Calibrating"), "it was calibrated before the server had loaded it"
+    assert len(drift) == 8 and 0.5 < min(drift) <= max(drift) < 2
+
+    (path,) = (tmp_path / "profiles").glob("*.safetensors")
+    inside, outside = load_profile(path), calibrate(model, tiny_tokenizer())
+    assert inside.origin == outside.origin and "layer 1 key" in inside.identity.fingerprint
+    assert not inside.identity.differences(outside.identity)
+    for (*place, ours), (*_, theirs) in zip(inside.codecs(), outside.codecs(), strict=True):
+        assert ours.widths() == theirs.widths(), place
+        torch.testing.assert_close(ours.mean, theirs.mean, atol=1e-3, rtol=1e-3)
+        # What an error costs in each direction, which does not depend on the signs of eigenvectors.
+        found, expected = (codec.forward @ codec.forward.mT for codec in (ours, theirs))
+        assert (found - expected).norm() < 0.01 * expected.norm(), place
+    torch.testing.assert_close(answer.logprobs, replay(model, inside, prompt, answer), atol=CLOSE, rtol=0)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=long) for name in ("deepseek_v3", "glm4_moe_lite")])
+def test_mtp_through_a_prefix_hit(name, tmp_path):
+    model = saved(tmp_path / "model", name, mtp=True)
+    (profile := random_profile(model)).save(path := tmp_path / "profile.safetensors")
+    command = [*DRAFTING, "--model-path", tmp_path / "model", *SERVER, "--speculative-algorithm", "NEXTN"]
+    drafter = "glm4_moe_lite_nextn" if name == "glm4_moe_lite" else "deepseek_nextn"
+    short, long = random_tokens(50, seed=0), random_tokens(600, seed=1)
+    variables = {"OSCAR_KV_PROFILE": path, "TEST_MODELS": f"{modules(name)} {drafter}"}
+    with running([*command, "--max-running-requests", 2], tmp_path, **variables) as server:
+        inside, outside, again = server.generate(short, 24), server.generate(long, 24), server.generate(long, 4)
+    assert shortfall(model, short, inside) == 0 and inside.steps > 0 and again.cached == 320
+    torch.testing.assert_close(outside.logprobs, replay(model, profile, long, outside), atol=CLOSE, rtol=0)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_under_graphs(tmp_path, monkeypatch):
+    """The reference is float32 on the CPU, and rounding to bfloat16 tips codes, so this bounds the median."""
+    stock, packed, log = errors("deepseek_v3", tmp_path, monkeypatch, ON_GPU, CARD, torch.median, **FULL_SIZE)
+    assert "fused attention" in log and re.search("Decode batch.*cuda graph: True", log)
+    assert max(stock["inside"], *packed.values()) < 0.05

@@ -1,0 +1,63 @@
+"""Latent attention in real servers. `inside.py` has each family on one rank, and drafts."""
+
+import json
+import re
+
+import pytest
+
+from oscar_kv.models import load_model
+from oscar_kv.profile import load_profile
+from tests.engines.latent_models import FULL_SIZE, LATENT, save_latent
+from tests.engines.sglang.drafting import forced
+from tests.engines.sglang.servers import CHUNK, after_a_hit, replay
+from tests.engines.vllm.servers import SERVER, long, running
+from tests.engines.vllm.test_commands import FIRST, SECOND, check_cold_and_hit
+from tests.tiny_models import random_profile
+
+pytestmark = pytest.mark.vllm
+
+
+def error(model, cache, prompt, answer):
+    return (
+        forced(model, cache, prompt, answer.tokens)[range(len(answer.tokens)), answer.tokens] - answer.logprobs
+    ).abs()
+
+
+@long
+@pytest.mark.parametrize("family", LATENT)
+def test_two_ranks_calibrate_on_first_use(family, tmp_path):
+    """Without experts, for which vLLM's usual build has no operator on a CPU."""
+    name = save_latent(tmp_path / "model", family, first_k_dense_replace=2, **{"mlp_layer_types": ["dense"] * 2})
+    model, _ = load_model(name, dtype="float32", device="cpu")
+    with running(["oscar_kv", "serve", name, *SERVER, "-tp", 2], tmp_path, OSCAR_KV_CACHE=tmp_path) as server:
+        inside, cold, hit = (server.generate(prompt, 6) for prompt in (SECOND[-250:], FIRST, SECOND))
+        assert len(server.metric("oscar_kv:drift", tp_rank=1)) == 4
+    (path,) = (tmp_path / "profiles").glob("*.safetensors")
+    assert error(model, None, SECOND[-250:], inside).max() < 2e-4
+    check_cold_and_hit(model, load_profile(path), cold, hit)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafts", [None, "mtp"])
+def test_on_a_gpu_under_graphs(drafts, tmp_path):
+    """The reference is float32 on the CPU, and rounding to bfloat16 tips codes, so this bounds the median."""
+    name = save_latent(tmp_path / "model", "deepseek_v3", mtp=bool(drafts), **FULL_SIZE)
+    model, _ = load_model(name, dtype="float32", device="cpu")
+    (profile := random_profile(model)).save(path := tmp_path / "profile")
+    command = ["oscar_kv", "serve", name, "--profile", path, "--engine", "vllm", "--dtype", "bfloat16"]
+    command += ["--max-model-len", 1280, "--max-num-batched-tokens", CHUNK, "--max-num-seqs", 4]
+    command += ["--gpu-memory-utilization", 0.2, "--enable-prompt-tokens-details"]
+    if drafts:
+        command += ["--speculative-config", json.dumps({"method": drafts, "num_speculative_tokens": 2})]
+    short = [SECOND[-count:] for count in (250, 70, 3)]  # three requests, in a graph for four
+    with running(command, tmp_path, on_gpu=True) as server:
+        inside, cold, hit = server.generate_together(short, 32), server.generate(FIRST, 32), server.generate(SECOND, 32)
+        assert "fused attention" in server.log and re.search(r"Capturing CUDA graphs.*FULL", server.log)
+    assert (cold.cached, hit.cached) == (0, 448)
+    errors = [error(model, None, prompt, answer) for prompt, answer in zip(short, inside, strict=True)]
+    errors.append((replay(model, profile, FIRST, cold) - cold.logprobs).abs())
+    errors.append(
+        (replay(model, profile, SECOND, hit, cache=after_a_hit(model, profile, FIRST, 448)) - hit.logprobs).abs()
+    )
+    print(medians := [float(each.median()) for each in errors])
+    assert max(medians) < 0.05

@@ -1,0 +1,57 @@
+"""What the servers share for latent attention."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from oscar_kv import OscarError
+from oscar_kv.calibration.baselines import baseline_profile
+from oscar_kv.models import load_config, load_model
+from oscar_kv.profile import ModelIdentity
+from oscar_kv.serving import latent
+from oscar_kv.serving.checks import require_model
+from oscar_kv.serving.plan import make_plan
+from tests.engines.latent_models import save_latent
+from tests.tiny_models import random_profile, tiny_config, tiny_model
+
+
+@pytest.mark.parametrize("method", [None, "naive"])
+def test_a_servers_rotary_keys_get_the_codes_of_transformers(method):
+    model = tiny_model("deepseek_v3")
+    profile = baseline_profile(method, model.config) if method else random_profile(model)
+    theirs, ours = (each.layers[1].key for each in (profile, latent.in_servers_order(profile, model.config)))
+    keys = torch.randn(1, 40, 32, generator=torch.Generator().manual_seed(0))
+    moved = torch.cat([keys[..., ::2], keys[..., 1::2]], 2)
+    assert latent.in_profiles_order(keys, model.config).equal(moved)
+    codes, scales = ours.encode(keys)
+    assert codes.equal(theirs.encode(moved)[0])
+    restored = latent.in_profiles_order(ours.decode(codes, scales), model.config)
+    torch.testing.assert_close(restored, theirs.decode(codes, scales))
+
+
+@pytest.mark.parametrize(("family", "config"), [("deepseek_v3", {"rope_interleave": False}), ("llama", {})])
+def test_other_keys_are_in_the_same_order_everywhere(family, config):
+    profile = random_profile(model := tiny_model(family, **config))
+    assert latent.in_servers_order(profile, model.config) is profile
+
+
+def test_kimi_k2_is_read_as_deepseek_v3(tmp_path):
+    model, _ = load_model(name := save_latent(tmp_path, "kimi_k2"), dtype="float32", device="cpu")
+    assert ModelIdentity.from_config(load_config(name)).model_type == model.config.model_type == "deepseek_v3"
+
+
+@pytest.mark.parametrize(
+    ("family", "words"), [("minicpm3", "not that of a minicpm3 model"), ("glm_moe_dsa", "sparse attention")]
+)
+def test_refusals(family, words):
+    with pytest.raises(OscarError, match=words):
+        require_model(tiny_config(family))
+
+
+@pytest.mark.parametrize("for_vllm", [False, True])
+def test_every_rank_keeps_the_whole_latent(for_vllm):
+    config = AutoConfig.for_model("deepseek_v3", quantization_config={"quant_method": "fp8"})  # its real shapes
+    plan = make_plan(config, gpu_gib=140, tp_size=8, for_vllm=for_vllm)
+    bf16, _, ours = plan.caches
+    assert bf16.tokens == int(plan.cache_gib * 2**30) // (61 * 1152)
+    assert ours.bits_per_element * 576 / 8 == 162 and ours.tokens > 6.3 * bf16.tokens
