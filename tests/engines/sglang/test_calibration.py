@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 import pytest
+import safetensors.torch
 import torch
 
 from oscar_kv import calibrate, load_profile
@@ -84,6 +85,8 @@ def test_trained_weights_on_a_gpu(fp8, tmp_path):
         for part in load_model(name, dtype="bfloat16", device="cpu"):
             part.save_pretrained(served := tmp_path / "fp8")
         as_fp8(served, {"quant_method": "fp8", "activation_scheme": "dynamic"}, "_scale")
+        weights = safetensors.torch.load_file(file := served / "model.safetensors")
+        safetensors.torch.save_file({key: value.squeeze() for key, value in weights.items()}, file)  # scalar scales
     flags = ["--mem-fraction-static", 0.5, "--sampling-backend", "pytorch", "--grammar-backend", "none"]
     card = os.environ.get("CUDA_VISIBLE_DEVICES", 0)
     _kl_inside_and_outside(name, served, flags, tmp_path, CUDA_VISIBLE_DEVICES=card)

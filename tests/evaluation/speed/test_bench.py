@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from oscar_kv import OscarError
 from oscar_kv.cli import build_app
-from oscar_kv.evaluation.speed import attention, attention_cpu, extend, plot, prefill
+from oscar_kv.evaluation.speed import attention, attention_cpu, bf16, extend, plot, prefill
 from tests.released.interface import require_fields
 
 
@@ -20,6 +20,15 @@ def test_the_bytes_that_a_step_must_read():
     case = attention.Case("", (1000, 100))
     assert case.bytes_read(case.codecs("refined")) == 8 * (680 * 72 + 420 * 512)
     assert case.bytes_read(case.codecs("paper")) == 8 * (680 * 72 + 420 * 512)
+    latent = attention.Case("", (1000, 100), 16, 1, 64, other_value_dim=512)
+    assert latent.bytes_read(latent.codecs("refined")) == 680 * 162 + 420 * 1152 and latent.query_dim == 576
+
+
+def test_the_plain_baseline_is_attention():
+    queries, keys, values = torch.randn(2, 8, 1, 48), torch.randn(2, 2, 33, 48), torch.randn(2, 2, 33, 32)
+    expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
+    found = bf16.decode_kernels(48, 32)["matrix products"](queries, keys, values)()
+    torch.testing.assert_close(found.view_as(expected), expected)
 
 
 @pytest.mark.parametrize("command", ["attention --device cuda", "extend", "prefill"])

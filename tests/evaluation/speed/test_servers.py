@@ -1,11 +1,12 @@
 """The arithmetic and the command lines of `bench model` and `bench serve`. Real servers: `tests/engines/sglang`."""
 
 import pytest
+from transformers import AutoConfig
 
 from oscar_kv import OscarError
 from oscar_kv.engines.servers import SGLANG, VLLM
 from oscar_kv.evaluation.speed import serve
-from oscar_kv.evaluation.speed.model import compare
+from oscar_kv.evaluation.speed.model import compare, synthetic_profile
 from oscar_kv.evaluation.speed.traffic import ANSWER, Row
 
 
@@ -28,6 +29,12 @@ def test_bench_compares_with_the_fastest_stock_setting_of_each_case():
         pytest.approx((1.5, 1.2)),
         pytest.approx((7, 2.8)),
     ]
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("deepseek_v3", (64, 512)), ("mimo_v2_flash", (192, 128))])
+def test_random_weights_get_a_profile_of_their_shapes(kind, sizes):
+    layers = synthetic_profile(AutoConfig.for_model(kind)).layers
+    assert {(codec.key.head_dim, codec.value.head_dim) for codec in layers.values()} == {sizes}
 
 
 def test_only_the_server_with_drafts_gets_their_flags():

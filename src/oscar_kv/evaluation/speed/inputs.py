@@ -1,5 +1,6 @@
 """Stores and tensors of random content. Zeros would flatter a GPU, which spends less power on them."""
 
+import functools
 import itertools
 
 import torch
@@ -7,29 +8,33 @@ from torch import Tensor
 
 from oscar_kv import defaults, methods
 from oscar_kv.attention import PAGE, LayerSpec, PageTable, Store, Windows, open_store
-from oscar_kv.codec import LayerCodec
-from oscar_kv.codec.synthetic import random_layer_codec
+from oscar_kv.codec import Codec, LayerCodec
+from oscar_kv.codec.synthetic import random_codec
 from oscar_kv.errors import OscarError
 
 # Speed depends on how the widths fall, so they follow every third layer of SmolLM3-3B, and average 2.25 bits
 # as it does: the keys of its four KV heads, then their values.
 _WIDTHS: tuple[str, ...] = ("1222 1111", "1122 2222", "1212 1211", "2242 1122", "1442 1441", "4244 4444")
 _WIDTHS += ("2444 1442", "2212 2112", "2212 2112", "4224 4424", "2221 1111", "1222 1122")
+_LATENT_WIDTHS = ("4 2", "2 2")  # of the rotary key and the latent: 162 bytes a token, the most that a default takes
 
 
-def layer_codecs(method: str, head_dim: int, kv_heads: int, group_size: int = defaults.GROUP_SIZE) -> list[LayerCodec]:
+def layer_codecs(
+    method: str, head_dim: int, kv_heads: int, group_size: int = defaults.GROUP_SIZE, value_dim: int | None = None
+) -> list[LayerCodec]:
     """Random matrices in a method's layout, for as many layers as it takes to be typical of a model."""
     require_method(method)
-    if not methods.traits(method).by_head or head_dim % 32:
-        return [random_layer_codec(head_dim, kv_heads, methods.traits(method).rounding, group_size=group_size)]
+    traits, sizes = methods.traits(method), (head_dim, value_dim or head_dim)
 
-    def widths(digits: str) -> tuple[int, ...]:
-        return tuple(int(digits[head % len(digits)]) for head in range(kv_heads))
+    @functools.cache
+    def side(seed: int, digits: str) -> Codec:
+        bits = tuple(int(digits[head % len(digits)]) for head in range(kv_heads)) if digits else 2
+        return random_codec(sizes[seed], kv_heads, traits.rounding, bits=bits, group_size=group_size, seed=seed)
 
-    return [
-        random_layer_codec(head_dim, kv_heads, bits=(widths(keys), widths(values)), group_size=group_size)
-        for keys, values in map(str.split, _WIDTHS)
-    ]
+    if not traits.by_head or sizes[0] % 32 or sizes[1] % 32:
+        return [LayerCodec(side(0, ""), side(1, ""))]
+    layers = _LATENT_WIDTHS if sizes[1] > sizes[0] else _WIDTHS
+    return [LayerCodec(side(0, keys), side(1, values)) for keys, values in map(str.split, layers)]
 
 
 def require_method(method: str) -> None:

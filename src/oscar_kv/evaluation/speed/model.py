@@ -53,9 +53,12 @@ class Result:
 def synthetic_profile(config: Any) -> Profile:
     """Random matrices in the default method's layout. Speed does not depend on their values."""
     identity = ModelIdentity.from_config(config)
-    assert identity.head_dim and identity.kv_heads
-    codecs = itertools.cycle(layer_codecs("refined", identity.head_dim, identity.kv_heads))
-    return Profile("refined", identity, dict(zip(attention_layers(config), codecs, strict=False)))
+    shapes = {index: identity.shape(index)[1:] for index in attention_layers(config)}
+    codecs = {
+        (heads, keys, values): itertools.cycle(layer_codecs("refined", keys, heads, value_dim=values))
+        for heads, keys, values in set(shapes.values())
+    }
+    return Profile("refined", identity, {index: next(codecs[shape]) for index, shape in shapes.items()})
 
 
 def bench_model(
