@@ -12,26 +12,26 @@ import torch
 from oscar_kv import OscarError
 from oscar_kv.attention import LayerSpec, Windows, open_store
 from oscar_kv.attention.cuda import compiler
-from oscar_kv.attention.cuda.variant import Card, Decode, Format, Prefill
+from oscar_kv.attention.cuda.variant import Card, Decode, Format, Prefill, Shape, WideDecode
 from oscar_kv.codec.synthetic import random_layer_codec
 from tests.attention.reference import Sequences
 
 needs_nvrtc = pytest.mark.skipif(sys.platform != "linux", reason="the test extra brings NVRTC on Linux only")
 CARDS = [Card(80, 108, 166912), Card(89, 128, 101376), Card(90, 132, 232448), Card(100, 148, 232448)]
 CARDS += [Card(120, 170, 101376)]
-SMALLEST = Format(16, 16, 2, 2, "absmax", True)
+SMALLEST = Format(Shape(16, 16, 2), Shape(16, 16, 2), "absmax", True)
 
 
 @needs_nvrtc
 @pytest.mark.parametrize(
     ("card", "format", "queries"),
     [
-        (CARDS[0], Format(128, 128, 2, 2, "feedback", True), 4),
-        (CARDS[1], Format(256, 128, 4, 4, "feedback", False), 16),
-        (CARDS[2], Format(128, 64, 2, 4, "minmax", True), 12),
-        (CARDS[2], Format(128, 128, 0, 0, "feedback", True), 4),
-        (CARDS[4], Format(128, 128, 0, 0, "feedback", True), 4),
-        (CARDS[3], Format(80, 80, 2, 2, "feedback", True), 1),
+        (CARDS[0], Format(Shape(128, 128, 2), Shape(128, 128, 2), "feedback", True), 4),
+        (CARDS[1], Format(Shape(256, 128, 4), Shape(256, 128, 4), "feedback", False), 16),
+        (CARDS[2], Format(Shape(128, 64, 2), Shape(128, 64, 4), "minmax", True), 12),
+        (CARDS[2], Format(Shape(128, 128, 0), Shape(128, 128, 0), "feedback", True), 4),
+        (CARDS[4], Format(Shape(128, 128, 0), Shape(128, 128, 0), "feedback", True), 4),
+        (CARDS[3], Format(Shape(80, 80, 2), Shape(80, 80, 2), "feedback", True), 1),
     ],
 )
 def test_kernels_compile_for_each_generation(card, format, queries):
@@ -42,12 +42,28 @@ def test_kernels_compile_for_each_generation(card, format, queries):
         assert name.encode() in image and b"__cuda_syscall" not in image  # a call into the driver reserves gigabytes
 
 
+@needs_nvrtc
+@pytest.mark.parametrize("card", [CARDS[2], CARDS[4]], ids=lambda card: str(card.architecture))
+def test_the_kernels_for_latents_compile(card):
+    format = Format(Shape(64, 64, 4), Shape(128, 128, 2), "feedback", True)
+    for build in (WideDecode.choose(format, 8, False, 1, card), Prefill.choose(format, 8, False, card)):
+        image = compiler.build(build.source, build.defines, card.architecture)
+        assert all(name.encode() in image for name in build.kernels) and b"__cuda_syscall" not in image
+
+
 def test_every_shape_fits_every_card():
-    for card, size, bits, queries in itertools.product(CARDS, (64, 128, 256), (0, 2, 4), (1, 16)):
-        format = Format(size, 32, bits, bits, "minmax", True)
-        build = Decode.choose(format, queries, False, 8, True, card)
-        assert max(build.shared_bytes, Prefill.choose(format, queries, False, card).shared_bytes) <= card.shared_bytes
-        assert build.bulk == (card.architecture >= 90)
+    sizes = [(64, 64), (128, 128), (256, 256), (192, 128), (512, 512), (64, 512), (32, 128)]
+    for card, (key, value), bits, queries in itertools.product(CARDS, sizes, (0, 2, 4), (1, 16)):
+        group_size = 64 if key == 512 else 32  # smaller ones are refused on a card with 99 KiB
+        format = Format(Shape(key, group_size, bits), Shape(value, group_size, bits), "minmax", True)
+        assert Prefill.choose(format, queries, False, card).shared_bytes <= card.shared_bytes
+        if format.wide:
+            build = WideDecode.choose(format, queries, False, 8, card)
+            residents, shared = build.residence(format.stage_bytes(bits or 4, bits or 4), card)
+            assert residents == (card.shared_bytes + 1024) // (shared + 1024) >= 1
+        else:
+            build = Decode.choose(format, queries, False, 8, True, card)
+            assert build.shared_bytes <= card.shared_bytes and build.bulk == (card.architecture >= 90)
 
 
 @needs_nvrtc

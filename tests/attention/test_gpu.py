@@ -9,29 +9,29 @@ import torch
 import oscar_kv
 from oscar_kv import models
 from oscar_kv.attention import DecodeBatch, PrefillBatch, Scoring, Span, Store, Windows
-from oscar_kv.attention.cuda.variant import Card, Decode, Prefill
+from oscar_kv.attention.cuda.variant import Card, Decode, Prefill, WideDecode
 from oscar_kv.calibration.capture import watch
 from oscar_kv.codec.synthetic import random_layer_codec
 from oscar_kv.engines.transformers.answer import DEMO_PROMPT
 from oscar_kv.evaluation.speed.inputs import filled_store, normal
 from tests.attention.reference import Sequences, worst_error
+from tests.attention.test_shapes import LATENT, UNEQUAL, WIDE, Case
 
 pytestmark = pytest.mark.gpu
 on_gpu = functools.partial(Sequences, path="fused", device="cuda")
+USUAL = Case("128", (128, 128), ((1, 4), (2, 4)), heads=2)
 
 
 def in_pytorch(store):
     return Store(store.spec, store.pool.clone(), store.rows.clone())
 
 
-@pytest.mark.parametrize("count", [1, 4])
-def test_a_graph_replays_with_other_rows_and_lengths(count):
-    run = on_gpu(
-        random_layer_codec(128, 2, bits=((1, 4), (2, 4))), rows=4, capacity=4096, windows=Windows(spare=count - 1)
-    )
+@pytest.mark.parametrize(("case", "count"), [(USUAL, 1), (USUAL, 4), (UNEQUAL, 8), (WIDE, 4), (LATENT, 8)], ids=str)
+def test_a_graph_replays_with_other_rows_and_lengths(case, count):
+    run = case.run(on_gpu, rows=4, capacity=4096, windows=Windows(spare=count - 1))
     run.write({1: 3000, 2: 318, 3: 900})
     inputs, columns = run.draw(2 * count), torch.tensor([[0, 0], [1, 1], [0, 0]], dtype=torch.int32).cuda()
-    run.store.warm_up(8, run.scoring, count)
+    run.store.warm_up(case.heads * case.share, run.scoring, count)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = run.store.decode(*inputs, DecodeBatch(run.table, *columns, count), run.scoring)
@@ -68,6 +68,34 @@ def test_long_decode_matches_pytorch_and_repeats_exactly(lengths, sharpness, bit
     assert worst_error(output, plain.decode(*step).double().cpu()) < 1e-2
     assert all(torch.equal(store.decode(*step), output) for _ in range(20))
     assert torch.equal(store.rows, plain.rows)
+
+
+@pytest.mark.parametrize("lengths", [[102400], [32768] * 15 + [90], [102400] * 40, [700] * 300], ids=len)
+@pytest.mark.parametrize("case", [UNEQUAL, WIDE, LATENT], ids=str)
+def test_long_steps_of_other_shapes_match_pytorch_and_repeat_exactly(case, lengths):
+    torch.manual_seed(0)
+    store, table = filled_store(case.codec, case.heads, lengths)
+    plain, size = in_pytorch(store), sum(case.sizes[: 1 + case.latent])
+    columns = torch.tensor([range(len(lengths)), lengths, [0] * len(lengths)], dtype=torch.int32).cuda()
+    chunk = PrefillBatch(table, (Span(0, lengths[0] - 300, 300),))
+    for batch, count, sharpness in ((DecodeBatch(table, *columns), len(lengths), 0.1), (chunk, 300, 3.0)):
+        queries = normal(count, case.heads * case.share, size)
+        step = (*(normal(count, case.heads, own) for own in case.sizes), batch, Scoring(sharpness / size**0.5))
+        output = store.attend(queries, *step)
+        assert worst_error(output, plain.attend(queries.float(), *step).double().cpu()) < 1e-2
+        assert torch.equal(store.rows, plain.rows)
+        for _ in range(10 if batch is not chunk else 0):  # a chunk replaces the ring that it reads
+            assert torch.equal(store.attend(queries, *step), output)
+
+
+def test_three_teams_in_a_block():
+    """A batch gets them from three segments a multiprocessor on."""
+    rows = -(-3 * torch.cuda.get_device_properties().multi_processor_count // 8)
+    codec = random_layer_codec(128, 8, bits=((1, 1, 2, 2, 4, 4, 2, 1), (1, 4, 2, 1, 4, 2, 4, 2)))
+    run = on_gpu(codec, heads=8, rows=rows, capacity=640, windows=Windows(5, 20))
+    run.write({row: 600 if row % 7 == 0 else 30 + row for row in range(rows)})
+    assert run.decode(range(rows)) < 1e-2
+    assert [build.teams for build, *_ in run.store._builds.values()] == [3]
 
 
 @pytest.mark.parametrize(("start", "count"), [(0, 5000), (8192, 2048), (45000, 2048), (45000, 100), (45000, 2)])
@@ -113,12 +141,13 @@ def test_real_activations(method):
             assert (stored - exact).norm() / (ideal - exact).norm() == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.parametrize("bits", [(2, 2), ((1, 4), (2, 4))])
-def test_the_build_for_ampere(monkeypatch, bits):
+@pytest.mark.parametrize("case", [Case("128-even", (128, 128), (2, 2), heads=2), USUAL, UNEQUAL, WIDE, LATENT], ids=str)
+def test_the_build_for_ampere(monkeypatch, case):
     """Its settings and its way of fetching pages, on whatever card is here."""
     card = Card(86, 0, 101376)
-    for kind in (Decode, Prefill):
+    for kind in (Decode, WideDecode, Prefill):
         monkeypatch.setattr(kind, "choose", lambda *shape, choose=kind.choose: choose(*shape[:-1], card))
-    run = on_gpu(random_layer_codec(128, 2, bits=bits), capacity=50_000)
-    run.write({0: 49_000, 1: 500})
+    length = 49_000 if case.sizes == (128, 128) else 3000
+    run = case.run(on_gpu, capacity=length + 1000, windows=Windows())
+    run.write({0: length, 1: 500})
     assert max(run.decode([0, 1, 2]), run.prefill({0: 40, 1: 200, 2: 9})) < 1e-2

@@ -8,14 +8,14 @@ import torch
 
 from oscar_kv.attention import PageTable, PrefillBatch, Span, Windows
 from oscar_kv.attention.cuda.schedule import MAX_TURNS, schedule
-from oscar_kv.attention.cuda.variant import Card, Format, Prefill
+from oscar_kv.attention.cuda.variant import Card, Format, Prefill, Shape
 
 CARD = Card(90, 132, 232448)
 TABLE = PageTable(torch.zeros(1, 1, dtype=torch.int32), 64)
 
 
 def planned(spans, share=4, heads=8):
-    build = Prefill.choose(Format(128, 128, 0, 0, "feedback", True), share, False, CARD)
+    build = Prefill.choose(Format(Shape(128, 128, 0), Shape(128, 128, 0), "feedback", True), share, False, CARD)
     return schedule(PrefillBatch(TABLE, tuple(spans)), Windows(), build, heads, CARD.processors)
 
 

@@ -53,6 +53,7 @@ static Gate warp_gates[32], block_gates[16];
 static ucontext_t scheduler;
 static std::function<void()> body;
 static char* shared_bytes;
+static int block_threads;
 
 inline void wait_at(const Gate& gate) {
   Thread& self = threads[threadIdx.x];
@@ -94,7 +95,7 @@ inline int run_block(int count, int shared) {
   return std::all_of(shared_bytes + shared, shared_bytes + shared + 1000, [](char byte) { return byte == char(~0); }) ? 0 : 3;
 }
 inline int run_grid(const int* grid, int count, int shared, std::function<void()> thread) {
-  body = thread;
+  body = thread, block_threads = count;
   for (blockIdx.z = 0; blockIdx.z < grid[2]; blockIdx.z++)
     for (blockIdx.y = 0; blockIdx.y < grid[1]; blockIdx.y++)
       for (blockIdx.x = 0; blockIdx.x < grid[0]; blockIdx.x++)
@@ -103,8 +104,15 @@ inline int run_grid(const int* grid, int count, int shared, std::function<void()
 }
 
 inline char* shared_memory() { return shared_bytes; }
+inline u32 fresh_thread_index() { return threadIdx.x; }
 inline void sync_warp() { pass(warp_gates[threadIdx.x / 32], 32); }
 template <int THREADS> void barrier(int id) { pass(block_gates[id], THREADS); }
+inline bool barrier_any(bool vote) {
+  static bool votes[1024];
+  votes[threadIdx.x] = vote, pass(block_gates[0], block_threads);
+  const bool any = std::count(votes, votes + block_threads, true);
+  return pass(block_gates[0], block_threads), any;
+}
 inline int atomicAdd(int* counter, int more) { return std::exchange(*counter, *counter + more); }
 inline void release_next_kernel() {}
 inline void await_previous_kernel() {}
@@ -232,7 +240,7 @@ inline u32 transpose(u32 matrix) {
 // A warpgroup's product reads shared memory only when it is awaited. A descriptor is an offset and a panel's size.
 template <int N> void take_registers() {}
 template <int N> void give_up_registers() {}
-inline void pin(float&) {}
+template <class T> void pin(T&) {}
 inline void begin_products() { sync_warp(); }
 inline void commit_products() { threads[threadIdx.x].products.emplace_back(); }
 template <int PENDING> void await_products() {
@@ -265,10 +273,11 @@ template <bool BRAIN, int N, bool ADD> __attribute__((noinline)) void group_prod
   later_product<N>(c, ADD, [=](int r, int k) { return element<BRAIN>(a, line + 8 * r, k); },
                    [=](int k, int n) { return element<BRAIN>(b, n, k); });
 }
-template <bool BRAIN, int N> __attribute__((noinline)) void group_product(float (*c)[4], const u32 (&a)[4], i64 b) {
+template <bool BRAIN, int N, bool TURNED = false> __attribute__((noinline)) void group_product(float (*c)[4], const u32 (&a)[4], i64 b) {
   struct Words { u32 at[4]; } own = {a[0], a[1], a[2], a[3]};
   struct { Words lanes[4]; } quad;
   memcpy(&quad, gather(own) + threadIdx.x % 32 / 4 * 4, sizeof(quad));
   later_product<N>(c, true, [=](int r, int k) { return from_half<BRAIN>(quad.lanes[k % 8 / 2].at[r + k / 8 * 2] >> k % 2 * 16); },
-                   [=](int k, int n) { return element<BRAIN>(b, k, n); });
+                   [=](int k, int n) { return TURNED ? element<BRAIN>(b, n, k) : element<BRAIN>(b, k, n); });
 }
+template <bool BRAIN, int N> void slim_product(float (*c)[4], const u32 (&a)[4], i64 b) { group_product<BRAIN, N, true>(c, a, b); }

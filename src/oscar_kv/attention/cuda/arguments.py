@@ -23,16 +23,14 @@ RunningBits = c_uint16 * (2 * MAX_MIXED_HEADS + 1)
 Matrix = _structure("Matrix", fragments=c_void_p, unit=c_float)
 Side = _structure(
     "Side",
-    forward=Matrix,
-    backward=Matrix,
-    **_all(c_void_p, "backward_lines feedback blocks mean steps"),
+    **_all(Matrix, "forward backward query"),
+    **_all(c_void_p, "backward_lines units feedback blocks mean steps"),
     clip_rank=c_int,
 )
 Layer = _structure(
     "Layer",
     sides=Side * 2,
-    query=Matrix,
-    **_all(c_void_p, "key_units pool rows"),
+    **_all(c_void_p, "pool rows"),
     **_all(c_int64, "page_stride row_stride"),
     **_all(c_int, "heads sink reach ring"),
     bits_before=RunningBits,
@@ -43,7 +41,11 @@ Scoring = _structure("Scoring", null_logits=c_void_p, scale=c_float, softcap=c_f
 _ATTENDING = {"layer": Layer, "table": Table, "queries": Tokens, "inputs": Tokens * 2, "output": Tokens}
 _ATTENDING |= {"scoring": Scoring, **_all(c_void_p, "partials weights")}
 Decode = _structure(
-    "Decode", **_ATTENDING, **_all(c_void_p, "rows lengths exact_from"), **_all(c_int, "batch blocks window_tiles ways")
+    "Decode",
+    **_ATTENDING,
+    **_all(c_void_p, "rows lengths exact_from"),
+    **_all(c_int, "batch blocks window_tiles ways slices"),
+    rotated=c_void_p,
 )
 Prefill = _structure("Prefill", **_ATTENDING, jobs=c_void_p, **_all(c_int, "job_count blocks"))
 Write = _structure(

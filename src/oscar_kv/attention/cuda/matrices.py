@@ -1,6 +1,7 @@
 """A layer's codec, arranged on the GPU as the kernels read it."""
 
 import itertools
+import math
 import weakref
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention.cuda import arguments
-from oscar_kv.attention.cuda.variant import MAX_MIXED_HEADS
+from oscar_kv.attention.cuda.variant import MAX_MIXED_HEADS, is_latent
 from oscar_kv.codec import Codec, LayerCodec
 from oscar_kv.codec.rounding import clip_rank
 
@@ -17,24 +18,16 @@ _arranged: weakref.WeakKeyDictionary[LayerCodec, dict[Any, "Matrices"]] = weakre
 
 
 class Matrices:
-    """Owns the tensors that `sides` and `query` point to."""
+    """Owns the tensors that `sides` points to."""
 
     def __init__(self, codec: LayerCodec, heads: int, device: torch.device) -> None:
         self._heads, self._device = heads, device
         self._tensors: list[Tensor] = []
-        self.sides = (self._side(codec.key), self._side(codec.value))
-        widths = itertools.chain.from_iterable(codec.widths(heads)[:MAX_MIXED_HEADS])
-        self.bits_before = arguments.RunningBits(0, *itertools.accumulate(widths))
-        backward = torch.eye(codec.key.head_dim)[None] if codec.key.backward is None else codec.key.backward
-        self.query = self._matrix(backward.mT)
-        self.sides[0].backward_lines = self._keep((backward / self.query.unit).half())
-        if codec.value.backward is not None:
-            self.sides[1].backward_lines = self._keep((codec.value.backward / self.sides[1].backward.unit).half())
-        # A stored key is about as large as the model's, times the matrix's gain. In these units fp16 takes keys with a
-        # root mean square of 100,000, and holds those of 0.001 to its full precision.
-        forward = codec.key.forward
-        gains = torch.ones(1) if forward is None else forward.square().sum(-2).mean(-1).sqrt()
-        self.key_units = self._keep((8 * gains).log2().round().exp2())
+        sizes = codec.key.head_dim, codec.value.head_dim
+        self.sides = (self._side(codec.key, True, False), self._side(codec.value, is_latent(*sizes), True))
+        parts = [size // math.gcd(*sizes) for size in sizes]
+        bits = (width * part for both in codec.widths(heads) for width, part in zip(both, parts, strict=True))
+        self.bits_before = arguments.RunningBits(0, *itertools.islice(itertools.accumulate(bits), 2 * MAX_MIXED_HEADS))
 
     @classmethod
     def of(cls, codec: LayerCodec, heads: int, device: torch.device) -> "Matrices":
@@ -51,14 +44,26 @@ class Matrices:
         self._tensors.append(tensor.to(self._device).expand(self._heads, *tensor.shape[1:]).contiguous())
         return self._tensors[-1].data_ptr()
 
-    def _matrix(self, matrix: Tensor | None) -> Any:
+    def _matrix(self, matrix: Tensor | None, unit: float | None = None) -> Any:
         if matrix is None:
             return arguments.Matrix(None, 1.0)
-        unit = matrix.abs().sum(-2).max().item() / _GAIN
+        unit = unit or _unit(matrix)
         return arguments.Matrix(self._keep(_fragments(matrix / unit)), unit)
 
-    def _side(self, codec: Codec) -> Any:
-        side = arguments.Side(self._matrix(codec.forward), self._matrix(codec.backward))
+    def _side(self, codec: Codec, met: bool, summed: bool) -> Any:
+        """A side is `met` by the queries, or `summed` into the output, or both."""
+        side, backward = arguments.Side(self._matrix(codec.forward), self._matrix(None)), codec.backward
+        if met:
+            backward = torch.eye(codec.head_dim)[None] if backward is None else backward
+            # A stored vector is about as large as the model's, times the matrix's gain. In these units fp16 takes
+            # those with a root mean square of 100,000, and holds those of 0.001 to its full precision.
+            gains = torch.ones(1) if codec.forward is None else codec.forward.square().sum(-2).mean(-1).sqrt()
+            side.units = self._keep((8 * gains).log2().round().exp2())
+        if backward is not None:
+            unit = max(_unit(backward.mT) * met, _unit(backward) * summed)
+            side.query = self._matrix(backward.mT if met else None, unit)
+            side.backward = self._matrix(backward if summed else None, unit)
+            side.backward_lines = self._keep((backward / unit).half())
         side.steps, side.clip_rank = (
             self._keep(torch.tensor(codec.steps(), dtype=torch.float32)),
             clip_rank(codec.clip, codec.head_dim),
@@ -71,6 +76,10 @@ class Matrices:
             side.feedback = self._keep(_fragments(weights)[:, columns, rows])  # the tiles that are not all zero
             side.blocks = self._keep(_diagonal_blocks(weights))
         return side
+
+
+def _unit(matrix: Tensor) -> float:
+    return matrix.abs().sum(-2).max().item() / _GAIN
 
 
 def _fragments(matrix: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from oscar_kv.attention.spec import PAGE
 
 MAX_TURNS = 8  # jobs a block that splitting may make; more would gain little, and each has a record in scratch
 # What a job costs beside its tiles, in the time of one.
-_START, _ROTATIONS, _RECORD = 1.0, 2.0, 1.0
+_START, _RECORD = 1.0, 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,8 @@ def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, 
     owner, rank = _expand(_ceil(np.array(spans)[:, 3] * build.share, build.queries))
     runs, first_query = np.array(spans)[owner], rank * build.queries
     start, count, begin, end = runs.T[2:]
-    history = np.where(end > begin, _ceil(end - windows.sink // PAGE * PAGE, build.tile), 0)
+    step = min(build.tile, PAGE)
+    history = np.where(end > begin, _ceil(end - windows.sink // step * step, build.tile), 0)
     seen = np.minimum(count, _ceil(first_query + build.queries, build.share))
     exact = _ceil(start - (end - begin) + seen, build.tile)
 
@@ -39,7 +40,8 @@ def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, 
     even = tiles * blocks / (tiles.sum() * heads)  # the blocks that each run deserves
     # No part may be shorter than the exact tiles, which all go to the last.
     wanted = np.clip(np.outer(range(MAX_TURNS + 1), even).astype(int), 1, tiles // exact)
-    choices = [_Cut(history, exact, parts) for parts in {parts.tobytes(): parts for parts in wanted}.values()]
+    distinct = {parts.tobytes(): parts for parts in wanted}.values()
+    choices = [_Cut(history, exact, parts, build.rotation_tiles) for parts in distinct]
     cut = min(choices, key=lambda choice: _longest_block(choice.costs, heads, blocks))
 
     split = cut.parts > 1
@@ -53,13 +55,13 @@ def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, 
 class _Cut:
     """Each run in `parts` equal jobs, of which the last has all its exact tiles. The arrays have an entry a job."""
 
-    def __init__(self, history: np.ndarray, exact: np.ndarray, parts: np.ndarray) -> None:
+    def __init__(self, history: np.ndarray, exact: np.ndarray, parts: np.ndarray, rotations: int) -> None:
         self.run, rank = _expand(parts)
         self.parts, tiles = parts[self.run], (history + exact)[self.run]
         self.first, stop = tiles * rank // self.parts, tiles * (rank + 1) // self.parts
         self.exact = np.where(stop == tiles, exact[self.run], 0)
         self.history = stop - self.first - self.exact
-        self.costs = stop - self.first + _START + _ROTATIONS * (self.history > 0) + _RECORD * (self.parts > 1)
+        self.costs = stop - self.first + _START + rotations * (self.history > 0) + _RECORD * (self.parts > 1)
 
 
 def _longest_block(costs: np.ndarray, heads: int, blocks: int) -> float:

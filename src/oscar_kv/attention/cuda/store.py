@@ -13,13 +13,13 @@ from oscar_kv.attention.cuda import arguments, gpu
 from oscar_kv.attention.cuda.arguments import aligned, tokens
 from oscar_kv.attention.cuda.matrices import Matrices
 from oscar_kv.attention.cuda.schedule import schedule
-from oscar_kv.attention.cuda.variant import USE_TORCH, WINDOW_TILE, Decode, Format, Prefill
+from oscar_kv.attention.cuda.variant import USE_TORCH, WINDOW_TILE, Decode, Format, Prefill, WideDecode
 from oscar_kv.attention.spec import LayerSpec
 from oscar_kv.attention.store import Store
 from oscar_kv.errors import OscarError
 
-_THREADS, _JOIN_THREADS = 128, 256  # the first, of `merge` and of every kernel in write.cu
-_WRITE_TOKENS = 64  # of a block
+_THREADS, _JOIN_THREADS = 128, 256  # the first, of `merge` and of every kernel in write.cu and wide.cu
+_WIDE_MERGE = 64  # channels of a block
 _MERGES_AT_ONCE = 4  # blocks of `merge` on a multiprocessor, past which one takes several queries
 _LOG2E = math.log2(math.e)
 
@@ -43,6 +43,7 @@ class CudaStore(Store):
         self._format = Format.of(spec.codec, spec.dtype)
         _require_subnormals(self._gpu, self._format, pool.device)
         self._matrices = Matrices.of(spec.codec, spec.kv_heads, pool.device)
+        self._stage_bytes = max(self._format.stage_bytes(*widths) for widths in spec.codec.widths(spec.kv_heads))
         self._builds: dict[tuple[Any, ...], Any] = {}
         super().__init__(spec, pool, rows)
 
@@ -52,13 +53,11 @@ class CudaStore(Store):
         if any(number % 16 for number in memory):
             raise ValueError("The kernels need every page and row to start at a multiple of 16 bytes")
         matrices, counts = self._matrices, (self.kv_heads, self.windows.sink, self.windows.reach, self.windows.ring)
-        self._layer = arguments.Layer(
-            matrices.sides, matrices.query, matrices.key_units, *memory, *counts, matrices.bits_before
-        )
+        self._layer = arguments.Layer(matrices.sides, *memory, *counts, matrices.bits_before)
 
     def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
         for shape in itertools.product({1, count}, (False, True)):
-            self._build(Decode, query_heads, scoring, *shape)
+            self._build_decode(query_heads, scoring, *shape)
         self._build(Prefill, query_heads, scoring)
         for name in ("write_tokens", "keep_tokens"):
             self._gpu.kernel("write.cu", self._format.defines, name)
@@ -70,13 +69,13 @@ class CudaStore(Store):
     def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
         self._require_room(batch)
         keys, values, queries = self._checked(len(batch.rows) * batch.count, batch.table, keys, values, queries)
-        output = queries.new_empty(queries.shape)
+        output = queries.new_empty(*queries.shape[:2], values.shape[2])
         self._decode(output, queries, keys, values, batch, scoring)
         return output
 
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         keys, values, queries = self._checked(batch.offsets[-1], batch.table, keys, values, queries)
-        tensors = [queries.new_empty(queries.shape), queries, keys, values]
+        tensors = [queries.new_empty(*queries.shape[:2], values.shape[2]), queries, keys, values]
         for part, where in batch.parts:
             output, *inputs = tensors if len(batch.parts) == 1 else (tensor[where] for tensor in tensors)
             if isinstance(part, DecodeBatch):
@@ -89,7 +88,7 @@ class CudaStore(Store):
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring
     ) -> Tensor:
         """Really token by token, so that a measurement of fidelity goes through the kernels that serve."""
-        outputs = [queries.new_empty(0, *queries.shape[1:])]
+        outputs = [queries.new_empty(0, queries.shape[1], values.shape[2])]
         for span, where in batch.pieces():
             steps = [(span.row, span.start + 1 + index, span.exact_from) for index in range(span.count)]
             columns = torch.tensor(steps, dtype=torch.int32).to(self.pool.device).T.contiguous()
@@ -108,17 +107,38 @@ class CudaStore(Store):
             raise ValueError(f"A decode batch needs int32 tensors of {requests} entries on {device}")
         if not requests:
             return
-        blocks, tiles = self._gpu.card.processors, -(-self.windows.size // WINDOW_TILE)
-        crowded = requests * self.kv_heads >= 3 * blocks  # with fewer segments, teams lose on ragged batches
-        build, attend, merge = self._build(Decode, queries.shape[1], scoring, batch.count, crowded)
+        card, size, launch = self._gpu.card, self._format.value.size, self._gpu.launch
+        crowded = requests * self.kv_heads >= 3 * card.processors  # with fewer segments, teams lose on ragged batches
+        build, *kernels = self._build_decode(queries.shape[1], scoring, batch.count, crowded)
         segments, own = requests * build.passes * self.kv_heads, build.queries
-        records = segments * (tiles + 1) + blocks * build.teams
+        tiles = -(-self.windows.size // WINDOW_TILE)
+        if wide := self._format.wide:
+            residents, shared_bytes = build.residence(self._stage_bytes, card)
+            blocks = teams = residents * card.processors
+        else:
+            blocks, teams = card.processors, card.processors * build.teams
+        records = segments * (tiles + 1 + wide) + teams
         _held, shared = self._shared_arguments(output, queries, keys, values, batch.table, scoring, records * own)
-        gangs = 4 * _THREADS // self.head_dim
-        ways = gangs if segments * own <= _MERGES_AT_ONCE * blocks else 1
+        parts = size // _WIDE_MERGE if wide else 1
+        gangs = 4 * _THREADS * parts // size
+        ways = gangs if segments * own * parts <= _MERGES_AT_ONCE * blocks else 1
+        merges = (segments, -(-own * ways // gangs), parts)
         step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), requests, blocks, tiles, ways)
-        self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
-        self._gpu.launch(merge, (segments, -(-own * ways // gangs), 1), _THREADS, _THREADS * 32, step, early=True)
+        if not wide:
+            launch(kernels[0], (blocks, 1, 1), build.threads, build.shared_bytes, step)
+            launch(kernels[1], merges, _THREADS, _THREADS * 32, step, early=True)
+            return
+
+        prepare, attend, merge, restore = kernels
+        bands, runs = -(-own // 16), -(-len(keys) // 16) * self.kv_heads * 2
+        rotated = queries.new_empty(build.rotated_bytes(segments, runs), dtype=torch.uint8)
+        # Each slice of a rotation reads the whole vectors, so there are only as many as fill the card.
+        step.rotated, step.slices = rotated.data_ptr(), min(parts, 1 << (blocks // (segments * bands)).bit_length())
+        rotations = runs + segments * bands * (1 + self._format.latent)
+        launch(prepare, (segments * bands * tiles + rotations * step.slices, 1, 1), _THREADS, build.small_bytes, step)
+        launch(attend, (blocks, 1, 1), _THREADS, shared_bytes, step, early=True)
+        launch(merge, merges, _THREADS, _THREADS * 32, step, early=True)
+        launch(restore, (segments, bands, step.slices), _THREADS, build.small_bytes, step, early=True)
 
     def _prefill(
         self, output: Tensor, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring
@@ -138,7 +158,7 @@ class CudaStore(Store):
         self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
         if plan.records:
             step.jobs = plan.splits.data_ptr()
-            grid = (-(-build.queries * self.head_dim // (4 * _JOIN_THREADS)), heads, len(plan.splits))
+            grid = (-(-build.queries * values.shape[2] // (4 * _JOIN_THREADS)), heads, len(plan.splits))
             self._gpu.launch(join, grid, _JOIN_THREADS, 0, step)
         if plan.reads_rings:
             self._write("keep_tokens", keys, values, batch, with_rings=True)
@@ -148,8 +168,9 @@ class CudaStore(Store):
             return
         table, inputs = arguments.table(batch.table), (tokens(keys), tokens(values))
         write = arguments.Write(self._layer, table, inputs, batch.tokens.data_ptr(), len(keys), with_rings)
-        shared = _WRITE_TOKENS * (5 * self.head_dim + 16) if name == "write_tokens" else 0
-        grid = (-(-len(keys) // _WRITE_TOKENS), self.kv_heads, 2)
+        format, runs = self._format, 1 if self._format.wide else 4  # of sixteen tokens, in a block
+        shared = runs * format.packing_bytes + format.wide * format.narrowed_bytes if name == "write_tokens" else 0
+        grid = (-(-len(keys) // (16 * runs)), self.kv_heads, 2)
         self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, _THREADS, shared, write)
 
     def _shared_arguments(
@@ -163,16 +184,21 @@ class CudaStore(Store):
         partials: int,
     ) -> tuple[list[Tensor | None], tuple[Any, ...]]:
         """The tensors to hold until the launch, and the fields with which `Decode` and `Prefill` both begin."""
-        scratch = queries.new_empty(partials * (self.head_dim + 1), dtype=torch.float32)
+        scratch = queries.new_empty(partials * (values.shape[2] + 1), dtype=torch.float32)
         logits = scoring.null_logits
         logits = None if logits is None else logits.to(scratch.device, torch.float32).contiguous()
         scores = arguments.Scoring(arguments.address(logits), scoring.scale * _LOG2E, (scoring.softcap or 0) * _LOG2E)
         tensors = tokens(queries), (tokens(keys), tokens(values)), tokens(output)
-        records = scratch.data_ptr(), scratch.data_ptr() + partials * self.head_dim * scratch.itemsize
+        records = scratch.data_ptr(), scratch.data_ptr() + partials * values.shape[2] * scratch.itemsize
         return [scratch, logits], (self._layer, arguments.table(table), *tensors, scores, *records)
 
-    def _build(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, Any, Any]:
-        """A `Decode` or a `Prefill`, and its two kernels."""
+    def _build_decode(self, query_heads: int, scoring: Scoring, count: int, crowded: bool) -> tuple[Any, ...]:
+        if self._format.wide:
+            return self._build(WideDecode, query_heads, scoring, count)
+        return self._build(Decode, query_heads, scoring, count, crowded)
+
+    def _build(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, ...]:
+        """A build of one of variant.py's kinds, and its kernels."""
         shape = (query_heads // self.kv_heads, scoring.softcap is not None, *shape)
         if (found := self._builds.get(shape)) is None:
             build = kind.choose(self._format, *shape, self._gpu.card)
@@ -185,8 +211,9 @@ class CudaStore(Store):
         device, dtype = self.pool.device, self.spec.dtype
         if (table.first_slots.dtype, table.first_slots.device) != (torch.int32, device):
             raise ValueError(f"The page table must be int32 on {device}")
-        for index, tensor in enumerate(tensors):
+        sizes = self._format.key.size, self._format.value.size, self._format.query_size
+        for index, (tensor, size) in enumerate(zip(tensors, sizes, strict=False)):
             heads = self.kv_heads * (1 if index < 2 else max(1, tensor.shape[1] // self.kv_heads))
-            if tensor.shape != (count, heads, self.head_dim) or tensor.device != device:
-                raise ValueError(f"Expected {[count, heads, self.head_dim]} on {device}, got {list(tensor.shape)}")
+            if tensor.shape != (count, heads, size) or tensor.device != device:
+                raise ValueError(f"Expected {[count, heads, size]} on {device}, got {list(tensor.shape)}")
         return [aligned(tensor if tensor.dtype == dtype else tensor.to(dtype)) for tensor in tensors]

@@ -1,8 +1,9 @@
 """Which build of the kernels a layer needs. Launch settings follow from the shape and the card: nothing is tuned."""
 
 import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import torch
 
@@ -10,23 +11,32 @@ from oscar_kv.attention.spec import PAGE
 from oscar_kv.codec import LayerCodec
 from oscar_kv.errors import OscarError
 
-PASS_QUERIES = 16  # that one pass of decode over a cache serves
+PASS_QUERIES, WIDE_PASS_QUERIES = 16, 32  # that one pass of decode over a cache serves
 WINDOW_TILE = 64  # as in windows.cuh
-MAX_HEAD_DIM = 256
+MAX_NARROW = 256  # the most channels that one warp can sum
+LATENTS, MAX_ROTARY = (128, 256, 512), 64
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
 PAGE_OVERHEAD = 12  # a page with b bits of key and value takes this plus b; on an H100, 8 to 40 do equally well
 START_PAGES = 32  # that a block could scan while it begins and ends a segment
+WIDE_START_PAGES, RUN_PAGES = 3, 14  # the same for a team of wide.cu, and while it packs sixteen tokens
 _ROUNDINGS = ("feedback", "minmax", "absmax")
 USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention torch).'
 
 Defines = tuple[tuple[str, int], ...]
+_Build = TypeVar("_Build")
+
+
+def is_latent(key: int, value: int) -> bool:
+    """The kernels take values that are wider than their keys only as a latent and its rotary key."""
+    return key < value
 
 
 def require_sizes(key: int, value: int) -> None:
-    if key != value or key > MAX_HEAD_DIM:
+    if not (value <= key <= MAX_NARROW or key == value == 512 or (value in LATENTS and key <= MAX_ROTARY)):
         raise OscarError(
-            f"The GPU kernels take keys and values of one size up to {MAX_HEAD_DIM}, not {key} and {value}. "
-            f"Use another model, {USE_TORCH}"
+            f"The GPU kernels do not take keys of size {key} with values of size {value}. They take keys up to "
+            f"{MAX_NARROW} with values no wider, both at 512, or a latent of 128, 256 or 512 with a rotary key up to "
+            f"{MAX_ROTARY}. Use another model, {USE_TORCH}"
         )
 
 
@@ -38,13 +48,30 @@ class Card:
 
 
 @dataclass(frozen=True)
+class Shape:
+    """Of the keys or of the values."""
+
+    size: int
+    group_size: int
+    bits: int  # 0 on both sides where each head has its own
+
+    @property
+    def groups(self) -> int:
+        return self.size // self.group_size
+
+    @property
+    def padded(self) -> int:
+        """The channels of its products, at the narrowest width that it may have."""
+        plane = 128 // (self.bits or (2 if self.size % 32 else 1))
+        return _ceil(self.size, plane) * plane
+
+
+@dataclass(frozen=True)
 class Format:
     """All that the kernels must know about stored bytes."""
 
-    head_dim: int
-    group_size: int
-    key_bits: int  # both are 0 where each head has its own
-    value_bits: int
+    key: Shape
+    value: Shape
     rounding: str
     bf16: bool
 
@@ -56,7 +83,7 @@ class Format:
         if key.rounding not in _ROUNDINGS:
             raise OscarError(f"The GPU kernels have no {key.rounding!r} rounding. Use another method, {USE_TORCH}")
         require_sizes(key.head_dim, value.head_dim)
-        if (key.group_size, key.rounding) != (value.group_size, value.rounding):
+        if key.rounding != value.rounding:
             raise OscarError(f"The GPU kernels need keys and values rounded alike. Calibrate again, {USE_TORCH}")
         if isinstance(key.bits, int) and isinstance(value.bits, int):
             bits = key.bits, value.bits
@@ -67,24 +94,48 @@ class Format:
                 f"The GPU kernels take up to {MAX_MIXED_HEADS} KV heads of different widths, not {heads}. "
                 f"Use `--method paper`, {USE_TORCH}"
             )
-        return cls(key.head_dim, key.group_size, *bits, key.rounding, dtype == torch.bfloat16)
-
-    def stage_bytes(self, *widths: int) -> int:
-        """A page in shared memory, where each token is padded to whole planes of 16 bytes."""
-        planes = sum(-(-self.head_dim * bits // 128) for bits in widths)
-        return planes * PAGE * 16 + PAGE * 4 * self.groups * (2 if self.rounding == "minmax" else 1)
+        shapes = Shape(key.head_dim, key.group_size, bits[0]), Shape(value.head_dim, value.group_size, bits[1])
+        return cls(*shapes, key.rounding, dtype == torch.bfloat16)
 
     @property
-    def groups(self) -> int:
-        return self.head_dim // self.group_size
+    def latent(self) -> bool:
+        return is_latent(self.key.size, self.value.size)
+
+    @property
+    def wide(self) -> bool:
+        """Whether several warps share a vector."""
+        return self.latent or self.value.size > MAX_NARROW
+
+    @property
+    def query_size(self) -> int:
+        return self.key.size + self.latent * self.value.size
+
+    @property
+    def packing_bytes(self) -> int:
+        """The shared memory in which sixteen vectors are rounded."""
+        return 16 * (5 * max(self.key.size, self.value.size) + 16)
+
+    @property
+    def narrowed_bytes(self) -> int:
+        """The shared memory in which a team rotates sixteen vectors."""
+        return 32 * self.value.size + 512
+
+    def stage_bytes(self, key_bits: int, value_bits: int) -> int:
+        """A page in shared memory, as in planes.cuh."""
+        planes = sum(_ceil(bits, 128) | self.wide for bits in (self.key.size * key_bits, self.value.size * value_bits))
+        return PAGE * (16 * planes + (self.key.groups + self.value.groups) * (4 if self.rounding == "minmax" else 2))
 
     @functools.cached_property
     def defines(self) -> Defines:
         return (
-            ("DIM", self.head_dim),
-            ("GROUP_SIZE", self.group_size),
-            ("KEY_BITS", self.key_bits),
-            ("VALUE_BITS", self.value_bits),
+            ("KEY_DIM", self.key.size),
+            ("KEY_GROUP", self.key.group_size),
+            ("KEY_BITS", self.key.bits),
+            ("VALUE_DIM", self.value.size),
+            ("VALUE_GROUP", self.value.group_size),
+            ("VALUE_BITS", self.value.bits),
+            ("LATENT", int(self.latent)),
+            ("WIDE", int(self.wide)),
             ("ROUNDING", _ROUNDINGS.index(self.rounding)),
             ("BF16", int(self.bf16)),
         )
@@ -113,23 +164,23 @@ class Decode:
         """In a `crowded` step a block meets several segments, and small teams hide each other's waits between them."""
         # The scan holds about `held` registers. With the edge warps, 12 warps leave a thread 128, 8 leave 168 and 4
         # leave 255. More stages than are needed only lengthen the queue that every other load waits in.
-        queries = _passes(share * count)[1]
-        padded = format.head_dim if format.key_bits else -(-format.head_dim // 128) * 128
-        held = -(-queries // 8) * (padded * 3 // 8 + format.groups * 6)
+        queries = _passes(share * count, PASS_QUERIES)[1]
+        key, value = (side.size if side.bits else _ceil(side.size, 128) * 128 for side in (format.key, format.value))
+        held = _ceil(queries, 8) * (key // 8 + value // 4 + 2 * format.key.groups + 4 * format.value.groups)
         warps, stages = (12, 2) if held <= 54 else (8, 2) if held <= 108 else (4, 3)
         slices = 4 if held <= 60 and queries <= 8 else 2
         teams = warps // 4 if crowded else 1
         choices = [(teams, warps // teams, stages, 4), *((1, fewer, 2, 2) for fewer in range(warps, 0, -1))]
         builds = (cls(format, share, count, softcap, *choice, slices, card.architecture >= 90) for choice in choices)
-        return next(build for build in builds if build.shared_bytes <= card.shared_bytes)
+        return _first_that_fits(builds, lambda build: build.shared_bytes, card)
 
     @property
     def passes(self) -> int:
-        return _passes(self.share * self.count)[0]
+        return _passes(self.share * self.count, PASS_QUERIES)[0]
 
     @property
     def queries(self) -> int:
-        return _passes(self.share * self.count)[1]
+        return _passes(self.share * self.count, PASS_QUERIES)[1]
 
     @property
     def threads(self) -> int:
@@ -138,17 +189,17 @@ class Decode:
     @property
     def ring_bytes(self) -> int:
         format = self.format
-        if format.key_bits:
-            return self.stages * format.stage_bytes(format.key_bits, format.value_bits)
+        if format.key.bits:
+            return self.stages * format.stage_bytes(format.key.bits, format.value.bits)
         return max(self.stages * format.stage_bytes(2, 2), format.stage_bytes(4, 4))
 
     @functools.cached_property
     def shared_bytes(self) -> int:
         """An upper bound on AttendMemory, which the build checks."""
-        size = self.format.head_dim
+        size = self.format.key.size
         result = self.queries * (size + 4) * 4 + 256
         feedback = size * (size + 48) if size <= 32 * self.edge_warps else 0
-        edge = 16 * (5 * size + 16) + feedback + 256
+        edge = self.format.packing_bytes + feedback + 256
         return self.teams * (self.warps * (max(self.ring_bytes, result) + 8 * self.stages) + result + 128) + edge + 128
 
     @functools.cached_property
@@ -172,10 +223,96 @@ class Decode:
         )
 
 
-def _passes(queries: int) -> tuple[int, int]:
+@dataclass(frozen=True)
+class WideDecode:
+    """A build of wide.cu."""
+
+    source: ClassVar = "wide.cu"
+    kernels: ClassVar = ("prepare", "attend", "merge", "restore")
+
+    format: Format
+    share: int
+    count: int
+    softcap: bool
+    passes: int
+    queries: int  # of a pass
+    group_products: bool  # Hopper's
+
+    @classmethod
+    def choose(cls, format: Format, share: int, softcap: bool, count: int, card: Card) -> "WideDecode":
+        group_products = card.architecture == 90 and format.value.group_size >= 64
+        widest = format.stage_bytes(format.key.bits or 4, format.value.bits or 4)
+        cuts = (_passes(share * count, most) for most in range(WIDE_PASS_QUERIES, 0, -8))
+        builds = (cls(format, share, count, softcap, *cut, group_products) for cut in cuts)
+        return _first_that_fits(builds, lambda build: build.scan_bytes + 2 * widest, card)
+
+    @property
+    def most_residents(self) -> int:
+        """Blocks of `attend` that a multiprocessor's registers hold."""
+        return 3 if self.queries <= 16 else 2
+
+    def residence(self, stage_bytes: int, card: Card) -> tuple[int, int]:
+        """How many blocks of `attend` a multiprocessor gets, and shared memory for each that admits no more."""
+        whole, needed = card.shared_bytes + 1024, max(self.scan_bytes + 2 * stage_bytes, self.format.packing_bytes)
+        residents = min(self.most_residents, whole // (needed + 1024))  # the driver keeps 1 KiB of each block's
+        return residents, max(needed, whole // (residents + 1))
+
+    @property
+    def scan_bytes(self) -> int:
+        """An upper bound on ScanMemory, which the build checks."""
+        key, value = self.format.key, self.format.value
+        channels = self.format.latent * value.size + _ceil(key.padded, 64) * 64 + PAGE * value.groups
+        column = 2 * channels + 8 * (key.groups + value.groups + 1) + 16 * (value.groups + 1)
+        return _ceil(_ceil(self.queries, 8) * 8 * column, 1024) * 1024 + 1024
+
+    @property
+    def small_bytes(self) -> int:
+        """The shared memory of `prepare` and `restore`."""
+        return max(self.format.narrowed_bytes, 4 * 16 * WINDOW_TILE * 4)
+
+    def rotated_bytes(self, segments: int, runs: int) -> int:
+        return segments * self.queries * (2 * self.format.query_size + 16) + runs * 64 * (self.format.value.size + 1)
+
+    @functools.cached_property
+    def defines(self) -> Defines:
+        return (
+            *self.format.defines,
+            ("SHARE", self.share),
+            ("COUNT", self.count),
+            ("PASSES", self.passes),
+            ("SOFTCAP", int(self.softcap)),
+            ("TEAMS", 1),
+            ("START_PAGES", WIDE_START_PAGES),
+            ("RUN_PAGES", RUN_PAGES),
+            ("PAGE_OVERHEAD", PAGE_OVERHEAD),
+            ("RESIDENTS", self.most_residents),
+            ("GROUP_PRODUCTS", int(self.group_products)),
+            ("SCAN_BYTES", self.scan_bytes),
+            ("SMALL_BYTES", self.small_bytes),
+            *TUNE.items(),
+        )
+
+
+TUNE = {"SCAN_BATCH": 4, "SCAN_PENDING": 1, "SCAN_ROOM": 2, "SCAN_LATE": 1}
+
+
+def _passes(queries: int, most: int) -> tuple[int, int]:
     """How many passes serve a request's queries in one KV head, and the queries of each."""
-    passes = -(-queries // PASS_QUERIES)
-    return passes, -(-queries // passes)
+    passes = _ceil(queries, most)
+    return passes, _ceil(queries, passes)
+
+
+def _first_that_fits(builds: Iterable[_Build], shared_bytes: Callable[[_Build], int], card: Card) -> _Build:
+    for build in builds:
+        if shared_bytes(build) <= card.shared_bytes:
+            return build
+    raise OscarError(
+        f"This GPU has too little shared memory for the profile. Calibrate with larger groups, {USE_TORCH}"
+    )
+
+
+def _ceil(count: int, size: int) -> int:
+    return -(-count // size)
 
 
 @dataclass(frozen=True)
@@ -196,14 +333,23 @@ class Prefill:
     @classmethod
     def choose(cls, format: Format, share: int, softcap: bool, card: Card) -> "Prefill":
         # A reader holds a tile's scores and a head's sums in registers. Only Hopper lets it take those of the fillers.
-        hopper, narrow = card.architecture == 90, format.head_dim <= 128
-        readers, tile = 2 if hopper or narrow else 1, 128 if hopper and narrow else 64
-        builds = (cls(format, share, softcap, hopper, readers, tile, stages) for stages in (2, 1))
-        return next(build for build in builds if build.shared_bytes <= card.shared_bytes)
+        hopper, narrow = card.architecture == 90, format.value.size <= 128 and not format.wide
+        readers = 2 if hopper or format.wide or format.key.size <= 128 else 1
+        if format.wide and not hopper:
+            choices = [(32, 2), (32, 1), (16, 1)]
+        else:
+            choices = [(128, 2)] * (hopper and narrow) + [(64, 2), (64, 1)]
+        builds = (cls(format, share, softcap, hopper, readers, *choice) for choice in choices)
+        return _first_that_fits(builds, lambda build: build.shared_bytes, card)
 
     @property
     def queries(self) -> int:
-        return 64 * self.readers
+        return 64 if self.format.wide else 64 * self.readers
+
+    @property
+    def rotation_tiles(self) -> int:
+        """As many take as long as a job's rotations."""
+        return 1024 // self.tile if self.format.wide else 2
 
     @property
     def threads(self) -> int:
@@ -211,7 +357,10 @@ class Prefill:
 
     @property
     def shared_bytes(self) -> int:
-        return (self.queries + 2 * self.stages * self.tile) * -(-self.format.head_dim // 64) * 128 + 1024
+        query, key, value = (
+            _ceil(size, 64) * 128 for size in (self.format.query_size, self.format.key.size, self.format.value.size)
+        )
+        return self.queries * query + self.stages * self.tile * (key + value) + 1024
 
     @functools.cached_property
     def defines(self) -> Defines:

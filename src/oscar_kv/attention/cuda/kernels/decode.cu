@@ -15,8 +15,10 @@
 //   then any warp         a tile of the exact windows -> a record                                          windows.cuh
 //
 // `merge` then puts each segment's records under one softmax, in a fixed order: the same inputs give the same bits.
+// The build also defines WARPS (of a team) and EDGE_WARPS.
 #include "edge.cuh"
 #include "history.cuh"
+#include "merge.cuh"
 #include "windows.cuh"
 
 struct AttendMemory {
@@ -28,6 +30,17 @@ static_assert(sizeof(AttendMemory) <= SHARED_BYTES, "variant.py reserves too lit
 
 constexpr int THREADS = TEAMS * TEAM_THREADS + EDGE_THREADS;
 
+// Tiles are dealt to the blocks from the last one down, as the first ones pack. In a block, a free warp takes the next.
+DEVICE void attend_windows(const Decode& args, int& taken) {
+  const int tiles = pass_count(args) * args.layer.heads * args.window_tiles;
+  while (true) {
+    const int turn = shuffle(lane_index() == 0 ? atomicAdd(&taken, 1) : 0, 0);
+    const int tile = (turn + 1) * args.blocks - 1 - blockIdx.x;
+    if (tile >= tiles) return;
+    attend_window_tile(args, tile / args.window_tiles, tile % args.window_tiles, 0, nullptr);
+  }
+}
+
 KERNEL(attend, THREADS, 1, Decode) {
   AttendMemory& memory = *(AttendMemory*)shared_memory();
   if (threadIdx.x == 0) memory.window_tiles_taken = 0;
@@ -38,59 +51,4 @@ KERNEL(attend, THREADS, 1, Decode) {
   else
     work_at_edge(args, memory.edge);
   attend_windows(args, memory.window_tiles_taken);
-}
-
-// A gang of LANES threads has one query, four channels each. Where records are many and queries few, `ways` gangs
-// share a query's records. Each loads DEPTH of them at once.
-constexpr int MERGE_THREADS = 128;
-constexpr int LANES = DIM / 4;
-constexpr int GANGS = MERGE_THREADS / LANES;
-constexpr int DEPTH = 8;
-static_assert(sizeof(Mixture) == 32, "store.py reserves so much shared memory for each thread");
-
-// Block x is the segment, and block y some of its queries. A thread has a Mixture of shared memory.
-KERNEL(merge, MERGE_THREADS, 1, Decode) {
-  const int segment = blockIdx.x, gang = threadIdx.x / LANES, piece = threadIdx.x % LANES;
-  const int ways = args.ways, way = gang % ways, query = blockIdx.y * (GANGS / ways) + gang / ways;
-  const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
-  const bool wanted = gang < GANGS && query < QUERIES && pass % PASSES * QUERIES + query < SHARE * COUNT;
-
-  // Find the teams in whose shares the segment's first and last pages begin.
-  const Line line = measure_line(args, pass);
-  const int pages = page_count(args, packed_end(args, request_of(pass)));
-  const int start = line.before + segments_cost(args, pages, head) + START_COST;
-  const int first_team = start / line.share;
-  const int last_team = (start + (pages - 1) * page_cost(args, head)) / line.share;
-  const int tiles = args.window_tiles;
-  const int records = tiles + (pages ? last_team + 1 - first_team : 0);
-
-  Mixture own;
-  if (way == 0) own.start_with_null(args.scoring, head * SHARE + query_index(pass, query) % SHARE);
-  await_previous_kernel();
-  for (int base = way; wanted && base < records; base += ways * DEPTH) {
-    float4 parts[DEPTH];
-    float weights[DEPTH], most = own.most;
-    UNROLLED(i, DEPTH) {
-      const int n = base + i * ways;
-      const int record =
-          n < tiles ? window_record(args, segment, n) : history_record(args, segment, first_team + n - tiles);
-      parts[i] = n < records ? ((const float4*)partial_of(args, record, query))[piece] : float4{0, 0, 0, 0};
-      weights[i] = n < records ? args.weights[record * QUERIES + query] : 2 * NOTHING;
-    }
-    UNROLLED(i, DEPTH) most = fmaxf(most, weights[i]);
-    own.raise(most);
-    UNROLLED(i, DEPTH) own.add(parts[i], weights[i], 1);
-  }
-
-  Mixture* all = (Mixture*)shared_memory();
-  all[threadIdx.x] = own;
-  barrier<MERGE_THREADS>(0);
-  if (way || !wanted) return;
-  UNROLLED(other, GANGS - 1) {
-    if (other + 1 >= ways) break;
-    const Mixture theirs = all[threadIdx.x + (other + 1) * LANES];
-    own.raise(fmaxf(own.most, theirs.most));
-    own.add(theirs.sum, theirs.most, theirs.total);
-  }
-  ((uint2*)query_vector(args.output, pass, head, query))[piece] = own.output();
 }

@@ -4,19 +4,20 @@
 
 constexpr int FILLERS = PAGE;  // threads of one side
 
-DEVICE int filler_index() { return threadIdx.x % FILLERS; }
+DEVICE int filler_index() { return thread_index() % FILLERS; }
 
-// One token's codes and scales in a thread's registers. Keys become fp16 for its precision, values bf16 for its range.
-template <int BITS, bool BRAIN>
+// One token's codes and scales in a thread's registers. What queries meet becomes fp16 for its precision, other
+// values bf16 for its range.
+template <class S, int BITS, bool BRAIN>
 struct Packed {
-  static constexpr int BYTES = DIM * BITS / 8;
+  static constexpr int BYTES = S::DIM * BITS / 8;
   static constexpr int WORDS = BYTES / 4;
   static constexpr float MIDDLE = ((1 << BITS) - 1) / 2.f;
   u32 words[WORDS];
-  u32 scales[SCALES];
+  u32 scales[S::SCALES];
   // What each group's codes stand for. Up to 2 bits it is a table: the low bytes of the values, then their high
   // bytes. At 4 bits it is the scale and the centre, as pairs.
-  u32 meaning[GROUPS][2];
+  u32 meaning[S::GROUPS][2];
 
   DEVICE void read(const char* codes, const char* own_scales) {
     if constexpr (BYTES % 16 == 0) {
@@ -24,12 +25,12 @@ struct Packed {
     } else {
       UNROLLED(i, WORDS) words[i] = load((const u32*)codes + i);
     }
-    UNROLLED(i, SCALES) scales[i] = load((const u16*)own_scales + i);
+    UNROLLED(i, S::SCALES) scales[i] = load((const u16*)own_scales + i);
   }
 
   // A token that is not `wanted` becomes zeros. Its slot may hold anything, NaN included.
   DEVICE void prepare(float shrink, bool wanted) {
-    UNROLLED(group, GROUPS) {
+    UNROLLED(group, S::GROUPS) {
       const float scale = wanted ? unpack<true>(scales[group * (1 + CENTRED)]).x * shrink : 0;
       const float centre = CENTRED && wanted ? unpack<true>(scales[2 * group + 1]).x * shrink : -0.f;
       auto value = [&](int code) { return fmaf(code - MIDDLE, scale, centre); };
@@ -43,7 +44,7 @@ struct Packed {
   DEVICE u32 pair(int first) const {
     const int byte = first % BYTES, bit = first / BYTES * BITS;
     const u32 word = words[byte / 4];
-    const u32(&own)[2] = meaning[first / GROUP_SIZE];
+    const u32(&own)[2] = meaning[first / S::GROUP_SIZE];
     if (BITS <= 2) {
       // A code, alone in its nibble, picks a byte of the table. One look-up serves both nibbles of both bytes.
       constexpr u32 MASK = ((1u << BITS) - 1) * 0x11111111u;
@@ -58,47 +59,50 @@ struct Packed {
     return fma_pairs<BRAIN>(level, own[0], own[1]);
   }
   // All fields of the same bytes follow each other, as they share work, which would otherwise wait in registers.
-  DEVICE void store(Tile<TILE>& tile, int line) const {
+  DEVICE void store(Tile<TILE, S::DIM>& tile, int line) const {
     constexpr int FIELDS = 8 / BITS;
-    UNROLLED(i, BLOCKS) {
+    UNROLLED(i, S::BLOCKS) {
       const int n = BYTES % 8 ? i : i % FIELDS * (BYTES / 8) + i / FIELDS;
       *(uint4*)tile.chunk(line, n) = {pair(8 * n), pair(8 * n + 2), pair(8 * n + 4), pair(8 * n + 6)};
     }
   }
 };
 
-// The history, in the stored basis. A thread has the same slot of every page, and loads one while it unpacks another.
-template <int BITS, int SIDE>
+// The history, in the stored basis. A thread has one token of every step, and loads one while it unpacks another.
+template <class S, int BITS, int SIDE>
 DEVICE void fill_packed(const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head) {
-  constexpr int PAGES = TILE / PAGE;
+  constexpr int STEPS = TILE / STEP;
+  constexpr bool BRAIN = SIDE == VALUES && !LATENT;
+  typedef Packed<S, BITS, BRAIN> Token;
   const Layer& layer = args.layer;
-  const int own = filler_index();
+  const int own = filler_index() % STEP;
   const int first = first_packed(args, job);
-  const float shrink = SIDE == KEYS ? 1 / load(layer.key_units + head) : 1;
+  const float shrink = BRAIN ? 1 : 1 / load(layer.sides[SIDE].units + head);
   const char* codes = codes_in(page_of(layer, 0, head), widths_of(layer, head), own, SIDE);
   const char* scales = (const char*)scales_in(page_of(layer, 0, head), widths_of(layer, head), own, SIDE);
   Signals& signals = memory.signals[SIDE];
 
   u32 pages = 0;  // of 32 turns, one a lane
-  Packed<BITS, SIDE == VALUES> next;
+  Token next;
   auto fetch = [&](int turn) {
     if (turn % 32 == 0)
-      pages = (u32)slot_of(args.table, job.row, min(first + (turn + lane_index()) * PAGE, job.packed_end - 1)) / PAGE;
+      pages = (u32)slot_of(args.table, job.row, min(first + (turn + lane_index()) * STEP, job.packed_end - 1)) / PAGE;
     const i64 offset = shuffle(pages, turn % 32) * layer.page_stride;
-    next.read(codes + offset, scales + offset);
+    const int skipped = STEP == PAGE ? 0 : (first + turn * STEP) % PAGE;
+    next.read(codes + offset + skipped * Token::BYTES, scales + offset + skipped * TOKEN_SCALES * 2);
   };
-  constexpr bool AHEAD = DIM <= 128;  // a wider head leaves no registers for that
+  constexpr bool AHEAD = S::DIM <= 128;  // a wider head leaves no registers for that
   if (AHEAD) fetch(0);
 #pragma unroll 1
-  for (u32 turn = 0; turn < job.packed_tiles * PAGES; turn++) {
+  for (u32 turn = 0; turn < job.packed_tiles * STEPS; turn++) {
     if (!AHEAD) fetch(turn);
-    auto token = next;
+    Token token = next;
     if (AHEAD) fetch(turn + 1);
-    const int position = first + turn * PAGE + own;
+    const int position = first + turn * STEP + own;
     token.prepare(shrink, position >= job.packed_begin && position < job.packed_end);
-    if (turn % PAGES == 0) await_signal(signals.free + at.stage, at.parity ^ 1);
-    token.store(memory.tiles[SIDE][at.stage], turn % PAGES * PAGE + own);
-    if (turn % PAGES < PAGES - 1) continue;
+    if (turn % STEPS == 0) await_signal(signals.free + at.stage, at.parity ^ 1);
+    if (filler_index() < STEP) token.store(memory.tile<S>(SIDE, at.stage), turn % STEPS * STEP + own);
+    if (turn % STEPS < STEPS - 1) continue;
     arrive(signals.full + at.stage);
     at.advance();
   }
@@ -112,7 +116,8 @@ struct Run {
 };
 
 // Copy what a run has of the tile that starts with vector `first`. Eight threads take a line.
-DEVICE void copy_run(Tile<TILE>& tile, int first, const Run& run) {
+template <class S>
+DEVICE void copy_run(Tile<TILE, S::DIM>& tile, int first, const Run& run) {
   constexpr int AT_ONCE = FILLERS / 8;  // lines
   const int chunk = filler_index() % 8, end = min(run.end - first, TILE);
   int line = max(run.begin - first, 0) + filler_index() / 8;
@@ -120,8 +125,8 @@ DEVICE void copy_run(Tile<TILE>& tile, int first, const Run& run) {
   char* to = tile.chunk(line, chunk);
 #pragma unroll 4
   for (; line < end; line += AT_ONCE) {
-    UNROLLED(panel, PANELS) {
-      if (DIM % 64 == 0 || 8 * panel + chunk < BLOCKS) copy_16(to + panel * tile.PANEL_BYTES, from + panel * 128);
+    UNROLLED(panel, (S::DIM + 63) / 64) {
+      if (S::DIM % 64 == 0 || 8 * panel + chunk < S::BLOCKS) copy_16(to + panel * tile.PANEL_BYTES, from + panel * 128);
     }
     from += AT_ONCE * run.stride;
     to += AT_ONCE * 128;
@@ -129,42 +134,44 @@ DEVICE void copy_run(Tile<TILE>& tile, int first, const Run& run) {
 }
 
 // Tiles of vectors as they are. The lines past the last run repeat its last vector, and get no weight.
-template <int RUNS>
+template <class S, int RUNS>
 DEVICE void fill_copies(PrefillMemory& memory, Cursor& at, int side, int tiles, const Run (&runs)[RUNS]) {
   const Run& last = runs[RUNS - 1];
   const Run padding = {last.end, tiles * TILE, last.vectors + (last.end - 1 - last.begin) * last.stride, 0};
   Signals& signals = memory.signals[side];
 #pragma unroll 1
   for (int first = 0; first < tiles * TILE; first += TILE) {
-    Tile<TILE>& tile = memory.tiles[side][at.stage];
+    Tile<TILE, S::DIM>& tile = memory.tile<S>(side, at.stage);
     await_signal(signals.free + at.stage, at.parity ^ 1);
     UNROLLED(i, RUNS + 1) {
       const Run& run = i < RUNS ? runs[i % RUNS] : padding;
-      if (run.end > first && run.begin < first + TILE) copy_run(tile, first, run);
+      if (run.end > first && run.begin < first + TILE) copy_run<S>(tile, first, run);
     }
     arrive_after_copies(signals.full + at.stage);
     at.advance();
   }
 }
 
+template <class S>
 DEVICE void fill_matrix(const Prefill& args, PrefillMemory& memory, Cursor& at, int head, int side) {
   const char* lines = args.layer.sides[side].backward_lines;
   if (lines)
-    fill_copies(memory, at, side, MATRIX_TILES, {Run{0, DIM, lines + head * DIM * VECTOR_BYTES, VECTOR_BYTES}});
+    fill_copies<S>(memory, at, side, MATRIX_TILES<S>, {Run{0, S::DIM, lines + head * S::DIM * S::VECTOR_BYTES, S::VECTOR_BYTES}});
 }
 
 // The sink, the ring up to its last place, the ring from its first, and the span.
-DEVICE void fill_exact(const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head, int side) {
+template <class S>
+DEVICE void fill_exact(S, const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head, int side) {
   const Layer& layer = args.layer;
   const int prefix = exact_prefix(job), oldest = place_of(layer, job.packed_end);
   const int wrap = min(prefix, job.packed_begin + layer.sink + layer.ring - oldest);
   const char* kept = exact_of(layer, job.row, side, head, 0);
   const Tokens& input = args.inputs[side];
-  const Run runs[] = {{0, job.packed_begin, kept, VECTOR_BYTES},
-                      {job.packed_begin, wrap, kept + oldest * VECTOR_BYTES, VECTOR_BYTES},
-                      {wrap, prefix, kept + layer.sink * VECTOR_BYTES, VECTOR_BYTES},
+  const Run runs[] = {{0, job.packed_begin, kept, S::VECTOR_BYTES},
+                      {job.packed_begin, wrap, kept + oldest * S::VECTOR_BYTES, S::VECTOR_BYTES},
+                      {wrap, prefix, kept + layer.sink * S::VECTOR_BYTES, S::VECTOR_BYTES},
                       {prefix, prefix + job.count, vector_of(input, job.offset, head), input.token_stride}};
-  fill_copies(memory, at, side, job.exact_tiles, runs);
+  fill_copies<S>(memory, at, side, job.exact_tiles, runs);
 }
 
 DEVICE void fill_tiles(const Prefill& args, PrefillMemory& memory) {
@@ -175,17 +182,18 @@ DEVICE void fill_tiles(const Prefill& args, PrefillMemory& memory) {
     const int head = work_of(args, turn) % args.layer.heads;
     if (job.packed_tiles) {
       const Widths widths = widths_of(args.layer, head);
-      auto keys = [&](auto width) { fill_packed<decltype(width)::BITS, KEYS>(args, memory, at, job, head); };
-      auto values = [&](auto width) { fill_packed<decltype(width)::BITS, VALUES>(args, memory, at, job, head); };
+      auto keys = [&](auto width) { fill_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at, job, head); };
+      auto values = [&](auto width) { fill_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at, job, head); };
       if (side == KEYS) {
-        fill_matrix(args, memory, at, head, KEYS);
-        with_width<KEY_BITS>(widths.key, keys);
+        fill_matrix<Key>(args, memory, at, head, KEYS);
+        with_width<Key, KEY_BITS>(widths.key, keys);
       } else {
-        with_width<VALUE_BITS>(widths.value, values);
-        fill_matrix(args, memory, at, head, VALUES);
+        if (LATENT) fill_matrix<Value>(args, memory, at, head, VALUES);
+        with_width<Value, VALUE_BITS>(widths.value, values);
+        fill_matrix<Value>(args, memory, at, head, VALUES);
       }
     }
-    fill_exact(args, memory, at, job, head, side);
+    with_shape(side, [&](auto shape) { fill_exact(shape, args, memory, at, job, head, side); });
   }
   commit_copies();
   await_copies<0>();

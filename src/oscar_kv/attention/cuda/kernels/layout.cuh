@@ -1,5 +1,5 @@
 // The stored layout (spec.py, packing.py) and the arguments that all kernels share (arguments.py).
-// The build defines DIM, GROUP_SIZE, KEY_BITS, VALUE_BITS, ROUNDING and BF16.
+// The build defines each side's DIM, GROUP and BITS (KEY_DIM, VALUE_DIM...), ROUNDING, BF16, LATENT and WIDE.
 // Bits of 0 make one build for all layers whose KV heads have widths of their own.
 #pragma once
 #include "ptx.cuh"
@@ -9,16 +9,40 @@
 enum { FEEDBACK, MINMAX, ABSMAX };
 enum { KEYS, VALUES };  // the sides
 constexpr int PAGE = 64;
-constexpr int GROUPS = DIM / GROUP_SIZE;
 constexpr bool CENTRED = ROUNDING == MINMAX;
-constexpr int SCALES = GROUPS * (1 + CENTRED);  // of one side of a token
-constexpr int SCALE_BYTES = PAGE * SCALES * 4;  // of one head's page
-constexpr int VECTOR_BYTES = DIM * 2;           // of an exact key or value
 constexpr bool MIXED = KEY_BITS == 0;
 constexpr int MAX_MIXED_HEADS = 128;
 constexpr float LOG2E = 1.4426950408889634f;
 constexpr float NOTHING = -1e30f;  // the log of no weight; finite, so that differences of it are too
 constexpr float TINY = 1e-30f;
+
+// A side's vectors. Templates call it S.
+template <int DIM_, int GROUP_SIZE_>
+struct Shape {
+  static constexpr int DIM = DIM_, GROUP_SIZE = GROUP_SIZE_;
+  static constexpr int GROUPS = DIM / GROUP_SIZE;
+  static constexpr int SCALES = GROUPS * (1 + CENTRED);
+  static constexpr int VECTOR_BYTES = DIM * 2;  // of an exact one
+  static constexpr int BLOCKS = DIM / 8;        // of 8 channels
+  static constexpr int PAIRS = DIM / 16;        // of blocks
+};
+typedef Shape<KEY_DIM, KEY_GROUP> Key;
+typedef Shape<VALUE_DIM, VALUE_GROUP> Value;
+constexpr int TOKEN_SCALES = Key::SCALES + Value::SCALES;
+constexpr int SCALE_BYTES = PAGE * TOKEN_SCALES * 2;  // of one head's page
+// A latent serves as keys too. Its channels come first in a query.
+constexpr int LATENT_DIM = LATENT ? VALUE_DIM : 0;
+constexpr int QUERY_DIM = LATENT_DIM + KEY_DIM;
+
+// Call `body` with a side's Shape. Sides that are alike share its code.
+template <class Body>
+DEVICE void with_shape(int side, Body body) {
+  if ((KEY_DIM == VALUE_DIM && KEY_GROUP == VALUE_GROUP) || side == KEYS)
+    body(Key());
+  else
+    body(Value());
+}
+DEVICE int dim_of(int side) { return side ? VALUE_DIM : KEY_DIM; }
 
 struct Matrix {  // [heads, DIM, DIM] in the order of matrices.py; null stands for the identity
   const uint4* fragments;
@@ -26,8 +50,9 @@ struct Matrix {  // [heads, DIM, DIM] in the order of matrices.py; null stands f
 };
 struct Side {
   Matrix forward, backward;
-  // `backward` again, as plain fp16 [heads, DIM, DIM] in the same unit; for keys, in that of Layer::query.
-  const char* backward_lines;
+  Matrix query;                // `backward` transposed, in its unit; never null on a side that queries meet
+  const char* backward_lines;  // `backward` as plain fp16 [heads, DIM, DIM], likewise
+  const float* units;          // [heads]: powers of two, in which stored vectors fit fp16
   const uint4* feedback;  // negated, between blocks of 8 channels
   const float4* blocks;   // negated, within them
   const float* mean;      // [heads, DIM], or null
@@ -36,12 +61,11 @@ struct Side {
 };
 struct Layer {
   Side sides[2];
-  Matrix query;            // the keys' backward, transposed; never null
-  const float* key_units;  // [heads]: powers of two, in which stored keys fit fp16
   char *pool, *rows;
   i64 page_stride, row_stride;
-  int heads, sink, reach, ring;              // the last three as in Windows
-  u16 bits_before[2 * MAX_MIXED_HEADS + 1];  // if MIXED, running sums over head 0's keys, its values, head 1's keys...
+  int heads, sink, reach, ring;  // the last three as in Windows
+  // If MIXED, running sums over head 0's keys, its values, head 1's keys... of the bits of a vector, over COMMON_DIM.
+  u16 bits_before[2 * MAX_MIXED_HEADS + 1];
 };
 struct Table {
   const int* first_slots;
@@ -57,7 +81,8 @@ struct Scoring {
   float scale, softcap;      // both times log2(e): all scores are in bits
 };
 
-DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE u32 thread_index() { return WIDE ? fresh_thread_index() : threadIdx.x; }  // wide kernels are short of registers
+DEVICE int lane_index() { return thread_index() % 32; }
 // The shuffle tells the compiler that all lanes agree.
 DEVICE int warp_index() { return shuffle((int)threadIdx.x / 32, 0); }
 DEVICE int ceil_div(int count, int size) { return (u32)(count + size - 1) / (u32)size; }
@@ -80,8 +105,13 @@ DEVICE int slot_of(const Table& table, int row, int position) {
   return first + position - (page << table.page_shift);
 }
 
+constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
+constexpr int COMMON_DIM = common_divisor(KEY_DIM, VALUE_DIM);
+constexpr int KEY_PARTS = KEY_DIM / COMMON_DIM, VALUE_PARTS = VALUE_DIM / COMMON_DIM;
+
 DEVICE int bits_before(const Layer& layer, int head, int side) {
-  return MIXED ? layer.bits_before[2 * head + side] : head * (KEY_BITS + VALUE_BITS) + side * KEY_BITS;
+  constexpr int KEY = KEY_BITS * KEY_PARTS, VALUE = VALUE_BITS * VALUE_PARTS;
+  return MIXED ? layer.bits_before[2 * head + side] : head * (KEY + VALUE) + side * KEY;
 }
 struct Widths {
   int key, value;
@@ -90,7 +120,7 @@ struct Widths {
 DEVICE Widths widths_of(const Layer& layer, int head) {
   if (!MIXED) return {KEY_BITS, VALUE_BITS};
   const int middle = bits_before(layer, head, VALUES);
-  return {middle - bits_before(layer, head, KEYS), bits_before(layer, head + 1, KEYS) - middle};
+  return {(middle - bits_before(layer, head, KEYS)) / KEY_PARTS, (bits_before(layer, head + 1, KEYS) - middle) / VALUE_PARTS};
 }
 
 template <int N>
@@ -98,7 +128,7 @@ struct Width {
   static constexpr int BITS = N;
 };
 // Call `body` with a width as a type. Only those that the build can meet are compiled; BUILT is a side's define.
-template <int BUILT, class Body>
+template <class S, int BUILT, class Body>
 DEVICE void with_width(int bits, Body body) {
   if constexpr (BUILT != 0)
     body(Width<BUILT>());
@@ -106,20 +136,23 @@ DEVICE void with_width(int bits, Body body) {
     body(Width<2>());
   else if (bits == 4)
     body(Width<4>());
-  else if constexpr (DIM % 32 == 0)
+  else if constexpr (S::DIM % 32 == 0)
     body(Width<1>());
 }
 
 // One head's part of the page that has `slot`.
 DEVICE char* page_of(const Layer& layer, int slot, int head) {
-  const int before = bits_before(layer, head, KEYS) * (PAGE * DIM / 8) + head * SCALE_BYTES;
+  const int before = bits_before(layer, head, KEYS) * (PAGE * COMMON_DIM / 8) + head * SCALE_BYTES;
   return layer.pool + before + (u32)slot / PAGE * layer.page_stride;
 }
+DEVICE int bytes_of(Widths widths) { return (widths.key * KEY_DIM + widths.value * VALUE_DIM) * (PAGE / 8) + SCALE_BYTES; }
 DEVICE char* codes_in(char* page, Widths widths, int slot, int side) {
-  return page + (side * PAGE * widths.key + slot % PAGE * widths.of(side)) * (DIM / 8);
+  const int parts = side ? VALUE_PARTS : KEY_PARTS;
+  return page + (side * PAGE * widths.key * KEY_PARTS + slot % PAGE * widths.of(side) * parts) * (COMMON_DIM / 8);
 }
 DEVICE u16* scales_in(char* page, Widths widths, int slot, int side) {
-  return (u16*)(page + (widths.key + widths.value) * (PAGE * DIM / 8)) + (slot % PAGE * 2 + side) * SCALES;
+  const int codes = (widths.key * KEY_PARTS + widths.value * VALUE_PARTS) * (PAGE * COMMON_DIM / 8);
+  return (u16*)(page + codes) + slot % PAGE * TOKEN_SCALES + side * Key::SCALES;
 }
 
 // ---- Exact windows
@@ -128,6 +161,7 @@ DEVICE int place_of(const Layer& layer, int position) {
   return position < layer.sink ? position : layer.sink + (position - layer.sink) % layer.ring;
 }
 DEVICE char* exact_of(const Layer& layer, int row, int side, int head, int place) {
-  const int vector = (side * layer.heads + head) * (layer.sink + layer.ring) + place;
-  return layer.rows + row * layer.row_stride + (i64)vector * VECTOR_BYTES;
+  const int parts = side ? VALUE_PARTS : KEY_PARTS;
+  const int before = (side * layer.heads * KEY_PARTS + head * parts) * (layer.sink + layer.ring) + place * parts;
+  return layer.rows + row * layer.row_stride + (i64)before * (COMMON_DIM * 2);
 }

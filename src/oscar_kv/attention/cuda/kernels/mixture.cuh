@@ -24,6 +24,14 @@ struct alignas(16) Mixture {
     sum = {sum.x + weight * part.x, sum.y + weight * part.y, sum.z + weight * part.z, sum.w + weight * part.w};
     total += weight * part_total;
   }
+  // Normalized parts, of any weight.
+  template <int N>
+  DEVICE void add_all(const float4 (&parts)[N], const float (&log_weights)[N]) {
+    float highest = most;
+    UNROLLED(i, N) highest = fmaxf(highest, log_weights[i]);
+    raise(highest);
+    UNROLLED(i, N) add(parts[i], log_weights[i], 1);
+  }
   DEVICE float4 mean() const {
     const float unit = reciprocal(fmaxf(total, TINY));
     return {sum.x * unit, sum.y * unit, sum.z * unit, sum.w * unit};

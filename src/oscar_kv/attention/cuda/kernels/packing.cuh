@@ -5,33 +5,30 @@
 
 // SHARERS warps, of which this is number `own`, leave the rotated vectors in `memory`. They are in units of `unit`,
 // and small enough that their squares can be summed.
-template <int SHARERS>
-DEVICE void rotate_vectors(Packing& memory, float (&unit)[2], const Side& side, const Tokens& input, int head,
+template <int SHARERS, class S>
+DEVICE void rotate_vectors(Packing<S>& memory, float (&unit)[2], const Side& side, const Tokens& input, int head,
                            const int (&token)[2], const bool (&used)[2], int own) {
-  Vectors x;
+  Vectors<S> x;
   UNROLLED(r, 2) load_vector(x, r, vector_of(input, token[r], head), used[r]);
   if (side.mean) {
-    UNROLLED(n, BLOCKS) {
-      const float2 mean = mean_at(side, head, n);
+    UNROLLED(n, S::BLOCKS) {
+      const float2 mean = mean_at<S>(side, head, n);
       UNROLLED(i, 4) x[n][i] -= i % 2 ? mean.y : mean.x;
     }
   }
-  const Narrow narrowed = narrow(x);
-  UNROLLED(r, 2) {
-    float poison = 0;  // NaN if the vector is not finite; it reaches the scales, so that a broken model shows
-    UNROLLED(n, BLOCKS) poison = fmaf(x[n][2 * r], 0, fmaf(x[n][2 * r + 1], 0, poison));
-    unit[r] = narrowed.unit[r] * side.forward.unit + quad_sum(poison);
-  }
+  const auto narrowed = narrow(x);
+  // The poison reaches the scales, so that a broken model shows.
+  UNROLLED(r, 2) unit[r] = narrowed.unit[r] * side.forward.unit + quad_sum(poison_of(x, r));
   if (side.forward.fragments) {
 #pragma unroll 2
-    for (int pair = own; pair < PAIRS; pair += SHARERS) {
+    for (int pair = own; pair < S::PAIRS; pair += SHARERS) {
       float y[2][4];
-      multiply(y[0], y[1], narrowed, load_columns(side.forward, head, pair));
+      multiply(y[0], y[1], narrowed, load_columns<S>(side.forward, head, pair));
       UNROLLED(half, 2)
         memory.vectors[2 * pair + half][lane_index()] = {y[half][0], y[half][1], y[half][2], y[half][3]};
     }
   } else if (own == 0) {
-    UNROLLED(n, BLOCKS) {
+    UNROLLED(n, S::BLOCKS) {
       const float2 upper = unpack<false>(narrowed.a[n / 2][n % 2 * 2]);
       const float2 lower = unpack<false>(narrowed.a[n / 2][n % 2 * 2 + 1]);
       memory.vectors[n][lane_index()] = {upper.x, upper.y, lower.x, lower.y};
@@ -39,32 +36,28 @@ DEVICE void rotate_vectors(Packing& memory, float (&unit)[2], const Side& side, 
   }
 }
 
-// One warp rounds the rotated vectors and stores them.
-DEVICE void write_codes(Packing& memory, const float (&unit)[2], const Layer& layer, int side, int head,
-                        const Feedback& feedback, const bool (&used)[2], const int (&slot)[2]) {
+// SHARERS warps, of which this is number `own`, store the codes. The first also stores the scales.
+template <int SHARERS, class S>
+DEVICE void store_codes(const Packing<S>& memory, const Scales<S>& scales, const Layer& layer, int side, int head,
+                        const bool (&used)[2], const int (&slot)[2], int own) {
   const Widths widths = widths_of(layer, head);
   const int g = lane_index() / 4, t = lane_index() % 4;
   const int bits = widths.of(side);
-  const int bytes = DIM * bits / 8;
-  const float top = (1 << bits) - 1;
-  const Scales scales = ROUNDING == FEEDBACK ? round_with_feedback(memory, unit, feedback, top)
-                                             : round_to_range(memory, unit, layer.sides[side], top);
-  sync_warp();
-
+  const int bytes = S::DIM * bits / 8;
   UNROLLED(r, 2) {
     if (!used[r]) continue;
     char* page = page_of(layer, slot[r], head);
     const char* codes = memory.codes[g + 8 * r];
-    for (int at = 4 * t; at < bytes; at += 16) {
+    for (int at = 16 * own + 4 * t; at < bytes; at += 16 * SHARERS) {
       u32 word = 0;
       UNROLLED(field, 8) {
         if (field * bits < 8) word |= *(const u32*)(codes + field * bytes + at) << field * bits;
       }
       *(u32*)(codes_in(page, widths, slot[r], side) + at) = word;
     }
-    if (t) continue;
+    if (t || own) continue;
     u16* to = scales_in(page, widths, slot[r], side);
-    UNROLLED(group, GROUPS) {
+    UNROLLED(group, S::GROUPS) {
       const u32 both = pack<true>(scales.scale[r][group], scales.centre[r][group]);
       if (CENTRED)
         ((u32*)to)[group] = both;
@@ -72,4 +65,17 @@ DEVICE void write_codes(Packing& memory, const float (&unit)[2], const Layer& la
         to[group] = (u16)both;
     }
   }
+}
+
+DEVICE float top_code(const Layer& layer, int side, int head) { return (1 << widths_of(layer, head).of(side)) - 1; }
+
+// One warp rounds the rotated vectors and stores them.
+template <class S>
+DEVICE void write_codes(Packing<S>& memory, const float (&unit)[2], const Layer& layer, int side, int head,
+                        const Feedback& feedback, const bool (&used)[2], const int (&slot)[2]) {
+  const float top = top_code(layer, side, head);
+  const Scales<S> scales = ROUNDING == FEEDBACK ? round_with_feedback(memory, unit, feedback, top)
+                                                : round_to_range(memory, unit, layer.sides[side], top);
+  sync_warp();
+  store_codes<1>(memory, scales, layer, side, head, used, slot, 0);
 }

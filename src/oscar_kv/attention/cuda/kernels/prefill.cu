@@ -17,12 +17,14 @@
 //
 // The readers take their queries to the stored basis, sweep the history, take the sums back to the model's basis, and
 // go on over the exact tiles. The two matrices reach them as tiles too, before the keys and after the values.
+//
+// A latent's tile is unpacked once, and serves the scores and then the sums. Its matrix comes both before and after.
 #include "fill.cuh"
 #include "mixture.cuh"
 #include "sweep.cuh"
 
 constexpr int THREADS = 128 * (READERS + 1);
-constexpr int FILLER_REGISTERS = DIM > 128 ? 56 : 88;  // on Hopper; the readers get the rest of their 168 a thread
+constexpr int FILLER_REGISTERS = VALUE_DIM > 128 && !WIDE ? 56 : 88;  // on Hopper; the readers get the rest of their 168 a thread
 
 // Query `index` of the job. Past the span's last query, that one is repeated.
 DEVICE int query_index(const Job& job, int index) { return min(job.first_query + index, job.count * SHARE - 1); }
@@ -32,18 +34,33 @@ DEVICE char* query_vector(const Tokens& tokens, const Job& job, int head, int in
   return vector_of(tokens, job.offset + query / SHARE, head * SHARE + query % SHARE);
 }
 // This quad's query r, among the job's.
-DEVICE int own_query(int r) { return threadIdx.x / 32 * 16 + lane_index() / 4 + 8 * r; }
+DEVICE int own_query(int r) { return (WIDE ? thread_index() / 32 % 4 : threadIdx.x / 32) * 16 + lane_index() / 4 + 8 * r; }
 
-DEVICE void reader_barrier() { barrier<128>(1 + reader_index()); }
+// For all warps that have the same tile of queries.
+DEVICE void reader_barrier() { barrier<128 * HALVES>(1 + reader_index() / HALVES); }
+// The other half's number for the same query. Both have passed this point when it returns.
+DEVICE float from_other_half(PrefillMemory& memory, float own) {
+  if (lane_index() % 4 == 0) memory.notes[own_half()][own_query(0)] = own;
+  reader_barrier();
+  const float theirs = memory.notes[HALVES - 1 - own_half()][own_query(0)];
+  reader_barrier();
+  return theirs;
+}
+template <int BLOCKS>
+DEVICE Narrow<BLOCKS / 2> narrow_halves(PrefillMemory& memory, const float (&x)[BLOCKS][4]) {
+  return narrow(x, [&](float peak) { return WIDE ? fmaxf(peak, from_other_half(memory, peak)) : peak; });
+}
+// This lane's two channels of block n in its query r.
+DEVICE u32& pair_in(QueryTile& tile, int r, int n) { return ((u32*)tile.chunk(own_query(r) % 64, n))[lane_index() % 4]; }
 
 // Start to copy this warp's 16 queries, as they are.
-DEVICE void fetch_queries(const Prefill& args, Tile<64>& tile, const Job& job, int head) {
+DEVICE void fetch_queries(const Prefill& args, QueryTile& tile, const Job& job, int head) {
   reader_barrier();
   UNROLLED(r, 2) {
     const char* from = query_vector(args.queries, job, head, own_query(r));
-    UNROLLED(i, (BLOCKS + 3) / 4) {
-      const int chunk = 4 * i + lane_index() % 4;
-      if (chunk < BLOCKS) copy_16(tile.chunk(own_query(r) % 64, chunk), from + 16 * chunk);
+    UNROLLED(i, (QUERY_DIM / 8 + 4 * HALVES - 1) / (4 * HALVES)) {
+      const int chunk = 4 * (i * HALVES + own_half()) + lane_index() % 4;
+      if (chunk < QUERY_DIM / 8) copy_16(tile.chunk(own_query(r) % 64, chunk), from + 16 * chunk);
     }
   }
   commit_copies();
@@ -54,63 +71,119 @@ DEVICE void publish_queries() {
   reader_barrier();
 }
 
-// Take this warp's queries to the stored basis, and find what the keys' mean adds to their scores.
-DEVICE void rotate_queries(const Prefill& args, Inlet& inlet, Tile<64>& tile, Sight& sight, int head) {
-  auto pair = [&](int r, int n) -> u32& { return ((u32*)tile.chunk(own_query(r) % 64, n))[lane_index() % 4]; };
-  await_copies<0>();
-  sync_warp();
-  Vectors x;
-  UNROLLED(r, 2) {
-    UNROLLED(n, BLOCKS) set_pair(x[n], r, unpack<BF16>(pair(r, n)));
-    sight.bias[r] = dot_with_mean(x, r, args.layer.sides[KEYS], head) * args.scoring.scale;
-  }
-  const Narrow input = narrow(x);
-  const float unit = args.layer.query.unit * MATRIX_GAIN * load(args.layer.key_units + head) * args.scoring.scale;
-  UNROLLED(r, 2) sight.unit[r] = fmaxf(input.unit[r] * unit, TINY);
-  UNROLLED(n, BLOCKS) {
-    UNROLLED(r, 2) pair(r, n) = input.a[n / 2][n % 2 * 2 + r];
-  }
-  publish_queries();
+// The channels of a warp's queries that meet one side, from FIRST on. The halves share them, unless they are few.
+template <class S, int SIDE, int FIRST>
+struct QueryPart {
+  static constexpr int SHARERS = S::DIM > 64 ? HALVES : 1;
+  static constexpr int BLOCKS = S::BLOCKS / SHARERS;
+  float unit[2], bias[2];  // as in Sight
 
-  // A channel in the stored basis is a query's score against one line of the matrix.
-  u32 rotated[BLOCKS][2];
-  UNROLLED(part, MATRIX_TILES) {
-    Scores y;
-    start_scores<false>(y, tile, inlet.take(KEYS));
-    await_result<0>(y);
-    inlet.free(KEYS);
-    UNROLLED(n, TILE / 8) {
-      if (part * TILE / 8 + n >= BLOCKS) break;
-      UNROLLED(r, 2)
-        rotated[part * TILE / 8 + n][r] = pack<false>(y[n][2 * r] / MATRIX_GAIN, y[n][2 * r + 1] / MATRIX_GAIN);
+  static DEVICE bool is_sharer() { return own_half() < SHARERS; }
+  static DEVICE int own_block() { return SHARERS == 1 ? 0 : own_half() * BLOCKS; }
+
+  // Make them fp16 in their place, and find what the side's mean adds to their scores.
+  DEVICE QueryPart(const Prefill& args, PrefillMemory& memory, QueryTile& tile, int head) {
+    const Side& side = args.layer.sides[SIDE];
+    float x[BLOCKS][4];
+    UNROLLED(r, 2) {
+      UNROLLED(n, BLOCKS) set_pair(x[n], r, unpack<BF16>(pair_in(tile, r, FIRST / 8 + own_block() + n)));
+      bias[r] = dot_with_mean<S>(x, r, side, head, own_block()) * args.scoring.scale;
+      if (SHARERS > 1) bias[r] += from_other_half(memory, bias[r]);
+    }
+    const auto input = narrow_halves(memory, x);
+    const float gain = side.query.unit * MATRIX_GAIN * load(side.units + head) * args.scoring.scale;
+    UNROLLED(r, 2) unit[r] = fmaxf(input.unit[r] * gain, TINY);
+    if (!is_sharer()) return;
+    UNROLLED(n, BLOCKS) {
+      UNROLLED(r, 2) pair_in(tile, r, FIRST / 8 + own_block() + n) = input.a[n / 2][n % 2 * 2 + r];
     }
   }
-  reader_barrier();
-  UNROLLED(n, BLOCKS) {
-    UNROLLED(r, 2) pair(r, n) = rotated[n][r];
+
+  // A channel in the stored basis is a query's score against one line of the matrix.
+  DEVICE void rotate(Inlet& inlet, QueryTile& tile, const float (&to_unit)[2]) const {
+    float shrink[2];
+    UNROLLED(r, 2) shrink[r] = (LATENT ? unit[r] * reciprocal(to_unit[r]) : 1) / MATRIX_GAIN;
+    constexpr int TURNS = MATRIX_TILES<S> / SHARERS;
+    auto skip = [&](int tiles) {
+      for (int i = 0; i < tiles; i++) {
+        inlet.await(SIDE);
+        inlet.free(SIDE);
+      }
+    };
+    if (SHARERS > 1) skip(own_half() * TURNS);
+    u32 rotated[BLOCKS][2];
+    UNROLLED(part, TURNS) {
+      Scores y;
+      start_scores<false, FIRST, false>(y, tile, inlet.take<S>(SIDE));
+      await_result<0>(y);
+      inlet.free(SIDE);
+      UNROLLED(n, TILE / 8) {
+        if (part * TILE / 8 + n >= BLOCKS) break;
+        UNROLLED(r, 2) rotated[part * TILE / 8 + n][r] = pack<false>(y[n][2 * r] * shrink[r], y[n][2 * r + 1] * shrink[r]);
+      }
+    }
+    if (SHARERS > 1) skip((1 - own_half()) * TURNS);
+    reader_barrier();
+    if (!is_sharer()) return;
+    UNROLLED(n, BLOCKS) {
+      UNROLLED(r, 2) pair_in(tile, r, FIRST / 8 + own_block() + n) = rotated[n][r];
+    }
   }
+};
+
+// Take this warp's queries to the stored basis.
+DEVICE void rotate_queries(const Prefill& args, Inlet& inlet, QueryTile& tile, Sight& sight, int head) {
+  await_copies<0>();
+  if (WIDE)
+    reader_barrier();
+  else
+    sync_warp();
+  const QueryPart<Key, KEYS, LATENT_DIM> keys(args, inlet.memory, tile, head);
+  UNROLLED(r, 2) sight.unit[r] = keys.unit[r], sight.bias[r] = keys.bias[r];
+#if LATENT
+  const QueryPart<Value, VALUES, 0> latent(args, inlet.memory, tile, head);
+  UNROLLED(r, 2) sight.unit[r] = fmaxf(keys.unit[r], latent.unit[r]), sight.bias[r] += latent.bias[r];
+#endif
+  publish_queries();
+  keys.rotate(inlet, tile, sight.unit);
+#if LATENT
+  latent.rotate(inlet, tile, sight.unit);
+#endif
 }
 
-// Take the sums to the model's basis: they are the weights of the matrix's lines.
-DEVICE void restore_values(Softmax& state, Inlet& inlet, const Side& side, int head) {
+// Take the sums to the model's basis: they are the weights of the matrix's lines. The halves exchange theirs through
+// the queries' tile.
+DEVICE void restore_values(Softmax& state, Inlet& inlet, QueryTile& tile, const Side& side, int head) {
+  constexpr int BLOCKS = OWN_DIM / 8;
   if (side.backward_lines) {
-    const Narrow input = narrow((Vectors&)state.sums);
+    const auto input = narrow_halves(inlet.memory, (float (&)[BLOCKS][4])state.sums);
+    if (WIDE) {
+      UNROLLED(n, BLOCKS) {
+        UNROLLED(r, 2) pair_in(tile, r, own_half() * BLOCKS + n) = input.a[n / 2][n % 2 * 2 + r];
+      }
+      reader_barrier();
+    }
     UNROLLED(i, 4 * BLOCKS) state.sums[i / 4][i % 4] = 0;
-    UNROLLED(part, MATRIX_TILES) {
+    UNROLLED(part, MATRIX_TILES<Value>) {
       Weights weights;
       UNROLLED(k, TILE / 16) {
         const int pair = part * TILE / 16 + k;
-        UNROLLED(i, 4) weights[k][i] = pair < PAIRS ? input.a[pair % PAIRS][i] : 0;
+        UNROLLED(i, 4) {
+          weights[k][i] = pair >= Value::PAIRS ? 0
+                          : WIDE               ? pair_in(tile, i % 2, 2 * pair + i / 2)
+                                               : input.a[pair % (BLOCKS / 2)][i];
+        }
       }
-      start_sums<false>(state.sums, weights, inlet.take(VALUES));
+      start_sums<false>(state.sums, weights, inlet.take<Value>(VALUES));
       await_result<0>(state.sums);
       inlet.free(VALUES);
     }
-    UNROLLED(i, 4 * BLOCKS) state.sums[i / 4][i % 4] *= input.unit[i % 4 / 2] * side.backward.unit;
+    const float unit = LATENT ? side.backward.unit * load(side.units + head) : side.backward.unit;
+    UNROLLED(i, 4 * BLOCKS) state.sums[i / 4][i % 4] *= input.unit[i % 4 / 2] * unit;
   }
   const float total[2] = {quad_sum(state.total[0]), quad_sum(state.total[1])};
   UNROLLED(n, BLOCKS) {
-    const float2 mean = mean_at(side, head, n);
+    const float2 mean = mean_at<Value>(side, head, own_half() * BLOCKS + n);
     UNROLLED(i, 4) state.sums[n][i] += total[i / 2] * (i % 2 ? mean.y : mean.x);
   }
 }
@@ -125,9 +198,9 @@ DEVICE void write_record(const Prefill& args, const Softmax& state, const Job& j
   const float total = quad_sum(state.total[r]);
   const float unit = reciprocal(total);
   if (!is_query(job, own_query(r))) return;
-  if (t == 0) args.weights[index] = state.reference[r] + log2f(total);
-  float2* to = (float2*)(args.partials + index * DIM) + t;
-  UNROLLED(n, BLOCKS) to[4 * n] = {state.sums[n][2 * r] * unit, state.sums[n][2 * r + 1] * unit};
+  if (t == 0 && own_half() == 0) args.weights[index] = state.reference[r] + log2f(total);
+  float2* to = (float2*)(args.partials + index * VALUE_DIM + own_half() * OWN_DIM) + t;
+  UNROLLED(n, OWN_DIM / 8) to[4 * n] = {state.sums[n][2 * r] * unit, state.sums[n][2 * r + 1] * unit};
 }
 
 DEVICE void write_output(const Prefill& args, const Softmax& state, const Job& job, int head, int r) {
@@ -139,8 +212,8 @@ DEVICE void write_output(const Prefill& args, const Softmax& state, const Job& j
   }
   const float unit = reciprocal(total);
   // Neighbouring lanes trade halves of two blocks, so that a quad writes a whole 32-byte sector at a time.
-  uint2* to = (uint2*)query_vector(args.output, job, head, own_query(r)) + 2 * odd + t / 2;
-  UNROLLED(pair, PAIRS) {
+  uint2* to = (uint2*)query_vector(args.output, job, head, own_query(r)) + own_half() * OWN_DIM / 4 + 2 * odd + t / 2;
+  UNROLLED(pair, OWN_DIM / 16) {
     const float *low = state.sums[2 * pair] + 2 * r, *high = state.sums[2 * pair + 1] + 2 * r;
     const u32 first = pack<BF16>(low[0] * unit, low[1] * unit), second = pack<BF16>(high[0] * unit, high[1] * unit);
     const u32 traded = shuffle_xor(odd ? first : second, 1);
@@ -150,7 +223,7 @@ DEVICE void write_output(const Prefill& args, const Softmax& state, const Job& j
 
 DEVICE void read_tiles(const Prefill& args, PrefillMemory& memory) {
   const int heads = args.layer.heads;
-  Tile<64>& queries = memory.queries[reader_index()];
+  QueryTile& queries = memory.queries[WIDE ? 0 : reader_index()];
   auto fetch_for = [&](int work) {
     if (is_work(args, work)) fetch_queries(args, queries, job_of(args, work / heads), work % heads);
   };
@@ -166,10 +239,11 @@ DEVICE void read_tiles(const Prefill& args, PrefillMemory& memory) {
       rotate_queries(args, inlet, queries, sight, head);
       publish_queries();
       sweep<false>(state, inlet, queries, args.scoring, sight, job.packed_tiles);
-      if (job.exact_tiles) fetch_queries(args, queries, job, head);
+      if (!WIDE && job.exact_tiles) fetch_queries(args, queries, job, head);
       if (!SOFTCAP)
         UNROLLED(r, 2) state.reference[r] += sight.bias[r];
-      restore_values(state, inlet, args.layer.sides[VALUES], head);
+      restore_values(state, inlet, queries, args.layer.sides[VALUES], head);
+      if (WIDE && job.exact_tiles) fetch_queries(args, queries, job, head);
     }
     if (job.exact_tiles) {
       auto end = [&](int query) { return exact_prefix(job) + (int)((u32)query_index(job, query) / SHARE) + 1; };
@@ -214,7 +288,7 @@ constexpr int JOIN_THREADS = 256;
 // A thread has four channels of one query. Block y is the head, and block z one of `jobs`: the first of each split.
 KERNEL(join, JOIN_THREADS, 1, Prefill) {
   const int item = blockIdx.x * JOIN_THREADS + threadIdx.x, head = blockIdx.y;
-  const int query = item / (DIM / 4), piece = item % (DIM / 4);
+  const int query = item / (VALUE_DIM / 4), piece = item % (VALUE_DIM / 4);
   const Job job = job_of(args, blockIdx.z);
   if (query >= QUERIES || !is_query(job, query)) return;
   auto index = [&](int n) { return record_index(args, job.record + n, head, query); };
@@ -226,6 +300,6 @@ KERNEL(join, JOIN_THREADS, 1, Prefill) {
   all.raise(most);
 #pragma unroll 8
   for (int n = 0; n < job.records; n++)
-    all.add(load((const float4*)(args.partials + index(n) * DIM) + piece), load(args.weights + index(n)), 1);
+    all.add(load((const float4*)(args.partials + index(n) * VALUE_DIM) + piece), load(args.weights + index(n)), 1);
   ((uint2*)query_vector(args.output, job, head, query))[piece] = all.output();
 }

@@ -2,52 +2,68 @@
 #pragma once
 #include "vectors.cuh"
 
-constexpr int GROUP_BLOCKS = GROUP_SIZE / 8;
 constexpr float WHOLE = 12582912.f;  // 1.5·2^23: adding it rounds to an integer, which lands in the lowest bits
 
+template <class S>
 struct Packing {
-  float4 vectors[BLOCKS][32];  // each lane's `Vectors`; feedback replaces them by their errors as it goes
-  char codes[16][DIM + 16];
+  float4 vectors[S::BLOCKS][32];  // each lane's `Vectors`; feedback replaces them by their errors as it goes
+  char codes[16][S::DIM + 16];
 };
 
 // One head's share of Side::feedback and Side::blocks, in global or shared memory, and its step.
-constexpr int TRIANGLE = PAIRS * (PAIRS + 1) / 2 * 32;
-constexpr int DIAGONAL = BLOCKS * 16;
+template <class S>
+constexpr int TRIANGLE = S::PAIRS * (S::PAIRS + 1) / 2 * 32;
+template <class S>
+constexpr int DIAGONAL = S::BLOCKS * 16;
 struct Feedback {
   const uint4* triangle;
   const float4* diagonal;
   float step;
 };
+template <class S>
 DEVICE Feedback feedback_of(const Side& side, int head) {
-  return {side.feedback + head * TRIANGLE, side.blocks + head * DIAGONAL, load(side.steps + head)};
+  return {side.feedback + head * TRIANGLE<S>, side.blocks + head * DIAGONAL<S>, load(side.steps + head)};
 }
 
+template <class S>
 struct Scales {
-  float scale[2][GROUPS], centre[2][GROUPS];
+  float scale[2][S::GROUPS], centre[2][S::GROUPS];
 };
 
-DEVICE void spread(float (&to)[4], const float4& from) {
-  set_pair(to, 0, {from.x, from.y});
-  set_pair(to, 1, {from.z, from.w});
-}
 // A level is 0 at the lowest code and 1 at the highest, which is `top`. Clamping to that range costs nothing.
 DEVICE float biased_code(float level, float top) { return fmaf(__saturatef(level), top, WHOLE); }
 DEVICE float error_of(float level, float top) { return fmaf(biased_code(level, top) - WHOLE, -reciprocal(top), level); }
-DEVICE void keep_codes(Packing& memory, int block, int r, float first, float second, float top) {
+template <class S>
+DEVICE void keep_codes(Packing<S>& memory, int block, int r, float first, float second, float top) {
   const int lane = lane_index();
   const u32 both = __float_as_uint(biased_code(first, top)) + (__float_as_uint(biased_code(second, top)) << 8);
   *(u16*)&memory.codes[lane / 4 + 8 * r][8 * block + lane % 4 * 2] = (u16)both;
 }
 
+// A lane's `Vectors` in its registers or, where they are too many, in their place.
+template <class S>
+struct Rotated {
+  typedef float Block[4];
+  Packing<S>& memory;
+  Block held[WIDE ? 1 : S::BLOCKS];
+
+  DEVICE Rotated(Packing<S>& memory) : memory(memory) {
+    if (!WIDE)
+      UNROLLED(n, S::BLOCKS) spread(held[n], memory.vectors[n][lane_index()]);
+  }
+  DEVICE Block& operator[](int n) { return WIDE ? *(Block*)&memory.vectors[n][lane_index()] : held[n]; }
+};
+
 // Clip each vector at its rank-th largest magnitude, found bit by bit: floats of one sign sort as their bits do.
-DEVICE void clip(Vectors& y, int rank) {
+template <class S>
+DEVICE void clip(Rotated<S>& y, int rank) {
   u32 limit[2] = {};
 #pragma unroll 1
   for (u32 bit = 1u << 30; bit; bit >>= 1) {
     UNROLLED(r, 2) {
       const float trial = __uint_as_float(limit[r] | bit);
       float count[2] = {};
-      UNROLLED(n, BLOCKS) {
+      UNROLLED(n, S::BLOCKS) {
         UNROLLED(e, 2) count[e] += fabsf(y[n][2 * r + e]) >= trial ? 1.f : 0.f;
       }
       if (quad_sum(count[0] + count[1]) >= rank) limit[r] |= bit;
@@ -55,18 +71,19 @@ DEVICE void clip(Vectors& y, int rank) {
   }
   UNROLLED(i, 4) {
     const float bound = __uint_as_float(limit[i / 2]);
-    UNROLLED(n, BLOCKS) y[n][i] = fminf(fmaxf(y[n][i], -bound), bound);
+    UNROLLED(n, S::BLOCKS) y[n][i] = fminf(fmaxf(y[n][i], -bound), bound);
   }
 }
 
 // minmax and absmax.
-DEVICE Scales round_to_range(Packing& memory, const float (&unit)[2], const Side& side, float top) {
-  Vectors y;
-  UNROLLED(n, BLOCKS) spread(y[n], memory.vectors[n][lane_index()]);
+template <class S>
+DEVICE Scales<S> round_to_range(Packing<S>& memory, const float (&unit)[2], const Side& side, float top) {
+  constexpr int GROUP_BLOCKS = S::GROUP_SIZE / 8;
+  Rotated<S> y(memory);
   if (CENTRED && side.clip_rank > 1) clip(y, side.clip_rank);
-  Scales result;
+  Scales<S> result;
   UNROLLED(r, 2) {
-    UNROLLED(group, GROUPS) {
+    UNROLLED(group, S::GROUPS) {
       const int first = group * GROUP_BLOCKS;
       float low = -NOTHING, high = NOTHING;
       UNROLLED(n, GROUP_BLOCKS) {
@@ -114,67 +131,61 @@ DEVICE void feed_within_block(float (&level)[4], const float4 (&weights)[4], flo
 }
 
 // Feedback works in units of a vector's largest step.
+template <class S>
 struct Steps {
   float shrink[2];        // takes `Packing::vectors` to those units
-  float size[2][GROUPS];  // each group's step in them
+  float size[2][S::GROUPS];  // each group's step in them
 };
-DEVICE Steps choose_steps(Scales& scales, const Packing& memory, const float (&unit)[2], float step) {
-  float squares[2][GROUPS] = {};
-  UNROLLED(n, BLOCKS) {
+template <class S>
+DEVICE Steps<S> choose_steps(Scales<S>& scales, const Packing<S>& memory, const float (&unit)[2], float step) {
+  float squares[2][S::GROUPS] = {};
+  UNROLLED(n, S::BLOCKS) {
     const float4 y = memory.vectors[n][lane_index()];
-    squares[0][n / GROUP_BLOCKS] += y.x * y.x + y.y * y.y;
-    squares[1][n / GROUP_BLOCKS] += y.z * y.z + y.w * y.w;
+    squares[0][8 * n / S::GROUP_SIZE] += y.x * y.x + y.y * y.y;
+    squares[1][8 * n / S::GROUP_SIZE] += y.z * y.z + y.w * y.w;
   }
-  Steps steps;
+  Steps<S> steps;
   UNROLLED(r, 2) {
-    float wanted[GROUPS], largest = 0;
-    UNROLLED(group, GROUPS) {
-      wanted[group] = step * sqrtf(quad_sum(squares[r][group]) * (1.f / GROUP_SIZE));
+    float wanted[S::GROUPS], largest = 0;
+    UNROLLED(group, S::GROUPS) {
+      wanted[group] = step * sqrtf(quad_sum(squares[r][group]) * (1.f / S::GROUP_SIZE));
       largest = fmaxf(largest, wanted[group]);
     }
     auto stored = [&](float size) { return unpack<true>(pack<true>(size * unit[r], 0)).x; };
     const float per_largest = reciprocal(fmaxf(stored(largest), TINY));
     steps.shrink[r] = fminf(unit[r] * per_largest, -NOTHING);
-    UNROLLED(group, GROUPS) {
+    UNROLLED(group, S::GROUPS) {
       scales.scale[r][group] = stored(fmaxf(wanted[group], 1e-6f * largest));
-      steps.size[r][group] = GROUPS == 1 ? 1.f : fmaxf(scales.scale[r][group] * per_largest, 1e-7f);
+      steps.size[r][group] = S::GROUPS == 1 ? 1.f : fmaxf(scales.scale[r][group] * per_largest, 1e-7f);
     }
   }
   return steps;
 }
 
-// Two blocks at a time: the errors of all earlier ones reach them through the tensor cores, then each is rounded. The
-// loop stays rolled: in a decode step one warp runs it once, and would otherwise wait for its instructions.
-DEVICE Scales round_with_feedback(Packing& memory, const float (&unit)[2], const Feedback& feedback, float top) {
-  const int lane = lane_index();
-  Scales result = {};
-  const Steps steps = choose_steps(result, memory, unit, feedback.step);
-  uint4 columns[PAIRS] = {};               // of the pair, loaded a turn ahead: [k] takes the errors of pair k to it
-  u32 across = feedback.triangle[lane].z;  // from its first block to its second
-#pragma unroll 1
-  for (int pair = 0; pair < PAIRS; pair++) {
-    float size[2], moved[2][4];
-    float4 weights[2][4];
-    UNROLLED(group, GROUPS) {
-      if (group == 0 || pair >= group * GROUP_BLOCKS / 2)
+// Two blocks are rounded at a time, after the errors of all earlier ones have reached them through the tensor cores.
+template <class S>
+struct Pair {
+  int index;
+  float size[2], moved[2][4];
+  float4 weights[2][4];
+
+  DEVICE Pair(int index, const Packing<S>& memory, const Steps<S>& steps, const Feedback& feedback, float top) : index(index) {
+    UNROLLED(group, S::GROUPS) {
+      if (group == 0 || index >= group * S::GROUP_SIZE / 16)
         UNROLLED(r, 2) size[r] = steps.size[r][group] * top;
     }
     UNROLLED(half, 2) {
-      spread(moved[half], memory.vectors[2 * pair + half][lane]);
+      spread(moved[half], memory.vectors[2 * index + half][lane_index()]);
       UNROLLED(i, 4) moved[half][i] *= steps.shrink[i / 2];
-      UNROLLED(j, 4) weights[half][j] = feedback.diagonal[((2 * pair + half) * 4 + j) * 4 + lane % 4];
+      UNROLLED(j, 4) weights[half][j] = feedback.diagonal[((2 * index + half) * 4 + j) * 4 + lane_index() % 4];
     }
-    UNROLLED(k, PAIRS - 1) {
-      if (k >= pair) break;
-      const uint4 earlier = *(const uint4*)&memory.vectors[2 * k][lane];
-      accumulate(moved[0], moved[1], {earlier.x, earlier.y, earlier.z, earlier.w}, columns[k]);
-    }
-    const int next = min(pair + 1, PAIRS - 1);
-    const uint4* next_columns = feedback.triangle + next * (next + 1) * 16 + lane;
-    const u32 next_across = next_columns[next * 32].z;
-    UNROLLED(k, PAIRS - 1) {
-      if (k <= pair) columns[k] = next_columns[k * 32];
-    }
+  }
+  DEVICE void take_errors(const Packing<S>& memory, int earlier, const uint4& column) {
+    const uint4 errors = *(const uint4*)&memory.vectors[2 * earlier][lane_index()];
+    accumulate(moved[0], moved[1], {errors.x, errors.y, errors.z, errors.w}, column);
+  }
+  // `across` takes the errors of the first block to the second.
+  DEVICE void round(Packing<S>& memory, u32 across, float top) {
     u32 errors[2][2];
     UNROLLED(half, 2) {
       if (half) mma<false>(moved[1], errors[0][0], errors[0][1], 0, 0, across, 0);
@@ -184,11 +195,39 @@ DEVICE Scales round_with_feedback(Packing& memory, const float (&unit)[2], const
       UNROLLED(r, 2) {
         const float first = error_of(level[2 * r], top);
         const float second = error_of(level[2 * r + 1], top);
-        keep_codes(memory, 2 * pair + half, r, level[2 * r], level[2 * r + 1], top);
+        keep_codes(memory, 2 * index + half, r, level[2 * r], level[2 * r + 1], top);
         errors[half][r] = pack<false>(first * size[r], second * size[r]);
       }
     }
-    *(uint4*)&memory.vectors[2 * pair][lane] = {errors[0][0], errors[0][1], errors[1][0], errors[1][1]};
+    *(uint4*)&memory.vectors[2 * index][lane_index()] = {errors[0][0], errors[0][1], errors[1][0], errors[1][1]};
+  }
+};
+// This lane's part of the feedback to one pair: [32k] takes the errors of pair k to it.
+DEVICE const uint4* columns_to(const Feedback& feedback, int pair) {
+  return feedback.triangle + pair * (pair + 1) * 16 + lane_index();
+}
+
+// The loop stays rolled: in a decode step one warp runs it once, and would otherwise wait for its instructions.
+template <class S>
+DEVICE Scales<S> round_with_feedback(Packing<S>& memory, const float (&unit)[2], const Feedback& feedback, float top) {
+  Scales<S> result = {};
+  const Steps<S> steps = choose_steps(result, memory, unit, feedback.step);
+  uint4 columns[S::PAIRS] = {};  // loaded a turn ahead
+  u32 across = columns_to(feedback, 0)->z;
+#pragma unroll 1
+  for (int index = 0; index < S::PAIRS; index++) {
+    Pair<S> pair(index, memory, steps, feedback, top);
+    UNROLLED(k, S::PAIRS - 1) {
+      if (k >= index) break;
+      pair.take_errors(memory, k, columns[k]);
+    }
+    const int next = min(index + 1, S::PAIRS - 1);
+    const uint4* next_columns = columns_to(feedback, next);
+    const u32 next_across = next_columns[next * 32].z;
+    UNROLLED(k, S::PAIRS - 1) {
+      if (k <= index) columns[k] = next_columns[k * 32];
+    }
+    pair.round(memory, across, top);
     across = next_across;
   }
   return result;

@@ -1,23 +1,11 @@
 // Decode's inner loop: one warp attends over pages of codes.
 //
-// Codes go to the tensor cores as they are. Masked out of the low byte of a half-word, field f of a byte is already
-// the subnormal float code·2^(f·bits)·2^-24 in fp16, or ·2^-133 in bf16, so one AND unpacks two codes. The queries (for
-// keys) or the sums (for values) undo the factor, and scales apply to scores and weights, never to codes. Keys use
-// fp16 for its precision, values bf16 for its range.
-//
 //   scores [tokens, queries] = key codes [tokens, channels] · queries [channels, queries]
 //   sums [channels, queries] += value codes [channels, tokens] · weights [tokens, queries]
 #pragma once
 #include "line.cuh"
 #include "ring.cuh"
 
-constexpr float HEADROOM = 60;    // weights are about 2^60, which lifts products with codes into fp32's range
-constexpr float HEAVY = 0x1p74f;  // weights that pass this have the sums rescaled
-
-// This lane's queries: [tile][c] is query 8·tile + 2t + c, as in a product's result.
-#define EACH_QUERY(tile, c) \
-  UNROLLED(tile, TILES)     \
-    UNROLLED(c, 2)
 // This lane's tokens of a run: 16m + 8r + g. The build defines SLICES: more hide latency, and take registers.
 #define EACH_TOKEN(m, r) \
   UNROLLED(m, SLICES)    \
@@ -25,27 +13,36 @@ constexpr float HEAVY = 0x1p74f;  // weights that pass this have the sums rescal
 constexpr int RUN = 16 * SLICES;
 typedef float Scores[SLICES][TILES][4];  // [m][tile][2r + c]
 
-struct alignas(SCALES >= 4 ? 16 : SCALES * 4) TokenScales {
-  u32 words[SCALES];
+// Whole words, unless a token has an odd number of scales.
+template <bool ODD>
+struct ScaleWords {
+  alignas(TOKEN_SCALES % 8 == 0 ? 16 : TOKEN_SCALES % 4 == 0 ? 8 : 4) u32 words[TOKEN_SCALES / 2];
   DEVICE float at(int index) const {
     return index % 2 ? unpack<true>(words[index / 2]).y : unpack<true>(words[index / 2]).x;
   }
-  DEVICE float scale(int side, int group) const { return at(side * SCALES + group * (1 + CENTRED)); }
-  DEVICE float centre(int side, int group) const { return at(side * SCALES + group * 2 + 1); }
+};
+template <>
+struct ScaleWords<true> {
+  u16 halves[TOKEN_SCALES];
+  DEVICE float at(int index) const { return unpack<true>(halves[index]).x; }
+};
+struct TokenScales : ScaleWords<TOKEN_SCALES % 2> {
+  DEVICE float scale(int side, int group) const { return at(scale_index(side, group)); }
+  DEVICE float centre(int side, int group) const { return at(scale_index(side, group) + 1); }
 };
 typedef TokenScales RunScales[SLICES][2];
 
 // The queries in the stored basis.
 struct Queries {
   u32 b[TILES][NarrowKeys::PRODUCTS][2];
-  float sum[TILES][GROUPS][2];  // of each group's channels, times 2^-24 like a product with codes
+  float sum[TILES][Key::GROUPS][2];  // of each group's channels, times 2^-24 like a product with codes
   float unit[TILES][2];         // turns a product into a score
   float bias[TILES][2];         // what the keys' mean adds to every score
 };
 
 struct Softmax {
   float sums[TILES][NarrowValues::PRODUCTS][4];
-  float shift[TILES][GROUPS][4];  // added to every channel of a group: [c] for the middle code, [2 + c] for centres
+  float shift[TILES][Value::GROUPS][4];  // added to every channel of a group: [c] for the middle code, [2 + c] for centres
   float reference[TILES][2];      // the score whose weight is 1
   float total[TILES][2];
 };
@@ -64,7 +61,7 @@ template <class Keys>
 DEVICE void score_keys(Keys, Scores& scores, const char* keys, const RunScales& scales, const Queries& q) {
   u32 words[Keys::PLANES][2 * SLICES];
   UNROLLED(plane, Keys::PLANES) load_plane<false, Keys::STRIDE>(words[plane], keys + plane * 16);
-  UNROLLED(group, GROUPS) {
+  UNROLLED(group, Key::GROUPS) {
     Scores dots;
     EACH_TOKEN(m, r) {
       EACH_QUERY(tile, c) dots[m][tile][2 * r + c] = -Keys::MIDDLE * q.sum[tile][group][c];
@@ -101,7 +98,7 @@ DEVICE float raise_reference(Scores& weights, Softmax& state, const Scores& scor
   state.total[tile][c] *= decay;
   UNROLLED(e, 2) {
     if (e == 0 || CENTRED)
-      UNROLLED(group, GROUPS) state.shift[tile][group][2 * e + c] *= decay;
+      UNROLLED(group, Value::GROUPS) state.shift[tile][group][2 * e + c] *= decay;
     UNROLLED(p, NarrowValues::PRODUCTS) state.sums[tile][p][2 * e + c] *= decay;
   }
   float added = 0;
@@ -138,7 +135,7 @@ DEVICE void add_values(Values, Softmax& state, const char* values, const RunScal
   u32 words[Values::PLANES][2 * SLICES];
   UNROLLED(plane, Values::PLANES) load_plane<true, Values::STRIDE>(words[plane], values + plane * 16);
   UNROLLED(m, SLICES) {
-    UNROLLED(group, GROUPS) {
+    UNROLLED(group, Value::GROUPS) {
       u32 b[TILES][2];
       UNROLLED(tile, TILES) {
         UNROLLED(r, 2) {
@@ -150,7 +147,7 @@ DEVICE void add_values(Values, Softmax& state, const char* values, const RunScal
         }
       }
       // The middle code must meet the same rounded weights as the codes, or their rounding error would not cancel.
-      const u32 middle = (__float_as_uint(-Values::MIDDLE) >> 16) * 0x10001u;
+      const u32 middle = Values::minus_middle();
       UNROLLED(tile, TILES) mma<true>(state.shift[tile][group], middle, 0, middle, 0, b[tile][0], b[tile][1]);
       UNROLLED(p, Values::PRODUCTS) {
         if (Values::group(p) != group) continue;
@@ -174,7 +171,7 @@ DEVICE void scan_page(Softmax& state, const Scoring& scoring, const Stage& shape
     RunScales scales;
     EACH_TOKEN(m, r) scales[m][r] = ((const TokenScales*)(page + shape.scales()))[token(m, r)];
     Scores scores, weights;
-    with_planes<KEY_BITS>(shape.widths.key,
+    with_keys(shape.widths,
                           [&](auto keys) { score_keys(keys, scores, page + RUN * run * keys.STRIDE, scales, q); });
     if (SOFTCAP) {
       EACH_TOKEN(m, r) {
@@ -192,7 +189,7 @@ DEVICE void scan_page(Softmax& state, const Scoring& scoring, const Stage& shape
       }
     }
     weigh(weights, state, scores, unit);
-    with_planes<VALUE_BITS>(shape.widths.value, [&](auto values) {
+    with_values(shape.widths, [&](auto values) {
       add_values(values, state, page + shape.values() + RUN * run * values.STRIDE, scales, weights);
     });
   }

@@ -2,8 +2,6 @@
 #pragma once
 #include "tiles.cuh"
 
-DEVICE int reader_index() { return warp_index() / 4; }
-
 #define EACH_SCORE(n, i) \
   UNROLLED(n, TILE / 8)  \
     UNROLLED(i, 4)
@@ -13,13 +11,15 @@ struct Inlet {
   PrefillMemory& memory;
   Cursor at[2];
 
-  DEVICE Tile<TILE>& tile(int side) { return memory.tiles[side][at[side].stage]; }
+  template <class S>
+  DEVICE Tile<TILE, S::DIM>& tile(int side) { return memory.tile<S>(side, at[side].stage); }
   DEVICE void await(int side) { await_signal(memory.signals[side].full + at[side].stage, at[side].parity); }
   // The next tile. It, and any that was awaited before, is ready for a product.
-  DEVICE Tile<TILE>& take(int side) {
+  template <class S>
+  DEVICE Tile<TILE, S::DIM>& take(int side) {
     await(side);
     if (GROUP_PRODUCTS) fence_async();
-    return tile(side);
+    return tile<S>(side);
   }
   DEVICE void free(int side) {
     if (!GROUP_PRODUCTS) sync_warp();
@@ -85,7 +85,7 @@ DEVICE float raise_reference(Softmax& state, int r, float least) {
   const float decay = exp2_fast(-rise);
   state.reference[r] = raised;
   state.total[r] *= decay;
-  UNROLLED(n, BLOCKS) set_pair(state.sums[n], r, {state.sums[n][2 * r] * decay, state.sums[n][2 * r + 1] * decay});
+  UNROLLED(n, OWN_DIM / 8) set_pair(state.sums[n], r, {state.sums[n][2 * r] * decay, state.sums[n][2 * r + 1] * decay});
   return rise;
 }
 
@@ -100,17 +100,45 @@ DEVICE void weigh(Weights& weights, Softmax& state, const Scores& logs) {
   }
 }
 
+#if WIDE
+// A wide tile is long in the filling, so only one is held at a time. Both halves find the same scores.
+template <bool EXACT>
+DEVICE void sweep(Softmax& state, Inlet& inlet, QueryTile& queries, const Scoring& scoring, const Sight& sight,
+                  int tiles) {
+  constexpr bool BRAIN_KEYS = EXACT && BF16, BRAIN_VALUES = EXACT ? BF16 : !LATENT;  // as fill.cuh leaves them
+  const float unit[2] = {SOFTCAP ? 1 : sight.unit[0], SOFTCAP ? 1 : sight.unit[1]};
+#pragma unroll 1
+  for (int tile = 0; tile < tiles; tile++) {
+    Scores scores;
+    Weights weights;
+    if (LATENT) inlet.await(VALUES);
+    start_scores<BRAIN_KEYS, LATENT_DIM, false>(scores, queries, inlet.take<Key>(KEYS));
+    if (LATENT) start_scores<BRAIN_KEYS, 0, true>(scores, queries, inlet.tile<Value>(VALUES));
+    await_result<0>(scores);
+    inlet.free(KEYS);
+    screen(scores, scoring, sight, tile * TILE);
+    const float best[2] = {best_of(scores, 0) * unit[0], best_of(scores, 1) * unit[1]};
+    if (ballot(best[0] > state.reference[0] || best[1] > state.reference[1]))
+      UNROLLED(r, 2) raise_reference(state, r, best[r] + SLACK);
+    take_logs(scores, state, unit);
+    weigh<BRAIN_VALUES>(weights, state, scores);
+    start_sums<BRAIN_VALUES>(state.sums, weights, LATENT ? inlet.tile<Value>(VALUES) : inlet.take<Value>(VALUES));
+    await_result<0>(state.sums);
+    inlet.free(VALUES);
+  }
+}
+#else
 // Each turn scores one tile and sums the one before, so that the tensor cores get both products at once. While this
 // warpgroup weighs the scores, they work for the other.
 template <bool EXACT>
-DEVICE void sweep(Softmax& state, Inlet& inlet, Tile<64>& queries, const Scoring& scoring, const Sight& sight,
+DEVICE void sweep(Softmax& state, Inlet& inlet, QueryTile& queries, const Scoring& scoring, const Sight& sight,
                   int tiles) {
   constexpr bool BRAIN_KEYS = EXACT && BF16, BRAIN_VALUES = !EXACT || BF16;  // as fill.cuh leaves them
   const float unit[2] = {SOFTCAP ? 1 : sight.unit[0], SOFTCAP ? 1 : sight.unit[1]};
   Scores scores;
   Weights weights;
 
-  start_scores<BRAIN_KEYS>(scores, queries, inlet.take(KEYS));
+  start_scores<BRAIN_KEYS, 0, false>(scores, queries, inlet.take<Key>(KEYS));
   await_result<0>(scores);
   inlet.free(KEYS);
   screen(scores, scoring, sight, 0);
@@ -120,8 +148,8 @@ DEVICE void sweep(Softmax& state, Inlet& inlet, Tile<64>& queries, const Scoring
 #pragma unroll 1
   for (int tile = 1; tile < tiles; tile++) {
     inlet.await(VALUES);
-    start_scores<BRAIN_KEYS>(scores, queries, inlet.take(KEYS));
-    start_sums<BRAIN_VALUES>(state.sums, weights, inlet.tile(VALUES));
+    start_scores<BRAIN_KEYS, 0, false>(scores, queries, inlet.take<Key>(KEYS));
+    start_sums<BRAIN_VALUES>(state.sums, weights, inlet.tile<Value>(VALUES));
     await_result<1>(scores);
     inlet.free(KEYS);
     screen(scores, scoring, sight, tile * TILE);
@@ -135,7 +163,8 @@ DEVICE void sweep(Softmax& state, Inlet& inlet, Tile<64>& queries, const Scoring
     }
     weigh<BRAIN_VALUES>(weights, state, scores);
   }
-  start_sums<BRAIN_VALUES>(state.sums, weights, inlet.take(VALUES));
+  start_sums<BRAIN_VALUES>(state.sums, weights, inlet.take<Value>(VALUES));
   await_result<0>(state.sums);
   inlet.free(VALUES);
 }
+#endif

@@ -2,12 +2,10 @@
 #pragma once
 #include "layout.cuh"
 
-constexpr int BLOCKS = DIM / 8;  // of 8 channels
-constexpr int PAIRS = DIM / 16;  // of blocks
-
 // x[n][2r + e] is channel 8n + 2t + e of vector g + 8r: the layout of mma's result. So the four lanes of a quad hold
 // two vectors between them.
-typedef float Vectors[BLOCKS][4];
+template <class S>
+using Vectors = float[S::BLOCKS][4];
 
 DEVICE float quad_sum(float x) {
   x += shuffle_xor(x, 1);
@@ -17,80 +15,113 @@ DEVICE float quad_max(float x) {
   x = fmaxf(x, shuffle_xor(x, 1));
   return fmaxf(x, shuffle_xor(x, 2));
 }
+// The sum over the eight lanes that hold the same columns of a product.
+DEVICE float sum_over_tokens(float x) {
+  UNROLLED(i, 3) x += shuffle_xor(x, 4 << i);
+  return x;
+}
 
 DEVICE void set_pair(float (&block)[4], int r, float2 pair) {
   block[2 * r] = pair.x;
   block[2 * r + 1] = pair.y;
 }
+DEVICE void spread(float (&to)[4], const float4& from) {
+  set_pair(to, 0, {from.x, from.y});
+  set_pair(to, 1, {from.z, from.w});
+}
 
 // This quad's vector r, from 16-bit memory; zeros where it is not wanted.
-DEVICE void load_vector(Vectors& x, int r, const char* vector, bool wanted) {
+template <int BLOCKS>
+DEVICE void load_vector(float (&x)[BLOCKS][4], int r, const char* vector, bool wanted) {
   const u32* own = (const u32*)vector + lane_index() % 4;
   UNROLLED(n, BLOCKS) set_pair(x[n], r, unpack<BF16>(wanted ? load(own + 4 * n) : 0));
 }
 
 // A quad copies one 16-bit vector.
+template <class S>
 DEVICE void copy_vector(char* to, const char* from) {
-  constexpr int TURNS = (BLOCKS + 3) / 4;
+  constexpr int TURNS = (S::BLOCKS + 3) / 4;
   const int t = lane_index() % 4;
   uint4 pieces[TURNS];
-  UNROLLED(i, TURNS) pieces[i] = load((const uint4*)from + min(4 * i + t, BLOCKS - 1));
+  UNROLLED(i, TURNS) pieces[i] = load((const uint4*)from + min(4 * i + t, S::BLOCKS - 1));
   UNROLLED(i, TURNS) {
-    if (4 * i + t < BLOCKS) ((uint4*)to)[4 * i + t] = pieces[i];
+    if (4 * i + t < S::BLOCKS) ((uint4*)to)[4 * i + t] = pieces[i];
   }
 }
 
+template <class S>
 DEVICE float2 mean_at(const Side& side, int head, int block) {
-  return side.mean ? load((const float2*)(side.mean + head * DIM) + lane_index() % 4 + 4 * block) : float2{0, 0};
+  return side.mean ? load((const float2*)(side.mean + head * S::DIM) + lane_index() % 4 + 4 * block) : float2{0, 0};
 }
-DEVICE float dot_with_mean(const Vectors& x, int r, const Side& side, int head) {
+// `x` has the blocks from `first` on.
+template <class S, int BLOCKS>
+DEVICE float dot_with_mean(const float (&x)[BLOCKS][4], int r, const Side& side, int head, int first = 0) {
   float dot = 0;
   if (side.mean) {
     UNROLLED(n, BLOCKS) {
-      const float2 mean = mean_at(side, head, n);
+      const float2 mean = mean_at<S>(side, head, first + n);
       dot += mean.x * x[n][2 * r] + mean.y * x[n][2 * r + 1];
     }
   }
   return quad_sum(dot);
 }
+// NaN if this lane's part of vector r is not finite, and else 0.
+template <int BLOCKS>
+DEVICE float poison_of(const float (&x)[BLOCKS][4], int r) {
+  float poison = 0;
+  UNROLLED(n, BLOCKS) poison = fmaf(x[n][2 * r], 0, fmaf(x[n][2 * r + 1], 0, poison));
+  return poison;
+}
 
 // Vectors in fp16, each divided by a power of two, `unit`, that puts its peak in [2^13, 2^14). So no finite input
 // overflows, and a product is more precise than one in bf16.
+template <int PAIRS>
 struct Narrow {
   u32 a[PAIRS][4];
   float unit[2];
 };
-DEVICE Narrow narrow(const Vectors& x) {
-  Narrow result;
+// Where `x` is only a part of the vectors, `whole` gives their peak from the part's.
+template <int BLOCKS, class Whole>
+DEVICE Narrow<BLOCKS / 2> narrow(const float (&x)[BLOCKS][4], Whole whole) {
+  Narrow<BLOCKS / 2> result;
   UNROLLED(r, 2) {
     float peak = 1e-20f;
     UNROLLED(n, BLOCKS) peak = fmaxf(peak, fmaxf(fabsf(x[n][2 * r]), fabsf(x[n][2 * r + 1])));
-    const u32 exponent = (__float_as_uint(quad_max(peak)) >> 23) - 13;
+    const u32 exponent = (__float_as_uint(whole(quad_max(peak))) >> 23) - 13;
     const float shrink = __uint_as_float((254 - exponent) << 23);
     result.unit[r] = __uint_as_float(exponent << 23);
     UNROLLED(n, BLOCKS) result.a[n / 2][n % 2 * 2 + r] = pack<false>(x[n][2 * r] * shrink, x[n][2 * r + 1] * shrink);
   }
   return result;
 }
+template <int BLOCKS>
+DEVICE Narrow<BLOCKS / 2> narrow(const float (&x)[BLOCKS][4]) {
+  return narrow(x, [](float peak) { return peak; });
+}
 
 // Sixteen columns of a matrix. No column's magnitudes sum to more than MATRIX_GAIN.
 constexpr float MATRIX_GAIN = 256;
+template <class S>
 struct Columns {
-  uint4 b[PAIRS];
+  uint4 b[S::PAIRS];
 };
+template <class S>
 DEVICE const uint4* fragments_of(const Matrix& matrix, int head) {
-  return matrix.fragments + head * PAIRS * PAIRS * 32;
+  return matrix.fragments + head * S::PAIRS * S::PAIRS * 32;
 }
-DEVICE Columns load_columns(const Matrix& matrix, int head, int pair) {
-  Columns result;
-  UNROLLED(k, PAIRS) result.b[k] = load(fragments_of(matrix, head) + (pair * PAIRS + k) * 32 + lane_index());
+template <class S>
+DEVICE Columns<S> load_columns(const Matrix& matrix, int head, int pair) {
+  Columns<S> result;
+  UNROLLED(k, S::PAIRS) result.b[k] = load(fragments_of<S>(matrix, head) + (pair * S::PAIRS + k) * 32 + lane_index());
   return result;
 }
+template <class S>
 DEVICE void prefetch_matrix(const Matrix& matrix, int head) {
-  if (matrix.fragments) prefetch(fragments_of(matrix, head), DIM * DIM * 2);
+  if (matrix.fragments) prefetch(fragments_of<S>(matrix, head), S::DIM * S::DIM * 2);
 }
+template <class S>
 DEVICE void prefetch_mean(const Side& side, int head) {
-  if (side.mean) prefetch(side.mean + head * DIM, DIM * 4);
+  if (side.mean) prefetch(side.mean + head * S::DIM, S::DIM * 4);
 }
 
 DEVICE void accumulate(float (&low)[4], float (&high)[4], const u32 (&a)[4], const uint4& b) {
@@ -98,7 +129,8 @@ DEVICE void accumulate(float (&low)[4], float (&high)[4], const u32 (&a)[4], con
   mma<false>(high, a[0], a[1], a[2], a[3], b.z, b.w);
 }
 // Two blocks of the product, in units of x.unit·matrix.unit.
-DEVICE void multiply(float (&low)[4], float (&high)[4], const Narrow& x, const Columns& columns) {
+template <class S>
+DEVICE void multiply(float (&low)[4], float (&high)[4], const Narrow<S::PAIRS>& x, const Columns<S>& columns) {
   UNROLLED(i, 4) low[i] = high[i] = 0;
-  UNROLLED(k, PAIRS) accumulate(low, high, x.a[k], columns.b[k]);
+  UNROLLED(k, S::PAIRS) accumulate(low, high, x.a[k], columns.b[k]);
 }

@@ -1,8 +1,9 @@
-// Store a prefill's tokens. A warp takes 16 of them; block y is the head, and block z the side.
-#include "packing.cuh"
+// Store a prefill's tokens. A warp takes 16 of them, or a block where they are wide. Block y is the head, and block z
+// the side.
+#include "team.cuh"
 
 constexpr int THREADS = 128;
-static_assert(sizeof(Packing) == 16 * (5 * DIM + 16), "store.py reserves so much shared memory for each warp");
+static_assert(sizeof(Packing<Key>) == 16 * (5 * KEY_DIM + 16), "variant.py reserves so much shared memory for each warp");
 
 struct Write {
   Layer layer;
@@ -18,11 +19,13 @@ struct Token {
   int index, row, position, end;
 };
 DEVICE Token token_of(const Write& args, int r) {
-  const int index = (blockIdx.x * THREADS + threadIdx.x) / 32 * 16 + lane_index() / 4 + 8 * r;
+  const int run = WIDE ? blockIdx.x : (blockIdx.x * THREADS + threadIdx.x) / 32;
+  const int index = run * 16 + lane_index() / 4 + 8 * r;
   const int* about = args.tokens + min(index, args.count - 1);
   return {index, load(about), load(about + args.count), load(about + 2 * args.count)};
 }
 
+template <class S>
 DEVICE void keep_exact(const Write& args, int r, bool sinks, bool rings) {
   const Token token = token_of(args, r);
   const int head = blockIdx.y, side = blockIdx.z;
@@ -30,10 +33,11 @@ DEVICE void keep_exact(const Write& args, int r, bool sinks, bool rings) {
   const bool kept = token.position < layer.sink ? sinks : rings && token.position >= token.end - layer.ring;
   if (token.index >= args.count || !kept) return;
   char* to = exact_of(layer, token.row, side, head, place_of(layer, token.position));
-  copy_vector(to, vector_of(args.inputs[side], token.index, head));
+  copy_vector<S>(to, vector_of(args.inputs[side], token.index, head));
 }
 
-KERNEL(write_tokens, THREADS, DIM > 128 ? 2 : 4, Write) {
+template <class S>
+DEVICE void write_side(S, const Write& args) {
   const int head = blockIdx.y, side = blockIdx.z;
   int index[2], slot[2];
   bool used[2];
@@ -44,16 +48,31 @@ KERNEL(write_tokens, THREADS, DIM > 128 ? 2 : 4, Write) {
     slot[r] = slot_of(args.table, token.row, token.position);
   }
   if (!ballot(used[0])) return;
-  Packing& memory = ((Packing*)shared_memory())[threadIdx.x / 32];
   const Side& codec = args.layer.sides[side];
   float unit[2];
-  rotate_vectors<1>(memory, unit, codec, args.inputs[side], head, index, used, 0);
-  UNROLLED(r, 2) keep_exact(args, r, true, args.with_rings);
-  write_codes(memory, unit, args.layer, side, head, feedback_of(codec, head), used, slot);
+  if constexpr (WIDE) {
+    Packing<S>& memory = *(Packing<S>*)shared_memory();
+    auto& narrowed = *(Narrowed<S>*)(&memory + 1);
+    rotate_tokens(narrowed, memory.vectors, unit, codec, args.inputs[side], head, index, used, {0, 1});
+    UNROLLED(r, 2) {
+      if (warp_index() == r) keep_exact<S>(args, r, true, args.with_rings);
+    }
+    write_codes_together(memory, unit, args.layer, side, head, used, slot);
+  } else {
+    Packing<S>& memory = ((Packing<S>*)shared_memory())[threadIdx.x / 32];
+    rotate_vectors<1>(memory, unit, codec, args.inputs[side], head, index, used, 0);
+    UNROLLED(r, 2) keep_exact<S>(args, r, true, args.with_rings);
+    write_codes(memory, unit, args.layer, side, head, feedback_of<S>(codec, head), used, slot);
+  }
+}
+
+KERNEL(write_tokens, THREADS, WIDE ? 3 : KEY_DIM > 128 ? 2 : 4, Write) {
+  with_shape(blockIdx.z, [&](auto shape) { write_side(shape, args); });
 }
 
 KERNEL(keep_tokens, THREADS, 1, Write) {
-  UNROLLED(r, 2) keep_exact(args, r, false, true);
+  if (WIDE && warp_index()) return;
+  with_shape(blockIdx.z, [&](auto shape) { UNROLLED(r, 2) keep_exact<decltype(shape)>(args, r, false, true); });
 }
 
 struct Probe {

@@ -1,0 +1,98 @@
+// A page in shared memory, as decode reads it.
+//
+// Codes go to the tensor cores as they are. Masked out of the low byte of a half-word, field f of a byte is already
+// the subnormal float code·2^(f·bits)·2^-24 in fp16, or ·2^-133 in bf16, so one AND unpacks two codes. The queries (for
+// keys) or the sums (for values) undo the factor, and scales apply to scores and weights, never to codes. Keys use
+// fp16 for its precision, values bf16 for its range.
+#pragma once
+#include "layout.cuh"
+
+constexpr float HEADROOM = 60;    // weights are about 2^60, which lifts products with codes into fp32's range
+constexpr float HEAVY = 0x1p74f;  // weights that pass this have the sums rescaled
+
+// The bytes between tokens. Wide ones would all begin in the same bank, so they get an odd number of planes.
+DEVICE constexpr int stride_of(int bytes) { return ((bytes + 15) / 16 | WIDE) * 16; }
+
+// A side's codes in shared memory. A token's bytes are padded to whole planes of 16, which ldmatrix reads. Each byte
+// has several fields of one code, and one field of one plane is 16 neighbouring channels: the depth of one product.
+template <class S, int BITS_>
+struct Planes {
+  static constexpr int BITS = BITS_;
+  static constexpr int BYTES = S::DIM * BITS / 8;
+  static constexpr int FIELDS = 8 / BITS;
+  static constexpr int PLANES = (BYTES + 15) / 16;
+  static constexpr int STRIDE = stride_of(BYTES);
+  static constexpr int PRODUCTS = PLANES * FIELDS;
+  static constexpr float MIDDLE = ((1 << BITS) - 1) / 2.f;
+
+  static DEVICE int plane(int product) { return product / FIELDS; }
+  static DEVICE int field(int product) { return product % FIELDS; }
+  static DEVICE int channel(int product) { return field(product) * BYTES + 16 * plane(product); }
+  static DEVICE int group(int product) { return channel(product) / S::GROUP_SIZE; }
+  // The field of bytes 0 and 2 of a word, left where it is; `shrink` undoes that factor.
+  static DEVICE u32 codes(u32 word, int product) {
+    return word & ((((1u << BITS) - 1) * 0x10001u) << (field(product) * BITS));
+  }
+  static DEVICE float shrink(int product) { return 1.f / (1 << field(product) * BITS); }
+  static DEVICE u32 minus_middle() { return (__float_as_uint(-MIDDLE) >> 16) * 0x10001u; }  // as a pair of bf16
+};
+// The narrowest width has the most padding, and so the most products.
+typedef Planes<Key, !MIXED ? KEY_BITS : KEY_DIM % 32 ? 2 : 1> NarrowKeys;
+typedef Planes<Value, !MIXED ? VALUE_BITS : VALUE_DIM % 32 ? 2 : 1> NarrowValues;
+constexpr bool PADDED = WIDE || NarrowKeys::BYTES % 16 || NarrowValues::BYTES % 16;
+
+// Call `body` with a side's Planes.
+template <class Body>
+DEVICE void with_keys(Widths widths, Body body) {
+  with_width<Key, KEY_BITS>(widths.key, [&](auto width) { body(Planes<Key, decltype(width)::BITS>()); });
+}
+template <class Body>
+DEVICE void with_values(Widths widths, Body body) {
+  with_width<Value, VALUE_BITS>(widths.value, [&](auto width) { body(Planes<Value, decltype(width)::BITS>()); });
+}
+
+// Where a head's page has its parts in shared memory. The keys come first.
+struct Stage {
+  Widths widths;
+  DEVICE int values() const { return PAGE * stride(widths.key * (KEY_DIM / 8)); }
+  DEVICE int scales() const { return values() + PAGE * stride(widths.value * (VALUE_DIM / 8)); }
+  DEVICE int bytes() const { return scales() + SCALE_BYTES; }
+  static DEVICE int stride(int bytes) { return PADDED ? stride_of(bytes) : bytes; }
+};
+
+// A page's tokens of BYTES each, to STRIDE each.
+template <int THREADS, int BYTES, int STRIDE>
+DEVICE void copy_tokens(char* to, const char* from) {
+  constexpr int PIECE = BYTES == STRIDE || BYTES % 16 == 0 ? 16 : 4, AT_ONCE = THREADS * PIECE;
+  auto place = [](u32 at) { return BYTES == STRIDE ? at : at / BYTES * STRIDE + at % BYTES; };
+  const u32 own = thread_index() % THREADS * PIECE;
+  UNROLLED(i, (PAGE * BYTES + AT_ONCE - 1) / AT_ONCE) {
+    const int at = i * AT_ONCE;
+    if (at + AT_ONCE > PAGE * BYTES && at + own >= PAGE * BYTES) break;
+    char* target = BYTES == STRIDE || AT_ONCE % BYTES == 0 ? to + place(own) + place(at) : to + place(own + at);
+    if (PIECE == 16)
+      copy_16(target, from + own + at);
+    else
+      copy_4(target, from + own + at);
+  }
+}
+
+template <int THREADS>
+DEVICE void copy_page(char* to, const char* page, const Stage& shape) {
+  const char* values = page + shape.widths.key * (PAGE * KEY_DIM / 8);
+  const char* scales = values + shape.widths.value * (PAGE * VALUE_DIM / 8);
+  with_keys(shape.widths, [&](auto side) { copy_tokens<THREADS, decltype(side)::BYTES, decltype(side)::STRIDE>(to, page); });
+  with_values(shape.widths, [&](auto side) { copy_tokens<THREADS, decltype(side)::BYTES, decltype(side)::STRIDE>(to + shape.values(), values); });
+  copy_tokens<THREADS, TOKEN_SCALES * 2, TOKEN_SCALES * 2>(to + shape.scales(), scales);
+}
+
+// Where a token has a group's scale. Its centre, if any, follows.
+DEVICE int scale_index(int side, int group) { return side * Key::SCALES + group * (1 + CENTRED); }
+
+// Codes counted 2^-133 times their value in a sum. That is no float, so it is undone in two steps.
+DEVICE float true_sum(float sum, float shrink, float shift) { return fmaf(sum * 0x1p64f, 0x1p69f * shrink, shift); }
+
+// This lane's queries: [tile][c] is query 8·tile + 2t + c, as in a product's result.
+#define EACH_QUERY(tile, c) \
+  UNROLLED(tile, TILES)     \
+    UNROLLED(c, 2)

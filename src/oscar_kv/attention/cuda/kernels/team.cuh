@@ -1,0 +1,162 @@
+// Sixteen wide vectors are too much for one warp's registers. Here a block of four warps rotates and packs them.
+#pragma once
+#include "packing.cuh"
+
+constexpr int TEAM_WARPS = 4;
+constexpr int TEAM_THREADS = 32 * TEAM_WARPS;
+
+DEVICE void team_barrier() { barrier<TEAM_THREADS>(0); }
+
+// `Narrow` in shared memory.
+template <class S>
+struct Narrowed {
+  uint4 a[S::PAIRS][32];
+  float notes[4][TEAM_WARPS][8];  // each is written once, and has a number for each quad
+};
+
+// `read(n, r)` gives this lane's two channels of block n in its vector r. It may add to sums[r], which end as the
+// sums over whole vectors.
+template <class S, class Read>
+DEVICE void narrow_together(Narrowed<S>& memory, float (&unit)[2], float (&sums)[2], Read read) {
+  constexpr int OWN = (S::PAIRS + TEAM_WARPS - 1) / TEAM_WARPS;
+  const int warp = warp_index(), lane = lane_index();
+  auto exists = [&](int pair) { return S::PAIRS % TEAM_WARPS == 0 || warp * OWN + pair < S::PAIRS; };
+  float x[2 * OWN][4];
+  UNROLLED(n, 2 * OWN) {
+    UNROLLED(r, 2) set_pair(x[n], r, exists(n / 2) ? read(2 * warp * OWN + n, r) : float2{0, 0});
+  }
+  UNROLLED(r, 2) {
+    sums[r] = quad_sum(sums[r]);
+    if (lane % 4 == 0) memory.notes[r][warp][lane / 4] = sums[r];
+  }
+  int note = 2;
+  const auto narrowed = narrow(x, [&](float peak) {
+    if (lane % 4 == 0) memory.notes[note][warp][lane / 4] = peak;
+    team_barrier();
+    UNROLLED(other, TEAM_WARPS) peak = fmaxf(peak, memory.notes[note][other][lane / 4]);
+    note++;
+    return peak;
+  });
+  UNROLLED(r, 2) {
+    unit[r] = narrowed.unit[r];
+    sums[r] = 0;
+    UNROLLED(other, TEAM_WARPS) sums[r] += memory.notes[r][other][lane / 4];
+  }
+  UNROLLED(pair, OWN) {
+    const u32(&a)[4] = narrowed.a[pair];
+    if (exists(pair)) memory.a[warp * OWN + pair][lane] = {a[0], a[1], a[2], a[3]};
+  }
+  team_barrier();
+}
+
+// One of `count` blocks that share the columns of a product.
+struct Slice {
+  int index, count;
+};
+#define EACH_OWN_PAIR(pair, S, slice) \
+  for (int pair = TEAM_WARPS * slice.index + warp_index(); pair < S::PAIRS; pair += TEAM_WARPS * slice.count)
+
+template <class S>
+DEVICE void prefetch_slice(const Matrix& matrix, int head, Slice slice) {
+  if (!matrix.fragments) return;
+  EACH_OWN_PAIR(pair, S, slice) prefetch(fragments_of<S>(matrix, head) + pair * S::PAIRS * 32, S::PAIRS * 512);
+}
+
+// `use(pair, y)` gets two blocks of the product at a time, as from `multiply`.
+template <class S, class Use>
+DEVICE void multiply_together(const Narrowed<S>& x, const Matrix& matrix, int head, Slice slice, Use use) {
+  constexpr int AT_ONCE = S::PAIRS < 16 ? S::PAIRS : 16;
+  const int lane = lane_index();
+  EACH_OWN_PAIR(pair, S, slice) {
+    float y[2][4] = {};
+    if (matrix.fragments) {
+      const uint4* own = fragments_of<S>(matrix, head) + pair * S::PAIRS * 32 + lane;
+      uint4 columns[AT_ONCE];
+      UNROLLED(k, AT_ONCE) columns[k] = load(own + 32 * k);
+      UNROLLED(k, S::PAIRS) {
+        const uint4 a = x.a[k][lane];
+        accumulate(y[0], y[1], {a.x, a.y, a.z, a.w}, columns[k % AT_ONCE]);
+        if (k + AT_ONCE < S::PAIRS) columns[k % AT_ONCE] = load(own + 32 * (k + AT_ONCE));
+      }
+    } else {
+      UNROLLED(i, 4) set_pair(y[i / 2], i % 2, unpack<false>(((const u32*)&x.a[pair][lane])[i]));
+    }
+    use(pair, y);
+  }
+}
+
+// This lane's two channels of block n in a 16-bit vector.
+DEVICE float2 channels_of(const char* vector, int n, bool wanted) {
+  return unpack<BF16>(wanted ? load((const u32*)vector + 4 * n + lane_index() % 4) : 0);
+}
+
+// Like `rotate_vectors`. `to` is a Packing's `vectors`, in shared or global memory.
+template <class S>
+DEVICE void rotate_tokens(Narrowed<S>& memory, float4 (*to)[32], float (&unit)[2], const Side& side, const Tokens& input,
+                          int head, const int (&token)[2], const bool (&used)[2], Slice slice) {
+  float poison[2] = {};
+  narrow_together(memory, unit, poison, [&](int n, int r) {
+    const float2 x = channels_of(vector_of(input, token[r], head), n, used[r]), mean = mean_at<S>(side, head, n);
+    poison[r] = fmaf(x.x, 0, fmaf(x.y, 0, poison[r]));
+    return float2{x.x - mean.x, x.y - mean.y};
+  });
+  UNROLLED(r, 2) unit[r] = unit[r] * side.forward.unit + poison[r];
+  multiply_together(memory, side.forward, head, slice, [&](int pair, const float (&y)[2][4]) {
+    UNROLLED(half, 2) to[2 * pair + half][lane_index()] = {y[half][0], y[half][1], y[half][2], y[half][3]};
+  });
+}
+
+// Where warp `later` meets the one before it. The barriers' numbers are constants, or the block would reserve all.
+DEVICE void hand_over(int later) {
+  UNROLLED(warp, TEAM_WARPS) {
+    if (warp == later) barrier<64>(1 + warp);
+  }
+}
+
+// The warps take the pairs in turn. While the other three round theirs, each gathers the errors of all earlier ones.
+template <class S>
+DEVICE Scales<S> round_in_turns(Packing<S>& memory, const float (&unit)[2], const Feedback& feedback, float top) {
+  constexpr int LATE = TEAM_WARPS - 1, AT_ONCE = 14;
+  const int warp = warp_index();
+  Scales<S> result = {};
+  const Steps<S> steps = choose_steps(result, memory, unit, feedback.step);
+  team_barrier();
+#pragma unroll 1
+  for (int index = warp; index < S::PAIRS; index += TEAM_WARPS) {
+    Pair<S> pair(index, memory, steps, feedback, top);
+    const uint4* columns = columns_to(feedback, index);
+    const u32 across = load(columns + 32 * index).z;
+    uint4 late[LATE];
+    UNROLLED(i, LATE) late[i] = load(columns + 32 * max(index - LATE + i, 0));
+#pragma unroll 1
+    for (int first = 0; first < index - LATE; first += AT_ONCE) {
+      uint4 early[AT_ONCE];
+      UNROLLED(i, AT_ONCE) early[i] = load(columns + 32 * min(first + i, index));
+      UNROLLED(i, AT_ONCE) {
+        if (first + i < index - LATE) pair.take_errors(memory, first + i, early[i]);
+      }
+    }
+    if (index) hand_over(warp);
+    UNROLLED(i, LATE) {
+      if (index - LATE + i >= 0) pair.take_errors(memory, index - LATE + i, late[i]);
+    }
+    pair.round(memory, across, top);
+    if (index + 1 < S::PAIRS) hand_over((warp + 1) % TEAM_WARPS);
+  }
+  return result;
+}
+
+// Like `write_codes`.
+template <class S>
+DEVICE void write_codes_together(Packing<S>& memory, const float (&unit)[2], const Layer& layer, int side, int head,
+                                 const bool (&used)[2], const int (&slot)[2]) {
+  const float top = top_code(layer, side, head);
+  Scales<S> scales = {};
+  team_barrier();
+  if (ROUNDING == FEEDBACK)
+    scales = round_in_turns(memory, unit, feedback_of<S>(layer.sides[side], head), top);
+  else if (warp_index() == 0)
+    scales = round_to_range(memory, unit, layer.sides[side], top);
+  team_barrier();
+  store_codes<TEAM_WARPS>(memory, scales, layer, side, head, used, slot, warp_index());
+}

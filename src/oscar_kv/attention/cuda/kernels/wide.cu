@@ -1,0 +1,234 @@
+// A decode step for wide vectors: head size 512, or a latent. The line and the records are those of decode.cu.
+//
+// A warp cannot hold such sums, so a block of four is one team, and a multiprocessor has several. A matrix is half a
+// megabyte, so no team rotates for itself: small kernels do that once, before and after.
+//
+//   prepare   rotate the queries and the new tokens; a tile of the exact windows -> a record      windows.cuh
+//   attend    most teams: scan a share of the line -> a record for each piece                     wide_scan.cuh
+//             the others: round and pack the new tokens                                           team.cuh
+//   merge     each segment's records of history -> one, still in the stored basis                 merge.cuh
+//   restore   rotate that back, and put it under one softmax with the windows' records
+//
+// The build also defines RESIDENTS (blocks of `attend` on a multiprocessor), RUN_PAGES and SCAN_BYTES.
+#include "merge.cuh"
+#include "wide_scan.cuh"
+#include "windows.cuh"
+
+constexpr int BANDS = (QUERIES + 15) / 16;  // of a pass's queries
+constexpr int MET_SIDES = 1 + LATENT;       // that queries meet
+
+struct RotatedRun {
+  float4 vectors[Value::BLOCKS][32];  // as in Packing
+  float unit[16];
+};
+static_assert(sizeof(RotatedQuery) == 2 * QUERY_DIM + 16 && sizeof(RotatedRun) == 64 * VALUE_DIM + 64 &&
+                  sizeof(ScanMemory) <= SCAN_BYTES && sizeof(Narrowed<Value>) <= SMALL_BYTES &&
+                  sizeof(SharedScores) <= SMALL_BYTES,
+              "variant.py reserves so much memory");
+
+DEVICE int segment_count(const Decode& args) { return pass_count(args) * args.layer.heads; }
+DEVICE RotatedQuery* rotated_queries(const Decode& args, int segment) {
+  return (RotatedQuery*)args.rotated + (i64)segment * QUERIES;
+}
+DEVICE RotatedRun& rotated_run(const Decode& args, int run) {
+  return ((RotatedRun*)rotated_queries(args, segment_count(args)))[run];
+}
+
+// ---- prepare
+
+// The channels that meet one side, of sixteen queries.
+template <class S>
+DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int side, Slice slice) {
+  const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
+  const int query = first + lane_index() / 4, t = lane_index() % 4, offset = side == KEYS ? LATENT_DIM : 0;
+  const Side& codec = args.layer.sides[side];
+  if (TEAM_WARPS * slice.index >= S::PAIRS) return;
+  prefetch_slice<S>(codec.query, head, slice);
+  Narrowed<S>& memory = *(Narrowed<S>*)shared_memory();
+  float unit[2], dot[2] = {};
+  narrow_together(memory, unit, dot, [&](int n, int r) {
+    const char* vector = query_vector(args.queries, pass, head, query + 8 * r);
+    const float2 x = channels_of(vector + 2 * offset, n, is_query(r, first)), mean = mean_at<S>(codec, head, n);
+    dot[r] += x.x * mean.x + x.y * mean.y;
+    return x;
+  });
+  RotatedQuery* to = rotated_queries(args, segment) + query;
+  UNROLLED(r, 2) {
+    if (!is_query(r, first) || t || threadIdx.x >= 32 || slice.index) continue;
+    to[8 * r].unit[side] = fmaxf(unit[r] * (codec.query.unit * MATRIX_GAIN * 0x1p24f * args.scoring.scale), TINY);
+    to[8 * r].bias[side] = dot[r] * args.scoring.scale;
+  }
+  multiply_together(memory, codec.query, head, slice, [&](int pair, const float (&y)[2][4]) {
+    UNROLLED(r, 2) {
+      if (!is_query(r, first)) continue;
+      u32* own = (u32*)(to[8 * r].channels + offset + 16 * pair) + t;
+      UNROLLED(half, 2) own[4 * half] = pack<false>(y[half][2 * r] / MATRIX_GAIN, y[half][2 * r + 1] / MATRIX_GAIN);
+    }
+  });
+}
+
+template <class S>
+DEVICE void rotate_run(S, const Decode& args, int run, Slice slice) {
+  const int side = run % 2, head = run / 2 % args.layer.heads;
+  const Side& codec = args.layer.sides[side];
+  if (TEAM_WARPS * slice.index >= S::PAIRS) return;
+  prefetch_slice<S>(codec.forward, head, slice);
+  const NewTokens tokens(args, run / 2 / args.layer.heads * 16);
+  RotatedRun& to = rotated_run(args, run);
+  float unit[2];
+  rotate_tokens(*(Narrowed<S>*)shared_memory(), to.vectors, unit, codec, args.inputs[side], head, tokens.index,
+                tokens.used, slice);
+  if (threadIdx.x < 32 && threadIdx.x % 4 == 0 && slice.index == 0)
+    UNROLLED(r, 2) to.unit[threadIdx.x / 4 + 8 * r] = unit[r];
+}
+
+// The blocks take the windows' tiles, then the slices of the new tokens, then those of the queries.
+KERNEL(prepare, TEAM_THREADS, 4, Decode) {
+  release_next_kernel();
+  const int tiles = segment_count(args) * args.window_tiles * BANDS;
+  if (blockIdx.x < tiles) {
+    const int tile = blockIdx.x / BANDS;
+    attend_window_tile(args, tile / args.window_tiles, tile % args.window_tiles, blockIdx.x % BANDS * 16,
+                       (SharedScores*)shared_memory());
+    return;
+  }
+  const int run = (blockIdx.x - tiles) / args.slices, item = run - run_count(args);
+  const Slice slice = {(int)(blockIdx.x - tiles) % args.slices, args.slices};
+  if (item < 0) return with_shape(run % 2, [&](auto shape) { rotate_run(shape, args, run, slice); });
+  const int side = item % MET_SIDES, band = item / MET_SIDES;
+  with_shape(side, [&](auto shape) { rotate_queries(shape, args, band / BANDS, band % BANDS * 16, side, slice); });
+}
+
+// ---- attend
+
+template <class S>
+DEVICE void pack_run(S, const Decode& args, int run) {
+  const int side = run % 2, head = run / 2 % args.layer.heads;
+  if (ROUNDING == FEEDBACK && warp_index() == 0) {
+    const Feedback feedback = feedback_of<S>(args.layer.sides[side], head);
+    prefetch(feedback.diagonal, DIAGONAL<S> * 16);
+    prefetch(feedback.triangle, TRIANGLE<S> * 16);
+  }
+  const NewTokens tokens(args, run / 2 / args.layer.heads * 16);
+  int slot[2];
+  UNROLLED(r, 2) slot[r] = slot_of(args.table, tokens.row[r], tokens.position[r]);
+  await_previous_kernel();
+  const RotatedRun& from = rotated_run(args, run);
+  Packing<S>& memory = *(Packing<S>*)shared_memory();
+  UNROLLED(i, S::BLOCKS * 32 / TEAM_THREADS + (S::BLOCKS % TEAM_WARPS > 0)) {
+    const int n = TEAM_WARPS * i + threadIdx.x / 32;
+    if (n < S::BLOCKS) copy_16(&memory.vectors[n][lane_index()], &from.vectors[n][lane_index()]);
+  }
+  commit_copies();
+  const float unit[2] = {from.unit[lane_index() / 4], from.unit[lane_index() / 4 + 8]};
+  await_copies<0>();
+  write_codes_together(memory, unit, args.layer, side, head, tokens.used, slot);
+  team_barrier();
+}
+
+// Two pages follow the ScanMemory: one is scanned while the other arrives.
+DEVICE void attend_piece(const Decode& args, const Piece& piece) {
+  ScanMemory& memory = *(ScanMemory*)shared_memory();
+  const Layer& layer = args.layer;
+  const Stage shape = {widths_of(layer, piece.head)};
+  const u32 segment = piece.pass * layer.heads + piece.head, turns = piece.last - piece.first;
+  auto stage = [&](u32 turn) { return shared_memory() + SCAN_BYTES + turn % 2 * shape.bytes(); };
+  auto look_up = [&](u32 turn) {
+    const int slot = slot_of(args.table, piece.row, (piece.first + min(turn, turns - 1)) * PAGE);
+    memory.pages[turn % TEAM_THREADS] = page_of(layer, slot, piece.head);
+  };
+  auto fetch = [&](u32 turn) {
+    if (turn < turns) copy_page<TEAM_THREADS>(stage(turn), memory.pages[turn % TEAM_THREADS], shape);
+    commit_copies();
+    if (SCAN_LATE && thread_index() < 32 && turn + 1 < turns)
+      prefetch(memory.pages[(turn + 1) % TEAM_THREADS], bytes_of(shape.widths));
+  };
+  look_up(thread_index());
+  team_barrier();
+  fetch(0);
+
+  await_previous_kernel();
+  const RotatedQuery* queries = rotated_queries(args, segment);
+  if constexpr (LATENT) with_values(shape.widths, [&](auto codes) { arrange_queries<VALUES>(codes, memory, queries); });
+  with_keys(shape.widths, [&](auto codes) { arrange_queries<KEYS>(codes, memory, queries); });
+  if (GROUP_PRODUCTS) fence_async();
+
+  Softmax state = {};
+  EACH_QUERY(tile, c) state.reference[tile][c] = NOTHING;
+#pragma unroll 1
+  for (u32 turn = 0; turn < turns; turn++) {
+    await_copies<0>();
+    team_barrier();
+    if (turn % 64 == 63 && thread_index() < 64) look_up(turn + 65 + thread_index());
+    if (!SCAN_LATE) fetch(turn + 1);
+    const int position = (piece.first + turn) * PAGE;
+    scan_page(state, memory, args.scoring, shape, stage(turn), layer.sink - position, piece.end - position, [&] {
+      if (SCAN_LATE) fetch(turn + 1);
+    });
+  }
+  const int record = history_record(args, segment, blockIdx.x);
+  with_values(shape.widths, [&](auto codes) { write_record(codes, args, memory, state, record); });
+  team_barrier();
+}
+
+KERNEL(attend, TEAM_THREADS, RESIDENTS, Decode) {
+  release_next_kernel();
+  const Line line = measure_line(args, 0);
+  if (blockIdx.x < line.teams)
+    return walk_line(args, line, blockIdx.x, [&](const Piece& piece, bool) { attend_piece(args, piece); });
+  for (int run = blockIdx.x - line.teams; run < run_count(args); run += args.blocks - line.teams)
+    with_shape(run % 2, [&](auto shape) { pack_run(shape, args, run); });
+}
+
+// ---- restore
+
+// Block x is the segment, block y sixteen of its queries, and block z the slice.
+KERNEL(restore, TEAM_THREADS, 3, Decode) {
+  constexpr int DEPTH = 6;  // records that are loaded at once
+  const int segment = blockIdx.x, pass = segment / args.layer.heads, head = segment % args.layer.heads;
+  const int first = 16 * blockIdx.y + lane_index() / 4, t = lane_index() % 4, merged = merged_record(args, segment);
+  const Side& side = args.layer.sides[VALUES];
+  const Slice slice = {(int)blockIdx.z, args.slices};
+  auto wanted = [&](int r) { return r < ROWS && is_wanted(pass, first + 8 * r); };
+  auto channels = [&](int record, int r, int n) { return ((const float2*)partial_of(args, record, first + 8 * r))[4 * n + t]; };
+  prefetch_slice<Value>(side.backward, head, slice);
+  await_previous_kernel();
+
+  Narrowed<Value>& memory = *(Narrowed<Value>*)shared_memory();
+  float unit[2], unused[2] = {};
+  narrow_together(memory, unit, unused, [&](int n, int r) { return wanted(r) ? channels(merged, r, n) : float2{0, 0}; });
+  multiply_together(memory, side.backward, head, slice, [&](int pair, const float (&y)[2][4]) {
+    const float2 low = mean_at<Value>(side, head, 2 * pair), high = mean_at<Value>(side, head, 2 * pair + 1);
+    Mixture all[ROWS];
+    UNROLLED(r, ROWS) {
+      const float size = unit[r] * side.backward.unit;
+      const float weight = wanted(r) ? args.weights[merged * QUERIES + first + 8 * r] : NOTHING;
+      all[r].start_with_null(args.scoring, head * SHARE + query_index(pass, first + 8 * r) % SHARE);
+      all[r].add_all<1>({{fmaf(y[0][2 * r], size, low.x), fmaf(y[0][2 * r + 1], size, low.y),
+                          fmaf(y[1][2 * r], size, high.x), fmaf(y[1][2 * r + 1], size, high.y)}},
+                        {weight});
+    }
+    for (int base = 0; base < args.window_tiles; base += DEPTH) {
+      float4 parts[ROWS][DEPTH];
+      float weights[ROWS][DEPTH];
+      UNROLLED(r, ROWS) {
+        UNROLLED(i, DEPTH) {
+          const int record = window_record(args, segment, base + i);
+          const bool exists = wanted(r) && base + i < args.window_tiles;
+          const float2 none = {0, 0};
+          const float2 a = exists ? channels(record, r, 2 * pair) : none, b = exists ? channels(record, r, 2 * pair + 1) : none;
+          parts[r][i] = {a.x, a.y, b.x, b.y};
+          weights[r][i] = exists ? args.weights[record * QUERIES + first + 8 * r] : 2 * NOTHING;
+        }
+      }
+      UNROLLED(r, ROWS) all[r].add_all(parts[r], weights[r]);
+    }
+    UNROLLED(r, ROWS) {
+      if (!wanted(r)) continue;
+      u32* to = (u32*)query_vector(args.output, pass, head, first + 8 * r) + 8 * pair + t;
+      const uint2 output = all[r].output();
+      to[0] = output.x;
+      to[4] = output.y;
+    }
+  });
+}

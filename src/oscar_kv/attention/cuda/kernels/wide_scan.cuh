@@ -1,0 +1,335 @@
+// Wide decode's inner loop: a team of four warps attends over one page of codes at a time.
+//
+//   scores [tokens, queries] = codes [tokens, channels] · queries [channels, queries]       a warp has 16 tokens
+//   sums [channels, queries] += codes [channels, tokens] · weights [tokens, queries]        and a quarter of the channels
+//
+// The codes go from registers to the tensor cores as planes.cuh describes, and the other operand stays in shared
+// memory. A latent's codes are fetched once, and serve both products.
+// The build defines GROUP_PRODUCTS where the card has warpgroup products and no group is narrower than one.
+#pragma once
+#include "line.cuh"
+#include "panels.cuh"
+#include "planes.cuh"
+#include "team.cuh"
+
+constexpr int COLUMNS = 8 * TILES;
+constexpr int RUNS = VALUE_DIM / 64;  // of channels, of which a warp has 16
+
+// A query in the stored basis, as `prepare` leaves it.
+struct RotatedQuery {
+  u16 channels[QUERY_DIM];  // fp16
+  float unit[2], bias[2];   // by side, as in ScanMemory
+};
+
+struct ScanMemory {
+  Tile<COLUMNS, LATENT_DIM + 16 * NarrowKeys::PRODUCTS> queries;  // 16 channels for each product
+  Tile<COLUMNS, PAGE * Value::GROUPS> weights;                    // times the scales of each group
+  // Each group's product with minus the middle code. A float4 has two queries twice, as a product's result does.
+  float4 offsets[Key::GROUPS + Value::GROUPS][COLUMNS / 2];
+  float unit[COLUMNS];  // turns a product into a score
+  float bias[COLUMNS];  // what the means add to every score
+  float notes[TEAM_WARPS][Value::GROUPS + 1][COLUMNS];
+  const char* pages[TEAM_THREADS];  // where those of the coming turns are, as a ring
+};
+
+typedef float Columnwise[TILES][4];  // a product's result: [tile][2r + c]
+
+struct Softmax {
+  Columnwise sums[RUNS];
+  Columnwise shift;           // row n is added to every channel of group n; this warp's tokens only
+  float reference[TILES][2];  // the score whose weight is 1; the same in all warps
+  float total[TILES][2];      // this lane's part
+};
+
+// ---- Products
+
+// With channels 16·step on of `b`, by this warp alone.
+template <bool BRAIN, int DIM>
+DEVICE void warp_product(Columnwise& c, const u32 (&a)[4], Tile<COLUMNS, DIM>& b, int step) {
+  const int lane = lane_index();
+  UNROLLED(n, (TILES + 1) / 2) {
+    u32 words[4];
+    const int line = 16 * n + (2 * n + 1 < TILES ? lane / 16 * 8 : 0) + lane % 8;
+    load_matrices<false>(words, b.chunk(line, 2 * step + lane / 8 % 2));
+    UNROLLED(half, 2) {
+      if (2 * n + half < TILES) mma<BRAIN>(c[2 * n + half], a[0], a[1], a[2], a[3], words[2 * half], words[2 * half + 1]);
+    }
+  }
+}
+
+// Where product n adds, and the step of its second operand.
+struct Target {
+  int result, step;
+};
+
+// COUNT products, whose first operands `unpack(a, n)` makes.
+template <bool BRAIN, int PRODUCTS, int RESULTS, int DIM, class Unpack>
+DEVICE void run_products(Columnwise (&results)[RESULTS], Tile<COLUMNS, DIM>& b, Unpack unpack) {
+#if GROUP_PRODUCTS  // One batch runs while the next is unpacked.
+  constexpr int BATCH = PRODUCTS % SCAN_BATCH == 0 ? SCAN_BATCH : 2 - PRODUCTS % 2;
+  const i64 operand = describe(b.bytes, 16);
+  UNROLLED(i, RESULTS) pin_all(results[i]);
+  UNROLLED(batch, PRODUCTS / BATCH) {
+    u32 a[BATCH][4];
+    Target targets[BATCH];
+    UNROLLED(i, BATCH) targets[i] = unpack(a[i], batch * BATCH + i);
+    pin_all(a);
+    begin_products();
+    UNROLLED(i, BATCH) slim_product<BRAIN, COLUMNS>(results[targets[i].result], a[i], operand + b.step(targets[i].step));
+    commit_products();
+    await_products<SCAN_PENDING>();
+  }
+  await_products<0>();
+  UNROLLED(i, RESULTS) pin_all(results[i]);
+#else
+  UNROLLED(n, PRODUCTS) {
+    u32 a[4];
+    const Target target = unpack(a, n);
+    warp_product<BRAIN>(results[target.result], a, b, target.step);
+  }
+#endif
+}
+
+// ---- The queries
+
+// A warp takes a query at a time, and a lane the channels of one product.
+template <int SIDE, class Codes>
+DEVICE void arrange_queries(Codes, ScanMemory& memory, const RotatedQuery* queries) {
+  constexpr int FIRST = SIDE == KEYS ? LATENT_DIM : 0, GROUPS = SIDE == KEYS ? Key::GROUPS : Value::GROUPS;
+  const int p = lane_index();
+  UNROLLED(turn, COLUMNS / TEAM_WARPS) {
+    const int query = TEAM_WARPS * turn + warp_index();
+    const RotatedQuery& from = queries[min(query, QUERIES - 1)];
+    const float unit = LATENT ? fmaxf(from.unit[KEYS], from.unit[VALUES]) : from.unit[KEYS];
+    const float shrink = Codes::shrink(p) * (LATENT ? from.unit[SIDE] * reciprocal(unit) : 1);
+    u32 b[2][4];
+    float sum = 0;  // of the rounded channels, so that the codes' offset cancels exactly
+    UNROLLED(t, 4) {
+      uint2 four = {};
+      if (p < Codes::PRODUCTS && 16 * Codes::plane(p) + 4 * t < Codes::BYTES)
+        four = *(const uint2*)(from.channels + FIRST + Codes::channel(p) + 4 * t);
+      const float2 low = unpack<false>(four.x), high = unpack<false>(four.y);
+      b[0][t] = pack<false>(low.x * shrink, high.x * shrink);  // as the codes come: bytes 0 and 2, then 1 and 3
+      b[1][t] = pack<false>(low.y * shrink, high.y * shrink);
+      UNROLLED(i, 2) sum += unpack<false>(b[i][t]).x + unpack<false>(b[i][t]).y;
+    }
+    if (p < Codes::PRODUCTS)
+      UNROLLED(i, 2) *(uint4*)memory.queries.chunk(query, FIRST / 8 + 2 * p + i) = {b[i][0], b[i][1], b[i][2], b[i][3]};
+    sum *= -Codes::MIDDLE * 0x1p-24f * (1 << Codes::field(p) * Codes::BITS);
+    UNROLLED(group, GROUPS) {
+      const float offset = sum_over_tokens(quad_sum(Codes::group(p) == group ? sum : 0));
+      if (p < 2) ((float*)&memory.offsets[SIDE * Key::GROUPS + group][query / 2])[2 * p + query % 2] = offset;
+    }
+    if (SIDE == KEYS && p == 0) {
+      memory.unit[query] = unit;
+      memory.bias[query] = from.bias[KEYS] + (LATENT ? from.bias[VALUES] : 0);
+    }
+  }
+}
+
+// ---- A page
+
+// This quad's two tokens of a page.
+struct OwnTokens {
+  const u16* scales;
+  bool wanted[2];  // another slot may hold anything, NaN included
+
+  DEVICE float scale(int r, int index) const { return unpack<true>(scales[8 * r * TOKEN_SCALES + index]).x; }
+  DEVICE float wanted_scale(int r, int index) const { return wanted[r] ? scale(r, index) : 0; }
+};
+
+template <int SIDE, class S, class Codes>
+DEVICE void add_scores(Codes, Columnwise& scores, ScanMemory& memory, const char* codes, const OwnTokens& tokens) {
+  // A turn takes as many groups as have room for their results: some whole fields, or some planes of one.
+  constexpr int ROOM = TILES > 2 ? SCAN_ROOM / 2 : SCAN_ROOM;
+  constexpr int GROUPS = S::GROUPS < ROOM ? S::GROUPS : ROOM, CHANNELS = GROUPS * S::GROUP_SIZE;
+  constexpr int FIELDS = CHANNELS > Codes::BYTES ? CHANNELS / Codes::BYTES : 1;
+  constexpr int PLANES = (CHANNELS / FIELDS + 15) / 16;
+  const int lane = lane_index();
+  const char* own = codes + (thread_index() / 32 * 16 + lane % 16) * Codes::STRIDE + (PLANES > 1 ? lane / 16 * 16 : 0);
+  UNROLLED(turn, S::GROUPS / GROUPS) {
+    const int first_field = turn * CHANNELS / Codes::BYTES, first_plane = turn * CHANNELS % Codes::BYTES / 16;
+    auto offset = [&](int group, int tile) {
+      return memory.offsets[SIDE * Key::GROUPS + turn * GROUPS + group][4 * tile + lane % 4];
+    };
+    u32 words[2][4];  // of two planes, and of the next two
+    load_matrices<false>(words[0], own + 16 * first_plane);
+    Columnwise dots[GROUPS];
+    UNROLLED(group, GROUPS) {
+      UNROLLED(tile, TILES) spread(dots[group][tile], offset(group, tile));
+    }
+    run_products<false, PLANES * FIELDS>(dots, memory.queries, [&](u32(&a)[4], int n) {
+      const int plane = n / FIELDS, p = (first_plane + plane) * Codes::FIELDS + first_field + n % FIELDS;
+      if (n % (2 * FIELDS) == 0 && plane + 2 < PLANES)
+        load_matrices<false>(words[(plane / 2 + 1) % 2], own + 16 * (first_plane + plane + 2));
+      UNROLLED(i, 4) a[i] = Codes::codes(words[plane / 2 % 2][plane % 2 * 2 + i % 2] >> i / 2 * 8, p);
+      return Target{Codes::group(p) % GROUPS, (SIDE == KEYS ? LATENT_DIM / 16 : 0) + p};
+    });
+    UNROLLED(group, GROUPS) {
+      UNROLLED(r, 2) {
+        const int index = scale_index(SIDE, turn * GROUPS + group);
+        const float scale = tokens.scale(r, index), centre = CENTRED ? tokens.scale(r, index + 1) / -Codes::MIDDLE : 0;
+        EACH_QUERY(tile, c) {
+          float& score = scores[tile][2 * r + c];
+          score = fmaf(dots[group][tile][2 * r + c], scale, score);
+          if (CENTRED) score = fmaf(c ? offset(group, tile).y : offset(group, tile).x, centre, score);
+        }
+      }
+    }
+  }
+}
+
+// Eight tokens' weights times one of their scales, as the second operand of a product.
+DEVICE u32 scaled_weights(const Columnwise& weights, int tile, int r, float scale) {
+  return transpose(pack<true>(weights[tile][2 * r] * scale, weights[tile][2 * r + 1] * scale));
+}
+
+// Turn scores into weights, and leave those for the team. Returns whether any of this lane's is too heavy.
+DEVICE bool weigh(Columnwise& weights, ScanMemory& memory, const Softmax& state, const Columnwise& scores,
+                  const OwnTokens& tokens) {
+  float all = 0;
+  EACH_QUERY(tile, c) {
+    UNROLLED(r, 2) all += weights[tile][2 * r + c] = exp2_fast(scores[tile][2 * r + c] - state.reference[tile][c]);
+  }
+  UNROLLED(r, 2) {
+    u32* own = (u32*)memory.weights.chunk(lane_index() / 4, thread_index() / 32 * 2 + r) + lane_index() % 4;
+    UNROLLED(group, Value::GROUPS) {
+      const float scale = tokens.wanted_scale(r, scale_index(VALUES, group));
+      UNROLLED(tile, TILES) own[(group * COLUMNS + 8 * tile) * 32] = scaled_weights(weights, tile, r, scale);
+    }
+  }
+  if (GROUP_PRODUCTS) fence_async();
+  return all > HEAVY;
+}
+
+// Move every query's reference up to its best score in the page.
+DEVICE void raise_references(Softmax& state, ScanMemory& memory, const Columnwise& scores) {
+  const int first = lane_index() % 4 * 2;
+  EACH_QUERY(tile, c) {
+    float best = fmaxf(scores[tile][c], scores[tile][2 + c]);
+    UNROLLED(i, 3) best = fmaxf(best, shuffle_xor(best, 4 << i));
+    if (lane_index() < 4) memory.notes[thread_index() / 32][0][8 * tile + first + c] = best;
+  }
+  team_barrier();
+  EACH_QUERY(tile, c) {
+    float raised = state.reference[tile][c];
+    UNROLLED(warp, TEAM_WARPS) raised = fmaxf(raised, memory.notes[warp][0][8 * tile + first + c] - HEADROOM);
+    const float decay = exp2_fast(state.reference[tile][c] - raised);
+    state.reference[tile][c] = raised;
+    state.total[tile][c] *= decay;
+    UNROLLED(r, 2) {
+      state.shift[tile][2 * r + c] *= decay;
+      UNROLLED(run, RUNS) state.sums[run][tile][2 * r + c] *= decay;
+    }
+  }
+}
+
+// How a product's 64 channels fall to the warps: four planes of a field or, where a token has fewer, several fields.
+template <class Values>
+struct Quarters {
+  static constexpr int PLANES = Values::PLANES < TEAM_WARPS ? Values::PLANES : TEAM_WARPS;
+  static constexpr int FIELDS = TEAM_WARPS / PLANES;
+  static constexpr int TURNS = Values::PLANES / PLANES;  // that a field takes
+  static DEVICE int field(int run) { return run / TURNS * FIELDS; }
+};
+DEVICE int group_of(int run) { return (64 * run + (VALUE_GROUP < 64 ? 16 * warp_index() : 0)) / VALUE_GROUP; }
+
+template <class Values>
+DEVICE void add_values(Values, Softmax& state, ScanMemory& memory, const char* codes, const Columnwise& weights,
+                       const OwnTokens& tokens) {
+  typedef Quarters<Values> Own;
+  const int warp = thread_index() / 32, g = lane_index() / 4;
+  // The middle code must meet the same rounded weights as the codes, or their rounding error would not cancel.
+  UNROLLED(group, Value::GROUPS) {
+    const u32 upper = g == group ? ~0u : 0, lower = group >= 8 && g + 8 == group ? ~0u : 0;
+    const u32 middle = Values::minus_middle(), one = 0x3f803f80;
+    warp_product<true>(state.shift, {upper & middle, lower & middle, upper & middle, lower & middle}, memory.weights, 4 * group + warp);
+    if (!CENTRED) continue;
+    UNROLLED(tile, TILES) {
+      u32 b[2];
+      UNROLLED(r, 2) b[r] = scaled_weights(weights, tile, r, tokens.wanted_scale(r, scale_index(VALUES, group) + 1));
+      mma<true>(state.shift[tile], upper & one, lower & one, upper & one, lower & one, b[0], b[1]);
+    }
+  }
+
+  constexpr int FIELDS = RUNS / Own::TURNS;  // that this warp takes of a plane
+  const char* own = codes + lane_index() * Values::STRIDE + warp % Own::PLANES * 16;
+  u32 words[2][4];  // of 32 tokens, and of the next 32
+  auto fetch = [&](int half) {
+    load_matrices<true>(words[half % 2], own + half % 2 * 32 * Values::STRIDE + half / 2 * 64);
+    if (Own::FIELDS > 1)
+      UNROLLED(i, 4) words[half % 2][i] >>= warp / Own::PLANES * Values::BITS;
+  };
+  fetch(0);
+  run_products<true, 4 * RUNS>(state.sums, memory.weights, [&](u32(&a)[4], int n) {
+    const int half = n / (2 * FIELDS), m = n / FIELDS % 4, run = n % FIELDS * Own::TURNS + half / 2;
+    if (n % (2 * FIELDS) == 0 && half + 1 < 2 * Own::TURNS) fetch(half + 1);
+    UNROLLED(i, 4) a[i] = Values::codes(words[half % 2][m % 2 * 2 + i / 2] >> i % 2 * 8, Own::field(run));
+    return Target{run, 4 * group_of(run) + m};
+  });
+}
+
+// A page in shared memory, of which only tokens `begin` to `end` are history.
+template <class Midway>
+DEVICE void scan_page(Softmax& state, ScanMemory& memory, const Scoring& scoring, const Stage& shape, const char* page,
+                      int begin, int end, Midway midway) {
+  const int token = thread_index() / 32 * 16 + lane_index() / 4, first = lane_index() % 4 * 2;
+  OwnTokens tokens = {(const u16*)(page + shape.scales()) + token * TOKEN_SCALES};
+  UNROLLED(r, 2) tokens.wanted[r] = token + 8 * r >= begin && token + 8 * r < end;
+  const char* values = page + shape.values();
+
+  Columnwise scores = {}, weights;
+  with_keys(shape.widths, [&](auto codes) { add_scores<KEYS, Key>(codes, scores, memory, page, tokens); });
+  if constexpr (LATENT)
+    with_values(shape.widths, [&](auto codes) { add_scores<VALUES, Value>(codes, scores, memory, values, tokens); });
+  EACH_QUERY(tile, c) {
+    const float unit = memory.unit[8 * tile + first + c], bias = memory.bias[8 * tile + first + c];
+    UNROLLED(r, 2) {
+      float& score = scores[tile][2 * r + c];
+      score = SOFTCAP ? capped(scoring, fmaf(score, unit, bias)) : score * unit;
+      if (!tokens.wanted[r]) score = minus_infinity();
+    }
+  }
+  // No maximum is taken unless the weights come out too heavy, which is rare after the first page.
+  if (barrier_any(weigh(weights, memory, state, scores, tokens))) {
+    raise_references(state, memory, scores);
+    weigh(weights, memory, state, scores, tokens);
+    team_barrier();
+  }
+  midway();
+  EACH_QUERY(tile, c) state.total[tile][c] += weights[tile][c] + weights[tile][2 + c];
+  with_values(shape.widths, [&](auto codes) { add_values(codes, state, memory, values, weights, tokens); });
+}
+
+template <class Values>
+DEVICE void write_record(Values, const Decode& args, ScanMemory& memory, const Softmax& state, int record) {
+  const int warp = thread_index() / 32, g = lane_index() / 4, first = lane_index() % 4 * 2;
+  EACH_QUERY(tile, c) {
+    const float total = sum_over_tokens(state.total[tile][c]);
+    if (g == 0) memory.notes[warp][Value::GROUPS][8 * tile + first + c] = total;
+    UNROLLED(r, 2) {
+      if (g + 8 * r < Value::GROUPS) memory.notes[warp][g + 8 * r][8 * tile + first + c] = state.shift[tile][2 * r + c];
+    }
+  }
+  team_barrier();
+  EACH_QUERY(tile, c) {
+    const int query = 8 * tile + first + c;
+    if (query >= QUERIES) continue;
+    auto whole = [&](int note) {
+      float sum = 0;
+      UNROLLED(other, TEAM_WARPS) sum += memory.notes[other][note][query];
+      return sum;
+    };
+    const float total = whole(Value::GROUPS), per_total = reciprocal(fmaxf(total, TINY));
+    const float bias = SOFTCAP ? 0 : memory.bias[query];  // under a cap it is in the scores already
+    float shifts[RUNS];
+    UNROLLED(run, RUNS) shifts[run] = whole(group_of(run));
+    if (thread_index() < 4) args.weights[record * QUERIES + query] = state.reference[tile][c] + log2f(total) + bias;
+    float2* to = (float2*)partial_of(args, record, query) + 8 * warp + g;
+    UNROLLED(run, RUNS) {
+      const float shrink = Values::shrink(Quarters<Values>::field(run));
+      auto mean = [&](int r) { return true_sum(state.sums[run][tile][2 * r + c], shrink, shifts[run]) * per_total; };
+      to[32 * run] = {mean(0), mean(1)};
+    }
+  }
+}
