@@ -101,9 +101,9 @@ def test_shared_layers_may_ask_for_the_last_tokens_only():
 
 
 def test_shapes_without_gpu_kernels_are_refused_before_calibration(monkeypatch):
-    model = tiny_model("mimo_v2_flash")
+    model = tiny_model("mimo_v2_flash", head_dim=48)
     monkeypatch.setattr(type(model), "device", torch.device("cuda"))
-    with pytest.raises(OscarError, match="of one size up to 256, not 96 and 64"):
+    with pytest.raises(OscarError, match="keys of size 48 with values of size 64"):
         oscar_kv.enable(model)
 
 
