@@ -9,17 +9,16 @@ import re
 
 import pytest
 
-from tests.engines.sglang import families, patience
+from tests.engines.sglang import families
 from tests.engines.sglang.families import FAMILIES, replay
-from tests.engines.sglang.servers import CHUNK, environment, sglang_python
+from tests.engines.sglang.servers import CHUNK
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
 FLAGS = ["--chunked-prefill-size", CHUNK, "--dtype", "bfloat16", "--mem-fraction-static", 0.5, "--skip-server-warmup"]
 FLAGS += ["--sampling-backend", "pytorch", "--grammar-backend", "none", "--decode-log-interval", 1]
 CARD = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
-UNEVEN = ["gemma4", "mimo_v2"]
-NAMES = [name for name, family in FAMILIES.items() if not family.variables and name not in UNEVEN]
+NAMES = [name for name, family in FAMILIES.items() if not family.variables]
 CLOSE = 0.05  # for the median, as rounding to bfloat16 tips codes and experts
 
 
@@ -59,11 +58,3 @@ def test_outside_them_it_is_oscar_cache_through_hits_and_retractions(served, fam
     print(errors)
     assert max(errors.values()) < CLOSE
     assert family.images != "served" or turns["other image"].answer.cached == 0
-
-
-@pytest.mark.parametrize("name", UNEVEN)
-def test_uneven_shapes_are_refused(name, tmp_path):
-    families.random_profile(families.save(FAMILIES[name], tmp_path / "model")).save(tmp_path / "profile")
-    command = [sglang_python(), "-m", "oscar_kv", "serve", tmp_path / "model", "--profile", tmp_path / "profile"]
-    ended = patience.run([*command, "--dtype", "bfloat16", *FAMILIES[name].flags], env=environment(**CARD))
-    assert ended.returncode == 1 and ended.stderr.splitlines()[-1].endswith("--device cpu`.")
