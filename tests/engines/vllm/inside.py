@@ -351,6 +351,62 @@ def test_a_draft_model_keeps_a_stock_cache_in_the_same_blocks(tiny, tmp_path, me
         assert vllm.counted("spec_decode_num_draft_tokens") > 0
 
 
+def evict(vllm, *groups, after=0):
+    """From the device: these groups' blocks beyond a number of tokens."""
+    blocks = [block for block in vllm.pool.blocks if block.block_hash and block.block_hash[-1] in groups]
+    vllm.pool.evict_blocks({block.block_id for block in blocks if block.block_hash_num_tokens > after})
+    for block in blocks:
+        if block.block_hash is None:
+            vllm.cache.stores[0].pool[block.block_id].fill_(255)
+
+
+@pytest.mark.parametrize("case", ["plain", "other windows", *outside_ci("no sink", "latent", "drafts")])
+def test_offloaded_prefixes_come_back_with_their_sinks(tiny, case):
+    tiny = tiny("deepseek_v3", save=save_latent) if case == "latent" else tiny("qwen3")
+    options = {"kv_offloading_size": 2**-6}
+    if case == "drafts":
+        options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 5}
+    elif case in ("other windows", "no sink"):
+        tiny.set_windows(100 if case == "other windows" else 0, 280)
+    with engine(tiny.name, **options) as vllm:
+        vllm.generate([FIRST], 1)
+        (ordinary,) = vllm.generate([SECOND], 4)
+        tiny.expect(SECOND, ordinary, earlier=FIRST)
+        for groups, after, loaded in (((0, 1), 0, 384), ((0,), 128, 256), ((1,), 0, 384 * (case != "no sink"))):
+            evict(vllm, *groups, after=after)
+            before = vllm.counted("external_prefix_cache_hits")
+            for answer in vllm.generate([SECOND] * 2, 4):  # the second waits for what the first is loading
+                assert answer.cached == 384 and answer.tokens == ordinary.tokens
+                torch.testing.assert_close(answer.logprobs, ordinary.logprobs, atol=1e-5, rtol=0)
+            assert vllm.counted("external_prefix_cache_hits") - before == loaded
+        assert vllm.generate([SECOND], 1, salt="another")[0].cached == 0
+        assert vllm.pool.get_num_free_blocks() == vllm.pool.num_gpu_blocks - 1
+
+
+@long
+def test_a_draft_layers_cache_is_offloaded_too(tiny):
+    tiny, drafts = tiny("deepseek_v3", save=save_latent, mtp=True), {"method": "mtp", "num_speculative_tokens": 2}
+    with engine(tiny.name, kv_offloading_size=2**-6, speculative_config=drafts) as vllm:
+        vllm.generate([FIRST], 1)
+        evict(vllm, 0, 1)
+        (hit,) = vllm.generate([SECOND], 4)
+        assert hit.cached == vllm.counted("external_prefix_cache_hits") == 384
+    tiny.expect(SECOND, hit, earlier=FIRST)
+
+
+def test_offloaded_history_without_its_sink_is_a_miss(tiny):
+    tiny = tiny("qwen3")
+    with engine(tiny.name, kv_offloading_size=2**-6) as vllm:
+        vllm.generate([FIRST], 2)
+        host = vllm.scheduler.connector.scheduler.manager._policy
+        host.remove(next(key for key in host.chunks if key[-1] == 1))
+        evict(vllm, 0, 1)
+        (miss,) = vllm.generate([FIRST], 2)
+        evict(vllm, 0, 1)
+        assert (miss.cached, vllm.generate([FIRST], 1)[0].cached) == (0, 384)
+    tiny.expect(FIRST, miss)
+
+
 def test_without_the_flag_vllm_is_stock_even_beside_a_packed_engine(tiny):
     tiny = tiny("qwen3")
     patches.install()
@@ -363,6 +419,8 @@ def test_without_the_flag_vllm_is_stock_even_beside_a_packed_engine(tiny):
 REFUSED = {
     "pipeline parallelism": {"pipeline_parallel_size": 2},
     "KV connectors": {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}},
+    "an external KV cache": {"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"},
+    "only with prefix caching": {"kv_offloading_size": 1, "enable_prefix_caching": False},
     "a multiple of 64": {"block_size": 16},
     "priority scheduling": {"scheduling_policy": "priority"},
     "only models that generate": {"runner": "pooling"},

@@ -48,9 +48,10 @@ def total(server, name):
 
 
 @pytest.mark.parametrize(
-    ("drafts", "conversations"), [(1, 20), pytest.param(1, 667, marks=long), pytest.param(3, 100, marks=long)]
+    ("drafts", "conversations", "offload"),
+    [(1, 20, False), *(pytest.param(*case, marks=long) for case in [(1, 667, False), (3, 100, False), (3, 200, True)])],
 )
-def test_soak(tmp_path, drafts, conversations):
+def test_soak(tmp_path, drafts, conversations, offload):
     name = save_tiny_model(tmp_path / "model", "llama", num_hidden_layers=1)
     model, _ = load_model(name, dtype="float32", device="cpu")
     (profile := random_profile(model, "minmax")).save(path := tmp_path / "profile.safetensors")
@@ -58,6 +59,8 @@ def test_soak(tmp_path, drafts, conversations):
     command += ["--num-gpu-blocks-override", BLOCKS, "--max-num-seqs", 6, "--no-scheduler-reserve-full-isl"]
     if drafts > 1:
         command += ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}']
+    if offload:  # about three times the pool, so that the host evicts too
+        command += ["--kv-offloading-size", 2**-10]
     with running(command, tmp_path, OSCAR_KV_PROFILE=path, VLLM_SERVER_DEV_MODE=1) as server:
         with ThreadPoolExecutor(CLIENTS) as clients:
             talks = list(clients.map(lambda number: converse(server, number), range(conversations)))
@@ -67,6 +70,7 @@ def test_soak(tmp_path, drafts, conversations):
         assert server.http.post("/reset_prefix_cache").json()["success"]
         names = ("vllm:num_preemptions", "oscar_kv:sink_hits", "vllm:spec_decode_num_accepted_tokens")
         preemptions, hits, accepted = (total(server, f"{name}_total") for name in names)
+        loaded = total(server, "vllm:external_prefix_cache_hits_total")
         assert server.process.poll() is None and " ERROR " not in server.log
 
     answers, seen = [turn for talk in talks for turn in talk if turn[2]], collections.Counter()
@@ -81,7 +85,7 @@ def test_soak(tmp_path, drafts, conversations):
         seen["off"] += int((~(errors < TOLERANCE)).sum())
         assert errors.max() < 1 and (errors[-1] < TOLERANCE or (errors >= TOLERANCE).sum() <= 2), (len(prompt), errors)
     aborts = 3 * conversations - len(answers)
-    print(f"{3 * conversations} requests, {aborts=}, {preemptions=}, {hits=}, {accepted=}, {dict(seen)}")
+    print(f"{3 * conversations} requests, {aborts=}, {preemptions=}, {hits=}, {accepted=}, {loaded=}, {dict(seen)}")
     # The step after a preemption is a prefill, which reads its own chunk exactly.
     assert seen["off"] <= preemptions and min(aborts, preemptions, hits, seen["alone"]) >= 2
-    assert drafts == 1 or accepted >= 20
+    assert (drafts == 1 or accepted >= 20) and (loaded > 2000) == offload

@@ -79,6 +79,8 @@ def check_outcome(arguments: Any, config: Any, usage: Any) -> None:
         raise OscarError(f"The 2-bit cache needs --max-num-batched-tokens of at least {least}. Raise it.")
 
     others = len(attention_layers(model.hf_config)) < model.hf_text_config.num_hidden_layers
+    if cache.kv_offloading_size is not None:
+        _offload(config, others)
     # A draft model's layers and linear states share our blocks. Sliding layers fit them better with small ones.
     if not cache.user_specified_block_size and (model.is_hybrid or drafts is not None or not others):
         cache.block_size, cache.user_specified_block_size = PAGE, True
@@ -90,6 +92,17 @@ def check_outcome(arguments: Any, config: Any, usage: Any) -> None:
         start.prepare(model.model, model.hf_config, model.dtype, on_gpu=current_platform.is_cuda(), **where)
     if usage == UsageContext.OPENAI_API_SERVER:
         _gather_metrics()
+
+
+def _offload(config: Any, has_stock_layers: bool) -> None:
+    if envs.VLLM_USE_SIMPLE_KV_OFFLOAD:
+        raise OscarError("The 2-bit cache offloads through vLLM's usual connector. Unset VLLM_USE_SIMPLE_KV_OFFLOAD.")
+    if has_stock_layers or not config.cache_config.enable_prefix_caching:
+        raise OscarError(
+            "The 2-bit cache is offloaded only with prefix caching, and full attention in every layer. "
+            "Leave out --kv-offloading-size."
+        )
+    config.kv_transfer_config.kv_connector_module_path = "oscar_kv.engines.vllm.offload"
 
 
 def _step_tokens(config: Any) -> int:

@@ -49,6 +49,11 @@ class SinkManager(SingleTypeKVCacheManager):
     def allocate_new_blocks(self, request_id: str, num_tokens: int, num_tokens_main_model: int) -> list[Any]:
         return super().allocate_new_blocks(request_id, self._room, num_tokens_main_model)
 
+    def allocate_external_computed_blocks(
+        self, request_id: str, local: int, external: int, *rest: Any, **more: Any
+    ) -> None:
+        super().allocate_external_computed_blocks(request_id, 0, self._room, *rest, **more)
+
     @property
     def _room(self) -> int:
         return self.manager_config.params.blocks * self.block_size
@@ -57,7 +62,7 @@ class SinkManager(SingleTypeKVCacheManager):
         params, name = self.manager_config.params, request.request_id
         if num_tokens < params.published_at or self.num_cached_block.get(name):
             return
-        keys = _keys(request.block_hashes, params, self.block_pool)
+        keys = sink_keys(request.block_hashes, params, self.block_pool.hash_block_size)
         for key, block in zip(keys, self.req_to_blocks[name], strict=False):
             filed = make_block_hash_with_group_id(key, self.kv_cache_group_id)
             self.block_pool._insert_block_hash(filed, block, params.sink)
@@ -68,16 +73,16 @@ class SinkManager(SingleTypeKVCacheManager):
         cls, block_hashes: Any, max_length: int, kv_cache_group_ids: Any, block_pool: Any, manager_config: Any, **_: Any
     ) -> tuple[tuple[list[Any]], int]:
         params = manager_config.params
-        keys = _keys(block_hashes, params, block_pool)
+        keys = sink_keys(block_hashes, params, block_pool.hash_block_size)
         found = [block_pool.get_cached_block(key, kv_cache_group_ids) for key in keys]
         if max_length < params.sink or not all(found):
             return ([],), 0
         return ([block for (block,) in found],), max_length
 
 
-def _keys(hashes: Any, params: SinkManager.Params, pool: Any) -> list[bytes]:
-    """One for each block, or none until vLLM has hashed the sink's tokens."""
-    covering = -(-params.sink // pool.hash_block_size)
+def sink_keys(hashes: Any, params: SinkManager.Params, hashed: int) -> list[bytes]:
+    """One for each block, or none until vLLM has hashed the sink's tokens. It does so `hashed` at a time."""
+    covering = -(-params.sink // hashed)
     if len(hashes) < covering:
         return []
     return [hashes[covering - 1] + number.to_bytes(4) for number in range(params.blocks)]

@@ -17,7 +17,7 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "enable_dbo": ("microbatches", None),
     "ubatch_size": ("microbatches", 1),
     "kv_transfer_config": ("KV connectors", None),
-    "kv_offloading_size": ("an offloaded cache", None),
+    "kv_offloading_backend": ("an external KV cache", "native"),
     "kv_events_config": ("cache events", None),
     "kv_cache_dtype_skip_layers": ("skipped layers", None),
     "kv_sharing_fast_prefill": ("shared keys and values", None),

@@ -44,6 +44,11 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, config):
+        if config.cache_config.kv_offloading_size and config.kv_transfer_config is None:
+            from vllm.config import KVTransferConfig
+
+            own = {"spec_name": "Spec", "spec_module_path": "on_cpu.offload"}
+            config.kv_transfer_config = KVTransferConfig(kv_connector_extra_config=own)
         config.parallel_config.worker_cls = "vllm.v1.worker.cpu_worker.CPUWorker"
         config.compilation_config.custom_ops = ["none"]
         config.compilation_config.pass_config.fuse_norm_quant = False

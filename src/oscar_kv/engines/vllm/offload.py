@@ -1,0 +1,120 @@
+"""vLLM's own offloading to host memory, with the rules of `managers` for a hit.
+
+vLLM files a group's blocks by their position in the sequence, which suits the history. A sink's few blocks stand for
+the whole sequence, so they are looked up and loaded here. vLLM stores, evicts and copies both alike.
+"""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from vllm.distributed.kv_transfer.kv_connector.v1 import offloading_connector as stock
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_offload.base import GPULoadStoreSpec, LookupResult, StoreTrigger, make_offload_key
+
+from oscar_kv.engines.vllm.managers import SinkManager, sink_keys
+from oscar_kv.errors import OscarError
+
+_HISTORY, _SINKS = 0, 1  # the cache groups, of which there are no others
+
+
+class OffloadingConnector(stock.OffloadingConnector):
+    """vLLM looks for this name."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        history, *sinks = kv_cache_config.kv_cache_groups
+        if any(group.manager_cls is not SinkManager for group in sinks):
+            raise OscarError(
+                "This draft model keeps its cache apart from the 2-bit one. Leave out --kv-offloading-size."
+            )
+        self._history = history
+        layout = copy.copy(kv_cache_config)  # it takes only the managers that it knows
+        layout.kv_cache_groups = [
+            history,
+            *(replace(one, manager_config=FullAttentionManager.config()) for one in sinks),
+        ]
+        super().__init__(vllm_config, role, layout)
+        if sinks and self.connector_scheduler is not None:
+            self.connector_scheduler.__class__ = _Scheduler
+            self.connector_scheduler.keep_sinks(sinks[0].manager_config)
+
+    @classmethod
+    def get_required_kvcache_layout(cls, _: Any) -> None:
+        return None
+
+    def _max_loadable_tokens(self, request: Any, local: int) -> int:
+        size, recomputed = self._history.block_size, self._history.manager_config.params.recomputed
+        return max(0, (request.num_tokens - recomputed) // size * size - local)
+
+
+class _Scheduler(stock.OffloadingConnectorScheduler):
+    """`local` tokens were found on the GPU, and with any of them the sink."""
+
+    config: Any
+
+    def keep_sinks(self, manager: Any) -> None:
+        history, sinks = self.config.kv_group_configs
+        self.config = self.config._replace(kv_group_configs=(history, sinks._replace(manager_config=manager)))
+        self._lookup_groups = self._full_attention_groups = (_HISTORY,)
+
+    def on_new_request(self, request: Any) -> None:
+        super().on_new_request(request)
+        self._req_status[request.request_id].__class__ = _Request
+
+    def _lookup(self, status: Any, most: int | None = None) -> int | None:
+        """None has vLLM ask again."""
+        if not (tokens := super()._lookup(status, most)) or status.num_locally_computed_tokens:
+            return tokens
+        found = {self.manager.lookup(key, status.req_context) for key in status.group_states[_SINKS].offload_keys}
+        if tokens < status.sinks.sink or LookupResult.MISS in found:
+            return 0
+        return tokens if found == {LookupResult.HIT} else None
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, external: int) -> None:
+        whole, status = self.config, self._req_status[request.request_id]
+        self.config = whole._replace(kv_group_configs=whole.kv_group_configs[:_SINKS])
+        try:
+            super().update_state_after_alloc(request, blocks, external)
+        finally:
+            self.config = whole
+        if not external:
+            return
+        keys = [] if status.num_locally_computed_tokens else status.group_states[_SINKS].offload_keys
+        (number,) = status.transfer_jobs
+        job, places = self._current_batch_load_jobs[number], [block.block_id for block in blocks.blocks[_SINKS]]
+        sources, history = self.manager.prepare_load(keys, status.req_context), job.dst_spec
+        job.src_spec.block_ids = np.concatenate([job.src_spec.block_ids, sources.block_ids])
+        job.dst_spec = GPULoadStoreSpec(
+            [*history.block_ids, *places[: len(keys)]], [*history.group_sizes, len(keys)], [*history.block_indices, 0]
+        )
+        self._job_statuses[number].keys += tuple(keys)
+        # Offered again with every request, so that the host keeps a sink for as long as any history that needs it.
+        self._store_handlers[StoreTrigger.ON_COMPUTE]._next_idxs(status)[_SINKS] = 0
+
+
+class _Request(RequestOffloadState):
+    __slots__ = ()
+
+    @property
+    def sinks(self) -> SinkManager.Params:
+        return self.config.kv_group_configs[_SINKS].manager_config.params
+
+    def update_offload_keys(self) -> None:
+        whole, own = self.config, self.group_states[_SINKS].offload_keys
+        self.config = whole._replace(kv_group_configs=whole.kv_group_configs[:_SINKS])
+        super().update_offload_keys()
+        self.config = whole
+        if not own:
+            own += [
+                make_offload_key(key, _SINKS)
+                for key in sink_keys(self.req.block_hashes, self.sinks, whole.tokens_per_hash)
+            ]
+            for key in own:
+                self.req_context.set_offload_key_position(key, 0)
+
+    def storable_chunks(self, group: Any, state: Any, tokens: int) -> int:
+        if group.group_idx == _HISTORY:
+            return super().storable_chunks(group, state, tokens)
+        return min(len(state.offload_keys), len(state.block_ids)) if tokens >= self.sinks.published_at else 0

@@ -1,0 +1,55 @@
+"""`--kv-offloading-size` in real servers. On a CPU the copies are the tests' own; `inside.py` has the corner cases."""
+
+import inspect
+import os
+import statistics
+
+import pytest
+import torch
+
+from oscar_kv.models import load_model, load_tokenizer
+from tests.engines.sglang.servers import CHUNK, random_tokens
+from tests.engines.vllm.servers import SERVER, long, running
+from tests.engines.vllm.test_commands import FIRST, SECOND, check_cold_and_hit
+from tests.tiny_models import random_profile, save_tiny_model
+
+pytestmark = pytest.mark.vllm
+
+MODEL = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+SMALL = ["--kv-offloading-size", 0.25, "--num-gpu-blocks-override", 32]
+ON_GPU = ["--engine", "vllm", "--dtype", "bfloat16", "--max-model-len", 1280, "--max-num-batched-tokens", CHUNK]
+ON_GPU += ["--max-num-seqs", 4, "--gpu-memory-utilization", 0.2, "--enable-prompt-tokens-details"]
+
+
+def from_the_host(server):
+    return sum(server.metric("vllm:external_prefix_cache_hits_total"))
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("on_gpu", [pytest.param(False, marks=long), pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_prefix_that_left_the_pool_comes_back_as_an_ordinary_hit(on_gpu, tmp_path):
+    text = load_tokenizer(MODEL)(inspect.getdoc(statistics))["input_ids"]
+    first, second = text[:640], text[:400] + text[:280]
+    profile = {name: os.environ[name] for name in ["OSCAR_KV_PROFILE"] if name in os.environ}
+    command = ["oscar_kv", "serve", MODEL, *(ON_GPU if on_gpu else SERVER), *SMALL]
+    with running(command, tmp_path, on_gpu=on_gpu, **profile) as server:
+        server.generate(first, 1, cache_salt="near")
+        ordinary = server.generate(second, 16, cache_salt="near")
+        assert not server.generate(first, 1, cache_salt="far").cached and not from_the_host(server)
+        for start in (1, 2):  # each takes more than half of the pool
+            server.generate(text[start : start + 640], 1)
+        restored = server.generate(second, 16, cache_salt="far")
+        assert ordinary.cached == restored.cached == from_the_host(server) == 384
+    assert restored.tokens == ordinary.tokens and torch.equal(restored.logprobs, ordinary.logprobs)
+
+
+@long
+def test_two_ranks(tmp_path):
+    model, _ = load_model(name := save_tiny_model(tmp_path / "model", "qwen3"), dtype="float32", device="cpu")
+    (profile := random_profile(model, bits=(1, 4))).save(path := tmp_path / "profile")
+    with running(["oscar_kv", "serve", name, "--profile", path, *SERVER, *SMALL, "-tp", 2], tmp_path) as server:
+        cold = server.generate(FIRST, 6)
+        for seed in (1, 2):
+            server.generate(random_tokens(1000, seed), 1)
+        check_cold_and_hit(model, profile, cold, server.generate(SECOND, 6))
+        assert from_the_host(server) == 448
