@@ -12,8 +12,19 @@ QWEN3_8B = Costs(token=BF16 * 9 // 64, plain_token=BF16, row=320 * BF16, table=0
 
 @pytest.mark.parametrize("gib", [40, 58, 115])
 def test_the_default_cap_leaves_6_5_times_the_tokens_of_bf16(gib):
-    requests = fixed_rows.default_requests(qwen3_8b(), Windows(), gib * GIB, 1)
+    requests = fixed_rows.default_requests(qwen3_8b(), Windows(), gib * GIB, 1, 40960)
     assert fixed_rows.capacity(gib * GIB, QWEN3_8B, requests, 2048)[0] >= 6.5 * gib * GIB / BF16
+
+
+@pytest.mark.parametrize("longest", [2048, 8192, 32768])
+def test_a_short_limit_on_the_context_runs_more_requests_than_bf16(longest):
+    requests = fixed_rows.default_requests(qwen3_8b(), Windows(), 58 * GIB, 1, longest)
+    _, running, best = fixed_rows.capacity(58 * GIB, QWEN3_8B, requests, longest)
+    assert running >= 0.9 * best and running > 58 * GIB // (longest * BF16)
+
+
+def test_the_windows_never_take_more_than_half():
+    assert fixed_rows.default_requests(qwen3_8b(), Windows(), 58 * GIB, 1, 64) == 29 * GIB // QWEN3_8B.row
 
 
 def test_no_cap_runs_more_requests_than_the_best():

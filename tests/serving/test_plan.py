@@ -64,6 +64,23 @@ def test_the_advised_cap_on_requests_is_the_largest_that_fits(gib, context):
     assert reached == most >= plan_with(most + 1).caches[2].requests
 
 
+def test_the_host_tier_and_a_transfer(plan):
+    token, sink, row = 36 * 8 * 256 * 9 // 32, 36 * 8 * 256 * 2 * 64, 36 * 8 * 256 * 2 * 320
+    result = plan("--host-memory", 512, "--tp", 2)
+    bf16, fp8, ours = ((cache["host_prefixes"], cache["transfer_bytes"]) for cache in result["caches"])
+    assert result["host_flags"].endswith("--hicache-size 244")  # with an eighth more for sinks, on each of two ranks
+    assert (bf16, fp8) == ((113, 4.5 * GIB), (227, 2.25 * GIB))
+    assert ours == (2 * 244 * 10**9 // (32768 * token), 32768 * token + row)
+    short = plan("--host-memory", 512, "--context", 1024)["caches"][2]
+    assert short["host_prefixes"] == 488 * 10**9 // 8 // sink  # its sinks run out first
+    in_vllm = plan("--host-memory", 512, "--engine", "vllm")["caches"][2]
+    assert (in_vllm["host_prefixes"], in_vllm["transfer_bytes"]) == (796, (512 + 8) * 64 * token)
+    assert "--kv-offloading-size 512" in plan("--host-memory", 512, "--engine", "vllm", as_json=False)
+    assert plan()["caches"][2]["host_prefixes"] is None and plan()["caches"][2]["transfer_bytes"] == ours[1]
+    with pytest.raises(OscarError, match="full attention in every layer is offloaded"):
+        make_plan(qwen3_5_9b(), gpu_gib=80, host_gib=64)
+
+
 def test_bits_and_windows_cost_memory(plan):
     def ours(*flags):
         return plan("--context", 2048, *flags)["caches"][2]
@@ -132,6 +149,8 @@ def test_plan_counts_quantized_weights(quantization, gigabytes):
         ("--gpu-memory nan", "above 0"),
         ("--gpu-memory 1e300", "below 1,000,000"),
         ("--mem-fraction-static 0", "above 0"),
+        ("--host-memory nan", "above 0"),
+        ("--host-memory 1", "at least 1 GB"),
         ("--tp 3", "cannot be divided"),
         ("--bits 2", "too small"),
         ("--bits inf", "not a number of bits"),

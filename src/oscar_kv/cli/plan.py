@@ -45,6 +45,9 @@ def plan(
     bits: Annotated[
         float | None, typer.Option(metavar="B", help=f"Bits an element, as in calibrate ({defaults.BITS}).")
     ] = None,
+    host_memory: Annotated[
+        float | None, typer.Option(metavar="G", help="GiB of host memory for offloaded prefixes, for all GPUs.")
+    ] = None,
     sink: SinkOption = defaults.SINK,
     recent: RecentOption = defaults.RECENT,
     as_json: JsonOption = False,
@@ -68,6 +71,7 @@ def plan(
         windows=Windows(sink, recent),
         max_requests=max_running_requests,
         for_vllm=for_vllm,
+        host_gib=host_memory,
     )
     if as_json:
         print(json.dumps(dataclasses.asdict(result), indent=2))
@@ -84,3 +88,9 @@ def plan(
         print(f"Beside the 2-bit cache, the other layers keep their stock state in {result.stock_gib:.1f} GiB.")
     if result.most_requests > result.caches[-1].requests:
         print(f"With --{cap} {result.most_requests}, that many fit in the 2-bit cache.")
+    if result.host_flags:
+        moved = "loaded from there" if for_vllm else "sent from prefill to decode"
+        print(f"\n{host_memory:g} GiB of host memory, with {result.host_flags}")
+        print(f"{'Cache':<8}{'Prefixes':>10}  MiB of one, {moved}")
+        for row in result.caches:
+            print(f"{row.cache:<8}{row.host_prefixes:>10,}  {(row.transfer_bytes or 0) / 2**20:,.1f}")

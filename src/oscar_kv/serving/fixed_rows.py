@@ -5,6 +5,7 @@ from typing import Any
 from oscar_kv.attention import PAGE, Windows
 from oscar_kv.cache.budget import GIB, Costs
 from oscar_kv.cache.spec import rank_heads
+from oscar_kv.defaults import BITS
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity
@@ -14,11 +15,15 @@ _SHARE = 0.06  # of the cache's memory, which leaves the history 6.5 times the t
 _FEWEST = 8
 
 
-def default_requests(config: Any, windows: Windows, memory: int, ranks: int) -> int:
-    """The cap on running requests where none is given. `memory` is one GPU's bytes for the cache."""
+def default_requests(config: Any, windows: Windows, memory: int, ranks: int, longest: int) -> int:
+    """The cap on running requests where none is given. `memory` is one GPU's bytes for the cache.
+
+    With a short `longest` context the history has no use for so much, and the windows take up to half.
+    """
     shapes = map(ModelIdentity.from_config(config).shape, attention_layers(config))
     elements = sum(rank_heads(shape.kv_heads, ranks)[1] * (shape.key_dim + shape.value_dim) for shape in shapes)
-    return max(_FEWEST, int(_SHARE * memory) // (2 * elements * windows.size))
+    row, sink, history = 2 * elements * windows.size, 2 * elements * windows.sink, longest * elements * BITS / 8
+    return max(_FEWEST, int(_SHARE * memory / row), int(memory / (row + max(row, sink + history))))
 
 
 def capacity(memory: int, cost: Costs, requests: int, context: int) -> tuple[int, int, int]:

@@ -12,14 +12,15 @@ import torch
 from oscar_kv.attention import LayerSpec, Windows
 from oscar_kv.cache import budget
 from oscar_kv.cache.budget import GIB
+from oscar_kv.cache.host import STAGING_BYTES
 from oscar_kv.cache.spec import CacheSpec, rank_heads
 from oscar_kv.calibration.settings import Settings
 from oscar_kv.codec import LayerCodec
 from oscar_kv.codec.synthetic import random_codec
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers, model_class
+from oscar_kv.models import attention_layers, is_latent, model_class
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.serving import cards, checks, fixed_rows, stock
+from oscar_kv.serving import cards, checks, fixed_rows, stock, tiers
 
 _LARGEST_GIB = 10**6
 
@@ -30,6 +31,8 @@ class Capacity:
     bits_per_element: float
     tokens: int
     requests: int
+    transfer_bytes: int | None = None  # as in `tiers.Tier`, unless some layers keep their stock state
+    host_prefixes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Plan:
     mem_fraction_static: float
     chunked_prefill_size: int
     stock_gib: float = 0.0  # of cache_gib, for the layers that keep their stock state beside the 2-bit cache
+    host_flags: str | None = None  # that give the server the host's memory
 
 
 def make_plan(
@@ -55,6 +59,7 @@ def make_plan(
     windows: Windows | None = None,
     max_requests: int | None = None,
     for_vllm: bool = False,
+    host_gib: float | None = None,
 ) -> Plan:
     """What is None is as in a server that was started without it."""
     if not 0 < gpu_gib < _LARGEST_GIB or not (fraction is None or 0 < fraction <= 1):
@@ -62,6 +67,8 @@ def make_plan(
             f"--gpu-memory must be above 0 and below {_LARGEST_GIB:,} GiB, and --mem-fraction-static above 0 and at "
             "most 1. Correct them."
         )
+    if not (host_gib is None or 0 < host_gib < _LARGEST_GIB):
+        raise OscarError(f"--host-memory must be above 0 and below {_LARGEST_GIB:,} GiB. Correct it.")
     checks.require_model(config)
     fraction = fraction or (fixed_rows.FRACTION if for_vllm else None)
     model, longest = _skeleton(config), longest_context(config)
@@ -69,6 +76,11 @@ def make_plan(
     chunk, weights = cards.prefill_chunk(gpu_gib), _weight_bytes(model, config) / tp_size
     cost = _costs(config, windows, bits, tp_size, max(context, longest), chunk)
     cost = dataclasses.replace(cost, stock=stock.of_model(model, tp_size, max(context, longest), chunk))
+    if host_gib and cost.stock.request:
+        raise OscarError("Only a model with full attention in every layer is offloaded. Leave out --host-memory.")
+    divide = functools.partial(budget.divide, cost=cost, windows=windows)
+    if host_gib:  # SGLang then keeps its sinks there
+        divide = functools.partial(divide, cost=dataclasses.replace(cost, fixed=cost.fixed + STAGING_BYTES), sinks=0)
 
     def share(requests: int | None) -> float:
         return fraction or round(cards.static_fraction(gpu_gib, tp_size, requests) * cards.vision_factor(config), 3)
@@ -78,7 +90,7 @@ def make_plan(
 
     def too_many(requests: int) -> bool:
         try:
-            return budget.divide(memory_with(requests), cost, windows, requests=requests).running(context) < requests
+            return divide(memory_with(requests), requests=requests).running(context) < requests
         except OscarError:  # their tables alone do not fit
             return True
 
@@ -88,16 +100,25 @@ def make_plan(
             "weights and cache. Raise --tp or --gpu-memory."
         )
     if for_vllm:
-        cap = max_requests or fixed_rows.default_requests(config, windows, memory, tp_size)
+        cap = max_requests or fixed_rows.default_requests(config, windows, memory, tp_size, max(context, longest))
         (tokens, running, most), stock_bytes = fixed_rows.capacity(memory, cost, cap, context), 0
     else:
-        ours = budget.divide(memory, cost, windows, requests=max_requests)
+        ours = divide(memory, requests=max_requests)
         tokens, running, stock_bytes = ours.tokens, ours.running(context), ours.stock_bytes
         most = bisect.bisect_left(range(1, int(gpu_gib * GIB) // cost.row), True, key=too_many)
     caches = [_plain(name, width, memory, cost, context) for name, width in (("BF16", 16), ("FP8", 8))]
     caches.append(Capacity("2-bit", 16 * cost.token / cost.plain_token, tokens, running))
-    sizes = weights / GIB, memory / GIB
-    return Plan(context, *sizes, caches, max(most, running), share(max_requests), chunk, stock_bytes / GIB)
+    sizes, flags = (weights / GIB, memory / GIB), None
+    if not cost.stock.request:
+        copies = 1 if for_vllm and is_latent(config) else tp_size  # vLLM knows that its own ranks hold the same
+        moved = [tiers.plain(cost.plain_token // part, context, tp_size, copies, host_gib) for part in (1, 2)]
+        moved.append((tiers.in_vllm if for_vllm else tiers.in_sglang)(cost, context, tp_size, host_gib))
+        caches = [dataclasses.replace(cache, **vars(tier)) for cache, tier in zip(caches, moved, strict=True)]
+    if host_gib and for_vllm:
+        flags = f"--kv-offloading-size {host_gib:g}"
+    elif host_gib:
+        flags = f"--enable-hierarchical-cache --hicache-size {tiers.hicache_size(cost, tp_size, host_gib)}"
+    return Plan(context, *sizes, caches, max(most, running), share(max_requests), chunk, stock_bytes / GIB, flags)
 
 
 def _plain(name: str, bits: int, memory: int, cost: budget.Costs, context: int) -> Capacity:

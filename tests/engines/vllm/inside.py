@@ -237,7 +237,7 @@ def test_on_a_gpu_the_windows_take_a_small_share_of_the_memory(tmp_path, monkeyp
     qwen3_8b().save_pretrained(tmp_path)
     card = types.SimpleNamespace(is_cpu=lambda: False, get_device_total_memory=lambda: 80 * 2**30)
     monkeypatch.setattr("oscar_kv.engines.vllm.launch.current_platform", card)
-    model = types.SimpleNamespace(hf_config=qwen3_8b())
+    model = types.SimpleNamespace(hf_config=qwen3_8b(), max_model_len=40960)
     assert [launch.most_requests(EngineArgs(str(tmp_path), tensor_parallel_size=n), model) for n in (1, 2)] == [79, 180]
 
 

@@ -38,17 +38,15 @@ def test_two_ranks_calibrate_on_first_use(family, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("drafts", [None, "mtp"])
-def test_on_a_gpu_under_graphs(drafts, tmp_path):
+def test_on_a_gpu_under_graphs_and_with_drafts(tmp_path):
     """The reference is float32 on the CPU, and rounding to bfloat16 tips codes, so this bounds the median."""
-    name = save_latent(tmp_path / "model", "deepseek_v3", mtp=bool(drafts), **FULL_SIZE)
+    name = save_latent(tmp_path / "model", "deepseek_v3", mtp=True, **FULL_SIZE)
     model, _ = load_model(name, dtype="float32", device="cpu")
     (profile := random_profile(model)).save(path := tmp_path / "profile")
     command = ["oscar_kv", "serve", name, "--profile", path, "--engine", "vllm", "--dtype", "bfloat16"]
     command += ["--max-model-len", 1280, "--max-num-batched-tokens", CHUNK, "--max-num-seqs", 4]
     command += ["--gpu-memory-utilization", 0.2, "--enable-prompt-tokens-details"]
-    if drafts:
-        command += ["--speculative-config", json.dumps({"method": drafts, "num_speculative_tokens": 2})]
+    command += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 2})]
     short = [SECOND[-count:] for count in (250, 70, 3)]  # three requests, in a graph for four
     with running(command, tmp_path, on_gpu=True) as server:
         inside, cold, hit = server.generate_together(short, 32), server.generate(FIRST, 32), server.generate(SECOND, 32)

@@ -60,7 +60,8 @@ def most_requests(arguments: Any, model: Any) -> int:
             memory -= plan.weight_bytes(copy.deepcopy(model.hf_config)) / ranks
         except (OscarError, ValueError, AttributeError):  # a config of vLLM's own, which transformers cannot build
             memory /= 2
-    return fixed_rows.default_requests(model.hf_config, Windows(settings.sink, settings.recent), int(memory), ranks)
+    windows = Windows(settings.sink, settings.recent)
+    return fixed_rows.default_requests(model.hf_config, windows, int(memory), ranks, model.max_model_len)
 
 
 def check_outcome(arguments: Any, config: Any, usage: Any) -> None:

@@ -1,0 +1,46 @@
+"""What leaves the GPUs: the prefixes that host memory holds, and the bytes that move for one. All ranks count."""
+
+from dataclasses import dataclass
+
+from oscar_kv.attention import PAGE
+from oscar_kv.cache import host
+from oscar_kv.cache.budget import GIB, Costs
+from oscar_kv.errors import OscarError
+
+_GB = 10**9  # the unit of SGLang's --hicache-size, which is for one rank's pages
+
+
+@dataclass(frozen=True)
+class Tier:
+    """Of prefixes of one length that share nothing."""
+
+    transfer_bytes: int  # in SGLang from a prefill to a decode server, and in vLLM from the host
+    host_prefixes: int | None = None
+
+
+def plain(token_bytes: int, context: int, ranks: int, copies: int, host_gib: float | None) -> Tier:
+    """A stock cache. `token_bytes` are one rank's, and the host keeps those of so many `copies`."""
+    prefixes = None if host_gib is None else int(host_gib * GIB) // (copies * token_bytes * context)
+    return Tier(ranks * token_bytes * context, prefixes)
+
+
+def in_vllm(cost: Costs, context: int, ranks: int, host_gib: float | None) -> Tier:
+    """A sink takes whole blocks, on the host too."""
+    page = PAGE * cost.token
+    size = ranks * page * (-(-context // PAGE) + -(-cost.sink // page))
+    return Tier(size, None if host_gib is None else int(host_gib * GIB) // size)
+
+
+def in_sglang(cost: Costs, context: int, ranks: int, host_gib: float | None) -> Tier:
+    """A transfer takes the exact windows along. The host keeps only sinks, in a share of its own."""
+    history, prefixes = -(-context // PAGE) * PAGE * cost.token, None
+    if host_gib is not None:
+        pages = hicache_size(cost, ranks, host_gib) * _GB
+        prefixes = min(pages // history, host.sink_entries(pages, cost.sink) or pages)
+    return Tier(ranks * (history + cost.row), prefixes)
+
+
+def hicache_size(cost: Costs, ranks: int, host_gib: float) -> int:
+    if not (size := int(host_gib * GIB / ranks / (1 + host.SINK_SHARE * bool(cost.sink)) / _GB)):
+        raise OscarError(f"SGLang takes at least 1 GB of host memory for each of {ranks} GPUs. Raise --host-memory.")
+    return size
