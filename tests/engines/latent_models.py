@@ -1,11 +1,13 @@
 """Tiny random models with latent attention, saved as each family's checkpoints are."""
 
 import json
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.tiny_models import FAMILIES, save_tiny_model
+from tests.tiny_models import FAMILIES, save_tiny_model, tiny_config, tiny_tokenizer
 
 _SIZES = FAMILIES["deepseek_v3"] | {"n_shared_experts": 1}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 512}
@@ -27,10 +29,11 @@ FULL_SIZE |= {"hidden_size": 256, "intermediate_size": 256, "initializer_range":
 
 def save_latent(folder, family, mtp=False, **more):
     """With `mtp`, the checkpoint has a third layer that drafts."""
+    if family == "kimi_k25":
+        return _save_wrapper(folder, LATENT["kimi_k2"][1] | more)
     kind, config = LATENT[family]
     name = save_tiny_model(folder, kind, **config | more | {"num_nextn_predict_layers": int(mtp)})
-    fields = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(fields | {"model_type": family}))
+    fields = _respell(folder, model_type=family)
     if mtp:
         weights, hidden = load_file(folder / "model.safetensors"), fields["hidden_size"]
         own = {key.removeprefix("model.layers.1."): value for key, value in weights.items() if "layers.1." in key}
@@ -39,3 +42,34 @@ def save_latent(folder, family, mtp=False, **more):
         third = {f"model.layers.2.{key}": value.clone() for key, value in own.items()}
         save_file(weights | third, folder / "model.safetensors", {"format": "pt"})
     return name
+
+
+def _respell(folder, **changes):
+    fields = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps(fields))
+    return fields
+
+
+def _save_wrapper(folder, text):
+    """Kimi-K2.5 has a vision tower around Kimi-K2. transformers and SGLang each have their own names for its sizes."""
+    tower = {"num_attention_heads": 2, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    tower |= {f"vt_{name}": size for name, size in tower.items()} | {"mm_hidden_size": 32, "text_hidden_size": 64}
+    parts = {
+        "text_config": tiny_config("deepseek_v3", architectures=["DeepseekV3ForCausalLM"], **text).to_dict(),
+        "vision_config": tower,
+    }
+    config = AutoConfig.for_model("kimi_k25", **parts, projection_hidden_size=32, tie_word_embeddings=False)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    weights = load_file(path := folder / "model.safetensors")  # the servers know only the released checkpoints' names
+    names = {
+        key: re.sub(r"^model\.|encoder\.(?=patch)", "", key).replace("model.blocks.", "model.layers.")
+        for key in weights
+    }
+    save_file({names[key]: value.clone() for key, value in weights.items()}, path, {"format": "pt"})
+    tiny_tokenizer().save_pretrained(folder)
+    _respell(folder, architectures=["KimiK25ForConditionalGeneration"])
+    processors = {f"{kind}_processor_type": f"Kimi_K25{kind.title()}Processor" for kind in ("image", "video")}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processors))
+    return str(folder)

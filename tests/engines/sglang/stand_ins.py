@@ -108,6 +108,10 @@ if __name__ == "__main__":
         from sglang.srt.models import llama4
 
         llama4._is_npu = True  # the only branch that does not expect RoPE to work in place
+    if os.environ.get("TEST_MODELS") == "kimi_k25":  # text only: the reader of its images needs remote code and a GPU
+        from sglang.srt.managers import multimodal_processor
+
+        multimodal_processor.get_mm_processor = lambda *_, **__: None
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *_, **__: None
     runpy.run_module("sglang.launch_server", run_name="__main__")

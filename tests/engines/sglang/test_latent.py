@@ -27,7 +27,7 @@ CARD = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
 
 
 def modules(name):
-    return "glm4_moe_lite" if name == "glm4_moe_lite" else "deepseek_v2"
+    return name if name in ("glm4_moe_lite", "kimi_k25") else "deepseek_v2"
 
 
 def saved(folder, name, **config):
@@ -56,7 +56,7 @@ def errors(name, folder, monkeypatch, flags, variables, summary, **config):
     ("name", "ranks"),
     [
         pytest.param(name, ranks, marks=[] if (name, ranks) == ("deepseek_v2", 1) else long)
-        for name in LATENT
+        for name in (*LATENT, "kimi_k25")
         for ranks in (1, 2)
     ],
 )

@@ -107,10 +107,12 @@ def test_families(tiny, family):
         check_cold_and_hits(tiny, vllm)
 
 
-@pytest.mark.parametrize("family", LATENT)
-def test_latent_attention(tiny, family):
+@pytest.mark.parametrize("family", [*LATENT, "kimi_k25"])
+def test_latent_attention(tiny, family, monkeypatch):
+    if family == "kimi_k25":  # vLLM expects this of the remote code that reads its images
+        monkeypatch.setattr("transformers.Kimi_K25ImageProcessor.media_tokens_calculator", None, raising=False)
     tiny = tiny(family, save=save_latent)
-    with engine(tiny.name) as vllm:
+    with engine(tiny.name, language_model_only=True) as vllm:
         assert vllm.cache.spec.elements == 2 * (64 + 32)
         (inside,) = vllm.generate([FIRST[:250]], 8)
         check_cold_and_hits(tiny, vllm)
@@ -442,6 +444,9 @@ def test_refusals(tiny, tmp_path, monkeypatch):
         assert cause in refusal(tiny.name, **options)
     experts = save_tiny_model(tmp_path / "experts", "qwen3_moe")
     assert "with experts" in refusal(experts, data_parallel_size=2)
+    latent = save_latent(tmp_path / "latent", "deepseek_v3")
+    assert "no LoRA for latent" in refusal(latent, enable_lora=True)
+    assert "own latent attention" in refusal(latent, model_impl="transformers")
     tiny.use(random_profile(tiny_model("qwen3", num_key_value_heads=1)))
     assert "kv_heads is 1 in the profile" in refusal(tiny.name)
     tiny.use(random_profile(tiny_model("qwen3", seed=1)))

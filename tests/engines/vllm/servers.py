@@ -33,7 +33,8 @@ def environment(on_gpu=False, **more):
         own["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     else:
         own |= {"TRITON_INTERPRET": 1, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": 1}
-    return servers.environment(**own | more) | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT / "src", ROOT)))}
+    paths = ROOT / "src", ROOT, Path(__file__).parent
+    return servers.environment(**own | more) | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 def completion(prompt, count, **fields):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.engines.sglang.support import BACKEND
+from oscar_kv.errors import OscarError
 from oscar_kv.models.latent import Expansion
 from oscar_kv.serving.calibration import Heads
 from oscar_kv.serving.latent import in_profiles_order
@@ -23,8 +24,13 @@ def children(block: Any) -> Iterable[Any]:
     return [block.attn_mqa] if is_latent(block) else block.children()
 
 
-def always_absorb() -> None:
+def always_absorb(model: Any) -> None:
     """SGLang would expand the keys of a prompt's first chunk, and write its latents into the pool by itself."""
+    if not any(map(is_latent, model.modules())):
+        raise OscarError(
+            "The 2-bit cache packs a latent only in SGLang's own latent attention. "
+            "Start without --model-impl transformers."
+        )
     from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 
     handlers.AttentionBackendRegistry.register(BACKEND, lambda *_: handlers.AttnForwardMethod.MLA)

@@ -48,8 +48,6 @@ class Trial:
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner = copy.copy(runner)
-        if runner.use_mla_backend:
-            latent.always_absorb()
         sizer, page = runner.kv_cache_configurator, runner.page_size
         sizes = sizer._derive_pool_sizes(config=MemoryPoolConfig(page, 1, page, page))
         logging.disable(logging.INFO)  # SGLang would announce these pools as the cache

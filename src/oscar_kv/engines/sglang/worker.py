@@ -17,6 +17,7 @@ from oscar_kv.engines.sglang.configs import plain_config
 from oscar_kv.engines.sglang.layers import Layers, examine, weight_of
 from oscar_kv.engines.sglang.trial import Trial
 from oscar_kv.errors import OscarError
+from oscar_kv.models import is_latent
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.serving import calibration, start, stock, weights
 from oscar_kv.serving.cache import ServerCache
@@ -27,6 +28,8 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
     schedule, parallel, loading = context.get_schedule(), context.get_parallel(), context.get_model()
     sizer, length = runner.kv_cache_configurator, runner.model_config.context_len
     config = plain_config(loading, runner.model_config.hf_config)
+    if is_latent(config):
+        latent.always_absorb(runner.model)
     trial = Trial(runner)
     layers = examine(trial, runner, config)
     chunk = schedule.chunked_prefill_size if schedule.chunked_prefill_size > 0 else length

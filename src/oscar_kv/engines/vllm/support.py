@@ -63,8 +63,11 @@ def require_model(model: Any, replicas: int) -> None:
 
 
 def require_latent(model: Any, has_adapters: bool) -> None:
-    if not model.use_mla:
-        raise OscarError("vLLM would expand this model's latent, which the 2-bit cache packs. Unset VLLM_MLA_DISABLE.")
+    if not model.use_mla or model.using_transformers_backend():
+        raise OscarError(
+            "The 2-bit cache packs a latent only in vLLM's own latent attention. "
+            "Start without VLLM_MLA_DISABLE and --model-impl transformers."
+        )
     if has_adapters:
         raise OscarError(
             f"In vLLM the 2-bit cache has no LoRA for latent attention. Start without --enable-lora, {_OTHER}"
