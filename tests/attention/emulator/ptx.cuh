@@ -144,11 +144,13 @@ inline void require_aligned(const void* pointer, size_t size) {
 }
 template <class T> T load(const T* from) { return require_aligned(from, sizeof(T)), *from; }
 inline void prefetch(const void* from, int bytes) { require_aligned(from, 16), require_aligned((void*)(size_t)bytes, 16); }
+inline void prefetch_stream(const void* from, int bytes) { prefetch(from, bytes); }
 inline Copy begin_copy(void* to, const void* from, int size, int alignment) {
   require_aligned(to, alignment), require_aligned(from, alignment), memset(to, ~0, size);
   return {to, from, size};
 }
 inline void copy_16(void* to, const void* from) { threads[threadIdx.x].copies.back().push_back(begin_copy(to, from, 16, 16)); }
+inline void stream_16(void* to, const void* from) { copy_16(to, from); }
 inline void copy_4(void* to, const void* from) { threads[threadIdx.x].copies.back().push_back(begin_copy(to, from, 4, 4)); }
 inline void commit_copies() { threads[threadIdx.x].copies.emplace_back(); }
 template <int PENDING> void await_copies() {
@@ -235,6 +237,14 @@ inline u32 transpose(u32 matrix) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   auto at = [&](int row) { return all[4 * row + g / 2] >> g % 2 * 16 & 0xffff; };
   return at(2 * t) | at(2 * t + 1) << 16;
+}
+inline void store_transposed(void* line, u32 first, u32 second) {
+  require_aligned(line, 16);
+  for (int m = 0; m < 2; m++) {
+    u32* own = (u32*)shuffle(line, 8 * m + threadIdx.x % 32 / 4) + threadIdx.x % 4;
+    *own = transpose(m ? second : first);
+  }
+  sync_warp();
 }
 
 // A warpgroup's product reads shared memory only when it is awaited. A descriptor is an offset and a panel's size.

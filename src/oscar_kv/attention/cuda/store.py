@@ -19,7 +19,7 @@ from oscar_kv.attention.store import Store
 from oscar_kv.errors import OscarError
 
 _THREADS, _JOIN_THREADS = 128, 256  # the first, of `merge` and of every kernel in write.cu and wide.cu
-_WIDE_MERGE = 64  # channels of a block
+_WIDE_MERGE = 32  # channels of a block
 _MERGES_AT_ONCE = 4  # blocks of `merge` on a multiprocessor, past which one takes several queries
 _LOG2E = math.log2(math.e)
 
@@ -33,6 +33,11 @@ def _require_subnormals(card: gpu.Gpu, format: Format, device: torch.device) -> 
         raise OscarError(
             f"This GPU's tensor cores drop subnormal numbers, which the kernels need. Use another, {USE_TORCH}"
         )
+
+
+def _power_below(number: int) -> int:
+    """The largest power of two up to it, or 1."""
+    return 1 << max(number.bit_length() - 1, 0)
 
 
 class CudaStore(Store):
@@ -56,8 +61,11 @@ class CudaStore(Store):
         self._layer = arguments.Layer(matrices.sides, *memory, *counts, matrices.bits_before)
 
     def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
-        for shape in itertools.product({1, count}, (False, True)):
-            self._build_decode(query_heads, scoring, *shape)
+        for own, crowded in itertools.product({1, count}, (False, True)):
+            if self._format.wide:
+                self._build(WideDecode, query_heads, scoring, own)
+            else:
+                self._build(Decode, query_heads, scoring, own, crowded)
         self._build(Prefill, query_heads, scoring)
         for name in ("write_tokens", "keep_tokens"):
             self._gpu.kernel("write.cu", self._format.defines, name)
@@ -107,38 +115,51 @@ class CudaStore(Store):
             raise ValueError(f"A decode batch needs int32 tensors of {requests} entries on {device}")
         if not requests:
             return
-        card, size, launch = self._gpu.card, self._format.value.size, self._gpu.launch
-        crowded = requests * self.kv_heads >= 3 * card.processors  # with fewer segments, teams lose on ragged batches
-        build, *kernels = self._build_decode(queries.shape[1], scoring, batch.count, crowded)
+        if self._format.wide:
+            return self._decode_wide(output, queries, keys, values, batch, scoring, columns)
+        blocks, tiles = self._gpu.card.processors, -(-self.windows.size // WINDOW_TILE)
+        crowded = requests * self.kv_heads >= 3 * blocks  # with fewer segments, teams lose on ragged batches
+        build, attend, merge = self._build(Decode, queries.shape[1], scoring, batch.count, crowded)
         segments, own = requests * build.passes * self.kv_heads, build.queries
-        tiles = -(-self.windows.size // WINDOW_TILE)
-        if wide := self._format.wide:
-            residents, shared_bytes = build.residence(self._stage_bytes, card)
-            blocks = teams = residents * card.processors
-        else:
-            blocks, teams = card.processors, card.processors * build.teams
-        records = segments * (tiles + 1 + wide) + teams
+        records = segments * (tiles + 1) + blocks * build.teams
         _held, shared = self._shared_arguments(output, queries, keys, values, batch.table, scoring, records * own)
-        parts = size // _WIDE_MERGE if wide else 1
-        gangs = 4 * _THREADS * parts // size
-        ways = gangs if segments * own * parts <= _MERGES_AT_ONCE * blocks else 1
-        merges = (segments, -(-own * ways // gangs), parts)
+        gangs = 4 * _THREADS // values.shape[2]
+        ways = gangs if segments * own <= _MERGES_AT_ONCE * blocks else 1
         step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), requests, blocks, tiles, ways)
-        if not wide:
-            launch(kernels[0], (blocks, 1, 1), build.threads, build.shared_bytes, step)
-            launch(kernels[1], merges, _THREADS, _THREADS * 32, step, early=True)
-            return
+        self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
+        self._gpu.launch(merge, (segments, -(-own * ways // gangs), 1), _THREADS, _THREADS * 32, step, early=True)
 
-        prepare, attend, merge, restore = kernels
+    def _decode_wide(
+        self,
+        output: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: DecodeBatch,
+        scoring: Scoring,
+        columns: list[Tensor],
+    ) -> None:
+        format, card, launch, requests = self._format, self._gpu.card, self._gpu.launch, len(batch.rows)
+        build, prepare, attend, merge, restore = self._build(WideDecode, queries.shape[1], scoring, batch.count)
+        residents, shared_bytes = build.residence(self._stage_bytes, card)
+        blocks, tiles = residents * card.processors, -(-self.windows.size // WINDOW_TILE)
+        segments, own = requests * build.passes * self.kv_heads, build.queries
         bands, runs = -(-own // 16), -(-len(keys) // 16) * self.kv_heads * 2
+        records = segments * (tiles + 2) + blocks
+        _held, shared = self._shared_arguments(output, queries, keys, values, batch.table, scoring, records * own)
         rotated = queries.new_empty(build.rotated_bytes(segments, runs), dtype=torch.uint8)
-        # Each slice of a rotation reads the whole vectors, so there are only as many as fill the card.
-        step.rotated, step.slices = rotated.data_ptr(), min(parts, 1 << (blocks // (segments * bands)).bit_length())
-        rotations = runs + segments * bands * (1 + self._format.latent)
-        launch(prepare, (segments * bands * tiles + rotations * step.slices, 1, 1), _THREADS, build.small_bytes, step)
+
+        # A rotation and a merge are each shared among as many blocks as the card runs at once.
+        parts, gangs = format.value.size // _WIDE_MERGE, 4 * _THREADS // _WIDE_MERGE
+        slices = min(format.value.size // 64, _power_below(3 * card.processors // (segments * bands)))
+        ways = min(gangs, _power_below(2 * _MERGES_AT_ONCE * card.processors * gangs // (segments * own * parts)))
+        numbers = requests, blocks, tiles, ways, slices
+        step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
+        rotations = runs + segments * bands * (1 + format.latent)
+        launch(prepare, (rotations * slices, 1, 1), _THREADS, format.narrowed_bytes, step)
         launch(attend, (blocks, 1, 1), _THREADS, shared_bytes, step, early=True)
-        launch(merge, merges, _THREADS, _THREADS * 32, step, early=True)
-        launch(restore, (segments, bands, step.slices), _THREADS, build.small_bytes, step, early=True)
+        launch(merge, (segments, -(-own * ways // gangs), parts), _THREADS, _THREADS * 32, step, early=True)
+        launch(restore, (segments, bands, slices), _THREADS, format.narrowed_bytes, step, early=True)
 
     def _prefill(
         self, output: Tensor, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring
@@ -191,11 +212,6 @@ class CudaStore(Store):
         tensors = tokens(queries), (tokens(keys), tokens(values)), tokens(output)
         records = scratch.data_ptr(), scratch.data_ptr() + partials * values.shape[2] * scratch.itemsize
         return [scratch, logits], (self._layer, arguments.table(table), *tensors, scores, *records)
-
-    def _build_decode(self, query_heads: int, scoring: Scoring, count: int, crowded: bool) -> tuple[Any, ...]:
-        if self._format.wide:
-            return self._build(WideDecode, query_heads, scoring, count)
-        return self._build(Decode, query_heads, scoring, count, crowded)
 
     def _build(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, ...]:
         """A build of one of variant.py's kinds, and its kernels."""

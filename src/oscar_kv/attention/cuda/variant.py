@@ -18,7 +18,7 @@ LATENTS, MAX_ROTARY = (128, 256, 512), 64
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
 PAGE_OVERHEAD = 12  # a page with b bits of key and value takes this plus b; on an H100, 8 to 40 do equally well
 START_PAGES = 32  # that a block could scan while it begins and ends a segment
-WIDE_START_PAGES, RUN_PAGES = 3, 14  # the same for a team of wide.cu, and while it packs sixteen tokens
+WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 2, 12, 4  # the same for a team of wide.cu, and for its other work
 _ROUNDINGS = ("feedback", "minmax", "absmax")
 USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention torch).'
 
@@ -29,6 +29,11 @@ _Build = TypeVar("_Build")
 def is_latent(key: int, value: int) -> bool:
     """The kernels take values that are wider than their keys only as a latent and its rotary key."""
     return key < value
+
+
+def is_wide(key: int, value: int) -> bool:
+    """Whether several warps share a vector."""
+    return is_latent(key, value) or value > MAX_NARROW
 
 
 def require_sizes(key: int, value: int) -> None:
@@ -85,8 +90,10 @@ class Format:
         require_sizes(key.head_dim, value.head_dim)
         if key.rounding != value.rounding:
             raise OscarError(f"The GPU kernels need keys and values rounded alike. Calibrate again, {USE_TORCH}")
-        if isinstance(key.bits, int) and isinstance(value.bits, int):
-            bits = key.bits, value.bits
+        # Wide kernels are a tenth faster if built for their widths, and their layers have few heads to differ.
+        alike = is_wide(key.head_dim, value.head_dim) and len(set(codec.widths(max(key.heads, value.heads)))) == 1
+        if alike or (isinstance(key.bits, int) and isinstance(value.bits, int)):
+            bits = key.widths()[0], value.widths()[0]
         elif (heads := max(key.heads, value.heads)) <= MAX_MIXED_HEADS:
             bits = 0, 0
         else:
@@ -103,8 +110,7 @@ class Format:
 
     @property
     def wide(self) -> bool:
-        """Whether several warps share a vector."""
-        return self.latent or self.value.size > MAX_NARROW
+        return is_wide(self.key.size, self.value.size)
 
     @property
     def query_size(self) -> int:
@@ -253,7 +259,7 @@ class WideDecode:
 
     def residence(self, stage_bytes: int, card: Card) -> tuple[int, int]:
         """How many blocks of `attend` a multiprocessor gets, and shared memory for each that admits no more."""
-        whole, needed = card.shared_bytes + 1024, max(self.scan_bytes + 2 * stage_bytes, self.format.packing_bytes)
+        whole, needed = card.shared_bytes + 1024, max(self.scan_bytes + 2 * stage_bytes, self.format.packing_bytes, 2**14)
         residents = min(self.most_residents, whole // (needed + 1024))  # the driver keeps 1 KiB of each block's
         return residents, max(needed, whole // (residents + 1))
 
@@ -264,11 +270,6 @@ class WideDecode:
         channels = self.format.latent * value.size + _ceil(key.padded, 64) * 64 + PAGE * value.groups
         column = 2 * channels + 8 * (key.groups + value.groups + 1) + 16 * (value.groups + 1)
         return _ceil(_ceil(self.queries, 8) * 8 * column, 1024) * 1024 + 1024
-
-    @property
-    def small_bytes(self) -> int:
-        """The shared memory of `prepare` and `restore`."""
-        return max(self.format.narrowed_bytes, 4 * 16 * WINDOW_TILE * 4)
 
     def rotated_bytes(self, segments: int, runs: int) -> int:
         return segments * self.queries * (2 * self.format.query_size + 16) + runs * 64 * (self.format.value.size + 1)
@@ -284,11 +285,12 @@ class WideDecode:
             ("TEAMS", 1),
             ("START_PAGES", WIDE_START_PAGES),
             ("RUN_PAGES", RUN_PAGES),
+            ("TILE_PAGES", TILE_PAGES),
             ("PAGE_OVERHEAD", PAGE_OVERHEAD),
             ("RESIDENTS", self.most_residents),
             ("GROUP_PRODUCTS", int(self.group_products)),
             ("SCAN_BYTES", self.scan_bytes),
-            ("SMALL_BYTES", self.small_bytes),
+            ("SMALL_BYTES", self.format.narrowed_bytes),
             *TUNE.items(),
         )
 

@@ -21,6 +21,7 @@ struct Decode {
 // A request has SHARE·COUNT queries for each KV head, token by token. One pass over its cache serves QUERIES.
 constexpr int QUERIES = (SHARE * COUNT + PASSES - 1) / PASSES;
 constexpr int TILES = (QUERIES + 7) / 8;  // of 8 queries
+constexpr int BANDS = (QUERIES + 15) / 16;  // of 16
 
 // Passes are numbered through the batch. A segment is one pass in one KV head.
 DEVICE int pass_count(const Decode& args) { return args.batch * PASSES; }
@@ -92,6 +93,7 @@ struct Line {
   int before;  // the length of its part before one pass
   int share;   // of each team; no less than a page, so that no team within a segment goes without one
   int teams;   // that share it
+  int packers; // in wide.cu, the teams after those; any others take the windows
 };
 DEVICE Line measure_line(const Decode& args, int pass) {
   Line line = {};
@@ -104,10 +106,13 @@ DEVICE Line measure_line(const Decode& args, int pass) {
     line.before += warp_sum(own < pass ? cost : 0);
   }
   line.teams = args.blocks * TEAMS;
-#if WIDE  // Some teams pack the new tokens instead: enough to finish with the others.
-  constexpr int RUN_COST = RUN_PAGES * USUAL_PAGE;
-  const int runs = run_count(args), each = (u32)(line.length + runs * RUN_COST) / (u32)(line.teams * RUN_COST);
-  line.teams -= min(ceil_div(runs, max(each, 1)), line.teams - line.teams / 4);
+#if WIDE  // Each kind of work gets as many teams as let it end with the others.
+  const int runs = run_count(args), tiles = pass_count(args) * args.layer.heads * args.window_tiles * BANDS;
+  const float pages = (float)line.length / USUAL_PAGE, windows = (float)tiles * TILE_PAGES;
+  const int each = (pages + windows + (float)runs * RUN_PAGES) * reciprocal(line.teams * RUN_PAGES);
+  line.packers = min(ceil_div(runs, max(each, 1)), line.teams / 2);
+  line.teams -= line.packers;
+  line.teams -= min(min(tiles, line.teams - 1), (int)(line.teams * windows * reciprocal(pages + windows)) + 1);
 #endif
   line.share = max(SLOWEST_PAGE, ceil_div(line.length, line.teams));
   return line;

@@ -6,7 +6,7 @@
 // A gang of LANES threads has one query, four channels each. Where records are many and queries few, `ways` gangs
 // share a query's records. Each loads DEPTH of them at once.
 constexpr int MERGE_THREADS = 128;
-constexpr int LANES = WIDE ? 16 : VALUE_DIM / 4;
+constexpr int LANES = WIDE ? 8 : VALUE_DIM / 4;
 constexpr int GANGS = MERGE_THREADS / LANES;
 constexpr int DEPTH = 8;
 static_assert(sizeof(Mixture) == 32, "store.py reserves so much shared memory for each thread");
@@ -19,7 +19,6 @@ KERNEL(merge, MERGE_THREADS, 1, Decode) {
   const int ways = args.ways, way = gang % ways, query = blockIdx.y * (GANGS / ways) + gang / ways;
   const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
   const bool wanted = gang < GANGS && is_wanted(pass, query);
-  if (WIDE) release_next_kernel();
 
   // Find the teams in whose shares the segment's first and last pages begin.
   const Line line = measure_line(args, pass);
@@ -33,6 +32,7 @@ KERNEL(merge, MERGE_THREADS, 1, Decode) {
   Mixture own;
   if (!WIDE && way == 0) own.start_with_null(args.scoring, head * SHARE + query_index(pass, query) % SHARE);
   await_previous_kernel();
+  if (WIDE) release_next_kernel();  // only now, as `restore` begins with the windows' records
   for (int base = way; wanted && base < records; base += ways * DEPTH) {
     float4 parts[DEPTH];
     float weights[DEPTH];

@@ -66,14 +66,16 @@ DEVICE void copy_tokens(char* to, const char* from) {
   constexpr int PIECE = BYTES == STRIDE || BYTES % 16 == 0 ? 16 : 4, AT_ONCE = THREADS * PIECE;
   auto place = [](u32 at) { return BYTES == STRIDE ? at : at / BYTES * STRIDE + at % BYTES; };
   const u32 own = thread_index() % THREADS * PIECE;
+  char* own_to = to + place(own);
+  const char* own_from = from + own;
   UNROLLED(i, (PAGE * BYTES + AT_ONCE - 1) / AT_ONCE) {
     const int at = i * AT_ONCE;
     if (at + AT_ONCE > PAGE * BYTES && at + own >= PAGE * BYTES) break;
-    char* target = BYTES == STRIDE || AT_ONCE % BYTES == 0 ? to + place(own) + place(at) : to + place(own + at);
+    char* target = BYTES == STRIDE || AT_ONCE % BYTES == 0 ? own_to + place(at) : to + place(own + at);
     if (PIECE == 16)
-      copy_16(target, from + own + at);
+      stream_16(target, own_from + at);
     else
-      copy_4(target, from + own + at);
+      copy_4(target, own_from + at);
   }
 }
 

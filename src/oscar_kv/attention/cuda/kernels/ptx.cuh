@@ -35,6 +35,15 @@ DEVICE void prefetch(const void* from, int bytes) {
 #endif
 }
 
+// The same by one thread, for bytes that are read once. Older cards do without.
+DEVICE void prefetch_stream(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, policy;}" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // Asynchronous copies to shared memory. Neighbouring lanes must write neighbouring bytes: when the halves of a
 // 32-byte sector land apart, the memory system delivers half as much.
 DEVICE void copy_16(void* to, const void* from) {
@@ -42,6 +51,13 @@ DEVICE void copy_16(void* to, const void* from) {
 }
 DEVICE void copy_4(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+// For bytes that are read once, which L2 should give up first.
+DEVICE void stream_16(void* to, const void* from) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy;}" ::"r"(shared_address(to)), "l"(from)
+      : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING>
@@ -226,6 +242,18 @@ DEVICE u32 transpose(u32 matrix) {
   u32 turned;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(turned) : "r"(matrix));
   return turned;
+}
+// The reverse of load_matrices<true>, for two matrices.
+DEVICE void store_transposed(void* line, u32 first, u32 second) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1,%2};" ::"r"(shared_address(line)), "r"(first), "r"(second)
+               : "memory");
+#else
+  for (int m = 0; m < 2; m++) {
+    const u32 to = shuffle(shared_address(line), 8 * m + threadIdx.x % 32 / 4) + threadIdx.x % 4 * 4;
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(transpose(m ? second : first)) : "memory");
+  }
+#endif
 }
 
 // ---- A warpgroup's matrix product (sm_90a): C[64, N] += A[64, 16]·B[16, N], by four warps, in the background.

@@ -3,18 +3,19 @@
 // A warp cannot hold such sums, so a block of four is one team, and a multiprocessor has several. A matrix is half a
 // megabyte, so no team rotates for itself: small kernels do that once, before and after.
 //
-//   prepare   rotate the queries and the new tokens; a tile of the exact windows -> a record      windows.cuh
+//   prepare   rotate the queries and the new tokens                                                team.cuh
 //   attend    most teams: scan a share of the line -> a record for each piece                     wide_scan.cuh
-//             the others: round and pack the new tokens                                           team.cuh
+//             some: round and pack the new tokens                                                 team.cuh
+//             the rest: a tile of the exact windows -> a record                                   windows.cuh
 //   merge     each segment's records of history -> one, still in the stored basis                 merge.cuh
 //   restore   rotate that back, and put it under one softmax with the windows' records
 //
-// The build also defines RESIDENTS (blocks of `attend` on a multiprocessor), RUN_PAGES and SCAN_BYTES.
+// The build also defines RESIDENTS (blocks of `attend` on a multiprocessor), SCAN_BYTES, SMALL_BYTES, and the
+// pages that a team could scan while it packs a run (RUN_PAGES) or attends over a tile (TILE_PAGES).
 #include "merge.cuh"
 #include "wide_scan.cuh"
 #include "windows.cuh"
 
-constexpr int BANDS = (QUERIES + 15) / 16;  // of a pass's queries
 constexpr int MET_SIDES = 1 + LATENT;       // that queries meet
 
 struct RotatedRun {
@@ -22,8 +23,7 @@ struct RotatedRun {
   float unit[16];
 };
 static_assert(sizeof(RotatedQuery) == 2 * QUERY_DIM + 16 && sizeof(RotatedRun) == 64 * VALUE_DIM + 64 &&
-                  sizeof(ScanMemory) <= SCAN_BYTES && sizeof(Narrowed<Value>) <= SMALL_BYTES &&
-                  sizeof(SharedScores) <= SMALL_BYTES,
+                  sizeof(ScanMemory) <= SCAN_BYTES && sizeof(Narrowed<Value>) <= SMALL_BYTES,
               "variant.py reserves so much memory");
 
 DEVICE int segment_count(const Decode& args) { return pass_count(args) * args.layer.heads; }
@@ -82,18 +82,11 @@ DEVICE void rotate_run(S, const Decode& args, int run, Slice slice) {
     UNROLLED(r, 2) to.unit[threadIdx.x / 4 + 8 * r] = unit[r];
 }
 
-// The blocks take the windows' tiles, then the slices of the new tokens, then those of the queries.
+// The blocks take the slices of the new tokens, then those of the queries.
 KERNEL(prepare, TEAM_THREADS, 4, Decode) {
   release_next_kernel();
-  const int tiles = segment_count(args) * args.window_tiles * BANDS;
-  if (blockIdx.x < tiles) {
-    const int tile = blockIdx.x / BANDS;
-    attend_window_tile(args, tile / args.window_tiles, tile % args.window_tiles, blockIdx.x % BANDS * 16,
-                       (SharedScores*)shared_memory());
-    return;
-  }
-  const int run = (blockIdx.x - tiles) / args.slices, item = run - run_count(args);
-  const Slice slice = {(int)(blockIdx.x - tiles) % args.slices, args.slices};
+  const int run = blockIdx.x / args.slices, item = run - run_count(args);
+  const Slice slice = {(int)blockIdx.x % args.slices, args.slices};
   if (item < 0) return with_shape(run % 2, [&](auto shape) { rotate_run(shape, args, run, slice); });
   const int side = item % MET_SIDES, band = item / MET_SIDES;
   with_shape(side, [&](auto shape) { rotate_queries(shape, args, band / BANDS, band % BANDS * 16, side, slice); });
@@ -140,8 +133,8 @@ DEVICE void attend_piece(const Decode& args, const Piece& piece) {
   auto fetch = [&](u32 turn) {
     if (turn < turns) copy_page<TEAM_THREADS>(stage(turn), memory.pages[turn % TEAM_THREADS], shape);
     commit_copies();
-    if (SCAN_LATE && thread_index() < 32 && turn + 1 < turns)
-      prefetch(memory.pages[(turn + 1) % TEAM_THREADS], bytes_of(shape.widths));
+    if (SCAN_LATE && thread_index() == 0 && turn + 1 < turns)
+      prefetch_stream(memory.pages[(turn + 1) % TEAM_THREADS], bytes_of(shape.widths));
   };
   look_up(thread_index());
   team_barrier();
@@ -174,58 +167,83 @@ DEVICE void attend_piece(const Decode& args, const Piece& piece) {
 KERNEL(attend, TEAM_THREADS, RESIDENTS, Decode) {
   release_next_kernel();
   const Line line = measure_line(args, 0);
-  if (blockIdx.x < line.teams)
-    return walk_line(args, line, blockIdx.x, [&](const Piece& piece, bool) { attend_piece(args, piece); });
-  for (int run = blockIdx.x - line.teams; run < run_count(args); run += args.blocks - line.teams)
-    with_shape(run % 2, [&](auto shape) { pack_run(shape, args, run); });
+  const int packer = blockIdx.x - line.teams, viewer = packer - line.packers;
+  if (packer < 0) {
+    walk_line(args, line, blockIdx.x, [&](const Piece& piece, bool) { attend_piece(args, piece); });
+  } else if (viewer < 0) {
+    for (int run = packer; run < run_count(args); run += line.packers)
+      with_shape(run % 2, [&](auto shape) { pack_run(shape, args, run); });
+  } else {
+    const int items = segment_count(args) * args.window_tiles * BANDS;
+    for (int item = viewer; item < items; item += args.blocks - line.teams - line.packers) {
+      const int tile = item / BANDS;
+      attend_window_tile(args, tile / args.window_tiles, tile % args.window_tiles, item % BANDS * 16,
+                         (SharedScores*)shared_memory());
+    }
+  }
 }
 
 // ---- restore
 
-// Block x is the segment, block y sixteen of its queries, and block z the slice.
-KERNEL(restore, TEAM_THREADS, 3, Decode) {
+// This lane's part of a record: two channels of block n in one query.
+DEVICE float2 channels_of(const Decode& args, int record, int query, int n) {
+  return ((const float2*)partial_of(args, record, query))[4 * n + lane_index() % 4];
+}
+
+// A pair of blocks of the windows' records, for this quad's queries from `first` on.
+DEVICE void mix_windows(Mixture (&all)[ROWS], const Decode& args, int segment, int first, int pair) {
   constexpr int DEPTH = 6;  // records that are loaded at once
+  const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
+  UNROLLED(r, ROWS) {
+    all[r] = {};
+    all[r].start_with_null(args.scoring, head * SHARE + query_index(pass, first + 8 * r) % SHARE);
+  }
+  for (int base = 0; base < args.window_tiles; base += DEPTH) {
+    float4 parts[ROWS][DEPTH];
+    float weights[ROWS][DEPTH];
+    UNROLLED(r, ROWS) {
+      UNROLLED(i, DEPTH) {
+        const int record = window_record(args, segment, base + i), query = first + 8 * r;
+        const bool exists = is_wanted(pass, query) && base + i < args.window_tiles;
+        float2 both[2];
+        UNROLLED(half, 2) both[half] = exists ? channels_of(args, record, query, 2 * pair + half) : float2{0, 0};
+        parts[r][i] = {both[0].x, both[0].y, both[1].x, both[1].y};
+        weights[r][i] = exists ? args.weights[record * QUERIES + query] : 2 * NOTHING;
+      }
+    }
+    UNROLLED(r, ROWS) all[r].add_all(parts[r], weights[r]);
+  }
+}
+
+// Block x is the segment, block y a band of its queries, and block z the slice.
+KERNEL(restore, TEAM_THREADS, 3, Decode) {
   const int segment = blockIdx.x, pass = segment / args.layer.heads, head = segment % args.layer.heads;
-  const int first = 16 * blockIdx.y + lane_index() / 4, t = lane_index() % 4, merged = merged_record(args, segment);
+  const int first = 16 * blockIdx.y + lane_index() / 4, merged = merged_record(args, segment);
   const Side& side = args.layer.sides[VALUES];
   const Slice slice = {(int)blockIdx.z, args.slices};
-  auto wanted = [&](int r) { return r < ROWS && is_wanted(pass, first + 8 * r); };
-  auto channels = [&](int record, int r, int n) { return ((const float2*)partial_of(args, record, first + 8 * r))[4 * n + t]; };
+  const int first_pair = TEAM_WARPS * slice.index + warp_index();
   prefetch_slice<Value>(side.backward, head, slice);
+  if (warp_index() == 0) prefetch_mean<Value>(side, head);
+  Mixture all[ROWS];
+  mix_windows(all, args, segment, first, first_pair);
   await_previous_kernel();
 
+  auto wanted = [&](int r) { return r < ROWS && is_wanted(pass, first + 8 * r); };
+  float weights[ROWS], unit[2], unused[2] = {};
+  UNROLLED(r, ROWS) weights[r] = wanted(r) ? args.weights[merged * QUERIES + first + 8 * r] : NOTHING;
   Narrowed<Value>& memory = *(Narrowed<Value>*)shared_memory();
-  float unit[2], unused[2] = {};
-  narrow_together(memory, unit, unused, [&](int n, int r) { return wanted(r) ? channels(merged, r, n) : float2{0, 0}; });
+  narrow_together(memory, unit, unused,
+                  [&](int n, int r) { return wanted(r) ? channels_of(args, merged, first + 8 * r, n) : float2{0, 0}; });
   multiply_together(memory, side.backward, head, slice, [&](int pair, const float (&y)[2][4]) {
     const float2 low = mean_at<Value>(side, head, 2 * pair), high = mean_at<Value>(side, head, 2 * pair + 1);
-    Mixture all[ROWS];
+    if (pair != first_pair) mix_windows(all, args, segment, first, pair);
     UNROLLED(r, ROWS) {
       const float size = unit[r] * side.backward.unit;
-      const float weight = wanted(r) ? args.weights[merged * QUERIES + first + 8 * r] : NOTHING;
-      all[r].start_with_null(args.scoring, head * SHARE + query_index(pass, first + 8 * r) % SHARE);
-      all[r].add_all<1>({{fmaf(y[0][2 * r], size, low.x), fmaf(y[0][2 * r + 1], size, low.y),
-                          fmaf(y[1][2 * r], size, high.x), fmaf(y[1][2 * r + 1], size, high.y)}},
-                        {weight});
-    }
-    for (int base = 0; base < args.window_tiles; base += DEPTH) {
-      float4 parts[ROWS][DEPTH];
-      float weights[ROWS][DEPTH];
-      UNROLLED(r, ROWS) {
-        UNROLLED(i, DEPTH) {
-          const int record = window_record(args, segment, base + i);
-          const bool exists = wanted(r) && base + i < args.window_tiles;
-          const float2 none = {0, 0};
-          const float2 a = exists ? channels(record, r, 2 * pair) : none, b = exists ? channels(record, r, 2 * pair + 1) : none;
-          parts[r][i] = {a.x, a.y, b.x, b.y};
-          weights[r][i] = exists ? args.weights[record * QUERIES + first + 8 * r] : 2 * NOTHING;
-        }
-      }
-      UNROLLED(r, ROWS) all[r].add_all(parts[r], weights[r]);
-    }
-    UNROLLED(r, ROWS) {
+      const float4 history = {fmaf(y[0][2 * r], size, low.x), fmaf(y[0][2 * r + 1], size, low.y),
+                              fmaf(y[1][2 * r], size, high.x), fmaf(y[1][2 * r + 1], size, high.y)};
+      all[r].add_all<1>({history}, {weights[r]});
       if (!wanted(r)) continue;
-      u32* to = (u32*)query_vector(args.output, pass, head, first + 8 * r) + 8 * pair + t;
+      u32* to = (u32*)query_vector(args.output, pass, head, first + 8 * r) + 8 * pair + lane_index() % 4;
       const uint2 output = all[r].output();
       to[0] = output.x;
       to[4] = output.y;

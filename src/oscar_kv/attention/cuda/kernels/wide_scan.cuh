@@ -36,7 +36,8 @@ typedef float Columnwise[TILES][4];  // a product's result: [tile][2r + c]
 
 struct Softmax {
   Columnwise sums[RUNS];
-  Columnwise shift;           // row n is added to every channel of group n; this warp's tokens only
+  // What is added to every channel of a group, for this warp's tokens. It is a product's result [queries, 8 groups].
+  float shift[BANDS][(Value::GROUPS + 7) / 8][4];
   float reference[TILES][2];  // the score whose weight is 1; the same in all warps
   float total[TILES][2];      // this lane's part
 };
@@ -179,23 +180,27 @@ DEVICE void add_scores(Codes, Columnwise& scores, ScanMemory& memory, const char
   }
 }
 
-// Eight tokens' weights times one of their scales, as the second operand of a product.
+// Eight tokens' weights times one of their scales.
 DEVICE u32 scaled_weights(const Columnwise& weights, int tile, int r, float scale) {
-  return transpose(pack<true>(weights[tile][2 * r] * scale, weights[tile][2 * r + 1] * scale));
+  return pack<true>(weights[tile][2 * r] * scale, weights[tile][2 * r + 1] * scale);
 }
 
 // Turn scores into weights, and leave those for the team. Returns whether any of this lane's is too heavy.
 DEVICE bool weigh(Columnwise& weights, ScanMemory& memory, const Softmax& state, const Columnwise& scores,
                   const OwnTokens& tokens) {
-  float all = 0;
-  EACH_QUERY(tile, c) {
-    UNROLLED(r, 2) all += weights[tile][2 * r + c] = exp2_fast(scores[tile][2 * r + c] - state.reference[tile][c]);
+  float scales[Value::GROUPS][2], all = 0;
+  UNROLLED(group, Value::GROUPS) {
+    UNROLLED(r, 2) scales[group][r] = tokens.wanted_scale(r, scale_index(VALUES, group));
   }
-  UNROLLED(r, 2) {
-    u32* own = (u32*)memory.weights.chunk(lane_index() / 4, thread_index() / 32 * 2 + r) + lane_index() % 4;
-    UNROLLED(group, Value::GROUPS) {
-      const float scale = tokens.wanted_scale(r, scale_index(VALUES, group));
-      UNROLLED(tile, TILES) own[(group * COLUMNS + 8 * tile) * 32] = scaled_weights(weights, tile, r, scale);
+  EACH_QUERY(tile, c) {
+    UNROLLED(r, 2) weights[tile][2 * r + c] = exp2_fast(scores[tile][2 * r + c] - state.reference[tile][c]);
+    all += weights[tile][c] + weights[tile][2 + c];
+  }
+  char* line = memory.weights.chunk(lane_index() % 8, thread_index() / 32 * 2 + lane_index() / 8 % 2);
+  UNROLLED(group, Value::GROUPS) {
+    UNROLLED(tile, TILES) {
+      store_transposed(line + (group * COLUMNS + 8 * tile) * 128, scaled_weights(weights, tile, 0, scales[group][0]),
+                       scaled_weights(weights, tile, 1, scales[group][1]));
     }
   }
   if (GROUP_PRODUCTS) fence_async();
@@ -217,9 +222,13 @@ DEVICE void raise_references(Softmax& state, ScanMemory& memory, const Columnwis
     const float decay = exp2_fast(state.reference[tile][c] - raised);
     state.reference[tile][c] = raised;
     state.total[tile][c] *= decay;
-    UNROLLED(r, 2) {
-      state.shift[tile][2 * r + c] *= decay;
-      UNROLLED(run, RUNS) state.sums[run][tile][2 * r + c] *= decay;
+    UNROLLED(run, RUNS) {
+      UNROLLED(r, 2) state.sums[run][tile][2 * r + c] *= decay;
+    }
+    const float row_decay = shuffle(decay, lane_index() / 8);  // for query g, if that has this c
+    if (lane_index() / 4 % 2 != c) continue;
+    UNROLLED(part, (Value::GROUPS + 7) / 8) {
+      UNROLLED(e, 2) state.shift[tile / 2][part][tile % 2 * 2 + e] *= row_decay;
     }
   }
 }
@@ -232,26 +241,37 @@ struct Quarters {
   static constexpr int TURNS = Values::PLANES / PLANES;  // that a field takes
   static DEVICE int field(int run) { return run / TURNS * FIELDS; }
 };
-DEVICE int group_of(int run) { return (64 * run + (VALUE_GROUP < 64 ? 16 * warp_index() : 0)) / VALUE_GROUP; }
+DEVICE int group_of(int run) { return (64 * run + (VALUE_GROUP < 64 ? thread_index() / 32 * 16 : 0)) / VALUE_GROUP; }
+
+// The middle code must meet the same rounded weights as the codes, or their rounding error would not cancel.
+DEVICE void add_shifts(Softmax& state, ScanMemory& memory, u32 minus_middle, const Columnwise& weights,
+                       const OwnTokens& tokens) {
+  const int lane = lane_index();
+  UNROLLED(band, BANDS) {
+    const int last = 2 * band + (2 * band + 1 < TILES);
+    const char* line = memory.weights.chunk(16 * band + lane % (last % 2 ? 16 : 8), thread_index() / 32 * 2 + lane / 16);
+    UNROLLED(group, Value::GROUPS) {
+      float(&shift)[4] = state.shift[band][group / 8];
+      const bool own = lane / 4 == group % 8;
+      u32 a[4], b = own ? minus_middle : 0;
+      load_matrices<false>(a, line + group * COLUMNS * 128);
+      mma<true>(shift, a[0], a[1], a[2], a[3], b, b);
+      if (!CENTRED) continue;
+      UNROLLED(i, 4) {
+        const float centre = tokens.wanted_scale(i / 2, scale_index(VALUES, group) + 1);
+        a[i] = transpose(scaled_weights(weights, i % 2 ? last : 2 * band, i / 2, centre));
+      }
+      b = own ? pack<true>(1, 1) : 0;
+      mma<true>(shift, a[0], a[1], a[2], a[3], b, b);
+    }
+  }
+}
 
 template <class Values>
 DEVICE void add_values(Values, Softmax& state, ScanMemory& memory, const char* codes, const Columnwise& weights,
                        const OwnTokens& tokens) {
   typedef Quarters<Values> Own;
-  const int warp = thread_index() / 32, g = lane_index() / 4;
-  // The middle code must meet the same rounded weights as the codes, or their rounding error would not cancel.
-  UNROLLED(group, Value::GROUPS) {
-    const u32 upper = g == group ? ~0u : 0, lower = group >= 8 && g + 8 == group ? ~0u : 0;
-    const u32 middle = Values::minus_middle(), one = 0x3f803f80;
-    warp_product<true>(state.shift, {upper & middle, lower & middle, upper & middle, lower & middle}, memory.weights, 4 * group + warp);
-    if (!CENTRED) continue;
-    UNROLLED(tile, TILES) {
-      u32 b[2];
-      UNROLLED(r, 2) b[r] = scaled_weights(weights, tile, r, tokens.wanted_scale(r, scale_index(VALUES, group) + 1));
-      mma<true>(state.shift[tile], upper & one, lower & one, upper & one, lower & one, b[0], b[1]);
-    }
-  }
-
+  const int warp = thread_index() / 32;
   constexpr int FIELDS = RUNS / Own::TURNS;  // that this warp takes of a plane
   const char* own = codes + lane_index() * Values::STRIDE + warp % Own::PLANES * 16;
   u32 words[2][4];  // of 32 tokens, and of the next 32
@@ -261,6 +281,7 @@ DEVICE void add_values(Values, Softmax& state, ScanMemory& memory, const char* c
       UNROLLED(i, 4) words[half % 2][i] >>= warp / Own::PLANES * Values::BITS;
   };
   fetch(0);
+  add_shifts(state, memory, Values::minus_middle(), weights, tokens);
   run_products<true, 4 * RUNS>(state.sums, memory.weights, [&](u32(&a)[4], int n) {
     const int half = n / (2 * FIELDS), m = n / FIELDS % 4, run = n % FIELDS * Own::TURNS + half / 2;
     if (n % (2 * FIELDS) == 0 && half + 1 < 2 * Own::TURNS) fetch(half + 1);
@@ -307,8 +328,9 @@ DEVICE void write_record(Values, const Decode& args, ScanMemory& memory, const S
   EACH_QUERY(tile, c) {
     const float total = sum_over_tokens(state.total[tile][c]);
     if (g == 0) memory.notes[warp][Value::GROUPS][8 * tile + first + c] = total;
-    UNROLLED(r, 2) {
-      if (g + 8 * r < Value::GROUPS) memory.notes[warp][g + 8 * r][8 * tile + first + c] = state.shift[tile][2 * r + c];
+    UNROLLED(r, (Value::GROUPS + 7) / 8) {
+      const int group = 8 * r + first + c;
+      if (group < Value::GROUPS) memory.notes[warp][group][8 * tile + g] = state.shift[tile / 2][r][tile % 2 * 2 + c];
     }
   }
   team_barrier();

@@ -17,7 +17,7 @@ constexpr int SCORE_TURNS = KEY_TURNS + (LATENT ? VALUE_TURNS : 0);
 
 typedef float4 SharedScores[SHARERS][OCTETS][32];
 
-DEVICE int piece_of(int turn) { return SHARERS * turn + threadIdx.x / 32 % SHARERS; }
+DEVICE int piece_of(int turn) { return SHARERS * turn + thread_index() / 32 % SHARERS; }
 DEVICE void await_sharers() {
   if (WIDE)
     barrier<32 * SHARERS>(0);
@@ -54,7 +54,7 @@ DEVICE Window open_window(const Decode& args, int request, int head, int first_p
   // Store the new tokens that belong here. They take places that no query of this step would read.
   constexpr int CHUNKS = Key::BLOCKS + Value::BLOCKS;
 #pragma unroll 1
-  for (int item = threadIdx.x % (32 * SHARERS); item < COUNT * CHUNKS; item += 32 * SHARERS) {
+  for (int item = thread_index() % (32 * SHARERS); item < COUNT * CHUNKS; item += 32 * SHARERS) {
     const int token = item / CHUNKS, side = item % CHUNKS >= Key::BLOCKS, chunk = item % CHUNKS - side * Key::BLOCKS;
     const u32 place = (COUNT == 1 ? newest : place_of(layer, window.start + token)) - first_place;
     if (place >= WINDOW_TILE) continue;
