@@ -117,16 +117,18 @@ def test_wide_ragged_batch_with_split_histories(fused, case):
 
 
 @pytest.mark.parametrize("case", [SMALL_LATENT, LATENT, WIDE], ids=str)
-def test_wide_scores_that_keep_rising_and_a_nan(fused, case):
+def test_wide_scores_that_keep_rising_and_a_nan(fused, case, monkeypatch):
+    """One team scans the whole history, whose scores rise by 40 bits, so it must rescale its sums on the way."""
     run = case.run(fused, capacity=1536)
+    monkeypatch.setattr(run.store._gpu, "card", dataclasses.replace(run.store._gpu.card, processors=1))
     if run.store.pool.is_cpu:
         run.store.write = functools.partial(Store.write, run.store)
     queries, keys, values = run.draw(1600)
-    keys[:1500, :, 0], values[1530, :, 0] = (torch.arange(1500.0) / 30).square().to(keys)[:, None], torch.nan
+    keys[:1500, :, 0], values[1530, :, 0] = torch.linspace(-30, 30, 1500).to(keys)[:, None], torch.nan
     run.write({0: 1500, 1: 100}, (queries, keys, values))
     for count in (1, 3):
         inputs = run.draw(count)
-        inputs[0][..., -case.sizes[0]] = 1
+        inputs[0][..., -case.sizes[0]] = 0.46 / run.scoring.scale
         assert run.prefill({0: count}, inputs) < TOLERANCE
     columns = torch.tensor([[1, 2], [101, 1], [0, 0]], dtype=torch.int32, device=keys.device)
     output = run.store.decode(*run.draw(2), DecodeBatch(run.table, *columns), run.scoring)

@@ -128,8 +128,9 @@ class Format:
 
     def stage_bytes(self, key_bits: int, value_bits: int) -> int:
         """A page in shared memory, as in planes.cuh."""
-        planes = sum(_ceil(bits, 128) | self.wide for bits in (self.key.size * key_bits, self.value.size * value_bits))
-        return PAGE * (16 * planes + (self.key.groups + self.value.groups) * (4 if self.rounding == "minmax" else 2))
+        sizes = self.key.size * key_bits // 8, self.value.size * value_bits // 8
+        codes = sum(8 if size == 8 and not self.wide else 16 * (_ceil(size, 16) | self.wide) for size in sizes)
+        return PAGE * (codes + (self.key.groups + self.value.groups) * (4 if self.rounding == "minmax" else 2))
 
     @functools.cached_property
     def defines(self) -> Defines:
@@ -171,7 +172,10 @@ class Decode:
         # The scan holds about `held` registers. With the edge warps, 12 warps leave a thread 128, 8 leave 168 and 4
         # leave 255. More stages than are needed only lengthen the queue that every other load waits in.
         queries = _passes(share * count, PASS_QUERIES)[1]
-        key, value = (side.size if side.bits else _ceil(side.size, 128) * 128 for side in (format.key, format.value))
+        key, value = (
+            side.size if side.bits or side.size == 64 else _ceil(side.size, 128) * 128
+            for side in (format.key, format.value)
+        )
         held = _ceil(queries, 8) * (key // 8 + value // 4 + 2 * format.key.groups + 4 * format.value.groups)
         warps, stages = (12, 2) if held <= 54 else (8, 2) if held <= 108 else (4, 3)
         slices = 4 if held <= 60 and queries <= 8 else 2
@@ -259,7 +263,10 @@ class WideDecode:
 
     def residence(self, stage_bytes: int, card: Card) -> tuple[int, int]:
         """How many blocks of `attend` a multiprocessor gets, and shared memory for each that admits no more."""
-        whole, needed = card.shared_bytes + 1024, max(self.scan_bytes + 2 * stage_bytes, self.format.packing_bytes, 2**14)
+        whole, needed = (
+            card.shared_bytes + 1024,
+            max(self.scan_bytes + 2 * stage_bytes, self.format.packing_bytes, 2**14),
+        )
         residents = min(self.most_residents, whole // (needed + 1024))  # the driver keeps 1 KiB of each block's
         return residents, max(needed, whole // (residents + 1))
 

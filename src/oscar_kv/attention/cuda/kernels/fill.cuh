@@ -1,36 +1,47 @@
-// The warps that fill prefill's tiles: two for the keys, and two for the values.
+// The warps that fill prefill's tiles: two for the keys, and two for the values. Wide tiles take so long that all
+// four fill each, in the order in which they are read.
 #pragma once
 #include "tiles.cuh"
 
-constexpr int FILLERS = PAGE;  // threads of one side
+constexpr int FILLERS = WIDE ? 128 : PAGE;  // threads of one tile
 
 DEVICE int filler_index() { return thread_index() % FILLERS; }
 
 // One token's codes and scales in a thread's registers. What queries meet becomes fp16 for its precision, other
 // values bf16 for its range.
-template <class S, int BITS, bool BRAIN>
+// With several PARTS it is one run of the token's bytes, which is like a shorter vector with groups of its own.
+template <class S, int BITS, bool BRAIN, int PARTS = 1>
 struct Packed {
-  static constexpr int BYTES = S::DIM * BITS / 8;
+  static constexpr int BYTES = S::DIM * BITS / 8 / PARTS;
+  static constexpr int GROUP_SIZE = PARTS > 1 && BYTES < S::GROUP_SIZE ? BYTES : S::GROUP_SIZE;
+  static constexpr int GROUPS = S::DIM / PARTS / GROUP_SIZE, SCALES = GROUPS * (1 + CENTRED);
   static constexpr int WORDS = BYTES / 4;
   static constexpr float MIDDLE = ((1 << BITS) - 1) / 2.f;
   u32 words[WORDS];
-  u32 scales[S::SCALES];
+  u32 scales[SCALES];
   // What each group's codes stand for. Up to 2 bits it is a table: the low bytes of the values, then their high
   // bytes. At 4 bits it is the scale and the centre, as pairs.
-  u32 meaning[S::GROUPS][2];
+  u32 meaning[GROUPS][2];
 
-  DEVICE void read(const char* codes, const char* own_scales) {
+  // Which of the token's channels a part's is.
+  static DEVICE int channel(int own, u32 part) { return PARTS == 1 ? own : (own / BYTES * PARTS + part) * BYTES + own % BYTES; }
+
+  DEVICE void read(const char* codes, const char* own_scales, int part = 0) {
+    codes += part * BYTES;
     if constexpr (BYTES % 16 == 0) {
       UNROLLED(i, WORDS / 4) *(uint4*)&words[4 * i] = load((const uint4*)codes + i);
     } else {
       UNROLLED(i, WORDS) words[i] = load((const u32*)codes + i);
     }
-    UNROLLED(i, S::SCALES) scales[i] = load((const u16*)own_scales + i);
+    UNROLLED(i, SCALES) {
+      const int group = (u32)channel(i / (1 + CENTRED) * GROUP_SIZE, part) / S::GROUP_SIZE;
+      scales[i] = load((const u16*)own_scales + group * (1 + CENTRED) + i % (1 + CENTRED));
+    }
   }
 
   // A token that is not `wanted` becomes zeros. Its slot may hold anything, NaN included.
   DEVICE void prepare(float shrink, bool wanted) {
-    UNROLLED(group, S::GROUPS) {
+    UNROLLED(group, GROUPS) {
       const float scale = wanted ? unpack<true>(scales[group * (1 + CENTRED)]).x * shrink : 0;
       const float centre = CENTRED && wanted ? unpack<true>(scales[2 * group + 1]).x * shrink : -0.f;
       auto value = [&](int code) { return fmaf(code - MIDDLE, scale, centre); };
@@ -44,7 +55,7 @@ struct Packed {
   DEVICE u32 pair(int first) const {
     const int byte = first % BYTES, bit = first / BYTES * BITS;
     const u32 word = words[byte / 4];
-    const u32(&own)[2] = meaning[first / S::GROUP_SIZE];
+    const u32(&own)[2] = meaning[first / GROUP_SIZE];
     if (BITS <= 2) {
       // A code, alone in its nibble, picks a byte of the table. One look-up serves both nibbles of both bytes.
       constexpr u32 MASK = ((1u << BITS) - 1) * 0x11111111u;
@@ -59,54 +70,82 @@ struct Packed {
     return fma_pairs<BRAIN>(level, own[0], own[1]);
   }
   // All fields of the same bytes follow each other, as they share work, which would otherwise wait in registers.
-  DEVICE void store(Tile<TILE, S::DIM>& tile, int line) const {
+  DEVICE void store(Tile<TILE, S::DIM>& tile, int line, int part = 0) const {
     constexpr int FIELDS = 8 / BITS;
-    UNROLLED(i, S::BLOCKS) {
+    UNROLLED(i, S::BLOCKS / PARTS) {
       const int n = BYTES % 8 ? i : i % FIELDS * (BYTES / 8) + i / FIELDS;
-      *(uint4*)tile.chunk(line, n) = {pair(8 * n), pair(8 * n + 2), pair(8 * n + 4), pair(8 * n + 6)};
+      *(uint4*)tile.chunk(line, (u32)channel(8 * n, part) / 8) = {pair(8 * n), pair(8 * n + 2), pair(8 * n + 4), pair(8 * n + 6)};
     }
   }
 };
 
-// The history, in the stored basis. A thread has one token of every step, and loads one while it unpacks another.
+// Finds the pages of a job's history, one STEP a turn.
+struct Pages {
+  u32 numbers = 0;  // of 32 turns, one a lane
+
+  DEVICE i64 offset(const Prefill& args, const Job& job, int turn) {
+    if (turn % 32 == 0) {
+      const int position = first_packed(args, job) + (turn + lane_index()) * STEP;
+      numbers = (u32)slot_of(args.table, job.row, min(position, job.packed_end - 1)) / PAGE;
+    }
+    return shuffle(numbers, turn % 32) * args.layer.page_stride;
+  }
+};
+
+#if WIDE
+// One side's tile of the history, in the stored basis. This thread has a part of the token at `position` in `page`.
+template <class S, int BITS, int SIDE>
+DEVICE void fill_packed(const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head, char* page,
+                        int position) {
+  constexpr bool BRAIN = SIDE == VALUES && !LATENT;
+  constexpr int MOST = S::DIM > 64 ? S::DIM * BITS / 64 : 1, PARTS = MOST < FILLERS / TILE ? MOST : FILLERS / TILE;
+  const Widths widths = widths_of(args.layer, head);
+  const int part = filler_index() / TILE % PARTS;
+  Packed<S, BITS, BRAIN, PARTS> token;
+  token.read(codes_in(page, widths, position, SIDE), (const char*)scales_in(page, widths, position, SIDE), part);
+  const float shrink = BRAIN ? 1 : reciprocal(load(args.layer.sides[SIDE].units + head));
+  token.prepare(shrink, position >= job.packed_begin && position < job.packed_end);
+  await_signal(memory.signals[SIDE].free + at.stage, at.parity ^ 1);
+  if (filler_index() < PARTS * TILE) token.store(memory.tile<S>(SIDE, at.stage), filler_index() % TILE, part);
+  arrive(memory.signals[SIDE].full + at.stage);
+  at.advance();
+}
+#else
+// The history, in the stored basis. A thread has the same slot of every page, and loads one while it unpacks another.
 template <class S, int BITS, int SIDE>
 DEVICE void fill_packed(const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head) {
-  constexpr int STEPS = TILE / STEP;
-  constexpr bool BRAIN = SIDE == VALUES && !LATENT;
-  typedef Packed<S, BITS, BRAIN> Token;
+  constexpr int PAGES = TILE / PAGE;
   const Layer& layer = args.layer;
-  const int own = filler_index() % STEP;
+  const int own = filler_index();
   const int first = first_packed(args, job);
-  const float shrink = BRAIN ? 1 : 1 / load(layer.sides[SIDE].units + head);
+  const float shrink = SIDE == KEYS ? 1 / load(layer.sides[KEYS].units + head) : 1;
   const char* codes = codes_in(page_of(layer, 0, head), widths_of(layer, head), own, SIDE);
   const char* scales = (const char*)scales_in(page_of(layer, 0, head), widths_of(layer, head), own, SIDE);
   Signals& signals = memory.signals[SIDE];
 
-  u32 pages = 0;  // of 32 turns, one a lane
-  Token next;
+  Pages pages;
+  Packed<S, BITS, SIDE == VALUES> next;
   auto fetch = [&](int turn) {
-    if (turn % 32 == 0)
-      pages = (u32)slot_of(args.table, job.row, min(first + (turn + lane_index()) * STEP, job.packed_end - 1)) / PAGE;
-    const i64 offset = shuffle(pages, turn % 32) * layer.page_stride;
-    const int skipped = STEP == PAGE ? 0 : (first + turn * STEP) % PAGE;
-    next.read(codes + offset + skipped * Token::BYTES, scales + offset + skipped * TOKEN_SCALES * 2);
+    const i64 offset = pages.offset(args, job, turn);
+    next.read(codes + offset, scales + offset);
   };
   constexpr bool AHEAD = S::DIM <= 128;  // a wider head leaves no registers for that
   if (AHEAD) fetch(0);
 #pragma unroll 1
-  for (u32 turn = 0; turn < job.packed_tiles * STEPS; turn++) {
+  for (u32 turn = 0; turn < job.packed_tiles * PAGES; turn++) {
     if (!AHEAD) fetch(turn);
-    Token token = next;
+    auto token = next;
     if (AHEAD) fetch(turn + 1);
-    const int position = first + turn * STEP + own;
+    const int position = first + turn * PAGE + own;
     token.prepare(shrink, position >= job.packed_begin && position < job.packed_end);
-    if (turn % STEPS == 0) await_signal(signals.free + at.stage, at.parity ^ 1);
-    if (filler_index() < STEP) token.store(memory.tile<S>(SIDE, at.stage), turn % STEPS * STEP + own);
-    if (turn % STEPS < STEPS - 1) continue;
+    if (turn % PAGES == 0) await_signal(signals.free + at.stage, at.parity ^ 1);
+    token.store(memory.tile<S>(SIDE, at.stage), turn % PAGES * PAGE + own);
+    if (turn % PAGES < PAGES - 1) continue;
     arrive(signals.full + at.stage);
     at.advance();
   }
 }
+#endif
 
 // Vectors `begin` to `end` of a run of tiles, which lie `stride` apart.
 struct Run {
@@ -133,14 +172,14 @@ DEVICE void copy_run(Tile<TILE, S::DIM>& tile, int first, const Run& run) {
   }
 }
 
-// Tiles of vectors as they are. The lines past the last run repeat its last vector, and get no weight.
+// Tiles `from` to `tiles` (exclusive) of vectors as they are. The lines past the last run repeat its last vector, and get no weight.
 template <class S, int RUNS>
-DEVICE void fill_copies(PrefillMemory& memory, Cursor& at, int side, int tiles, const Run (&runs)[RUNS]) {
+DEVICE void fill_copies(PrefillMemory& memory, Cursor& at, int side, int from, int tiles, const Run (&runs)[RUNS]) {
   const Run& last = runs[RUNS - 1];
   const Run padding = {last.end, tiles * TILE, last.vectors + (last.end - 1 - last.begin) * last.stride, 0};
   Signals& signals = memory.signals[side];
 #pragma unroll 1
-  for (int first = 0; first < tiles * TILE; first += TILE) {
+  for (int first = from * TILE; first < tiles * TILE; first += TILE) {
     Tile<TILE, S::DIM>& tile = memory.tile<S>(side, at.stage);
     await_signal(signals.free + at.stage, at.parity ^ 1);
     UNROLLED(i, RUNS + 1) {
@@ -156,12 +195,12 @@ template <class S>
 DEVICE void fill_matrix(const Prefill& args, PrefillMemory& memory, Cursor& at, int head, int side) {
   const char* lines = args.layer.sides[side].backward_lines;
   if (lines)
-    fill_copies<S>(memory, at, side, MATRIX_TILES<S>, {Run{0, S::DIM, lines + head * S::DIM * S::VECTOR_BYTES, S::VECTOR_BYTES}});
+    fill_copies<S>(memory, at, side, 0, MATRIX_TILES<S>, {Run{0, S::DIM, lines + head * S::DIM * S::VECTOR_BYTES, S::VECTOR_BYTES}});
 }
 
 // The sink, the ring up to its last place, the ring from its first, and the span.
 template <class S>
-DEVICE void fill_exact(S, const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head, int side) {
+DEVICE void fill_exact(S, const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head, int side, int from, int tiles) {
   const Layer& layer = args.layer;
   const int prefix = exact_prefix(job), oldest = place_of(layer, job.packed_end);
   const int wrap = min(prefix, job.packed_begin + layer.sink + layer.ring - oldest);
@@ -171,30 +210,59 @@ DEVICE void fill_exact(S, const Prefill& args, PrefillMemory& memory, Cursor& at
                       {job.packed_begin, wrap, kept + oldest * S::VECTOR_BYTES, S::VECTOR_BYTES},
                       {wrap, prefix, kept + layer.sink * S::VECTOR_BYTES, S::VECTOR_BYTES},
                       {prefix, prefix + job.count, vector_of(input, job.offset, head), input.token_stride}};
-  fill_copies<S>(memory, at, side, job.exact_tiles, runs);
+  fill_copies<S>(memory, at, side, from, tiles, runs);
 }
 
-DEVICE void fill_tiles(const Prefill& args, PrefillMemory& memory) {
-  const int side = warp_index() / 2 % 2;
-  Cursor at;
-  for (int turn = 0; is_work(args, work_of(args, turn)); turn++) {
-    const Job job = job_of(args, work_of(args, turn) / args.layer.heads);
-    const int head = work_of(args, turn) % args.layer.heads;
-    if (job.packed_tiles) {
-      const Widths widths = widths_of(args.layer, head);
-      auto keys = [&](auto width) { fill_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at, job, head); };
-      auto values = [&](auto width) { fill_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at, job, head); };
-      if (side == KEYS) {
-        fill_matrix<Key>(args, memory, at, head, KEYS);
-        with_width<Key, KEY_BITS>(widths.key, keys);
-      } else {
-        if (LATENT) fill_matrix<Value>(args, memory, at, head, VALUES);
-        with_width<Value, VALUE_BITS>(widths.value, values);
-        fill_matrix<Value>(args, memory, at, head, VALUES);
-      }
+#if WIDE
+DEVICE void fill_job(const Prefill& args, PrefillMemory& memory, Cursor (&at)[2], const Job& job, int head) {
+  if (job.packed_tiles) {
+    const Widths widths = widths_of(args.layer, head);
+    fill_matrix<Key>(args, memory, at[KEYS], head, KEYS);
+    if (LATENT) fill_matrix<Value>(args, memory, at[VALUES], head, VALUES);
+    Pages pages;
+#pragma unroll 1
+    for (int tile = 0; tile < job.packed_tiles; tile++) {
+      char* page = page_of(args.layer, 0, head) + pages.offset(args, job, tile);
+      const int position = first_packed(args, job) + tile * TILE + filler_index() % TILE;
+      with_width<Key, KEY_BITS>(widths.key, [&](auto width) {
+        fill_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at[KEYS], job, head, page, position);
+      });
+      with_width<Value, VALUE_BITS>(widths.value, [&](auto width) {
+        fill_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at[VALUES], job, head, page, position);
+      });
     }
-    with_shape(side, [&](auto shape) { fill_exact(shape, args, memory, at, job, head, side); });
+    fill_matrix<Value>(args, memory, at[VALUES], head, VALUES);
   }
+#pragma unroll 1
+  for (int tile = 0; tile < job.exact_tiles; tile++) {
+    fill_exact(Key(), args, memory, at[KEYS], job, head, KEYS, tile, tile + 1);
+    fill_exact(Value(), args, memory, at[VALUES], job, head, VALUES, tile, tile + 1);
+  }
+}
+#else
+DEVICE void fill_job(const Prefill& args, PrefillMemory& memory, Cursor (&cursors)[1], const Job& job, int head) {
+  const int side = warp_index() / 2 % 2;
+  Cursor& at = cursors[0];
+  if (job.packed_tiles) {
+    const Widths widths = widths_of(args.layer, head);
+    auto keys = [&](auto width) { fill_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at, job, head); };
+    auto values = [&](auto width) { fill_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at, job, head); };
+    if (side == KEYS) {
+      fill_matrix<Key>(args, memory, at, head, KEYS);
+      with_width<Key, KEY_BITS>(widths.key, keys);
+    } else {
+      with_width<Value, VALUE_BITS>(widths.value, values);
+      fill_matrix<Value>(args, memory, at, head, VALUES);
+    }
+  }
+  with_shape(side, [&](auto shape) { fill_exact(shape, args, memory, at, job, head, side, 0, job.exact_tiles); });
+}
+#endif
+
+DEVICE void fill_tiles(const Prefill& args, PrefillMemory& memory) {
+  Cursor at[1 + WIDE];  // of each side that this warp fills
+  for (int turn = 0; is_work(args, work_of(args, turn)); turn++)
+    fill_job(args, memory, at, job_of(args, work_of(args, turn) / args.layer.heads), work_of(args, turn) % args.layer.heads);
   commit_copies();
   await_copies<0>();
 }

@@ -11,17 +11,21 @@ constexpr float HEADROOM = 60;    // weights are about 2^60, which lifts product
 constexpr float HEAVY = 0x1p74f;  // weights that pass this have the sums rescaled
 
 // The bytes between tokens. Wide ones would all begin in the same bank, so they get an odd number of planes.
-DEVICE constexpr int stride_of(int bytes) { return ((bytes + 15) / 16 | WIDE) * 16; }
+DEVICE constexpr int stride_of(int bytes) { return bytes == 8 && !WIDE ? 8 : ((bytes + 15) / 16 | WIDE) * 16; }
 
 // A side's codes in shared memory. A token's bytes are padded to whole planes of 16, which ldmatrix reads. Each byte
 // has several fields of one code, and one field of one plane is 16 neighbouring channels: the depth of one product.
+// A token of 8 bytes is FOLDED instead: it is read twice, the second time one field down, and only even fields count.
 template <class S, int BITS_>
 struct Planes {
   static constexpr int BITS = BITS_;
-  static constexpr int BYTES = S::DIM * BITS / 8;
-  static constexpr int FIELDS = 8 / BITS;
+  static constexpr int STORED = S::DIM * BITS / 8;  // bytes
+  static constexpr int STRIDE = stride_of(STORED);
+  static constexpr bool FOLDED = STRIDE == 8;
+  static constexpr int BYTES = STORED << FOLDED;
+  static constexpr int FIELD_BITS = BITS << FOLDED;
+  static constexpr int FIELDS = 8 / FIELD_BITS;
   static constexpr int PLANES = (BYTES + 15) / 16;
-  static constexpr int STRIDE = stride_of(BYTES);
   static constexpr int PRODUCTS = PLANES * FIELDS;
   static constexpr float MIDDLE = ((1 << BITS) - 1) / 2.f;
 
@@ -31,15 +35,15 @@ struct Planes {
   static DEVICE int group(int product) { return channel(product) / S::GROUP_SIZE; }
   // The field of bytes 0 and 2 of a word, left where it is; `shrink` undoes that factor.
   static DEVICE u32 codes(u32 word, int product) {
-    return word & ((((1u << BITS) - 1) * 0x10001u) << (field(product) * BITS));
+    return word & ((((1u << BITS) - 1) * 0x10001u) << (field(product) * FIELD_BITS));
   }
-  static DEVICE float shrink(int product) { return 1.f / (1 << field(product) * BITS); }
+  static DEVICE float shrink(int product) { return 1.f / (1 << field(product) * FIELD_BITS); }
   static DEVICE u32 minus_middle() { return (__float_as_uint(-MIDDLE) >> 16) * 0x10001u; }  // as a pair of bf16
 };
 // The narrowest width has the most padding, and so the most products.
 typedef Planes<Key, !MIXED ? KEY_BITS : KEY_DIM % 32 ? 2 : 1> NarrowKeys;
 typedef Planes<Value, !MIXED ? VALUE_BITS : VALUE_DIM % 32 ? 2 : 1> NarrowValues;
-constexpr bool PADDED = WIDE || NarrowKeys::BYTES % 16 || NarrowValues::BYTES % 16;
+constexpr bool PADDED = WIDE || NarrowKeys::STRIDE != NarrowKeys::STORED || NarrowValues::STRIDE != NarrowValues::STORED;
 
 // Call `body` with a side's Planes.
 template <class Body>
@@ -83,8 +87,8 @@ template <int THREADS>
 DEVICE void copy_page(char* to, const char* page, const Stage& shape) {
   const char* values = page + shape.widths.key * (PAGE * KEY_DIM / 8);
   const char* scales = values + shape.widths.value * (PAGE * VALUE_DIM / 8);
-  with_keys(shape.widths, [&](auto side) { copy_tokens<THREADS, decltype(side)::BYTES, decltype(side)::STRIDE>(to, page); });
-  with_values(shape.widths, [&](auto side) { copy_tokens<THREADS, decltype(side)::BYTES, decltype(side)::STRIDE>(to + shape.values(), values); });
+  with_keys(shape.widths, [&](auto side) { copy_tokens<THREADS, decltype(side)::STORED, decltype(side)::STRIDE>(to, page); });
+  with_values(shape.widths, [&](auto side) { copy_tokens<THREADS, decltype(side)::STORED, decltype(side)::STRIDE>(to + shape.values(), values); });
   copy_tokens<THREADS, TOKEN_SCALES * 2, TOKEN_SCALES * 2>(to + shape.scales(), scales);
 }
 

@@ -48,11 +48,19 @@ struct Softmax {
 };
 
 // words[2m + r] gets one plane of tokens 16m + 8r to 16m + 8r + 7.
-template <bool TRANSPOSED, int STRIDE>
+template <bool TRANSPOSED, class Codes>
 DEVICE void load_plane(u32 (&words)[2 * SLICES], const char* plane) {
+  if (Codes::FOLDED) {
+    const int g = lane_index() / 4, t = lane_index() % 4;
+    UNROLLED(i, 2 * SLICES) {
+      const u32 word = ((const u32*)plane)[16 * i + 2 * g + t % 2] >> t / 2 * Codes::BITS;
+      words[i] = TRANSPOSED ? transpose(word) : word;
+    }
+    return;
+  }
   UNROLLED(i, SLICES / 2) {
     u32 some[4];
-    load_matrices<TRANSPOSED>(some, plane + (32 * i + lane_index()) * STRIDE);
+    load_matrices<TRANSPOSED>(some, plane + (32 * i + lane_index()) * Codes::STRIDE);
     UNROLLED(j, 4) words[4 * i + j] = some[j];
   }
 }
@@ -60,7 +68,7 @@ DEVICE void load_plane(u32 (&words)[2 * SLICES], const char* plane) {
 template <class Keys>
 DEVICE void score_keys(Keys, Scores& scores, const char* keys, const RunScales& scales, const Queries& q) {
   u32 words[Keys::PLANES][2 * SLICES];
-  UNROLLED(plane, Keys::PLANES) load_plane<false, Keys::STRIDE>(words[plane], keys + plane * 16);
+  UNROLLED(plane, Keys::PLANES) load_plane<false, Keys>(words[plane], keys + plane * 16);
   UNROLLED(group, Key::GROUPS) {
     Scores dots;
     EACH_TOKEN(m, r) {
@@ -133,7 +141,7 @@ DEVICE void weigh(Scores& weights, Softmax& state, const Scores& scores, const f
 template <class Values>
 DEVICE void add_values(Values, Softmax& state, const char* values, const RunScales& scales, const Scores& weights) {
   u32 words[Values::PLANES][2 * SLICES];
-  UNROLLED(plane, Values::PLANES) load_plane<true, Values::STRIDE>(words[plane], values + plane * 16);
+  UNROLLED(plane, Values::PLANES) load_plane<true, Values>(words[plane], values + plane * 16);
   UNROLLED(m, SLICES) {
     UNROLLED(group, Value::GROUPS) {
       u32 b[TILES][2];
