@@ -150,7 +150,6 @@ inline Copy begin_copy(void* to, const void* from, int size, int alignment) {
   return {to, from, size};
 }
 inline void copy_16(void* to, const void* from) { threads[threadIdx.x].copies.back().push_back(begin_copy(to, from, 16, 16)); }
-inline void stream_16(void* to, const void* from) { copy_16(to, from); }
 inline void copy_4(void* to, const void* from) { threads[threadIdx.x].copies.back().push_back(begin_copy(to, from, 4, 4)); }
 inline void commit_copies() { threads[threadIdx.x].copies.emplace_back(); }
 template <int PENDING> void await_copies() {

@@ -77,7 +77,7 @@ DEVICE void copy_tokens(char* to, const char* from) {
     if (at + AT_ONCE > PAGE * BYTES && at + own >= PAGE * BYTES) break;
     char* target = BYTES == STRIDE || AT_ONCE % BYTES == 0 ? own_to + place(at) : to + place(own + at);
     if (PIECE == 16)
-      stream_16(target, own_from + at);
+      copy_16(target, own_from + at);
     else
       copy_4(target, own_from + at);
   }

@@ -45,19 +45,13 @@ DEVICE void prefetch_stream(const void* from, int bytes) {
 }
 
 // Asynchronous copies to shared memory. Neighbouring lanes must write neighbouring bytes: when the halves of a
-// 32-byte sector land apart, the memory system delivers half as much.
+// 32-byte sector land apart, the memory system delivers half as much. They take no cache hint: with one, the
+// assembler of CUDA 13.0 can emit an illegal instruction.
 DEVICE void copy_16(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 DEVICE void copy_4(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-// For bytes that are read once, which L2 should give up first.
-DEVICE void stream_16(void* to, const void* from) {
-  asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy;}" ::"r"(shared_address(to)), "l"(from)
-      : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING>
