@@ -152,7 +152,7 @@ class CudaStore(Store):
         # A rotation and a merge are each shared among as many blocks as the card runs at once.
         parts, gangs = format.value.size // _WIDE_MERGE, 4 * _THREADS // _WIDE_MERGE
         slices = min(format.value.size // 64, _power_below(3 * card.processors // (segments * bands)))
-        ways = min(gangs, _power_below(2 * _MERGES_AT_ONCE * card.processors * gangs // (segments * own * parts)))
+        ways = min(gangs, _power_below(_MERGES_AT_ONCE * card.processors * gangs // (segments * own * parts)))
         numbers = requests, blocks, tiles, ways, slices
         step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
         rotations = runs + segments * bands * (1 + format.latent)

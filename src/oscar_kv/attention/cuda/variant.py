@@ -18,7 +18,7 @@ LATENTS, MAX_ROTARY = (128, 256, 512), 64
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
 PAGE_OVERHEAD = 12  # a page with b bits of key and value takes this plus b; on an H100, 8 to 40 do equally well
 START_PAGES = 32  # that a block could scan while it begins and ends a segment
-WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 2, 12, 4  # the same for a team of wide.cu, and for its other work
+WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # the same for a team of wide.cu, and for its other work
 _ROUNDINGS = ("feedback", "minmax", "absmax")
 USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention torch).'
 
@@ -181,6 +181,8 @@ class Decode:
         slices = 4 if held <= 60 and queries <= 8 else 2
         teams = warps // 4 if crowded else 1
         choices = [(teams, warps // teams, stages, 4), *((1, fewer, 2, 2) for fewer in range(warps, 0, -1))]
+        if warps == 4 and held <= 140 and format.key.size > format.value.size:
+            choices.insert(0, (1, 6, 2, 2))  # 255 registers too; 14% faster for keys of 192 and values of 128
         builds = (cls(format, share, count, softcap, *choice, slices, card.architecture >= 90) for choice in choices)
         return _first_that_fits(builds, lambda build: build.shared_bytes, card)
 
@@ -275,11 +277,12 @@ class WideDecode:
         """An upper bound on ScanMemory, which the build checks."""
         key, value = self.format.key, self.format.value
         channels = self.format.latent * value.size + _ceil(key.padded, 64) * 64 + PAGE * value.groups
-        column = 2 * channels + 8 * (key.groups + value.groups + 1) + 16 * (value.groups + 1)
+        column = 2 * channels + 8 * (key.groups + value.groups) + 12 + 16 * (value.groups + 1)
         return _ceil(_ceil(self.queries, 8) * 8 * column, 1024) * 1024 + 1024
 
     def rotated_bytes(self, segments: int, runs: int) -> int:
-        return segments * self.queries * (2 * self.format.query_size + 16) + runs * 64 * (self.format.value.size + 1)
+        query = 2 * (self.format.latent * self.format.value.size + self.format.key.padded) + 160
+        return segments * self.queries * query + runs * 64 * (self.format.value.size + 1)
 
     @functools.cached_property
     def defines(self) -> Defines:
@@ -302,7 +305,7 @@ class WideDecode:
         )
 
 
-TUNE = {"SCAN_BATCH": 4, "SCAN_PENDING": 1, "SCAN_ROOM": 2, "SCAN_LATE": 1}
+TUNE = {"SCAN_BATCH": 2, "SCAN_PENDING": 1, "SCAN_ROOM": 4, "SCAN_LATE": 1}
 
 
 def _passes(queries: int, most: int) -> tuple[int, int]:

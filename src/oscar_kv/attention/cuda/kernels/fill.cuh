@@ -24,7 +24,9 @@ struct Packed {
   u32 meaning[GROUPS][2];
 
   // Which of the token's channels a part's is.
-  static DEVICE int channel(int own, u32 part) { return PARTS == 1 ? own : (own / BYTES * PARTS + part) * BYTES + own % BYTES; }
+  static DEVICE int channel(int own, u32 part) {
+    return PARTS == 1 ? own : (own / BYTES * PARTS + part) * BYTES + own % BYTES;
+  }
 
   DEVICE void read(const char* codes, const char* own_scales, int part = 0) {
     codes += part * BYTES;
@@ -74,7 +76,8 @@ struct Packed {
     constexpr int FIELDS = 8 / BITS;
     UNROLLED(i, S::BLOCKS / PARTS) {
       const int n = BYTES % 8 ? i : i % FIELDS * (BYTES / 8) + i / FIELDS;
-      *(uint4*)tile.chunk(line, (u32)channel(8 * n, part) / 8) = {pair(8 * n), pair(8 * n + 2), pair(8 * n + 4), pair(8 * n + 6)};
+      *(uint4*)tile.chunk(line, (u32)channel(8 * n, part) / 8) = {pair(8 * n), pair(8 * n + 2), pair(8 * n + 4),
+                                                                  pair(8 * n + 6)};
     }
   }
 };
@@ -172,7 +175,8 @@ DEVICE void copy_run(Tile<TILE, S::DIM>& tile, int first, const Run& run) {
   }
 }
 
-// Tiles `from` to `tiles` (exclusive) of vectors as they are. The lines past the last run repeat its last vector, and get no weight.
+// Tiles `from` to `tiles` (exclusive) of vectors as they are. The lines past the last run repeat its last vector, and
+// get no weight.
 template <class S, int RUNS>
 DEVICE void fill_copies(PrefillMemory& memory, Cursor& at, int side, int from, int tiles, const Run (&runs)[RUNS]) {
   const Run& last = runs[RUNS - 1];
@@ -195,12 +199,14 @@ template <class S>
 DEVICE void fill_matrix(const Prefill& args, PrefillMemory& memory, Cursor& at, int head, int side) {
   const char* lines = args.layer.sides[side].backward_lines;
   if (lines)
-    fill_copies<S>(memory, at, side, 0, MATRIX_TILES<S>, {Run{0, S::DIM, lines + head * S::DIM * S::VECTOR_BYTES, S::VECTOR_BYTES}});
+    fill_copies<S>(memory, at, side, 0, MATRIX_TILES<S>,
+                   {Run{0, S::DIM, lines + head * S::DIM * S::VECTOR_BYTES, S::VECTOR_BYTES}});
 }
 
 // The sink, the ring up to its last place, the ring from its first, and the span.
 template <class S>
-DEVICE void fill_exact(S, const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head, int side, int from, int tiles) {
+DEVICE void fill_exact(S, const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head, int side,
+                       int from, int tiles) {
   const Layer& layer = args.layer;
   const int prefix = exact_prefix(job), oldest = place_of(layer, job.packed_end);
   const int wrap = min(prefix, job.packed_begin + layer.sink + layer.ring - oldest);
@@ -262,7 +268,8 @@ DEVICE void fill_job(const Prefill& args, PrefillMemory& memory, Cursor (&cursor
 DEVICE void fill_tiles(const Prefill& args, PrefillMemory& memory) {
   Cursor at[1 + WIDE];  // of each side that this warp fills
   for (int turn = 0; is_work(args, work_of(args, turn)); turn++)
-    fill_job(args, memory, at, job_of(args, work_of(args, turn) / args.layer.heads), work_of(args, turn) % args.layer.heads);
+    fill_job(args, memory, at, job_of(args, work_of(args, turn) / args.layer.heads),
+             work_of(args, turn) % args.layer.heads);
   commit_copies();
   await_copies<0>();
 }

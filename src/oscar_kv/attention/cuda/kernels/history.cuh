@@ -29,7 +29,8 @@ DEVICE int team_warp() { return warp_index() - own_team() * WARPS; }
 DEVICE void team_barrier() { barrier<TEAM_THREADS>(2 + own_team()); }
 
 // Each warp turns 16 channels of the queries at a time; `columns` are those of its first turn.
-DEVICE void rotate_queries(const Decode& args, HistoryMemory& memory, const Vectors<Key>& x, Columns<Key> columns, int head) {
+DEVICE void rotate_queries(const Decode& args, HistoryMemory& memory, const Vectors<Key>& x, Columns<Key> columns,
+                           int head) {
   const int warp = team_warp(), g = lane_index() / 4, t = lane_index() % 4;
   if (warp == WARPS - 1) {
     UNROLLED(r, TILES) {
@@ -121,7 +122,8 @@ DEVICE void merge_warps(const Decode& args, HistoryMemory& memory, int record) {
 }
 
 // Like `rotate_queries`, 16 channels a warp at a time.
-DEVICE void restore_values(const Decode& args, const HistoryMemory& memory, Columns<Value> columns, int head, int record) {
+DEVICE void restore_values(const Decode& args, const HistoryMemory& memory, Columns<Value> columns, int head,
+                           int record) {
   const int warp = team_warp(), g = lane_index() / 4, t = lane_index() % 4;
   const Side& side = args.layer.sides[VALUES];
   if (warp >= Value::PAIRS) return;
@@ -202,8 +204,7 @@ DEVICE void attend_piece(const Decode& args, HistoryMemory& memory, Ring& ring, 
   const int record = history_record(args, piece.pass * layer.heads + head, team_index());
   Columns<Value> back = {};
   if (warp < Value::PAIRS && backward.fragments) back = load_columns<Value>(backward, head, warp);
-  with_values(shape.widths,
-                          [&](auto values) { keep_result(values, memory.warps[warp].result, state); });
+  with_values(shape.widths, [&](auto values) { keep_result(values, memory.warps[warp].result, state); });
   team_barrier();
   merge_warps(args, memory, record);
   team_barrier();

@@ -53,10 +53,10 @@ struct Side {
   Matrix query;                // `backward` transposed, in its unit; never null on a side that queries meet
   const char* backward_lines;  // `backward` as plain fp16 [heads, DIM, DIM], likewise
   const float* units;          // [heads]: powers of two, in which stored vectors fit fp16
-  const uint4* feedback;  // negated, between blocks of 8 channels
-  const float4* blocks;   // negated, within them
-  const float* mean;      // [heads, DIM], or null
-  const float* steps;     // [heads]
+  const uint4* feedback;       // negated, between blocks of 8 channels
+  const float4* blocks;        // negated, within them
+  const float* mean;           // [heads, DIM], or null
+  const float* steps;          // [heads]
   int clip_rank;
 };
 struct Layer {
@@ -120,7 +120,8 @@ struct Widths {
 DEVICE Widths widths_of(const Layer& layer, int head) {
   if (!MIXED) return {KEY_BITS, VALUE_BITS};
   const int middle = bits_before(layer, head, VALUES);
-  return {(middle - bits_before(layer, head, KEYS)) / KEY_PARTS, (bits_before(layer, head + 1, KEYS) - middle) / VALUE_PARTS};
+  return {(middle - bits_before(layer, head, KEYS)) / KEY_PARTS,
+          (bits_before(layer, head + 1, KEYS) - middle) / VALUE_PARTS};
 }
 
 template <int N>
@@ -145,7 +146,9 @@ DEVICE char* page_of(const Layer& layer, int slot, int head) {
   const int before = bits_before(layer, head, KEYS) * (PAGE * COMMON_DIM / 8) + head * SCALE_BYTES;
   return layer.pool + before + (u32)slot / PAGE * layer.page_stride;
 }
-DEVICE int bytes_of(Widths widths) { return (widths.key * KEY_DIM + widths.value * VALUE_DIM) * (PAGE / 8) + SCALE_BYTES; }
+DEVICE int bytes_of(Widths widths) {
+  return (widths.key * KEY_DIM + widths.value * VALUE_DIM) * (PAGE / 8) + SCALE_BYTES;
+}
 DEVICE char* codes_in(char* page, Widths widths, int slot, int side) {
   const int parts = side ? VALUE_PARTS : KEY_PARTS;
   return page + (side * PAGE * widths.key * KEY_PARTS + slot % PAGE * widths.of(side) * parts) * (COMMON_DIM / 8);

@@ -20,7 +20,7 @@ struct Decode {
 
 // A request has SHARE·COUNT queries for each KV head, token by token. One pass over its cache serves QUERIES.
 constexpr int QUERIES = (SHARE * COUNT + PASSES - 1) / PASSES;
-constexpr int TILES = (QUERIES + 7) / 8;  // of 8 queries
+constexpr int TILES = (QUERIES + 7) / 8;    // of 8 queries
 constexpr int BANDS = (QUERIES + 15) / 16;  // of 16
 
 // Passes are numbered through the batch. A segment is one pass in one KV head.
@@ -30,7 +30,9 @@ DEVICE int request_of(int pass) { return (u32)pass / PASSES; }
 DEVICE int query_index(int pass, int query) {
   return min((int)((u32)pass % PASSES) * QUERIES + query, SHARE * COUNT - 1);
 }
-DEVICE bool is_wanted(int pass, int query) { return query < QUERIES && pass % PASSES * QUERIES + query < SHARE * COUNT; }
+DEVICE bool is_wanted(int pass, int query) {
+  return query < QUERIES && pass % PASSES * QUERIES + query < SHARE * COUNT;
+}
 DEVICE char* query_vector(const Tokens& tokens, int pass, int head, int query) {
   const u32 index = query_index(pass, query);
   return vector_of(tokens, request_of(pass) * COUNT + index / SHARE, head * SHARE + index % SHARE);
@@ -90,10 +92,10 @@ DEVICE int segments_cost(const Decode& args, int pages, int heads) {
 
 struct Line {
   int length;
-  int before;  // the length of its part before one pass
-  int share;   // of each team; no less than a page, so that no team within a segment goes without one
-  int teams;   // that share it
-  int packers; // in wide.cu, the teams after those; any others take the windows
+  int before;   // the length of its part before one pass
+  int share;    // of each team; no less than a page, so that no team within a segment goes without one
+  int teams;    // that share it
+  int packers;  // in wide.cu, the teams after those; any others take the windows
 };
 DEVICE Line measure_line(const Decode& args, int pass) {
   Line line = {};

@@ -31,6 +31,9 @@ KERNEL(merge, MERGE_THREADS, 1, Decode) {
 
   Mixture own;
   if (!WIDE && way == 0) own.start_with_null(args.scoring, head * SHARE + query_index(pass, query) % SHARE);
+  const Matrix& backward = args.layer.sides[VALUES].backward;
+  if (WIDE && backward.fragments && pass == 0 && blockIdx.y == 0 && threadIdx.x < 32)  // for `restore`
+    prefetch(fragments_of<Value>(backward, head) + blockIdx.z * LANES * VALUE_DIM / 2, 8 * LANES * VALUE_DIM);
   await_previous_kernel();
   if (WIDE) release_next_kernel();  // only now, as `restore` begins with the windows' records
   for (int base = way; wanted && base < records; base += ways * DEPTH) {
@@ -58,7 +61,8 @@ KERNEL(merge, MERGE_THREADS, 1, Decode) {
   }
   if (WIDE) {
     ((float4*)partial_of(args, merged_record(args, segment), query))[piece] = own.mean();
-    if (piece == 0) args.weights[merged_record(args, segment) * QUERIES + query] = own.most + log2f(fmaxf(own.total, TINY));
+    if (piece == 0)
+      args.weights[merged_record(args, segment) * QUERIES + query] = own.most + log2f(fmaxf(own.total, TINY));
   } else {
     ((uint2*)query_vector(args.output, pass, head, query))[piece] = own.output();
   }

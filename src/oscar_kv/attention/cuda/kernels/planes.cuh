@@ -43,7 +43,8 @@ struct Planes {
 // The narrowest width has the most padding, and so the most products.
 typedef Planes<Key, !MIXED ? KEY_BITS : KEY_DIM % 32 ? 2 : 1> NarrowKeys;
 typedef Planes<Value, !MIXED ? VALUE_BITS : VALUE_DIM % 32 ? 2 : 1> NarrowValues;
-constexpr bool PADDED = WIDE || NarrowKeys::STRIDE != NarrowKeys::STORED || NarrowValues::STRIDE != NarrowValues::STORED;
+constexpr bool PADDED =
+    WIDE || NarrowKeys::STRIDE != NarrowKeys::STORED || NarrowValues::STRIDE != NarrowValues::STORED;
 
 // Call `body` with a side's Planes.
 template <class Body>
@@ -87,8 +88,11 @@ template <int THREADS>
 DEVICE void copy_page(char* to, const char* page, const Stage& shape) {
   const char* values = page + shape.widths.key * (PAGE * KEY_DIM / 8);
   const char* scales = values + shape.widths.value * (PAGE * VALUE_DIM / 8);
-  with_keys(shape.widths, [&](auto side) { copy_tokens<THREADS, decltype(side)::STORED, decltype(side)::STRIDE>(to, page); });
-  with_values(shape.widths, [&](auto side) { copy_tokens<THREADS, decltype(side)::STORED, decltype(side)::STRIDE>(to + shape.values(), values); });
+  with_keys(shape.widths,
+            [&](auto side) { copy_tokens<THREADS, decltype(side)::STORED, decltype(side)::STRIDE>(to, page); });
+  with_values(shape.widths, [&](auto side) {
+    copy_tokens<THREADS, decltype(side)::STORED, decltype(side)::STRIDE>(to + shape.values(), values);
+  });
   copy_tokens<THREADS, TOKEN_SCALES * 2, TOKEN_SCALES * 2>(to + shape.scales(), scales);
 }
 

@@ -24,7 +24,8 @@
 #include "sweep.cuh"
 
 constexpr int THREADS = 128 * (READERS + 1);
-constexpr int FILLER_REGISTERS = VALUE_DIM > 128 && !WIDE ? 56 : 88;  // on Hopper; the readers get the rest of their 168 a thread
+constexpr int FILLER_REGISTERS =
+    VALUE_DIM > 128 && !WIDE ? 56 : 88;  // on Hopper; the readers get the rest of their 168 a thread
 
 // Query `index` of the job. Past the span's last query, that one is repeated.
 DEVICE int query_index(const Job& job, int index) { return min(job.first_query + index, job.count * SHARE - 1); }
@@ -34,7 +35,9 @@ DEVICE char* query_vector(const Tokens& tokens, const Job& job, int head, int in
   return vector_of(tokens, job.offset + query / SHARE, head * SHARE + query % SHARE);
 }
 // This quad's query r, among the job's.
-DEVICE int own_query(int r) { return (WIDE ? thread_index() / 32 % 4 : threadIdx.x / 32) * 16 + lane_index() / 4 + 8 * r; }
+DEVICE int own_query(int r) {
+  return (WIDE ? thread_index() / 32 % 4 : threadIdx.x / 32) * 16 + lane_index() / 4 + 8 * r;
+}
 
 // For all warps that have the same tile of queries.
 DEVICE void reader_barrier() { barrier<128 * HALVES>(1 + reader_index() / HALVES); }
@@ -51,7 +54,9 @@ DEVICE Narrow<BLOCKS / 2> narrow_halves(PrefillMemory& memory, const float (&x)[
   return narrow(x, [&](float peak) { return WIDE ? fmaxf(peak, from_other_half(memory, peak)) : peak; });
 }
 // This lane's two channels of block n in its query r.
-DEVICE u32& pair_in(QueryTile& tile, int r, int n) { return ((u32*)tile.chunk(own_query(r) % 64, n))[lane_index() % 4]; }
+DEVICE u32& pair_in(QueryTile& tile, int r, int n) {
+  return ((u32*)tile.chunk(own_query(r) % 64, n))[lane_index() % 4];
+}
 
 // Start to copy this warp's 16 queries, as they are.
 DEVICE void fetch_queries(const Prefill& args, QueryTile& tile, const Job& job, int head) {
@@ -119,7 +124,8 @@ struct QueryPart {
       inlet.free(SIDE);
       UNROLLED(n, TILE / 8) {
         if (part * TILE / 8 + n >= BLOCKS) break;
-        UNROLLED(r, 2) rotated[part * TILE / 8 + n][r] = pack<false>(y[n][2 * r] * shrink[r], y[n][2 * r + 1] * shrink[r]);
+        UNROLLED(r, 2)
+          rotated[part * TILE / 8 + n][r] = pack<false>(y[n][2 * r] * shrink[r], y[n][2 * r + 1] * shrink[r]);
       }
     }
     if (SHARERS > 1) skip((1 - own_half()) * TURNS);

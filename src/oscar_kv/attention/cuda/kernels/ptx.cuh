@@ -40,7 +40,8 @@ DEVICE void prefetch_stream(const void* from, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
       "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-      "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, policy;}" ::"l"(from), "r"(bytes));
+      "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, policy;}" ::"l"(from),
+      "r"(bytes));
 #endif
 }
 
@@ -240,7 +241,8 @@ DEVICE u32 transpose(u32 matrix) {
 // The reverse of load_matrices<true>, for two matrices.
 DEVICE void store_transposed(void* line, u32 first, u32 second) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1,%2};" ::"r"(shared_address(line)), "r"(first), "r"(second)
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1,%2};" ::"r"(shared_address(line)), "r"(first),
+               "r"(second)
                : "memory");
 #else
   for (int m = 0; m < 2; m++) {

@@ -133,7 +133,7 @@ DEVICE void feed_within_block(float (&level)[4], const float4 (&weights)[4], flo
 // Feedback works in units of a vector's largest step.
 template <class S>
 struct Steps {
-  float shrink[2];        // takes `Packing::vectors` to those units
+  float shrink[2];           // takes `Packing::vectors` to those units
   float size[2][S::GROUPS];  // each group's step in them
 };
 template <class S>
@@ -169,7 +169,8 @@ struct Pair {
   float size[2], moved[2][4];
   float4 weights[2][4];
 
-  DEVICE Pair(int index, const Packing<S>& memory, const Steps<S>& steps, const Feedback& feedback, float top) : index(index) {
+  DEVICE Pair(int index, const Packing<S>& memory, const Steps<S>& steps, const Feedback& feedback, float top)
+      : index(index) {
     UNROLLED(group, S::GROUPS) {
       if (group == 0 || index >= group * S::GROUP_SIZE / 16)
         UNROLLED(r, 2) size[r] = steps.size[r][group] * top;

@@ -36,14 +36,15 @@ typedef TokenScales RunScales[SLICES][2];
 struct Queries {
   u32 b[TILES][NarrowKeys::PRODUCTS][2];
   float sum[TILES][Key::GROUPS][2];  // of each group's channels, times 2^-24 like a product with codes
-  float unit[TILES][2];         // turns a product into a score
-  float bias[TILES][2];         // what the keys' mean adds to every score
+  float unit[TILES][2];              // turns a product into a score
+  float bias[TILES][2];              // what the keys' mean adds to every score
 };
 
 struct Softmax {
   float sums[TILES][NarrowValues::PRODUCTS][4];
-  float shift[TILES][Value::GROUPS][4];  // added to every channel of a group: [c] for the middle code, [2 + c] for centres
-  float reference[TILES][2];      // the score whose weight is 1
+  float shift[TILES][Value::GROUPS]
+             [4];             // added to every channel of a group: [c] for the middle code, [2 + c] for centres
+  float reference[TILES][2];  // the score whose weight is 1
   float total[TILES][2];
 };
 
@@ -179,8 +180,7 @@ DEVICE void scan_page(Softmax& state, const Scoring& scoring, const Stage& shape
     RunScales scales;
     EACH_TOKEN(m, r) scales[m][r] = ((const TokenScales*)(page + shape.scales()))[token(m, r)];
     Scores scores, weights;
-    with_keys(shape.widths,
-                          [&](auto keys) { score_keys(keys, scores, page + RUN * run * keys.STRIDE, scales, q); });
+    with_keys(shape.widths, [&](auto keys) { score_keys(keys, scores, page + RUN * run * keys.STRIDE, scales, q); });
     if (SOFTCAP) {
       EACH_TOKEN(m, r) {
         EACH_QUERY(tile, c) {

@@ -12,7 +12,9 @@ struct Inlet {
   Cursor at[2];
 
   template <class S>
-  DEVICE Tile<TILE, S::DIM>& tile(int side) { return memory.tile<S>(side, at[side].stage); }
+  DEVICE Tile<TILE, S::DIM>& tile(int side) {
+    return memory.tile<S>(side, at[side].stage);
+  }
   DEVICE void await(int side) { await_signal(memory.signals[side].full + at[side].stage, at[side].parity); }
   // The next tile. It, and any that was awaited before, is ready for a product.
   template <class S>

@@ -92,8 +92,8 @@ DEVICE float2 channels_of(const char* vector, int n, bool wanted) {
 
 // Like `rotate_vectors`. `to` is a Packing's `vectors`, in shared or global memory.
 template <class S>
-DEVICE void rotate_tokens(Narrowed<S>& memory, float4 (*to)[32], float (&unit)[2], const Side& side, const Tokens& input,
-                          int head, const int (&token)[2], const bool (&used)[2], Slice slice) {
+DEVICE void rotate_tokens(Narrowed<S>& memory, float4 (*to)[32], float (&unit)[2], const Side& side,
+                          const Tokens& input, int head, const int (&token)[2], const bool (&used)[2], Slice slice) {
   float poison[2] = {};
   narrow_together(memory, unit, poison, [&](int n, int r) {
     const float2 x = channels_of(vector_of(input, token[r], head), n, used[r]), mean = mean_at<S>(side, head, n);

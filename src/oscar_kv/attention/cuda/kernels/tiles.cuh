@@ -122,7 +122,8 @@ DEVICE void start_scores(Scores& scores, QueryTile& queries, Tile<TILE, DIM>& ke
 template <bool BRAIN>
 DEVICE void start_sums(Sums& sums, const Weights& weights, Tile<TILE, VALUE_DIM>& values) {
   constexpr int AT_ONCE = OWN_PANELS % 2 ? 1 : 2;  // panels
-  const i64 b = describe(values.bytes + (WIDE ? reader_index() : 0) * OWN_PANELS * values.PANEL_BYTES, values.PANEL_BYTES);
+  const i64 b =
+      describe(values.bytes + (WIDE ? reader_index() : 0) * OWN_PANELS * values.PANEL_BYTES, values.PANEL_BYTES);
   pin_all(sums);
   begin_products();
   UNROLLED(k, TILE / 16) {
@@ -162,7 +163,8 @@ DEVICE void start_sums(Sums& sums, const Weights& weights, Tile<TILE, VALUE_DIM>
     const u32(&a)[4] = weights[k];
     UNROLLED(pair, OWN_DIM / 16) {
       u32 b[4];
-      load_matrices<true>(b, values.chunk(16 * k + lane % 16, 2 * pair + lane / 16) + own_half() * OWN_PANELS * values.PANEL_BYTES);
+      load_matrices<true>(
+          b, values.chunk(16 * k + lane % 16, 2 * pair + lane / 16) + own_half() * OWN_PANELS * values.PANEL_BYTES);
       UNROLLED(half, 2) mma<BRAIN>(sums[2 * pair + half], a[0], a[1], a[2], a[3], b[2 * half], b[2 * half + 1]);
     }
   }

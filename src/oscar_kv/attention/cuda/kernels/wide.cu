@@ -16,13 +16,11 @@
 #include "wide_scan.cuh"
 #include "windows.cuh"
 
-constexpr int MET_SIDES = 1 + LATENT;       // that queries meet
-
 struct RotatedRun {
   float4 vectors[Value::BLOCKS][32];  // as in Packing
   float unit[16];
 };
-static_assert(sizeof(RotatedQuery) == 2 * QUERY_DIM + 16 && sizeof(RotatedRun) == 64 * VALUE_DIM + 64 &&
+static_assert(sizeof(RotatedQuery) == 32 * QUERY_STEPS + 160 && sizeof(RotatedRun) == 64 * VALUE_DIM + 64 &&
                   sizeof(ScanMemory) <= SCAN_BYTES && sizeof(Narrowed<Value>) <= SMALL_BYTES,
               "variant.py reserves so much memory");
 
@@ -45,6 +43,13 @@ DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int si
   if (TEAM_WARPS * slice.index >= S::PAIRS) return;
   prefetch_slice<S>(codec.query, head, slice);
   Narrowed<S>& memory = *(Narrowed<S>*)shared_memory();
+  RotatedQuery* to = rotated_queries(args, segment) + query;
+  if (S::DIM < 128) {  // a rotary key's planes may be padded
+    UNROLLED(r, 2) {
+      for (int chunk = thread_index() / 32 * 4 + t; is_query(r, first) && chunk < 2 * NarrowKeys::PRODUCTS; chunk += 16)
+        ((uint4*)(to[8 * r].channels + offset))[chunk] = {};
+    }
+  }
   float unit[2], dot[2] = {};
   narrow_together(memory, unit, dot, [&](int n, int r) {
     const char* vector = query_vector(args.queries, pass, head, query + 8 * r);
@@ -52,7 +57,6 @@ DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int si
     dot[r] += x.x * mean.x + x.y * mean.y;
     return x;
   });
-  RotatedQuery* to = rotated_queries(args, segment) + query;
   UNROLLED(r, 2) {
     if (!is_query(r, first) || t || threadIdx.x >= 32 || slice.index) continue;
     to[8 * r].unit[side] = fmaxf(unit[r] * (codec.query.unit * MATRIX_GAIN * 0x1p24f * args.scoring.scale), TINY);
@@ -60,9 +64,15 @@ DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int si
   }
   multiply_together(memory, codec.query, head, slice, [&](int pair, const float (&y)[2][4]) {
     UNROLLED(r, 2) {
-      if (!is_query(r, first)) continue;
-      u32* own = (u32*)(to[8 * r].channels + offset + 16 * pair) + t;
-      UNROLLED(half, 2) own[4 * half] = pack<false>(y[half][2 * r] / MATRIX_GAIN, y[half][2 * r + 1] / MATRIX_GAIN);
+      auto both = [&](int half) { return float2{y[half][2 * r] / MATRIX_GAIN, y[half][2 * r + 1] / MATRIX_GAIN}; };
+      float sum = 0;
+      auto place = [&](auto codes) {
+        sum = place_channels(codes, to[8 * r].channels + offset, 16 * pair + 2 * t, both(0), both(1));
+      };
+      if (is_query(r, first) && side == KEYS) with_keys(widths_of(args.layer, head), place);
+      if (is_query(r, first) && LATENT && side == VALUES) with_values(widths_of(args.layer, head), place);
+      sum = quad_sum(sum);
+      if (is_query(r, first) && t == 0) to[8 * r].sums[offset / 16 + pair] = sum;
     }
   });
 }
@@ -141,9 +151,8 @@ DEVICE void attend_piece(const Decode& args, const Piece& piece) {
   fetch(0);
 
   await_previous_kernel();
-  const RotatedQuery* queries = rotated_queries(args, segment);
-  if constexpr (LATENT) with_values(shape.widths, [&](auto codes) { arrange_queries<VALUES>(codes, memory, queries); });
-  with_keys(shape.widths, [&](auto codes) { arrange_queries<KEYS>(codes, memory, queries); });
+  fetch_queries(memory, rotated_queries(args, segment), shape.widths);
+  await_copies<0>();
   if (GROUP_PRODUCTS) fence_async();
 
   Softmax state = {};

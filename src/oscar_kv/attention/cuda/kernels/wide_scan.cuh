@@ -1,7 +1,8 @@
 // Wide decode's inner loop: a team of four warps attends over one page of codes at a time.
 //
 //   scores [tokens, queries] = codes [tokens, channels] · queries [channels, queries]       a warp has 16 tokens
-//   sums [channels, queries] += codes [channels, tokens] · weights [tokens, queries]        and a quarter of the channels
+//   sums [channels, queries] += codes [channels, tokens] · weights [tokens, queries]        and a quarter of the
+//   channels
 //
 // The codes go from registers to the tensor cores as planes.cuh describes, and the other operand stays in shared
 // memory. A latent's codes are fetched once, and serve both products.
@@ -15,19 +16,23 @@
 constexpr int COLUMNS = 8 * TILES;
 constexpr int RUNS = VALUE_DIM / 64;  // of channels, of which a warp has 16
 
+constexpr int MET_SIDES = 1 + LATENT;                                // that queries meet
+constexpr int QUERY_STEPS = LATENT_DIM / 16 + NarrowKeys::PRODUCTS;  // of 16 channels, one for each product
+
 // A query in the stored basis, as `prepare` leaves it.
 struct RotatedQuery {
-  u16 channels[QUERY_DIM];  // fp16
-  float unit[2], bias[2];   // by side, as in ScanMemory
+  u16 channels[16 * QUERY_STEPS];  // fp16, in the order in which the codes come, and shrunk by their factors
+  float sums[36];                  // of each pair of blocks as rounded, so that the codes' offset cancels exactly
+  float unit[2], bias[2];          // by side, as in ScanMemory
 };
 
 struct ScanMemory {
-  Tile<COLUMNS, LATENT_DIM + 16 * NarrowKeys::PRODUCTS> queries;  // 16 channels for each product
-  Tile<COLUMNS, PAGE * Value::GROUPS> weights;                    // times the scales of each group
+  Tile<COLUMNS, 16 * QUERY_STEPS> queries;
+  Tile<COLUMNS, PAGE * Value::GROUPS> weights;  // times the scales of each group
   // Each group's product with minus the middle code. A float4 has two queries twice, as a product's result does.
   float4 offsets[Key::GROUPS + Value::GROUPS][COLUMNS / 2];
-  float unit[COLUMNS];  // turns a product into a score
-  float bias[COLUMNS];  // what the means add to every score
+  float unit[2][COLUMNS];  // by side: turns a product into a score
+  float bias[COLUMNS];     // what the means add to every score
   float notes[TEAM_WARPS][Value::GROUPS + 1][COLUMNS];
   const char* pages[TEAM_THREADS];  // where those of the coming turns are, as a ring
 };
@@ -53,7 +58,8 @@ DEVICE void warp_product(Columnwise& c, const u32 (&a)[4], Tile<COLUMNS, DIM>& b
     const int line = 16 * n + (2 * n + 1 < TILES ? lane / 16 * 8 : 0) + lane % 8;
     load_matrices<false>(words, b.chunk(line, 2 * step + lane / 8 % 2));
     UNROLLED(half, 2) {
-      if (2 * n + half < TILES) mma<BRAIN>(c[2 * n + half], a[0], a[1], a[2], a[3], words[2 * half], words[2 * half + 1]);
+      if (2 * n + half < TILES)
+        mma<BRAIN>(c[2 * n + half], a[0], a[1], a[2], a[3], words[2 * half], words[2 * half + 1]);
     }
   }
 }
@@ -76,7 +82,8 @@ DEVICE void run_products(Columnwise (&results)[RESULTS], Tile<COLUMNS, DIM>& b, 
     UNROLLED(i, BATCH) targets[i] = unpack(a[i], batch * BATCH + i);
     pin_all(a);
     begin_products();
-    UNROLLED(i, BATCH) slim_product<BRAIN, COLUMNS>(results[targets[i].result], a[i], operand + b.step(targets[i].step));
+    UNROLLED(i, BATCH)
+      slim_product<BRAIN, COLUMNS>(results[targets[i].result], a[i], operand + b.step(targets[i].step));
     commit_products();
     await_products<SCAN_PENDING>();
   }
@@ -93,38 +100,45 @@ DEVICE void run_products(Columnwise (&results)[RESULTS], Tile<COLUMNS, DIM>& b, 
 
 // ---- The queries
 
-// A warp takes a query at a time, and a lane the channels of one product.
-template <int SIDE, class Codes>
-DEVICE void arrange_queries(Codes, ScanMemory& memory, const RotatedQuery* queries) {
-  constexpr int FIRST = SIDE == KEYS ? LATENT_DIM : 0, GROUPS = SIDE == KEYS ? Key::GROUPS : Value::GROUPS;
-  const int p = lane_index();
-  UNROLLED(turn, COLUMNS / TEAM_WARPS) {
-    const int query = TEAM_WARPS * turn + warp_index();
+// A lane's four channels of a pair of blocks, which begin at channel `first`. Returns their sum.
+template <class Codes>
+DEVICE float place_channels(Codes, u16* to, int first, float2 low, float2 high) {
+  float sum = 0;
+  UNROLLED(half, 2) {
+    const u32 channel = first + 8 * half, byte = channel % Codes::BYTES;
+    const int product = byte / 16 * Codes::FIELDS + channel / Codes::BYTES;
+    const float2 both = half ? high : low;
+    const float shrink = __uint_as_float((127 - Codes::field(product) * Codes::BITS) << 23);
+    const u32 pair = pack<false>(both.x * shrink, both.y * shrink);
+    UNROLLED(odd, 2) to[16 * product + 8 * odd + byte % 16 / 2] = pair >> 16 * odd;  // even bytes come first
+    sum += (unpack<false>(pair).x + unpack<false>(pair).y) * (1 << Codes::field(product) * Codes::BITS);
+  }
+  return sum;
+}
+
+// Its loops stay rolled, as a team would otherwise wait for their instructions.
+DEVICE void fetch_queries(ScanMemory& memory, const RotatedQuery* queries, Widths widths) {
+  constexpr int CHUNKS = 2 * QUERY_STEPS, GROUPS = Key::GROUPS + LATENT * Value::GROUPS;
+#pragma unroll 1
+  for (u32 item = thread_index(); item < COLUMNS * CHUNKS; item += TEAM_THREADS) {
+    const int query = item / CHUNKS, chunk = item % CHUNKS;
+    copy_16(memory.queries.chunk(query, chunk), queries[min(query, QUERIES - 1)].channels + 8 * chunk);
+  }
+  commit_copies();
+#pragma unroll 1
+  for (u32 item = thread_index(); item < COLUMNS * GROUPS; item += TEAM_THREADS) {
+    const int query = item % COLUMNS, group = item / COLUMNS, side = LATENT && group >= Key::GROUPS;
     const RotatedQuery& from = queries[min(query, QUERIES - 1)];
-    const float unit = LATENT ? fmaxf(from.unit[KEYS], from.unit[VALUES]) : from.unit[KEYS];
-    const float shrink = Codes::shrink(p) * (LATENT ? from.unit[SIDE] * reciprocal(unit) : 1);
-    u32 b[2][4];
-    float sum = 0;  // of the rounded channels, so that the codes' offset cancels exactly
-    UNROLLED(t, 4) {
-      uint2 four = {};
-      if (p < Codes::PRODUCTS && 16 * Codes::plane(p) + 4 * t < Codes::BYTES)
-        four = *(const uint2*)(from.channels + FIRST + Codes::channel(p) + 4 * t);
-      const float2 low = unpack<false>(four.x), high = unpack<false>(four.y);
-      b[0][t] = pack<false>(low.x * shrink, high.x * shrink);  // as the codes come: bytes 0 and 2, then 1 and 3
-      b[1][t] = pack<false>(low.y * shrink, high.y * shrink);
-      UNROLLED(i, 2) sum += unpack<false>(b[i][t]).x + unpack<false>(b[i][t]).y;
+    const int first = side ? (group - Key::GROUPS) * VALUE_GROUP : LATENT_DIM + group * KEY_GROUP;
+    const float unit = from.unit[side], bias = from.bias[KEYS] + (LATENT ? from.bias[VALUES] : 0);
+    float sum = 0;
+    UNROLLED(pair, VALUE_GROUP > KEY_GROUP ? VALUE_GROUP / 16 : KEY_GROUP / 16) {
+      if (16 * pair < (side ? VALUE_GROUP : KEY_GROUP)) sum += from.sums[first / 16 + pair];
     }
-    if (p < Codes::PRODUCTS)
-      UNROLLED(i, 2) *(uint4*)memory.queries.chunk(query, FIRST / 8 + 2 * p + i) = {b[i][0], b[i][1], b[i][2], b[i][3]};
-    sum *= -Codes::MIDDLE * 0x1p-24f * (1 << Codes::field(p) * Codes::BITS);
-    UNROLLED(group, GROUPS) {
-      const float offset = sum_over_tokens(quad_sum(Codes::group(p) == group ? sum : 0));
-      if (p < 2) ((float*)&memory.offsets[SIDE * Key::GROUPS + group][query / 2])[2 * p + query % 2] = offset;
-    }
-    if (SIDE == KEYS && p == 0) {
-      memory.unit[query] = unit;
-      memory.bias[query] = from.bias[KEYS] + (LATENT ? from.bias[VALUES] : 0);
-    }
+    UNROLLED(r, 2)
+      ((float*)&memory.offsets[group][query / 2])[2 * r + query % 2] = sum * (1 - (1 << widths.of(side))) * 0x1p-25f;
+    if (group == side * Key::GROUPS) memory.unit[side][query] = unit;
+    if (group == 0) memory.bias[query] = bias;
   }
 }
 
@@ -166,16 +180,21 @@ DEVICE void add_scores(Codes, Columnwise& scores, ScanMemory& memory, const char
       UNROLLED(i, 4) a[i] = Codes::codes(words[plane / 2 % 2][plane % 2 * 2 + i % 2] >> i / 2 * 8, p);
       return Target{Codes::group(p) % GROUPS, (SIDE == KEYS ? LATENT_DIM / 16 : 0) + p};
     });
+    Columnwise sums = {};
     UNROLLED(group, GROUPS) {
       UNROLLED(r, 2) {
         const int index = scale_index(SIDE, turn * GROUPS + group);
         const float scale = tokens.scale(r, index), centre = CENTRED ? tokens.scale(r, index + 1) / -Codes::MIDDLE : 0;
         EACH_QUERY(tile, c) {
-          float& score = scores[tile][2 * r + c];
-          score = fmaf(dots[group][tile][2 * r + c], scale, score);
-          if (CENTRED) score = fmaf(c ? offset(group, tile).y : offset(group, tile).x, centre, score);
+          float& sum = sums[tile][2 * r + c];
+          sum = fmaf(dots[group][tile][2 * r + c], scale, sum);
+          if (CENTRED) sum = fmaf(c ? offset(group, tile).y : offset(group, tile).x, centre, sum);
         }
       }
+    }
+    EACH_QUERY(tile, c) {
+      const float unit = memory.unit[SIDE][8 * tile + lane % 4 * 2 + c];
+      UNROLLED(r, 2) scores[tile][2 * r + c] = fmaf(sums[tile][2 * r + c], unit, scores[tile][2 * r + c]);
     }
   }
 }
@@ -249,9 +268,10 @@ DEVICE void add_shifts(Softmax& state, ScanMemory& memory, u32 minus_middle, con
   const int lane = lane_index();
   UNROLLED(band, BANDS) {
     const int last = 2 * band + (2 * band + 1 < TILES);
-    const char* line = memory.weights.chunk(16 * band + lane % (last % 2 ? 16 : 8), thread_index() / 32 * 2 + lane / 16);
+    const char* line =
+        memory.weights.chunk(16 * band + lane % (last % 2 ? 16 : 8), thread_index() / 32 * 2 + lane / 16);
     UNROLLED(group, Value::GROUPS) {
-      float(&shift)[4] = state.shift[band][group / 8];
+      float (&shift)[4] = state.shift[band][group / 8];
       const bool own = lane / 4 == group % 8;
       u32 a[4], b = own ? minus_middle : 0;
       load_matrices<false>(a, line + group * COLUMNS * 128);
@@ -304,10 +324,9 @@ DEVICE void scan_page(Softmax& state, ScanMemory& memory, const Scoring& scoring
   if constexpr (LATENT)
     with_values(shape.widths, [&](auto codes) { add_scores<VALUES, Value>(codes, scores, memory, values, tokens); });
   EACH_QUERY(tile, c) {
-    const float unit = memory.unit[8 * tile + first + c], bias = memory.bias[8 * tile + first + c];
     UNROLLED(r, 2) {
       float& score = scores[tile][2 * r + c];
-      score = SOFTCAP ? capped(scoring, fmaf(score, unit, bias)) : score * unit;
+      if (SOFTCAP) score = capped(scoring, score + memory.bias[8 * tile + first + c]);
       if (!tokens.wanted[r]) score = minus_infinity();
     }
   }

@@ -65,7 +65,9 @@ DEVICE Window open_window(const Decode& args, int request, int head, int first_p
   return window;
 }
 
-DEVICE bool has_piece(int dim, int piece) { return dim % (32 * SHARERS) == 0 || 4 * piece + lane_index() % 4 < dim / 8; }
+DEVICE bool has_piece(int dim, int piece) {
+  return dim % (32 * SHARERS) == 0 || 4 * piece + lane_index() % 4 < dim / 8;
+}
 
 // One piece of this quad's token in each octet. A place that is not read may hold anything, so it counts as zeros.
 struct Slab {
@@ -106,7 +108,8 @@ DEVICE void attend_window_tile(const Decode& args, int segment, int tile, int fi
   auto piece_in = [](int turn) { return piece_of(turn < KEY_TURNS ? turn : (turn - KEY_TURNS) % VALUE_TURNS); };
   auto fetch = [&](int turn) {
     const int side = side_in(turn);
-    if (turn < SCORE_TURNS + VALUE_TURNS) slabs[turn % 2] = load_slab(window.kept[side], dim_of(side), piece_in(turn), read);
+    if (turn < SCORE_TURNS + VALUE_TURNS)
+      slabs[turn % 2] = load_slab(window.kept[side], dim_of(side), piece_in(turn), read);
   };
   UNROLLED(turn, 2) fetch(turn);
   UNROLLED(turn, SCORE_TURNS) {
@@ -124,7 +127,8 @@ DEVICE void attend_window_tile(const Decode& args, int segment, int tile, int fi
     fetch(turn + 2);
   }
   if (WIDE) {
-    UNROLLED(n, OCTETS) (*shared)[piece_of(0)][n][lane_index()] = {scores[n][0], scores[n][1], scores[n][2], scores[n][3]};
+    UNROLLED(n, OCTETS)
+      (*shared)[piece_of(0)][n][lane_index()] = {scores[n][0], scores[n][1], scores[n][2], scores[n][3]};
     await_sharers();
     UNROLLED(n, OCTETS) {
       UNROLLED(warp, SHARERS) {
@@ -155,7 +159,8 @@ DEVICE void attend_window_tile(const Decode& args, int segment, int tile, int fi
     }
     total = fmaxf(quad_sum(total), TINY);
     per_total[r] = reciprocal(total);
-    if (t == 0 && piece_of(0) == 0 && is_query(r, first)) args.weights[record * QUERIES + query + 8 * r] = most + log2f(total);
+    if (t == 0 && piece_of(0) == 0 && is_query(r, first))
+      args.weights[record * QUERIES + query + 8 * r] = most + log2f(total);
   }
 
   // sums[w][2r + e] is channel 32·piece + 8t + 2w + e for query g + 8r.

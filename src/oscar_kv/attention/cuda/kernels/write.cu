@@ -3,7 +3,8 @@
 #include "team.cuh"
 
 constexpr int THREADS = 128;
-static_assert(sizeof(Packing<Key>) == 16 * (5 * KEY_DIM + 16), "variant.py reserves so much shared memory for each warp");
+static_assert(sizeof(Packing<Key>) == 16 * (5 * KEY_DIM + 16),
+              "variant.py reserves so much shared memory for each warp");
 
 struct Write {
   Layer layer;
@@ -72,7 +73,9 @@ KERNEL(write_tokens, THREADS, WIDE ? 3 : KEY_DIM > 128 ? 2 : 4, Write) {
 
 KERNEL(keep_tokens, THREADS, 1, Write) {
   if (WIDE && warp_index()) return;
-  with_shape(blockIdx.z, [&](auto shape) { UNROLLED(r, 2) keep_exact<decltype(shape)>(args, r, false, true); });
+  with_shape(blockIdx.z, [&](auto shape) {
+    UNROLLED(r, 2) keep_exact<decltype(shape)>(args, r, false, true);
+  });
 }
 
 struct Probe {
