@@ -65,12 +65,12 @@ def test_the_advised_cap_on_requests_is_the_largest_that_fits(gib, context):
 
 
 def test_the_host_tier_and_a_transfer(plan):
-    token, sink, row = 36 * 8 * 256 * 9 // 32, 36 * 8 * 256 * 2 * 64, 36 * 8 * 256 * 2 * 320
+    token, sink = 36 * 8 * 256 * 9 // 32, 36 * 8 * 256 * 2 * 64
     result = plan("--host-memory", 512, "--tp", 2)
     bf16, fp8, ours = ((cache["host_prefixes"], cache["transfer_bytes"]) for cache in result["caches"])
     assert result["host_flags"].endswith("--hicache-size 244")  # with an eighth more for sinks, on each of two ranks
     assert (bf16, fp8) == ((113, 4.5 * GIB), (227, 2.25 * GIB))
-    assert ours == (2 * 244 * 10**9 // (32768 * token), 32768 * token + row)
+    assert ours == (2 * 244 * 10**9 // (32768 * token), (512 + 36) * 64 * token)  # the windows take 36 pages
     short = plan("--host-memory", 512, "--context", 1024)["caches"][2]
     assert short["host_prefixes"] == 488 * 10**9 // 8 // sink  # its sinks run out first
     in_vllm = plan("--host-memory", 512, "--engine", "vllm")["caches"][2]

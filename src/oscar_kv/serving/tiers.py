@@ -32,12 +32,13 @@ def in_vllm(cost: Costs, context: int, ranks: int, host_gib: float | None) -> Ti
 
 
 def in_sglang(cost: Costs, context: int, ranks: int, host_gib: float | None) -> Tier:
-    """A transfer takes the exact windows along. The host keeps only sinks, in a share of its own."""
-    history, prefixes = -(-context // PAGE) * PAGE * cost.token, None
+    """A transfer takes the exact windows along, in whole pages. The host keeps only sinks, in a share of its own."""
+    page, prefixes = PAGE * cost.token, None
+    history = -(-context // PAGE) * page
     if host_gib is not None:
         pages = hicache_size(cost, ranks, host_gib) * _GB
         prefixes = min(pages // history, host.sink_entries(pages, cost.sink) or pages)
-    return Tier(ranks * (history + cost.row), prefixes)
+    return Tier(ranks * (history + -(-cost.row // page) * page), prefixes)
 
 
 def hicache_size(cost: Costs, ranks: int, host_gib: float) -> int:

@@ -1,5 +1,6 @@
 """Latent attention in real servers. OSCAR_KV_TEST_LONG=1 adds the families and ranks that CI has no time for."""
 
+import functools
 import inspect
 import os
 import re
@@ -108,7 +109,8 @@ def test_mtp_through_a_prefix_hit(name, tmp_path):
 
 @pytest.mark.gpu
 def test_on_a_gpu_under_graphs(tmp_path, monkeypatch):
-    """The reference is float32 on the CPU, and rounding to bfloat16 tips codes, so this bounds the median."""
+    """The reference is float32 on the CPU. In bfloat16 many of a latent's codes tip, so they are fine ones here."""
+    monkeypatch.setattr(families, "random_profile", functools.partial(random_profile, bits=4))
     stock, packed, log = errors("deepseek_v3", tmp_path, monkeypatch, ON_GPU, CARD, torch.median, **FULL_SIZE)
     assert "fused attention" in log and re.search("Decode batch.*cuda graph: True", log)
     assert max(stock["inside"], *packed.values()) < 0.05

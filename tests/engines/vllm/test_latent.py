@@ -39,10 +39,10 @@ def test_two_ranks_calibrate_on_first_use(family, tmp_path):
 
 @pytest.mark.gpu
 def test_on_a_gpu_under_graphs_and_with_drafts(tmp_path):
-    """The reference is float32 on the CPU, and rounding to bfloat16 tips codes, so this bounds the median."""
+    """The reference is float32 on the CPU. In bfloat16 many of a latent's codes tip, so they are fine ones here."""
     name = save_latent(tmp_path / "model", "deepseek_v3", mtp=True, **FULL_SIZE)
     model, _ = load_model(name, dtype="float32", device="cpu")
-    (profile := random_profile(model)).save(path := tmp_path / "profile")
+    (profile := random_profile(model, bits=4)).save(path := tmp_path / "profile")
     command = ["oscar_kv", "serve", name, "--profile", path, "--engine", "vllm", "--dtype", "bfloat16"]
     command += ["--max-model-len", 1280, "--max-num-batched-tokens", CHUNK, "--max-num-seqs", 4]
     command += ["--gpu-memory-utilization", 0.2, "--enable-prompt-tokens-details"]

@@ -4,7 +4,9 @@ vLLM files a group's blocks by their position in the sequence, which suits the h
 the whole sequence, so they are looked up and loaded here. vLLM stores, evicts and copies both alike.
 """
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -73,14 +75,11 @@ class _Scheduler(stock.OffloadingConnectorScheduler):
         return tokens if found == {LookupResult.HIT} else None
 
     def update_state_after_alloc(self, request: Any, blocks: Any, external: int) -> None:
-        whole, status = self.config, self._req_status[request.request_id]
-        self.config = whole._replace(kv_group_configs=whole.kv_group_configs[:_SINKS])
-        try:
+        with _history_alone(self):
             super().update_state_after_alloc(request, blocks, external)
-        finally:
-            self.config = whole
         if not external:
             return
+        status = self._req_status[request.request_id]
         keys = [] if status.num_locally_computed_tokens else status.group_states[_SINKS].offload_keys
         (number,) = status.transfer_jobs
         job, places = self._current_batch_load_jobs[number], [block.block_id for block in blocks.blocks[_SINKS]]
@@ -102,14 +101,13 @@ class _Request(RequestOffloadState):
         return self.config.kv_group_configs[_SINKS].manager_config.params
 
     def update_offload_keys(self) -> None:
-        whole, own = self.config, self.group_states[_SINKS].offload_keys
-        self.config = whole._replace(kv_group_configs=whole.kv_group_configs[:_SINKS])
-        super().update_offload_keys()
-        self.config = whole
+        with _history_alone(self):
+            super().update_offload_keys()
+        own = self.group_states[_SINKS].offload_keys
         if not own:
             own += [
                 make_offload_key(key, _SINKS)
-                for key in sink_keys(self.req.block_hashes, self.sinks, whole.tokens_per_hash)
+                for key in sink_keys(self.req.block_hashes, self.sinks, self.config.tokens_per_hash)
             ]
             for key in own:
                 self.req_context.set_offload_key_position(key, 0)
@@ -118,3 +116,13 @@ class _Request(RequestOffloadState):
         if group.group_idx == _HISTORY:
             return super().storable_chunks(group, state, tokens)
         return min(len(state.offload_keys), len(state.block_ids)) if tokens >= self.sinks.published_at else 0
+
+
+@contextlib.contextmanager
+def _history_alone(owner: Any) -> Iterator[None]:
+    whole = owner.config
+    owner.config = whole._replace(kv_group_configs=whole.kv_group_configs[:_SINKS])
+    try:
+        yield
+    finally:
+        owner.config = whole
