@@ -19,6 +19,8 @@ install --editable "$root" torch==2.13.0 transformers==5.19.0 openai==2.8.0 comp
   partial_json_parser prometheus-client psutil pybase64 python-multipart pyzmq requests sentencepiece setproctitle \
   soundfile triton uvicorn uvloop xxhash
 install --no-deps sglang==1.0.1 torchvision==0.28.0 xgrammar==0.2.9
+# For disaggregation. Mooncake also needs the system's libibverbs, libnuma and libcurl.
+install mooncake-transfer-engine-non-cuda==0.3.13.post1 sglang-router==0.3.2
 
 site=$("$folder/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 # This torchvision registers operators that a CPU build of torch lacks. Text models use none of them.

@@ -87,7 +87,13 @@ def check_traffic(seed, page_size, own_rows, device):
         assert arena.borrowed_tokens == max(0, len(rows) - 1 - own_rows) * arena.row_pages * page_size
     assert borrowings > 20 or own_rows == ROWS
     arena.clear()
-    assert arena.borrowed_tokens == 0 and [bool(arena.cost(ahead)) for ahead in (own_rows - 1, own_rows)] == [0, 1]
+    assert arena.borrowed_tokens == 0 and not arena.cost(own_rows - 1)
+    if own_rows < ROWS:
+        assert arena.cost(own_rows)
+    else:  # nothing has moved
+        pages, windows = (part.view(torch.uint8) for part in arena.fixed_memory())
+        assert len(pages) == 17 and all(pages[number, 0] == mark for number, mark in history.items())
+        assert all(windows[number, 0] == mark for number, mark in rows.items())
 
 
 def test_the_sinks_are_the_first_places_of_every_head():

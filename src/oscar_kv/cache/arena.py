@@ -5,7 +5,7 @@
 
 A row has k fixed places, so the kernels find it by a stride. While no request holds it, they hold history. To hand it
 out, the engine's allocator gives up any k pages, and the history in the row's places moves to theirs. The engine never
-sees that: its page numbers are translated to places.
+sees that: its page numbers are translated to places. If every row is the arena's own, nothing ever moves.
 """
 
 import functools
@@ -41,7 +41,9 @@ class Arena(PackedCache):
             self.lend(index, pool.narrow(1, in_page, layer.page_bytes), self._rows.narrow(1, in_row, layer.row_bytes))
             in_page, in_row = in_page + layer.page_bytes, in_row + layer.row_bytes
 
-        self._places = torch.arange(size, size + pages, dtype=torch.int32, device=device)  # by page
+        self._fixed = budget.own_rows >= budget.requests
+        first = size * (budget.requests + 1 if self._fixed else 1)
+        self._places = torch.arange(first, size + pages, dtype=torch.int32, device=device)  # by page
         self._pages = torch.arange(-size, pages, device=device)  # by place
         self._own = list(torch.arange(engines, pages, device=device).view(-1, size))  # that the engine does not know
         self._held: dict[int, Tensor] = {}  # each row's pages
@@ -63,14 +65,16 @@ class Arena(PackedCache):
 
     def cost(self, ahead: int) -> int:
         """The tokens that a row will borrow, if so many others are taken first."""
-        return 0 if ahead < len(self._own) else self.row_pages * self.page_size
+        return 0 if self._fixed or ahead < len(self._own) else self.row_pages * self.page_size
 
     def take(self, row: int, borrow: Callable[[int], Tensor]) -> None:
         """`borrow` allocates a number of the engine's pages."""
+        self._taken.add(row)
+        if self._fixed:
+            return self._moves.append(functools.partial(self._wipe, row))
         if not self._own:
             self._borrowed.add(row)
         self._held[row] = self._own.pop() if self._own else borrow(self.row_pages)
-        self._taken.add(row)
         self._moves.append(functools.partial(self._vacate, row, self._held[row]))
 
     def release(self, row: int) -> Tensor | None:
@@ -78,6 +82,8 @@ class Arena(PackedCache):
 
         The last step that uses the row must have begun.
         """
+        if self._fixed:
+            return None
         pages = self._held.pop(row)
         self._moves.append(functools.partial(self._wipe, row))
         if row in self._borrowed:
@@ -117,6 +123,11 @@ class Arena(PackedCache):
     def translate(self, first_slots: Tensor) -> Tensor:
         """From the first slots of the engine's pages to those of their places. A CUDA graph can hold this."""
         return self._places[first_slots // self.page_size] * self.page_size
+
+    def fixed_memory(self) -> tuple[Tensor, Tensor]:
+        """The engine's pages and the rows, each by its number, as 64-bit words. Others may read and write them."""
+        assert self._fixed
+        return self._words[len(self._rows) * self.row_pages :], self._rows.view(torch.int64)
 
     def sinks(self) -> list[Tensor]:
         return sink_views(self.spec, self._rows)

@@ -1,6 +1,8 @@
 """How one GPU's cache memory is divided. The server and `oscar-kv plan` both ask here."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from oscar_kv.attention import PAGE, Windows
 from oscar_kv.cache.spec import CacheSpec
@@ -86,6 +88,13 @@ def costs(
     )
 
 
+def dearest(stages: Sequence[Costs]) -> Costs:
+    """The most of each part, among the stages of a pipeline."""
+    parts = ("token", "plain_token", "row", "sink", "fixed")
+    most: dict[str, Any] = {part: max(getattr(cost, part) for cost in stages) for part in parts}
+    return replace(stages[0], **most)
+
+
 def divide(
     memory: int,
     cost: Costs,
@@ -95,8 +104,12 @@ def divide(
     max_tokens: int | None = None,
     requests: int | None = None,
     sinks: int | None = None,
+    fixed_rows: bool = False,
 ) -> Budget:
-    """Divide `memory` bytes. What is not given is as much as the pool has a use for."""
+    """Divide `memory` bytes. What is not given is as much as the pool has a use for.
+
+    With `fixed_rows` every request's windows are set aside, like stock states, and take no pages.
+    """
     page_bytes = -(-PAGE * cost.token // _ALIGNMENT) * _ALIGNMENT * (page_size // PAGE)
     row_pages = -(-cost.row // page_bytes)
     row, page = row_pages * page_bytes, page_bytes + page_size * cost.draft_token
@@ -105,7 +118,7 @@ def divide(
         shortest = -(-windows.size // page_size)  # in pages: less saves nothing
         useful = min(most_pages // shortest, memory // ((row_pages + shortest) * page))
         requests = max(_FEWEST, min(useful, int(_SHARE * memory / cost.table), _MOST))
-        if cost.stock.request:
+        if cost.stock.request or fixed_rows:
             shared = (1 - _SHARE) * memory - cost.fixed - cost.stock.fixed
             balanced = int(shared) // (cost.stock.request + cost.table + row + cost.typical * page // page_size)
             requests = max(1, min(requests, balanced))
@@ -114,14 +127,15 @@ def divide(
     elif sinks is None:
         sinks = max(_FEWEST, min(int(_SHARE * memory / cost.sink), most_pages, _MOST))
     # Padding takes a row and a page. With one more row beside the pool, a lone request can fill it.
-    beside = cost.fixed + (requests + 1) * cost.table + sinks * cost.sink + 2 * row + page
+    rows = requests if fixed_rows else 1
+    beside = cost.fixed + (requests + 1) * cost.table + sinks * cost.sink + (rows + 1) * row + page
     beside += (stock := cost.stock.size(requests))
     least = SPARE_PAGES + 1
     if memory - beside < least * page:
         states = " and stock states" if stock else ""
         raise OscarError(
             f"The cache has {max(memory, 0) / GIB:.2f} GiB, but the tables{states} of {requests} requests, {sinks} "
-            f"shared sinks, two rows of exact windows and scratch alone need {beside / GIB:.2f} GiB. "
+            f"shared sinks, {rows + 1} rows of exact windows and scratch alone need {beside / GIB:.2f} GiB. "
             "Lower --max-running-requests, raise --mem-fraction-static, or use more GPUs."
         )
     pages = min((memory - beside) // page, most_pages)
@@ -129,6 +143,6 @@ def divide(
         raise OscarError(
             f"--max-total-tokens {max_tokens} leaves no room for a request. Use at least {least * page_size}."
         )
-    own_rows = min(requests, 1 + (memory - beside - pages * page) // row)
+    own_rows = min(requests, rows + (memory - beside - pages * page) // row)
     requests = min(requests, own_rows + pages // row_pages)
     return Budget(pages * page_size, requests, sinks, own_rows, row_pages, page_size, page_bytes, stock)

@@ -73,6 +73,11 @@ class CacheSpec:
     def elements(self) -> int:
         return sum(layer.elements for layer in self.layers.values())
 
+    def only(self, layers: Iterable[int]) -> CacheSpec:
+        """For a stage of a pipeline."""
+        kept = {index: self.layers[index] for index in sorted(layers)}
+        return dataclasses.replace(self, layers=kept, codecs={index: self.codecs[index] for index in kept})
+
     def with_folded_values(self) -> CacheSpec:
         layers = {
             index: dataclasses.replace(layer, codec=self.codecs[index].with_folded_values())

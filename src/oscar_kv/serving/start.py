@@ -54,7 +54,7 @@ class Loaded:
     device: torch.device
     rank: int
     ranks: int
-    gather: Callable[[Any], list[Any]]  # every rank's value
+    gather: Callable[[Any], list[Any]]  # every rank's value, through all stages of a pipeline
     drafts: int  # tokens a request in one decode step
 
 
@@ -72,6 +72,7 @@ class Worker(Loaded):
     draft_token_bytes: int
     stock: budget.Stock | None = None
     offloads: bool = False  # pages also go to host memory, and the sinks are kept there
+    transfers: bool = False  # other processes read and write the pages and rows, so none may move
     variant: str = ""  # whatever else changes the keys and values that the model computes
 
 
@@ -101,15 +102,17 @@ def fold(worker: Loaded, spec: CacheSpec) -> tuple[CacheSpec, str]:
 def open_cache(worker: Worker) -> tuple[ServerCache, str]:
     """Check the profile, divide the memory, fold and allocate. Also returns the line for the log."""
     settings, (profile, specs) = read_settings(), rank_specs(worker)
+    specs = [spec.only(worker.layers) for spec in specs]
     windows = specs[0].windows
     cost = budget.costs(
-        max(specs, key=lambda spec: spec.page_bytes),  # every rank's pages are as large, so that all count alike
+        max(specs, key=lambda spec: spec.page_bytes),
         query_heads=max(layer.query_heads for layer in worker.layers.values()),
         context=worker.context,
         chunk=worker.chunk,
         draft_token=worker.draft_token_bytes,
         stock=worker.stock,
     )
+    cost = budget.dearest(worker.gather(cost))  # every rank's pages and rows are as large, so that all count alike
     sinks = settings.sink_entries if worker.caches_prefixes and not worker.offloads else 0
     if worker.offloads:
         cost = dataclasses.replace(cost, fixed=cost.fixed + host.STAGING_BYTES)
@@ -121,16 +124,16 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
         page_size=worker.page_size,
         requests=worker.max_requests,
         sinks=sinks,
+        fixed_rows=worker.transfers,
     )
     plan, spec = divide(max_tokens=worker.max_tokens), specs[worker.rank]
-    if worker.ranks > 1:
-        own = f"{profile.method}, {profile.bits_per_element:.3f} bits, {windows}, {plan}"
-        checks.require_agreement(worker.gather(own))
+    checks.require_agreement(worker.gather(f"{profile.method}, {profile.bits_per_element:.3f} bits, {windows}, {plan}"))
 
     spec, folding = fold(worker, spec)
     cache = ServerCache(profile, spec, worker.layers, plan, worker.device)
-    identity = worker.gather(worker.identity)[0]  # only the first rank's has a fingerprint
-    cache.namespace = stored.namespace(spec, identity, page=[plan.page_size, plan.page_bytes], variant=worker.variant)
+    identity = worker.gather(worker.identity)[0]  # only the first rank's has the embedding's fingerprint
+    layout = {"page": [plan.page_size, plan.page_bytes], "rank": [worker.rank, worker.ranks]}
+    cache.namespace = stored.namespace(spec, identity, variant=worker.variant, **layout)
 
     room, memory = divide().tokens, worker.memory - divide().stock_bytes
     plain = max(memory // (cost.plain_token + cost.draft_token), 1)

@@ -168,7 +168,8 @@ def serve(family, folder, flags=SERVER, converse=None, **variables):
     variables |= {"TEST_MODELS": family.modules, "TEST_STEPS": folder / "steps", "OSCAR_KV_PROFILE": folder / "profile"}
     if family.states == "recurrent" and "cpu" in flags:
         variables = {"TEST_RECURRENT": 1, "SGLANG_MAMBA_CONV_DTYPE": "float32"} | variables
-    command = ["tests.engines.sglang.stand_ins", "--model-path", folder / "model", "--kv-cache-dtype", "int2", *flags]
+    launcher = "tests.engines.sglang.stand_ins" if "cpu" in flags else "sglang.launch_server"  # CUDA cannot be forked
+    command = [launcher, "--model-path", folder / "model", "--kv-cache-dtype", "int2", *flags]
     command += ["--max-total-tokens", 32768, "--max-running-requests", 4, *family.flags]
     turns, refusal = {}, None
     with running(command, folder, **variables | family.variables) as server:

@@ -10,6 +10,7 @@ import sys
 from types import SimpleNamespace
 
 import torch
+from sglang.srt.disaggregation import mode
 
 from oscar_kv.engines.sglang import support
 from tests.engines.sglang import operators
@@ -95,7 +96,21 @@ def for_drafts():
         handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
 
 
+def for_groups():
+    """What SGLang's build for CPUs does."""
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+    from sglang.srt.layers import dp_attention
+
+    dp_attention.memcpy_func = dp_attention.memcpy_cpu
+    GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
+    GroupCoordinator.reduce_scatter_tensor = GroupCoordinator._reduce_scatter_tensor
+    support.GROUPS_ON_CPU = True
+
+
 if __name__ == "__main__":
+    mode.FAKE_BOOTSTRAP_HOST = "127.0.0.2"  # it only marks warm-ups, but no test should name another machine
+    if "--attn-dp-size" in sys.argv:
+        for_groups()
     if "--speculative-algorithm" in sys.argv:
         for_drafts()
     if os.environ.get("TEST_RECURRENT"):

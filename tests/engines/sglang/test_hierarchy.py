@@ -4,7 +4,6 @@ import inspect
 import os
 import statistics
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ import torch
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang.servers import FORKING, SERVER, after_a_hit, random_tokens, replay, running, two_ranks
-from tests.tiny_models import random_profile, save_tiny_model
+from tests.tiny_models import random_profile
 
 pytestmark = pytest.mark.sglang
 
@@ -52,22 +51,13 @@ def ordinary_hit(server, prompt, **fields):
     return server.generate(prompt, 8, **fields)
 
 
-def go_round(server, prompt):
+def go_round(server, prompt, **fields):
     """An ordinary hit, and one after another prompt has taken the whole pool."""
-    hit = ordinary_hit(server, prompt)
-    server.generate(random_tokens(888, seed=99), 1)
-    back = server.generate(prompt, 8)
+    hit = ordinary_hit(server, prompt, **fields)
+    server.generate(random_tokens(888, seed=99), 1, **fields)
+    back = server.generate(prompt, 8, **fields)
     assert (hit.tiers, back.tiers) == ((HIT, 0, 0), (0, HIT, 0))
     return hit, back
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    name = save_tiny_model(folder / "model", "qwen2")
-    model, _ = load_model(name, dtype="float32", device="cpu")
-    (profile := random_profile(model, bits=(1, 4))).save(folder / "profile")
-    return SimpleNamespace(name=name, model=model, profile=profile, path=folder / "profile", folder=folder)
 
 
 @pytest.fixture(scope="module")

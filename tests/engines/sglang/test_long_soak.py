@@ -26,8 +26,9 @@ pytestmark = [pytest.mark.sglang, pytest.mark.skipif(not REQUESTS, reason="slow:
 
 
 def opening(choose, number):
-    """A tenant and a prompt. Old tenants leave and new ones come."""
+    """A tenant and a prompt. Old tenants leave, new ones come, and some come only once."""
     length, tenant = choose.choice(LENGTHS), str(number // 200 + choose.randrange(TENANTS))
+    tenant = tenant if choose.random() < 0.7 else f"only-{number}"
     shared = choose.choice([length, length, length // 2, 0])
     return tenant, random_tokens(700, choose.randrange(3))[:shared] + random_tokens(length - shared, 100 + number)
 
@@ -42,6 +43,7 @@ def test_long_soak(tmp_path):
     (profile := random_profile(model, "minmax")).save(path := tmp_path / "profile.safetensors")
     command = [*DRAFTING, "--model-path", name, *SERVER, "--max-total-tokens", POOL, "--max-running-requests", 6]
     command += ["--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", DRAFTS, "--enable-metrics"]
+    command += ["--speculative-ngram-capacity", 20000]  # or the drafts' own memory would grow for the whole run
     command += ["--enable-hierarchical-cache", "--hicache-ratio", 1.5, "--hicache-storage-backend", "file"]
     command += ["--file-storage-path", tmp_path / "files", "--schedule-conservativeness", 0.1]
     # SGLang stops if a slot or a row is unaccounted for, after any step or whenever it is idle.
@@ -49,7 +51,7 @@ def test_long_soak(tmp_path):
     variables |= {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_OWN_ROWS": 2}
     variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_SINK_ENTRIES": 24}
     variables |= {"SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": FILE_BYTES}
-    choose, counts, worst = random.Random(0), collections.Counter(), 0.0
+    choose, counts = random.Random(0), collections.Counter()
     conversations, pages = [None] * CONVERSATIONS, collections.defaultdict(set)  # by the tenants that have sent them
     history = []
 
@@ -81,7 +83,6 @@ def test_long_soak(tmp_path):
                 # The step after each retraction is a prefill, which reads its own chunk exactly.
                 errors = decode_errors(model, profile, prompt, answer, DRAFTS).sort(descending=True).values
                 assert (errors[answer.retractions :] < TOLERANCE).all(), (number, len(prompt), answer, errors)
-                worst = max([worst, *errors[answer.retractions :].tolist()])
                 counts.update(tier for tier, tokens in zip(TIERS, answer.tiers, strict=True) if tokens)
                 accepted = len(answer.tokens) - 1 - answer.retractions - answer.steps
                 counts.update(answers=1, retractions=answer.retractions, accepted=accepted)
@@ -92,7 +93,7 @@ def test_long_soak(tmp_path):
                 pages[page].add(tenant)
             history.append(counts.copy())
             memory = sum(each.memory_info().rss for each in psutil.Process(server.process.pid).children(True))
-            print(first + len(turns), dict(counts), f"{worst=:.5f}, {memory / 2**20:.0f} MiB", flush=True)
+            print(first + len(turns), dict(counts), f"{memory / 2**20:.0f} MiB", flush=True)
         server.http.post("/flush_cache", params={"timeout": 60}).raise_for_status()
         assert server.process.poll() is None and "hit an exception" not in server.log and "damaged" not in server.log
 

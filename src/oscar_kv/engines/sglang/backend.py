@@ -1,5 +1,6 @@
 """The cache in the shapes that SGLang expects: a KV pool, and an attention backend."""
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +19,8 @@ from oscar_kv.serving.cache import ServerCache
 class Pool(KVCache):
     """Of the full-attention layers. A trial pass has one without a cache."""
 
+    head_num = 1  # to a transfer, which must not divide a page
+
     def __init__(self, cache: ServerCache | None, size: int, page_size: int, layer_num: int, device: str) -> None:
         # SGLang's fused RoPE kernel writes keys straight into any pool that claims to be bfloat16.
         super().__init__(size, page_size, torch.uint8, layer_num, device, enable_memory_saver=False)
@@ -29,6 +32,23 @@ class Pool(KVCache):
 
     def move_kv_cache(self, target: Tensor, source: Tensor) -> None:
         """SGLang moves accepted drafts to the front. Those of a chain are there already."""
+
+    def get_cpu_copy(self, slots: Tensor, mamba_indices: None = None, req_pool_index: int = 0) -> tuple[Tensor, ...]:
+        """A decode server cannot compute a retracted request again, so it keeps its pages and its row on the host."""
+        return tuple(memory[index].cpu() for memory, index in self._of_request(slots, req_pool_index))
+
+    def load_cpu_copy(self, kept: Any, slots: Tensor, mamba_indices: None = None, req_pool_index: int = 0) -> None:
+        for (memory, index), part in zip(self._of_request(slots, req_pool_index), kept, strict=True):
+            memory[index] = part.to(memory.device)
+
+    def _of_request(self, slots: Tensor, row: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Parts that are small enough for the scratch."""
+        if slots.is_cuda:
+            torch.cuda.synchronize(slots.device)  # a step of the row's last owner may still be running
+        pages, rows = self.cache.arena.fixed_memory()
+        numbers = slots[:: self.page_size].long() // self.page_size
+        yield from ((pages, part) for part in numbers.split(self.cache.budget.row_pages))
+        yield rows, numbers.new_tensor([row])
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("A feature of SGLang tried to use the 2-bit cache as plain keys and values. Turn it off.")

@@ -51,7 +51,7 @@ class Engine:
         return linear.quant_method.apply(linear, inputs, bias=None)
 
     def join(self, part: Tensor) -> Tensor:
-        return context.get_parallel().tp_group.all_gather(part, dim=0)
+        return context.get_parallel().attn_tp_group.all_gather(part, dim=0)
 
 
 def _for_every_token(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

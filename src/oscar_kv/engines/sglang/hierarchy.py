@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import logging
 import os
 from typing import Any
@@ -93,7 +94,8 @@ class Files(HiCacheFile):
     """SGLang's keys are hashes of the tenant and all tokens so far. To their names it adds the rank and the model's."""
 
     def __init__(self, config: Any, pool: HostPool) -> None:
-        super().__init__(dataclasses.replace(config, model_name=pool.cache.namespace))
+        model = hashlib.sha256(config.model_name.encode()).hexdigest()[:8]  # a path may be too long for a name
+        super().__init__(dataclasses.replace(config, model_name=f"{pool.cache.namespace}-{model}"))
 
     def get(self, key: str, target_location: Tensor, target_sizes: Any = None) -> Tensor | None:
         name = self._get_suffixed_key(key)

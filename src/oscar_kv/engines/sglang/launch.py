@@ -19,7 +19,6 @@ from oscar_kv.engines.sglang.configs import plain_config
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS
 from oscar_kv.errors import OscarError
 from oscar_kv.models import explained
-from oscar_kv.profile.identity import is_latent
 from oscar_kv.serving import checks, start
 from oscar_kv.serving.settings import DTYPE, read_settings
 
@@ -53,12 +52,12 @@ def check_flags(server_args: Any) -> None:
 
 def _device(given: Any) -> str | None:
     """None leaves the choice to SGLang."""
+    ranks = given.tp_size * given.dp_size * given.pp_size
     if (given.device or "").startswith("cuda") or (given.device is None and torch.cuda.is_available()):
-        ranks = max(1, given.tp_size * given.dp_size // given.nnodes)
-        checks.require_cards(given.base_gpu_id, given.gpu_id_step, ranks)
+        checks.require_cards(given.base_gpu_id, given.gpu_id_step, max(1, ranks // given.nnodes))
     elif given.device is None and not torch.accelerator.is_available():
-        if given.tp_size * given.dp_size > 1:
-            raise OscarError("PyTorch sees no GPU. Check the driver, or leave out --tp-size and --dp-size for the CPU.")
+        if ranks > 1:
+            raise OscarError("PyTorch sees no GPU. Check the driver, or leave out --tp-size and its like for the CPU.")
         log.warning("oscar-kv: PyTorch sees no GPU, so this server runs on the CPU, slowly.")
         return "cpu"
     return given.device
@@ -71,8 +70,6 @@ def check_model(server_args: Any) -> None:
     with explained(given.model_path):
         config = plain_config(given, get_config(given.model_path, given.trust_remote_code, given.revision, overrides))
     checks.require_model(config)
-    if is_latent(config):
-        support.require_one_place(given, "latent attention")
     if any(name.startswith("rope_") for name in overrides):
         log.warning("oscar-kv: RoPE is overridden. A profile that was calibrated without that may fit less well.")
     if given.device == "cpu":
@@ -106,6 +103,7 @@ def check_outcome(server_args: Any) -> None:
     where = {"revision": final.revision, "download_dir": final.download_dir}
     config = plain_config(final, model.hf_config)
     inside = final.load_format != "dummy" and final.startup_weight_load_mode == "serial"  # the weights are there
+    inside = inside and final.pp_size == 1  # of all layers
     if final.quantization and not getattr(config, "quantization_config", None):  # and they must be the checkpoint's
         inside = False
     start.prepare(final.model_path, config, model.dtype, on_gpu=final.device == "cuda", inside=inside, **where)

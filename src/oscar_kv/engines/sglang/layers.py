@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -15,6 +16,7 @@ from oscar_kv.engines.sglang.latent import is_latent
 from oscar_kv.engines.sglang.trial import Call, Trial, blocks_of
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, readers
+from oscar_kv.profile import ModelIdentity
 from oscar_kv.profile.profile import spans
 from oscar_kv.serving.weights import Attention, without_lora
 
@@ -33,7 +35,8 @@ class Layers:
 
 def examine(trial: Trial, runner: Any, config: Any) -> Layers:
     """`config` is transformers' own."""
-    packed, calls = attention_layers(config), list[Call]()
+    stage, calls = range(runner.layer_info.start_layer, runner.layer_info.end_layer), list[Call]()
+    packed = [index for index in attention_layers(config) if index in stage or get_parallel().pp_size == 1]
     blocks = blocks_of(runner.model)
     paths = {index: _Path(*blocks.get(index, (None, None))) for index in packed}
 
@@ -49,6 +52,10 @@ def examine(trial: Trial, runner: Any, config: Any) -> Layers:
         trial.run(_TOKENS, watch)
     _require_layers(runner, packed, set(readers(config).values()), calls)
     owners = {call.index: call for call in calls if not call.is_reader}
+    if get_parallel().attn_dp_size > 1:
+        heads = ModelIdentity.from_config(config).shape(packed[0]).query_heads
+        if owners[packed[0]].queries.shape[1] * get_parallel().attn_tp_size != heads:
+            raise OscarError("SGLang's code for this model has no data-parallel attention. Leave out --attn-dp-size.")
     read = {call.index for call in calls if call.is_reader}
     blocked = [index for index, path in paths.items() if not path.is_direct or index in read]
     return Layers(

@@ -8,7 +8,7 @@ import argparse
 import functools
 import os
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sglang
@@ -18,6 +18,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_disagg
 
 from oscar_kv.engines.sglang import drafts, requests
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS, SGLANG_VERSION, require_storage, require_version
@@ -33,10 +34,13 @@ _SIZER = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
 _ADDER = "managers.scheduler_components.prefill_admission:PrefillAdder"
 _CALLED = (  # not changed
     *(f"{_SIZER}.{name}" for name in ("_profile_available_bytes", "_init_pools", "_calculate_mamba_ratio")),
+    f"{_SIZER}._req_pool_pre_alloc_size",
     "mem_cache.allocation.alloc_token_slots",
 )
 _BACKEND_NAMES = ("prefill_attention_backend_str", "decode_attention_backend_str")
 _hooks: dict[str, Hook] = {}
+# Only for the workers of a disaggregated server. In the launcher, their imports would leave /metrics empty.
+_transfer_hooks: dict[str, Hook] = {}
 
 # A scheduler process serves one model.
 cache: Any = None
@@ -105,10 +109,10 @@ def _cache_dtype(original: Hook, **arguments: Any) -> Any:
     return DTYPE, torch.uint8
 
 
-def _require_targets() -> None:
+def _require_targets(more: Iterable[str] = ()) -> None:
     require_version(sglang.__version__)
     missing = [target for target in (_DTYPE_TARGET, _PARSER_TARGET) if target not in HookRegistry._patched]
-    for target in (f"sglang.srt.{target}" for target in (*_hooks, *_CALLED)):
+    for target in (f"sglang.srt.{target}" for target in (*_hooks, *_CALLED, *more)):
         try:
             pkgutil.resolve_name(target)
         except (ImportError, AttributeError):
@@ -126,16 +130,17 @@ def install() -> None:
     def around(original: Hook, hook: Hook) -> Hook:
         return lambda *arguments, **keywords: hook(original, *arguments, **keywords)
 
-    _require_targets()
-    for target, hook in _hooks.items():
+    more = {} if get_disagg().disaggregation_mode == "null" else _transfer_hooks
+    _require_targets(more)
+    for target, hook in (_hooks | more).items():
         path, name = f"sglang.srt.{target}".rsplit(".", 1)
         owner = pkgutil.resolve_name(path)
         wrapped = around(getattr(owner, name), hook)
         setattr(owner, name, staticmethod(wrapped) if isinstance(vars(owner)[name], classmethod) else wrapped)
 
 
-def _patch(target: str) -> Callable[[Hook], Hook]:
-    return lambda hook: _hooks.setdefault(target, hook)
+def _patch(target: str, hooks: dict[str, Hook] = _hooks) -> Callable[[Hook], Hook]:
+    return lambda hook: hooks.setdefault(target, hook)
 
 
 # The pool
@@ -312,6 +317,31 @@ def _fetch_sink(original: Hook, scheduler: Any, request: Any, *arguments: Any, *
     return original(scheduler, request, *arguments, **options)
 
 
+# Disaggregation
+
+
+@_patch("mem_cache.static_kv_storage._static_owner_region", _transfer_hooks)
+def _offer_pages(*_: Any) -> Any:
+    from oscar_kv.engines.sglang import transfer
+
+    return transfer.pages(cache)
+
+
+@_patch("mem_cache.static_kv_storage._static_state_entries", _transfer_hooks)
+def _offer_rows(original: Hook, *arguments: Any, **options: Any) -> Any:
+    from oscar_kv.engines.sglang import transfer
+
+    return transfer.with_rows(original(*arguments, **options), cache)
+
+
+@_patch("disaggregation.mooncake.conn:MooncakeKVManager._kv_layout_mismatch", _transfer_hooks)
+def _refuse_peer(original: Hook, manager: Any, peer: Any) -> str | None:
+    """A prefill server asks this of each decode server that joins, and then fails all of its requests."""
+    from oscar_kv.engines.sglang.transfer import MISMATCH
+
+    return original(manager, peer) if list(peer.dst_kv_layer_ids or ()) == manager.kv_args.kv_layer_ids else MISMATCH
+
+
 # Steps
 
 
@@ -321,7 +351,10 @@ def _begin_step(original: Hook, batch: Any, runner: Any, **options: Any) -> Any:
     if not (runner.is_draft_worker or batch.forward_mode.is_idle()):
         decoding = not batch.forward_mode.is_extend_without_speculative()
         cache.begin_step(requests.of_batch(batch, cache.spec.windows.sink), decoding)
-    return original(batch, runner, **options)
+    step = original(batch, runner, **options)
+    if batch.forward_mode.is_decode() and step.is_extend_in_batch:
+        step.req_pool_indices_cpu = batch.req_pool_indices_cpu  # beside another rank's prefill, it may be run as one
+    return step
 
 
 @_patch("speculative.cpp_ngram.ngram_corpus:NgramCorpus.batch_get")

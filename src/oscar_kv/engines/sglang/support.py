@@ -1,5 +1,7 @@
 """What the plugin can serve. Everything else stops the start, before any weights are loaded."""
 
+import os
+from collections.abc import Container
 from typing import Any
 
 from oscar_kv.errors import OscarError
@@ -9,14 +11,22 @@ BACKEND = "oscar"  # the value of --attention-backend
 BACKEND_ARGUMENTS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 DRAFTS_ON_CPU = False  # SGLang's usual build has no operators for them there
 STATES_ON_CPU = False  # nor for recurrent layers
+GROUPS_ON_CPU = False  # nor for data-parallel attention
 
+_STAGING = "SGLANG_DISAGG_STAGING_BUFFER"
 _DRAFTERS = ("NGRAM", "EAGLE", "EAGLE3", "NEXTN")
 
 # Argument: the feature, and the value that leaves it off if that is not a false one.
 _FEATURES: dict[str, tuple[str, Any]] = {
     "speculative_adaptive": ("adaptive speculation", None),
     "enable_multi_layer_eagle": ("multi-layer drafts", None),
-    "disaggregation_mode": ("disaggregation", "null"),
+    "enable_pd_role_switch": ("changing between prefill and decode", None),
+    "disaggregation_decode_enable_radix_cache": ("a decode server's own prefix cache", None),
+    "disaggregation_decode_enable_offload_kvcache": ("offloading from a decode server", None),
+    "disaggregation_decode_allocation_policy": ("late allocation in a decode server", "early"),
+    "disaggregation_decode_retraction_backup": ("other backups of retracted requests", "cpu_tensor"),
+    "disaggregation_enable_kv_checksum": ("checksums of transfers", None),
+    "optimistic_prefill_attempts": ("optimistic prefill", None),
     "hicache_host_memory_mode": ("host memory as a mere buffer", "cache"),
     "hicache_storage_key_scheme": ("stored pages that other parallel sizes can read", "rank-suffix"),
     "enable_hisparse": ("sparse attention", None),
@@ -29,8 +39,7 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "enable_memory_saver": ("releasing the cache's memory", None),
     "enable_streaming_session": ("streaming sessions", None),
     "enable_two_batch_overlap": ("two-batch overlap", None),
-    "pp_size": ("pipeline parallelism", 1),
-    "attn_dp_size": ("data-parallel attention", 1),
+    "enable_dynamic_chunking": ("chunks of changing size", None),
     "attn_cp_size": ("context parallelism", 1),
     "dcp_size": ("context parallelism", 1),
     "enable_prefill_cp": ("context parallelism", None),
@@ -54,7 +63,11 @@ _FEATURES: dict[str, tuple[str, Any]] = {
 }
 _SPREADING: dict[str, tuple[str, Any]] = {
     "enable_hierarchical_cache": ("the hierarchical cache", False),
+    "pp_size": ("pipeline parallelism", 1),
+    "attn_dp_size": ("data-parallel attention", 1),
+    "disaggregation_mode": ("disaggregation", "null"),
 }
+_TOGETHER = [{"enable_hierarchical_cache", other} for other in ("attn_dp_size", "disaggregation_mode")]
 
 
 def require_version(version: str) -> None:
@@ -72,13 +85,7 @@ def require_features(arguments: Any) -> None:
                 f"The 2-bit cache does not support {feature}. Start without --{name.replace('_', '-')}, "
                 "or with another --kv-cache-dtype."
             )
-    if arguments.hicache_storage_backend:
-        require_storage(arguments.hicache_storage_backend)
-    if arguments.enable_hierarchical_cache and (arguments.speculative_algorithm or "NGRAM").upper() != "NGRAM":
-        raise OscarError(
-            "The 2-bit cache does not support a draft model with the hierarchical cache. "
-            "Use --speculative-algorithm NGRAM, or leave out one of the two."
-        )
+    _require_spreading(arguments)
     if arguments.device and arguments.device.split(":")[0] not in ("cuda", "cpu"):
         raise OscarError(f"The 2-bit cache does not run on --device {arguments.device}. Use an NVIDIA GPU or the CPU.")
     if arguments.enable_paged_experts and arguments.paged_experts_num_resident in (None, "auto"):
@@ -92,17 +99,44 @@ def require_features(arguments: Any) -> None:
         )
 
 
+def _require_spreading(arguments: Any) -> None:
+    for name in (spread := _spreading(arguments)):
+        others = {other for other in spread if other != name and {name, other} not in _TOGETHER}
+        require_one_place(arguments, _SPREADING[name][0], others)
+    if (algorithm := (arguments.speculative_algorithm or "").upper()) == "NGRAM":
+        require_one_place(arguments, "speculation", set(spread) - {"enable_hierarchical_cache"})
+    elif algorithm:
+        require_one_place(arguments, "a draft model")
+    if arguments.hicache_storage_backend:
+        require_storage(arguments.hicache_storage_backend)
+    if "attn_dp_size" in spread and arguments.device == "cpu" and not GROUPS_ON_CPU:
+        raise OscarError("With the 2-bit cache, data-parallel attention needs GPUs. Leave out --attn-dp-size.")
+    if arguments.disaggregation_mode == "decode":
+        require_one_place(arguments, "a decode server", {"enable_hierarchical_cache"})
+    if "disaggregation_mode" in spread:
+        if (backend := arguments.disaggregation_transfer_backend) not in ("mooncake", "mooncake_tcp"):
+            raise OscarError(
+                f"The 2-bit cache cannot be sent through {backend}. Use --disaggregation-transfer-backend mooncake."
+            )
+        if os.environ.get(_STAGING, "0").lower() not in ("0", "false", ""):
+            raise OscarError(f"The 2-bit cache sends whole pages, between equal --tp-size. Unset {_STAGING}.")
+
+
 def require_storage(backend: str) -> None:
     if backend != "file":
         raise OscarError(f"The 2-bit cache cannot store its pages in {backend}. Use --hicache-storage-backend file.")
 
 
-def require_one_place(arguments: Any, kind: str) -> None:
-    """For a `kind` of model whose cache has only been run where it was computed, with all its layers."""
-    for name, (feature, off) in _SPREADING.items():
-        if getattr(arguments, name) != off:
-            flag = name.replace("_", "-")
-            raise OscarError(f"The 2-bit cache does not support {feature} with {kind}. Start without --{flag}.")
+def _spreading(arguments: Any) -> list[str]:
+    return [name for name, (_, off) in _SPREADING.items() if getattr(arguments, name) != off]
+
+
+def require_one_place(arguments: Any, beside: str, refused: Container[str] = _SPREADING) -> None:
+    """Refuse the ways to spread a cache that have never been run `beside` something else."""
+    for name in _spreading(arguments):
+        if name in refused:
+            feature, flag = _SPREADING[name][0], name.replace("_", "-")
+            raise OscarError(f"The 2-bit cache does not support {feature} with {beside}. Start without --{flag}.")
 
 
 def require_hybrid(arguments: Any, is_recurrent: bool) -> None:

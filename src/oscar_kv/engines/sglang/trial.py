@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from sglang.srt import runtime_context as context
+from sglang.srt.layers import dp_attention
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
 from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch, PPProxyTensors
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.model_executor.model_runner_components import attention_backend_setup
@@ -84,6 +85,8 @@ class Trial:
             batch = dataclasses.replace(batch, lora_ids=[None])
             runner.lora_manager.fetch_new_loras({None})
             runner.lora_manager.prepare_lora_batch(batch)
+        stages = context.get_parallel().pp_group
+        handed = None if stages.is_first_rank else PPProxyTensors(stages.recv_tensor_dict())
         self._watcher.watch = watch
         with (
             runner.model_context(),
@@ -91,7 +94,10 @@ class Trial:
             forward_context(ForwardContext(attn_backend=self._backend), forward_batch=batch),
         ):
             self._backend.init_forward_metadata(batch)
-            runner.model.forward(batch.input_ids, batch.positions, batch, **runner._extend_forward_kwargs(batch, None))
+            more = runner._extend_forward_kwargs(batch, handed)
+            output = runner.model.forward(batch.input_ids, batch.positions, batch, **more)
+        if not stages.is_last_rank:
+            stages.send_tensor_dict(output.tensors)
         self._watcher.written.clear()
 
     def _batch(self, tokens: Sequence[int], offset: int) -> Any:
@@ -121,8 +127,21 @@ class Trial:
             spec_algorithm=runner.spec_algorithm,
             capture_hidden_mode=CaptureHiddenMode.NULL,
         )
+        if context.get_parallel().attn_dp_size > 1:
+            _beside_others(batch, count, runner.device)
         runner.runner_ids.bind_runner_slots(batch)
         return runner.prepare_dummy_forward_batch(batch)
+
+
+def _beside_others(batch: Any, count: int, device: str) -> None:
+    """With data-parallel attention every group brings the same tokens to the layers that they share."""
+    counts = [count] * (context.get_parallel().attn_dp_size if dp_attention.require_mlp_tp_gather() else 1)
+    batch.global_num_tokens_cpu = batch.global_num_tokens_for_logprob_cpu = batch.global_num_tokens_padded_cpu = counts
+    batch.global_num_tokens_gpu = batch.global_num_tokens_for_logprob_gpu = torch.tensor(counts, device=device)
+    batch.dp_padding_mode, batch.global_dp_buffer_len = dp_attention.DpPaddingMode.SUM_LEN, sum(counts)
+    batch.is_extend_in_batch = True
+    dp_attention.set_dp_buffer_len_from_batch(batch)
+    dp_attention.set_is_extend_in_batch(True)
 
 
 def blocks_of(model: Any) -> dict[int, tuple[Any, Any]]:

@@ -30,10 +30,11 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
     config = plain_config(loading, runner.model_config.hf_config)
     if is_latent(config):
         latent.always_absorb(runner.model)
-    trial = Trial(runner)
+    trial, world = Trial(runner), parallel.world_group
     layers = examine(trial, runner, config)
     chunk = schedule.chunked_prefill_size if schedule.chunked_prefill_size > 0 else length
     states, unit, max_requests = _stock(sizer, layers, chunk)
+    arriving = sizer._req_pool_pre_alloc_size()  # a decode server's rows for requests that are still in transfer
     identity = ModelIdentity.from_config(config)
     if not (parallel.tp_rank or loading.load_format == "dummy" or loading.is_startup_weight_load_overlap):
         tables = (module for name, module in runner.model.named_modules() if name.endswith(".embed_tokens"))
@@ -52,29 +53,32 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
         device=torch.device("cuda", sizer.gpu_id) if sizer.device == "cuda" else torch.device("cpu"),
         rank=parallel.attn_tp_rank,
         ranks=parallel.attn_tp_size,
-        gather=parallel.tp_group.all_gather_object,
+        gather=world.all_gather_object,
         memory=0,  # measured after calibration
         context=length,
         chunk=chunk,
         page_size=schedule.page_size,
         max_tokens=schedule.max_total_tokens,
-        max_requests=max_requests,
+        max_requests=max_requests and max_requests + arriving,
         caches_prefixes=not context.get_memory().disable_radix_cache,
         drafts=1 if sizer.spec_algorithm.is_none() else drafts,
         draft_token_bytes=draft_token_bytes,
         stock=states,
         offloads=context.get_memory().enable_hierarchical_cache,
-        variant=ascii(
-            (context.get_serving().served_model_name, loading.json_model_override_args, loading.quantization)
-        ),
+        transfers=context.get_disagg().disaggregation_mode != "null",
+        variant=ascii((loading.json_model_override_args, loading.quantization)),
     )
-    calibration.calibrate(worker, Engine(trial, runner.model, config))
+    # One rank leads, however many groups attend side by side.
+    everywhere = dataclasses.replace(worker, rank=world.rank_in_group, ranks=world.world_size)
+    calibration.calibrate(everywhere, Engine(trial, runner.model, config))
     memory = sizer._profile_available_bytes(runner.pre_model_load_memory)
     cache, line = start.open_cache(dataclasses.replace(worker, memory=memory))
-    if parallel.tp_rank == 0:
+    if world.rank_in_group == 0:
         logging.getLogger("sglang.oscar_kv").info(line)
     plan = cache.budget
-    sizes = MemoryPoolConfig(plan.tokens, plan.requests, mem_fraction_static=schedule.mem_fraction_static)
+    if plan.requests <= arriving:
+        raise OscarError(f"The cache has rows for {plan.requests} requests. Lower --disaggregation-decode-extra-slots.")
+    sizes = MemoryPoolConfig(plan.tokens, plan.requests - arriving, mem_fraction_static=schedule.mem_fraction_static)
     if sizer.mambaish_config is not None:
         context.get_context().override("oscar_kv", max_mamba_cache_size=plan.stock_bytes // unit - 1)
     elif sizer.is_hybrid_swa:
@@ -88,6 +92,7 @@ def _stock(sizer: Any, layers: Layers, chunk: int) -> tuple[Stock, int, int | No
     """The other layers' memory, the bytes of one of their slots or tokens, and the cap on running requests."""
     schedule = context.get_schedule()
     requests, slots = schedule.max_running_requests, schedule.max_mamba_cache_size
+    requests = requests and max(1, requests // context.get_parallel().attn_dp_size)
     if sizer.mambaish_config is not None:
         if layers.local:
             raise OscarError(stock.BOTH_KINDS)
@@ -112,6 +117,7 @@ def create_backend(runner: Any) -> Backend:
     if observing.enable_metrics:
         labels = {"model_name": context.get_serving().served_model_name, "tp_rank": parallel.tp_rank}
         labels |= {"dp_rank": parallel.dp_rank or 0, **(observing.extra_metric_labels or {})}
+        labels |= {"pp_rank": parallel.pp_rank} if parallel.pp_size > 1 else {}
     pool.cache.connect(table[:, :: pool.page_size], labels)
     return SplitBackend(runner, local.create_backend(runner)) if runner.is_hybrid_swa else Backend(runner)
 

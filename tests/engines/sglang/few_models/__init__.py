@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+from sglang.srt.layers.dp_attention import DpPaddingMode
 from sglang.srt.mem_cache.pool_host import base
 from sglang.srt.model_executor import model_runner
 from sglang.srt.runtime_context import get_parallel
@@ -19,6 +20,10 @@ base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # SGLang would leave 10 GiB free
 if own_rows := int(os.environ.get("TEST_OWN_ROWS", 0)):
     divide = budget.divide
     budget.divide = lambda *given, **more: dataclasses.replace(divide(*given, **more), own_rows=own_rows)
+
+# As under prefill graphs: idle ranks invent a request, and decoding ones run theirs as prefills of one token.
+if os.environ.get("TEST_EVEN_RANKS"):
+    DpPaddingMode.get_dp_padding_mode = lambda *_: DpPaddingMode.MAX_LEN
 
 # A request's answer depends on its hits, chunks and retractions, so a test that replays it needs its steps.
 if steps := os.environ.get("TEST_STEPS"):

@@ -1,0 +1,16 @@
+from types import SimpleNamespace
+
+import pytest
+
+from oscar_kv.models import load_model
+from tests.tiny_models import random_profile, save_tiny_model
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A model with biases, and a profile whose heads differ in width."""
+    folder = tmp_path_factory.mktemp("tiny")
+    name = save_tiny_model(folder / "model", "qwen2")
+    model, _ = load_model(name, dtype="float32", device="cpu")
+    (profile := random_profile(model, bits=(1, 4))).save(folder / "profile")
+    return SimpleNamespace(name=name, model=model, profile=profile, path=folder / "profile", folder=folder)

@@ -1,0 +1,119 @@
+"""Two ranks as a pipeline, and attending side by side, give what one rank's `OscarCache` gives."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from oscar_kv.models import load_model
+from oscar_kv.profile import load_profile
+from oscar_kv.resolve import cached_profile_path
+from tests.engines.latent_models import LATENT, save_latent
+from tests.engines.sglang.servers import FORKING, SERVER, after_a_hit, random_tokens, replay, running, two_ranks
+from tests.engines.sglang.test_hierarchy import FILES, HIT, HOST, LONG, go_round, same
+from tests.engines.sglang.test_soak import abort_midway
+from tests.tiny_models import random_profile, save_tiny_model
+
+pytestmark = pytest.mark.sglang
+
+CLOSE = {"atol": 0.02, "rtol": 0}  # arithmetic in another order tips a few codes
+PIPELINE = ["--pp-size", 2]
+SIDE_BY_SIDE = ["--tp-size", 2, "--attn-dp-size", 2, "--chunked-prefill-size", 2 * 192]  # which the groups divide
+CHECKS = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
+
+
+def ranks(count):
+    cores = sorted(os.sched_getaffinity(0))
+    return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(str(cores[rank % len(cores)]) for rank in range(count))}
+
+
+def require_one_ranks_answers(server, model, profile, groups):
+    """Cold, after a hit, and in a crowd with aborts, in which one group decodes while another reads or idles."""
+    for group in range(groups):
+        fields = {"routed_dp_rank": group} if groups > 1 else {}
+        first = random_tokens(768, seed=20)  # the same in each group, which has a cache of its own
+        second = first[:500] + random_tokens(280, seed=21)
+        fresh, hit = server.generate(first, 8, **fields), server.generate(second, 8, **fields)
+        assert (fresh.cached, hit.cached) == (0, 448)
+        torch.testing.assert_close(fresh.logprobs, replay(model, profile, first, fresh), **CLOSE)
+        cache = after_a_hit(model, profile, first, 448)
+        torch.testing.assert_close(hit.logprobs, replay(model, profile, second, hit, cache=cache), **CLOSE)
+
+    def ask(seed):
+        """A prompt this short is read exactly, in whatever chunks. Its answer then leaves the windows."""
+        if seed % 3 == 2:
+            assert abort_midway(server, random_tokens(400, seed), f"abort-{seed}", None)
+        return (prompt := random_tokens(300 + seed, seed)), server.generate(prompt, 40 + 3 * seed)
+
+    with ThreadPoolExecutor(4) as clients:
+        for prompt, answer in list(clients.map(ask, range(6))):
+            torch.testing.assert_close(answer.logprobs, replay(model, profile, prompt, answer), **CLOSE)
+    server.http.post("/flush_cache", params={"timeout": 60}).raise_for_status()
+    assert "hit an exception" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "variables"),
+    [
+        pytest.param("qwen2", PIPELINE, ranks(2), id="pipeline"),
+        pytest.param("qwen3", SIDE_BY_SIDE, ranks(2), id="side by side"),
+        pytest.param("qwen3_moe", PIPELINE, ranks(2), id="pipeline of experts", marks=LONG),
+        pytest.param("qwen3_moe", SIDE_BY_SIDE, ranks(2), id="experts side by side", marks=LONG),
+        pytest.param("deepseek_v3", PIPELINE, ranks(2), id="pipeline of latents", marks=LONG),
+        pytest.param("deepseek_v3", SIDE_BY_SIDE, ranks(2), id="latents side by side", marks=LONG),
+        pytest.param("qwen3", SIDE_BY_SIDE, ranks(2) | {"TEST_EVEN_RANKS": 1}, id="padded", marks=LONG),
+        pytest.param("qwen3", [*PIPELINE, "--tp-size", 2], ranks(4), id="pipeline of two by two", marks=LONG),
+        pytest.param("qwen3", [*SIDE_BY_SIDE, "--tp-size", 4], ranks(4), id="two beside two", marks=LONG),
+    ],
+)
+def test_two_ranks_give_one_ranks_answers(family, flags, variables, tmp_path):
+    """Three layers make stages of two sizes, and all but one row borrow pages."""
+    name = (save_latent if family in LATENT else save_tiny_model)(tmp_path / "model", family, num_hidden_layers=3)
+    model, _ = load_model(name, dtype="float32", device="cpu")
+    (profile := random_profile(model, bits=2 if family in LATENT else (1, 4))).save(path := tmp_path / "profile")
+    command = [*FORKING, "--model-path", name, *SERVER, "--max-running-requests", 4, "--enable-metrics", *flags]
+    command += ["--max-total-tokens", 32768]
+    variables = variables | {"TEST_MODELS": {"qwen3_moe": family, "deepseek_v3": "deepseek_v2"}.get(family, "")}
+    with running(command, tmp_path, OSCAR_KV_PROFILE=path, TEST_OWN_ROWS=1, **variables, **CHECKS) as server:
+        require_one_ranks_answers(server, model, profile, 2 if "--attn-dp-size" in flags else 1)
+        assert set(server.metric("oscar_kv:sink_hits_total")) == {1}
+        assert server.log.count("bits an element") == 1 and ("values folded" in server.log or family in LATENT)
+
+
+@LONG
+@pytest.mark.parametrize("flags", [PIPELINE, SIDE_BY_SIDE], ids=["pipeline", "side by side"])
+def test_a_missing_profile_is_calibrated_as_on_one_rank(flags, tmp_path, monkeypatch):
+    name = save_tiny_model(tmp_path / "model", "qwen3")
+    model, _ = load_model(name, dtype="float32", device="cpu")
+    prompt, answers = random_tokens(700, seed=0), []
+    for place, more in (("one", []), ("two", flags)):
+        monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path / place))
+        with running([*FORKING, "--model-path", name, *SERVER, *more], tmp_path, **two_ranks()) as server:
+            answers.append(answer := server.generate(prompt, 8))
+        profile = load_profile(cached_profile_path(name, model.config))
+        torch.testing.assert_close(answer.logprobs, replay(model, profile, prompt, answer), **CLOSE)
+        answers[-1] = {key: float(value) for key, value in profile.statistics.items() if key.endswith(".error")}
+    assert answers[0] and answers[1] == pytest.approx(answers[0], rel=0.05)
+
+
+@LONG
+def test_a_model_without_such_attention_is_refused(tiny, tmp_path):
+    with (
+        pytest.raises(pytest.fail.Exception),
+        running([*FORKING, "--model-path", tiny.name, *SERVER, *SIDE_BY_SIDE], tmp_path, **ranks(2)),
+    ):
+        pass
+    assert "has no data-parallel attention" in next(tmp_path.glob("*.log")).read_text()
+
+
+@LONG
+def test_each_group_has_its_own_host_memory_and_all_share_the_files(tmp_path):
+    name = save_tiny_model(tmp_path / "model", "qwen3")
+    random_profile(load_model(name, dtype="float32", device="cpu")[0]).save(path := tmp_path / "profile")
+    command = [*FORKING, "--model-path", name, *SERVER, *SIDE_BY_SIDE, *HOST, *FILES]
+    command += ["--file-storage-path", tmp_path / "files"]
+    with running(command, tmp_path, OSCAR_KV_PROFILE=path, **ranks(2), **CHECKS) as server:
+        hit, back = go_round(server, prompt := random_tokens(700, seed=0), routed_dp_rank=0)
+        read = server.generate(prompt, 8, routed_dp_rank=1)
+    assert same(back, hit) and same(read, hit) and read.tiers == (0, 0, HIT)
