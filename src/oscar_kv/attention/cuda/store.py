@@ -142,7 +142,8 @@ class CudaStore(Store):
         format, card, launch, requests = self._format, self._gpu.card, self._gpu.launch, len(batch.rows)
         build, prepare, attend, merge, restore = self._build(WideDecode, queries.shape[1], scoring, batch.count)
         residents, shared_bytes = build.residence(self._stage_bytes, card)
-        blocks, tiles = residents * card.processors, -(-self.windows.size // WINDOW_TILE)
+        blocks = max(3, residents * card.processors)  # one for each kind of work
+        tiles = -(-self.windows.size // WINDOW_TILE)
         segments, own = requests * build.passes * self.kv_heads, build.queries
         bands, runs = -(-own // 16), -(-len(keys) // 16) * self.kv_heads * 2
         records = segments * (tiles + 2) + blocks

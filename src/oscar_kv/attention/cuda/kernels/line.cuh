@@ -110,11 +110,11 @@ DEVICE Line measure_line(const Decode& args, int pass) {
   line.teams = args.blocks * TEAMS;
 #if WIDE  // Each kind of work gets as many teams as let it end with the others.
   const int runs = run_count(args), tiles = pass_count(args) * args.layer.heads * args.window_tiles * BANDS;
-  const float pages = (float)line.length / USUAL_PAGE, windows = (float)tiles * TILE_PAGES;
-  const int each = (pages + windows + (float)runs * RUN_PAGES) * reciprocal(line.teams * RUN_PAGES);
+  const int windows = tiles * TILE_PAGES, both = (u32)line.length / USUAL_PAGE + windows;
+  const int each = (u32)(both + runs * RUN_PAGES) / (u32)(line.teams * RUN_PAGES);
   line.packers = min(ceil_div(runs, max(each, 1)), line.teams / 2);
   line.teams -= line.packers;
-  line.teams -= min(min(tiles, line.teams - 1), (int)(line.teams * windows * reciprocal(pages + windows)) + 1);
+  line.teams -= min(min(tiles, line.teams - 1), ceil_div(windows, ceil_div(both, line.teams)));
 #endif
   line.share = max(SLOWEST_PAGE, ceil_div(line.length, line.teams));
   return line;

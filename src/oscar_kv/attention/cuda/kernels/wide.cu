@@ -3,7 +3,7 @@
 // A warp cannot hold such sums, so a block of four is one team, and a multiprocessor has several. A matrix is half a
 // megabyte, so no team rotates for itself: small kernels do that once, before and after.
 //
-//   prepare   rotate the queries and the new tokens                                                team.cuh
+//   prepare   rotate the queries and the new tokens                                               team.cuh
 //   attend    most teams: scan a share of the line -> a record for each piece                     wide_scan.cuh
 //             some: round and pack the new tokens                                                 team.cuh
 //             the rest: a tile of the exact windows -> a record                                   windows.cuh
