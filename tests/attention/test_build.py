@@ -57,9 +57,9 @@ def test_every_shape_fits_every_card():
         group_size = 64 if key == 512 else 32  # smaller ones are refused on a card with 99 KiB
         format = Format(Shape(key, group_size, bits), Shape(value, group_size, bits), "minmax", True)
         assert Prefill.choose(format, queries, False, card).shared_bytes <= card.shared_bytes
-        if format.wide:
+        if WideDecode.serves(format, 8 * queries):
             build = WideDecode.choose(format, queries, False, 8, card)
-            residents, shared = build.residence(format.stage_bytes(bits or 4, bits or 4), card)
+            residents, shared = build.residence([(bits or 4, bits or 4)], card)
             assert residents == (card.shared_bytes + 1024) // (shared + 1024) >= 1
         else:
             build = Decode.choose(format, queries, False, 8, True, card)

@@ -48,7 +48,7 @@ class CudaStore(Store):
         self._format = Format.of(spec.codec, spec.dtype)
         _require_subnormals(self._gpu, self._format, pool.device)
         self._matrices = Matrices.of(spec.codec, spec.kv_heads, pool.device)
-        self._stage_bytes = max(self._format.stage_bytes(*widths) for widths in spec.codec.widths(spec.kv_heads))
+        self._widths = set(spec.codec.widths(spec.kv_heads))
         self._builds: dict[tuple[Any, ...], Any] = {}
         super().__init__(spec, pool, rows)
 
@@ -62,7 +62,7 @@ class CudaStore(Store):
 
     def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
         for own, crowded in itertools.product({1, count}, (False, True)):
-            if self._format.wide:
+            if WideDecode.serves(self._format, query_heads // self.kv_heads * own):
                 self._build(WideDecode, query_heads, scoring, own)
             else:
                 self._build(Decode, query_heads, scoring, own, crowded)
@@ -115,7 +115,7 @@ class CudaStore(Store):
             raise ValueError(f"A decode batch needs int32 tensors of {requests} entries on {device}")
         if not requests:
             return
-        if self._format.wide:
+        if WideDecode.serves(self._format, queries.shape[1] // self.kv_heads * batch.count):
             return self._decode_wide(output, queries, keys, values, batch, scoring, columns)
         blocks, tiles = self._gpu.card.processors, -(-self.windows.size // WINDOW_TILE)
         crowded = requests * self.kv_heads >= 3 * blocks  # with fewer segments, teams lose on ragged batches
@@ -141,7 +141,7 @@ class CudaStore(Store):
     ) -> None:
         format, card, launch, requests = self._format, self._gpu.card, self._gpu.launch, len(batch.rows)
         build, prepare, attend, merge, restore = self._build(WideDecode, queries.shape[1], scoring, batch.count)
-        residents, shared_bytes = build.residence(self._stage_bytes, card)
+        residents, shared_bytes = build.residence(self._widths, card)
         blocks = max(3, residents * card.processors)  # one for each kind of work
         tiles = -(-self.windows.size // WINDOW_TILE)
         segments, own = requests * build.passes * self.kv_heads, build.queries

@@ -1,5 +1,6 @@
 """Which build of the kernels a layer needs. Launch settings follow from the shape and the card: nothing is tuned."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ MAX_MIXED_HEADS = 128  # KV heads with widths of their own
 PAGE_OVERHEAD = 12  # a page with b bits of key and value takes this plus b; on an H100, 8 to 40 do equally well
 START_PAGES = 32  # that a block could scan while it begins and ends a segment
 WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # the same for a team of wide.cu, and for its other work
+WIDE_FROM = {(256, 256): 9, (192, 128): 9}  # queries a KV head from which wide.cu is the faster decode
 _ROUNDINGS = ("feedback", "minmax", "absmax")
 USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention torch).'
 
@@ -79,6 +81,7 @@ class Format:
     value: Shape
     rounding: str
     bf16: bool
+    widened: bool = False  # to be treated as wide, though one warp could hold a vector
 
     @classmethod
     def of(cls, codec: LayerCodec, dtype: torch.dtype) -> "Format":
@@ -110,21 +113,25 @@ class Format:
 
     @property
     def wide(self) -> bool:
-        return is_wide(self.key.size, self.value.size)
+        return self.widened or is_wide(self.key.size, self.value.size)
 
     @property
     def query_size(self) -> int:
         return self.key.size + self.latent * self.value.size
 
     @property
+    def widest(self) -> int:
+        return max(self.key.size, self.value.size)
+
+    @property
     def packing_bytes(self) -> int:
         """The shared memory in which sixteen vectors are rounded."""
-        return 16 * (5 * max(self.key.size, self.value.size) + 16)
+        return 16 * (5 * self.widest + 16)
 
     @property
     def narrowed_bytes(self) -> int:
         """The shared memory in which a team rotates sixteen vectors."""
-        return 32 * self.value.size + 512
+        return 32 * self.widest + 512
 
     def stage_bytes(self, key_bits: int, value_bits: int) -> int:
         """A page in shared memory, as in planes.cuh."""
@@ -250,8 +257,14 @@ class WideDecode:
     queries: int  # of a pass
     group_products: bool  # Hopper's
 
+    @staticmethod
+    def serves(format: Format, queries: int) -> bool:
+        """Whether this is the kind of decode for so many queries a KV head."""
+        return format.wide or queries >= WIDE_FROM.get((format.key.size, format.value.size), queries + 1)
+
     @classmethod
     def choose(cls, format: Format, share: int, softcap: bool, count: int, card: Card) -> "WideDecode":
+        format = dataclasses.replace(format, widened=True)
         group_products = card.architecture == 90 and format.value.group_size >= 64
         widest = format.stage_bytes(format.key.bits or 4, format.value.bits or 4)
         cuts = (_passes(share * count, most) for most in range(WIDE_PASS_QUERIES, 0, -8))
@@ -261,14 +274,14 @@ class WideDecode:
     @property
     def most_residents(self) -> int:
         """Blocks of `attend` that a multiprocessor's registers hold."""
-        return 3 if self.queries <= 16 else 2
+        sums = _ceil(self.queries, 8) * self.format.value.size // 16
+        return 4 if sums <= 16 else 3 if sums <= 64 and (self.queries <= 16 or sums <= 32) else 2
 
-    def residence(self, stage_bytes: int, card: Card) -> tuple[int, int]:
+    def residence(self, widths: Iterable[tuple[int, int]], card: Card) -> tuple[int, int]:
         """How many blocks of `attend` a multiprocessor gets, and shared memory for each that admits no more."""
-        whole, needed = (
-            card.shared_bytes + 1024,
-            max(self.scan_bytes + 2 * stage_bytes, self.format.packing_bytes, 2**14),
-        )
+        pages = 2 * max(self.format.stage_bytes(*own) for own in widths)
+        needed = max(self.scan_bytes + pages, self.format.packing_bytes, 4 * 16 * WINDOW_TILE * 4)
+        whole = card.shared_bytes + 1024
         residents = min(self.most_residents, whole // (needed + 1024))  # the driver keeps 1 KiB of each block's
         return residents, max(needed, whole // (residents + 1))
 
@@ -282,7 +295,7 @@ class WideDecode:
 
     def rotated_bytes(self, segments: int, runs: int) -> int:
         query = 2 * (self.format.latent * self.format.value.size + self.format.key.padded) + 160
-        return segments * self.queries * query + runs * 64 * (self.format.value.size + 1)
+        return segments * self.queries * query + runs * 64 * (self.format.widest + 1)
 
     @functools.cached_property
     def defines(self) -> Defines:

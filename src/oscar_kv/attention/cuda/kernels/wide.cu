@@ -16,12 +16,13 @@
 #include "wide_scan.cuh"
 #include "windows.cuh"
 
+typedef Shape<(KEY_DIM > VALUE_DIM ? KEY_DIM : VALUE_DIM), 16> Widest;
 struct RotatedRun {
-  float4 vectors[Value::BLOCKS][32];  // as in Packing
+  float4 vectors[Widest::BLOCKS][32];  // as in Packing
   float unit[16];
 };
-static_assert(sizeof(RotatedQuery) == 32 * QUERY_STEPS + 160 && sizeof(RotatedRun) == 64 * VALUE_DIM + 64 &&
-                  sizeof(ScanMemory) <= SCAN_BYTES && sizeof(Narrowed<Value>) <= SMALL_BYTES,
+static_assert(sizeof(RotatedQuery) == 32 * QUERY_STEPS + 160 && sizeof(RotatedRun) == 64 * Widest::DIM + 64 &&
+                  sizeof(ScanMemory) <= SCAN_BYTES && sizeof(Narrowed<Widest>) <= SMALL_BYTES,
               "variant.py reserves so much memory");
 
 DEVICE int segment_count(const Decode& args) { return pass_count(args) * args.layer.heads; }
@@ -44,10 +45,9 @@ DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int si
   prefetch_slice<S>(codec.query, head, slice);
   Narrowed<S>& memory = *(Narrowed<S>*)shared_memory();
   RotatedQuery* to = rotated_queries(args, segment) + query;
-  if (S::DIM < 128) {  // a rotary key's planes may be padded
+  if (side == KEYS && slice.index == 0) {
     UNROLLED(r, 2) {
-      for (int chunk = thread_index() / 32 * 4 + t; is_query(r, first) && chunk < 2 * NarrowKeys::PRODUCTS; chunk += 16)
-        ((uint4*)(to[8 * r].channels + offset))[chunk] = {};
+      if (is_query(r, first)) with_keys(widths_of(args.layer, head), [&](auto codes) { clear_padding(codes, to[8 * r].channels + offset); });
     }
   }
   float unit[2], dot[2] = {};

@@ -100,6 +100,17 @@ DEVICE void run_products(Columnwise (&results)[RESULTS], Tile<COLUMNS, DIM>& b, 
 
 // ---- The queries
 
+// Where a query has the channel that meets one byte of a product's plane. The even bytes come first.
+DEVICE int place_in(int product, int byte) { return 16 * product + byte % 2 * 8 + byte / 2; }
+
+// Zeros meet the bytes that pad the last plane. The sixteen threads that have this query do it together.
+template <class Codes>
+DEVICE void clear_padding(Codes, u16* to) {
+  const int byte = thread_index() / 32 * 4 + lane_index() % 4;
+  if (Codes::BYTES % 16 == 0 || byte < Codes::BYTES % 16) return;
+  UNROLLED(field, Codes::FIELDS) to[place_in(Codes::PRODUCTS - 1 - field, byte)] = 0;
+}
+
 // A lane's four channels of a pair of blocks, which begin at channel `first`. Returns their sum.
 template <class Codes>
 DEVICE float place_channels(Codes, u16* to, int first, float2 low, float2 high) {
@@ -110,7 +121,7 @@ DEVICE float place_channels(Codes, u16* to, int first, float2 low, float2 high) 
     const float2 both = half ? high : low;
     const float shrink = __uint_as_float((127 - Codes::field(product) * Codes::BITS) << 23);
     const u32 pair = pack<false>(both.x * shrink, both.y * shrink);
-    UNROLLED(odd, 2) to[16 * product + 8 * odd + byte % 16 / 2] = pair >> 16 * odd;  // even bytes come first
+    UNROLLED(odd, 2) to[place_in(product, byte % 16) + 8 * odd] = pair >> 16 * odd;
     sum += (unpack<false>(pair).x + unpack<false>(pair).y) * (1 << Codes::field(product) * Codes::BITS);
   }
   return sum;
