@@ -47,7 +47,7 @@ DEVICE void prefetch_stream(const void* from, int bytes) {
 
 // Asynchronous copies to shared memory. Neighbouring lanes must write neighbouring bytes: when the halves of a
 // 32-byte sector land apart, the memory system delivers half as much. They take no cache hint: with one, the
-// assembler of CUDA 13.0 can emit an illegal instruction.
+// assembler of CUDA 13 can emit an illegal instruction.
 DEVICE void copy_16(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }

@@ -106,42 +106,35 @@ DEVICE void rotate_tokens(Narrowed<S>& memory, float4 (*to)[32], float (&unit)[2
   });
 }
 
-// Where warp `later` meets the one before it. The barriers' numbers are constants, or the block would reserve all.
-DEVICE void hand_over(int later) {
-  UNROLLED(warp, TEAM_WARPS) {
-    if (warp == later) barrier<64>(1 + warp);
-  }
-}
-
-// The warps take the pairs in turn. While the other three round theirs, each gathers the errors of all earlier ones.
+// The warps take the pairs in turn. While one rounds, each of the others takes a third of the earlier errors to its
+// next pair: those of the pair before, and of every third below that.
 template <class S>
 DEVICE Scales<S> round_in_turns(Packing<S>& memory, const float (&unit)[2], const Feedback& feedback, float top) {
-  constexpr int LATE = TEAM_WARPS - 1, AT_ONCE = 14;
-  const int warp = warp_index();
+  constexpr int OTHERS = TEAM_WARPS - 1, MOST = (S::PAIRS + OTHERS - 1) / OTHERS;
   Scales<S> result = {};
   const Steps<S> steps = choose_steps(result, memory, unit, feedback.step);
+  int own = warp_index();
+  Pair<S> pair(min(own, S::PAIRS - 1), memory, steps, feedback, top);
+  u32 across = load(columns_to(feedback, pair.index) + 32 * pair.index).z;
+  uint4 columns[MOST] = {};  // loaded a turn ahead
+  auto takes = [&](int turn, int i) { return own < S::PAIRS && turn > OTHERS * i && (i == 0 || turn < own); };
   team_barrier();
 #pragma unroll 1
-  for (int index = warp; index < S::PAIRS; index += TEAM_WARPS) {
-    Pair<S> pair(index, memory, steps, feedback, top);
-    const uint4* columns = columns_to(feedback, index);
-    const u32 across = load(columns + 32 * index).z;
-    uint4 late[LATE];
-    UNROLLED(i, LATE) late[i] = load(columns + 32 * max(index - LATE + i, 0));
-#pragma unroll 1
-    for (int first = 0; first < index - LATE; first += AT_ONCE) {
-      uint4 early[AT_ONCE];
-      UNROLLED(i, AT_ONCE) early[i] = load(columns + 32 * min(first + i, index));
-      UNROLLED(i, AT_ONCE) {
-        if (first + i < index - LATE) pair.take_errors(memory, first + i, early[i]);
-      }
+  for (int turn = 0; turn < S::PAIRS; turn++) {
+    UNROLLED(i, MOST) {
+      if (!takes(turn, i)) break;
+      pair.take_errors(memory, turn - 1 - OTHERS * i, columns[i]);
     }
-    if (index) hand_over(warp);
-    UNROLLED(i, LATE) {
-      if (index - LATE + i >= 0) pair.take_errors(memory, index - LATE + i, late[i]);
+    const bool rounds = turn == own;
+    if (rounds) own += TEAM_WARPS;
+    UNROLLED(i, MOST) {
+      if (takes(turn + 1, i)) columns[i] = load(columns_to(feedback, own) + 32 * (turn - OTHERS * i));
     }
-    pair.round(memory, across, top);
-    if (index + 1 < S::PAIRS) hand_over((warp + 1) % TEAM_WARPS);
+    if (rounds) pair.round(memory, across, top);
+    team_barrier();
+    if (!rounds || own >= S::PAIRS) continue;
+    pair = Pair<S>(own, memory, steps, feedback, top);
+    across = load(columns_to(feedback, own) + 32 * own).z;
   }
   return result;
 }

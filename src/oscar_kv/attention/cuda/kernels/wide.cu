@@ -47,7 +47,8 @@ DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int si
   RotatedQuery* to = rotated_queries(args, segment) + query;
   if (side == KEYS && slice.index == 0) {
     UNROLLED(r, 2) {
-      if (is_query(r, first)) with_keys(widths_of(args.layer, head), [&](auto codes) { clear_padding(codes, to[8 * r].channels + offset); });
+      if (is_query(r, first))
+        with_keys(widths_of(args.layer, head), [&](auto codes) { clear_padding(codes, to[8 * r].channels + offset); });
     }
   }
   float unit[2], dot[2] = {};
