@@ -20,7 +20,7 @@ from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.cache.test_arena import check_traffic
 from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp, shortfall, top_kl
-from tests.engines.sglang.servers import CHUNK, random_tokens, running, stepwise
+from tests.engines.sglang.servers import CHUNK, random_tokens, replay, running, stepwise
 from tests.engines.sglang.test_soak import abort_midway
 from tests.tiny_models import random_profile
 
@@ -32,6 +32,7 @@ FLAGS = ["--chunked-prefill-size", CHUNK, "--max-total-tokens", POOL, "--max-run
 FLAGS += ["--mem-fraction-static", 0.9, "--sampling-backend", "pytorch", "--grammar-backend", "none"]
 FLAGS += ["--decode-log-interval", 1, "--dtype", "bfloat16", "--skip-server-warmup"]
 TRAINED = ["plain", "mixed", "NGRAM", "EAGLE3"]
+MTP_BITS = 4  # bfloat16 tips codes, and at 2 bits that alone is half of what a random model's bound allows
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +45,9 @@ def trained():
 def exercise(name, server, text):
     """All the traffic of one server."""
     if name == "MTP":
-        long = random_tokens(600, seed=1)
-        return {"turns": [(long, server.generate(long, 48)), (long, server.generate(long, 4))]}
+        prompts = [random_tokens(length, seed) for seed, length in enumerate((200, 600, 600, 600))]
+        turns = [(prompt, server.generate(prompt, 24)) for prompt in prompts]
+        return {"turns": turns, "again": server.generate(prompts[1], 4)}
     short, long = text[:60] + text[:20], text[:640] + text[100:130]  # what comes next is in the packed history
     found = {"inside": (short, server.generate(short, 32))}
     found["outside"] = long, server.generate(long, 48, top_logprobs_num=20)
@@ -65,12 +67,12 @@ def exercise(name, server, text):
 
 
 @pytest.fixture(scope="module")
-def servers(trained, tmp_path_factory):
+def servers(request, trained, tmp_path_factory):
     """Futures of what each answered, so that a server that fails takes only its own tests with it."""
     folder = tmp_path_factory.mktemp("gpu")
     trained[1].save(folder / "profile")
     tiny = save_with_mtp(folder / "tiny", head_dim=64)
-    random_profile(load_model(tiny, dtype="float32", device="cpu")[0]).save(folder / "tiny.profile")
+    random_profile(load_model(tiny, dtype="float32", device="cpu")[0], bits=MTP_BITS).save(folder / "tiny.profile")
     ours, mixed = [MODEL, "--profile", folder / "profile"], "--enable-mixed-chunk"
     draft = ["--speculative-draft-model-path", save_eagle3(folder / "draft", trained[0].config)]
     commands = {
@@ -91,8 +93,9 @@ def servers(trained, tmp_path_factory):
             assert server.process.poll() is None and "hit an exception" not in server.log
             return SimpleNamespace(log=server.log, model=commands[name][0], **found)
 
+    chosen = [item for item in request.session.items if item.path == request.path and "servers" in item.fixturenames]
     with ThreadPoolExecutor(len(commands)) as threads:
-        futures = {name: threads.submit(start, name) for name in commands}
+        futures = {name: threads.submit(start, name) for name in {item.callspec.params["name"] for item in chosen}}
     print("The servers have stopped.")
     return futures
 
@@ -127,20 +130,22 @@ def test_hits_aborts_and_retractions_leak_nothing(servers, trained, name):
     assert max(errors) < 0.15 and 0 < rounding < 0.6 and min(retractions, hits) >= 2
 
 
-def test_as_many_requests_run_as_the_budget_says(servers):
-    log = servers["plain"].result().log
+@pytest.mark.parametrize("name", ["plain"])
+def test_as_many_requests_run_as_the_budget_says(servers, name):
+    log = servers[name].result().log
     row = int(re.search(r"which take ([\d,]+)", log)[1].replace(",", ""))
     most = max(map(int, re.findall(r"Decode batch.*#running-req: (\d+)", log)))
     assert OWN_ROWS < most == (POOL - 128 + OWN_ROWS * row) // (2048 + row) < 12
 
 
-def test_mtp_with_random_weights(servers):
-    server = servers["MTP"].result()
-    ((long, answer), (_, again)), model = server.turns, load_model(server.model, dtype="float32", device="cpu")[0]
-    expected = stepwise(model, OscarCache(model, random_profile(model)), long, answer.tokens)
-    errors = (expected[range(48), answer.tokens] - answer.logprobs).abs()
-    print(f"MTP: median error {errors.median():.3f}, {answer.steps=}")
-    assert errors.median() < 0.05 and answer.steps > 0 and again.cached == 320
+@pytest.mark.parametrize("name", ["MTP"])
+def test_drafts_of_a_random_model(servers, name):
+    server = servers[name].result()
+    model = load_model(server.model, dtype="float32", device="cpu")[0]
+    profile = random_profile(model, bits=MTP_BITS)
+    errors = [float((replay(model, profile, *turn) - turn[1].logprobs).abs().median()) for turn in server.turns]
+    print(f"MTP: median errors {errors}")
+    assert max(errors) < 0.05 and all(answer.steps for _, answer in server.turns) and server.again.cached == 320
     assert re.search("Decode batch.*cuda graph: True", server.log)
 
 

@@ -4,6 +4,7 @@ OSCAR_KV_SGLANG_PYTHON must name an interpreter whose SGLang runs there. The ref
 """
 
 import dataclasses
+import functools
 import os
 import re
 
@@ -12,6 +13,7 @@ import pytest
 from tests.engines.sglang import families
 from tests.engines.sglang.families import FAMILIES, replay
 from tests.engines.sglang.servers import CHUNK
+from tests.tiny_models import random_profile, tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
@@ -32,7 +34,22 @@ def family(request):
 
 @pytest.fixture(scope="module")
 def served(family, tmp_path_factory):
-    return families.serve(family, tmp_path_factory.mktemp("family"), FLAGS, **CARD)
+    with pytest.MonkeyPatch.context() as patch:
+        if family.kind == "gemma4":
+            patch.setattr(families, "tiny_model", calm_gemma4)
+            patch.setattr(families, "random_profile", functools.partial(random_profile, bits=4))
+        return families.serve(family, tmp_path_factory.mktemp("family"), FLAGS, **CARD)
+
+
+def calm_gemma4(*arguments, **config):
+    """It does not scale its scores, so with random weights bfloat16 alone moves a log-probability by up to 0.5.
+
+    With the usual scale and 4 bits that is under 0.03, while a wrong history moves one by 0.2.
+    """
+    model = tiny_model(*arguments, **config)
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
+    return model
 
 
 def error(served, name, **options):
