@@ -244,6 +244,26 @@ def test_rejected_drafts_leave_no_trace(sequences, size, share, count):
     assert run.prefill({0: 9, 2: 3}) < TOLERANCE
 
 
+def test_the_output_may_be_given(sequences):
+    run = sequences(random_layer_codec(64, 2), windows=SMALL)
+    run.write({0: 40, 1: 3})
+    queries = run.draw(4)[0]
+    buffer = torch.zeros_like(queries, memory_format=torch.contiguous_format)
+
+    def into_buffer(*step):
+        out = buffer[1:3]
+        assert run.store.attend(*step, out) is out
+        return out
+
+    assert run.decode([0, 1], run=into_buffer) < TOLERANCE
+    batch, inputs = run._advance({0: 2}, None)
+    assert run.error(into_buffer(*inputs, batch, run.scoring), inputs[0], batch) < TOLERANCE
+    assert not buffer[::3].any()
+    for wrong in (buffer, buffer[::2], buffer[:2].double()):
+        with pytest.raises(ValueError, match="output must be contiguous"):
+            run.decode([0, 1], run=functools.partial(run.store.decode, out=wrong))
+
+
 def test_drafts_need_spare_places(sequences):
     with pytest.raises(ValueError, match="this store takes 2"):
         sequences(random_layer_codec(64, 2), windows=Windows(spare=1)).decode([0], count=3)
@@ -279,6 +299,6 @@ def test_small_shared_memory(emulated):
     """Consumer cards have no copy engine, and 99 KiB a block, which takes fewer warps of both kinds."""
     emulated.card = dataclasses.replace(emulated.card, architecture=86, shared_bytes=101376)
     codec = random_layer_codec(256, 2, bits=((1, 4), (2, 4)))
-    run = Sequences(codec, path="fused", device="cpu", share=16, windows=SMALL)
+    run = Sequences(codec, path="fused", device="cpu", share=8, windows=Windows(5, 20, spare=1))
     run.write({0: 200})
-    assert max(run.decode([0, 1]), run.prefill({0: 5, 1: 3})) < TOLERANCE
+    assert max(run.decode([0, 1]), run.prefill({0: 5, 1: 3}), run.decode([1, 0], count=2)) < TOLERANCE

@@ -50,10 +50,15 @@ class Store:
     def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
         """Build what a prefill, or a decode of `count` tokens, would wait for. It leaves the buffers as they are."""
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring, out: Tensor | None = None
+    ) -> Tensor:
+        """`out` is as for `decode`."""
         if isinstance(batch, DecodeBatch):
-            return self.decode(queries, keys, values, batch, scoring)
-        return self.prefill(queries, keys, values, batch, scoring)
+            return self.decode(queries, keys, values, batch, scoring, out)
+        self._require_output(out, queries, values)
+        output = self.prefill(queries, keys, values, batch, scoring)
+        return output if out is None else out.copy_(output)
 
     @torch.no_grad()
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
@@ -68,9 +73,28 @@ class Store:
             for block, where in zip(new.split(BLOCK), slots.split(BLOCK), strict=True):
                 scatter(sections, where, *codec.encode(block.transpose(0, 1)))
 
-    def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
-        """`prefill` for a few tokens a sequence, whose places the host need not know."""
+    def decode(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: DecodeBatch,
+        scoring: Scoring,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`prefill` for a few tokens a sequence, whose places the host need not know.
+
+        The result goes to `out` if given, which is contiguous, has the queries' dtype, and overlaps no input.
+        """
         self._require_room(batch)
+        self._require_output(out, queries, values)
+        output = self._decoded(queries, keys, values, batch, scoring, out)
+        return output if out is None or output is out else out.copy_(output)
+
+    def _decoded(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
+    ) -> Tensor:
+        """It may use `out`."""
         return self.prefill(queries, keys, values, batch.as_prefill(), scoring)
 
     @torch.no_grad()
@@ -127,6 +151,13 @@ class Store:
     def _require_room(self, batch: DecodeBatch) -> None:
         if not 1 <= batch.count <= (most := min(MAX_DRAFTS, self.windows.spare + 1)):
             raise ValueError(f"A decode step of {batch.count} tokens a sequence does not fit; this store takes {most}")
+
+    def _require_output(self, out: Tensor | None, queries: Tensor, values: Tensor) -> None:
+        if out is None:
+            return
+        wanted = (*queries.shape[:2], values.shape[2]), queries.dtype, queries.device
+        if (out.shape, out.dtype, out.device) != wanted or not out.is_contiguous():
+            raise ValueError(f"The output must be contiguous, with the shape, dtype and device {wanted}")
 
     def _dequantize(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = (

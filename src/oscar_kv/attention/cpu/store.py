@@ -28,10 +28,11 @@ class CpuStore(Store):
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
         self._write(keys, values, batch, "encode", "finish")
 
-    def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
+    def _decoded(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
+    ) -> Tensor:
         if self.is_latent(queries):
-            return super().decode(queries, keys, values, batch, scoring)
-        self._require_room(batch)
+            return super()._decoded(queries, keys, values, batch, scoring, out)
         columns = zip(batch.rows.tolist(), batch.lengths.tolist(), batch.exact_from.tolist(), strict=True)
         spans = tuple((row, length - batch.count, batch.count, first) for row, length, first in columns)
         return self._attend(queries, keys, values, batch.table, spans, scoring)

@@ -74,12 +74,14 @@ class CudaStore(Store):
         keys, values = self._checked(batch.offsets[-1], batch.table, keys, values)
         self._write("write_tokens", keys, values, batch, with_rings=True)
 
-    def decode(self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring) -> Tensor:
-        self._require_room(batch)
+    def _decoded(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
+    ) -> Tensor:
         keys, values, queries = self._checked(len(batch.rows) * batch.count, batch.table, keys, values, queries)
-        output = queries.new_empty(*queries.shape[:2], values.shape[2])
-        self._decode(output, queries, keys, values, batch, scoring)
-        return output
+        if out is None or out.dtype != queries.dtype or out.data_ptr() % 16:
+            out = queries.new_empty(*queries.shape[:2], values.shape[2])
+        self._decode(out, queries, keys, values, batch, scoring)
+        return out
 
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         keys, values, queries = self._checked(batch.offsets[-1], batch.table, keys, values, queries)

@@ -188,8 +188,6 @@ class Decode:
         slices = 4 if held <= 60 and queries <= 8 else 2
         teams = warps // 4 if crowded else 1
         choices = [(teams, warps // teams, stages, 4), *((1, fewer, 2, 2) for fewer in range(warps, 0, -1))]
-        if warps == 4 and held <= 140 and format.key.size > format.value.size:
-            choices.insert(0, (1, 6, 2, 2))  # 255 registers too; 14% faster for keys of 192 and values of 128
         builds = (cls(format, share, count, softcap, *choice, slices, card.architecture >= 90) for choice in choices)
         return _first_that_fits(builds, lambda build: build.shared_bytes, card)
 
@@ -314,11 +312,7 @@ class WideDecode:
             ("GROUP_PRODUCTS", int(self.group_products)),
             ("SCAN_BYTES", self.scan_bytes),
             ("SMALL_BYTES", self.format.narrowed_bytes),
-            *TUNE.items(),
         )
-
-
-TUNE = {"SCAN_BATCH": 2, "SCAN_PENDING": 1, "SCAN_ROOM": 4, "SCAN_LATE": 1}
 
 
 def _passes(queries: int, most: int) -> tuple[int, int]:

@@ -146,9 +146,6 @@ DEVICE char* page_of(const Layer& layer, int slot, int head) {
   const int before = bits_before(layer, head, KEYS) * (PAGE * COMMON_DIM / 8) + head * SCALE_BYTES;
   return layer.pool + before + (u32)slot / PAGE * layer.page_stride;
 }
-DEVICE int bytes_of(Widths widths) {
-  return (widths.key * KEY_DIM + widths.value * VALUE_DIM) * (PAGE / 8) + SCALE_BYTES;
-}
 DEVICE char* codes_in(char* page, Widths widths, int slot, int side) {
   const int parts = side ? VALUE_PARTS : KEY_PARTS;
   return page + (side * PAGE * widths.key * KEY_PARTS + slot % PAGE * widths.of(side) * parts) * (COMMON_DIM / 8);

@@ -35,16 +35,6 @@ DEVICE void prefetch(const void* from, int bytes) {
 #endif
 }
 
-// The same by one thread, for bytes that are read once. Older cards do without.
-DEVICE void prefetch_stream(const void* from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-      "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, policy;}" ::"l"(from),
-      "r"(bytes));
-#endif
-}
-
 // Asynchronous copies to shared memory. Neighbouring lanes must write neighbouring bytes: when the halves of a
 // 32-byte sector land apart, the memory system delivers half as much. They take no cache hint: with one, the
 // assembler of CUDA 13 can emit an illegal instruction.

@@ -1,7 +1,8 @@
-// A decode step for wide vectors: head size 512, or a latent. The line and the records are those of decode.cu.
+// A decode step whose sums are too many for one warp: of a latent, at head size 512, or of many queries at a smaller
+// size. The line and the records are those of decode.cu.
 //
-// A warp cannot hold such sums, so a block of four is one team, and a multiprocessor has several. A matrix is half a
-// megabyte, so no team rotates for itself: small kernels do that once, before and after.
+// A block of four warps is one team, and a multiprocessor has several. A matrix is up to half a megabyte, so no
+// team rotates for itself: small kernels do that once, before and after.
 //
 //   prepare   rotate the queries and the new tokens                                               team.cuh
 //   attend    most teams: scan a share of the line -> a record for each piece                     wide_scan.cuh
@@ -144,8 +145,6 @@ DEVICE void attend_piece(const Decode& args, const Piece& piece) {
   auto fetch = [&](u32 turn) {
     if (turn < turns) copy_page<TEAM_THREADS>(stage(turn), memory.pages[turn % TEAM_THREADS], shape);
     commit_copies();
-    if (SCAN_LATE && thread_index() == 0 && turn + 1 < turns)
-      prefetch_stream(memory.pages[(turn + 1) % TEAM_THREADS], bytes_of(shape.widths));
   };
   look_up(thread_index());
   team_barrier();
@@ -163,11 +162,9 @@ DEVICE void attend_piece(const Decode& args, const Piece& piece) {
     await_copies<0>();
     team_barrier();
     if (turn % 64 == 63 && thread_index() < 64) look_up(turn + 65 + thread_index());
-    if (!SCAN_LATE) fetch(turn + 1);
+    fetch(turn + 1);
     const int position = (piece.first + turn) * PAGE;
-    scan_page(state, memory, args.scoring, shape, stage(turn), layer.sink - position, piece.end - position, [&] {
-      if (SCAN_LATE) fetch(turn + 1);
-    });
+    scan_page(state, memory, args.scoring, shape, stage(turn), layer.sink - position, piece.end - position);
   }
   const int record = history_record(args, segment, blockIdx.x);
   with_values(shape.widths, [&](auto codes) { write_record(codes, args, memory, state, record); });

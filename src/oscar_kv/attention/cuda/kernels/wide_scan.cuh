@@ -72,8 +72,9 @@ struct Target {
 // COUNT products, whose first operands `unpack(a, n)` makes.
 template <bool BRAIN, int PRODUCTS, int RESULTS, int DIM, class Unpack>
 DEVICE void run_products(Columnwise (&results)[RESULTS], Tile<COLUMNS, DIM>& b, Unpack unpack) {
-#if GROUP_PRODUCTS  // One batch runs while the next is unpacked.
-  constexpr int BATCH = PRODUCTS % SCAN_BATCH == 0 ? SCAN_BATCH : 2 - PRODUCTS % 2;
+#if GROUP_PRODUCTS                                 // One batch runs while the next is unpacked.
+  constexpr bool TIGHT = TILES == 2 && RUNS == 8;  // three teams of these leave few registers
+  constexpr int BATCH = PRODUCTS % 4 == 0 && !TIGHT ? 4 : 2 - PRODUCTS % 2;
   const i64 operand = describe(b.bytes, 16);
   UNROLLED(i, RESULTS) pin_all(results[i]);
   UNROLLED(batch, PRODUCTS / BATCH) {
@@ -85,7 +86,7 @@ DEVICE void run_products(Columnwise (&results)[RESULTS], Tile<COLUMNS, DIM>& b, 
     UNROLLED(i, BATCH)
       slim_product<BRAIN, COLUMNS>(results[targets[i].result], a[i], operand + b.step(targets[i].step));
     commit_products();
-    await_products<SCAN_PENDING>();
+    await_products<1>();
   }
   await_products<0>();
   UNROLLED(i, RESULTS) pin_all(results[i]);
@@ -167,7 +168,7 @@ struct OwnTokens {
 template <int SIDE, class S, class Codes>
 DEVICE void add_scores(Codes, Columnwise& scores, ScanMemory& memory, const char* codes, const OwnTokens& tokens) {
   // A turn takes as many groups as have room for their results: some whole fields, or some planes of one.
-  constexpr int ROOM = TILES > 2 ? SCAN_ROOM / 2 : SCAN_ROOM;
+  constexpr int ROOM = TILES > 2 ? 2 : 4;
   constexpr int GROUPS = S::GROUPS < ROOM ? S::GROUPS : ROOM, CHANNELS = GROUPS * S::GROUP_SIZE;
   constexpr int FIELDS = CHANNELS > Codes::BYTES ? CHANNELS / Codes::BYTES : 1;
   constexpr int PLANES = (CHANNELS / FIELDS + 15) / 16;
@@ -322,9 +323,8 @@ DEVICE void add_values(Values, Softmax& state, ScanMemory& memory, const char* c
 }
 
 // A page in shared memory, of which only tokens `begin` to `end` are history.
-template <class Midway>
 DEVICE void scan_page(Softmax& state, ScanMemory& memory, const Scoring& scoring, const Stage& shape, const char* page,
-                      int begin, int end, Midway midway) {
+                      int begin, int end) {
   const int token = thread_index() / 32 * 16 + lane_index() / 4, first = lane_index() % 4 * 2;
   OwnTokens tokens = {(const u16*)(page + shape.scales()) + token * TOKEN_SCALES};
   UNROLLED(r, 2) tokens.wanted[r] = token + 8 * r >= begin && token + 8 * r < end;
@@ -347,7 +347,6 @@ DEVICE void scan_page(Softmax& state, ScanMemory& memory, const Scoring& scoring
     weigh(weights, memory, state, scores, tokens);
     team_barrier();
   }
-  midway();
   EACH_QUERY(tile, c) state.total[tile][c] += weights[tile][c] + weights[tile][2 + c];
   with_values(shape.widths, [&](auto codes) { add_values(codes, state, memory, values, weights, tokens); });
 }
