@@ -34,6 +34,11 @@ def save_latent(folder, family, mtp=False, **more):
     kind, config = LATENT[family]
     name = save_tiny_model(folder, kind, **config | more | {"num_nextn_predict_layers": int(mtp)})
     fields = _respell(folder, model_type=family)
+    if family == "kimi_k2":  # as its config spells RoPE
+        scaling = dict(fields.pop("rope_parameters"))
+        fields |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+        scaling["type"] = scaling.pop("rope_type")
+        (folder / "config.json").write_text(json.dumps(fields))
     if mtp:
         weights, hidden = load_file(folder / "model.safetensors"), fields["hidden_size"]
         own = {key.removeprefix("model.layers.1."): value for key, value in weights.items() if "layers.1." in key}

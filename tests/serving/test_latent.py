@@ -10,7 +10,7 @@ from oscar_kv.models import load_config, load_model
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.serving import latent
 from oscar_kv.serving.checks import require_model
-from oscar_kv.serving.plan import make_plan
+from oscar_kv.serving.plan import make_plan, weight_bytes
 from tests.engines.latent_models import save_latent
 from tests.tiny_models import random_profile, tiny_config, tiny_model
 
@@ -50,8 +50,19 @@ def test_refusals(family, words):
 
 @pytest.mark.parametrize("for_vllm", [False, True])
 def test_every_rank_keeps_the_whole_latent(for_vllm):
-    config = AutoConfig.for_model("deepseek_v3", quantization_config={"quant_method": "fp8"})  # its real shapes
-    plan = make_plan(config, gpu_gib=140, tp_size=8, for_vllm=for_vllm)
+    config = AutoConfig.for_model(
+        "deepseek_v3", quantization_config={"quant_method": "fp8"}, max_position_embeddings=163840
+    )
+    plan = make_plan(config, gpu_gib=140, tp_size=8, for_vllm=for_vllm, host_gib=1024)
     bf16, _, ours = plan.caches
     assert bf16.tokens == int(plan.cache_gib * 2**30) // (61 * 1152)
     assert ours.bits_per_element * 576 / 8 == 162 and ours.tokens > 6.3 * bf16.tokens
+    assert bf16.host_prefixes == (477 if for_vllm else 59) and ours.host_prefixes > 6 * bf16.host_prefixes
+
+
+def test_a_wrapper_may_keep_its_quantization_with_its_text_model():
+    text = {"model_type": "kimi_k2", "num_hidden_layers": 8}
+    plain, fp8 = ({"text_config": text | more} for more in ({}, {"quantization_config": {"quant_method": "fp8"}}))
+    assert weight_bytes(AutoConfig.for_model("kimi_k25", **fp8)) < 0.55 * weight_bytes(
+        AutoConfig.for_model("kimi_k25", **plain)
+    )

@@ -28,12 +28,21 @@ class PackedCache:
             store.borrow(pool, rows)
         return store
 
-    def run(self, index: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
+    def run(
+        self,
+        index: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: Batch,
+        scoring: Scoring,
+        out: Tensor | None = None,
+    ) -> Tensor:
         """One layer's part of a step: store the new tokens and attend from them. All layers take the same batch.
 
         A layer that reads a shared one's keys and values runs that one again, with them and its own queries.
         """
-        return self.ready(index, batch).attend(queries, keys, values, batch, scoring)
+        return self.ready(index, batch).attend(queries, keys, values, batch, scoring, out)
 
     def ready(self, index: int, batch: Batch) -> Store:
         """A layer's store, with its rings as the step found them. A decode overwrites no place that it reads."""

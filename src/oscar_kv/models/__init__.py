@@ -14,6 +14,7 @@ from oscar_kv.models.loading import (
     load_model,
     load_tokenizer,
     model_class,
+    quantization_of,
 )
 from oscar_kv.profile.identity import is_latent
 
@@ -32,5 +33,6 @@ __all__ = [
     "load_model",
     "load_tokenizer",
     "model_class",
+    "quantization_of",
     "readers",
 ]

@@ -43,11 +43,19 @@ def config_of(fields: dict[str, Any], name: str, otherwise: Any = None) -> Any:
     return config
 
 
+def quantization_of(config: Any) -> Any:
+    """The checkpoint's, if any. Some wrappers keep it with their text model."""
+    owners = config, config.get_text_config(decoder=True)
+    return next(filter(None, (getattr(owner, "quantization_config", None) for owner in owners)), None)
+
+
 def load_tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedConfig
 
     with _loading(name, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        is_renamed = PreTrainedConfig.get_config_dict(name)[0].get("model_type") in SAME_MODELS
+        config = load_config(name) if is_renamed else None
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
     # Without tokenizer files, transformers builds an empty tokenizer from the config.
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise OscarError(f"{name} has no tokenizer files. Save the model's tokenizer beside its weights.")
@@ -165,7 +173,7 @@ def _require_known_format(name: str, config: Any) -> None:
     """transformers only warns of an unknown one, and takes the codes for the weights."""
     from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    method = (quantization_of(config) or {}).get("quant_method")
     if method and not any(known.startswith(method) for known in AUTO_QUANTIZER_MAPPING):
         raise _unreadable(name, repr(method))
 

@@ -52,7 +52,7 @@ class Engine(Protocol):
         """All ranks' parts along the first axis."""
 
 
-def calibrate(loaded: Loaded, engine: Engine) -> None:
+def calibrate(loaded: Loaded, engine: Engine, tokenizer: profiles.TokenizerLoader) -> None:
     """Make and save the profile, unless it exists. Every rank calls this."""
     served, settings = _Served(loaded, engine), read_settings()
     if loaded.rank:
@@ -60,7 +60,7 @@ def calibrate(loaded: Loaded, engine: Engine) -> None:
             served.run(*job)
     else:
         try:
-            profiles.make_profile(loaded.model, settings, served)
+            profiles.make_profile(loaded.model, settings, served, tokenizer)
         finally:
             if not served.running:  # or the others are in the middle of a pass, and end with this process
                 loaded.gather(None)

@@ -18,7 +18,7 @@ from oscar_kv.calibration.settings import Settings
 from oscar_kv.codec import LayerCodec
 from oscar_kv.codec.synthetic import random_codec
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers, is_latent, model_class
+from oscar_kv.models import attention_layers, is_latent, model_class, quantization_of
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.serving import cards, checks, fixed_rows, stock, tiers
 
@@ -110,9 +110,10 @@ def make_plan(
     caches.append(Capacity("2-bit", 16 * cost.token / cost.plain_token, tokens, running))
     sizes, flags = (weights / GIB, memory / GIB), None
     if not cost.stock.request:
-        copies = 1 if for_vllm and is_latent(config) else tp_size  # vLLM knows that its own ranks hold the same
+        copies = 1 if for_vllm and is_latent(config) else tp_size  # vLLM knows that its ranks hold the same
         moved = [tiers.plain(cost.plain_token // part, context, tp_size, copies, host_gib) for part in (1, 2)]
-        moved.append((tiers.in_vllm if for_vllm else tiers.in_sglang)(cost, context, tp_size, host_gib))
+        packed = functools.partial(tiers.in_vllm, copies=copies) if for_vllm else tiers.in_sglang
+        moved.append(packed(cost, context, tp_size, host_gib))
         caches = [dataclasses.replace(cache, **vars(tier)) for cache, tier in zip(caches, moved, strict=True)]
     if host_gib and for_vllm:
         flags = f"--kv-offloading-size {host_gib:g}"
@@ -172,7 +173,7 @@ def _skeleton(config: Any) -> Any:
 def _weight_bytes(model: Any, config: Any) -> float:
     """Quantized checkpoints are counted as is usual for them: the layers' matrices narrow, the rest at 16 bits."""
     parameters = dict(model.named_parameters())
-    bits = _weight_bits(getattr(config, "quantization_config", None))
+    bits = _weight_bits(quantization_of(config))
     return sum(p.numel() * (bits if ".layers." in name and p.ndim > 1 else 16) / 8 for name, p in parameters.items())
 
 

@@ -19,6 +19,8 @@ from oscar_kv.profile.zoo import zoo_profile
 from oscar_kv.serving.latent import in_servers_order
 from oscar_kv.serving.settings import PROFILE, Settings
 
+TokenizerLoader = Callable[[str], Any]  # from the model's name, for a calibration inside the server
+
 
 def find_profile(model: str, config: Any, settings: Settings) -> Profile | None:
     """The profile, or None if it has yet to be calibrated.
@@ -48,6 +50,7 @@ def prepare_profile(
     download_dir: str | None,
     on_cpu: bool,
     inside: bool = False,
+    tokenizer: TokenizerLoader = load_tokenizer,
 ) -> Profile:
     """`inside` says that the workers can calibrate. Until they have, a baseline of the same shapes is returned."""
     if not (settings.profile or settings.rotations) and revision:
@@ -56,7 +59,7 @@ def prepare_profile(
         return profile
     entry = _entry(model, settings)
     if inside and not entry.identity.differences(ModelIdentity.from_config(config)):  # the cache is the checkpoint's
-        load_tokenizer(model)
+        tokenizer(model)
         require_writable(entry.path, inputs=[], fix="Set OSCAR_KV_CACHE to a writable folder")
         return baseline_profile("naive", config, group_size=entry.settings["group_size"])
     fix = f"A profile made elsewhere can be named in {PROFILE}."
@@ -66,11 +69,11 @@ def prepare_profile(
     return require_profile(model, config, settings)
 
 
-def make_profile(model: str, settings: Settings, subject: Subject) -> None:
+def make_profile(model: str, settings: Settings, subject: Subject, tokenizer: TokenizerLoader) -> None:
     """Unless it exists. Of several servers that start together, one calibrates and the others wait."""
     if find_profile(model, subject.config, settings) is None:
         entry = _entry(model, settings)
-        entry.fill_with(lambda: calibrate_served(subject, load_tokenizer(model), CalibrationSettings(**entry.settings)))
+        entry.fill_with(lambda: calibrate_served(subject, tokenizer(model), CalibrationSettings(**entry.settings)))
 
 
 def hand_round(model: str, settings: Settings, rank: int, gather: Callable[[Any], list[Any]]) -> None:

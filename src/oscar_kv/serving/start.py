@@ -11,7 +11,7 @@ import torch
 from oscar_kv.attention import Windows
 from oscar_kv.cache import budget, host, stored
 from oscar_kv.cache.spec import CacheSpec
-from oscar_kv.models import attention_layers, readers
+from oscar_kv.models import attention_layers, load_tokenizer, readers
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.serving import checks, profiles
 from oscar_kv.serving.cache import ServerCache
@@ -28,6 +28,7 @@ def prepare(
     revision: str | None,
     download_dir: str | None,
     inside: bool = False,
+    tokenizer: profiles.TokenizerLoader = load_tokenizer,
 ) -> None:
     """Refuse what can be refused now. Then calibrate, if that is needed and the workers will not do it `inside`."""
     settings = read_settings()
@@ -36,7 +37,7 @@ def prepare(
     if on_gpu:
         checks.require_gpu_dtype(dtype)
     where: dict[str, Any] = {"revision": revision, "download_dir": download_dir, "on_cpu": not on_gpu}
-    profile = profiles.prepare_profile(model, config, settings, inside=inside, **where)
+    profile = profiles.prepare_profile(model, config, settings, inside=inside, tokenizer=tokenizer, **where)
     if on_gpu:
         checks.require_gpu_profile(profile, dtype)
 

@@ -24,11 +24,11 @@ def plain(token_bytes: int, context: int, ranks: int, copies: int, host_gib: flo
     return Tier(ranks * token_bytes * context, prefixes)
 
 
-def in_vllm(cost: Costs, context: int, ranks: int, host_gib: float | None) -> Tier:
+def in_vllm(cost: Costs, context: int, ranks: int, host_gib: float | None, copies: int) -> Tier:
     """A sink takes whole blocks, on the host too."""
     page = PAGE * cost.token
-    size = ranks * page * (-(-context // PAGE) + -(-cost.sink // page))
-    return Tier(size, None if host_gib is None else int(host_gib * GIB) // size)
+    size = page * (-(-context // PAGE) + -(-cost.sink // page))
+    return Tier(ranks * size, None if host_gib is None else int(host_gib * GIB) // (copies * size))
 
 
 def in_sglang(cost: Costs, context: int, ranks: int, host_gib: float | None) -> Tier:

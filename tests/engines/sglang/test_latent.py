@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import os
 import re
 import textwrap
@@ -22,9 +23,16 @@ pytestmark = pytest.mark.sglang
 
 long = pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="slow: set OSCAR_KV_TEST_LONG=1")
 EXACT, CLOSE = 2e-3, 0.02  # as for the other families
-ON_GPU = ["--chunked-prefill-size", CHUNK, "--dtype", "bfloat16", "--mem-fraction-static", 0.5, "--skip-server-warmup"]
+ON_GPU = ["--chunked-prefill-size", CHUNK, "--mem-fraction-static", 0.5, "--skip-server-warmup"]
 ON_GPU += ["--sampling-backend", "pytorch", "--grammar-backend", "none", "--decode-log-interval", 1]
 CARD = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+_TOKENIZER = """
+from transformers import PreTrainedTokenizerFast
+class Own(PreTrainedTokenizerFast):
+    vocab_files_names = {"tokenizer_file": "own.json"}
+    def __init__(self, **given):
+        super().__init__(**given | {"tokenizer_file": given["name_or_path"] + "/own.json"})
+"""
 
 
 def modules(name):
@@ -47,7 +55,7 @@ def errors(name, folder, monkeypatch, flags, variables, summary, **config):
         return float(summary((families.replay(served, turns[name], **options) - turns[name].answer.logprobs).abs()))
 
     earlier = {"hit": turns["outside"], "hit on an answer": turns["long answer"]}
-    stock = {name: error(name, packed=False) for name in ("inside", "outside")}
+    stock = {name: error(name, packed=False, earlier=earlier.get(name)) for name in turns}
     packed = {name: error(name, earlier=earlier.get(name)) for name in turns}
     print(stock, packed)
     return stock, packed, served.log
@@ -73,8 +81,15 @@ def test_two_ranks_calibrate_the_profile_that_transformers_gives(tmp_path):
         tiny_tokenizer().encode(inspect.getdoc(textwrap.TextWrapper))[:500],
     )
     command = ["tests.engines.sglang.stand_ins", "--model-path", tmp_path / "model", "--kv-cache-dtype", "int2"]
-    command += [*SERVER, "--max-running-requests", 2, "--tp-size", 2, "--enable-metrics"]
-    with running(command, tmp_path, TEST_MODELS="deepseek_v2", OSCAR_KV_CACHE=tmp_path, **two_ranks()) as server:
+    command += [*SERVER, "--max-running-requests", 2, "--tp-size", 2, "--enable-metrics", "--trust-remote-code"]
+    # As Kimi's, this tokenizer loads only through code of its own.
+    (tmp_path / "model/own.py").write_text(_TOKENIZER)
+    (tmp_path / "model/tokenizer.json").rename(tmp_path / "model/own.json")
+    settings = json.loads((path := tmp_path / "model/tokenizer_config.json").read_text())
+    path.write_text(json.dumps(settings | {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}))
+    with running(
+        command, tmp_path, TEST_MODELS="deepseek_v2", OSCAR_KV_CACHE=tmp_path, HF_MODULES_CACHE=tmp_path, **two_ranks()
+    ) as server:
         answer, log = server.generate(prompt, 8), server.log
         drift = server.metric("oscar_kv:drift")
     assert log.index("Load weight end") < log.index("Calibrating"), "it was calibrated before the server had loaded it"
@@ -107,10 +122,26 @@ def test_mtp_through_a_prefix_hit(name, tmp_path):
     torch.testing.assert_close(outside.logprobs, replay(model, profile, long, outside), atol=CLOSE, rtol=0)
 
 
-@pytest.mark.gpu
-def test_on_a_gpu_under_graphs(tmp_path, monkeypatch):
-    """The reference is float32 on the CPU. In bfloat16 many of a latent's codes tip, so they are fine ones here."""
-    monkeypatch.setattr(families, "random_profile", functools.partial(random_profile, bits=4))
-    stock, packed, log = errors("deepseek_v3", tmp_path, monkeypatch, ON_GPU, CARD, torch.median, **FULL_SIZE)
-    assert "fused attention" in log and re.search("Decode batch.*cuda graph: True", log)
-    assert max(stock["inside"], *packed.values()) < 0.05
+def sampled(ask):
+    """Greedy answers of random weights go round in a loop, whose errors are one figure repeated."""
+
+    def varied(name, prompt, count):
+        count = count if count == 1 else max(count, 30)
+        return ask(name, prompt, count, {"sampling_params": {"max_new_tokens": count, "ignore_eos": True}})
+
+    families._converse(varied)
+
+
+@pytest.mark.parametrize("on_gpu", [pytest.param(False, marks=long), pytest.param(True, marks=pytest.mark.gpu)])
+def test_deepseeks_sizes_in_16_bits(on_gpu, tmp_path, monkeypatch):
+    """Each answer is much nearer to `OscarCache`'s than the stock cache's is.
+
+    Those are in float32, so codes tip. With feedback one would change all the later codes of its latent.
+    """
+    monkeypatch.setattr(families, "random_profile", functools.partial(random_profile, rounding="minmax"))
+    flags = [*(ON_GPU if on_gpu else SERVER), "--dtype", "float16", "--random-seed", 0]
+    options = {"converse": sampled, **(CARD if on_gpu else {})}
+    stock, packed, log = errors("deepseek_v3", tmp_path, monkeypatch, flags, options, torch.mean, **FULL_SIZE)
+    assert not on_gpu or ("fused attention" in log and re.search("Decode batch.*cuda graph: True", log))
+    assert max(packed[name] for name in ("inside", "long answer")) < 0.005 and packed["hit on an answer"] < CLOSE
+    assert all(packed[name] < 0.4 * stock[name] for name in ("outside", "hit", "crowded-5", "crowded-6"))

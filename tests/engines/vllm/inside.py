@@ -16,7 +16,7 @@ from vllm.lora.request import LoRARequest
 
 from oscar_kv import OscarError
 from oscar_kv.engines.vllm import launch, patches
-from tests.engines.latent_models import LATENT, save_latent
+from tests.engines.latent_models import save_latent
 from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp
 from tests.engines.sglang.servers import Answer, random_tokens
 from tests.engines.sglang.test_soak import TOLERANCE, decode_errors
@@ -39,6 +39,7 @@ SECOND = FIRST[:400] + random_tokens(280, seed=2)
 def tiny(tmp_path, monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda *_: 0)  # half of an engine's start
     monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+    monkeypatch.setattr("transformers.DeepseekV3Config.model_type", "deepseek_v3")  # vLLM renames it for Kimi
     stand_ins.install(monkeypatch)
     return functools.partial(Tiny, tmp_path, monkeypatch)
 
@@ -107,7 +108,7 @@ def test_families(tiny, family):
         check_cold_and_hits(tiny, vllm)
 
 
-@pytest.mark.parametrize("family", [*LATENT, "kimi_k25"])
+@pytest.mark.parametrize("family", ["deepseek_v2", "kimi_k2", *outside_ci("deepseek_v3", "glm4_moe_lite", "kimi_k25")])
 def test_latent_attention(tiny, family, monkeypatch):
     if family == "kimi_k25":  # vLLM expects this of the remote code that reads its images
         monkeypatch.setattr("transformers.Kimi_K25ImageProcessor.media_tokens_calculator", None, raising=False)
@@ -120,6 +121,7 @@ def test_latent_attention(tiny, family, monkeypatch):
     torch.testing.assert_close(inside.logprobs, exact[range(8), inside.tokens], atol=2e-4, rtol=0)
 
 
+@long
 def test_latent_attention_with_drafts_in_graphs(tiny, monkeypatch):
     tiny, replays = tiny("deepseek_v3", save=save_latent, num_hidden_layers=1), imitate_graphs(monkeypatch)
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
@@ -241,6 +243,8 @@ def test_on_a_gpu_the_windows_take_a_small_share_of_the_memory(tmp_path, monkeyp
     monkeypatch.setattr("oscar_kv.engines.vllm.launch.current_platform", card)
     model = types.SimpleNamespace(hf_config=qwen3_8b(), max_model_len=40960)
     assert [launch.most_requests(EngineArgs(str(tmp_path), tensor_parallel_size=n), model) for n in (1, 2)] == [79, 180]
+    model.hf_config = qwen3_8b(intermediate_size=2**17)  # it fits only once vLLM has quantized it
+    assert launch.most_requests(EngineArgs(str(tmp_path)), model) == 50
 
 
 def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):
@@ -260,6 +264,15 @@ def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):
         for prompt, answer in zip(prompts, vllm.finish(), strict=True):
             tiny.expect(prompt, answer, earlier=FIRST)
     assert {(1, 1), (2, 1), (4, 1), (6, 1)} <= set(replays)
+
+
+def test_a_decode_step_sends_its_rows_and_pages_only_when_they_change(tiny):
+    tiny = tiny("qwen3")
+    with engine(tiny.name, enable_prefix_caching=False) as vllm:
+        vllm.cache._to_device = mock.Mock(wraps=vllm.cache._to_device)
+        (answer,) = vllm.generate([FIRST[:380]], 12)
+        assert vllm.cache._to_device.call_count == 3  # the prompt, the first decode, and the block that begins at 384
+    tiny.expect(FIRST[:380], answer)
 
 
 @pytest.mark.parametrize("latent", [False, *outside_ci(True)])

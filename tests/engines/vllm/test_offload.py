@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from oscar_kv.models import load_model, load_tokenizer
+from tests.engines.latent_models import save_latent
 from tests.engines.sglang.servers import CHUNK, random_tokens
 from tests.engines.vllm.servers import SERVER, long, running
 from tests.engines.vllm.test_commands import FIRST, SECOND, check_cold_and_hit
@@ -44,12 +45,18 @@ def test_a_prefix_that_left_the_pool_comes_back_as_an_ordinary_hit(on_gpu, tmp_p
 
 
 @long
-def test_two_ranks(tmp_path):
-    model, _ = load_model(name := save_tiny_model(tmp_path / "model", "qwen3"), dtype="float32", device="cpu")
-    (profile := random_profile(model, bits=(1, 4))).save(path := tmp_path / "profile")
-    with running(["oscar_kv", "serve", name, "--profile", path, *SERVER, *SMALL, "-tp", 2], tmp_path) as server:
+@pytest.mark.parametrize("latent", [False, True])
+def test_two_ranks(latent, tmp_path):
+    """They share one copy of a latent."""
+    folder = tmp_path / "model"
+    name = save_latent(folder, "deepseek_v3", first_k_dense_replace=2) if latent else save_tiny_model(folder, "qwen3")
+    model, _ = load_model(name, dtype="float32", device="cpu")
+    (profile := random_profile(model, bits=2 if latent else (1, 4))).save(path := tmp_path / "profile")
+    with running(
+        ["oscar_kv", "serve", name, "--profile", path, *SERVER, *SMALL, "-tp", 2], tmp_path, OSCAR_KV_CACHE=tmp_path
+    ) as server:
         cold = server.generate(FIRST, 6)
         for seed in (1, 2):
             server.generate(random_tokens(1000, seed), 1)
         check_cold_and_hit(model, profile, cold, server.generate(SECOND, 6))
-        assert from_the_host(server) == 448
+        assert from_the_host(server) == 448 and len(list(tmp_path.glob("host-*"))) == latent

@@ -30,7 +30,7 @@ def new_cache(pages, beside):
 def run(cache, tensors, *requests):
     """Each request is a row, a start, a count, and whether it is still in its prompt."""
     rows, starts, counts, prefilling = map(np.array, zip(*requests, strict=True))
-    step = cache.begin_step(Scheduled(rows, starts, counts, prefilling, torch.tensor(starts + counts)), None)
+    step = cache.begin_step(Scheduled(rows, starts, counts, prefilling, torch.tensor(starts + counts), rows * 0), None)
     inputs = [torch.cat([x[row, start : start + count] for row, start, count, _ in requests]) for x in tensors]
     cache.attend(0, *inputs, output := torch.full_like(inputs[0], torch.nan), step)
     return output

@@ -1,11 +1,12 @@
 """A model's config as transformers reads it, which is what profiles describe. SGLang replaces or rewrites many."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import transformers
 
-from oscar_kv.models import config_of
+from oscar_kv.models import config_of, explained, load_tokenizer
 
 
 def plain_config(arguments: Any, engines: Any) -> Any:
@@ -19,6 +20,20 @@ def plain_config(arguments: Any, engines: Any) -> Any:
         return engines
     _override(config, json.loads(arguments.json_model_override_args))
     return config
+
+
+def tokenizer_loader(path: str | None, trust_remote_code: bool) -> Callable[[str], Any]:
+    """For calibration: the server's own tokenizer, where it was told to find another or to run a repository's code."""
+
+    def load(model: str) -> Any:
+        from sglang.srt.hf_transformers.tokenizer import get_tokenizer
+
+        if path in (None, model) and not trust_remote_code:
+            return load_tokenizer(model)
+        with explained(path or model):
+            return get_tokenizer(path or model, trust_remote_code=trust_remote_code)
+
+    return load
 
 
 def _override(config: Any, changes: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.cache.budget import SPARE_PAGES
+from oscar_kv.models import quantization_of
 from oscar_kv.serving.plan import longest_context, weight_bytes
 
 _CHUNK = 1024  # SGLang's watchdog ends a server whose step takes five minutes
@@ -34,7 +35,7 @@ def defaults(given: Any, config: Any) -> dict[str, Any]:
 
 def _suits_float32(config: Any) -> bool:
     """Most CPUs only emulate 16-bit arithmetic, many times more slowly."""
-    if getattr(config, "quantization_config", None) or not type(config).__module__.startswith("transformers."):
+    if quantization_of(config) or not type(config).__module__.startswith("transformers."):
         return False
     return 3 * weight_bytes(config) < psutil.virtual_memory().available
 

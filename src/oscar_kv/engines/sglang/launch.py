@@ -15,10 +15,10 @@ from sglang.srt.hf_transformers.config import get_config
 
 from oscar_kv.attention import PAGE
 from oscar_kv.engines.sglang import cpu, drafts, support
-from oscar_kv.engines.sglang.configs import plain_config
+from oscar_kv.engines.sglang.configs import plain_config, tokenizer_loader
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS
 from oscar_kv.errors import OscarError
-from oscar_kv.models import explained
+from oscar_kv.models import explained, quantization_of
 from oscar_kv.serving import checks, start
 from oscar_kv.serving.settings import DTYPE, read_settings
 
@@ -101,9 +101,10 @@ def check_outcome(server_args: Any) -> None:
     if os.environ.get("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING", "0").lower() not in ("0", "false", ""):
         raise OscarError("The 2-bit cache cannot be resized later. Unset SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.")
     where = {"revision": final.revision, "download_dir": final.download_dir}
+    where["tokenizer"] = tokenizer_loader(final.tokenizer_path, final.trust_remote_code)
     config = plain_config(final, model.hf_config)
     inside = final.load_format != "dummy" and final.startup_weight_load_mode == "serial"  # the weights are there
     inside = inside and final.pp_size == 1  # of all layers
-    if final.quantization and not getattr(config, "quantization_config", None):  # and they must be the checkpoint's
+    if final.quantization and not quantization_of(config):  # and they must be the checkpoint's
         inside = False
     start.prepare(final.model_path, config, model.dtype, on_gpu=final.device == "cuda", inside=inside, **where)

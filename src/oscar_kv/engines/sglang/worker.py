@@ -13,7 +13,7 @@ from oscar_kv.cache.budget import Stock
 from oscar_kv.engines.sglang import latent, local
 from oscar_kv.engines.sglang.backend import Backend, SplitBackend, packed_pool
 from oscar_kv.engines.sglang.calibration import Engine
-from oscar_kv.engines.sglang.configs import plain_config
+from oscar_kv.engines.sglang.configs import plain_config, tokenizer_loader
 from oscar_kv.engines.sglang.layers import Layers, examine, weight_of
 from oscar_kv.engines.sglang.trial import Trial
 from oscar_kv.errors import OscarError
@@ -70,7 +70,8 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
     )
     # One rank leads, however many groups attend side by side.
     everywhere = dataclasses.replace(worker, rank=world.rank_in_group, ranks=world.world_size)
-    calibration.calibrate(everywhere, Engine(trial, runner.model, config))
+    tokenizer = tokenizer_loader(context.get_serving().tokenizer_path, loading.trust_remote_code)
+    calibration.calibrate(everywhere, Engine(trial, runner.model, config), tokenizer)
     memory = sizer._profile_available_bytes(runner.pre_model_load_memory)
     cache, line = start.open_cache(dataclasses.replace(worker, memory=memory))
     if world.rank_in_group == 0:

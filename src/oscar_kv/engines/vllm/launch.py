@@ -57,9 +57,11 @@ def most_requests(arguments: Any, model: Any) -> int:
     if not (memory := arguments.kv_cache_memory_bytes):
         memory = current_platform.get_device_total_memory() * (arguments.gpu_memory_utilization or fixed_rows.FRACTION)
         try:
-            memory -= plan.weight_bytes(copy.deepcopy(model.hf_config)) / ranks
+            weights = plan.weight_bytes(copy.deepcopy(model.hf_config)) / ranks
         except (OscarError, ValueError, AttributeError):  # a config of vLLM's own, which transformers cannot build
-            memory /= 2
+            weights = memory
+        # Weights that do not fit as they are will be quantized or offloaded, and what that leaves is a guess.
+        memory -= weights if weights < memory else memory / 2
     windows = Windows(settings.sink, settings.recent)
     return fixed_rows.default_requests(model.hf_config, windows, int(memory), ranks, model.max_model_len)
 

@@ -65,6 +65,7 @@ class State:
             head_size=page // PAGE,
             state_content_bytes=page // PAGE,
             dtype=dtype,
+            max_tp_shards=1 if self._config.model_config.use_mla else None,  # so the host keeps one rank's latents
             kv_quant_mode=KVQuantMode.CUSTOM,
             block_stride_alignment=page if tokens > PAGE else worker.ALIGNMENT,
         )
@@ -97,6 +98,7 @@ class State:
         super().initialize_kv_cache(layout, tables)  # type: ignore[misc]
         self._groups = {name: at for at, group in enumerate(layout.kv_cache_groups) for name in group.layer_names}
         ours = [tables.block_tables[self._groups[name]].gpu for name in (HISTORY, SINKS) if name in self._groups]
+        self._tables = tables
         self.cache.connect(*ours)
         self.cache.shares_null_block = len(layout.kv_cache_groups) > len(ours)
         if self._metrics is not None:
@@ -144,9 +146,9 @@ class State:
         metadata = super().prepare_attn(batch, graphs, *rest, for_capture=for_capture, **more)  # type: ignore[misc]
         if batch is self._real:
             self._real, counts = None, batch.num_scheduled_tokens  # a draft model may ask again, for its own layers
-            scheduled = Scheduled(
-                batch.idx_mapping_np, batch.num_computed_tokens_np, counts, batch.is_prefilling_np, batch.seq_lens
-            )
+            rows, starts = batch.idx_mapping_np, batch.num_computed_tokens_np
+            blocks = self._tables.num_blocks.np[self._groups[HISTORY], rows]
+            scheduled = Scheduled(rows, starts, counts, batch.is_prefilling_np, batch.seq_lens, blocks)
             graph = batch.num_reqs_after_padding if graphs == CUDAGraphMode.FULL else None
             step = self.cache.begin_step(scheduled, graph)
             self._observe(scheduled)
@@ -165,7 +167,7 @@ class State:
     def _observe(self, scheduled: Scheduled) -> None:
         if not self._serving or self._metrics is None or self._drift is None:
             return
-        rows, starts, counts, prefilling, _ = scheduled
+        rows, starts, counts, prefilling, *_ = scheduled
         if prefilling.any():
             self._drift.before_prefill(_requests(rows[prefilling], starts[prefilling], (starts + counts)[prefilling]))
             self._metrics.report_hits(self.cache.hits)

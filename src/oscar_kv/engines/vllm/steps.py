@@ -28,6 +28,7 @@ class Scheduled(NamedTuple):
     counts: np.ndarray
     prefilling: np.ndarray
     lengths: Tensor  # on the device, and exact
+    blocks: np.ndarray  # of history; a running request's are only ever added to
 
 
 @dataclass
@@ -57,6 +58,7 @@ class BlockCache(PackedCache):
         self._unpublished = np.zeros(requests, bool)
         self._sink_blocks: dict[int, Sequence[int]] = {}
         self._publishing: list[int] = []
+        self._sent = b""  # what the columns and the page table on the device were made from
         self.bind_history(self.rows.new_zeros(1, page_bytes))  # so that vLLM's profile of memory sees the stores
         for index, layer in layers.items():
             self.stores[index].warm_up(layer.query_heads, layer.scoring, windows.spare + 1)
@@ -66,7 +68,7 @@ class BlockCache(PackedCache):
         self._inside = torch.arange(0, blocks.shape[1] // self.page_bytes * PAGE, PAGE, device=blocks.device).int()
         stride = self.page_bytes if len(self._inside) > 1 else blocks.stride(0)
         pages = blocks.stride(0) // stride
-        self._block_slots = pages * PAGE
+        self._block_slots, self._sent = pages * PAGE, b""
         pool = blocks.as_strided(((len(blocks) - 1) * pages + len(self._inside), self.page_bytes), (stride, 1))
         in_page = in_row = 0
         for index, layer in self.spec.layers.items():
@@ -78,7 +80,7 @@ class BlockCache(PackedCache):
 
     def connect(self, history: Tensor, sinks: Tensor | None = None) -> None:
         """vLLM's tables [rows, blocks] of the two groups. Without a prefix cache or a sink there is no second."""
-        self._history_table, self._sink_table = history, sinks
+        self._history_table, self._sink_table, self._sent = history, sinks, b""
         self._slots = history.new_zeros(len(self.rows), history.shape[1], len(self._inside))
         self.table = PageTable(self._slots.flatten(1), PAGE)
 
@@ -90,20 +92,21 @@ class BlockCache(PackedCache):
 
     def padding_step(self, requests: int, count: int) -> Step:
         """For capturing a graph, or replaying one without requests. Whatever vLLM makes up, no row is touched."""
-        columns = self._columns[:, :requests]
+        columns, self._sent = self._columns[:, :requests], b""
         columns.copy_(self._to_device([[self.padding], [count], [0]]))
         return Step([(DecodeBatch(self.table, columns[0], columns[1], columns[2], count), slice(requests * count))])
 
     def begin_step(self, scheduled: Scheduled, graph: int | None) -> Step:
         """`graph` is the number of requests of the decode graph that will run the step, if one does."""
-        rows, starts, counts, prefilling, lengths = scheduled
+        rows, starts, counts, prefilling, lengths, blocks = scheduled
         real, offsets, fresh = len(rows), [0, *np.cumsum(counts).tolist()], self._fresh[rows]
         host = np.tile(np.array([[self.padding], [counts[0]], [0]], np.int32), graph or real)
         host[0, :real], host[2, :real] = rows, self._exact_from[rows]
-        columns = self._columns[:, : host.shape[1]].copy_(self._to_device(host))
+        columns, sent = self._columns[:, : host.shape[1]], host.tobytes() + blocks.tobytes()
+        if sent != self._sent or prefilling.any() or fresh.any():  # most decode steps change only the lengths
+            own, self._sent = columns.copy_(self._to_device(host))[0, :real], sent
+            self._slots[own] = self._history_table[own][..., None] * self._block_slots + self._inside
         columns[1, :real] = lengths[:real]
-        own = columns[0, :real]
-        self._slots[own] = self._history_table[own][..., None] * self._block_slots + self._inside
 
         publishing = np.flatnonzero(self._unpublished[rows] & (starts + counts >= self.published_at))
         self._publishing = rows[publishing].tolist()
@@ -142,7 +145,10 @@ class BlockCache(PackedCache):
                 exact[rows, :, places] = new[where].transpose(0, 1).to(exact.dtype)
         for batch, tokens in step.parts:
             inputs = queries[tokens], keys[tokens], values[tokens]
-            output[tokens] = self.run(index, *inputs, batch, self.layers[index].scoring)
+            if isinstance(tokens, slice) and output.is_contiguous():
+                self.run(index, *inputs, batch, self.layers[index].scoring, output[tokens])
+            else:
+                output[tokens] = self.run(index, *inputs, batch, self.layers[index].scoring)
         if self.shares_null_block:  # stock layers read it, under a mask that does not hide what is not finite
             self.stores[index].pool[0].zero_()
 

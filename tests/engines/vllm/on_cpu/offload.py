@@ -1,6 +1,7 @@
 """Plain copies in place of the CUDA ones that move blocks to the host and back. What to move is vLLM's own choice."""
 
 import ctypes
+import os
 
 import torch
 from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
@@ -10,7 +11,13 @@ from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 class Worker(OffloadingWorker):
     def __init__(self, spec, caches):
         (blocks,) = (each.tensor for each in caches.tensors)
-        self._host, self._done = torch.empty(spec.num_chunks, blocks.shape[1], dtype=torch.uint8), []
+        size, self._done = spec.num_chunks * blocks.shape[1], []
+        if spec.replicated_layout:  # the first rank writes, and all read
+            path = os.path.join(os.environ["OSCAR_KV_CACHE"], f"host-{spec.config.engine_id}")
+            memory = torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
+        else:
+            memory = torch.empty(size, dtype=torch.uint8)
+        self._host = memory.view(spec.num_chunks, -1)
 
     def _copy(self, job, device, host, order):
         for address, size, chunk in zip(device.ptrs.tolist(), device.sizes.tolist(), host.chunk_ids, strict=True):
@@ -34,5 +41,8 @@ class Worker(OffloadingWorker):
 
 
 class Spec(CPUOffloadingSpec):
+    def _uses_shared_region(self):
+        return True
+
     def get_worker(self, caches):
         return Worker(self, caches)
