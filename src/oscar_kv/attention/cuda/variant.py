@@ -293,7 +293,7 @@ class WideDecode:
 
     def rotated_bytes(self, segments: int, runs: int) -> int:
         query = 2 * (self.format.latent * self.format.value.size + self.format.key.padded) + 160
-        return segments * self.queries * query + runs * 64 * (self.format.widest + 1)
+        return segments * (16 + self.queries * query) + runs * 64 * (self.format.widest + 1)
 
     @functools.cached_property
     def defines(self) -> Defines:

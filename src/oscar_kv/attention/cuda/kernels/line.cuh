@@ -181,6 +181,12 @@ DEVICE int window_record(const Decode& args, int segment, int tile) { return seg
 DEVICE int history_record(const Decode& args, int segment, int team) {
   return window_record(args, pass_count(args) * args.layer.heads, 0) + segment + team;
 }
+// The teams in whose shares a segment's first and last pages begin. In wide.cu they say so, at the start of `rotated`:
+// its `merge` has too many blocks for each to measure the line.
+struct alignas(16) Owners {
+  int first, last;
+};
+DEVICE Owners& owners_of(const Decode& args, int segment) { return ((Owners*)args.rotated)[segment]; }
 // In wide.cu, each segment's history is merged into one more.
 DEVICE int merged_record(const Decode& args, int segment) {
   return history_record(args, pass_count(args) * args.layer.heads, args.blocks * TEAMS) + segment;

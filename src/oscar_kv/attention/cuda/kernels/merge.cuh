@@ -20,22 +20,30 @@ KERNEL(merge, MERGE_THREADS, 1, Decode) {
   const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
   const bool wanted = gang < GANGS && is_wanted(pass, query);
 
-  // Find the teams in whose shares the segment's first and last pages begin.
+#if WIDE
+  const int pages = page_count(args, packed_end(args, request_of(pass)));
+  const Matrix& backward = args.layer.sides[VALUES].backward;
+  if (backward.fragments && pass == 0 && blockIdx.y == 0 && threadIdx.x < 32)  // for `restore`
+    prefetch(fragments_of<Value>(backward, head) + blockIdx.z * LANES * VALUE_DIM / 2, 8 * LANES * VALUE_DIM);
+  await_previous_kernel();
+  release_next_kernel();  // only now, as `restore` begins with the windows' records
+  const Owners owners = pages ? owners_of(args, segment) : Owners{};
+  const int first_team = owners.first, last_team = owners.last;
+#else
   const Line line = measure_line(args, pass);
   const int pages = page_count(args, packed_end(args, request_of(pass)));
   const int start = line.before + segments_cost(args, pages, head) + START_COST;
   const int first_team = start / line.share;
   const int last_team = (start + (pages - 1) * page_cost(args, head)) / line.share;
+#endif
   const int tiles = WIDE ? 0 : args.window_tiles;
   const int records = tiles + (pages ? last_team + 1 - first_team : 0);
 
   Mixture own;
-  if (!WIDE && way == 0) own.start_with_null(args.scoring, head * SHARE + query_index(pass, query) % SHARE);
-  const Matrix& backward = args.layer.sides[VALUES].backward;
-  if (WIDE && backward.fragments && pass == 0 && blockIdx.y == 0 && threadIdx.x < 32)  // for `restore`
-    prefetch(fragments_of<Value>(backward, head) + blockIdx.z * LANES * VALUE_DIM / 2, 8 * LANES * VALUE_DIM);
-  await_previous_kernel();
-  if (WIDE) release_next_kernel();  // only now, as `restore` begins with the windows' records
+  if (!WIDE) {
+    if (way == 0) own.start_with_null(args.scoring, head * SHARE + query_index(pass, query) % SHARE);
+    await_previous_kernel();
+  }
   for (int base = way; wanted && base < records; base += ways * DEPTH) {
     float4 parts[DEPTH];
     float weights[DEPTH];

@@ -28,7 +28,7 @@ static_assert(sizeof(RotatedQuery) == 32 * QUERY_STEPS + 160 && sizeof(RotatedRu
 
 DEVICE int segment_count(const Decode& args) { return pass_count(args) * args.layer.heads; }
 DEVICE RotatedQuery* rotated_queries(const Decode& args, int segment) {
-  return (RotatedQuery*)args.rotated + (i64)segment * QUERIES;
+  return (RotatedQuery*)&owners_of(args, segment_count(args)) + (i64)segment * QUERIES;
 }
 DEVICE RotatedRun& rotated_run(const Decode& args, int run) {
   return ((RotatedRun*)rotated_queries(args, segment_count(args)))[run];
@@ -146,6 +146,10 @@ DEVICE void attend_piece(const Decode& args, const Piece& piece) {
     if (turn < turns) copy_page<TEAM_THREADS>(stage(turn), memory.pages[turn % TEAM_THREADS], shape);
     commit_copies();
   };
+  if (thread_index() == 0) {
+    if (piece.first == layer.sink / PAGE) owners_of(args, segment).first = blockIdx.x;
+    if (piece.last == ceil_div(piece.end, PAGE)) owners_of(args, segment).last = blockIdx.x;
+  }
   look_up(thread_index());
   team_barrier();
   fetch(0);
