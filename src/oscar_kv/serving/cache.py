@@ -98,8 +98,14 @@ class ServerCache:
         self.table.first_slots.index_put_((rows,), self.arena.translate(self._engines_table[rows]))
 
     def prefill_batch(self, spans: Iterable[tuple[int, int, int]]) -> PrefillBatch:
-        """From each request's row, cached tokens and new tokens."""
-        return PrefillBatch(self.table, tuple(Span(*span, self.rows.exact_from(span[0])) for span in spans))
+        """From each request's row, cached tokens and new tokens. Padding, in row 0, may be longer than a row is."""
+        room, pieces = self.table.first_slots.shape[1] * self.table.page_size, []
+        for row, start, count in spans:
+            while not row and count > room:
+                pieces.append(Span(0, 0, room, 0))
+                count -= room
+            pieces.append(Span(row, start, count, self.rows.exact_from(row)))
+        return PrefillBatch(self.table, tuple(pieces))
 
     def decode_batch(self, rows: Tensor, lengths: Tensor, count: int) -> DecodeBatch:
         """It only copies on the device, into a buffer that never moves, so a CUDA graph can hold it."""

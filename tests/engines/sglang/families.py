@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 from oscar_kv import OscarCache
 from tests.engines.sglang import vision
-from tests.engines.sglang.servers import SERVER, random_tokens, running, two_ranks
+from tests.engines.sglang.servers import LEAK_CHECKS, SERVER, random_tokens, running, two_ranks
 from tests.tiny_models import random_profile, tiny_model, tiny_tokenizer
 
 _SLIDING = {"sliding_window": 80, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
@@ -163,7 +163,7 @@ def serve(family, folder, flags=SERVER, converse=None, **variables):
     """Rows borrow pages, and SGLang checks for leaks at every step."""
     model = save(family, folder / "model")
     (profile := random_profile(model)).save(folder / "profile")
-    variables |= {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
+    variables |= LEAK_CHECKS
     variables = {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 5, "TEST_OWN_ROWS": 1} | variables
     variables |= {"TEST_MODELS": family.modules, "TEST_STEPS": folder / "steps", "OSCAR_KV_PROFILE": folder / "profile"}
     if family.states == "recurrent" and "cpu" in flags:
@@ -193,6 +193,11 @@ def serve(family, folder, flags=SERVER, converse=None, **variables):
         steps[name][life].append((int(start), int(end)))
     for name, turn in turns.items():
         turn.lives = list(steps[name].values())  # a retraction ends one
+        turn.pages = {  # by life and step, where TEST_PAGES names the folder
+            (number, int(path.name.split()[-1])): torch.load(path, weights_only=True)
+            for number, life in enumerate(steps[name])
+            for path in folder.glob(f"{name} {life} *")
+        }
     return SimpleNamespace(model=model, profile=profile, turns=turns, log=log, refusal=refusal, shift=family.shift)
 
 
@@ -225,12 +230,14 @@ def replay(served, turn, packed=True, earlier=None):
                 step(cache, start, min(end, length))
         return cache
 
-    for life in turn.lives:
+    for number, life in enumerate(turn.lives):
         cache, known = up_to(hit := life[0][0]), None
         if packed and hit:  # the ring holds nothing of a hit
             sequences, known = cache._packed.layout.sequences, up_to(len(earlier.prompt) // 64 * 64)
             sequences[0] = dataclasses.replace(sequences[0], exact_from=hit)
         for start, end in life:
+            if packed and (number, start) in turn.pages:
+                _take_pages(cache._packed, *turn.pages[number, start])
             found[end] = step(cache, start, end)
             if known is not None:
                 _share_pages(known._packed, cache._packed, end // 64)
@@ -243,6 +250,18 @@ def _share_pages(source, target, count):
     ours = target.layout.sequences[0].pages[: len(theirs)].tolist()
     for index in source.stores:
         target.store(index).pool[ours] = source.store(index).pool[theirs]
+
+
+def _take_pages(cache, numbers, swapped, pages):
+    """Go on from the server's codes. They are ours but for a few that arithmetic in another order has tipped.
+
+    A page that the prefix cache swapped in holds the same tokens, but was computed in other chunks.
+    """
+    ours = cache.layout.sequences[0].pages[numbers.numpy()].tolist()
+    for index, theirs in pages.items():
+        alike = (cache.store(index).pool[ours] == theirs).float().mean(1)
+        assert (alike > torch.where(swapped, 0.3, 0.95)).all(), (index, numbers, swapped, alike)
+        cache.store(index).pool[ours] = theirs
 
 
 def chosen(in_ci, every=tuple(FAMILIES)):

@@ -7,10 +7,19 @@ import time
 import psutil
 
 from tests.engines.sglang.patience import wait_for
-from tests.engines.sglang.servers import FORKING, SERVER, Server, environment, launched, running, sglang_python
+from tests.engines.sglang.servers import (
+    FORKING,
+    LEAK_CHECKS,
+    SERVER,
+    Server,
+    environment,
+    launched,
+    running,
+    sglang_python,
+)
 
-_VARIABLES = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
-_VARIABLES |= {"MC_TCP_BIND_ADDRESS": "127.0.0.1", "MOONCAKE_PROTOCOL": "tcp", "MC_TRANSFER_TIMEOUT": 5}
+_VARIABLES = LEAK_CHECKS | {"MC_TCP_BIND_ADDRESS": "127.0.0.1", "MOONCAKE_PROTOCOL": "tcp", "MC_TRANSFER_TIMEOUT": 5}
+_VARIABLES |= {"HF_HUB_OFFLINE": 1}
 _VARIABLES |= {
     "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": 2,
     "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": 2,

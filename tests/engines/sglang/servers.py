@@ -33,6 +33,11 @@ DRAFTING = [
     "--cuda-graph-backend-decode",
     "disabled",
 ]
+# SGLang stops if a slot or a row is unaccounted for, after any step or whenever it is idle.
+LEAK_CHECKS = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
+# Arithmetic in another order tips a few codes. A cache without its sink, or a 16-bit one, is off by ten times this.
+CLOSE = {"atol": 0.02, "rtol": 0}
+LONG = pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="slow: set OSCAR_KV_TEST_LONG=1")
 
 
 def sglang_python():
@@ -60,10 +65,10 @@ def environment(**more):
     }
 
 
-def two_ranks():
-    """Variables for --tp-size 2."""
+def two_ranks(pairs=1):
+    """Variables for --tp-size 2, or for so many pairs of ranks."""
     cores = sorted(os.sched_getaffinity(0))
-    return {"SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}"}
+    return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([f"{cores[0]}|{cores[-1]}"] * pairs)}
 
 
 @dataclass
@@ -174,3 +179,13 @@ def replay(model, profile, prompt, answer, *, cache=None, chunk=CHUNK):
     """What `OscarCache` gives an answer's tokens."""
     cache = OscarCache(model, profile) if cache is None else cache
     return stepwise(model, cache, prompt, answer.tokens, chunk)[range(len(answer.tokens)), answer.tokens]
+
+
+def require_cold_and_hit(server, model, profile, **fields):
+    first = random_tokens(768, seed=20)
+    second = first[:500] + random_tokens(280, seed=21)
+    fresh, hit = server.generate(first, 8, **fields), server.generate(second, 8, **fields)
+    assert (fresh.cached, hit.cached) == (0, 448)
+    torch.testing.assert_close(fresh.logprobs, replay(model, profile, first, fresh), **CLOSE)
+    cache = after_a_hit(model, profile, first, 448)
+    torch.testing.assert_close(hit.logprobs, replay(model, profile, second, hit, cache=cache), **CLOSE)

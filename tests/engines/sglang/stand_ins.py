@@ -109,7 +109,7 @@ def for_groups():
 
 if __name__ == "__main__":
     mode.FAKE_BOOTSTRAP_HOST = "127.0.0.2"  # it only marks warm-ups, but no test should name another machine
-    if "--attn-dp-size" in sys.argv:
+    if {"--attn-dp-size", "--moe-dense-tp-size"} & set(sys.argv):
         for_groups()
     if "--speculative-algorithm" in sys.argv:
         for_drafts()

@@ -102,10 +102,9 @@ def crowd(ask):
 def test_a_crowd_in_small_pools(name, pool, flag, tmp_path):
     """Rows evict cached pages, and stock states run out. SGLang stops if anything is unaccounted for."""
     family = dataclasses.replace(FAMILIES[name], flags=("--max-total-tokens", pool, flag))
-    served = families.serve(family, tmp_path, converse=crowd, SGLANG_TEST_RETRACT_INTERVAL=23)
-    # Any other turn may be given pages that were computed in other chunks, even without a hit.
-    fresh = [name for name, turn in served.turns.items() if name.endswith("-0") and len(turn.lives) == 1]
+    served = families.serve(family, tmp_path, converse=crowd, SGLANG_TEST_RETRACT_INTERVAL=23, TEST_PAGES=tmp_path)
+    fresh = [name for name, turn in served.turns.items() if not any(life[0][0] for life in turn.lives)]
     hits = sum(bool(turn.answer.cached) for turn in served.turns.values())
-    assert len(served.turns) == 48 and len(fresh) >= 4 and bool(hits) == (flag != "--disable-radix-cache")
+    assert len(served.turns) == 48 and len(fresh) >= 8 and (hits >= 5) == (flag != "--disable-radix-cache")
     assert max(map(float, re.findall(r"full token usage: ([\d.]+)", served.log))) > 0.8
-    assert max(error(served, name) for name in fresh) < CLOSE
+    assert max(error(served, name) for name in fresh) < EXACT  # on the server's own pages, once they are checked

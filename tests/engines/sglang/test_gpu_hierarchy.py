@@ -8,7 +8,7 @@ import torch
 
 from oscar_kv.models import load_model
 from tests.cache.test_host import check_pages, check_sinks
-from tests.engines.sglang.servers import CHUNK, random_tokens, running
+from tests.engines.sglang.servers import CHUNK, LEAK_CHECKS, random_tokens, running
 from tests.tiny_models import random_profile, save_tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
@@ -27,8 +27,7 @@ def test_a_crowd_gets_its_prefixes_back_from_the_host(tmp_path):
     command += ["--chunked-prefill-size", CHUNK, "--max-total-tokens", 8192, "--max-running-requests", 4]
     command += ["--sampling-backend", "pytorch", "--grammar-backend", "none", "--skip-server-warmup"]
     command += ["--mem-fraction-static", 0.9, "--enable-hierarchical-cache", "--hicache-ratio", 8]
-    variables = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
-    variables |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0), "TEST_OWN_ROWS": 1}
+    variables = LEAK_CHECKS | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0), "TEST_OWN_ROWS": 1}
     prompts = [random_tokens(1500, seed) for seed in range(16)]
     with running(command, tmp_path, OSCAR_KV_SINK_ENTRIES=32, **variables) as server, ThreadPoolExecutor(6) as clients:
         hits = [[server.generate(part, 4) for part in (prompt[:1216], prompt)][1] for prompt in prompts]

@@ -1,7 +1,6 @@
 """SGLang's hierarchical cache in real servers: prefixes come back from host memory, and from files."""
 
 import inspect
-import os
 import statistics
 import time
 
@@ -10,7 +9,18 @@ import torch
 
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
-from tests.engines.sglang.servers import FORKING, SERVER, after_a_hit, random_tokens, replay, running, two_ranks
+from tests.engines.sglang.servers import (
+    CLOSE,
+    FORKING,
+    LEAK_CHECKS,
+    LONG,
+    SERVER,
+    after_a_hit,
+    random_tokens,
+    replay,
+    running,
+    two_ranks,
+)
 from tests.tiny_models import random_profile
 
 pytestmark = pytest.mark.sglang
@@ -18,14 +28,13 @@ pytestmark = pytest.mark.sglang
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOST = ["--enable-hierarchical-cache", "--hicache-ratio", 4, "--max-total-tokens", 1024, "--max-running-requests", 2]
 FILES = ["--hicache-storage-backend", "file", "--hicache-storage-prefetch-policy", "wait_complete"]
-LONG = pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="slow: set OSCAR_KV_TEST_LONG=1")
 HIT, PAGES = 384, 11  # of a prompt of 700 tokens, with its answer
 
 
 def serve(model, profile, folder, *flags, **variables):
     command = [*FORKING, "--model-path", model, *SERVER, *HOST, *FILES, "--file-storage-path", folder / "files", *flags]
-    variables |= {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
-    return running(command, folder, OSCAR_KV_PROFILE=profile, **variables)
+    variables |= LEAK_CHECKS
+    return running(command, folder, OSCAR_KV_PROFILE=profile, HF_HUB_OFFLINE=1, **variables)
 
 
 def files(folder, count=0):
@@ -104,7 +113,7 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(server, tiny, stored, dam
     assert answer.cached <= (0 if path == sink else 3 * 64) and f"{path} was damaged" in server.log
     cache = after_a_hit(tiny.model, tiny.profile, prompt, answer.cached) if answer.cached else None
     expected = replay(tiny.model, tiny.profile, prompt, answer, cache=cache)
-    torch.testing.assert_close(answer.logprobs, expected, atol=0.02, rtol=0)
+    torch.testing.assert_close(answer.logprobs, expected, **CLOSE)
     assert path in files(tiny.folder, PAGES + 1)
     flush(server)
     assert server.generate(prompt, 1, cache_salt="a").tiers == (0, 0, HIT)

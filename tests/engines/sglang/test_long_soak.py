@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from oscar_kv.models import load_model
-from tests.engines.sglang.servers import DRAFTING, SERVER, random_tokens, running
+from tests.engines.sglang.servers import DRAFTING, LEAK_CHECKS, SERVER, random_tokens, running
 from tests.engines.sglang.test_soak import CLIENTS, LENGTHS, POOL, TOLERANCE, abort_midway, decode_errors
 from tests.tiny_models import random_profile, save_tiny_model
 
@@ -46,9 +46,7 @@ def test_long_soak(tmp_path):
     command += ["--speculative-ngram-capacity", 20000]  # or the drafts' own memory would grow for the whole run
     command += ["--enable-hierarchical-cache", "--hicache-ratio", 1.5, "--hicache-storage-backend", "file"]
     command += ["--file-storage-path", tmp_path / "files", "--schedule-conservativeness", 0.1]
-    # SGLang stops if a slot or a row is unaccounted for, after any step or whenever it is idle.
-    variables = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
-    variables |= {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_OWN_ROWS": 2}
+    variables = LEAK_CHECKS | {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_OWN_ROWS": 2}
     variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_SINK_ENTRIES": 24}
     variables |= {"SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": FILE_BYTES}
     choose, counts = random.Random(0), collections.Counter()

@@ -16,13 +16,22 @@ from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.latent_models import save_latent
 from tests.engines.sglang.pairs import peers, router, side
-from tests.engines.sglang.servers import FORKING, SERVER, after_a_hit, random_tokens, replay, running, two_ranks
-from tests.engines.sglang.test_hierarchy import FILES, HIT, HOST, LONG, MODEL, files, flush, go_round, same
+from tests.engines.sglang.servers import (
+    CLOSE,
+    FORKING,
+    LONG,
+    SERVER,
+    random_tokens,
+    replay,
+    require_cold_and_hit,
+    running,
+    two_ranks,
+)
+from tests.engines.sglang.test_hierarchy import FILES, HIT, HOST, MODEL, files, flush, go_round, same
 from tests.tiny_models import random_profile
 
 pytestmark = pytest.mark.sglang
 
-CLOSE = {"atol": 0.02, "rtol": 0}  # arithmetic in another order tips a few codes
 RETRACTING = {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 7}
 
 
@@ -46,13 +55,7 @@ def require_right_answers(front, tiny):
     for length in (5, 64, 321):
         answer = front.generate(prompt := random_tokens(length, seed=length), 8)
         torch.testing.assert_close(answer.logprobs, replay(tiny.model, tiny.profile, prompt, answer), **CLOSE)
-    first = random_tokens(768, seed=20)
-    second = first[:500] + random_tokens(280, seed=21)
-    fresh, hit = front.generate(first, 8), front.generate(second, 8)
-    assert (fresh.cached, hit.cached) == (0, 448)
-    torch.testing.assert_close(fresh.logprobs, replay(tiny.model, tiny.profile, first, fresh), **CLOSE)
-    cache = after_a_hit(tiny.model, tiny.profile, first, 448)
-    torch.testing.assert_close(hit.logprobs, replay(tiny.model, tiny.profile, second, hit, cache=cache), **CLOSE)
+    require_cold_and_hit(front, tiny.model, tiny.profile)
     prompts = [random_tokens(304 + seed, seed) for seed in range(14)]  # read exactly, in whatever chunks
     with ThreadPoolExecutor(len(prompts)) as clients:
         answers = list(clients.map(lambda prompt: front.generate(prompt, 24), prompts))
@@ -98,7 +101,9 @@ def test_trained_weights_give_a_single_servers_tokens(tmp_path):
     resolve_profile(MODEL, loaded=loaded).save(path := tmp_path / "profile")
     text = loaded[1](inspect.getdoc(statistics))["input_ids"]
     prompts = text[:40], text[:700], text[:500] + text[100:300]
-    with running([*FORKING, "--model-path", MODEL, *SERVER], tmp_path, OSCAR_KV_PROFILE=path) as single:
+    with running(
+        [*FORKING, "--model-path", MODEL, *SERVER], tmp_path, OSCAR_KV_PROFILE=path, HF_HUB_OFFLINE=1
+    ) as single:
         expected = [single.generate(prompt, 24) for prompt in prompts]
     with pair(MODEL, path, tmp_path) as front:
         answers = [front.generate(prompt, 24) for prompt in prompts]

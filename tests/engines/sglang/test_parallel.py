@@ -1,6 +1,6 @@
 """Two ranks as a pipeline, and attending side by side, give what one rank's `OscarCache` gives."""
 
-import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,35 +10,33 @@ from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from oscar_kv.resolve import cached_profile_path
 from tests.engines.latent_models import LATENT, save_latent
-from tests.engines.sglang.servers import FORKING, SERVER, after_a_hit, random_tokens, replay, running, two_ranks
-from tests.engines.sglang.test_hierarchy import FILES, HIT, HOST, LONG, go_round, same
+from tests.engines.sglang.servers import (
+    CLOSE,
+    FORKING,
+    LEAK_CHECKS,
+    LONG,
+    SERVER,
+    random_tokens,
+    replay,
+    require_cold_and_hit,
+    running,
+    two_ranks,
+)
+from tests.engines.sglang.test_hierarchy import FILES, HIT, HOST, go_round, same
 from tests.engines.sglang.test_soak import abort_midway
 from tests.tiny_models import random_profile, save_tiny_model
 
 pytestmark = pytest.mark.sglang
 
-CLOSE = {"atol": 0.02, "rtol": 0}  # arithmetic in another order tips a few codes
 PIPELINE = ["--pp-size", 2]
+WHOLE_DENSE = ["--tp-size", 2, "--moe-dense-tp-size", 1]
 SIDE_BY_SIDE = ["--tp-size", 2, "--attn-dp-size", 2, "--chunked-prefill-size", 2 * 192]  # which the groups divide
-CHECKS = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
-
-
-def ranks(count):
-    cores = sorted(os.sched_getaffinity(0))
-    return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(str(cores[rank % len(cores)]) for rank in range(count))}
 
 
 def require_one_ranks_answers(server, model, profile, groups):
     """Cold, after a hit, and in a crowd with aborts, in which one group decodes while another reads or idles."""
-    for group in range(groups):
-        fields = {"routed_dp_rank": group} if groups > 1 else {}
-        first = random_tokens(768, seed=20)  # the same in each group, which has a cache of its own
-        second = first[:500] + random_tokens(280, seed=21)
-        fresh, hit = server.generate(first, 8, **fields), server.generate(second, 8, **fields)
-        assert (fresh.cached, hit.cached) == (0, 448)
-        torch.testing.assert_close(fresh.logprobs, replay(model, profile, first, fresh), **CLOSE)
-        cache = after_a_hit(model, profile, first, 448)
-        torch.testing.assert_close(hit.logprobs, replay(model, profile, second, hit, cache=cache), **CLOSE)
+    for group in range(groups):  # each has a cache of its own
+        require_cold_and_hit(server, model, profile, **{"routed_dp_rank": group} if groups > 1 else {})
 
     def ask(seed):
         """A prompt this short is read exactly, in whatever chunks. Its answer then leaves the windows."""
@@ -56,15 +54,16 @@ def require_one_ranks_answers(server, model, profile, groups):
 @pytest.mark.parametrize(
     ("family", "flags", "variables"),
     [
-        pytest.param("qwen2", PIPELINE, ranks(2), id="pipeline"),
-        pytest.param("qwen3", SIDE_BY_SIDE, ranks(2), id="side by side"),
-        pytest.param("qwen3_moe", PIPELINE, ranks(2), id="pipeline of experts", marks=LONG),
-        pytest.param("qwen3_moe", SIDE_BY_SIDE, ranks(2), id="experts side by side", marks=LONG),
-        pytest.param("deepseek_v3", PIPELINE, ranks(2), id="pipeline of latents", marks=LONG),
-        pytest.param("deepseek_v3", SIDE_BY_SIDE, ranks(2), id="latents side by side", marks=LONG),
-        pytest.param("qwen3", SIDE_BY_SIDE, ranks(2) | {"TEST_EVEN_RANKS": 1}, id="padded", marks=LONG),
-        pytest.param("qwen3", [*PIPELINE, "--tp-size", 2], ranks(4), id="pipeline of two by two", marks=LONG),
-        pytest.param("qwen3", [*SIDE_BY_SIDE, "--tp-size", 4], ranks(4), id="two beside two", marks=LONG),
+        pytest.param("qwen2", PIPELINE, two_ranks(), id="pipeline"),
+        pytest.param("qwen3", SIDE_BY_SIDE, two_ranks(), id="side by side", marks=LONG),
+        pytest.param("qwen3_moe", PIPELINE, two_ranks(), id="pipeline of experts", marks=LONG),
+        pytest.param("qwen3_moe", SIDE_BY_SIDE, two_ranks(), id="experts side by side", marks=LONG),
+        pytest.param("deepseek_v3", PIPELINE, two_ranks(), id="pipeline of latents", marks=LONG),
+        pytest.param("deepseek_v3", SIDE_BY_SIDE, two_ranks(), id="latents side by side", marks=LONG),
+        pytest.param("qwen3", SIDE_BY_SIDE, two_ranks() | {"TEST_EVEN_RANKS": 1}, id="padded", marks=LONG),
+        pytest.param("deepseek_v3", WHOLE_DENSE, two_ranks(), id="whole dense layers", marks=LONG),
+        pytest.param("qwen3", [*PIPELINE, "--tp-size", 2], two_ranks(2), id="pipeline of two by two", marks=LONG),
+        pytest.param("qwen3", [*SIDE_BY_SIDE, "--tp-size", 4], two_ranks(2), id="two beside two", marks=LONG),
     ],
 )
 def test_two_ranks_give_one_ranks_answers(family, flags, variables, tmp_path):
@@ -75,7 +74,7 @@ def test_two_ranks_give_one_ranks_answers(family, flags, variables, tmp_path):
     command = [*FORKING, "--model-path", name, *SERVER, "--max-running-requests", 4, "--enable-metrics", *flags]
     command += ["--max-total-tokens", 32768]
     variables = variables | {"TEST_MODELS": {"qwen3_moe": family, "deepseek_v3": "deepseek_v2"}.get(family, "")}
-    with running(command, tmp_path, OSCAR_KV_PROFILE=path, TEST_OWN_ROWS=1, **variables, **CHECKS) as server:
+    with running(command, tmp_path, OSCAR_KV_PROFILE=path, TEST_OWN_ROWS=1, **variables, **LEAK_CHECKS) as server:
         require_one_ranks_answers(server, model, profile, 2 if "--attn-dp-size" in flags else 1)
         assert set(server.metric("oscar_kv:sink_hits_total")) == {1}
         assert server.log.count("bits an element") == 1 and ("values folded" in server.log or family in LATENT)
@@ -98,10 +97,26 @@ def test_a_missing_profile_is_calibrated_as_on_one_rank(flags, tmp_path, monkeyp
 
 
 @LONG
+def test_an_idle_groups_padding_may_be_longer_than_the_context(tmp_path):
+    name = save_tiny_model(tmp_path / "model", "qwen3")
+    model, _ = load_model(name, dtype="float32", device="cpu")
+    (profile := random_profile(model)).save(path := tmp_path / "profile")
+    command = [*FORKING, "--model-path", name, *SERVER, *SIDE_BY_SIDE, "--context-length", 384]
+    command += ["--chunked-prefill-size", 4096]
+    prompts = [random_tokens(300, seed) for seed in range(4)]
+    with running(command, tmp_path, OSCAR_KV_PROFILE=path, TEST_EVEN_RANKS=1, **two_ranks()) as server:
+        with ThreadPoolExecutor(4) as clients:
+            answers = list(clients.map(lambda prompt: server.generate(prompt, 4, routed_dp_rank=0), prompts))
+        assert max(map(int, re.findall(r"#new-token: (\d+)", server.log))) >= 600
+    for prompt, answer in zip(prompts, answers, strict=True):
+        torch.testing.assert_close(answer.logprobs, replay(model, profile, prompt, answer), **CLOSE)
+
+
+@LONG
 def test_a_model_without_such_attention_is_refused(tiny, tmp_path):
     with (
         pytest.raises(pytest.fail.Exception),
-        running([*FORKING, "--model-path", tiny.name, *SERVER, *SIDE_BY_SIDE], tmp_path, **ranks(2)),
+        running([*FORKING, "--model-path", tiny.name, *SERVER, *SIDE_BY_SIDE], tmp_path, **two_ranks()),
     ):
         pass
     assert "has no data-parallel attention" in next(tmp_path.glob("*.log")).read_text()
@@ -113,7 +128,7 @@ def test_each_group_has_its_own_host_memory_and_all_share_the_files(tmp_path):
     random_profile(load_model(name, dtype="float32", device="cpu")[0]).save(path := tmp_path / "profile")
     command = [*FORKING, "--model-path", name, *SERVER, *SIDE_BY_SIDE, *HOST, *FILES]
     command += ["--file-storage-path", tmp_path / "files"]
-    with running(command, tmp_path, OSCAR_KV_PROFILE=path, **ranks(2), **CHECKS) as server:
+    with running(command, tmp_path, OSCAR_KV_PROFILE=path, **two_ranks(), **LEAK_CHECKS) as server:
         hit, back = go_round(server, prompt := random_tokens(700, seed=0), routed_dp_rank=0)
         read = server.generate(prompt, 8, routed_dp_rank=1)
     assert same(back, hit) and same(read, hit) and read.tiers == (0, 0, HIT)

@@ -16,7 +16,7 @@ from oscar_kv.cache.budget import Budget
 from oscar_kv.engines.transformers import StepwiseCache
 from oscar_kv.models import load_model
 from tests.engines.sglang.drafting import forced
-from tests.engines.sglang.servers import DRAFTING, SERVER, random_tokens, running
+from tests.engines.sglang.servers import DRAFTING, LEAK_CHECKS, SERVER, random_tokens, running
 from tests.tiny_models import random_profile, save_tiny_model
 
 pytestmark = pytest.mark.sglang
@@ -73,9 +73,7 @@ def test_soak(tmp_path, drafts, conversations):
         command += ["--speculative-num-draft-tokens", drafts]
     command += [*SERVER, "--enable-metrics", "--max-total-tokens", POOL, "--max-running-requests", 6]
     command += ["--schedule-conservativeness", 0.1]
-    # SGLang stops if a slot or a row is unaccounted for, after any step or whenever it is idle.
-    variables = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
-    variables |= {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_OWN_ROWS": 2}
+    variables = LEAK_CHECKS | {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_OWN_ROWS": 2}
     variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_SINK_ENTRIES": 3}
     with running(command, tmp_path, **variables) as server, ThreadPoolExecutor(CLIENTS) as clients:
         results = []

@@ -9,14 +9,21 @@ from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from oscar_kv.profile.original import read_original, write_original
 from oscar_kv.resolve import cached_profile_path
-from tests.engines.sglang.servers import SERVER, after_a_hit, random_tokens, replay, running, two_ranks
+from tests.engines.sglang.servers import (
+    CLOSE,
+    SERVER,
+    after_a_hit,
+    random_tokens,
+    replay,
+    require_cold_and_hit,
+    running,
+    two_ranks,
+)
 from tests.tiny_models import random_profile, save_tiny_model
 
 pytestmark = pytest.mark.sglang
 
 ADMIN_KEY = "test"
-# Arithmetic in another order tips a few codes. A cache without its sink, or a 16-bit one, is off by ten times this.
-CLOSE = {"atol": 0.02, "rtol": 0}
 
 
 @pytest.fixture(scope="module")
@@ -106,16 +113,10 @@ def test_weights_cannot_be_swapped_under_the_profile(server, name):
 
 
 def test_two_ranks_whose_heads_differ_in_width(name, model, tmp_path):
-    profile, first = random_profile(model, bits=(1, 4)), random_tokens(768, seed=20)
-    second = first[:500] + random_tokens(280, seed=21)
-    profile.save(path := tmp_path / "widths.safetensors")
+    (profile := random_profile(model, bits=(1, 4))).save(path := tmp_path / "widths.safetensors")
     command = ["oscar_kv", "serve", name, "--profile", path, *SERVER, "--tp-size", "2"]
     with running(command, tmp_path, **two_ranks()) as sharded:
-        fresh, hit = sharded.generate(first, 8), sharded.generate(second, 8)
-    assert (fresh.cached, hit.cached) == (0, 448)
-    torch.testing.assert_close(fresh.logprobs, replay(model, profile, first, fresh), **CLOSE)
-    cache = after_a_hit(model, profile, first, 448)
-    torch.testing.assert_close(hit.logprobs, replay(model, profile, second, hit, cache=cache), **CLOSE)
+        require_cold_and_hit(sharded, model, profile)
 
 
 def test_the_originals_launch_line_with_a_replicated_kv_head(tmp_path):

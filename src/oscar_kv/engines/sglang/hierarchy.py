@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import logging
 import os
 from typing import Any
@@ -91,23 +90,24 @@ class HostPool(HostKVCache):
 
 
 class Files(HiCacheFile):
-    """SGLang's keys are hashes of the tenant and all tokens so far. To their names it adds the rank and the model's."""
+    """SGLang's keys are hashes of the tenant and all tokens so far. Its names add the rank, and our namespace."""
 
     def __init__(self, config: Any, pool: HostPool) -> None:
-        model = hashlib.sha256(config.model_name.encode()).hexdigest()[:8]  # a path may be too long for a name
-        super().__init__(dataclasses.replace(config, model_name=f"{pool.cache.namespace}-{model}"))
+        super().__init__(dataclasses.replace(config, model_name=pool.cache.namespace))
 
     def get(self, key: str, target_location: Tensor, target_sizes: Any = None) -> Tensor | None:
-        name = self._get_suffixed_key(key)
-        file = super().get(key, torch.empty(stored.HEADER_BYTES + len(target_location), dtype=torch.uint8))
+        name, size = self._get_suffixed_key(key), stored.HEADER_BYTES + len(target_location)
+        file = super().get(key, torch.empty(size, dtype=torch.uint8))
         if file is not None and (contents := stored.unseal(name, file)) is not None:
             return contents
-        with contextlib.suppress(OSError):  # or it would never be written again
-            os.remove(path := self._path(name))
-            log.warning("oscar-kv: %s was damaged. It is removed, and its tokens are computed again.", path)
-        self._evictor.abort(name)
-        if self.metadata_cache is not None:
-            self.metadata_cache.remove(name)
+        with contextlib.suppress(OSError):
+            # One that merely could not be read just now stays. A damaged one would never be written again.
+            if file is not None or os.path.getsize(self._path(name)) != size:
+                os.remove(self._path(name))
+                log.warning("oscar-kv: %s was damaged. It is removed, and computed again.", self._path(name))
+                self._evictor.abort(name)
+                if self.metadata_cache is not None:
+                    self.metadata_cache.remove(name)
         return None
 
     def set(self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None) -> bool:

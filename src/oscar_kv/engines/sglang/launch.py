@@ -82,6 +82,8 @@ def apply_model_rules(server_args: Any, rules: Callable[[Any], None]) -> None:
     is_recurrent = mambaish_config(model) is not None
     if is_recurrent or is_hybrid_swa_model(model.hf_config.architectures, model.hf_text_config):
         support.require_hybrid(resolving_view(server_args), is_recurrent)
+    if model.is_multimodal:
+        support.require_one_place(resolving_view(server_args), "a model that takes images")
     if model.is_hybrid_swa:
         declare_resolution(server_args, "oscar_kv", attention_backend="triton")
     rules(server_args)
@@ -94,6 +96,8 @@ def check_outcome(server_args: Any) -> None:
     final, model = resolving_view(server_args), model_config_of(server_args)
     support.require_features(final)
     support.require_chains(final)
+    if final.dp_size > 1:  # until now it may have been an older way to say --attn-dp-size
+        support.require_one_place(final, "--dp-size")
     if final.kv_cache_dtype != DTYPE or {getattr(final, name) for name in BACKEND_ARGUMENTS} - {None} != {BACKEND}:
         raise OscarError("SGLang chose another cache or attention backend for these flags. Start with fewer of them.")
     if final.cuda_graph_config.prefill.backend not in ("disabled", "breakable"):

@@ -13,7 +13,7 @@ DRAFTS_ON_CPU = False  # SGLang's usual build has no operators for them there
 STATES_ON_CPU = False  # nor for recurrent layers
 GROUPS_ON_CPU = False  # nor for data-parallel attention
 
-_STAGING = "SGLANG_DISAGG_STAGING_BUFFER"
+_TRANSFER_BUFFERS = ("SGLANG_DISAGG_STAGING_BUFFER", "SGLANG_MOONCAKE_CUSTOM_MEM_POOL")
 _DRAFTERS = ("NGRAM", "EAGLE", "EAGLE3", "NEXTN")
 
 # Argument: the feature, and the value that leaves it off if that is not a false one.
@@ -44,6 +44,7 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "dcp_size": ("context parallelism", 1),
     "enable_prefill_cp": ("context parallelism", None),
     "enable_kv_cache_sharding": ("a cache sharded by pages", None),
+    "moe_a2a_backend": ("all-to-all expert backends", "none"),
     "elastic_ep_backend": ("elastic expert parallelism", None),
     "dllm_algorithm": ("diffusion decoding", None),
     "training_free_loop": ("looped layers", None),
@@ -107,6 +108,8 @@ def _require_spreading(arguments: Any) -> None:
         require_one_place(arguments, "speculation", set(spread) - {"enable_hierarchical_cache"})
     elif algorithm:
         require_one_place(arguments, "a draft model")
+    if arguments.enable_lora or arguments.lora_paths:  # nothing tells an adapter from one that was trained again
+        require_one_place(arguments, "LoRA adapters")
     if arguments.hicache_storage_backend:
         require_storage(arguments.hicache_storage_backend)
     if "attn_dp_size" in spread and arguments.device == "cpu" and not GROUPS_ON_CPU:
@@ -118,8 +121,14 @@ def _require_spreading(arguments: Any) -> None:
             raise OscarError(
                 f"The 2-bit cache cannot be sent through {backend}. Use --disaggregation-transfer-backend mooncake."
             )
-        if os.environ.get(_STAGING, "0").lower() not in ("0", "false", ""):
-            raise OscarError(f"The 2-bit cache sends whole pages, between equal --tp-size. Unset {_STAGING}.")
+        for name in _TRANSFER_BUFFERS:
+            if os.environ.get(name, "0").lower() not in ("0", "false", ""):
+                raise OscarError(f"The 2-bit cache sends whole pages, from memory of its own. Unset {name}.")
+        if arguments.disaggregation_decode_host_receive_threshold < 1:
+            raise OscarError(
+                "The 2-bit cache receives pages on the device only. "
+                "Start without --disaggregation-decode-host-receive-threshold."
+            )
 
 
 def require_storage(backend: str) -> None:

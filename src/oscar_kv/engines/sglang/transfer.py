@@ -11,7 +11,7 @@ from oscar_kv.serving.cache import ServerCache
 
 MISMATCH = (
     "The prefill and decode servers' 2-bit caches differ. "
-    "Give both the same profile, weights, windows, --dtype, --tp-size and version of oscar-kv."
+    "Give both the same profile, weights, --served-model-name, windows, --dtype, --tp-size and version of oscar-kv."
 )
 
 

@@ -127,14 +127,14 @@ class Trial:
             spec_algorithm=runner.spec_algorithm,
             capture_hidden_mode=CaptureHiddenMode.NULL,
         )
-        if context.get_parallel().attn_dp_size > 1:
+        if dp_attention.require_mlp_sync():
             _beside_others(batch, count, runner.device)
         runner.runner_ids.bind_runner_slots(batch)
         return runner.prepare_dummy_forward_batch(batch)
 
 
 def _beside_others(batch: Any, count: int, device: str) -> None:
-    """With data-parallel attention every group brings the same tokens to the layers that they share."""
+    """Where ranks gather their tokens for the layers that they share. Every group brings the same ones."""
     counts = [count] * (context.get_parallel().attn_dp_size if dp_attention.require_mlp_tp_gather() else 1)
     batch.global_num_tokens_cpu = batch.global_num_tokens_for_logprob_cpu = batch.global_num_tokens_padded_cpu = counts
     batch.global_num_tokens_gpu = batch.global_num_tokens_for_logprob_gpu = torch.tensor(counts, device=device)

@@ -1,6 +1,7 @@
 """Describes SGLang's loaded model and its settings to `oscar_kv.serving`."""
 
 import dataclasses
+import json
 import logging
 from typing import Any
 
@@ -66,7 +67,7 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
         stock=states,
         offloads=context.get_memory().enable_hierarchical_cache,
         transfers=context.get_disagg().disaggregation_mode != "null",
-        variant=ascii((loading.json_model_override_args, loading.quantization)),
+        variant=_variant(config),
     )
     # One rank leads, however many groups attend side by side.
     everywhere = dataclasses.replace(worker, rank=world.rank_in_group, ranks=world.world_size)
@@ -87,6 +88,13 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
         sizes.swa_max_total_num_tokens = plan.stock_bytes // unit - plan.page_size
         sizer.layer_info = msgspec.structs.replace(sizer.layer_info, swa_attention_layer_ids=sorted(layers.local))
     return cache, sizes
+
+
+def _variant(config: Any) -> str:
+    """What tells models apart beside a sample of their weights, which quantized ones barely have."""
+    loading, quantized = context.get_model(), getattr(config, "quantization_config", None)
+    flags = loading.revision, loading.quantization, loading.json_model_override_args
+    return json.dumps([context.get_serving().served_model_name, *flags, quantized], sort_keys=True, default=str)
 
 
 def _stock(sizer: Any, layers: Layers, chunk: int) -> tuple[Stock, int, int | None]:

@@ -3,13 +3,14 @@
 import dataclasses
 import os
 
+import torch
 from sglang.srt.layers.dp_attention import DpPaddingMode
 from sglang.srt.mem_cache.pool_host import base
 from sglang.srt.model_executor import model_runner
 from sglang.srt.runtime_context import get_parallel
 
 from oscar_kv.cache import budget
-from oscar_kv.engines.sglang import requests
+from oscar_kv.engines.sglang import patches, requests
 
 # With fewer KV heads than ranks, SGLang replicates them on GPUs but pads them on a CPU. The tests want the GPUs' way.
 model_runner.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: model_config
@@ -27,13 +28,25 @@ if os.environ.get("TEST_EVEN_RANKS"):
 
 # A request's answer depends on its hits, chunks and retractions, so a test that replays it needs its steps.
 if steps := os.environ.get("TEST_STEPS"):
-    of_batch = requests.of_batch
+    of_batch, tables = requests.of_batch, {}
 
     def recorded(batch, sink):
         found = of_batch(batch, sink)
         with open(os.devnull if get_parallel().tp_rank else steps, "a") as file:
             for request, step in zip(batch.reqs, found, strict=True):
                 print(request.rid, request.retraction_count, step.start, step.end, file=file)
+                if folder := os.environ.get("TEST_PAGES"):
+                    record_pages(folder, batch.req_to_token_pool.req_to_token[step.row, : step.end : 64], request, step)
         return found
+
+    def record_pages(folder, slots, request, step):
+        """Those that a request has filled since its last step, and those that the prefix cache has swapped."""
+        life, arena = f"{request.rid} {request.retraction_count}", patches.cache.arena
+        (before, known), full = tables.get(life, (slots, 0)), step.start // 64
+        tables[life], swapped = (slots.clone(), full), slots[:full] != before[:full]
+        if len(numbers := (swapped | (torch.arange(full) >= known)).nonzero().flatten()):
+            places = arena.translate(slots[numbers]) // 64
+            pages = {index: store.pool[places] for index, store in arena.stores.items()}
+            torch.save((numbers, swapped[numbers], pages), f"{folder}/{life} {step.start}")
 
     requests.of_batch = recorded
