@@ -189,10 +189,14 @@ def serve(family, folder, flags=SERVER, converse=None, **variables):
         assert server.process.poll() is None and "hit an exception" not in server.log, server.log[-6000:]
         log = server.log
     steps = collections.defaultdict(lambda: collections.defaultdict(list))
-    for name, life, start, end in (line.rsplit(None, 3) for line in (folder / "steps").read_text().splitlines()):
-        steps[name][life].append((int(start), int(end)))
+    given = collections.defaultdict(dict)
+    for name, life, *numbers in (line.rsplit(None, 4) for line in (folder / "steps").read_text().splitlines()):
+        start, end, length = map(int, numbers)
+        steps[name][life].append((start, end))
+        given[name].setdefault(life, length)
     for name, turn in turns.items():
         turn.lives = list(steps[name].values())  # a retraction ends one
+        turn.given = list(given[name].values())  # the tokens that each began with
         turn.pages = {  # by life and step, where TEST_PAGES names the folder
             (number, int(path.name.split()[-1])): torch.load(path, weights_only=True)
             for number, life in enumerate(steps[name])
@@ -238,7 +242,9 @@ def replay(served, turn, packed=True, earlier=None):
         for start, end in life:
             if packed and (number, start) in turn.pages:
                 _take_pages(cache._packed, *turn.pages[number, start])
-            found[end] = step(cache, start, end)
+            scores = step(cache, start, end)
+            if end >= turn.given[number]:  # a chunk that ends inside the answer so far gives no token
+                found[end] = scores
             if known is not None:
                 _share_pages(known._packed, cache._packed, end // 64)
     return torch.stack([found[end][tokens[end]] for end in range(len(turn.prompt), len(tokens))])

@@ -34,7 +34,7 @@ if steps := os.environ.get("TEST_STEPS"):
         found = of_batch(batch, sink)
         with open(os.devnull if get_parallel().tp_rank else steps, "a") as file:
             for request, step in zip(batch.reqs, found, strict=True):
-                print(request.rid, request.retraction_count, step.start, step.end, file=file)
+                print(request.rid, request.retraction_count, step.start, step.end, request.seqlen, file=file)
                 if folder := os.environ.get("TEST_PAGES"):
                     record_pages(folder, batch.req_to_token_pool.req_to_token[step.row, : step.end : 64], request, step)
         return found
