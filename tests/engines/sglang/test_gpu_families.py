@@ -3,6 +3,7 @@
 OSCAR_KV_SGLANG_PYTHON must name an interpreter whose SGLang runs there. The reference is float32 on the CPU.
 """
 
+import copy
 import dataclasses
 import functools
 import os
@@ -38,7 +39,16 @@ def served(family, tmp_path_factory):
         if family.kind == "gemma4":
             patch.setattr(families, "tiny_model", calm_gemma4)
             patch.setattr(families, "random_profile", functools.partial(random_profile, bits=4))
+        if family.kind == "gpt_oss":
+            patch.setattr(families, "save", functools.partial(in_bfloat16, families.save))
         return families.serve(family, tmp_path_factory.mktemp("family"), FLAGS, **CARD)
+
+
+def in_bfloat16(save, family, folder):
+    """SGLang builds gpt-oss in its checkpoint's dtype, whatever --dtype says."""
+    model = save(family, folder)
+    copy.deepcopy(model).bfloat16().save_pretrained(folder)
+    return model
 
 
 def calm_gemma4(*arguments, **config):
