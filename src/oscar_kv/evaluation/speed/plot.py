@@ -34,7 +34,8 @@ def save(rows: list[dict[str, Any]], title: str, path: Path) -> None:
         figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True
     ):
         bars = axes.barh(names, [row[key] for row in rows], color="#2a6fb0")
-        axes.bar_label(bars, fmt=style, label_type="center", color="white", fontsize=9)
+        axes.bar_label(bars, fmt=style, padding=4, fontsize=9, bbox={"color": "white", "pad": 0})
+        axes.margins(x=0.12)
         axes.axvline(mark, color="#c0452c", linestyle="--", zorder=0)
         axes.set(xlabel=f"{label} (dashed: {meaning})", ylim=(len(rows) - 0.4, -0.6))
         axes.spines[["top", "right"]].set_visible(False)
