@@ -32,7 +32,7 @@ REFUSED_FLAGS = {
     "--disaggregation-mode decode --disaggregation-decode-host-receive-threshold 0": "on the device only",
     "--enable-hierarchical-cache --enable-lora": "the hierarchical cache with LoRA adapters",
     "--enable-hierarchical-cache --dp-size 2": "the hierarchical cache with --dp-size",
-    "--moe-a2a-backend deepep": "all-to-all expert backends",
+    "--pp-size 2 --moe-a2a-backend deepep": "all-to-all expert backends",
     "--tp-size 2 --attn-dp-size 2": "data-parallel attention needs GPUs",
     "--enable-hierarchical-cache --hicache-storage-backend sim": "Use --hicache-storage-backend file",
     "--enable-hierarchical-cache --hicache-host-memory-mode buffer_only": "host memory as a mere buffer",
@@ -121,6 +121,7 @@ def jobs(folder):
         "no memory": job("generate", *INT2, "--max-running-requests", "100000000", prompt=PROMPT),
         "backend alone": job("resolve", "--attention-backend", "oscar"),
         "yarn": job("resolve", *INT2, "--json-model-override-args", yarn),
+        "released flags": job("resolve", *INT2, "--enable-dynamic-chunking", "--moe-a2a-backend", "deepep"),
         "stock": job("generate", "--attention-backend", "torch_native", prompt=PROMPT),
         "unfolded": job("generate", *INT2, variables={"SGLANG_OSCAR_ABSORB_V_ROTATION": "0"}, prompt=PROMPT),
         "lora": job("generate_with_lora", *INT2, prompt=PROMPT),
@@ -180,6 +181,10 @@ def test_without_the_flag_sglang_is_unchanged(results):
 
 def test_yarn_keeps_the_profile(results):
     assert results["yarn"] == {"attention_backend": "oscar", "page_size": 64}
+
+
+def test_a_plain_server_takes_the_flags_that_release_1_took(results):
+    assert results["released flags"] == {"attention_backend": "oscar", "page_size": 64}
 
 
 def test_a_padded_graph_replay_equals_the_eager_step(results):

@@ -20,15 +20,6 @@ _DRAFTERS = ("NGRAM", "EAGLE", "EAGLE3", "NEXTN")
 _FEATURES: dict[str, tuple[str, Any]] = {
     "speculative_adaptive": ("adaptive speculation", None),
     "enable_multi_layer_eagle": ("multi-layer drafts", None),
-    "enable_pd_role_switch": ("changing between prefill and decode", None),
-    "disaggregation_decode_enable_radix_cache": ("a decode server's own prefix cache", None),
-    "disaggregation_decode_enable_offload_kvcache": ("offloading from a decode server", None),
-    "disaggregation_decode_allocation_policy": ("late allocation in a decode server", "early"),
-    "disaggregation_decode_retraction_backup": ("other backups of retracted requests", "cpu_tensor"),
-    "disaggregation_enable_kv_checksum": ("checksums of transfers", None),
-    "optimistic_prefill_attempts": ("optimistic prefill", None),
-    "hicache_host_memory_mode": ("host memory as a mere buffer", "cache"),
-    "hicache_storage_key_scheme": ("stored pages that other parallel sizes can read", "rank-suffix"),
     "enable_hisparse": ("sparse attention", None),
     "enable_lmcache": ("an external KV cache", None),
     "enable_flexkv": ("an external KV cache", None),
@@ -39,12 +30,10 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "enable_memory_saver": ("releasing the cache's memory", None),
     "enable_streaming_session": ("streaming sessions", None),
     "enable_two_batch_overlap": ("two-batch overlap", None),
-    "enable_dynamic_chunking": ("chunks of changing size", None),
     "attn_cp_size": ("context parallelism", 1),
     "dcp_size": ("context parallelism", 1),
     "enable_prefill_cp": ("context parallelism", None),
     "enable_kv_cache_sharding": ("a cache sharded by pages", None),
-    "moe_a2a_backend": ("all-to-all expert backends", "none"),
     "elastic_ep_backend": ("elastic expert parallelism", None),
     "dllm_algorithm": ("diffusion decoding", None),
     "training_free_loop": ("looped layers", None),
@@ -68,6 +57,20 @@ _SPREADING: dict[str, tuple[str, Any]] = {
     "attn_dp_size": ("data-parallel attention", 1),
     "disaggregation_mode": ("disaggregation", "null"),
 }
+# Refused only beside those. A plain server has always taken them.
+_WHEN_SPREAD: dict[str, tuple[str, Any]] = {
+    "enable_pd_role_switch": ("changing between prefill and decode", None),
+    "disaggregation_decode_enable_radix_cache": ("a decode server's own prefix cache", None),
+    "disaggregation_decode_enable_offload_kvcache": ("offloading from a decode server", None),
+    "disaggregation_decode_allocation_policy": ("late allocation in a decode server", "early"),
+    "disaggregation_decode_retraction_backup": ("other backups of retracted requests", "cpu_tensor"),
+    "disaggregation_enable_kv_checksum": ("checksums of transfers", None),
+    "optimistic_prefill_attempts": ("optimistic prefill", None),
+    "hicache_host_memory_mode": ("host memory as a mere buffer", "cache"),
+    "hicache_storage_key_scheme": ("stored pages that other parallel sizes can read", "rank-suffix"),
+    "enable_dynamic_chunking": ("chunks of changing size", None),
+    "moe_a2a_backend": ("all-to-all expert backends", "none"),
+}
 _TOGETHER = [{"enable_hierarchical_cache", other} for other in ("attn_dp_size", "disaggregation_mode")]
 
 
@@ -80,7 +83,7 @@ def require_version(version: str) -> None:
 
 
 def require_features(arguments: Any) -> None:
-    for name, (feature, off) in _FEATURES.items():
+    for name, (feature, off) in (_FEATURES | (_WHEN_SPREAD if _spreading(arguments) else {})).items():
         if (value := getattr(arguments, name)) and value != off:
             raise OscarError(
                 f"The 2-bit cache does not support {feature}. Start without --{name.replace('_', '-')}, "
@@ -110,7 +113,7 @@ def _require_spreading(arguments: Any) -> None:
         require_one_place(arguments, "a draft model")
     if arguments.enable_lora or arguments.lora_paths:  # nothing tells an adapter from one that was trained again
         require_one_place(arguments, "LoRA adapters")
-    if arguments.hicache_storage_backend:
+    if arguments.enable_hierarchical_cache and arguments.hicache_storage_backend:
         require_storage(arguments.hicache_storage_backend)
     if "attn_dp_size" in spread and arguments.device == "cpu" and not GROUPS_ON_CPU:
         raise OscarError("With the 2-bit cache, data-parallel attention needs GPUs. Leave out --attn-dp-size.")
