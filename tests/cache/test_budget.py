@@ -2,13 +2,18 @@
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from oscar_kv import OscarError
-from oscar_kv.attention import LayerSpec, Windows
+from oscar_kv.attention import DecodeBatch, LayerSpec, Windows
+from oscar_kv.attention.cuda import gpu, store
 from oscar_kv.cache import budget
 from oscar_kv.cache.budget import GIB
 from oscar_kv.cache.spec import CacheSpec, rank_heads
 from oscar_kv.codec.synthetic import random_layer_codec
+from tests.attention.emulator import EmulatedGpu
+from tests.attention.reference import Sequences
+from tests.attention.test_shapes import FUSED, LATENT, Case
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +36,7 @@ def test_the_budget_is_spent_and_not_exceeded(spec, gib, page_size, draft):
     plan = budget.divide(gib * GIB, cost, spec.windows, page_size=page_size)
     assert (cost.row, cost.sink, plan.own_rows) == (45 * 2**20, 9 * 2**20, 1)
     spent = (plan.tokens + page_size) * (cost.token + draft) + 2 * plan.row_pages * plan.page_bytes
-    spent += (plan.requests + 1) * cost.table + plan.sinks * cost.sink + cost.fixed
+    spent += (plan.requests + 1) * cost.table + plan.sinks * cost.sink + cost.with_scratch(plan.requests)
     assert 0 <= gib * GIB - spent < page_size * (cost.token + draft) + 16 * cost.table
     assert plan.running(plan.longest) == 1 and plan.running(plan.longest + 1) == 0
 
@@ -61,3 +66,39 @@ def test_stock_states_are_kept_for_as_many_requests_as_the_pool_holds(spec, mega
     assert plan.tokens < 32768 * 1.2 * (plan.requests + 1)
     with pytest.raises(OscarError, match=r"stock states of 2000 requests.*Lower --max-running-requests"):
         budget.divide(50 * GIB, cost, spec.windows, requests=2000)
+
+
+@pytest.mark.parametrize("windows", [Windows(), Windows(spare=7), Windows(0, 1, spare=2)], ids=str)
+@pytest.mark.parametrize(
+    "case", [*FUSED, Case("64", (64, 64), (2, 2), share=1), Case("128", (128, 128), (2, 2))], ids=str
+)
+def test_the_bound_on_decodes_scratch_is_what_the_kernels_are_given(case, windows, monkeypatch):
+    """No kernel is built or launched."""
+    card = EmulatedGpu()
+    card.kernel = card.launch = lambda *_, **__: None
+    monkeypatch.setattr(gpu, "gpu_of", lambda device: card)
+    monkeypatch.setattr(store, "_require_subnormals", lambda *_: None)
+    run, count = case.run(Sequences, path="fused", device="cpu", windows=windows), windows.spare + 1
+
+    def allocated(requests):
+        inputs = [each.contiguous() for each in run.draw(requests * count)]
+        batch = DecodeBatch(run.table, *torch.zeros(3, requests, dtype=torch.int32), count)
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
+            run.store.decode(*inputs, batch, run.scoring)
+        return sum(max(0, event.self_cpu_memory_usage) for event in seen.events())
+
+    bound = 16 * budget.decode_scratch(run.store.spec, case.heads * case.share)
+    assert 0.3 * bound < allocated(32) - allocated(16) <= bound
+
+
+@pytest.mark.parametrize(("spare", "requests"), [(0, None), (3, None), (3, 1000), (0, 5000)])
+def test_decodes_scratch_is_counted_where_it_outgrows_the_prefills(spare, requests):
+    """DeepSeek-V3's, with all its heads on one rank, as under data-parallel attention."""
+    codecs, windows = dict.fromkeys(range(61), LATENT.codec), Windows(spare=spare)
+    spec = CacheSpec({index: LayerSpec(codec, 1, windows, torch.bfloat16) for index, codec in codecs.items()}, codecs)
+    cost = budget.costs(spec, query_heads=128, context=163840, chunk=2048)
+    plan = budget.divide(46 * GIB, cost, windows, requests=requests)
+    scratch = plan.requests * budget.decode_scratch(spec.layers[0], 128)
+    assert scratch > 2 * cost.prefill and plan.requests > 150
+    assert plan.tokens * cost.token + plan.sinks * cost.sink + cost.fixed - cost.prefill + scratch <= 46 * GIB
+    assert plan.tokens * cost.token > (40 if requests is None else 30) * GIB

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from oscar_kv import OscarError
@@ -27,9 +29,11 @@ def test_the_windows_never_take_more_than_half():
     assert fixed_rows.default_requests(qwen3_8b(), Windows(), 58 * GIB, 1, 64) == 29 * GIB // QWEN3_8B.row
 
 
-def test_no_cap_runs_more_requests_than_the_best():
-    *_, best = fixed_rows.capacity(58 * GIB, QWEN3_8B, 8, 2048)
-    running = [fixed_rows.capacity(58 * GIB, QWEN3_8B, cap, 2048)[1] for cap in range(8, 1200)]
+@pytest.mark.parametrize("decode", [0, 2**17, 2**22])
+def test_no_cap_runs_more_requests_than_the_best(decode):
+    cost = dataclasses.replace(QWEN3_8B, prefill=GIB // 5, decode=decode)
+    *_, best = fixed_rows.capacity(58 * GIB, cost, 8, 2048)
+    running = [fixed_rows.capacity(58 * GIB, cost, cap, 2048)[1] for cap in range(8, 1100)]
     assert max(running) == running[best - 8] == best
 
 

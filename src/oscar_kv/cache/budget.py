@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from oscar_kv.attention import PAGE, Windows
+from oscar_kv.attention import PAGE, LayerSpec, Windows
+from oscar_kv.attention.cuda.variant import WINDOW_TILE
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.errors import OscarError
 
 GIB = 2**30
 SPARE_PAGES = 2  # of the pool, beside the longest request: SGLang rounds its prompt up, and wants one more
 
-_SHARE = 0.02  # of the memory, for shared sinks; page tables may take as much
+_SHARE = 0.02  # of the memory, for shared sinks; page tables may take as much, and so may decode's scratch
 _FEWEST, _MOST = 8, 4096  # requests, and sinks
 _ALIGNMENT = 128
 QUERY_COPIES = 3  # what a prefill holds for its output and partial sums, in units of the chunk's queries
@@ -42,6 +43,12 @@ class Costs:
     draft_token: int = 0  # in a draft model's stock cache
     stock: Stock = Stock()
     typical: int = TYPICAL_CONTEXT  # or the model's context, if that is shorter
+    prefill: int = 0  # the part of `fixed` that is a prefill's scratch
+    decode: int = 0  # a request's scratch in a decode step
+
+    def with_scratch(self, requests: int) -> int:
+        """`fixed`, and what a decode step of so many requests needs beyond the prefill's scratch."""
+        return self.fixed + max(0, requests * self.decode - self.prefill)
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,16 @@ class Budget:
         return min(self.requests, pages // each, (pages + self.own_rows * self.row_pages) // (each + self.row_pages))
 
 
+def decode_scratch(layer: LayerSpec, query_heads: int) -> int:
+    """A bound on what one request adds to the memory of a decode step, with as many drafts as its ring has room for.
+
+    Each query has partial sums for every tile of the windows, and two more. Another two cover its output and rotation.
+    """
+    records, sizes = -(-layer.windows.size // WINDOW_TILE) + 4, [side.head_dim + 1 for side in layer.sides]
+    rotated = layer.kv_heads * 2 * max(sizes)  # a new token's key and value
+    return (layer.windows.spare + 1) * 4 * (query_heads * records * sizes[1] + rotated)
+
+
 def costs(
     spec: CacheSpec, *, query_heads: int, context: int, chunk: int, draft_token: int = 0, stock: Stock | None = None
 ) -> Costs:
@@ -85,12 +102,14 @@ def costs(
         draft_token=draft_token,
         stock=stock or Stock(),
         typical=min(context, TYPICAL_CONTEXT),
+        prefill=QUERY_COPIES * queries,
+        decode=max(decode_scratch(layer, query_heads) for layer in spec.layers.values()),
     )
 
 
 def dearest(stages: Sequence[Costs]) -> Costs:
     """The most of each part, among the stages of a pipeline."""
-    parts = ("token", "plain_token", "row", "sink", "fixed")
+    parts = ("token", "plain_token", "row", "sink", "fixed", "decode")
     most: dict[str, Any] = {part: max(getattr(cost, part) for cost in stages) for part in parts}
     return replace(stages[0], **most)
 
@@ -117,7 +136,8 @@ def divide(
     if requests is None:
         shortest = -(-windows.size // page_size)  # in pages: less saves nothing
         useful = min(most_pages // shortest, memory // ((row_pages + shortest) * page))
-        requests = max(_FEWEST, min(useful, int(_SHARE * memory / cost.table), _MOST))
+        affordable = int(min(_SHARE * memory / cost.table, (_SHARE * memory + cost.prefill) / max(cost.decode, 1)))
+        requests = max(_FEWEST, min(useful, affordable, _MOST))
         if cost.stock.request or fixed_rows:
             shared = (1 - _SHARE) * memory - cost.fixed - cost.stock.fixed
             balanced = int(shared) // (cost.stock.request + cost.table + row + cost.typical * page // page_size)
@@ -128,7 +148,8 @@ def divide(
         sinks = max(_FEWEST, min(int(_SHARE * memory / cost.sink), most_pages, _MOST))
     # Padding takes a row and a page. With one more row beside the pool, a lone request can fill it.
     rows = requests if fixed_rows else 1
-    beside = cost.fixed + (requests + 1) * cost.table + sinks * cost.sink + (rows + 1) * row + page
+    beside = cost.with_scratch(min(requests, memory // row))  # a higher cap is lowered below
+    beside += (requests + 1) * cost.table + sinks * cost.sink + (rows + 1) * row + page
     beside += (stock := cost.stock.size(requests))
     least = SPARE_PAGES + 1
     if memory - beside < least * page:

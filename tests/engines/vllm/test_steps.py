@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from oscar_kv.attention import PAGE, Scoring, Windows
+from oscar_kv.cache.budget import decode_scratch
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.engines.vllm.steps import BlockCache, Scheduled
 from oscar_kv.serving.weights import Attention
@@ -56,3 +57,12 @@ def test_padding_leaves_the_null_block_clean_for_stock_layers():
         cache.attend(0, *inputs, torch.empty(2, 4, 32), cache.padding_step(2, 1))
         assert cache.stores[0].pool[0].any() != cache.shares_null_block
         assert not (cache.rows[:ROWS].any() or cache.stores[0].pool[1:].any())
+
+
+@pytest.mark.parametrize("tokens", [1, 512])
+def test_vllms_measure_of_memory_sees_the_scratch_of_a_prefill_or_of_a_full_decode(tokens):
+    cache, inputs = new_cache(1, 0)[0], [torch.zeros(tokens, heads, 32) for heads in (4, 2, 2, 4)]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as seen:
+        cache.attend(0, *inputs, None)
+    wanted = ROWS * decode_scratch(cache.spec.layers[0], 4) if tokens == 1 else 3 * inputs[0].nbytes
+    assert max(event.self_cpu_memory_usage for event in seen.events()) == wanted

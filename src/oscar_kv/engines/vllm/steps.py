@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention import PAGE, Batch, DecodeBatch, PageTable, PrefillBatch, Span
-from oscar_kv.cache.budget import QUERY_COPIES
+from oscar_kv.cache.budget import QUERY_COPIES, decode_scratch
 from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.sinks import sink_views
 from oscar_kv.cache.spec import CacheSpec
@@ -136,7 +136,8 @@ class BlockCache(PackedCache):
         self, index: int, queries: Tensor, keys: Tensor, values: Tensor, output: Tensor, step: Step | None
     ) -> None:
         if step is None:  # vLLM measures how much memory a step takes
-            queries.new_empty(QUERY_COPIES, *queries.shape)
+            decode = self.padding * decode_scratch(self.spec.layers[index], queries.shape[1])
+            queries.new_empty(max(QUERY_COPIES * queries.nbytes, decode), dtype=torch.uint8)
         if step is None or not step.parts:
             output.zero_()
             return
