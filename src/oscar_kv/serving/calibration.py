@@ -35,12 +35,19 @@ class Heads(NamedTuple):
     scoring: Scoring
     expansion: Expansion | None = None  # with it, the keys are the rotary key and the values the latent
 
+    def first(self, count: int) -> "Heads":
+        queries, keys, values, output = (each[:count] for each in self[:4])
+        return Heads(queries, keys, values, output, self.scoring, self.expansion)
+
 
 class Engine(Protocol):
     """One rank of a loaded model. All ranks call `run` and `join` together."""
 
     def run(self, ids: list[int], offset: int, watch: Callable[[int, Heads], None], logits: bool) -> Tensor | None:
-        """An exact prefill from position `offset` on. On request, every token's logits over the whole vocabulary."""
+        """An exact prefill from position `offset` on. On request, every token's logits over the whole vocabulary.
+
+        Padding may follow the tokens, in all that a watcher or a hook sees.
+        """
 
     def projection(self, layer: int) -> nn.Module | None:
         """The module that takes a layer's attention output."""
@@ -103,12 +110,13 @@ class _Served:
         def watch(layer: int, heads: Heads) -> None:
             if layer not in self._sources:
                 return None
+            heads = heads.first(len(ids))
             seen, projection = self._whole(layer, heads), self._engine.projection(layer)
             if projection is None:
                 return observer(seen)
 
             def deliver(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-                gated = self._join(inputs[0].reshape(heads.output.shape)).transpose(0, 1)[None]
+                gated = self._join(inputs[0].reshape(-1, *heads.output.shape[1:])[: len(ids)]).transpose(0, 1)[None]
                 if layer not in self._grams:
                     project = functools.partial(self._engine.project, projection)
                     self._grams[layer] = self._engine.join(projection_grams(project, heads.output)).cpu()
@@ -139,16 +147,18 @@ class _Served:
 
     def _disturb(self, ids: list[int], layer: int | None) -> tuple[Tensor | None, float]:
         """The logits with one layer's output disturbed, and the energy of that."""
-        with self._disturbing(layer) as energies:
-            return self._engine.run(ids, 0, lambda layer, heads: None, True), sum(energies)
+        with self._disturbing(layer, len(ids)) as energies:
+            logits = self._engine.run(ids, 0, lambda layer, heads: None, True)
+        return None if logits is None else logits[: len(ids)], sum(energies)
 
     @contextlib.contextmanager
-    def _disturbing(self, layer: int | None) -> Iterator[list[float]]:
+    def _disturbing(self, layer: int | None, count: int) -> Iterator[list[float]]:
         """Before the projection, which is linear, as a rank's own result may be a part of the sum or all of it."""
         energies: list[float] = []
 
         def disturb(projection: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            error = disturbance(inputs[0].reshape(-1, inputs[0].shape[-1]))
+            outputs = inputs[0].reshape(-1, inputs[0].shape[-1])
+            error = nn.functional.pad(disturbance(outputs[:count]), (0, 0, 0, len(outputs) - count))
             projected = self._engine.join(self._engine.project(projection, error)[None]).float().sum(0)
             energies.append(float(projected.square().sum()))
             return inputs[0] + error.view(inputs[0].shape), *inputs[1:]

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from oscar_kv import calibrate
 from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from oscar_kv.resolve import cached_profile_path
@@ -24,7 +25,7 @@ from tests.engines.sglang.servers import (
 )
 from tests.engines.sglang.test_hierarchy import FILES, HIT, HOST, go_round, same
 from tests.engines.sglang.test_soak import abort_midway
-from tests.tiny_models import random_profile, save_tiny_model
+from tests.tiny_models import random_profile, save_tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.sglang
 
@@ -94,6 +95,24 @@ def test_a_missing_profile_is_calibrated_as_on_one_rank(flags, tmp_path, monkeyp
         torch.testing.assert_close(answer.logprobs, replay(model, profile, prompt, answer), **CLOSE)
         answers[-1] = {key: float(value) for key, value in profile.statistics.items() if key.endswith(".error")}
     assert answers[0] and answers[1] == pytest.approx(answers[0], rel=0.05)
+
+
+@LONG
+def test_ranks_that_share_out_the_tokens_calibrate_on_any_number_of_them(tmp_path, monkeypatch):
+    """Three ranks divide neither the trial's tokens nor any of the calibration's sequences."""
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 6, "intermediate_size": 96, "first_k_dense_replace": 2}
+    name = save_latent(tmp_path / "model", "deepseek_v3", vocab_size=384, **sizes)
+    model, _ = load_model(name, dtype="float32", device="cpu")
+    monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path))
+    variables = {key: value.rsplit("|", 1)[0] for key, value in two_ranks(2).items()} | {"TEST_MODELS": "deepseek_v2"}
+    command = [*FORKING, "--model-path", name, *SERVER, *WHOLE_DENSE, "--tp-size", 3, "--max-running-requests", 3]
+    with running(command, tmp_path, **variables) as server:
+        answer = server.generate(prompt := random_tokens(700, seed=0), 8)
+    inside, outside = load_profile(cached_profile_path(name, model.config)), calibrate(model, tiny_tokenizer())
+    torch.testing.assert_close(answer.logprobs, replay(model, inside, prompt, answer), **CLOSE)
+    for (*place, ours), (*_, theirs) in zip(inside.codecs(), outside.codecs(), strict=True):
+        assert ours.widths() == theirs.widths(), place
+        torch.testing.assert_close(ours.mean, theirs.mean, atol=1e-5, rtol=1e-4)
 
 
 @LONG

@@ -76,7 +76,12 @@ class Trial:
 
     @torch.no_grad()
     def run(self, tokens: Sequence[int], watch: Callable[[Call], None], *, offset: int = 0) -> None:
-        """One prefill of one sequence, from an empty state. `offset` is its first position."""
+        """One prefill of one sequence, from an empty state. `offset` is its first position.
+
+        Where ranks share out a step's tokens, padding follows them, so that all ranks get as many.
+        """
+        if dp_attention.require_mlp_sync():
+            tokens = [*tokens, *[tokens[-1]] * (-len(tokens) % context.get_parallel().attn_tp_size)]
         runner, batch = self._runner, self._batch(tokens, offset)
         if self._states is not None:
             for state in (*self._states.pool.mamba_cache.conv, self._states.pool.mamba_cache.temporal):
