@@ -47,6 +47,9 @@ def test_two_ranks_whose_heads_differ_in_width(name, model, tmp_path):
     with running(["oscar_kv", "serve", name, "--profile", path, *SERVER, "-tp", 2], tmp_path) as server:
         check_cold_and_hit(model, profile, server.generate(FIRST, 6), server.generate(SECOND, 6))
         assert len(server.metric("oscar_kv:error", tp_rank=1)) == 4
+        server.process.terminate()
+        server.process.wait()
+    assert "Application shutdown complete" in server.log and "metrics cleanup" not in server.log
 
 
 def test_a_refusal_is_one_line(name):

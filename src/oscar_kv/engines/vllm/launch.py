@@ -1,7 +1,10 @@
 """The checks and defaults that go with `--kv-cache-dtype int2`, at three points of vLLM's handling of its flags."""
 
+import atexit
 import copy
 import os
+import shutil
+import tempfile
 from typing import Any
 
 from vllm import envs
@@ -115,8 +118,8 @@ def _step_tokens(config: Any) -> int:
 def _gather_metrics() -> None:
     """Have /metrics read every process's series, as vLLM does when it runs several API servers."""
     from prometheus_client import values
-    from vllm.v1.metrics.prometheus import setup_multiprocess_prometheus
 
-    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-        setup_multiprocess_prometheus()
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:  # with a folder of its own making, vLLM logs an error as it stops
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder = tempfile.mkdtemp(prefix="oscar-kv-metrics-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
     values.ValueClass = values.get_value_class()  # it was chosen on import
