@@ -67,12 +67,13 @@ class Family:
     variables: dict = field(default_factory=dict)
     wrapper: str | None = None
     images: str | None = None  # "served" or "refused"
+    rope: dict | None = None  # in place of `rope_parameters`: SGLang reads only the released checkpoint's spelling
     shift: int = 0  # SGLang adds it to all positions, which turns the keys and so changes their codes
 
 
 def _override(**fields):
-    """For SGLang alone. Its transformers backend counts a window without the query's own token, and it reads some
-    models' RoPE only as their released checkpoints spell it.
+    """For SGLang alone. Its transformers backend counts a window without the query's own token, and its MiMo-V2
+    cannot read the RoPE of transformers' own config class.
     """
     return "--json-model-override-args", json.dumps(fields)
 
@@ -107,7 +108,7 @@ FAMILIES = {
         "olmo2",
         _SLIDING | {"hidden_size": 128},
         states="sliding",
-        flags=_override(rope_parameters=None, rope_theta=5e5),
+        rope={"rope_theta": 5e5},
     ),
     "gemma4": Family(
         "gemma4",
@@ -156,6 +157,10 @@ def save(family, folder):
     model = tiny_model(family.kind, **family.config)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+    if family.rope is not None:
+        fields = json.loads((path := folder / "config.json").read_text()) | family.rope
+        del fields["rope_parameters"]
+        path.write_text(json.dumps(fields))
     return model
 
 

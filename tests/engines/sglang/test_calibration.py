@@ -26,7 +26,17 @@ _FAMILIES = FAMILIES | {
     "one_kv_head": dataclasses.replace(
         FAMILIES["gpt_oss"], config=FAMILIES["gpt_oss"].config | {"num_key_value_heads": 1}, **_ON_TWO
     ),
+    # With its RoPE overridden it would be calibrated outside. So SGLang gets a config class from the checkpoint.
+    "mimo_v2": dataclasses.replace(
+        FAMILIES["mimo_v2"], flags=("--trust-remote-code",), rope={"auto_map": {"AutoConfig": "own.Own"}}
+    ),
 }
+_OWN_CONFIG = """
+from transformers import PreTrainedConfig
+
+class Own(PreTrainedConfig):
+    model_type = "mimo_v2_flash"
+"""
 
 
 @pytest.mark.parametrize("name", dict.fromkeys(["one_kv_head", *chosen([])]))
@@ -34,6 +44,9 @@ def test_inside_as_outside(name, tmp_path):
     family, prompt = _FAMILIES[name], random_tokens(500, seed=0)
     model = save(family, tmp_path / "model")
     variables = {"TEST_MODELS": family.modules, "OSCAR_KV_CACHE": tmp_path / "cache", **family.variables}
+    if "--trust-remote-code" in family.flags:
+        (tmp_path / "model/own.py").write_text(_OWN_CONFIG)
+        variables["HF_MODULES_CACHE"] = tmp_path
     if family.states == "recurrent":
         variables |= {"TEST_RECURRENT": 1, "SGLANG_MAMBA_CONV_DTYPE": "float32"}
     command = ["tests.engines.sglang.stand_ins", "--model-path", tmp_path / "model", "--kv-cache-dtype", "int2"]

@@ -87,7 +87,7 @@ def crowd(ask):
             prompt = ask(f"{number}-{turn}", prompt, (4, 70, 12)[(number + turn) % 3]) + random_tokens(90, turn)
 
     with ThreadPoolExecutor(8) as clients:
-        list(clients.map(converse, range(16)))
+        list(clients.map(converse, range(32)))
 
 
 @pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="slow: set OSCAR_KV_TEST_LONG=1")
@@ -105,6 +105,6 @@ def test_a_crowd_in_small_pools(name, pool, flag, tmp_path):
     served = families.serve(family, tmp_path, converse=crowd, SGLANG_TEST_RETRACT_INTERVAL=23, TEST_PAGES=tmp_path)
     fresh = [name for name, turn in served.turns.items() if not any(life[0][0] for life in turn.lives)]
     hits = sum(bool(turn.answer.cached) for turn in served.turns.values())
-    assert len(served.turns) == 48 and len(fresh) >= 8 and (hits >= 5) == (flag != "--disable-radix-cache")
+    assert len(served.turns) == 96 and len(fresh) >= 8 and (hits >= 5) == (flag != "--disable-radix-cache")
     assert max(map(float, re.findall(r"full token usage: ([\d.]+)", served.log))) > 0.8
     assert max(error(served, name) for name in fresh) < EXACT  # on the server's own pages, once they are checked
