@@ -33,7 +33,7 @@ def test_the_windows_never_take_more_than_half():
 def test_no_cap_runs_more_requests_than_the_best(decode):
     cost = dataclasses.replace(QWEN3_8B, prefill=GIB // 5, decode=decode)
     *_, best = fixed_rows.capacity(58 * GIB, cost, 8, 2048)
-    running = [fixed_rows.capacity(58 * GIB, cost, cap, 2048)[1] for cap in range(8, 1100)]
+    running = [fixed_rows.capacity(58 * GIB, cost, cap, 2048)[1] for cap in range(8, 1200)]
     assert max(running) == running[best - 8] == best
 
 

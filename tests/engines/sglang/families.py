@@ -67,7 +67,7 @@ class Family:
     variables: dict = field(default_factory=dict)
     wrapper: str | None = None
     images: str | None = None  # "served" or "refused"
-    rope: dict | None = None  # in place of `rope_parameters`: SGLang reads only the released checkpoint's spelling
+    released: dict | None = None  # what a released checkpoint's config has in place of `rope_parameters`
     shift: int = 0  # SGLang adds it to all positions, which turns the keys and so changes their codes
 
 
@@ -108,7 +108,7 @@ FAMILIES = {
         "olmo2",
         _SLIDING | {"hidden_size": 128},
         states="sliding",
-        rope={"rope_theta": 5e5},
+        released={"rope_theta": 5e5},
     ),
     "gemma4": Family(
         "gemma4",
@@ -157,8 +157,8 @@ def save(family, folder):
     model = tiny_model(family.kind, **family.config)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
-    if family.rope is not None:
-        fields = json.loads((path := folder / "config.json").read_text()) | family.rope
+    if family.released is not None:
+        fields = json.loads((path := folder / "config.json").read_text()) | family.released
         del fields["rope_parameters"]
         path.write_text(json.dumps(fields))
     return model

@@ -28,7 +28,7 @@ _FAMILIES = FAMILIES | {
     ),
     # With its RoPE overridden it would be calibrated outside. So SGLang gets a config class from the checkpoint.
     "mimo_v2": dataclasses.replace(
-        FAMILIES["mimo_v2"], flags=("--trust-remote-code",), rope={"auto_map": {"AutoConfig": "own.Own"}}
+        FAMILIES["mimo_v2"], flags=("--trust-remote-code",), released={"auto_map": {"AutoConfig": "own.Own"}}
     ),
 }
 _OWN_CONFIG = """
