@@ -1,5 +1,7 @@
 """Tiny random models of each supported family, and a tokenizer for them. Nothing here needs a network."""
 
+import copy
+import dataclasses
 import functools
 import json
 
@@ -121,6 +123,26 @@ def as_fp8(folder, settings, scale):
     safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": settings} if settings else {})))
+
+
+def save_adapter(folder, model):
+    """A random LoRA adapter for the projections that folding would change. Returns a model with it merged in."""
+    merged, draw, weights = copy.deepcopy(model), torch.Generator().manual_seed(0), {}
+    settings = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj", "o_proj"]}
+    for name, module in merged.named_modules():
+        if name.endswith(tuple(settings["target_modules"])):
+            shapes = (8, module.in_features), (module.out_features, 8)
+            down, up = ((torch.randn(shape, generator=draw) / 8).bfloat16() for shape in shapes)
+            weights |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
+            module.weight.data += up.float() @ down.float()
+    folder.mkdir()
+    safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return merged
+
+
+def for_any_weights(profile):
+    return dataclasses.replace(profile, identity=dataclasses.replace(profile.identity, fingerprint=None))
 
 
 def random_profile(model, rounding="feedback", *, bits=2, seed=0):

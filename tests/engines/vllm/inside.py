@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import gc
-import json
 import types
 from unittest import mock
 
@@ -24,7 +23,7 @@ from tests.engines.vllm.engine import GRAPHS, OPTIONS, Tiny, engine, imitate_gra
 from tests.engines.vllm.on_cpu import stand_ins
 from tests.engines.vllm.servers import long
 from tests.serving.configs import qwen3_8b
-from tests.tiny_models import random_profile, save_tiny_model, tiny_config, tiny_model
+from tests.tiny_models import for_any_weights, random_profile, save_adapter, save_tiny_model, tiny_config, tiny_model
 
 
 def outside_ci(*values):
@@ -294,27 +293,15 @@ def test_torch_compile(tiny, monkeypatch, tmp_path, latent):
 
 
 def test_lora_adapters_share_no_prefix(tiny, tmp_path):
-    tiny, draw, weights = tiny("qwen3"), torch.Generator().manual_seed(0), {}
-    merged = {name: module for name, module in tiny.model.named_modules() if name.endswith(("v_proj", "o_proj"))}
-    for name, module in merged.items():
-        for part, shape in (("A", (8, module.in_features)), ("B", (module.out_features, 8))):
-            weights[f"base_model.model.{name}.lora_{part}.weight"] = (torch.randn(shape, generator=draw) / 8).bfloat16()
-    (adapter := tmp_path / "adapter").mkdir()
-    save_file(weights, adapter / "adapter_model.safetensors")
-    settings = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj", "o_proj"]}
-    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    tiny = tiny("qwen3")
+    merged = save_adapter(adapter := tmp_path / "adapter", tiny.model)
     with engine(tiny.name, enable_lora=True, max_lora_rank=8) as vllm:
         assert not vllm.cache.spec.folded
         (plain,) = vllm.generate([FIRST], 3)
         cold, hit = vllm.generate([FIRST, SECOND], 3, lora_request=LoRARequest("adapter", 1, str(adapter)))
     assert (cold.cached, hit.cached) == (0, 384)
     tiny.expect(FIRST, plain)
-    for name, module in merged.items():
-        down, up = (weights[f"base_model.model.{name}.lora_{part}.weight"].float() for part in "AB")
-        module.weight.data += up @ down
-    tiny.profile = dataclasses.replace(
-        tiny.profile, identity=dataclasses.replace(tiny.profile.identity, fingerprint=None)
-    )
+    tiny.model, tiny.profile = merged, for_any_weights(tiny.profile)
     tiny.expect(FIRST, cold)
     tiny.expect(SECOND, hit, earlier=FIRST)
 

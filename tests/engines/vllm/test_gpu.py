@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from oscar_kv import load_profile
+from oscar_kv.engines.servers import VLLM
 from oscar_kv.engines.transformers import StepwiseCache
 from oscar_kv.evaluation.speed.model import synthetic_profile
 from oscar_kv.models import load_model
@@ -21,7 +23,7 @@ from tests.engines.sglang.drafting import forced, save_eagle3, shortfall
 from tests.engines.sglang.servers import CHUNK, after_a_hit, random_tokens, replay
 from tests.engines.vllm.servers import running
 from tests.serving.configs import qwen3_8b
-from tests.tiny_models import random_profile, save_tiny_model, tiny_tokenizer
+from tests.tiny_models import for_any_weights, random_profile, save_adapter, save_tiny_model, tiny_tokenizer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
@@ -29,6 +31,7 @@ MODEL = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instru
 FLAGS = ["--engine", "vllm", "--dtype", "bfloat16", "--max-model-len", 1280, "--enable-prompt-tokens-details"]
 FLAGS += ["--max-num-batched-tokens", CHUNK, "--max-num-seqs", 12]
 MEAN_ERROR = 0.15  # of bfloat16 log-probabilities against float32, as for SGLang
+MEDIAN_ERROR = 0.05  # the same for random weights, where rounding tips codes and experts
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +48,23 @@ def serve(name, profile, folder, *flags):
 
 def mean_error(answer, expected):
     return float((answer.logprobs - expected).abs().mean())
+
+
+def median_error(model, profile, prompt, answer):
+    expected = forced(model, StepwiseCache(model, profile), prompt, answer.tokens)
+    return float((expected[range(len(expected)), answer.tokens] - answer.logprobs).abs().median())
+
+
+@pytest.mark.model
+def test_vllms_own_command_calibrates_on_first_use(trained, tmp_path, monkeypatch):
+    monkeypatch.delenv("OSCAR_KV_PROFILE", raising=False)
+    model, _, text = trained
+    command, prompt = [*VLLM.launcher, MODEL, "--kv-cache-dtype", "int2"], text[:640] + text[100:130]
+    with running(command, tmp_path, on_gpu=True, OSCAR_KV_CACHE=tmp_path) as server:
+        answer = server.generate(prompt, 32)
+        assert "fused attention" in server.log
+    (path,) = (tmp_path / "profiles").glob("*.safetensors")
+    assert mean_error(answer, replay(model, load_profile(path), prompt, answer, chunk=len(prompt))) < MEAN_ERROR
 
 
 @pytest.mark.model
@@ -86,7 +106,7 @@ def test_hits_aborts_and_preemptions_leak_nothing(trained, tmp_path):
         assert mean_error(answer, expected[range(len(expected)), answer.tokens]) < MEAN_ERROR
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "gpt_oss", "qwen3_5"])
 def test_hybrids_with_random_weights(tmp_path, family):
     """Three requests run in a graph for four, whose padding must not disturb the stock layers."""
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if family == "qwen3_5" else {}
@@ -95,9 +115,20 @@ def test_hybrids_with_random_weights(tmp_path, family):
     profile, prompts = random_profile(model), [random_tokens(600, seed) for seed in range(3)]
     with serve(name, profile, tmp_path, *FLAGS) as server:
         answers = server.generate_together(prompts, 48)
-    for prompt, answer in zip(prompts, answers, strict=True):
-        expected = forced(model, StepwiseCache(model, profile), prompt, answer.tokens)
-        assert (expected[range(48), answer.tokens] - answer.logprobs).abs().median() < 0.05
+    assert max(median_error(model, profile, *turn) for turn in zip(prompts, answers, strict=True)) < MEDIAN_ERROR
+
+
+def test_a_lora_adapter_beside_the_plain_model(tmp_path):
+    name, prompt = save_tiny_model(tmp_path / "model", "qwen3", head_dim=64), random_tokens(700, seed=0)
+    model = load_model(name, dtype="float32", device="cpu")[0]
+    merged, profile = save_adapter(tmp_path / "adapter", model), for_any_weights(random_profile(model, bits=4))
+    flags = ["--enable-lora", "--max-lora-rank", 8, "--lora-modules", f"tuned={tmp_path / 'adapter'}"]
+    with serve(name, profile, tmp_path, *FLAGS, *flags) as server:
+        plain, cold, hit = (server.generate(prompt, 48, model=own) for own in (name, "tuned", "tuned"))
+    assert (plain.cached, cold.cached, hit.cached) == (0, 0, 384)
+    for own, answer in ((model, plain), (merged, cold), (merged, hit)):
+        assert median_error(own, profile, prompt, answer) < MEDIAN_ERROR
+    assert median_error(model, profile, prompt, cold) > 2 * MEDIAN_ERROR
 
 
 def test_capacity_with_no_other_flag(tmp_path):
@@ -108,7 +139,7 @@ def test_capacity_with_no_other_flag(tmp_path):
     tiny_tokenizer().save_pretrained(name)
     synthetic_profile(config).save(path := tmp_path / "profile")
     for dtype in ("auto", "int2"):
-        command = ["vllm.entrypoints.cli.main", "serve", name, "--load-format", "dummy", "--kv-cache-dtype", dtype]
+        command = [*VLLM.launcher, name, "--load-format", "dummy", "--kv-cache-dtype", dtype]
         with running(command, tmp_path, on_gpu=True, OSCAR_KV_PROFILE=path) as server:
             tokens.append(int(re.findall(r"KV cache size: ([\d,]+) tokens", server.log)[-1].replace(",", "")))
     print(f"{tokens[1]:,} tokens against BF16's {tokens[0]:,}")
