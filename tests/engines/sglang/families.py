@@ -230,7 +230,7 @@ def replay(served, turn, packed=True, earlier=None):
         more = turn.image(ids) if turn.image and not start else {}
         if served.shift:
             more["position_ids"] = torch.arange(start, end)[None] + served.shift
-        return model(ids, past_key_values=cache, logits_to_keep=1, **more).logits[0, -1].log_softmax(-1)
+        return model(ids, past_key_values=cache, logits_to_keep=1, **more).logits[0, -1].float().log_softmax(-1)
 
     def up_to(length):
         cache = OscarCache(model, served.profile) if packed else DynamicCache(config=model.config)
