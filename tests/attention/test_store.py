@@ -296,7 +296,7 @@ def test_stepwise_prefill_goes_through_the_path_that_decodes(sequences):
 
 
 def test_small_shared_memory(emulated):
-    """Consumer cards have no copy engine, and 99 KiB a block, which takes fewer warps of both kinds."""
+    """Consumer cards have no copy engine, and 99 KiB a block, which takes fewer warps."""
     emulated.card = dataclasses.replace(emulated.card, architecture=86, shared_bytes=101376)
     codec = random_layer_codec(256, 2, bits=((1, 4), (2, 4)))
     run = Sequences(codec, path="fused", device="cpu", share=8, windows=Windows(5, 20, spare=1))

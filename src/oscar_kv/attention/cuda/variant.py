@@ -14,6 +14,7 @@ from oscar_kv.errors import OscarError
 
 PASS_QUERIES, WIDE_PASS_QUERIES = 16, 32  # that one pass of decode over a cache serves
 WINDOW_TILE = 64  # as in windows.cuh
+EDGE_WARPS = 4  # that pack a decode step's new tokens: a team, as in team.cuh
 MAX_NARROW = 256  # the most channels that one warp can sum
 LATENTS, MAX_ROTARY = (128, 256, 512), 64
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
@@ -169,7 +170,6 @@ class Decode:
     teams: int  # in a block, each with its own share of the history
     warps: int  # of a team
     stages: int  # pages in each one's ring
-    edge_warps: int  # that pack the new tokens
     slices: int  # runs of 16 tokens that a warp works on at once
     bulk: bool  # the copy engine fetches the pages
 
@@ -187,7 +187,7 @@ class Decode:
         warps, stages = (12, 2) if held <= 54 else (8, 2) if held <= 108 else (4, 3)
         slices = 4 if held <= 60 and queries <= 8 else 2
         teams = warps // 4 if crowded else 1
-        choices = [(teams, warps // teams, stages, 4), *((1, fewer, 2, 2) for fewer in range(warps, 0, -1))]
+        choices = [(teams, warps // teams, stages), *((1, fewer, 2) for fewer in range(warps, 0, -1))]
         builds = (cls(format, share, count, softcap, *choice, slices, card.architecture >= 90) for choice in choices)
         return _first_that_fits(builds, lambda build: build.shared_bytes, card)
 
@@ -201,7 +201,7 @@ class Decode:
 
     @property
     def threads(self) -> int:
-        return 32 * (self.teams * self.warps + self.edge_warps)
+        return 32 * (self.teams * self.warps + EDGE_WARPS)
 
     @property
     def ring_bytes(self) -> int:
@@ -213,10 +213,8 @@ class Decode:
     @functools.cached_property
     def shared_bytes(self) -> int:
         """An upper bound on AttendMemory, which the build checks."""
-        size = self.format.key.size
-        result = self.queries * (size + 4) * 4 + 256
-        feedback = size * (size + 48) if size <= 32 * self.edge_warps else 0
-        edge = self.format.packing_bytes + feedback + 256
+        result = self.queries * (self.format.key.size + 4) * 4 + 256
+        edge = self.format.packing_bytes + self.format.narrowed_bytes + 128
         return self.teams * (self.warps * (max(self.ring_bytes, result) + 8 * self.stages) + result + 128) + edge + 128
 
     @functools.cached_property
@@ -233,7 +231,6 @@ class Decode:
             ("STAGES", self.stages),
             ("RING_BYTES", self.ring_bytes),
             ("PAGE_OVERHEAD", PAGE_OVERHEAD),
-            ("EDGE_WARPS", self.edge_warps),
             ("SLICES", self.slices),
             ("BULK", int(self.bulk)),
             ("SHARED_BYTES", self.shared_bytes),

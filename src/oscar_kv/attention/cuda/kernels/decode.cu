@@ -11,11 +11,14 @@
 // Each multiprocessor has one block of `attend`:
 //
 //   TEAMS × WARPS warps   rotate the queries -> scan the pages, dealt in turn -> rotate back -> a record   history.cuh
-//   EDGE_WARPS warps      round and pack the new tokens                                                    edge.cuh
+//   a team of four        round and pack the new tokens                                                    edge.cuh
 //   then any warp         a tile of the exact windows -> a record                                          windows.cuh
 //
 // `merge` then puts each segment's records under one softmax, in a fixed order: the same inputs give the same bits.
-// The build also defines WARPS (of a team) and EDGE_WARPS.
+// The build also defines WARPS (of a team that scans).
+//
+// Keep `attend` short. Between a model's weights its code leaves the caches, and each 16 KiB then costs a step 1 µs
+// on an H200, whether it runs or not.
 #include "edge.cuh"
 #include "history.cuh"
 #include "merge.cuh"
@@ -28,7 +31,7 @@ struct AttendMemory {
 };
 static_assert(sizeof(AttendMemory) <= SHARED_BYTES, "variant.py reserves too little shared memory");
 
-constexpr int THREADS = TEAMS * TEAM_THREADS + EDGE_THREADS;
+constexpr int THREADS = TEAMS * SCAN_THREADS + TEAM_THREADS;
 
 // Tiles are dealt to the blocks from the last one down, as the first ones pack. In a block, a free warp takes the next.
 DEVICE void attend_windows(const Decode& args, int& taken) {

@@ -1,49 +1,35 @@
 // The warps that pack a decode step's new tokens. No query of the step reads what they write, so none waits for them.
 #pragma once
 #include "line.cuh"
-#include "packing.cuh"
-
-constexpr int EDGE_THREADS = EDGE_WARPS * 32;
-constexpr bool STAGED = ROUNDING == FEEDBACK && KEY_DIM <= 32 * EDGE_WARPS;  // the feedback fits shared memory
+#include "team.cuh"
 
 // The values are no wider than the keys, and take the same memory.
 struct alignas(128) EdgeMemory {
   Packing<Key> packing;
-  uint4 triangle[STAGED ? TRIANGLE<Key> : 1];
-  float4 diagonal[STAGED ? DIAGONAL<Key> : 1];
+  Narrowed<Key> narrowed;
 };
 
-DEVICE void edge_barrier() { barrier<EDGE_THREADS>(1); }
-
-// One side of sixteen tokens in one head. The rounding is a chain of dependent steps in one warp, so all warps first
-// bring what it needs close.
+// One side of sixteen tokens in one head. The rounding is a chain of dependent steps, so what it needs is asked for
+// first.
 template <class S>
 DEVICE void pack_new_tokens(S, const Decode& args, EdgeMemory& memory, int first, int head, int side) {
-  const int warp = warp_index() - TEAMS * WARPS;
-  const int thread = threadIdx.x - TEAMS * WARPS * 32;
-  const Layer& layer = args.layer;
-  const Side& codec = layer.sides[side];
-  if (warp == 0) prefetch_matrix<S>(codec.forward, head);
-  if (warp == 1) prefetch_mean<S>(codec, head);
+  const Side& codec = args.layer.sides[side];
+  if (member_index() == 0) prefetch_matrix<S>(codec.forward, head);
+  if (member_index() == 1) prefetch_mean<S>(codec, head);
   const NewTokens tokens(args, first);
-  edge_barrier();
-  Feedback feedback = feedback_of<S>(codec, head);
-  if (STAGED) {
-    for (int i = thread; i < TRIANGLE<S>; i += EDGE_THREADS) copy_16(memory.triangle + i, feedback.triangle + i);
-    for (int i = thread; i < DIAGONAL<S>; i += EDGE_THREADS) copy_16(memory.diagonal + i, feedback.diagonal + i);
-    feedback.triangle = memory.triangle;
-    feedback.diagonal = memory.diagonal;
+  team_barrier();
+  if (ROUNDING == FEEDBACK && member_index() == 1) {
+    const Feedback feedback = feedback_of<S>(codec, head);
+    prefetch(feedback.triangle, TRIANGLE<S> * sizeof(uint4));
+    prefetch(feedback.diagonal, DIAGONAL<S> * sizeof(float4));
   }
-  commit_copies();
   int slot[2];
   UNROLLED(r, 2) slot[r] = slot_of(args.table, tokens.row[r], tokens.position[r]);
   float unit[2];
-  Packing<S>& packing = (Packing<S>&)memory.packing;
-  rotate_vectors<EDGE_WARPS>(packing, unit, codec, args.inputs[side], head, tokens.index, tokens.used, warp);
-  await_copies<0>();
-  edge_barrier();
-
-  if (warp == 0) write_codes(packing, unit, layer, side, head, feedback, tokens.used, slot);
+  auto& packing = (Packing<S>&)memory.packing;
+  auto& narrowed = (Narrowed<S>&)memory.narrowed;
+  rotate_tokens(narrowed, packing.vectors, unit, codec, args.inputs[side], head, tokens.index, tokens.used, {0, 1});
+  write_codes_together(packing, unit, args.layer, side, head, tokens.used, slot);
 }
 
 // The runs of sixteen are dealt to the blocks in turn.

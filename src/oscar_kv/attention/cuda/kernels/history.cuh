@@ -3,7 +3,7 @@
 #include "mixture.cuh"
 #include "scan.cuh"
 
-constexpr int TEAM_THREADS = WARPS * 32;
+constexpr int SCAN_THREADS = WARPS * 32;  // of one team
 constexpr int PADDING = 4;  // floats, so that neighbouring vectors begin in different banks
 
 struct WarpResult {
@@ -26,7 +26,7 @@ struct HistoryMemory {
 DEVICE int own_team() { return TEAMS == 1 ? 0 : warp_index() / WARPS; }  // within the block
 DEVICE int team_index() { return blockIdx.x * TEAMS + own_team(); }
 DEVICE int team_warp() { return warp_index() - own_team() * WARPS; }
-DEVICE void team_barrier() { barrier<TEAM_THREADS>(2 + own_team()); }
+DEVICE void scan_barrier() { barrier<SCAN_THREADS>(2 + own_team()); }
 
 // Each warp turns 16 channels of the queries at a time; `columns` are those of its first turn.
 DEVICE void rotate_queries(const Decode& args, HistoryMemory& memory, const Vectors<Key>& x, Columns<Key> columns,
@@ -107,7 +107,7 @@ DEVICE void keep_result(Values, WarpResult& result, Softmax& state) {
 }
 
 DEVICE void merge_warps(const Decode& args, HistoryMemory& memory, int record) {
-  for (int item = threadIdx.x % TEAM_THREADS; item < QUERIES * VALUE_DIM / 4; item += TEAM_THREADS) {
+  for (int item = threadIdx.x % SCAN_THREADS; item < QUERIES * VALUE_DIM / 4; item += SCAN_THREADS) {
     const int query = item / (VALUE_DIM / 4), channel = item % (VALUE_DIM / 4) * 4;
     Mixture all;
     UNROLLED(warp, WARPS) all.most = fmaxf(all.most, memory.warps[warp].result.reference[query]);
@@ -187,7 +187,7 @@ DEVICE void attend_piece(const Decode& args, HistoryMemory& memory, Ring& ring, 
   }
   if (warp == 0) prefetch_matrix<Value>(backward, head);
   rotate_queries(args, memory, x, columns, head);
-  team_barrier();
+  scan_barrier();
   Queries q = {};
   with_keys(shape.widths, [&](auto keys) { read_queries(keys, q, memory); });
 
@@ -205,9 +205,9 @@ DEVICE void attend_piece(const Decode& args, HistoryMemory& memory, Ring& ring, 
   Columns<Value> back = {};
   if (warp < Value::PAIRS && backward.fragments) back = load_columns<Value>(backward, head, warp);
   with_values(shape.widths, [&](auto values) { keep_result(values, memory.warps[warp].result, state); });
-  team_barrier();
+  scan_barrier();
   merge_warps(args, memory, record);
-  team_barrier();
+  scan_barrier();
   restore_values(args, memory, back, head, record);
 }
 
@@ -216,7 +216,7 @@ DEVICE void attend_history(const Decode& args, HistoryMemory& memory) {
   walk_line(args, measure_line(args, 0), team_index(), [&](const Piece& piece, bool more) {
     attend_piece(args, memory, ring, piece);
     if (more) {
-      team_barrier();
+      scan_barrier();
       ring.reclaim();
     }
   });

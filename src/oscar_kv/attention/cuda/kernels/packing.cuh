@@ -3,11 +3,11 @@
 #pragma once
 #include "rounding.cuh"
 
-// SHARERS warps, of which this is number `own`, leave the rotated vectors in `memory`. They are in units of `unit`,
-// and small enough that their squares can be summed.
-template <int SHARERS, class S>
+// One warp leaves the rotated vectors in `memory`. They are in units of `unit`, and small enough that their squares can
+// be summed.
+template <class S>
 DEVICE void rotate_vectors(Packing<S>& memory, float (&unit)[2], const Side& side, const Tokens& input, int head,
-                           const int (&token)[2], const bool (&used)[2], int own) {
+                           const int (&token)[2], const bool (&used)[2]) {
   Vectors<S> x;
   UNROLLED(r, 2) load_vector(x, r, vector_of(input, token[r], head), used[r]);
   if (side.mean) {
@@ -21,13 +21,13 @@ DEVICE void rotate_vectors(Packing<S>& memory, float (&unit)[2], const Side& sid
   UNROLLED(r, 2) unit[r] = narrowed.unit[r] * side.forward.unit + quad_sum(poison_of(x, r));
   if (side.forward.fragments) {
 #pragma unroll 2
-    for (int pair = own; pair < S::PAIRS; pair += SHARERS) {
+    for (int pair = 0; pair < S::PAIRS; pair++) {
       float y[2][4];
       multiply(y[0], y[1], narrowed, load_columns<S>(side.forward, head, pair));
       UNROLLED(half, 2)
         memory.vectors[2 * pair + half][lane_index()] = {y[half][0], y[half][1], y[half][2], y[half][3]};
     }
-  } else if (own == 0) {
+  } else {
     UNROLLED(n, S::BLOCKS) {
       const float2 upper = unpack<false>(narrowed.a[n / 2][n % 2 * 2]);
       const float2 lower = unpack<false>(narrowed.a[n / 2][n % 2 * 2 + 1]);
@@ -48,6 +48,7 @@ DEVICE void store_codes(const Packing<S>& memory, const Scales<S>& scales, const
     if (!used[r]) continue;
     char* page = page_of(layer, slot[r], head);
     const char* codes = memory.codes[g + 8 * r];
+#pragma unroll(SHARERS > 1 ? 1 : 4)
     for (int at = 16 * own + 4 * t; at < bytes; at += 16 * SHARERS) {
       u32 word = 0;
       UNROLLED(field, 8) {
@@ -72,10 +73,11 @@ DEVICE float top_code(const Layer& layer, int side, int head) { return (1 << wid
 // One warp rounds the rotated vectors and stores them.
 template <class S>
 DEVICE void write_codes(Packing<S>& memory, const float (&unit)[2], const Layer& layer, int side, int head,
-                        const Feedback& feedback, const bool (&used)[2], const int (&slot)[2]) {
+                        const bool (&used)[2], const int (&slot)[2]) {
   const float top = top_code(layer, side, head);
-  const Scales<S> scales = ROUNDING == FEEDBACK ? round_with_feedback(memory, unit, feedback, top)
-                                                : round_to_range(memory, unit, layer.sides[side], top);
+  const Side& codec = layer.sides[side];
+  const Scales<S> scales = ROUNDING == FEEDBACK ? round_with_feedback(memory, unit, feedback_of<S>(codec, head), top)
+                                                : round_to_range(memory, unit, codec, top);
   sync_warp();
   store_codes<1>(memory, scales, layer, side, head, used, slot, 0);
 }

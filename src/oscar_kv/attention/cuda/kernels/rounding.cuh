@@ -10,7 +10,7 @@ struct Packing {
   char codes[16][S::DIM + 16];
 };
 
-// One head's share of Side::feedback and Side::blocks, in global or shared memory, and its step.
+// One head's share of Side::feedback and Side::blocks, and its step.
 template <class S>
 constexpr int TRIANGLE = S::PAIRS * (S::PAIRS + 1) / 2 * 32;
 template <class S>
@@ -208,7 +208,7 @@ DEVICE const uint4* columns_to(const Feedback& feedback, int pair) {
   return feedback.triangle + pair * (pair + 1) * 16 + lane_index();
 }
 
-// The loop stays rolled: in a decode step one warp runs it once, and would otherwise wait for its instructions.
+// In one warp. The loop stays rolled, as the warp would otherwise wait for its instructions.
 template <class S>
 DEVICE Scales<S> round_with_feedback(Packing<S>& memory, const float (&unit)[2], const Feedback& feedback, float top) {
   Scales<S> result = {};

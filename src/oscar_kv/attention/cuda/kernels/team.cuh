@@ -1,11 +1,13 @@
-// Sixteen wide vectors are too much for one warp's registers. Here a block of four warps rotates and packs them.
+// A team of warps rotates and packs sixteen vectors: wide ones, which are too much for one warp's registers, and those
+// of every decode step, for which this is the shortest code. The team is a block of four warps, or decode.cu's last.
 #pragma once
 #include "packing.cuh"
 
 constexpr int TEAM_WARPS = 4;
 constexpr int TEAM_THREADS = 32 * TEAM_WARPS;
 
-DEVICE void team_barrier() { barrier<TEAM_THREADS>(0); }
+DEVICE int member_index() { return WIDE ? warp_index() : (u32)warp_index() % TEAM_WARPS; }
+DEVICE void team_barrier() { barrier<TEAM_THREADS>(WIDE ? 0 : 1); }
 
 // `Narrow` in shared memory.
 template <class S>
@@ -19,7 +21,7 @@ struct Narrowed {
 template <class S, class Read>
 DEVICE void narrow_together(Narrowed<S>& memory, float (&unit)[2], float (&sums)[2], Read read) {
   constexpr int OWN = (S::PAIRS + TEAM_WARPS - 1) / TEAM_WARPS;
-  const int warp = warp_index(), lane = lane_index();
+  const int warp = member_index(), lane = lane_index();
   auto exists = [&](int pair) { return S::PAIRS % TEAM_WARPS == 0 || warp * OWN + pair < S::PAIRS; };
   float x[2 * OWN][4];
   UNROLLED(n, 2 * OWN) {
@@ -54,7 +56,7 @@ struct Slice {
   int index, count;
 };
 #define EACH_OWN_PAIR(pair, S, slice) \
-  for (int pair = TEAM_WARPS * slice.index + warp_index(); pair < S::PAIRS; pair += TEAM_WARPS * slice.count)
+  for (int pair = TEAM_WARPS * slice.index + member_index(); pair < S::PAIRS; pair += TEAM_WARPS * slice.count)
 
 template <class S>
 DEVICE void prefetch_slice(const Matrix& matrix, int head, Slice slice) {
@@ -113,7 +115,7 @@ DEVICE Scales<S> round_in_turns(Packing<S>& memory, const float (&unit)[2], cons
   constexpr int OTHERS = TEAM_WARPS - 1, MOST = (S::PAIRS + OTHERS - 1) / OTHERS;
   Scales<S> result = {};
   const Steps<S> steps = choose_steps(result, memory, unit, feedback.step);
-  int own = warp_index();
+  int own = member_index();
   Pair<S> pair(min(own, S::PAIRS - 1), memory, steps, feedback, top);
   u32 across = load(columns_to(feedback, pair.index) + 32 * pair.index).z;
   uint4 columns[MOST] = {};  // loaded a turn ahead
@@ -148,8 +150,8 @@ DEVICE void write_codes_together(Packing<S>& memory, const float (&unit)[2], con
   team_barrier();
   if (ROUNDING == FEEDBACK)
     scales = round_in_turns(memory, unit, feedback_of<S>(layer.sides[side], head), top);
-  else if (warp_index() == 0)
+  else if (member_index() == 0)
     scales = round_to_range(memory, unit, layer.sides[side], top);
   team_barrier();
-  store_codes<TEAM_WARPS>(memory, scales, layer, side, head, used, slot, warp_index());
+  store_codes<TEAM_WARPS>(memory, scales, layer, side, head, used, slot, member_index());
 }

@@ -61,9 +61,9 @@ DEVICE void write_side(S, const Write& args) {
     write_codes_together(memory, unit, args.layer, side, head, used, slot);
   } else {
     Packing<S>& memory = ((Packing<S>*)shared_memory())[threadIdx.x / 32];
-    rotate_vectors<1>(memory, unit, codec, args.inputs[side], head, index, used, 0);
+    rotate_vectors(memory, unit, codec, args.inputs[side], head, index, used);
     UNROLLED(r, 2) keep_exact<S>(args, r, true, args.with_rings);
-    write_codes(memory, unit, args.layer, side, head, feedback_of<S>(codec, head), used, slot);
+    write_codes(memory, unit, args.layer, side, head, used, slot);
   }
 }
 
