@@ -51,6 +51,17 @@ def test_the_kernels_for_latents_compile(card):
         assert all(name.encode() in image for name in build.kernels) and b"__cuda_syscall" not in image
 
 
+@needs_nvrtc
+def test_decode_stays_short_and_leaves_out_widths_that_a_layer_lacks():
+    """Each 16 KiB of code costs a step about 1 µs."""
+    whole = Decode.choose(
+        Format(Shape(128, 128, 0), Shape(128, 128, 0), "feedback", True), 4, False, 1, False, CARDS[2]
+    )
+    builds = whole, whole.trimmed([(1, 1), (2, 1)])
+    longer, shorter = (len(compiler.build(build.source, build.defines, 90)) / 1024 for build in builds)
+    assert shorter + 8 < longer < 145 and whole.trimmed([(1, 4)]) == whole
+
+
 def test_every_shape_fits_every_card():
     sizes = [(64, 64), (128, 128), (256, 256), (192, 128), (512, 512), (64, 512), (32, 128)]
     for card, (key, value), bits, queries in itertools.product(CARDS, sizes, (0, 2, 4), (1, 16)):

@@ -29,6 +29,7 @@ FORMATS = [
     (128, 4, "feedback", ((1, 4), (2, 1)), 128, torch.bfloat16),
     (128, 4, "feedback", ((4, 2), (4, 4)), 128, torch.bfloat16),
     (64, 4, "feedback", ((4, 1), (1, 2)), 128, torch.bfloat16),
+    (64, 4, "feedback", ((2, 1), (1, 2)), 128, torch.bfloat16),
 ]
 EVERY_PAIR = tuple(zip(*itertools.product((1, 2, 4), repeat=2), strict=True))  # of widths, in nine heads
 

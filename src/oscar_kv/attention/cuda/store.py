@@ -221,6 +221,7 @@ class CudaStore(Store):
         shape = (query_heads // self.kv_heads, scoring.softcap is not None, *shape)
         if (found := self._builds.get(shape)) is None:
             build = kind.choose(self._format, *shape, self._gpu.card)
+            build = build.trimmed(self._widths) if kind is Decode else build
             kernels = (self._gpu.kernel(build.source, build.defines, name) for name in build.kernels)
             found = self._builds[shape] = (build, *kernels)
         return found

@@ -17,6 +17,7 @@ WINDOW_TILE = 64  # as in windows.cuh
 EDGE_WARPS = 4  # that pack a decode step's new tokens: a team, as in team.cuh
 MAX_NARROW = 256  # the most channels that one warp can sum
 LATENTS, MAX_ROTARY = (128, 256, 512), 64
+ALL_WIDTHS = frozenset({1, 2, 4})
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
 PAGE_OVERHEAD = 12  # a page with b bits of key and value takes this plus b; on an H100, 8 to 40 do equally well
 START_PAGES = 32  # that a block could scan while it begins and ends a segment
@@ -172,6 +173,7 @@ class Decode:
     stages: int  # pages in each one's ring
     slices: int  # runs of 16 tokens that a warp works on at once
     bulk: bool  # the copy engine fetches the pages
+    widths: frozenset[int] = ALL_WIDTHS  # that it can scan, where each head has its own
 
     @classmethod
     def choose(cls, format: Format, share: int, softcap: bool, count: int, crowded: bool, card: Card) -> "Decode":
@@ -190,6 +192,12 @@ class Decode:
         choices = [(teams, warps // teams, stages), *((1, fewer, 2) for fewer in range(warps, 0, -1))]
         builds = (cls(format, share, count, softcap, *choice, slices, card.architecture >= 90) for choice in choices)
         return _first_that_fits(builds, lambda build: build.shared_bytes, card)
+
+    def trimmed(self, widths: Iterable[tuple[int, int]]) -> "Decode":
+        """Without the code for widths that a layer lacks, where a step may be short enough to gain from that."""
+        if self.format.key.bits or self.teams > 1:
+            return self
+        return dataclasses.replace(self, widths=frozenset({2}).union(*widths))
 
     @property
     def passes(self) -> int:
@@ -233,6 +241,7 @@ class Decode:
             ("PAGE_OVERHEAD", PAGE_OVERHEAD),
             ("SLICES", self.slices),
             ("BULK", int(self.bulk)),
+            ("WIDTHS", sum(self.widths)),
             ("SHARED_BYTES", self.shared_bytes),
         )
 

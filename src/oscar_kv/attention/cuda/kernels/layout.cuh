@@ -124,6 +124,9 @@ DEVICE Widths widths_of(const Layer& layer, int head) {
           (bits_before(layer, head + 1, KEYS) - middle) / VALUE_PARTS};
 }
 
+#ifndef WIDTHS
+#define WIDTHS (1 | 2 | 4)  // that a MIXED build can meet; 2 is always among them
+#endif
 template <int N>
 struct Width {
   static constexpr int BITS = N;
@@ -131,13 +134,14 @@ struct Width {
 // Call `body` with a width as a type. Only those that the build can meet are compiled; BUILT is a side's define.
 template <class S, int BUILT, class Body>
 DEVICE void with_width(int bits, Body body) {
+  constexpr bool ONE = (WIDTHS & 1) && S::DIM % 32 == 0, FOUR = (WIDTHS & 4) != 0;
   if constexpr (BUILT != 0)
     body(Width<BUILT>());
-  else if (bits == 2)
+  else if (bits == 2 || !(ONE || FOUR))
     body(Width<2>());
-  else if (bits == 4)
+  else if (FOUR && (bits == 4 || !ONE))
     body(Width<4>());
-  else if constexpr (S::DIM % 32 == 0)
+  else if constexpr (ONE)
     body(Width<1>());
 }
 
