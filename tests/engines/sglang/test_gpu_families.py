@@ -28,8 +28,8 @@ CLOSE = 0.05  # for the median, as rounding to bfloat16 tips codes and experts
 @pytest.fixture(scope="module", params=families.chosen(NAMES, NAMES))
 def family(request):
     family = FAMILIES[request.param]
-    # On a GPU, Llama 4 has its experts and its norms too.
-    more = {"interleave_moe_layer_step": 1, "num_local_experts": 4, "use_qk_norm": True}
+    # On a GPU, Llama 4 has its experts and its norms too, and its chunks are whole pages.
+    more = {"interleave_moe_layer_step": 1, "num_local_experts": 4, "use_qk_norm": True, "attention_chunk_size": 128}
     return dataclasses.replace(family, config=family.config | more) if request.param == "llama4" else family
 
 
@@ -62,9 +62,26 @@ def calm_gemma4(*arguments, **config):
     return model
 
 
-def error(served, name, **options):
-    turn = served.turns[name]
-    return float((replay(served, turn, **options) - turn.answer.logprobs).abs().median())
+def errors(served, names, **options):
+    """By turn, the median error of the server and that of transformers' own model in bfloat16."""
+    narrow, turns, found = copy.copy(served), served.turns, {}
+    narrow.model = copy.deepcopy(served.model)
+    for weight in narrow.model.parameters():  # but not RoPE's frequencies
+        weight.data = weight.data.bfloat16()
+    earlier = {"hit": "outside", "other image again": "other image", "hit on an answer": "long answer"}
+    for name in names:
+        exact, own = (
+            replay(one, turns[name], earlier=turns.get(earlier.get(name)), **options) for one in (served, narrow)
+        )
+        found[name] = [float((exact - other).abs().median()) for other in (turns[name].answer.logprobs, own)]
+    print(found)
+    return zip(*found.values(), strict=True)
+
+
+def assert_close(served, names, **options):
+    server, bfloat16 = errors(served, names, **options)
+    assert max(server) < max(CLOSE, 2 * max(bfloat16))
+    return server
 
 
 def test_it_runs_fused_and_in_graphs(served):
@@ -72,16 +89,18 @@ def test_it_runs_fused_and_in_graphs(served):
 
 
 def test_inside_the_windows_it_is_the_stock_cache(served):
-    assert error(served, "inside", packed=False) < CLOSE
+    assert_close(served, ["inside"], packed=False)
 
 
 def test_outside_them_it_is_oscar_cache_through_hits_and_retractions(served, family):
     turns = served.turns
     assert turns["hit"].answer.cached == (640 if family.states else 448)
     assert sum(turn.answer.retractions for turn in turns.values()) >= 1
-    earlier = {"hit": turns["outside"], "other image again": turns.get("other image")}
-    earlier["hit on an answer"] = turns["long answer"]
-    errors = {name: error(served, name, earlier=earlier.get(name)) for name in turns if name != "between"}
-    print(errors)
-    assert max(errors.values()) < CLOSE
+    packed = assert_close(served, names := [name for name in turns if name not in ("inside", "between")])
+    stock = [
+        float((replay(served, turns[name], packed=False) - turns[name].answer.logprobs).abs().median())
+        for name in names
+    ]
+    print(f"From the stock cache: {stock}")
+    assert sum(packed) < sum(stock)
     assert family.images != "served" or turns["other image"].answer.cached == 0

@@ -9,7 +9,7 @@ import torch
 from oscar_kv import OscarCache
 from oscar_kv.models import load_model
 from oscar_kv.serving import cards
-from tests.engines.sglang import patience
+from tests.engines.sglang import families, patience
 from tests.engines.sglang.servers import CPU, Answer, environment, random_tokens, replay, sglang_python
 from tests.released.interface import require_fields
 from tests.tiny_models import random_profile, save_tiny_model, tiny_config, tiny_model
@@ -66,6 +66,7 @@ REFUSED = {
     "backend alone": "Add --kv-cache-dtype int2",
     "T4": "GPU 0 is Tesla T4. Use another, or serve slowly on the CPU with `oscar-kv serve MODEL --device cpu`",
     "ROCm": "GPU 0 is MI300X",
+    "chunks across pages": "attention chunks of 96 tokens to be whole pages of 64",
     "ranks without a GPU": "leave out --tp-size",
 }
 UPDATER, GUARD = "model_executor.model_runner_components.weight_updater", "_unsupported_derived_weight_cache_error"
@@ -84,6 +85,7 @@ def folder(tmp_path_factory):
     random_profile(tiny_model(), bits=WIDTHS).save(folder / "widths.profile")
     random_profile(tiny_model(seed=1)).save(folder / "weights.profile")
     tiny_config("minicpm3", architectures=["MiniCPM3ForCausalLM"]).save_pretrained(folder / "mla")
+    families.save(families.FAMILIES["llama4"], folder / "chunked")
     for family, config in (("gemma2", {}), ("qwen3_next", {"full_attention_interval": 2})):
         save_tiny_model(folder / family, family, **config)
         random_profile(tiny_model(family, **config)).save(folder / f"{family}.profile")
@@ -134,12 +136,14 @@ def jobs(folder):
     }
     # With no profile, so that a refusal that came late would calibrate first.
     bare = ["--model-path", str(folder / "llama")]
+    chunked = ["--model-path", str(folder / "chunked"), *INT2, "--device", "cuda"]
     stock = [*bare, "--device", "cuda", "--attention-backend", "triton", "--cuda-graph-backend-prefill=breakable"]
     return jobs | {
         "widths": job("generate", *INT2, profile="widths", prompt=PROMPT),
         "padded": job("padded_step", *INT2, "--max-running-requests", "2", prompts=[PROMPT, PROMPT[:70]], size=8),
         "T4": {"run": "resolve_on_cards", "flags": [*bare, *INT2], "cards": [("Tesla T4", 7, 5)]},
         "ROCm": {"run": "resolve_on_cards", "flags": [*bare, *INT2], "cards": [("MI300X", 9, 4)], "cuda": None},
+        "chunks across pages": {"run": "resolve_on_cards", "flags": chunked, "cards": [("H100", 9, 0)]},
         "ranks without a GPU": {"run": "resolve", "flags": [*bare, *INT2, "--tp-size", "2"]},
         "cards": {"run": "memory_settings", "flags": stock, "cases": CARDS},
     }
