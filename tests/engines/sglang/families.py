@@ -185,9 +185,6 @@ def serve(family, folder, flags=SERVER, converse=None, **variables):
             return prompt + answer.tokens
 
         (converse or _converse)(ask)
-        for seed in range(10, 20, 2):  # on a GPU one request may end before the other begins
-            if not converse and not any(turn.answer.retractions for turn in turns.values()):
-                _crowd(ask, seed)
         if family.images == "served":
             for name, seed in (("image", 1), ("other image", 2), ("other image again", 2)):
                 prompt, *rest = vision.picture(family.wrapper, seed)
@@ -219,12 +216,8 @@ def _converse(ask):
     ask("between", random_tokens(400, seed=3), 1)  # takes the row
     ask("hit", first + random_tokens(30, seed=4), 8)
     ask("hit on an answer", ask("long answer", random_tokens(250, seed=7), 80) + random_tokens(30, seed=8), 8)
-    _crowd(ask, 5)
-
-
-def _crowd(ask, first):
     with ThreadPoolExecutor(2) as clients:
-        list(clients.map(lambda seed: ask(f"crowded-{seed}", random_tokens(660, seed), 30), (first, first + 1)))
+        list(clients.map(lambda seed: ask(f"crowded-{seed}", random_tokens(660, seed), 30), (5, 6)))
 
 
 def replay(served, turn, packed=True, earlier=None):

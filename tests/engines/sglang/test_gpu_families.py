@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
 FLAGS = ["--chunked-prefill-size", CHUNK, "--dtype", "bfloat16", "--mem-fraction-static", 0.5, "--skip-server-warmup"]
 FLAGS += ["--sampling-backend", "pytorch", "--grammar-backend", "none", "--decode-log-interval", 1]
+FLAGS += ["--prefill-decode-interval", 0]  # or Qwen3-VL's two requests would never decode together
 CARD = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
 NAMES = [name for name, family in FAMILIES.items() if not family.variables]
 CLOSE = 0.05  # for the median, as rounding to bfloat16 tips codes and experts
@@ -28,6 +29,8 @@ CLOSE = 0.05  # for the median, as rounding to bfloat16 tips codes and experts
 @pytest.fixture(scope="module", params=families.chosen(NAMES, NAMES))
 def family(request):
     family = FAMILIES[request.param]
+    if request.param == "phi":  # SGLang's prefill graphs swap two of its arguments, with any cache
+        return dataclasses.replace(family, flags=("--cuda-graph-backend-prefill", "disabled"))
     # On a GPU, Llama 4 has its experts and its norms too, and its chunks are whole pages.
     more = {"interleave_moe_layer_step": 1, "num_local_experts": 4, "use_qk_norm": True, "attention_chunk_size": 128}
     return dataclasses.replace(family, config=family.config | more) if request.param == "llama4" else family
