@@ -109,8 +109,9 @@ def test_hits_aborts_and_preemptions_leak_nothing(trained, tmp_path):
 @pytest.mark.parametrize("family", ["gemma3", "gpt_oss", "qwen3_5"])
 def test_hybrids_with_random_weights(tmp_path, family):
     """Three requests run in a graph for four, whose padding must not disturb the stock layers."""
-    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if family == "qwen3_5" else {}
-    name = save_tiny_model(tmp_path / "model", family, head_dim=64, **sizes)
+    linear = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_hidden_layers": 4}
+    linear["layer_types"] = ["linear_attention", "full_attention"] * 2
+    name = save_tiny_model(tmp_path / "model", family, head_dim=64, **linear if family == "qwen3_5" else {})
     model = load_model(name, dtype="float32", device="cpu")[0]
     profile, prompts = random_profile(model), [random_tokens(600, seed) for seed in range(3)]
     with serve(name, profile, tmp_path, *FLAGS) as server:

@@ -95,11 +95,18 @@ class Backend(AttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
-        """Beside linear layers, vLLM asks what a token takes, and makes a block long enough to hold one's state."""
+        """Beside linear layers, vLLM asks what a token takes, and makes a block long enough to hold one's state.
+
+        The layers that share a block are a group, and each group costs the host time in every step. So we answer with
+        half: a block then holds two states, and has about as many tokens as with a 16-bit cache. Beside a draft
+        model's layer vLLM would still put in only one.
+        """
         if spec.state_content_bytes is not None:
             return spec
-        history = get_current_vllm_config().compilation_config.static_forward_context[HISTORY]
-        return replace(spec, num_head_slots=1, state_content_bytes=history.token_bytes)
+        config = get_current_vllm_config()
+        history = config.compilation_config.static_forward_context[HISTORY]
+        states = 1 if config.speculative_config else 2
+        return replace(spec, num_head_slots=1, state_content_bytes=history.token_bytes // states)
 
 
 class Pages(AttentionLayerBase):
