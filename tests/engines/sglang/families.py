@@ -40,6 +40,7 @@ _MIMO = {  # as the released checkpoint spells them, which is what SGLang reads
     "hybrid_layer_pattern": [1, 0] * 2,
     "moe_layer_freq": [0, 1, 1, 1],
     "sliding_window_size": 79,
+    "attention_chunk_size": 79,  # which means nothing
     "swa_num_attention_heads": 4,
     "swa_num_key_value_heads": 4,
     "swa_head_dim": 192,

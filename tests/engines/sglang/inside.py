@@ -75,6 +75,18 @@ def resolve_on_cards(flags, cards, cuda="13.0"):
     return resolve(flags)
 
 
+def local_kernels(flags):
+    """Whose kernels the layers that are not packed would get on an H100."""
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+
+    from oscar_kv.engines.sglang import local
+
+    resolve_on_cards(flags, [("H100", 9, 0)])
+    local.triton_backend, local.ATTENTION_BACKENDS = lambda _: "triton", {"fa3": lambda _: "fa3"}
+    config = model_config_of(prepare_server_args(flags))
+    return local.create_backend(SimpleNamespace(device="cuda", gpu_id=0, dtype=config.dtype, model_config=config))
+
+
 def memory_settings(flags, cases):
     """SGLang's own fraction and chunk, for each card size, parallel size and cap on requests."""
     from sglang.srt.arg_groups import memory_hook

@@ -137,6 +137,7 @@ def jobs(folder):
     # With no profile, so that a refusal that came late would calibrate first.
     bare = ["--model-path", str(folder / "llama")]
     chunked = ["--model-path", str(folder / "chunked"), *INT2, "--device", "cuda"]
+    sliding, override = ["--model-path", str(folder / "gemma2"), *chunked[2:]], "--json-model-override-args"
     stock = [*bare, "--device", "cuda", "--attention-backend", "triton", "--cuda-graph-backend-prefill=breakable"]
     return jobs | {
         "widths": job("generate", *INT2, profile="widths", prompt=PROMPT),
@@ -144,6 +145,11 @@ def jobs(folder):
         "T4": {"run": "resolve_on_cards", "flags": [*bare, *INT2], "cards": [("Tesla T4", 7, 5)]},
         "ROCm": {"run": "resolve_on_cards", "flags": [*bare, *INT2], "cards": [("MI300X", 9, 4)], "cuda": None},
         "chunks across pages": {"run": "resolve_on_cards", "flags": chunked, "cards": [("H100", 9, 0)]},
+        "chunks": {
+            "run": "local_kernels",
+            "flags": [*chunked, override, '{"text_config": {"attention_chunk_size": 128}}'],
+        },
+        "unused chunk size": {"run": "local_kernels", "flags": [*sliding, override, '{"attention_chunk_size": 96}']},
         "ranks without a GPU": {"run": "resolve", "flags": [*bare, *INT2, "--tp-size", "2"]},
         "cards": {"run": "memory_settings", "flags": stock, "cases": CARDS},
     }
@@ -181,6 +187,10 @@ def test_without_the_flag_sglang_is_unchanged(results):
     with torch.no_grad():
         logits = tiny_model()(torch.tensor([PROMPT + result["tokens"][:-1]])).logits[0, -6:]
     torch.testing.assert_close(torch.tensor(result["logprobs"]), logits.log_softmax(-1).amax(-1), atol=1e-4, rtol=0)
+
+
+def test_only_chunked_layers_need_flash_attention(results):
+    assert (results["chunks"], results["unused chunk size"]) == ("fa3", "triton")
 
 
 def test_yarn_keeps_the_profile(results):

@@ -104,7 +104,7 @@ def check_outcome(server_args: Any) -> None:
         raise OscarError("The 2-bit cache plans each prefill on the host. Use --cuda-graph-backend-prefill breakable.")
     if os.environ.get("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING", "0").lower() not in ("0", "false", ""):
         raise OscarError("The 2-bit cache cannot be resized later. Unset SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.")
-    if final.device == "cuda" and (chunk := model.attention_chunk_size or 0) % final.page_size:
+    if final.device == "cuda" and (chunk := support.chunk_size(model)) % final.page_size:
         raise OscarError(
             f"SGLang's FlashAttention needs this model's attention chunks of {chunk} tokens to be whole pages of "
             f"{final.page_size}. Use a --page-size from {PAGE} that divides them, or another --kv-cache-dtype."

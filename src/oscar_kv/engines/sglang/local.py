@@ -10,6 +10,7 @@ from torch import Tensor
 
 from oscar_kv.attention import Scoring
 from oscar_kv.attention.partial import attend
+from oscar_kv.engines.sglang.support import chunk_size
 from oscar_kv.errors import OscarError
 
 _BAND = 512  # queries that share one mask
@@ -20,7 +21,7 @@ def create_backend(runner: Any) -> AttentionBackend:
         return Backend(runner)
     runner = copy.copy(runner)  # or FlashAttention would cast its queries to the packed pool's type
     runner.kv_cache_dtype_str, runner.kv_cache_dtype = "auto", runner.dtype
-    if not runner.model_config.attention_chunk_size:
+    if not chunk_size(runner.model_config):
         return triton_backend(runner)
     if torch.cuda.get_device_capability(runner.gpu_id)[0] > 9:  # and Triton's backend ignores chunks
         raise OscarError(

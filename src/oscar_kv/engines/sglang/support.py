@@ -186,3 +186,8 @@ def require_chains(arguments: Any) -> None:
             f"The 2-bit cache verifies 2 to {MAX_DRAFTS} tokens a step, not {arguments.speculative_num_draft_tokens}. "
             "Change --speculative-num-draft-tokens, or --speculative-num-steps, which is one less."
         )
+
+
+def chunk_size(model: Any) -> int:
+    """`model` is SGLang's `ModelConfig`. 0 without chunked layers: MiMo-V2's names a size, though its layers slide."""
+    return model.attention_chunk_size if model.is_local_attention_model else 0
