@@ -39,6 +39,15 @@ def skip_emulated(sequences, skipped):
         pytest.skip("each shape is a build of its own; the GPU runs them all")
 
 
+def check_rounding(codec, seen, written):
+    """A write must round as the codec does. With feedback, a near-tie changes the rest of a row, not its quality."""
+    for side, exact, stored in zip((codec.key, codec.value), seen, written, strict=True):
+        want = side.decode(*side.encode(exact)).double()
+        same = (stored - want).norm(dim=-1) < 0.01 * want.norm(dim=-1)
+        assert same.double().mean() > (0.75 if side.bits == 2 else 0.4)
+        assert (stored - exact).norm() / (want - exact).norm() == pytest.approx(1, abs=0.01)
+
+
 def check_format(sequences, size, share, rounding, bits, group_size, dtype):
     codec = random_layer_codec(size, 2, rounding, bits=bits, group_size=group_size)
     run = sequences(codec, share=share, dtype=dtype, windows=SMALL)
@@ -48,19 +57,25 @@ def check_format(sequences, size, share, rounding, bits, group_size, dtype):
     assert run.decode([2, 0, 1]) < TOLERANCE
     widths = sum(2 * side if isinstance(side, int) else sum(side) for side in bits)
     assert run.store.pool.nbytes == 3 * 1024 * (size * widths // 8 + 2 * 4 * codec.key.scale_count)
-
-    # The write must round as the codec does. With feedback, a near-tie changes the rest of a row, but not its quality.
-    for side, exact, stored in zip((codec.key, codec.value), run.seen[2], run.stored(2), strict=True):
-        want = side.decode(*side.encode(exact)).double()
-        same = (stored - want).norm(dim=-1) < 0.01 * want.norm(dim=-1)
-        assert same.double().mean() > (0.75 if side.bits == 2 else 0.4)
-        assert (stored - exact).norm() / (want - exact).norm() == pytest.approx(1, abs=0.01)
+    check_rounding(codec, run.seen[2], run.stored(2))
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: "-".join(map(str, format)))
 def test_formats(sequences, format):
     skip_emulated(sequences, format in [FORMATS[index] for index in (1, 3, 4, 7, 9)])
     check_format(sequences, *format)
+
+
+@pytest.mark.parametrize(
+    ("size", "bits"), [(64, ((2, 1), (1, 2))), (256, ((4, 2), (2, 4)))], ids=["1 and 2 bits", "2 and 4 bits"]
+)
+def test_decode_rounds_as_the_codec_does(sequences, size, bits):
+    """It packs with other code than a prefill does."""
+    codec = random_layer_codec(size, 2, bits=bits)
+    run = sequences(codec, rows=17, capacity=64, windows=SMALL)
+    for _ in range(2):
+        assert run.decode(range(17)) < TOLERANCE
+    check_rounding(codec, torch.cat(run.seen, 2), torch.cat([run.stored(row) for row in range(17)], 2))
 
 
 @pytest.mark.gpu
