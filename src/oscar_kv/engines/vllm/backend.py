@@ -98,8 +98,8 @@ class Backend(AttentionBackend):
         """Beside linear layers, vLLM asks what a token takes, and makes a block long enough to hold one's state.
 
         The layers that share a block are a group, and each group costs the host time in every step. So we answer with
-        half: a block then holds two states, and has about as many tokens as with a 16-bit cache. Beside a draft
-        model's layer vLLM would still put in only one.
+        half: a block then holds two states, at the price of coarser prefix hits. Beside a draft model's layer vLLM
+        would still put in only one, so speculation keeps the short block.
         """
         if spec.state_content_bytes is not None:
             return spec
