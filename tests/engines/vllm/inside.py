@@ -178,16 +178,17 @@ def save_qwen3_5_with_mtp(folder, family, **config):
     return name
 
 
-@pytest.mark.parametrize("drafts", [None, *outside_ci({"method": "mtp", "num_speculative_tokens": 2})])
-def test_linear_layers_keep_their_stock_state(tiny, drafts):
-    """A state is larger than a page, so a block has several. Without drafts, two states share a block."""
+@pytest.mark.parametrize("method", [None, *outside_ci("mtp", "ngram")])
+def test_linear_layers_keep_their_stock_state(tiny, method):
+    """A state is larger than a page, so a block has several. Without a draft model, two states share a block."""
+    drafts = method and {"method": method, "num_speculative_tokens": 2}
     layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
     tiny = tiny("qwen3_5", save=save_qwen3_5_with_mtp, **layers)
     tiny.set_windows(4, 16)
     with engine(tiny.name, speculative_config=drafts) as vllm:
         assert not vllm.cache.spec.folded  # a gate follows the attention
         groups = [group.layer_names for group in vllm.scheduler.kv_cache_config.kv_cache_groups]
-        assert [len(names) for names in groups if "linear" in names[0]] == ([1, 1] if drafts else [2])
+        assert [len(names) for names in groups if "linear" in names[0]] == ([1, 1] if method == "mtp" else [2])
         size = vllm.scheduler.block_size
         prompt = FIRST[: size + 20]
         cold, hit = (vllm.generate([prompt], 4)[0] for _ in range(2))

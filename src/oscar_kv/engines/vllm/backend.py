@@ -99,13 +99,13 @@ class Backend(AttentionBackend):
 
         The layers that share a block are a group, and each group costs the host time in every step. So we answer with
         half: a block then holds two states, at the price of coarser prefix hits. Beside a draft model's layer vLLM
-        would still put in only one, so speculation keeps the short block.
+        would still put in only one, so the block stays short.
         """
         if spec.state_content_bytes is not None:
             return spec
         config = get_current_vllm_config()
         history = config.compilation_config.static_forward_context[HISTORY]
-        states = 1 if config.speculative_config else 2
+        states = 1 if config.speculative_config and config.speculative_config.uses_target_hidden_states else 2
         return replace(spec, num_head_slots=1, state_content_bytes=history.token_bytes // states)
 
 
