@@ -197,6 +197,19 @@ def test_linear_layers_keep_their_stock_state(tiny, method):
         tiny.expect(prompt, answer, earlier=prompt, chunks=[size] * (not answer.cached))
 
 
+def test_a_longer_block_holds_more_linear_states(tiny):
+    tiny = tiny("qwen3_5", num_hidden_layers=5, layer_types=[*["linear_attention"] * 4, "full_attention"])
+    tiny.set_windows(4, 16)
+    prompt = FIRST[:340]
+    with engine(tiny.name, block_size=320) as vllm:
+        groups = [group.layer_names for group in vllm.scheduler.kv_cache_config.kv_cache_groups]
+        assert [len(names) for names in groups if "linear" in names[0]] == [4]
+        cold, hit = (vllm.generate([prompt], 4)[0] for _ in range(2))
+    assert hit.cached == 320
+    tiny.expect(prompt, cold, chunks=[320])
+    tiny.expect(prompt, hit, earlier=prompt)
+
+
 @pytest.mark.parametrize(("sink", "recent"), [(0, 0), (100, 40)])
 def test_other_windows_and_blocks_of_several_pages(tiny, sink, recent):
     tiny = tiny("qwen3")

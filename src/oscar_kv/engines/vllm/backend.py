@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
@@ -99,14 +100,18 @@ class Backend(AttentionBackend):
 
         The layers that share a block are a group, and each group costs the host time in every step. So we answer with
         half: a block then holds two states, at the price of coarser prefix hits. Beside a draft model's layer vLLM
-        would still put in only one, so the block stays short.
+        would still put in only one, so the block stays short. If it is long already, we answer with less, or vLLM
+        would pad the states where more of them fit.
         """
         if spec.state_content_bytes is not None:
             return spec
         config = get_current_vllm_config()
-        history = config.compilation_config.static_forward_context[HISTORY]
-        states = 1 if config.speculative_config and config.speculative_config.uses_target_hidden_states else 2
-        return replace(spec, num_head_slots=1, state_content_bytes=history.token_bytes // states)
+        layers, drafts = config.compilation_config.static_forward_context, config.speculative_config
+        share = layers[HISTORY].token_bytes // (1 if drafts and drafts.uses_target_hidden_states else 2)
+        linear = [layer.get_kv_cache_config(config).spec for layer in layers.values() if isinstance(layer, MambaBase)]
+        if state := max((own.page_size_bytes for own in linear), default=0):
+            share = min(share, -(-state // config.cache_config.block_size))
+        return replace(spec, num_head_slots=1, state_content_bytes=share)
 
 
 class Pages(AttentionLayerBase):
