@@ -33,6 +33,14 @@ def test_workers_calibrate_only_the_checkpoint_itself(model_folder, apart, insid
     assert resolve.cache_entry(model_folder).path.exists() == bool(calls)
 
 
+def test_only_calibration_minds_a_revision(model_folder, apart):
+    config, where = load_config(model_folder), _WHERE | {"revision": "old"}
+    with pytest.raises(OscarError, match="cannot choose a --revision"):
+        profiles.prepare_profile(model_folder, config, read_settings({}), **where)
+    settings = read_settings({"OSCAR_KV_METHOD": "quarot"})
+    assert profiles.prepare_profile(model_folder, config, settings, **where).method == "quarot" and not apart
+
+
 def test_a_cache_that_cannot_be_written_is_refused_before_the_weights_load(model_folder, empty_cache):
     empty_cache.write_text("a file")
     with pytest.raises(OscarError, match="OSCAR_KV_CACHE"):

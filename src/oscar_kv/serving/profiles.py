@@ -53,7 +53,7 @@ def prepare_profile(
     tokenizer: TokenizerLoader = load_tokenizer,
 ) -> Profile:
     """`inside` says that the workers can calibrate. Until they have, a baseline of the same shapes is returned."""
-    if not (settings.profile or settings.rotations) and revision:
+    if revision and not (settings.profile or settings.rotations or settings.method in BASELINES):
         raise OscarError(f"Calibration cannot choose a --revision. Download it, calibrate it, and set {PROFILE}.")
     if (profile := find_profile(model, config, settings)) is not None:
         return profile

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import os
 import types
 from unittest import mock
 
@@ -13,11 +14,12 @@ from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 
-from oscar_kv import OscarError
+from oscar_kv import OscarCache, OscarError
 from oscar_kv.engines.vllm import launch, patches
 from tests.engines.latent_models import save_latent
 from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp
-from tests.engines.sglang.servers import Answer, random_tokens
+from tests.engines.sglang.families import FAMILIES
+from tests.engines.sglang.servers import last_logprobs, random_tokens
 from tests.engines.sglang.test_soak import TOLERANCE, decode_errors
 from tests.engines.vllm.engine import GRAPHS, OPTIONS, Tiny, engine, imitate_graphs
 from tests.engines.vllm.on_cpu import stand_ins
@@ -151,6 +153,16 @@ def test_sliding_layers_keep_their_stock_cache(tiny, family):
         check_short(tiny, vllm)
 
 
+def test_values_of_another_size_than_the_keys(tiny):
+    family = FAMILIES["mimo_v2"]
+    tiny = tiny(family.kind, **family.config)
+    tiny.set_windows(4, 16)
+    window = {"sliding_window_size": tiny.model.config.sliding_window}  # transformers adds the query to this field
+    with engine(tiny.name, kv_cache_memory_bytes=2**26, hf_overrides=window) as vllm:
+        assert list(vllm.cache.stores) == [1, 3]
+        check_short(tiny, vllm)
+
+
 def check_recurrent(tiny, vllm, prompt, cached):
     """vLLM ends a chunk where it wants to keep a state: at the last block, and where a hit could have ended."""
     last = len(prompt) // vllm.scheduler.block_size * vllm.scheduler.block_size
@@ -235,22 +247,62 @@ def test_without_a_prefix_cache_a_preempted_request_starts_again(tiny):
     tiny.expect(prompts[1] + second.tokens[:3], again)
 
 
-def test_streamed_input_goes_on_in_its_own_windows(tiny):
-    """vLLM adds such a request again with each part, as it does one that was preempted."""
-    tiny, tokens, scores = tiny("qwen3"), [], []
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+
+
+@pytest.mark.parametrize(
+    ("options", "lost"), [({}, 1), ({"speculative_config": NGRAM}, 4), ({"async_scheduling_depth": 4}, 3)]
+)
+def test_streamed_input_goes_on_in_its_own_windows(tiny, options, lost):
+    """vLLM adds such a request again with each part. The steps that it drops at a stop cost the ring `lost` tokens."""
+    tiny = tiny("llama", num_hidden_layers=1)
+    with engine(tiny.name, **options) as vllm:
+        core, inputs = vllm.llm.llm_engine.engine_core, vllm.llm.llm_engine.input_processor
+
+        def send(name, part, **sampling):
+            sampling = SamplingParams(temperature=0, logprobs=0, ignore_eos=True, **sampling)
+            prompt, outputs = {"type": "token", "prompt_token_ids": list(part)}, []
+            core.add_request(inputs.process_inputs(name, prompt, sampling, ("generate",), resumable=True))
+            while not (outputs and outputs[-1].finish_reason is not None) or core.engine_core.batch_queue:
+                outputs += core.get_output().outputs
+            return [token for output in outputs for token in output.new_token_ids], outputs[-1].new_logprobs.logprobs
+
+        for seed in range(4):
+            first = random_tokens(580, seed) + [5] * 20
+            if "speculative_config" in options:  # every draft is accepted, and the stop falls on each in turn
+                stop = {"max_tokens": 8 + seed, "logit_bias": {5: 100}}
+            else:
+                stop = {"max_tokens": 50, "stop_token_ids": vllm.generate([first], 4, salt="other")[0].tokens[-1:]}
+            first += send(str(seed), first, **stop)[0][:-1]
+            (token,), scores = send(str(seed), [7, 8, 9], max_tokens=1)
+            cache = OscarCache(tiny.model, tiny.profile)
+            last_logprobs(tiny.model, cache, first)
+            sequences = cache._packed.layout.sequences
+            sequences[0] = dataclasses.replace(sequences[0], exact_from=len(first) - 256 + lost)
+            assert abs(scores[0, 0] - last_logprobs(tiny.model, cache, [7, 8, 9])[token]) < 1e-3
+            core.abort_requests([str(seed)])
+
+
+def test_a_repository_that_also_has_mistrals_own_layout(tiny, tmp_path):
+    tiny = tiny("mistral")
+    (tmp_path / "model/params.json").write_text("{}")
+    save_file({}, tmp_path / "model/consolidated.safetensors")
+    assert "--config-format hf" in refusal(tiny.name, config_format="mistral")
     with engine(tiny.name) as vllm:
-        core, sampling = vllm.llm.llm_engine.engine_core, SamplingParams(temperature=0, max_tokens=1, logprobs=0)
-        for part in (FIRST[:300], FIRST[300:310]):
-            inputs = {"type": "token", "prompt_token_ids": part}
-            core.add_request(
-                vllm.llm.llm_engine.input_processor.process_inputs(
-                    "one", inputs, sampling, ("generate",), resumable=True
-                )
-            )
-            while not (outputs := core.get_output().outputs):
-                pass
-            tokens, scores = outputs[0].new_token_ids, outputs[0].new_logprobs.logprobs[:, 0]
-    tiny.expect(FIRST[:310], Answer(tokens, torch.tensor(scores), 0, 0), chunks=[300])
+        assert vllm.cache.spec.folded
+        tiny.expect(FIRST, vllm.generate([FIRST], 2)[0])
+
+
+def test_calibration_takes_only_the_servers_cards(tiny, monkeypatch):
+    tiny, seen = tiny("qwen3"), []
+    monkeypatch.setattr(launch.start, "prepare", lambda *_, **__: seen.append(os.environ["CUDA_VISIBLE_DEVICES"]))
+    EngineArgs(tiny.name, **OPTIONS, device_ids=[3]).create_engine_config()
+    assert (seen, os.environ["CUDA_VISIBLE_DEVICES"]) == (["3"], "")
+
+
+def test_the_default_cap_has_room_for_the_active_requests(tiny):
+    arguments = EngineArgs(tiny("qwen3").name, **OPTIONS | {"max_num_seqs": None, "max_num_active_seqs": 100})
+    assert arguments.create_engine_config().scheduler_config.max_num_seqs == 100
 
 
 def test_on_a_gpu_the_windows_take_a_small_share_of_the_memory(tmp_path, monkeypatch):
@@ -259,6 +311,7 @@ def test_on_a_gpu_the_windows_take_a_small_share_of_the_memory(tmp_path, monkeyp
     monkeypatch.setattr("oscar_kv.engines.vllm.launch.current_platform", card)
     model = types.SimpleNamespace(hf_config=qwen3_8b(), max_model_len=40960)
     assert [launch.most_requests(EngineArgs(str(tmp_path), tensor_parallel_size=n), model) for n in (1, 2)] == [79, 180]
+    assert launch.most_requests(EngineArgs(str(tmp_path), quantization="fp8"), model) == 88
     model.hf_config = qwen3_8b(intermediate_size=2**17)  # it fits only once vLLM has quantized it
     assert launch.most_requests(EngineArgs(str(tmp_path)), model) == 50
 
@@ -440,6 +493,7 @@ REFUSED = {
     "KV connectors": {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}},
     "an external KV cache": {"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"},
     "only with prefix caching": {"kv_offloading_size": 1, "enable_prefix_caching": False},
+    "without --disable-sliding-window": {"disable_sliding_window": True},
     "a multiple of 64": {"block_size": 16},
     "priority scheduling": {"scheduling_policy": "priority"},
     "only models that generate": {"runner": "pooling"},

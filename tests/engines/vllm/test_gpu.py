@@ -20,6 +20,7 @@ from oscar_kv.evaluation.speed.model import synthetic_profile
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang.drafting import forced, save_eagle3, shortfall
+from tests.engines.sglang.families import FAMILIES
 from tests.engines.sglang.servers import CHUNK, after_a_hit, random_tokens, replay
 from tests.engines.vllm.servers import running
 from tests.serving.configs import qwen3_8b
@@ -115,6 +116,17 @@ def test_hybrids_with_random_weights(tmp_path, family):
     model = load_model(name, dtype="float32", device="cpu")[0]
     profile, prompts = random_profile(model), [random_tokens(600, seed) for seed in range(3)]
     with serve(name, profile, tmp_path, *FLAGS) as server:
+        answers = server.generate_together(prompts, 48)
+    assert max(median_error(model, profile, *turn) for turn in zip(prompts, answers, strict=True)) < MEDIAN_ERROR
+
+
+def test_mimos_values_are_of_another_size_than_its_keys(tmp_path):
+    family = FAMILIES["mimo_v2"]
+    name = save_tiny_model(tmp_path / "model", family.kind, **family.config)
+    model = load_model(name, dtype="float32", device="cpu")[0]
+    profile, prompts = random_profile(model, bits=4), [random_tokens(600, seed) for seed in range(3)]
+    window = {"sliding_window_size": model.config.sliding_window}  # transformers adds the query to this field
+    with serve(name, profile, tmp_path, *FLAGS, "--hf-overrides", json.dumps(window)) as server:
         answers = server.generate_together(prompts, 48)
     assert max(median_error(model, profile, *turn) for turn in zip(prompts, answers, strict=True)) < MEDIAN_ERROR
 

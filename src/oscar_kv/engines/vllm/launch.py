@@ -1,6 +1,7 @@
 """The checks and defaults that go with `--kv-cache-dtype int2`, at three points of vLLM's handling of its flags."""
 
 import atexit
+import contextlib
 import copy
 import os
 import shutil
@@ -9,13 +10,15 @@ from typing import Any
 
 from vllm import envs
 from vllm.platforms import current_platform
+from vllm.transformers_utils.repo_utils import file_or_path_exists, is_mistral_model_repo
 from vllm.usage.usage_lib import UsageContext
+from vllm.utils.system_utils import set_env_var
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
 from oscar_kv.attention import PAGE, Windows
 from oscar_kv.engines.vllm import support
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers, is_latent, readers
+from oscar_kv.models import attention_layers, is_latent, quantization_of, readers
 from oscar_kv.serving import checks, fixed_rows, plan, start
 from oscar_kv.serving.settings import DTYPE, read_settings
 
@@ -40,6 +43,18 @@ def check_flags(arguments: Any) -> None:
         raise OscarError("In vLLM the 2-bit cache needs an NVIDIA GPU. Check the driver, or use --engine sglang.")
 
 
+def choose_format(arguments: Any) -> None:
+    """Mistral's repositories have the model twice. vLLM prefers their own layout, and a profile fits transformers'."""
+    if arguments.config_format == "mistral":
+        raise OscarError("The 2-bit cache needs the model in transformers' layout. Start with --config-format hf.")
+    with contextlib.suppress(Exception):  # vLLM asks the same next, and explains a model that cannot be found
+        name, revision = arguments.model, arguments.revision
+        if is_mistral_model_repo(name, revision) and file_or_path_exists(name, "config.json", revision):
+            for flag in ("config_format", "load_format"):
+                if getattr(arguments, flag) == "auto":
+                    setattr(arguments, flag, "hf")
+
+
 def check_model(arguments: Any, model: Any) -> None:
     """Before vLLM's own rules for the model, whose complaints about an unknown dtype would mislead."""
     checks.require_model(model.hf_config)
@@ -59,8 +74,11 @@ def most_requests(arguments: Any, model: Any) -> int:
     settings, ranks = read_settings(), arguments.tensor_parallel_size
     if not (memory := arguments.kv_cache_memory_bytes):
         memory = current_platform.get_device_total_memory() * (arguments.gpu_memory_utilization or fixed_rows.FRACTION)
+        config = copy.deepcopy(model.hf_config)
+        if arguments.quantization and not quantization_of(config):  # vLLM will quantize it, to 8 bits or fewer
+            config.quantization_config = {"quant_method": arguments.quantization, "load_in_8bit": True}
         try:
-            weights = plan.weight_bytes(copy.deepcopy(model.hf_config)) / ranks
+            weights = plan.weight_bytes(config) / ranks
         except (OscarError, ValueError, AttributeError):  # a config of vLLM's own, which transformers cannot build
             weights = memory
         # Weights that do not fit as they are will be quantized or offloaded, and what that leaves is a guess.
@@ -94,7 +112,11 @@ def check_outcome(arguments: Any, config: Any, usage: Any) -> None:
         cache.prefix_cache_retention_interval = None  # vLLM would keep only the ends of prompts, where no hit can stop
 
     where = {"revision": arguments.revision, "download_dir": arguments.download_dir}
-    with set_default_torch_num_threads(1):  # a forked engine would hang on threads that were started here
+    cards = ",".join(map(str, config.parallel_config.assigned_physical_gpu_ids or ()))  # from --device-ids
+    with (
+        set_env_var("CUDA_VISIBLE_DEVICES", cards) if cards else contextlib.nullcontext(),
+        set_default_torch_num_threads(1),  # a forked engine would hang on threads that were started here
+    ):
         start.prepare(model.model, model.hf_config, model.dtype, on_gpu=current_platform.is_cuda(), **where)
     if usage == UsageContext.OPENAI_API_SERVER:
         _gather_metrics()
@@ -117,9 +139,18 @@ def _step_tokens(config: Any) -> int:
 
 def _gather_metrics() -> None:
     """Have /metrics read every process's series, as vLLM does when it runs several API servers."""
-    from prometheus_client import values
+    from prometheus_client import GC_COLLECTOR, PLATFORM_COLLECTOR, PROCESS_COLLECTOR, multiprocess, values
 
     if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:  # with a folder of its own making, vLLM logs an error as it stops
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder = tempfile.mkdtemp(prefix="oscar-kv-metrics-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        # A lone API server also reports on its own process, and those series are in no file.
+        gathered, own = (
+            multiprocess.MultiProcessCollector.collect,
+            (PROCESS_COLLECTOR, PLATFORM_COLLECTOR, GC_COLLECTOR),
+        )
+        multiprocess.MultiProcessCollector.collect = lambda self: [  # type: ignore[method-assign]
+            *gathered(self),
+            *(series for collector in own for series in collector.collect()),
+        ]
     values.ValueClass = values.get_value_class()  # it was chosen on import

@@ -93,6 +93,7 @@ def _configure(original: Hook, arguments: Any, usage_context: Any = None, *rest:
         from oscar_kv.engines.vllm import launch
 
         launch.check_flags(arguments)
+        launch.choose_format(arguments)
         config = original(arguments, usage_context, *rest, **more)
         _require_targets()
         launch.check_outcome(arguments, config, usage_context)
@@ -108,7 +109,8 @@ def _cap_requests(original: Hook, arguments: Any, *rest: Any, **more: Any) -> No
         from oscar_kv.engines.vllm import launch
 
         launch.check_model(arguments, model := rest[1])
-        arguments.max_num_seqs = given or min(arguments.max_num_seqs, launch.most_requests(arguments, model))
+        wanted = given or max(launch.most_requests(arguments, model), arguments.max_num_active_seqs or 0)
+        arguments.max_num_seqs = min(arguments.max_num_seqs, wanted)
 
 
 # A worker. One process may hold several engines, so these hooks too ask whose they are.

@@ -40,7 +40,7 @@ class State:
         for layer in layers.values():
             if getattr(layer, "is_draft_layer", False):
                 layer.get_kv_cache_config = functools.partial(self._beside_history, layer.get_kv_cache_config)
-        # In this order, so that vLLM evicts a prefix's sink after its history.
+        # In this order, so that of one request's blocks vLLM evicts the sink last.
         layers[HISTORY] = Pages(token_bytes, self._describe_history, self._bind_history)
         if config.cache_config.enable_prefix_caching and cache.sink_bytes:
             layers[SINKS] = Pages(token_bytes, self._describe_sinks, cache.bind_sinks)
@@ -132,7 +132,9 @@ class State:
         super().add_request(row, request)  # type: ignore[misc]
         self._running.add(request.req_id)
         self._serving |= not (request.req_id.startswith("_") and "warmup" in request.req_id)  # vLLM's own are made up
-        if not self._continues:
+        if self._continues:
+            self.cache.resume(row, request.num_computed_tokens, self._config.max_concurrent_batches - 1)
+        else:
             blocks = request.block_ids[self._groups[SINKS]] if SINKS in self._groups else ()
             self.cache.admit(row, request.num_computed_tokens, tuple(blocks))
 

@@ -90,6 +90,12 @@ class BlockCache(PackedCache):
         self._unpublished[row] = bool(sink_blocks) and not cached
         self.hits += cached > 0
 
+    def resume(self, row: int, length: int, dropped: int) -> None:
+        """With more input. As the last part stopped, vLLM dropped so many steps that had already written the ring."""
+        windows = self.spec.windows
+        intact = length - windows.recent + dropped * (1 + windows.spare)
+        self._exact_from[row] = max(self._exact_from[row], min(intact, length))
+
     def padding_step(self, requests: int, count: int) -> Step:
         """For capturing a graph, or replaying one without requests. Whatever vLLM makes up, no row is touched."""
         columns, self._sent = self._columns[:, :requests], b""

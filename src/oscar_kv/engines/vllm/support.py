@@ -22,6 +22,7 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "kv_cache_dtype_skip_layers": ("skipped layers", None),
     "kv_sharing_fast_prefill": ("shared keys and values", None),
     "disable_hybrid_kv_cache_manager": ("a single cache group", None),
+    "disable_sliding_window": ("sliding layers without their window", None),
     "prefix_match_unit": ("hits inside a block", None),
     "enable_sleep_mode": ("sleep mode", None),
     "weight_transfer_config": ("new weights", None),
@@ -54,7 +55,10 @@ def require_model(model: Any, replicas: int) -> None:
     """`model` is vLLM's `ModelConfig`."""
     if model.runner_type != "generate":
         raise OscarError(f"The 2-bit cache serves only models that generate. Start with --runner generate, {_OTHER}")
-    if model.attention_chunk_size:
+    slides = getattr(
+        model.hf_text_config, "hybrid_layer_pattern", None
+    )  # MiMo-V2 names a chunk size, and has no chunks
+    if model.attention_chunk_size and not slides:
         raise OscarError("In vLLM the 2-bit cache does not support chunked attention. Use another --kv-cache-dtype.")
     if model.is_moe and replicas > 1:
         raise OscarError("The 2-bit cache does not support --data-parallel-size with experts. Start separate servers.")

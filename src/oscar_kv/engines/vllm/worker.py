@@ -34,7 +34,8 @@ class Opened:
 
 def is_packed(layer: dict[str, Any]) -> bool:
     """From the arguments of vLLM's attention layer. `open_cache` checks that all the packed ones were found."""
-    if layer.get("attn_type", "decoder") != "decoder" or layer.get("attn_backend") is not None:
+    own = layer.get("attn_backend")  # DiffKV is plain attention, with values of another size than the keys
+    if layer.get("attn_type", "decoder") != "decoder" or not (own is None or own.get_name().endswith("_DIFFKV")):
         return False
     model = get_current_vllm_config().model_config
     window = layer.get("per_layer_sliding_window") or layer["cache_config"].sliding_window
@@ -131,6 +132,6 @@ def _why_not_foldable(config: Any) -> str | None:
         return "LoRA adapters add to the projections"
     if config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size:
         return "weights are offloaded"
-    if config.load_config.load_format not in ("auto", "safetensors", "pt", "dummy"):
+    if config.load_config.load_format not in ("auto", "hf", "safetensors", "pt", "dummy"):
         return "weights may be shared"
     return None
