@@ -74,7 +74,7 @@ def test_json_fields(tmp_path, monkeypatch):
 def test_json_fields_of_the_speed_benchmarks(release):
     """Their own tests, which need a GPU or SGLang, check the real output."""
     for line, paths in interface.declared_fields().items():
-        assert release["json"][line].keys() <= set(paths), line
+        assert release["json"].get(line, {}).keys() <= set(paths), line
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ RELEASES = {path.stem: json.loads(path.read_text() or "{}") for path in sorted(P
 _MEMBERS = (
     *("OscarCache.nbytes", "OscarCache.reset", "OscarCache.crop", "OscarCache.reorder_cache"),
     *("OscarCache.batch_repeat_interleave", "OscarCache.batch_select_indices", "Profile.save", "Profile.method"),
+    *("OscarCache.save", "OscarCache.load", "OscarCache.fork", "OscarCache.to"),
 )
 _WINDOWS = "--sink 4 --recent 16 --device cpu"
 _EVAL = f"--model model --method bf16 --method naive --engine transformers --max-tokens 2 {_WINDOWS}"
@@ -45,6 +46,8 @@ LINES = (
     f"eval gpqa niah --data gpqa=gpqa.jsonl --lengths 1K --depths 50 --needles single --seeds 2 -o tasks {_EVAL}",
     f"eval prompts --data prompts.jsonl -o prompts {_EVAL}",
     "plan model",
+    "plan model --engine vllm --host-memory 8",
+    "bench cache model --profile refined --context 128 --device cpu",
     "zoo list --from zoo",
 )
 
@@ -90,7 +93,7 @@ def require_fields(line, output):
 
 def declared_fields():
     """Of the commands that need a GPU or SGLang, from the code that makes their output. No kinds are known."""
-    from oscar_kv.evaluation.speed import attention, model, prefill, timing
+    from oscar_kv.evaluation.speed import attention, extend, generate, model, prefill, serve, timing
 
     def of_class(kind, path=""):
         for name, hint in typing.get_type_hints(kind).items():
@@ -106,7 +109,10 @@ def declared_fields():
     return {
         "bench attention": of_rows(attention.measure) + of_rows(timing.comparison),
         "bench prefill": of_rows(prefill.measure) + of_rows(timing.comparison),
+        "bench extend": of_rows(extend.measure) + of_rows(timing.comparison),
+        "bench generate": of_rows(generate.measure),
         "bench model": list(of_class(typing.get_type_hints(model.bench_model)["return"])),
+        "bench serve": list(of_class(serve.Result)),
     }
 
 
