@@ -74,6 +74,7 @@ def test_json_fields(tmp_path, monkeypatch):
 def test_json_fields_of_the_speed_benchmarks(release):
     """Their own tests, which need a GPU or SGLang, check the real output."""
     for line, paths in interface.declared_fields().items():
+        assert any(line in one["json"] for one in interface.RELEASES.values()), f"No release has a record of `{line}`."
         assert release["json"].get(line, {}).keys() <= set(paths), line
 
 

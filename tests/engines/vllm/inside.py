@@ -34,6 +34,7 @@ def outside_ci(*values):
 
 FIRST = random_tokens(700, seed=1)
 SECOND = FIRST[:400] + random_tokens(280, seed=2)
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
 
 @pytest.fixture
@@ -125,7 +126,7 @@ def test_latent_attention(tiny, family, monkeypatch):
 @long
 def test_latent_attention_with_drafts_in_graphs(tiny, monkeypatch):
     tiny, replays = tiny("deepseek_v3", save=save_latent, num_hidden_layers=1), imitate_graphs(monkeypatch)
-    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    drafts = dict(NGRAM)
     prompts = [FIRST, SECOND, random_tokens(310, seed=4)]
     with engine(tiny.name, speculative_config=drafts, **GRAPHS) as vllm:
         vllm.warm_up()
@@ -247,11 +248,8 @@ def test_without_a_prefix_cache_a_preempted_request_starts_again(tiny):
     tiny.expect(prompts[1] + second.tokens[:3], again)
 
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-
-
 @pytest.mark.parametrize(
-    ("options", "lost"), [({}, 1), ({"speculative_config": NGRAM}, 4), ({"async_scheduling_depth": 4}, 3)]
+    ("options", "lost"), [({}, 1), ({"speculative_config": dict(NGRAM)}, 4), ({"async_scheduling_depth": 4}, 3)]
 )
 def test_streamed_input_goes_on_in_its_own_windows(tiny, options, lost):
     """vLLM adds such a request again with each part. The steps that it drops at a stop cost the ring `lost` tokens."""

@@ -145,10 +145,8 @@ def _gather_metrics() -> None:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder = tempfile.mkdtemp(prefix="oscar-kv-metrics-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         # A lone API server also reports on its own process, and those series are in no file.
-        gathered, own = (
-            multiprocess.MultiProcessCollector.collect,
-            (PROCESS_COLLECTOR, PLATFORM_COLLECTOR, GC_COLLECTOR),
-        )
+        own = PROCESS_COLLECTOR, PLATFORM_COLLECTOR, GC_COLLECTOR
+        gathered = multiprocess.MultiProcessCollector.collect
         multiprocess.MultiProcessCollector.collect = lambda self: [  # type: ignore[method-assign]
             *gathered(self),
             *(series for collector in own for series in collector.collect()),

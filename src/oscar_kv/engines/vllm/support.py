@@ -55,9 +55,8 @@ def require_model(model: Any, replicas: int) -> None:
     """`model` is vLLM's `ModelConfig`."""
     if model.runner_type != "generate":
         raise OscarError(f"The 2-bit cache serves only models that generate. Start with --runner generate, {_OTHER}")
-    slides = getattr(
-        model.hf_text_config, "hybrid_layer_pattern", None
-    )  # MiMo-V2 names a chunk size, and has no chunks
+    # MiMo-V2 names a chunk size, and has no chunks.
+    slides = getattr(model.hf_text_config, "hybrid_layer_pattern", None)
     if model.attention_chunk_size and not slides:
         raise OscarError("In vLLM the 2-bit cache does not support chunked attention. Use another --kv-cache-dtype.")
     if model.is_moe and replicas > 1:
