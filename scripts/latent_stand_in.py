@@ -17,15 +17,15 @@ from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, eager_attention_forward
 
+from oscar_eval.fidelity.candidates import Candidate
+from oscar_eval.fidelity.measure import measure
+from oscar_eval.fidelity.passages import read_passages
 from oscar_kv import calibrate
 from oscar_kv.attention import Windows
 from oscar_kv.calibration import run
 from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.calibration.rope import model_rope
 from oscar_kv.codec import LayerCodec
-from oscar_kv.evaluation.fidelity.candidates import Candidate
-from oscar_kv.evaluation.fidelity.measure import measure
-from oscar_kv.evaluation.fidelity.passages import read_passages
 from oscar_kv.models import load_model
 from oscar_kv.profile import ModelIdentity, Shape, identity
 from oscar_kv.resolve import resolve_profile

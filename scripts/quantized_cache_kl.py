@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from transformers import DynamicCache, QuantizedCache
 
+from oscar_eval.fidelity.figures import compare, summarize
+from oscar_eval.fidelity.measure import predict
+from oscar_eval.fidelity.passages import read_passages
 from oscar_kv.attention import Windows
-from oscar_kv.evaluation.fidelity.figures import compare, summarize
-from oscar_kv.evaluation.fidelity.measure import predict
-from oscar_kv.evaluation.fidelity.passages import read_passages
 from oscar_kv.models import cache_argument, load_model
 
 RESIDUAL = 128  # its default; chunks of this size see the cache exactly as single tokens would

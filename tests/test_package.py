@@ -33,8 +33,13 @@ def test_the_command_starts_without_the_heavy_libraries():
     assert python("-m", "oscar_kv", "--version").startswith("oscar-kv 0.")
 
 
+def test_serving_never_imports_what_measures():
+    code = "import sys, oscar_kv.cli as c; c.build_app('serve'); print('oscar_eval' in sys.modules)"
+    assert python("-c", code).strip() == "False"
+
+
 def test_a_wheel_holds_the_kernels_and_the_texts(tmp_path):
     python("-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
-    files = (path for path in (ROOT / "src" / "oscar_kv").rglob("*") if path.is_file() and path.suffix != ".pyc")
+    files = (path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc")
     assert {path.relative_to(ROOT / "src").as_posix() for path in files} <= set(zipfile.ZipFile(wheel).namelist())

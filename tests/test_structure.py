@@ -22,8 +22,8 @@ ORDER = [
     "resolve",
     "serving",
     "engines",
-    "evaluation",
     "cli",
+    "oscar_eval",
     "__main__ __init__",  # the top-level one loads its names on first use, so nothing inside may go through it
 ]
 RANKS = {package: rank for rank, line in enumerate(ORDER) for package in line.split()}
@@ -52,11 +52,12 @@ def imported(module):
 
 @pytest.fixture(scope="module")
 def imports():
-    return {(module, other) for module in TREES for other in imported(module) if other.split(".")[0] == "oscar_kv"}
+    return {(module, other) for module in TREES for other in imported(module) if other.startswith("oscar_")}
 
 
 def package(module):
-    return f"{module}.__init__".split(".")[1]
+    top, inner, *_ = f"{module}.__init__".split(".")
+    return inner if top == "oscar_kv" else top
 
 
 def circle(edges):

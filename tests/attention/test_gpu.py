@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import oscar_kv
+from oscar_eval.speed.inputs import filled_store, normal
 from oscar_kv import models
 from oscar_kv.attention import DecodeBatch, PrefillBatch, Scoring, Span, Store, Windows
 from oscar_kv.attention.cuda.variant import Card, Decode, Prefill, WideDecode
 from oscar_kv.calibration.capture import watch
 from oscar_kv.codec.synthetic import random_layer_codec
 from oscar_kv.engines.transformers.answer import DEMO_PROMPT
-from oscar_kv.evaluation.speed.inputs import filled_store, normal
 from tests.attention.reference import Sequences, worst_error
 from tests.attention.test_shapes import LATENT, UNEQUAL, WIDE, Case
 

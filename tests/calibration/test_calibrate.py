@@ -2,6 +2,9 @@ import numpy
 import pytest
 import torch
 
+from oscar_eval.fidelity.candidates import Candidate
+from oscar_eval.fidelity.measure import measure
+from oscar_eval.fidelity.passages import read_passages
 from oscar_kv import OscarCache, OscarError, calibrate
 from oscar_kv.attention import Windows
 from oscar_kv.calibration import run
@@ -13,9 +16,6 @@ from oscar_kv.calibration.sequences import pieces, sequences
 from oscar_kv.calibration.settings import Settings
 from oscar_kv.calibration.upgrade import upgrade
 from oscar_kv.engines.transformers import StepwiseCache
-from oscar_kv.evaluation.fidelity.candidates import Candidate
-from oscar_kv.evaluation.fidelity.measure import measure
-from oscar_kv.evaluation.fidelity.passages import read_passages
 from oscar_kv.models import cache_argument
 from tests.tiny_models import FAMILIES, random_profile, tiny_model
 

@@ -7,12 +7,12 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
+from oscar_eval.fidelity import measure
+from oscar_eval.fidelity.candidates import requests
+from oscar_eval.fidelity.lengths import at_length
+from oscar_eval.fidelity.paired import Estimate, RecallChange
 from oscar_kv import OscarError, calibrate, models
 from oscar_kv.cli import build_app
-from oscar_kv.evaluation.fidelity import measure
-from oscar_kv.evaluation.fidelity.candidates import requests
-from oscar_kv.evaluation.fidelity.lengths import at_length
-from oscar_kv.evaluation.fidelity.paired import Estimate, RecallChange
 from tests.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer
 
 _SMALL_WINDOWS = ["--device", "cpu", "--sink", 4, "--recent", 16]

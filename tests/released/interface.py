@@ -93,7 +93,7 @@ def require_fields(line, output):
 
 def declared_fields():
     """Of the commands that need a GPU or SGLang, from the code that makes their output. No kinds are known."""
-    from oscar_kv.evaluation.speed import attention, extend, generate, model, prefill, serve, timing
+    from oscar_eval.speed import attention, extend, generate, model, prefill, serve, timing
 
     def of_class(kind, path=""):
         for name, hint in typing.get_type_hints(kind).items():

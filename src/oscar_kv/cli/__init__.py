@@ -12,6 +12,7 @@ from oscar_kv.printing import printable
 
 # Each module has `register(app)`, which adds its command or group of commands.
 _COMMANDS = ("generate", "calibrate", "serve", "check", "eval", "bench", "plan", "profile", "zoo")
+_IN_OSCAR_EVAL = ("check", "eval", "bench")
 
 
 def _show_version(asked: bool) -> None:
@@ -26,17 +27,19 @@ def _options(
     """A 2-bit KV cache for language models."""
 
 
-def build_app() -> typer.Typer:
+def build_app(only: str | None = None) -> typer.Typer:
+    """With all commands, or `only` that one, so that `serve` never imports `oscar_eval`."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_options)
-    for name in _COMMANDS:
-        importlib.import_module(f"{__name__}.{name}").register(app)
+    for name in [only] if only in _COMMANDS else _COMMANDS:
+        package = "oscar_eval" if name in _IN_OSCAR_EVAL else "oscar_kv"
+        importlib.import_module(f"{package}.cli.{name}").register(app)
     return app
 
 
 def main() -> None:
     try:
-        build_app()(prog_name="oscar-kv")
+        build_app(*sys.argv[1:2])(prog_name="oscar-kv")
     except OscarError as error:
         print("oscar-kv:", printable(str(error)), file=sys.stderr)
         sys.exit(1)

@@ -21,9 +21,9 @@ from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
+from oscar_eval.speed import model_worker
 from oscar_kv.engines.sglang import support, worker  # noqa: F401 (before `generate_quantized` changes what it imports)
 from oscar_kv.errors import OscarError
-from oscar_kv.evaluation.speed import model_worker
 from tests.engines.sglang.patience import wait_for
 
 

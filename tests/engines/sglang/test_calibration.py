@@ -7,11 +7,11 @@ import pytest
 import safetensors.torch
 import torch
 
+from oscar_eval.fidelity.candidates import Candidate
+from oscar_eval.fidelity.measure import measure
+from oscar_eval.fidelity.passages import read_passages
 from oscar_kv import calibrate, load_profile
 from oscar_kv.attention import Windows
-from oscar_kv.evaluation.fidelity.candidates import Candidate
-from oscar_kv.evaluation.fidelity.measure import measure
-from oscar_kv.evaluation.fidelity.passages import read_passages
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang.families import FAMILIES, chosen, save

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from oscar_eval.speed import traffic
 from oscar_kv import calibrate
-from oscar_kv.evaluation.speed import traffic
 from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from oscar_kv.profile.original import read_original, write_original

@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
+from oscar_eval.speed import traffic
 from oscar_kv.engines.servers import VLLM, Server
-from oscar_kv.evaluation.speed import traffic
 from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from oscar_kv.resolve import cached_profile_path

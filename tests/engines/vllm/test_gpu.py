@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from oscar_eval.speed.model import synthetic_profile
 from oscar_kv import load_profile
 from oscar_kv.engines.servers import VLLM
 from oscar_kv.engines.transformers import StepwiseCache
-from oscar_kv.evaluation.speed.model import synthetic_profile
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang.drafting import forced, save_eagle3, shortfall

@@ -2,10 +2,10 @@ import re
 
 import pytest
 
+from oscar_eval.fidelity.haystack import plant
+from oscar_eval.fidelity.passages import read_haystack
 from oscar_kv import OscarError
 from oscar_kv.attention import Windows
-from oscar_kv.evaluation.fidelity.haystack import plant
-from oscar_kv.evaluation.fidelity.passages import read_haystack
 from tests.tiny_models import tiny_config, tiny_tokenizer
 
 _FILLER = ["·"] * 2**15

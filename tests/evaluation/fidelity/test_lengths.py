@@ -3,17 +3,17 @@ import math
 import pytest
 import torch
 
+from oscar_eval.fidelity import probing
+from oscar_eval.fidelity.candidates import Candidate
+from oscar_eval.fidelity.haystack import Probe, Probes
+from oscar_eval.fidelity.lengths import at_length
+from oscar_eval.fidelity.measure import measure
+from oscar_eval.fidelity.paired import mean, recall_change
+from oscar_eval.fidelity.passages import Haystack
+from oscar_eval.fidelity.probing import Prober, Reading
 from oscar_kv import OscarCache
 from oscar_kv.attention import Windows
 from oscar_kv.calibration.baselines import baseline_profile
-from oscar_kv.evaluation.fidelity import probing
-from oscar_kv.evaluation.fidelity.candidates import Candidate
-from oscar_kv.evaluation.fidelity.haystack import Probe, Probes
-from oscar_kv.evaluation.fidelity.lengths import at_length
-from oscar_kv.evaluation.fidelity.measure import measure
-from oscar_kv.evaluation.fidelity.paired import mean, recall_change
-from oscar_kv.evaluation.fidelity.passages import Haystack
-from oscar_kv.evaluation.fidelity.probing import Prober, Reading
 from oscar_kv.models import cache_argument
 from tests.tiny_models import tiny_model, tiny_tokenizer
 

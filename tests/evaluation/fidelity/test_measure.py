@@ -3,14 +3,14 @@ import math
 import pytest
 import torch
 
+from oscar_eval.fidelity import measure as measuring
+from oscar_eval.fidelity.candidates import Candidate
+from oscar_eval.fidelity.figures import compare, summarize
+from oscar_eval.fidelity.measure import FAR, measure
+from oscar_eval.fidelity.passages import Passage, read_passages
 from oscar_kv import OscarCache, calibrate
 from oscar_kv.attention import Windows
 from oscar_kv.calibration.baselines import baseline_profile
-from oscar_kv.evaluation.fidelity import measure as measuring
-from oscar_kv.evaluation.fidelity.candidates import Candidate
-from oscar_kv.evaluation.fidelity.figures import compare, summarize
-from oscar_kv.evaluation.fidelity.measure import FAR, measure
-from oscar_kv.evaluation.fidelity.passages import Passage, read_passages
 from oscar_kv.models import cache_argument
 from tests.tiny_models import tiny_model, tiny_tokenizer
 

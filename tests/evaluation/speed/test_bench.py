@@ -6,9 +6,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from oscar_eval.speed import attention, attention_cpu, bf16, extend, plot, prefill
 from oscar_kv import OscarError
 from oscar_kv.cli import build_app
-from oscar_kv.evaluation.speed import attention, attention_cpu, bf16, extend, plot, prefill
 from tests.released.interface import require_fields
 
 

@@ -3,11 +3,11 @@
 import pytest
 from transformers import AutoConfig
 
+from oscar_eval.speed import serve
+from oscar_eval.speed.model import compare, synthetic_profile
+from oscar_eval.speed.traffic import ANSWER, Row
 from oscar_kv import OscarError
 from oscar_kv.engines.servers import SGLANG, VLLM
-from oscar_kv.evaluation.speed import serve
-from oscar_kv.evaluation.speed.model import compare, synthetic_profile
-from oscar_kv.evaluation.speed.traffic import ANSWER, Row
 
 
 def test_bench_compares_with_the_fastest_stock_setting_of_each_case():

@@ -6,12 +6,12 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from oscar_kv.cli import eval as command
+from oscar_eval.cli import eval as command
+from oscar_eval.tasks.sandbox import Sandbox
 from oscar_kv.errors import OscarError
-from oscar_kv.evaluation.tasks.sandbox import Sandbox
 
 # A GPU host may have no `eval` extra, and must still be able to collect its own tests.
-http = pytest.importorskip("oscar_kv.evaluation.tasks.runners.http")
+http = pytest.importorskip("oscar_eval.tasks.runners.http")
 
 
 @pytest.fixture(scope="session")

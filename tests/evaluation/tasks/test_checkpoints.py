@@ -6,8 +6,8 @@ import types
 import huggingface_hub
 import pytest
 
-from oscar_kv.evaluation.tasks import checkpoints
-from oscar_kv.evaluation.tasks.suites.base import digest
+from oscar_eval.tasks import checkpoints
+from oscar_eval.tasks.suites.base import digest
 
 MODEL, OLD, NEW = "made/up", "a" * 40, "b" * 40
 FILES = {"config.json": "c1", "model.safetensors": "w1", "tokenizer_config.json": "t1", "README.md": "r1"}

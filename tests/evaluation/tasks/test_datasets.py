@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
+from oscar_eval.tasks import datasets
+from oscar_eval.tasks.suites import Gpqa, Math500
 from oscar_kv.errors import OscarError
-from oscar_kv.evaluation.tasks import datasets
-from oscar_kv.evaluation.tasks.suites import Gpqa, Math500
 from oscar_kv.texts import decoding
 from tests.evaluation.tasks.helpers import (
     HUMANEVAL_ROW,

@@ -3,10 +3,10 @@ import re
 
 import pytest
 
+from oscar_eval.tasks.replies import final_answer, opens_thinking
+from oscar_eval.tasks.suites import Gpqa, HumanEval, LiveCodeBench, Math500
+from oscar_eval.tasks.suites.livecodebench import NEAR_MISS
 from oscar_kv.errors import OscarError
-from oscar_kv.evaluation.tasks.replies import final_answer, opens_thinking
-from oscar_kv.evaluation.tasks.suites import Gpqa, HumanEval, LiveCodeBench, Math500
-from oscar_kv.evaluation.tasks.suites.livecodebench import NEAR_MISS
 from tests.evaluation.tasks.helpers import HUMANEVAL_ROW, encoded, gpqa_rows, lcb_row, saved
 
 

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from oscar_kv.evaluation.tasks.runners import http
+from oscar_eval.tasks.runners import http
 from tests.evaluation.tasks.helpers import completion, events, gpqa_rows, question_number, right_choice, saved, serving
 from tests.evaluation.tasks.test_niah import asked
 from tests.tiny_models import tiny_tokenizer

@@ -3,13 +3,13 @@ import json
 import pytest
 import torch
 
+from oscar_eval.tasks.options import Options
+from oscar_eval.tasks.runners import local
+from oscar_eval.tasks.runners.base import Request, Sampling
+from oscar_eval.tasks.runners.chat import encode
+from oscar_eval.tasks.runners.sampling import sample
+from oscar_eval.tasks.suites import Gpqa
 from oscar_kv.attention import Store
-from oscar_kv.evaluation.tasks.options import Options
-from oscar_kv.evaluation.tasks.runners import local
-from oscar_kv.evaluation.tasks.runners.base import Request, Sampling
-from oscar_kv.evaluation.tasks.runners.chat import encode
-from oscar_kv.evaluation.tasks.runners.sampling import sample
-from oscar_kv.evaluation.tasks.suites import Gpqa
 from oscar_kv.models import load_model
 from tests.evaluation.tasks.helpers import events, gpqa_rows, saved
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model

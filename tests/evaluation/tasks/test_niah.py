@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from oscar_eval.tasks.suites import Niah
 from oscar_kv.errors import OscarError
-from oscar_kv.evaluation.tasks.suites import Niah
 
 NEEDLE = re.compile(r"The secret number of the (\w+ \w+) is (\d{7})\.")
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from oscar_eval.tasks.matching import MATCHERS, MEANINGS
+from oscar_eval.tasks.options import RULES
+from oscar_eval.tasks.suites import Prompts, base
 from oscar_kv.errors import OscarError
-from oscar_kv.evaluation.tasks.matching import MATCHERS, MEANINGS
-from oscar_kv.evaluation.tasks.options import RULES
-from oscar_kv.evaluation.tasks.suites import Prompts, base
 from tests.evaluation.tasks.helpers import completion, events, jsonl, saved, serving
 
 SYSTEM, ASK = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Notes.\n\nWhere, then?"}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from oscar_kv.evaluation.tasks.suites import Aime25, HumanEval, LiveCodeBench, Math500
+from oscar_eval.tasks.suites import Aime25, HumanEval, LiveCodeBench, Math500
 
 FOLDER = Path(os.environ.get("OSCAR_KV_TEST_DATA", "")).resolve()
 

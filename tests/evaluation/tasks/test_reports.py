@@ -6,12 +6,12 @@ import re
 
 import pytest
 
-from oscar_kv.evaluation.tasks.folder import Key, Result, Run
-from oscar_kv.evaluation.tasks.reports import paper, statistics, text, write_reports
-from oscar_kv.evaluation.tasks.reports.summary import summarize
-from oscar_kv.evaluation.tasks.runners.base import Reply
-from oscar_kv.evaluation.tasks.suites import Verdict
-from oscar_kv.evaluation.tasks.suites.livecodebench import NEAR_MISS
+from oscar_eval.tasks.folder import Key, Result, Run
+from oscar_eval.tasks.reports import paper, statistics, text, write_reports
+from oscar_eval.tasks.reports.summary import summarize
+from oscar_eval.tasks.runners.base import Reply
+from oscar_eval.tasks.suites import Verdict
+from oscar_eval.tasks.suites.livecodebench import NEAR_MISS
 
 matplotlib, image = map(pytest.importorskip, ("matplotlib", "matplotlib.image"))
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from oscar_kv.evaluation.tasks.folder import OpenRun
-from oscar_kv.evaluation.tasks.sandbox import Limits, Sandbox
+from oscar_eval.tasks.folder import OpenRun
+from oscar_eval.tasks.sandbox import Limits, Sandbox
 from tests.evaluation.tasks.helpers import (
     HUMANEVAL_ROW,
     completion,

@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
+from oscar_eval.tasks.sandbox import Limits, Outcome, Sandbox
 from oscar_kv.errors import OscarError
-from oscar_kv.evaluation.tasks.sandbox import Limits, Outcome, Sandbox
 
 TIGHT = Limits(cpu_seconds=1, memory_bytes=2**29, output_bytes=2**20)
 
@@ -64,7 +64,7 @@ def test_files_and_variables_outside_are_out_of_reach(sandbox, tmp_path, monkeyp
 
 
 def test_a_visible_folder_is_read_only(sandbox, tmp_path, monkeypatch):
-    monkeypatch.setattr("oscar_kv.evaluation.tasks.sandbox._PACKAGES", [str(tmp_path)])
+    monkeypatch.setattr("oscar_eval.tasks.sandbox._PACKAGES", [str(tmp_path)])
     (tmp_path / "made_up.py").write_text("value = 7")
     assert sandbox.run("import made_up\nprint(made_up.value)").output == "7\n"
     assert "Read-only" in sandbox.run("import made_up\nopen(made_up.__file__, 'w')").error

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from oscar_eval.tasks.configuration import choose_engine
+from oscar_eval.tasks.options import Options
 from oscar_kv.engines.servers import Server
-from oscar_kv.evaluation.tasks.configuration import choose_engine
-from oscar_kv.evaluation.tasks.options import Options
 from oscar_kv.profile import load_profile
 from tests.engines.sglang import servers
 from tests.evaluation.tasks.helpers import events, gpqa_rows, saved, wait_until
@@ -82,7 +82,7 @@ def test_bf16_stays_bf16_where_the_checkpoint_asks_for_fp8(run_eval, command, tm
 def test_the_server_stops_when_the_run_is_killed(command):
     script = """
 import pathlib, sys, time
-from oscar_kv.evaluation.tasks.runners.server import running
+from oscar_eval.tasks.runners.server import running
 with running([sys.executable, "-m", "sglang.launch_server", "--port", "0"], pathlib.Path("log")):
     print(flush=True)
     time.sleep(600)

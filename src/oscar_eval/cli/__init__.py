@@ -1,0 +1,1 @@
+"""The `check`, `eval` and `bench` commands. Each module parses arguments and prints."""

@@ -1,0 +1,142 @@
+"""`oscar-kv check`: what the packed cache costs on a model and a text."""
+
+import dataclasses
+import importlib.util
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from oscar_kv import defaults
+from oscar_kv.cli import options
+from oscar_kv.errors import OscarError
+from oscar_kv.files import require_writable, write_atomically
+from oscar_kv.methods import ALL
+from oscar_kv.printing import printable
+
+_GATE_FAILED = 3  # 1 is an error and 2 a wrong command line
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(check)
+
+
+def check(
+    model: options.ModelArgument,
+    text: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Text to score; repeat for several. Default: built-in prose, code and maths."
+        ),
+    ] = None,
+    profile: Annotated[
+        list[str] | None,
+        typer.Option(metavar="P", help="A profile's file, the original's folder, or 'zoo'; repeat to compare."),
+    ] = None,
+    method: Annotated[
+        list[str] | None,
+        typer.Option(metavar="M", help=f"{', '.join(ALL)}; repeat to compare."),
+    ] = None,
+    context: Annotated[
+        str | None, typer.Option(metavar="N,N", help="Lengths in tokens, such as 4K,32K (2048). K is 1,024.")
+    ] = None,
+    sequences: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=1000, metavar="N", help="The most whole sequences of each text (3 in all); 0 skips them."
+        ),
+    ] = None,
+    far: Annotated[bool, typer.Option(help="Also measure at positions past 100,000.")] = True,
+    sink: options.SinkOption = defaults.SINK,
+    recent: options.RecentOption = defaults.RECENT,
+    device: options.DeviceOption = "auto",
+    dtype: options.DtypeOption = "auto",
+    attention: options.AttentionOption = "auto",
+    report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write one page with plots.")] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(min=0, metavar="X", help="Exit with status 3 if any mean KL is above X.")
+    ] = None,
+    max_recall_loss: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="POINTS", help="Exit with status 3 if recall falls further below the exact cache's."
+        ),
+    ] = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Measure how far the packed cache moves a model's predictions, and what it forgets, against its 16-bit cache."""
+    for flag, limit, example in (("--max-kl", max_kl, 0.05), ("--max-recall-loss", max_recall_loss, 5)):
+        if limit is not None and not math.isfinite(limit):
+            raise OscarError(f"{flag} must be finite. Give a number such as {example}.")
+    contexts = [] if context is None else _contexts(context)
+    # A command line from before the figures by length must neither fail for them nor have them gated.
+    by_length = sequences == 0 or any(sign in (context or "").upper() for sign in ",K")
+    if report is not None:
+        report = require_writable(report, inputs=[*(text or ()), *map(Path, profile or ())])
+        if importlib.util.find_spec("matplotlib") is None:
+            raise OscarError("The report's plots need matplotlib. Run `pip install matplotlib`.")
+
+    from oscar_eval.fidelity.candidates import candidates, requests
+    from oscar_eval.fidelity.gate import gate
+    from oscar_eval.fidelity.haystack import NoRoom
+    from oscar_eval.fidelity.measure import measure
+    from oscar_eval.fidelity.passages import read_haystack, read_passages
+    from oscar_eval.fidelity.probing import working_bytes
+    from oscar_eval.fidelity.terminal import show
+    from oscar_kv.attention import Windows
+    from oscar_kv.engines.transformers.placement import require_attention
+    from oscar_kv.models import explained, load_config, load_model, load_tokenizer
+
+    # Whatever can be refused without the weights is refused before they load.
+    windows = Windows(sink, recent)
+    require_attention(attention)
+    chosen, config, tokenizer = requests(model, profile or (), method or ()), load_config(model), load_tokenizer(model)
+    passages, haystack, left_out = [], None, None
+    if sequences != 0:
+        length = contexts[0] if len(contexts) == 1 else None
+        passages = read_passages(text or (), tokenizer, config, windows, context=length, count=sequences)
+    try:
+        haystack = read_haystack(text or (), tokenizer, config, windows, contexts)
+    except NoRoom as error:
+        if by_length or max_recall_loss is not None:
+            raise
+        left_out = f"Recall and KL by length are left out. {error}"
+        print(left_out, file=sys.stderr)
+    loaded = load_model(model, dtype=dtype, device=device, reserve=working_bytes(config, haystack) if haystack else 0)
+    with explained(model):
+        compared = candidates(model, chosen, loaded)
+        found = measure(
+            loaded[0], passages, compared, windows, far=far, attention=attention, haystack=haystack, tokenizer=tokenizer
+        )
+    found = dataclasses.replace(found, lengths_left_out=left_out)
+
+    passed, verdicts = gate(found, max_kl, max_recall_loss, text_kl=by_length)
+    if as_json:
+        limits = {"max_kl": max_kl, "max_recall_loss": max_recall_loss, "passed": passed}
+        print(json.dumps(dataclasses.asdict(found) | limits, indent=2))
+    else:
+        show(found)
+    if report is not None:
+        from oscar_eval.fidelity.page import page
+
+        write_atomically(report, page(found, verdicts))
+        print(f"Wrote {printable(str(report))}", file=sys.stderr)
+    for verdict in verdicts:
+        print(verdict, file=sys.stderr)
+    if passed is False:
+        raise typer.Exit(_GATE_FAILED)
+
+
+def _contexts(given: str) -> list[int]:
+    """The lengths in ascending order."""
+    parts = [part.strip().upper() for part in given.split(",")]
+    try:
+        lengths = [int(part.removesuffix("K")) * (1024 if part.endswith("K") else 1) for part in parts]
+    except ValueError:
+        lengths = [0]
+    if min(lengths) < 1:
+        raise OscarError(f"--context {given!r} is no list of lengths. Give whole numbers, such as 2048 or 4K,32K.")
+    return sorted(set(lengths))

@@ -1,0 +1,142 @@
+"""`oscar-kv eval`: the paper's benchmarks, and a user's own prompts."""
+
+import contextlib
+import importlib.util
+import json
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from oscar_eval.tasks.options import BF16, RULES, Options, plain_name
+from oscar_kv.cli.options import JsonOption, ProfileOption, RecentOption, SinkOption
+from oscar_kv.errors import OscarError
+from oscar_kv.files import user_path
+from oscar_kv.methods import ALL
+
+_EXTRA = ("httpx", "math_verify", "matplotlib", "pyarrow")
+_SAMPLING, _ENGINE, _TASKS = "Sampling", "Where the model runs", "For single tasks"
+
+
+def register(app: typer.Typer) -> None:
+    app.command("eval")(evaluate)
+
+
+def _option(text: str, panel: str | None = None, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, metavar=metavar)
+
+
+def evaluate(
+    tasks: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="TASK", help="gpqa, humaneval, livecodebench, aime25, math500, niah, or prompts (your own)."
+        ),
+    ] = None,
+    model: Annotated[str | None, _option("A Hugging Face id or a folder; with --base-url, the served name.")] = None,
+    method: Annotated[
+        list[str] | None,
+        _option(f"Repeat it: {', '.join((BF16, *ALL))} (the first two).", None, "M"),
+    ] = None,
+    profile: ProfileOption = None,
+    seeds: Annotated[int, _option("Replies to each problem.")] = Options.seeds,
+    data: Annotated[
+        list[str] | None,
+        _option("Your prompts, or a file in place of Hugging Face's; with several tasks, TASK=FILE.", None, "FILE"),
+    ] = None,
+    limit: Annotated[int | None, _option("Only the first problems of each task.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="DIR", help="The run's folder (one in ./oscar-eval).")
+    ] = None,
+    show: Annotated[Path | None, _option("Print the report of a saved run, and run nothing.", None, "DIR")] = None,
+    as_json: JsonOption = False,
+    max_tokens: Annotated[int | None, _option("Of a reply (32768; niah 128; prompts 1024).", _SAMPLING)] = None,
+    temperature: Annotated[float | None, _option("0 is greedy (1; niah and prompts 0).", _SAMPLING)] = None,
+    top_p: Annotated[float, _option("1 for no limit.", _SAMPLING)] = Options.top_p,
+    top_k: Annotated[int, _option("0 for no limit.", _SAMPLING)] = Options.top_k,
+    sink: SinkOption = Options.sink,
+    recent: RecentOption = Options.recent,
+    engine: Annotated[
+        str, _option("sglang, vllm, transformers, or auto: a server if one and a GPU are here.", _ENGINE)
+    ] = "auto",
+    sglang_args: Annotated[str, _option('Flags for each server, such as "--tp-size 4".', _ENGINE)] = "",
+    vllm_args: Annotated[str, _option('The same for vLLM, such as "--tensor-parallel-size 4".', _ENGINE)] = "",
+    dtype: Annotated[str | None, _option("For transformers: bfloat16, float16 or float32.", _ENGINE)] = None,
+    device: Annotated[str | None, _option("For transformers: cpu, cuda:0 and so on.", _ENGINE)] = None,
+    base_url: Annotated[str | None, _option("A running OpenAI-compatible server.", _ENGINE, "URL")] = None,
+    tokenizer: Annotated[str | None, _option("With --base-url: the served model's id or folder.", _ENGINE)] = None,
+    concurrency: Annotated[int | None, _option("Requests at once (32), or the batch size (16).", _ENGINE)] = None,
+    retries: Annotated[int, _option("Further tries of a failed request.", _ENGINE)] = Options.retries,
+    timeout: Annotated[float, _option("Seconds for one reply, or a server's start.", _ENGINE)] = Options.timeout,
+    allow_unsandboxed: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unsandboxed", help="Run model-written code even where there is no sandbox.", rich_help_panel=_TASKS
+        ),
+    ] = False,
+    lengths: Annotated[str | None, _option("niah: such as 4K,32K (4K to 128K, within the context).", _TASKS)] = None,
+    depths: Annotated[str | None, _option("niah: percentages (0,25,50,75,100).", _TASKS)] = None,
+    needles: Annotated[str | None, _option("niah: of single,multikey,multivalue,multiquery (all).", _TASKS)] = None,
+    lcb_version: Annotated[str | None, _option("livecodebench: v6 (the default), v4_v6, release_v6.", _TASKS)] = None,
+    lcb_dates: Annotated[str | None, _option("livecodebench: contests FROM:TO, as 2025-02-01.", _TASKS)] = None,
+    match: Annotated[
+        str | None, _option(f"prompts: when a reply is right: {', '.join(RULES)} (the first).", _TASKS, "RULE")
+    ] = None,
+) -> None:
+    """Run the paper's benchmarks or your prompts on a model, with each cache. The same command resumes a run."""
+    given = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise OscarError(f'eval needs {", ".join(missing)}. Run `pip install ".[eval]"` in the project\'s folder.')
+    from oscar_eval.tasks.folder import Run
+    from oscar_eval.tasks.progress import Progress
+    from oscar_eval.tasks.reports import text, write_reports
+    from oscar_eval.tasks.reports.summary import summarize
+    from oscar_eval.tasks.run import run_benchmarks
+
+    progress, summary = Progress(), {}
+
+    def report(run: Run) -> None:
+        summary.update(summarize(run))
+        if as_json:
+            print(json.dumps(summary, indent=1))
+        else:
+            text.show(summary)
+        if show is None:
+            progress.say(f"Wrote {', '.join(map(str, write_reports(summary, run.path)))}")
+
+    if show is not None:
+        if tasks or model:
+            raise OscarError("--show runs nothing, so it takes no task and no --model. Leave them out.")
+        return report(Run.read(user_path(show)))
+    if not tasks or not model:
+        raise OscarError("Name at least one task and a model, as in `oscar-kv eval math500 --model Qwen/Qwen3-8B`.")
+    given |= {
+        "tasks": tuple(map(plain_name, tasks)),
+        "methods": tuple(name.lower() for name in method or ()),
+        "data": tuple(data or ()),
+        "match": match and match.lower(),
+    }
+    with _interruptible():
+        run_benchmarks(Options(**given), progress, report)
+    if not summary["complete"]:
+        raise OscarError("The run is partial. Repeat the command for what is not fully graded; the rest is kept.")
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """A scheduler's SIGTERM ends a run as Ctrl-C does: servers stop, and the report is written."""
+
+    def interrupt(_: int, frame: Any) -> None:
+        handler = signal.getsignal(signal.SIGINT)  # asyncio's, while requests run; none in a shell's background job
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
+
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        typer.echo("oscar-kv: Interrupted. The same command resumes.", err=True)
+        raise typer.Exit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,121 @@
+"""From the probes' readings to one method's figures at one length."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oscar_eval.fidelity.haystack import Probe, Probes
+from oscar_eval.fidelity.paired import Estimate, RecallChange, mean, recall_change
+from oscar_eval.fidelity.probing import Reading
+
+_BLOCK = 32  # neighbouring tokens of a text err together
+_EXAMPLES = 2  # of each probe
+_SHOWN = 12  # tokens before an example
+
+Readings = Mapping[Probe, Reading]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """This method's figure less another cache's, on the same tokens and facts."""
+
+    text_kl: Estimate
+    tool_call_kl: Estimate
+    recall: RecallChange
+    answer_loss: Estimate
+
+
+@dataclass(frozen=True)
+class Example:
+    """After `before`, the two caches' top tokens differ."""
+
+    probe: str  # "fact", "tool call" or "text"
+    before: str
+    exact: str
+    packed: str
+
+
+@dataclass(frozen=True)
+class AtLength:
+    context: int
+    text_tokens: int
+    text_kl: Estimate
+    tool_calls: int
+    tool_call_kl: Estimate
+    facts: int
+    recalled: int  # facts whose every token is the top choice
+    exact_recalled: int
+    recall_change: RecallChange  # from the exact cache
+    answer_loss: float  # nats an answer
+    exact_answer_loss: float
+    answer_loss_change: Estimate
+    against_first: Difference | None  # None for the first method itself
+    examples: list[Example]
+
+
+def at_length(probes: Probes, exact: Readings, own: Readings, first: Readings | None, tokenizer: Any) -> AtLength:
+    text, facts, calls = probes.all
+
+    def right(readings: Readings) -> Tensor:
+        return torch.stack([answer.all() for answer in _by_target(facts, readings[facts].top == _tokens(facts))])
+
+    def losses(readings: Readings) -> Tensor:
+        return torch.stack([answer.sum() for answer in _by_target(facts, readings[facts].loss)])
+
+    def loss_change(other: Readings) -> Estimate:
+        return mean((losses(own) - losses(other)).split(1))
+
+    against_first = None
+    if first is not None:
+        against_first = Difference(
+            mean((own[text].kl - first[text].kl).split(_BLOCK)),
+            mean(_by_target(calls, own[calls].kl - first[calls].kl)),
+            recall_change(right(first), right(own)),
+            loss_change(first),
+        )
+    # A fact's token is shown only where the exact cache had it right.
+    forgotten = (own[facts].loss - exact[facts].loss).masked_fill(exact[facts].top != _tokens(facts), -torch.inf)
+    harms = ("fact", facts, forgotten), ("tool call", calls, own[calls].kl), ("text", text, own[text].kl)
+    return AtLength(
+        probes.context,
+        len(text.scored),
+        mean(own[text].kl.split(_BLOCK), 0),
+        len(calls.targets),
+        mean(_by_target(calls, own[calls].kl), 0),
+        len(facts.targets),
+        int(right(own).sum()),
+        int(right(exact).sum()),
+        recall_change(right(exact), right(own)),
+        float(losses(own).mean()),
+        float(losses(exact).mean()),
+        loss_change(exact),
+        against_first,
+        [
+            example
+            for name, probe, harm in harms
+            for example in _examples(name, probe, harm, exact[probe].top, own[probe].top, tokenizer)
+        ],
+    )
+
+
+def _tokens(probe: Probe) -> Tensor:
+    return torch.tensor(probe.ids)[probe.scored]
+
+
+def _by_target(probe: Probe, values: Tensor) -> Sequence[Tensor]:
+    return values.split([len(target) for target in probe.targets])
+
+
+def _examples(
+    name: str, probe: Probe, harm: Tensor, exact: Tensor, packed: Tensor, tokenizer: Any
+) -> Iterator[Example]:
+    """The changed tokens with the most harm."""
+    harm, scored = harm.masked_fill(exact == packed, -torch.inf), probe.scored
+    for place in harm.argsort(descending=True, stable=True)[:_EXAMPLES].tolist():
+        if harm[place].isfinite():
+            before = probe.ids[max(0, scored[place] - _SHOWN) : scored[place]]
+            parts = before, [int(exact[place])], [int(packed[place])]
+            yield Example(name, *(tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in parts))

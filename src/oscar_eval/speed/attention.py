@@ -1,0 +1,164 @@
+"""A whole decode step of one layer, beside the fastest BF16 attention on the same card."""
+
+import collections
+import functools
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oscar_eval.speed import bf16, timing
+from oscar_eval.speed.inputs import filled_store, layer_codecs, normal, require_method
+from oscar_kv import defaults, methods
+from oscar_kv.attention import DecodeBatch, Scoring, Windows
+from oscar_kv.codec import LayerCodec
+
+K = 1024
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    lengths: tuple[int, ...]
+    query_heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    group_size: int = defaults.GROUP_SIZE
+    other_value_dim: int | None = None  # one above `head_dim` is a latent, beside its rotary key
+    null_logits: bool = False
+
+    @property
+    def value_dim(self) -> int:
+        return self.other_value_dim or self.head_dim
+
+    @property
+    def is_latent(self) -> bool:
+        return self.value_dim > self.head_dim
+
+    @property
+    def query_dim(self) -> int:
+        return self.head_dim + self.value_dim * self.is_latent
+
+    @property
+    def elements(self) -> int:
+        """Of a token."""
+        return self.kv_heads * (self.head_dim + self.value_dim)
+
+    @property
+    def bf16_bytes(self) -> int:
+        return 2 * sum(self.lengths) * self.elements
+
+    def codecs(self, method: str) -> list[LayerCodec]:
+        return layer_codecs(method, self.head_dim, self.kv_heads, self.group_size, self.value_dim)
+
+    def bytes_read(self, codecs: list[LayerCodec]) -> float:
+        """The packed history and the exact windows, of the mean layer."""
+        packed = sum(len(Windows().packed_range(length - 1, 0)) for length in self.lengths)
+        token = statistics.mean(codec.token_bytes(self.kv_heads) for codec in codecs)
+        return packed * token + (sum(self.lengths) - packed) * 2 * self.elements
+
+
+CASES = (
+    Case("1 × 2K", (2 * K,)),
+    Case("1 × 8K", (8 * K,)),
+    Case("1 × 32K", (32 * K,)),
+    Case("1 × 100K", (100 * K,)),
+    Case("8 × 32K", (32 * K,) * 8),
+    Case("64 × 1K", (K,) * 64),
+    Case("128 × 2K", (2 * K,) * 128),
+    Case("64 × 4K", (4 * K,) * 64),
+    Case("32 × 8K", (8 * K,) * 32),
+    Case("32 × 100K", (100 * K,) * 32),
+    Case("1 × 100K + 31 × 2K", (100 * K,) + (2 * K,) * 31),
+    Case("32 × 5,184 (same total)", (5184,) * 32),
+    Case("32 × 32K, heads 16/2", (32 * K,) * 32, query_heads=16, kv_heads=2),
+    Case("32 × 32K, heads 12/1", (32 * K,) * 32, query_heads=12, kv_heads=1),
+    Case("16 × 32K, heads 64/4", (32 * K,) * 16, query_heads=64, kv_heads=4),
+    Case("16 × 32K, heads 16/2 of 256", (32 * K,) * 16, query_heads=16, kv_heads=2, head_dim=256),
+    Case("32 × 32K, head size 64", (32 * K,) * 32, head_dim=64),
+    Case("32 × 32K, head size 256", (32 * K,) * 32, head_dim=256),
+    Case("32 × 32K, groups of 64", (32 * K,) * 32, group_size=64),
+    *(Case(f"{n} × 100K, Qwen3.5's 16/4 of 256", (100 * K,) * n, 16, 4, 256) for n in (1, 16)),
+    *(Case(f"{n} × 100K, gpt-oss's 64/8 of 64", (100 * K,) * n, 64, 8, 64, null_logits=True) for n in (1, 16)),
+    *(Case(f"{n} × 100K, Gemma 4's 32/4 of 512", (100 * K,) * n, 32, 4, 512) for n in (1, 8)),
+    Case("16 × 32K, MiMo-V2's 64/4 of 192 and 128", (32 * K,) * 16, 64, 4, 192, other_value_dim=128),
+    *(Case(f"16 × 32K, latent, {n} heads", (32 * K,) * 16, n, 1, 64, other_value_dim=512) for n in (16, 64, 128)),
+)
+
+
+def oscar_steps(case: Case, codecs: list[LayerCodec]) -> list[timing.Call]:
+    """Each call rotates the queries, packs the new token, and attends over the windows and the history."""
+    count, null_logits = len(case.lengths), normal(case.query_heads) if case.null_logits else None
+    scoring = Scoring(case.query_dim**-0.5, None, null_logits)
+    columns = torch.tensor([range(count), case.lengths, [0] * count], dtype=torch.int32).cuda()
+
+    def layer(codec: LayerCodec) -> timing.Call:
+        store, table = filled_store(codec, case.kv_heads, list(case.lengths))
+        queries = normal(count, case.query_heads, case.query_dim)
+        keys, values = (normal(count, case.kv_heads, size) for size in (case.head_dim, case.value_dim))
+        return functools.partial(store.decode, queries, keys, values, DecodeBatch(table, *columns), scoring)
+
+    return [layer(codec) for codec in codecs * math.ceil(timing.COLD_BYTES / case.bytes_read(codecs) / len(codecs))]
+
+
+def bf16_times(case: Case) -> dict[str, float]:
+    """Attention alone over contiguous tensors, with no write and no paging: every choice favours BF16."""
+
+    def draw(count: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
+        keys = normal(count, case.kv_heads, length, case.query_dim)
+        values = keys[..., : case.value_dim] if case.is_latent else normal(*keys.shape[:3], case.value_dim)
+        return normal(count, case.query_heads, 1, case.query_dim), keys, values
+
+    layers = [
+        [draw(count, length) for length, count in collections.Counter(case.lengths).items()]
+        for _ in range(-(-timing.COLD_BYTES // case.bf16_bytes))
+    ]
+    times = {}
+    for name, kernel in bf16.decode_kernels(case.query_dim, case.value_dim).items():
+        calls = [functools.partial(_each, [kernel(*group) for group in layer]) for layer in layers]
+        if timing.is_available(name, calls[0]):
+            times[name] = timing.replayed_microseconds(calls)
+    return times
+
+
+def _each(calls: list[timing.Call]) -> None:
+    for call in calls:
+        call()
+
+
+def measure(case: Case, method: str) -> dict[str, Any]:
+    codecs = case.codecs(method)
+    ours, theirs = timing.replayed_microseconds(oscar_steps(case, codecs)), bf16_times(case)
+    return {
+        "case": case.name,
+        "batch": len(case.lengths),
+        "context": max(case.lengths),
+        "query_heads": case.query_heads,
+        "kv_heads": case.kv_heads,
+        "head_dim": case.head_dim,
+        "value_dim": case.value_dim,
+        "group_size": case.group_size,
+        "method": method,
+        "bits_per_element": 8 * statistics.mean(codec.token_bytes(case.kv_heads) for codec in codecs) / case.elements,
+        **timing.comparison(ours, theirs),
+        "bf16_read_microseconds": case.bf16_bytes / timing.ceiling_gb_per_second() / 1e3,
+        "gb_per_second": case.bytes_read(codecs) / ours / 1e3,
+        "ceiling_gb_per_second": timing.ceiling_gb_per_second(),
+    }
+
+
+def run(method: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
+    """Each case's name and row; None where BF16, or our layers, do not fit the card."""
+    require_method(method)
+    timing.require_gpu()
+    torch.manual_seed(0)
+    for case in CASES:
+        if case.is_latent and not methods.traits(method).by_head:  # which has no latent form
+            continue
+        codecs = case.codecs(method)
+        needed = max(case.bf16_bytes, int(len(codecs) * case.bytes_read(codecs)))
+        yield case.name, measure(case, method) if timing.fits(needed + 2**32) else None

@@ -1,0 +1,119 @@
+"""New tokens on a cached prefix in one layer, write included, beside the fastest BF16 attention on the same card."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from oscar_eval.speed import timing
+from oscar_eval.speed.inputs import filled_store, layer_codecs, normal, require_method
+from oscar_kv.attention import MAX_DRAFTS, Batch, DecodeBatch, PrefillBatch, Scoring, Span
+
+K = 1024
+QUERY_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
+LAYERS = 12  # that share one plan; a model has two or three times as many
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    batch: int
+    context: int  # cached tokens of each request
+    new_tokens: int
+
+    @property
+    def is_draft(self) -> bool:
+        return self.new_tokens <= MAX_DRAFTS
+
+    @property
+    def bf16_bytes(self) -> int:
+        return self.batch * (self.context + self.new_tokens) * KV_HEADS * HEAD_DIM * 4
+
+
+CASES = (
+    Case("1 × (100K + 4)", 1, 100 * K, 4),
+    Case("16 × (32K + 4)", 16, 32 * K, 4),
+    Case("1 × (100K + 320)", 1, 100 * K, 320),
+    Case("16 × (32K + 320)", 16, 32 * K, 320),
+    Case("1 × (32K + 1,500)", 1, 32 * K, 1500),
+    Case("1 × (32K + 7,000)", 1, 32 * K, 7000),
+    Case("1 × (32K + 8,192)", 1, 32 * K, 8192),
+    Case("16 × (0 + 500)", 16, 0, 500),
+    Case("16 × (2K + 500)", 16, 2 * K, 500),
+)
+
+
+def oscar_step(case: Case, method: str) -> timing.Call:
+    """A step through LAYERS layers. A prefill is planned anew each time."""
+    codecs = itertools.islice(itertools.cycle(layer_codecs(method, HEAD_DIM, KV_HEADS)), LAYERS)
+    count, lengths = case.new_tokens, [case.context + case.new_tokens] * case.batch
+    stores, tables = zip(
+        *(filled_store(codec, KV_HEADS, lengths, spare=count - 1 if case.is_draft else 0) for codec in codecs),
+        strict=True,
+    )
+    queries, keys, values = (normal(case.batch * count, heads, HEAD_DIM) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS))
+    rows, ends, exact_from = torch.tensor([range(case.batch), lengths, [0] * case.batch], dtype=torch.int32).cuda()
+
+    def step() -> None:
+        batch: Batch = DecodeBatch(tables[0], rows, ends, exact_from, count)
+        if not case.is_draft:
+            batch = PrefillBatch(tables[0], tuple(Span(row, case.context, count) for row in range(case.batch)))
+        for store in stores:
+            store.attend(queries, keys, values, batch, Scoring(HEAD_DIM**-0.5))
+
+    return step
+
+
+def bf16_steps(case: Case) -> dict[str, timing.Call]:
+    """Attention alone over contiguous tensors, with no write, and no charge for merging a span with its prefix."""
+    aten, count = torch.ops.aten, case.new_tokens
+    queries, *own = (normal(case.batch, heads, count, HEAD_DIM) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS))
+    copies = min(LAYERS, -(-timing.COLD_BYTES // case.bf16_bytes))
+    pasts = [normal(2, case.batch, KV_HEADS, case.context, HEAD_DIM).unbind() for _ in range(copies)]
+    kernels = {
+        "flash": lambda *inputs, causal: aten._scaled_dot_product_flash_attention(*inputs, 0.0, causal),
+        "cudnn": lambda *inputs, causal: aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, causal),
+    }
+
+    def step(kernel: Any, heads: int) -> None:
+        for past in itertools.islice(itertools.cycle(pasts), LAYERS):
+            kernel(queries, *own, causal=True)
+            if case.context:
+                kernel(queries.view(case.batch, heads, -1, HEAD_DIM), *past, causal=False)
+
+    steps: dict[str, timing.Call] = {}
+    for name, kernel in kernels.items():
+        # Serving kernels treat a KV head's query heads as more queries, and so read the prefix once.
+        for label, heads in ((name, QUERY_HEADS), (f"{name}, grouped", KV_HEADS)):
+            if timing.is_available(name, call := functools.partial(step, kernel, heads)):
+                steps[label] = call
+    return steps
+
+
+def measure(case: Case, method: str) -> dict[str, Any]:
+    steps = {"oscar": oscar_step(case, method)} | bf16_steps(case)
+    if case.is_draft:  # servers verify drafts in a CUDA graph
+        times = {name: timing.replayed_microseconds([step]) for name, step in steps.items()}
+    else:
+        times = timing.taking_turns(steps)
+    theirs = {name: time / LAYERS for name, time in times.items()}
+    ours = theirs.pop("oscar")
+    return {
+        "case": case.name,
+        "batch": case.batch,
+        "context": case.context,
+        "new_tokens": case.new_tokens,
+        "method": method,
+        **timing.comparison(ours, theirs),
+    }
+
+
+def run(method: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
+    require_method(method)
+    timing.require_gpu()
+    torch.manual_seed(0)
+    for case in CASES:
+        yield case.name, measure(case, method) if timing.fits(3 * case.bf16_bytes + 2**31) else None

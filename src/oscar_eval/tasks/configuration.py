@@ -1,0 +1,115 @@
+"""From a command's options to its methods, its engine and its folder. A run against --base-url loads no torch."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from oscar_eval.tasks.options import BF16, Options
+from oscar_eval.tasks.runners.base import Runner
+from oscar_eval.tasks.runners.http import UrlRunner
+from oscar_eval.tasks.runners.server import ServerRunner
+from oscar_eval.tasks.suites.base import digest
+from oscar_kv import defaults
+from oscar_kv.engines import servers
+from oscar_kv.errors import OscarError
+from oscar_kv.methods import CALIBRATED, traits
+
+# These add to a run, or leave its replies alone. Changing any other option names another default folder.
+_SAME_RUN = (
+    "tasks",
+    "methods",
+    "seeds",
+    "engine",
+    "base_url",
+    "concurrency",
+    "retries",
+    "timeout",
+    "allow_unsandboxed",
+    "match",
+)
+
+
+def with_methods(options: Options) -> Options:
+    """By default: bf16, and the method that would be deployed."""
+    methods = tuple(dict.fromkeys(options.methods))
+    if not methods and options.base_url is not None:
+        methods = ("served",)
+    elif not methods and options.profile:
+        from oscar_kv.resolve import resolve_profile
+
+        methods = (BF16, resolve_profile(options.model, profile=options.profile).method)
+    return dataclasses.replace(options, methods=methods or (BF16, defaults.METHOD))
+
+
+def choose_engine(options: Options) -> str:
+    engine = "base-url" if options.base_url is not None else options.engine
+    if engine == "auto":
+        import torch
+
+        fits = not (options.dtype or options.device) and all(traits(method).fused for method in options.methods)
+        server = servers.VLLM if options.vllm_args and not options.sglang_args else servers.SGLANG
+        is_faster = fits and server.is_installed and torch.cuda.is_available()
+        engine = server.name if options.server_flags or is_faster else "transformers"
+    options.refuse_unless(engine == "sglang", "--engine sglang", "sglang_args")
+    options.refuse_unless(engine == "vllm", "--engine vllm", "vllm_args")
+    options.refuse_unless(engine == "transformers", "--engine transformers", "dtype", "device")
+    return engine
+
+
+def make_runner(engine: str, options: Options, tokenizer: Any, folder: Path, say: Callable[[str], None]) -> Runner:
+    if engine == "base-url":
+        return UrlRunner(options, tokenizer)
+    if engine in servers.SERVERS:
+        return ServerRunner(servers.SERVERS[engine], options, tokenizer, folder, say)
+    from oscar_eval.tasks.runners.local import LocalRunner
+
+    return LocalRunner(options, say)
+
+
+def tokenizer_and_context(options: Options) -> tuple[Any, int | None]:
+    """Each is None where only the server knows it. A served model's name need not be one that can be loaded."""
+    if options.base_url is not None and options.tokenizer is None and "niah" not in options.tasks:
+        return None, None
+    from oscar_kv.models import load_config, load_tokenizer
+
+    if options.base_url is not None:
+        try:
+            return load_tokenizer(options.tokenizer or options.model), None
+        except OscarError as error:
+            raise OscarError(f"{error} With --base-url, --tokenizer can name the model's id or folder.") from error
+    context = getattr(load_config(options.model).get_text_config(decoder=True), "max_position_embeddings", None)
+    if extended := re.search(
+        r"--(?:context-length|max[-_]model[-_]len)[= ]([0-9]+)([kK]?)", " ".join(options.server_flags)
+    ):
+        context = int(extended[1]) * {"": 1, "k": 1000, "K": 1024}[extended[2]]
+    return load_tokenizer(options.model), context
+
+
+def default_folder(options: Options, engine: str) -> Path:
+    """Only options that differ from their defaults count, so that a later release's new options move no run."""
+    chosen = {
+        field.name: value
+        for field in dataclasses.fields(options)
+        if field.name not in _SAME_RUN and (value := getattr(options, field.name)) != field.default
+    }
+    label = re.sub(r"[^A-Za-z0-9_.-]+", "-", os.path.basename(os.path.abspath(options.model)))[:80]
+    return Path("oscar-eval", f"{label}-{digest(engine, chosen)[:8]}")
+
+
+def stored_settings(
+    options: Options, engine: str, before: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """What decides the replies: for the whole run, and for each method. `before` is what the folder holds."""
+    shared = {"model": options.model, "engine": engine, "sink": options.sink, "recent": options.recent}
+    if engine == "base-url":
+        return shared, {method: {"base_url": options.api_root} for method in options.methods}
+    from oscar_eval.tasks.checkpoints import weights_digest
+    from oscar_eval.tasks.runners.profiles import profile_source
+
+    flags = "vllm_args" if engine == "vllm" else "sglang_args"
+    shared |= {"weights": weights_digest(options.model, before.get("weights")), flags: options.server_flags}
+    shared |= {"dtype": options.dtype, "device": options.device}
+    return shared, {m: {"profile": profile_source(options)} if m in CALIBRATED else {} for m in options.methods}

@@ -1,0 +1,192 @@
+"""A run's folder. `run.json` has its settings and its plan; `results.jsonl` grows by one line for each event."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+
+from oscar_eval.tasks.runners.base import Failure, Reply
+from oscar_eval.tasks.suites import Verdict
+from oscar_kv.errors import OscarError
+from oscar_kv.files import write_atomically
+
+FORMAT_VERSION = 1
+_FORMAT = "oscar-kv eval"
+_EVENTS: dict[str, Any] = {"reply": Reply, "failure": Failure, "verdict": Verdict}
+
+
+class Key(NamedTuple):
+    task: str
+    method: str
+    problem: str
+    seed: int
+
+
+@dataclass
+class Result:
+    reply: Reply | None = None
+    verdict: Verdict | None = None
+    failure: Failure | None = None
+    empty: bool = False  # kept apart, because a reply's text is dropped from memory once it is graded
+
+
+class Run:
+    """What a folder holds. `settings` apply to all of it; each task and each method adds its own."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings: dict[str, Any] = {}
+        self.tasks: dict[str, dict[str, Any]] = {}  # "settings", "source", "problems", and maybe "grader" and "grading"
+        self.methods: dict[str, dict[str, Any]] = {}
+        self.seeds: dict[tuple[str, str], int] = {}  # by task and method: the plan
+        self.results: dict[Key, Result] = {}
+
+    @classmethod
+    def read(cls, path: Path) -> "Run":
+        run = cls(path)
+        run._load()
+        return run
+
+    def keys(self, task: str, method: str) -> list[Key]:
+        problems = self.tasks[task]["problems"]
+        return [Key(task, method, problem, seed) for seed in range(self.seeds[task, method]) for problem in problems]
+
+    def result(self, key: Key) -> Result:
+        return self.results.get(key) or Result()
+
+    def grader(self, task: str) -> int | str:
+        return self.tasks.get(task, {}).get("grader", 1)
+
+    def _load(self) -> None:
+        self.results, manifest = {}, self.path / "run.json"
+        try:
+            stored = json.loads(manifest.read_bytes())
+            if stored["format"] != _FORMAT:
+                raise ValueError(stored["format"])
+            if stored["version"] > FORMAT_VERSION:
+                raise OscarError(
+                    f"{self.path} is a run of format {stored['version']}, newer than this. Upgrade oscar-kv."
+                )
+            self.settings, self.tasks, self.methods = (dict(stored[part]) for part in ("settings", "tasks", "methods"))
+            self.seeds = {(cell["task"], cell["method"]): int(cell["seeds"]) for cell in stored["plan"]}
+            if not all(self.tasks[task]["problems"] and method in self.methods for task, method in self.seeds):
+                raise ValueError(self.seeds)
+            with contextlib.suppress(FileNotFoundError), (self.path / "results.jsonl").open("rb") as lines:
+                for line in lines:
+                    # A kill can cut a line short. What it held is then missing, and is made again.
+                    with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
+                        event = json.loads(line)
+                        key = Key(*(event.pop(name) for name in Key._fields))
+                        # Old and new grades never meet: a verdict of another grader is as good as none.
+                        if event["event"] != "verdict" or event.pop("grader", 1) == self.grader(key.task):
+                            self._apply(key, _EVENTS[event.pop("event")](**event))
+        except OSError as error:
+            raise OscarError(f"Cannot read {error.filename}: {error.strerror}. Name a run's folder.") from error
+        except (ValueError, TypeError, KeyError) as error:
+            raise OscarError(f"{manifest} is damaged, or not from `oscar-kv eval`. Use another folder.") from error
+
+    def _apply(self, key: Key, event: Reply | Failure | Verdict) -> None:
+        if isinstance(event, Reply):
+            self.results[key] = Result(event, empty=not event.text.strip())
+        elif isinstance(event, Failure):
+            self.results[key] = Result(failure=event)
+        elif (result := self.result(key)).reply and 0 <= event.score <= 1:
+            result.reply, result.verdict = dataclasses.replace(result.reply, text=""), event
+
+
+class OpenRun(Run):
+    """A run that this process alone may add to."""
+
+    @classmethod
+    @contextlib.contextmanager
+    def locked(cls, path: Path) -> Iterator["OpenRun"]:
+        lock, run = filelock.FileLock(path / ".lock"), cls(path)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if not (path / "run.json").exists() and any(not entry.name.startswith(".") for entry in path.iterdir()):
+                raise OscarError(f"{path} holds other files, and no run. Choose a new or empty --output.")
+            lock.acquire(timeout=0)
+        except filelock.Timeout as error:
+            raise OscarError(
+                f"Another process is running in {path}. Wait for it, or choose another --output."
+            ) from error
+        except OSError as error:
+            raise OscarError(f"Cannot write to {path}: {error.strerror}. Choose another --output.") from error
+        try:
+            if (path / "run.json").exists():
+                run._load()
+            yield run
+        finally:
+            lock.release()
+
+    def plan(
+        self,
+        settings: dict[str, Any],
+        tasks: Mapping[str, dict[str, Any]],
+        methods: Mapping[str, dict[str, Any]],
+        seeds: int,
+    ) -> None:
+        """Add these tasks and methods, unless replies to other settings are here. What never got a reply is dropped."""
+        answered = {(key.task, key.method) for key, result in self.results.items() if result.reply}
+        self.seeds = {cell: count for cell, count in self.seeds.items() if cell in answered}
+        self.tasks = {name: task for name, task in self.tasks.items() if any(name == cell[0] for cell in self.seeds)}
+        unused = set(self.methods) - {method for _, method in self.seeds}
+        self.methods = {name: method for name, method in self.methods.items() if name not in unused}
+        self.settings = self._merged("The run", self.settings if self.seeds else {}, settings)
+        regraded = any(name in self.tasks and self.grader(name) != task["grader"] for name, task in tasks.items())
+        for name, task in tasks.items():
+            self._merged(f"The task {name}", self.tasks.get(name, task)["settings"], task["settings"])
+            self.tasks[name] = task
+        for name, method in methods.items():
+            self.methods[name] = self._merged(f"The method {name}", self.methods.get(name, {}), method)
+            self.seeds |= {(task, name): max(seeds, self.seeds.get((task, name), 0)) for task in tasks}
+        for name in unused & set(methods):
+            self.profile_path(name).unlink(missing_ok=True)
+        self._save()
+        if regraded:
+            self._load()  # the texts of graded replies are only on disk
+
+    def describe(self, method: str, settings: dict[str, Any]) -> None:
+        """Add settings of a method that are known only once its model and profile are loaded."""
+        self.methods[method] = self._merged(f"The method {method}", self.methods[method], settings)
+        self._save()
+
+    def profile_path(self, method: str) -> Path:
+        return self.path / "profiles" / f"{method}.safetensors"
+
+    def record(self, key: Key, event: Reply | Failure | Verdict) -> None:
+        kind = next(name for name, kind in _EVENTS.items() if isinstance(event, kind))
+        grader = {"grader": self.grader(key.task)} if kind == "verdict" else {}
+        line = json.dumps({"event": kind, **key._asdict(), **dataclasses.asdict(event), **grader}).encode() + b"\n"
+        try:
+            with (self.path / "results.jsonl").open("a+b") as file:
+                if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                    line = b"\n" + line
+                file.write(line)
+                if kind == "reply":  # the only kind that is costly to make again
+                    file.flush()
+                    os.fsync(file.fileno())
+        except OSError as error:
+            raise OscarError(f"Cannot write to {self.path}: {error.strerror}. Make room there.") from error
+        self._apply(key, event)
+
+    def _merged(self, what: str, stored: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
+        changed = [name for name in asked if name in stored and stored[name] != asked[name]]
+        if changed:
+            changes = "; ".join(f"{name} was {stored[name]!r} and is now {asked[name]!r}" for name in changed)
+            raise OscarError(
+                f"{what} in {self.path} has other settings: {changes}. Restore them, or choose another --output."
+            )
+        return stored | asked
+
+    def _save(self) -> None:
+        plan = [{"task": task, "method": method, "seeds": seeds} for (task, method), seeds in self.seeds.items()]
+        parts = {"settings": self.settings, "methods": self.methods, "plan": plan, "tasks": self.tasks}
+        manifest = {"format": _FORMAT, "version": FORMAT_VERSION, **parts}
+        write_atomically(self.path / "run.json", json.dumps(manifest, indent=1) + "\n")

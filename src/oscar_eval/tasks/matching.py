@@ -1,0 +1,86 @@
+"""The rules by which a reply's answer is right. Each takes the answers of which one is expected."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+
+from oscar_eval.tasks.finals import final_choice, final_expression, last_boxes
+
+CHOICES = "ABCDEFGHIJ"
+MEANINGS = {
+    "contains": "it holds an expected answer as whole words or numbers, in any letter case and spacing",
+    "exact": "it is an expected answer, apart from letter case, spacing, and quotes or a full stop around it",
+    "regex": "an expected pattern matches somewhere in it",
+    "choice": "the letter that it ends on is an expected one",
+    "math": "math-verify finds its final answer equal to an expected one",
+}
+
+# A letter or digit of a script that puts spaces around its words: not Thai, Lao, Chinese, Japanese or Korean.
+_LETTER = r"[^\W_\u0e00-\u0eff\u2e80-\ud7ff]"
+_TYPOGRAPHY = str.maketrans("‘’“”−–", "''\"\"--")
+
+
+def match_contains(answer: str, expected: Sequence[str]) -> bool:
+    text = _normal(answer)
+    return any(re.search(_whole(_normal(wanted)), text) for wanted in expected)
+
+
+def match_exact(answer: str, expected: Sequence[str]) -> bool:
+    def bare(text: str) -> str:
+        return _normal(text).lstrip("\"' ").rstrip("\"' .。") or text.strip()
+
+    return bare(answer) in map(bare, expected)
+
+
+def match_regex(answer: str, expected: Sequence[str]) -> bool:
+    return any(re.search(pattern, answer.strip()) for pattern in expected)
+
+
+def match_choice(answer: str, expected: Sequence[str]) -> bool | None:
+    letter = final_choice(answer, CHOICES)
+    return None if letter is None else letter in expected
+
+
+def match_mathematics(answer: str, expected: Sequence[str]) -> bool | None:
+    """On the main thread only: math-verify times out by SIGALRM."""
+    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # on a timeout it would print the whole reply
+    patterns = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]
+    if not (given := parse(final := final_expression(answer), patterns)):
+        return None
+    for wanted in (parse(f"\\boxed{{{text}}}", patterns) for text in expected):
+        if verify(wanted, given):
+            return True
+        # Where several values are asked for, each may have a box in a sentence of its own.
+        parts = len(wanted[0]) if wanted and getattr(wanted[0], "is_FiniteSet", False) else 1
+        if parts > 1 and final == last_boxes(answer, 1) and verify(wanted, parse(last_boxes(answer, parts), patterns)):
+            return True
+    return False
+
+
+# None says that the reply has no answer of the rule's kind.
+MATCHERS: dict[str, Callable[[str, Sequence[str]], bool | None]] = {
+    "contains": match_contains,
+    "exact": match_exact,
+    "regex": match_regex,
+    "choice": match_choice,
+    "math": match_mathematics,
+}
+
+
+def _normal(text: str) -> str:
+    """Without letter case, typography, Markdown's bold and code, commas between thousands, and the zeros of 42.00."""
+    text = re.sub(r"(\*\*|`)([^*`\n]+)\1", lambda marked: marked[2].strip() or marked[0], text)
+    text = " ".join(unicodedata.normalize("NFC", text).casefold().translate(_TYPOGRAPHY).split())
+    return re.sub(r"(?<=\d)(,(?=\d{3}(?!\d))|\.0+(?!\w|\.\d))", "", text)
+
+
+def _whole(text: str) -> str:
+    """A pattern that finds 42 in "(42)." but not in "142", "42.5" or "-42"."""
+    before = rf"(?<!{_LETTER})" if re.match(_LETTER, text) else ""
+    after = rf"(?!{_LETTER})" if re.match(_LETTER, text[-1]) else ""
+    if text[0].isdigit():
+        before += r"(?<!\d\.)(?<!(?<!\w)-)"
+    return before + re.escape(text) + after + (r"(?!\.\d)" if text[-1].isdigit() else "")

@@ -1,0 +1,22 @@
+"""A run's results as JSON, as Markdown, in the terminal and as a heat map. All come from one summary."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from oscar_eval.tasks.reports.text import markdown
+from oscar_kv.files import write_atomically
+
+
+def write_reports(summary: dict[str, Any], folder: Path) -> list[Path]:
+    files: dict[str, str | bytes] = {
+        "report.md": markdown(summary),
+        "report.json": json.dumps(summary, indent=1) + "\n",
+    }
+    if summary["needles"]:
+        from oscar_eval.tasks.reports.heatmap import heat_map
+
+        files["niah.png"] = heat_map(summary)
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    return [folder / name for name in files]

@@ -1,0 +1,209 @@
+"""A run's figures as JSON values. Scores and shares are percentages."""
+
+import dataclasses
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from oscar_eval.tasks.folder import Key, Run
+from oscar_eval.tasks.matching import MEANINGS
+from oscar_eval.tasks.options import BF16
+from oscar_eval.tasks.reports import paper
+from oscar_eval.tasks.reports.statistics import Estimate, average, difference, score
+from oscar_eval.tasks.runners.base import Reply
+from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Niah, Prompts
+from oscar_eval.tasks.suites.livecodebench import NEAR_MISS, TOLERANCE
+from oscar_kv.methods import ALL
+
+FORMAT_VERSION = 1
+_NAMED = 10  # problems in a note
+_Row = dict[str, Any]
+
+
+def summarize(run: Run) -> dict[str, Any]:
+    order = {method: place for place, method in enumerate((BF16, *ALL))}
+    methods = sorted(run.methods, key=lambda method: order.get(method, len(order)))
+    rows = [_row(run, task, method) for task in run.tasks for method in methods if (task, method) in run.seeds]
+    means = [mean for method in methods if (mean := _mean(run, method, rows))]
+    return {
+        "version": FORMAT_VERSION,
+        "complete": all(row["graded"] == row["planned"] for row in rows),
+        "settings": run.settings,
+        "tasks": {
+            name: {"source": task["source"], **task["settings"], **task.get("grading", {})}
+            for name, task in run.tasks.items()
+        },
+        "methods": {method: run.methods[method] for method in methods},
+        "results": [_as_json(row) for row in rows],
+        "means": [_as_json(row) for row in means],
+        "needles": [cell for method in methods if (Niah.name, method) in run.seeds for cell in _needles(run, method)],
+        "notes": list(_notes(run, rows)),
+    }
+
+
+def _scores(run: Run, task: str, method: str) -> dict[Key, float]:
+    keys = run.keys(task, method) if (task, method) in run.seeds else []
+    return {key: verdict.score for key in keys if (verdict := run.result(key).verdict)}
+
+
+def _grouped(scores: Mapping[Key, float], by: Callable[[Key], Any]) -> dict[Any, list[float]]:
+    groups = defaultdict(list)
+    for key, value in scores.items():
+        groups[by(key)].append(value)
+    return groups
+
+
+def _samples(scores: Mapping[Key, float]) -> list[float]:
+    """One a problem; but each seed of a haystack is a problem of its own."""
+    groups = _grouped(scores, lambda key: key if key.task == Niah.name else key.problem)
+    return [statistics.fmean(group) for group in groups.values()]
+
+
+def _row(run: Run, task: str, method: str) -> _Row:
+    results = [run.result(key) for key in run.keys(task, method)]
+    replies = [result.reply for result in results if result.reply]
+    scores, base = _scores(run, task, method), {} if method == BF16 else _scores(run, task, BF16)
+    gaps = {key: value - base[twin] for key, value in scores.items() if (twin := key._replace(method=BF16)) in base}
+    changes = {problem: sum(values) for problem, values in _grouped(gaps, lambda key: key.problem).items()}
+    by_seed = _grouped(scores, lambda key: key.seed)
+    counted = [reply for reply in replies if reply.prompt_tokens is not None and reply.reply_tokens is not None]
+    return {
+        "task": task,
+        "method": method,
+        "problems": len(run.tasks[task]["problems"]),
+        "seeds": run.seeds[task, method],
+        "planned": len(results),
+        "graded": len(scores),
+        "failed": sum(result.failure is not None for result in results),
+        "empty": sum(result.empty for result in results),
+        "near_misses": _near_misses(run, task, method),
+        "score": score(_samples(scores)) if scores else None,
+        "score_by_seed": {str(seed): 100 * statistics.fmean(values) for seed, values in by_seed.items()},
+        "difference": difference(_samples(gaps)) if gaps else None,
+        "pairs": len(gaps),
+        "worse": [problem for problem, change in changes.items() if change < 0],
+        "better": [problem for problem, change in changes.items() if change > 0],
+        "cut_off": _share([reply.cut_off for reply in replies]),
+        "inside_windows": _share([_is_inside_windows(run, reply) for reply in counted]),
+        "reply_tokens": statistics.fmean(reply.reply_tokens or 0 for reply in counted) if counted else None,
+        "paper": paper.published(run.settings["model"], method, task),
+    }
+
+
+def _near_misses(run: Run, task: str, method: str) -> int | None:
+    """None where the grader did not look for them."""
+    if task != LiveCodeBench.name or run.grader(task) == 1:
+        return None
+    verdicts = (run.result(key).verdict for key in run.keys(task, method))
+    return sum(verdict.detail.endswith(NEAR_MISS) for verdict in verdicts if verdict)
+
+
+def _is_inside_windows(run: Run, reply: Reply) -> bool:
+    """The last token of a reply is never fed back, so it takes no place."""
+    cached = (reply.prompt_tokens or 0) + (reply.reply_tokens or 0) - 1
+    return bool(cached <= run.settings["sink"] + run.settings["recent"])
+
+
+def _share(flags: list[bool]) -> float | None:
+    return 100 * statistics.fmean(flags) if flags else None
+
+
+def _mean(run: Run, method: str, rows: list[_Row]) -> _Row | None:
+    """Over the paper's five tasks, where all have a score."""
+    own = [row for row in rows if row["method"] == method and row["task"] in paper.PROBLEMS and row["score"]]
+    if len(own) < len(paper.PROBLEMS):
+        return None
+    gaps = [row["difference"] for row in own]
+    return {
+        "task": paper.MEAN,
+        "method": method,
+        **{count: sum(row[count] for row in own) for count in ("planned", "graded")},
+        "score": average([row["score"] for row in own]),
+        "difference": average(gaps) if all(gaps) else None,
+        "paper": paper.published(run.settings["model"], method, paper.MEAN),
+    }
+
+
+def _as_json(row: _Row) -> _Row:
+    def percent(estimate: Estimate) -> dict[str, float | None]:
+        return {name: value and round(100 * value, 6) for name, value in dataclasses.asdict(estimate).items()}
+
+    return {name: percent(value) if isinstance(value, Estimate) else value for name, value in row.items()}
+
+
+def _needles(run: Run, method: str) -> Iterator[_Row]:
+    cells = _grouped(_scores(run, Niah.name, method), lambda key: tuple(map(int, key.problem.split("/")[:2])))
+    for (length, depth), values in sorted(cells.items()):
+        mean = 100 * statistics.fmean(values)
+        yield {"method": method, "length": length, "depth": depth, "samples": len(values), "score": mean}
+
+
+def _notes(run: Run, rows: list[_Row]) -> Iterator[str]:
+    planned, graded, failed = (sum(row[count] for row in rows) for count in ("planned", "graded", "failed"))
+    if graded < planned:
+        yield (
+            f"PARTIAL RUN: {graded:,} of {planned:,} replies are graded (failed requests: {failed:,}). "
+            "Scores cover the graded replies only; the rest count as neither right nor wrong."
+        )
+    windows = run.settings["sink"] + run.settings["recent"]
+    for task in run.tasks:
+        own = [row for row in rows if row["task"] == task and row["graded"]]
+        packed = [row for row in own if row["method"] != BF16]
+        if exact := [row for row in packed if row["inside_windows"] == 100]:
+            yield (
+                f"{task}: every reply of {_names(exact)} stayed inside the {windows} exact tokens, "
+                "so that score does not test the cache."
+            )
+        if partly := [row for row in packed if 10 <= (row["inside_windows"] or 0) < 100]:
+            yield (
+                f"{task}: {_names(partly, 'inside_windows')} of the replies stayed inside the {windows} exact tokens; "
+                "that part of the score does not test the cache."
+            )
+        if unknown := [row for row in packed if row["inside_windows"] is None]:
+            yield f"{task}: the server gave no token counts for {_names(unknown)}; the cache may be untested."
+        if short := [row for row in own if row["cut_off"] >= 10]:
+            yield f"{task}: {_names(short, 'cut_off')} of the replies were cut off by --max-tokens or the context."
+        if empty := sum(row["empty"] for row in own):
+            yield f"{task}: replies in which the model stopped without a word count as wrong ({empty:,})."
+        retrieves = task in TASKS and TASKS[task].retrieval
+        if retrieves and (unsure := [row for row in packed if not _read_the_cache(run, task, row["method"])]):
+            yield (
+                f"{task}: the server did not report a prefix hit for every prompt of {_names(unsure)}. Without one, "
+                "the question may see its answer in an exact prefill; the reply's later tokens still read the cache."
+            )
+        if task == Prompts.name:
+            yield from _prompt_notes(run, packed)
+        if near := [f"{row['near_misses']:,} ({row['method']})" for row in own if row["near_misses"]]:
+            yield (
+                f"{task}: near misses, which pass every test if decimals may be off by {TOLERANCE:g}: "
+                f"{', '.join(near)}. They count as wrong, as in the benchmark's own grader."
+            )
+        if task == LiveCodeBench.name and any(row["paper"] for row in own):
+            yield paper.UNKNOWN_SUBSET
+        settings = run.settings | run.tasks[task]["settings"]
+        if any(row["paper"] for row in own) and (changes := paper.departures(task, settings)):
+            yield f"{task}: not comparable with the paper's figure, as this run has {', '.join(changes)}."
+    if any(row["paper"] for row in rows):
+        yield "The column Paper is as published (arXiv 2605.17757). Every other figure was measured in this run."
+
+
+def _prompt_notes(run: Run, rows: list[_Row]) -> Iterator[str]:
+    for rule in run.tasks[Prompts.name]["grading"]["match"]:
+        yield f"{Prompts.name}: by the rule {rule}, a reply is right if {MEANINGS[rule]}."
+    for row, change in itertools.product(rows, ("worse", "better")):
+        if ids := row[change]:
+            named = ", ".join(problem[:40] for problem in ids[:_NAMED]) + (", …" if len(ids) > _NAMED else "")
+            yield f"{Prompts.name}: {row['method']} does {change} than {BF16} on {len(ids):,} (ids: {named})."
+
+
+def _names(rows: list[_Row], share: str | None = None) -> str:
+    return ", ".join(f"{row[share]:.0f}% ({row['method']})" if share else row["method"] for row in rows)
+
+
+def _read_the_cache(run: Run, task: str, method: str) -> bool:
+    """Whether the last chunk of each prompt was too short to hold a needle."""
+    replies = [reply for key in run.keys(task, method) if (reply := run.result(key).reply)]
+    margin = Niah.margin(run.settings["recent"])
+    return all(reply.prompt_tokens and reply.prompt_tokens - (reply.cached_tokens or 0) <= margin for reply in replies)

@@ -1,0 +1,96 @@
+"""From a command's options to its tasks, with their data."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from oscar_eval.tasks.options import Options, plain_name
+from oscar_eval.tasks.runners.chat import encode, render
+from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Niah, Prompts, Task, niah
+from oscar_kv.errors import OscarError
+from oscar_kv.files import user_path
+from oscar_kv.texts.documents import read_texts
+
+
+def load_tasks(options: Options, tokenizer: Any, context: int | None, say: Callable[[str], None]) -> list[Task]:
+    """`context` is the model's, if it is known to be the limit."""
+    tasks: list[Task] = []
+    for name, files in _data_files(options).items():
+        if name == Niah.name:
+            tasks.append(_niah(options, files, tokenizer, context, say))
+        elif name == LiveCodeBench.name:
+            options.refuse_unless(not files, "data from Hugging Face", "lcb_version")
+            tasks.append(LiveCodeBench(files, options.limit, options.lcb_version or "v6", options.lcb_dates))
+        elif name == Prompts.name:
+            tasks.append(_prompts(options, files, tokenizer))
+        else:
+            tasks.append(TASKS[name](files, options.limit))  # type: ignore[call-arg]
+    return tasks
+
+
+def _data_files(options: Options) -> dict[str, list[Path]]:
+    files: dict[str, list[Path]] = {name: [] for name in options.tasks}
+    for entry in options.data:
+        name, equals, path = entry.partition("=")
+        if not equals or (name := plain_name(name)) not in TASKS:
+            if len(files) > 1:
+                raise OscarError(f"--data {entry} does not say which task it is for. Write --data TASK=FILE.")
+            name, path = options.tasks[0], entry
+        if name not in files:
+            raise OscarError(f"--data {entry} is for a task that is not asked for. Add {name}, or leave it out.")
+        files[name].append(user_path(path))
+    return files
+
+
+def _prompts(options: Options, files: list[Path], tokenizer: Any) -> Prompts:
+    if not files:
+        raise OscarError("The task prompts needs a file of prompts with their expected answers. Add --data FILE.")
+    task = Prompts(files, options.limit, options.match)
+    for problem in task.problems if tokenizer is not None else ():
+        try:
+            render(tokenizer, task, task.prompt(problem, 0))
+        except Exception as error:  # templates raise whatever their authors chose
+            raise OscarError(
+                f"The model's chat template refuses the prompt {problem[:40]!r} of {task.source}: {error!s:.200}. "
+                "Change its messages."
+            ) from error
+    return task
+
+
+def _niah(options: Options, files: list[Path], tokenizer: Any, context: int | None, say: Callable[[str], None]) -> Niah:
+    if options.lengths is None:
+        lengths = [length for length in niah.LENGTHS if length <= (context or length)] or [context or 0]
+        if max(lengths) < max(niah.LENGTHS):
+            say(f"niah goes up to {max(lengths):,} tokens, as the model's context is {context:,}.")
+    else:
+        lengths = _numbers(options.lengths, "--lengths 4K,32K,128K")
+        if context and max(lengths) > context:
+            raise OscarError(
+                f"A haystack of {max(lengths):,} tokens is past the model's context of {context:,}. "
+                "Use shorter --lengths, or extend the context in --sglang-args or --vllm-args."
+            )
+    documents = [document for file in files for document in read_texts(file)]
+    texts = [text if isinstance(text, str) else " ".join(str(turn["content"]) for turn in text) for text in documents]
+    return Niah(
+        lambda text: len(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]),
+        len(encode(tokenizer, Niah, ".")),
+        lengths=lengths,
+        depths=niah.DEPTHS if options.depths is None else _numbers(options.depths, "--depths 0,50,100"),
+        kinds=tuple(niah.KINDS)
+        if options.needles is None
+        else [plain_name(kind) for kind in options.needles.split(",")],
+        sink=options.sink,
+        recent=options.recent,
+        haystack=" ".join(texts),
+        limit=options.limit,
+    )
+
+
+def _numbers(listed: str, example: str) -> list[int]:
+    numbers = []
+    for item in listed.split(","):
+        if not (match := re.fullmatch(r"([0-9]{1,9})([kK%]?)", item.strip())):
+            raise OscarError(f"Cannot read {listed!r} as a list of numbers. Write it like {example}.")
+        numbers.append(int(match[1]) * (1024 if match[2] in ("k", "K") else 1))
+    return numbers

@@ -1,0 +1,101 @@
+"""What every task provides."""
+
+import hashlib
+import itertools
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from oscar_eval.tasks.datasets import Columns, Row, download, read_rows
+from oscar_eval.tasks.sandbox import Sandbox
+from oscar_kv.errors import OscarError
+from oscar_kv.texts.records import Document
+
+MAX_PROMPT = 4 * 2**20  # characters; a tokenizer takes over a hundred bytes of memory for each
+MAX_PROMPTS = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class Verdict:
+    score: float  # from 0 to 1
+    detail: str = ""
+
+
+def digest(*values: Any) -> str:
+    """Of JSON values; the same in every process and release."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Task(ABC):
+    """A set of problems. A prompt and its right answer follow from the problem's id and the seed alone."""
+
+    name: ClassVar[str]
+    max_tokens: ClassVar[int] = 32768
+    temperature: ClassVar[float] = 1.0
+    runs_code: ClassVar[bool] = False
+    retrieval: ClassVar[bool] = False  # the answer is in the prompt: no thinking, and it must come from the cache
+    # Stands for how replies are graded. Change it with that: a run that resumes then grades its replies again.
+    grader: int | str = 1
+
+    problems: dict[str, Any]  # by id
+    source: str  # for reports
+
+    @abstractmethod
+    def prompt(self, problem: str, seed: int) -> Document: ...
+
+    @abstractmethod
+    def grade(self, problem: str, seed: int, answer: str, sandbox: Sandbox | None) -> Verdict:
+        """`answer` is the reply without its thinking. Tasks that run code get a sandbox, and run on any thread."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes with the problems. Stored runs hold it, so the same data must give the same in every release."""
+
+    def settings(self) -> dict[str, Any]:
+        """What else a report should state about the grading."""
+        return {}
+
+
+class DatasetTask(Task):
+    """A task whose problems are the rows of a data set."""
+
+    repository: ClassVar[str]
+    files: Sequence[str]
+    columns: ClassVar[Columns]
+    id_columns: ClassVar[tuple[str, ...]] = ("id",)
+
+    def __init__(self, data: Sequence[Path] = (), limit: int | None = None) -> None:
+        self.source = ", ".join(path.name for path in data) or f"{self.repository} ({', '.join(self.files)})"
+        self.problems, room = {}, MAX_PROMPTS
+        for number, row in enumerate(itertools.islice(self.select(self._rows(data)), limit), 1):
+            name = row.text(*self.id_columns, default=str(number)).strip()
+            if name in self.problems:
+                raise OscarError(f"{row.where} repeats the id {name!r}. Give each problem its own, or drop the column.")
+            self.problems[name] = self.read(row)
+            self.read_answers(name, row)
+            if (size := len(str(self.prompt(name, 0)))) > MAX_PROMPT:
+                raise OscarError(f"{row.where} has a prompt of over {MAX_PROMPT:,} characters. Shorten it.")
+            if (room := room - size) < 0:
+                raise OscarError(f"{self.source} has over {MAX_PROMPTS:,} characters of prompts. Use --limit.")
+        if not self.problems:
+            raise OscarError(f"No problem of {self.source} is left for {self.name}. Widen the selection.")
+
+    @abstractmethod
+    def read(self, row: Row) -> dict[str, Any]:
+        """What `prompt` and `grade` need of a row, as JSON values."""
+
+    def read_answers(self, problem: str, row: Row) -> None:
+        """Keep what is no part of the fingerprint: what only grading needs, and may read otherwise one day."""
+
+    def fingerprint(self) -> str:
+        return digest(1, [digest(name, problem, self.prompt(name, 0)) for name, problem in self.problems.items()])
+
+    def select(self, rows: Iterable[Row]) -> Iterable[Row]:
+        return rows
+
+    def _rows(self, data: Sequence[Path]) -> Iterator[Row]:
+        for path in data or (download(self.repository, name) for name in self.files):  # lazily, for --limit
+            yield from read_rows(path, self.columns)

@@ -1,1 +1,0 @@
-"""Fidelity against the 16-bit cache, and the benchmark tasks."""
