@@ -210,7 +210,7 @@ def test_the_default_text_is_long_varied_and_does_not_repeat():
     documents = default_texts()
     flat = [text if isinstance(text, str) else " ".join(m["content"] for m in text) for text in documents]
     assert sum(map(len, flat)) > 100_000
-    assert {type(text) for text in documents[:3]} == {str, list}
+    assert {isinstance(text, str) for text in documents[:3]} == {True, False}
     scripts = {unicodedata.name(letter).split()[0] for letter in set("".join(flat)) if letter.isalpha()}
     assert scripts >= {"LATIN", "CJK", "CYRILLIC", "ARABIC", "DEVANAGARI", "HANGUL", "HIRAGANA"}
     words = " ".join(flat).split()

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from oscar_kv.errors import OscarError
+from oscar_kv.texts.chat import Chat, Document, render
 from oscar_kv.texts.documents import read_texts
-from oscar_kv.texts.records import Document
 
 _PIECE = 8192  # characters
 _CHAT_PIECE = 2**19  # a chat is read in order, and cut only to bound the tokenizer's memory
@@ -18,31 +18,25 @@ _CHAT_PIECE = 2**19  # a chat is read in order, and cut only to bound the tokeni
 
 def default_texts() -> list[Document]:
     """The model-written calibration text of the package. Any prefix of the list is varied."""
-    return read_texts(Path(__file__).with_name("data"))
+    texts = read_texts(Path(__file__).with_name("data"))
+    for text in texts:
+        if isinstance(text, Chat):
+            text.keeps_instructions = False  # it is only a sample of chats, as good without them
+    return texts
 
 
 def as_texts(texts: Iterable[Document]) -> list[Document]:
     """A caller's documents, checked. One string is one document, not its letters."""
     documents: list[Any] = [texts] if isinstance(texts, str | dict) or not isinstance(texts, Iterable) else list(texts)
     for text in documents:
-        chat = isinstance(text, list) and all(isinstance(part, dict) and "content" in part for part in text)
+        chat = isinstance(text, list) and all(
+            isinstance(m, dict) and m.keys() & {"content", "tool_calls"} for m in text
+        )
         if not isinstance(text, str) and not chat:
             raise OscarError(
                 f"A {type(text).__name__} is no text. Pass a list of strings, or of lists of chat messages."
             )
     return [text for text in documents if text]
-
-
-def render(tokenizer: Any, text: Document) -> str:
-    """A chat as the model would meet it; a model without a chat template gets the bare messages."""
-    if isinstance(text, str):
-        return text
-    if not getattr(tokenizer, "chat_template", None):
-        return "\n\n".join(str(message["content"]) for message in text)
-    try:
-        return str(tokenizer.apply_chat_template(text, tokenize=False))
-    except Exception as error:  # templates raise whatever their authors chose
-        raise OscarError(f"The model's chat template refused a chat: {error}. Fix the chat's messages.") from error
 
 
 def sequences(tokenizer: Any, pieces: Iterable[str], length: int, limit: int) -> Iterator[Tensor]:
@@ -72,7 +66,7 @@ def pieces(tokenizer: Any, texts: Sequence[Document], seed: int | None = None) -
         if isinstance(text, str):
             yield text[part] + ("\n\n" if part.stop == len(text) else "")
         else:
-            chat = render(tokenizer, text)
+            chat = render(tokenizer, text, reply=False)
             yield from (chat[own] for own in _parts(chat, _CHAT_PIECE))
 
 

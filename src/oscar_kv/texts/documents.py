@@ -12,8 +12,9 @@ from pathlib import Path
 
 from oscar_kv.errors import OscarError
 from oscar_kv.files import user_path
+from oscar_kv.texts.chat import Chat, Document, fields_of
 from oscar_kv.texts.decoding import decoded, opened, unfenced
-from oscar_kv.texts.records import Document, clean, csv_documents, json_documents
+from oscar_kv.texts.records import clean, csv_documents, json_documents
 
 MAX_BYTES = 64 * 2**20
 MAX_FILES = 10_000
@@ -26,7 +27,9 @@ _SYSTEM_FILES = re.compile(r"\..*|~\$.*|thumbs\.db|desktop\.ini|__macosx|__pycac
 def read_texts(path: str | os.PathLike[str]) -> list[Document]:
     """The documents of a file or a folder, in order: each a text, or a list of chat messages."""
     return [
-        _trimmed(text) if isinstance(text, str) else [m | {"content": _trimmed(m["content"])} for m in text]
+        _trimmed(text)
+        if isinstance(text, str)
+        else Chat((m | {"content": _trimmed(m["content"])} for m in text), fields_of(text))
         for text in _read(path, sniff=True)
     ]
 
@@ -39,6 +42,8 @@ def read_prompt(path: str | os.PathLike[str]) -> Document:
             f"{path} holds {len(documents)} documents, and a prompt is one. "
             "Keep one, or save the whole as a .txt file to use it as written."
         )
+    if forced := sorted(fields_of(documents[0]).keys() & {"response_format", "tool_choice"}):
+        raise OscarError(f"{path} has `{forced[0]}`, which only a server enforces. Remove it, or ask in the prompt.")
     return documents[0]
 
 

@@ -1,14 +1,19 @@
 """Documents out of structured text: JSON, JSON Lines and CSV. `where` is the place that a message names."""
 
+import json
 import re
 import unicodedata
 from typing import Any
 
 from oscar_kv.errors import OscarError
+from oscar_kv.texts.chat import Chat, as_messages, fields_of
+from oscar_kv.texts.chat import Document as Document
 from oscar_kv.texts.tables import Record, as_plain, csv_table, json_values, listed
 
-Document = str | list[dict[str, Any]]
+REQUEST_FIELDS = ("tools", "functions", "documents", "chat_template_kwargs", "tool_choice", "response_format")
 
+_SYSTEM = ("system", "system_prompt")
+_CONTEXT = ("context", "document", "passage")
 _FIELDS = ("text", "prompt", "messages")
 _WANTED = "`text`, `prompt` or `messages`"
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -50,8 +55,8 @@ def _documents(value: Any, where: str, whole: bool = False) -> list[Document]:
     if not isinstance(value, list):
         raise OscarError(f"{where}: {value} is not text. Use a string, or a record with {_WANTED}.")
     if any(map(_is_message, value)):
-        chat = [_message(item, f"{where}, message {number}") for number, item in enumerate(value, 1)]
-        return [chat] if any(message["content"] for message in chat) else []
+        chat = Chat(_message(item, f"{where}, message {number}") for number, item in enumerate(value, 1))
+        return [chat] if any(message["content"] or message.get("tool_calls") for message in chat) else []
     return [found for number, item in enumerate(value, 1) for found in _documents(item, f"{where}, item {number}")]
 
 
@@ -59,9 +64,11 @@ def _record(record: Record, where: str, whole: bool = False) -> list[Document]:
     fields = [(name, value) for name, value in record if _name(name) in _FIELDS]
     if not fields:
         lists = [value for _, value in record if type(value) is list and any(type(item) is Record for item in value)]
+        lists = [value for value in lists if any(map(_is_message, value))] or lists
         # {"data": [records]}. In one record among many, a list that is no chat is only a part, such as its answers.
         if len(lists) == 1 and (whole or len(record) == 1 or any(map(_is_message, lists[0]))):
-            return _documents(lists[0], where)
+            rest = Record(pair for pair in record if pair[1] is not lists[0])
+            return [_completed(found, rest, where) for found in _documents(lists[0], where)]
         if not record:
             return []
         raise OscarError(
@@ -72,10 +79,49 @@ def _record(record: Record, where: str, whole: bool = False) -> list[Document]:
     for _, found in filled:
         said = [[message["content"]] for chat in found if isinstance(chat, list) for message in chat]
         if all(other == found or other in said for _, other in filled):
-            return found
+            return [_completed(document, record, where) for document in found]
     if filled:
         raise OscarError(f"{where} is ambiguous: it has {listed([name for name, _ in filled])}. Keep one of them.")
     return []
+
+
+def _completed(document: Document, record: Record, where: str) -> Document:
+    """With the record's other fields that belong to the prompt. A text with a system prompt or tools is a chat."""
+    others = {_name(name): as_plain(value) for name, value in record if value}
+    for name in ("choices", "options"):
+        if isinstance(others.get(name), list) and isinstance(others[name][0], str):
+            raise OscarError(f"{where} has {name!r}, which the model would not see. Write them into the prompt.")
+    chat = Chat(map(dict, as_messages(document)), request_fields(others, where) | fields_of(document))
+    for name in (*_CONTEXT, *_SYSTEM):
+        text = _content(others.get(name), f"{where}, {name!r}")
+        if not text or any(message["content"].startswith(text) for message in chat):  # a copy of what the chat says
+            continue
+        if name in _SYSTEM:
+            chat.insert(0, {"role": "system", "content": text})
+        else:
+            first = next((message for message in chat if message["role"] == "user"), chat[-1])
+            first["content"] = f"{text}\n\n{first['content']}"
+    return chat[0]["content"] if isinstance(document, str) and len(chat) == 1 and not chat.fields else chat
+
+
+def request_fields(values: dict[str, Any], where: str) -> dict[str, Any]:
+    """Those of a record's `values` that a chat request has beside its messages. A CSV cell holds them as JSON."""
+    fields = {}
+    for name in REQUEST_FIELDS:
+        value = values.get(name)
+        if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+            value = as_plain(next(json_values(iter([value]), f"{where}, {name!r}"))[1])
+        if not value or value in ("auto", {"type": "text"}):  # the API's defaults
+            continue
+        is_list = name in ("tools", "functions", "documents")
+        items = value if is_list and isinstance(value, list) else [value]
+        if name != "tool_choice" and not all(isinstance(item, dict) for item in items):
+            raise OscarError(f"{where}, {name!r} is not {'a list of objects' if is_list else 'an object'}. Correct it.")
+        _text(json.dumps(value, ensure_ascii=False), f"{where}, {name!r}")
+        fields[name] = items if is_list else value
+    if functions := fields.pop("functions", None):
+        fields["tools"] = fields.get("tools", []) + [{"type": "function", "function": item} for item in functions]
+    return fields
 
 
 def field_documents(name: str, value: Any, where: str) -> list[Document]:
@@ -102,16 +148,22 @@ def _message(value: Any, where: str) -> dict[str, Any]:
     role = _name(str(message.pop("role")))
     if role not in _ROLES:
         raise OscarError(f"{where} has the unknown role {role[:40]!r}. Use one of {', '.join(_ROLES)}.")
-    if "content" not in message and "tool_calls" not in message:
+    if message.keys().isdisjoint(("content", "tool_calls", "function_call")):
         raise OscarError(f"{where} has no `content`. Give each message a `role` and a `content`.")
-    content = as_plain(message.pop("content", None))
+    content = _content(as_plain(message.pop("content", None)), where)
+    extra = {name: as_plain(item) for name, item in message.items() if item is not None}
+    if call := extra.pop("function_call", None):  # as the API wrote a tool call at first
+        extra.setdefault("tool_calls", [{"type": "function", "function": call}])
+    return {"role": role, "content": content, **extra}
+
+
+def _content(content: Any, where: str) -> str:
     if isinstance(content, list):
         parts = [part.get("text") if isinstance(part, dict) else part for part in content]
         content = "\n".join(parts) if all(isinstance(part, str) for part in parts) else content  # type: ignore[arg-type]
     if not isinstance(content, str | None):
         raise OscarError(f"{where} has content that is not text. Use a string.")
-    extra = {name: as_plain(item) for name, item in message.items() if item is not None}
-    return {"role": role, "content": _text(content or "", where), **extra}
+    return _text(content or "", where)
 
 
 def _text(value: str, where: str) -> str:
