@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from oscar_kv import OscarError
+from oscar_kv.cache.file import CACHE_FILE
 from oscar_kv.files import atomic_path, write_atomically
+from oscar_kv.profile.file import PROFILE_FILE
 
 KILLED = """
 import os, signal, sys
@@ -24,7 +26,7 @@ def test_the_next_write_removes_a_killed_writers_file_and_spares_a_live_ones(tmp
         assert subprocess.run([sys.executable, "-c", KILLED, target]).returncode == -signal.SIGKILL
         assert len(list(tmp_path.iterdir())) == 2
         write_atomically(target, "first")
-        assert set(tmp_path.iterdir()) == {live, target}
+        assert set(tmp_path.iterdir()) == {live.parent, target}
     assert (list(tmp_path.iterdir()), target.read_text()) == ([target], "last")
 
 
@@ -48,3 +50,28 @@ def test_only_ordinary_files_are_replaced(tmp_path):
         with pytest.raises(OscarError, match="ordinary file"):
             write_atomically(path, "new")
     assert (tmp_path / "pipe").is_fifo()
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+@pytest.mark.parametrize(("settings", "mode"), [({}, 0o600), ({"shared": True}, 0o644)])
+def test_a_new_file_is_private_unless_shared_and_an_old_one_keeps_its_mode(tmp_path, usual_umask, settings, mode):
+    with atomic_path(file := tmp_path / "file", **settings) as temporary:
+        assert temporary.parent.stat().st_mode & 0o077 == 0
+        temporary.chmod(0o604)  # as a library might
+    assert file.stat().st_mode & 0o777 == mode
+    for chosen in (0o600, 0o640):
+        file.chmod(chosen)
+        write_atomically(file, "again", **settings)
+        assert file.stat().st_mode & 0o777 == chosen
+
+
+def test_saved_caches_are_private_and_profiles_are_shared(tmp_path, usual_umask):
+    for kind, mode in ((CACHE_FILE, 0o600), (PROFILE_FILE, 0o644)):
+        kind.write(file := tmp_path / kind.name, {"version": 1}, {})
+        assert file.stat().st_mode & 0o777 == mode

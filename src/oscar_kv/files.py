@@ -1,11 +1,12 @@
-"""Where cached files live, how any file is written, and how one of tensors is opened."""
+"""Where cached files live, how any file is written, and how a large one is opened."""
 
 import contextlib
+import fcntl
 import glob
 import os
 import secrets
+import shutil
 import stat
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, BinaryIO
@@ -33,51 +34,64 @@ def cache_dir() -> Path:
 
 
 @contextlib.contextmanager
-def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` once the block succeeds, so readers never see part of a file."""
+def atomic_path(path: str | os.PathLike[str], *, shared: bool = False) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` once the block succeeds, so readers never see part of a file.
+
+    A new file is private (0600), since most hold users' text. A `shared` one gets the mode that the umask allows.
+    A file that exists keeps its mode and group. The temporary path is in a private folder, so that no one can open it
+    meanwhile, whatever mode a library gives it.
+    """
     target = Path(os.path.realpath(path))  # write through a link, as an ordinary write does
-    temporary = target.parent / f".{target.name}.{secrets.token_hex(6)}.tmp"
+    folder = target.parent / f".{target.name}.{secrets.token_hex(6)}.tmp"
     try:
         if target.exists() and not target.is_file():
             raise OscarError(f"Cannot write {path}: it is a folder or a device. Name an ordinary file.")
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_leftovers(target)
-        with temporary.open("xb") as held:
-            if not _lock(held):
-                held.close()  # Windows cannot rename an open file
+        folder.mkdir(0o700)
+        with (folder / "lock").open("xb") as lock:
+            _try_lock(lock)
+            (temporary := folder / "content").touch(0o666 if shared else 0o600)
+            new = temporary.stat()
             yield temporary
             with temporary.open("rb+") as written:
                 os.fsync(written.fileno())
+            _set_permissions(temporary, target.stat() if target.exists() else new)
             temporary.replace(target)
     except OSError as error:
         raise OscarError(f"Cannot write {path}: {error.strerror or error}. Choose a writable path.") from error
     finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _set_permissions(path: Path, like: os.stat_result) -> None:
+    """As far as the system allows: only root gives a file away, and some mounted volumes have no modes."""
+    for owner, group in ((-1, like.st_gid), (like.st_uid, -1)):
         with contextlib.suppress(OSError):
-            temporary.unlink()
+            os.chown(path, owner, group)
+    with contextlib.suppress(OSError):
+        path.chmod(stat.S_IMODE(like.st_mode))
 
 
-def _lock(file: IO[bytes]) -> bool:
-    """The system frees this lock when its holder dies. False if it is taken, or if there are no locks here."""
+def _try_lock(file: IO[bytes]) -> bool:
+    """Take a lock that the system frees when its holder dies. False if it is taken, or the volume has no locks."""
     try:
-        import fcntl
-
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (ImportError, OSError):
+    except OSError:
         return False
     return True
 
 
 def _remove_leftovers(target: Path) -> None:
-    """The temporary files of killed writers. A live writer holds its lock, unless it has only just made the file."""
-    for old in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 12}.tmp"):
-        with contextlib.suppress(OSError), old.open("rb+") as file:
-            status = old.stat()
-            if (status.st_size or time.time() - status.st_mtime > 60) and _lock(file):
-                old.unlink()
+    """Delete the temporary folders of killed writers. A live writer takes its lock before it makes `content`."""
+    for folder in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 12}.tmp"):
+        with contextlib.suppress(OSError), (folder / "lock").open("rb+") as lock:
+            if (folder / "content").exists() and _try_lock(lock):
+                shutil.rmtree(folder)
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes | str) -> None:
-    with atomic_path(path) as temporary:
+def write_atomically(path: str | os.PathLike[str], content: bytes | str, *, shared: bool = False) -> None:
+    with atomic_path(path, shared=shared) as temporary:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
 
 

@@ -58,6 +58,7 @@ class TensorFile:
     command: str  # that makes such a file
     telltale: str | None = None  # how tensors' names end only in this kind; it identifies a damaged file
     for_archives: str | None = None  # advice for someone who gives a file from `torch.save`
+    shared: bool = False  # it holds no text of a user's, so others may read it
 
     def write(self, path: PathLike, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         """Atomically; the same content gives the same bytes. Tensors may be views, shared, and on any device.
@@ -77,7 +78,7 @@ class TensorFile:
             raise OscarError(
                 f"{path} was not written: a {self.name} may take {self.max_bytes // 2**30:,} GiB. Save a smaller one."
             )
-        with atomic_path(user_path(path)) as temporary, temporary.open("wb") as stream:
+        with atomic_path(user_path(path), shared=self.shared) as temporary, temporary.open("wb") as stream:
             digest = _Checksum(header)
             for name, tensor in sorted(tensors.items()):
                 stream.seek(start + table[name]["data_offsets"][0])

@@ -39,6 +39,7 @@ PROFILE_FILE = TensorFile(
     command="oscar-kv calibrate",
     telltale=".key.forward",
     for_archives="If it is one of the original's two files, give their folder.",
+    shared=True,
 )
 _HEADER = {"version": int, "method": str, "identity": dict, "origin": dict, "layers": dict}
 _SETTINGS = {"head_dim": int, "bits": int, "group_size": int, "rounding": str, "clip": float, "step": float}

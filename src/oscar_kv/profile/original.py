@@ -224,7 +224,7 @@ def write_original(profile: Profile, folder: PathLike) -> tuple[Path, Path]:
     key, value = (folder / _file_name(side, state.get("objective")) for side, state in zip(SIDES, states, strict=True))
     with contextlib.ExitStack() as stack:
         for path, state in zip((key, value), states, strict=True):
-            with stack.enter_context(atomic_path(path)).open("wb") as stream:
+            with stack.enter_context(atomic_path(path, shared=True)).open("wb") as stream:
                 torch.save(state, stream)
     return key, value
 

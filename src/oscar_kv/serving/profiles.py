@@ -84,7 +84,7 @@ def hand_round(model: str, settings: Settings, rank: int, gather: Callable[[Any]
     if any(gather(lacking := entry.read() is None)):
         content = gather(None if rank else entry.path.read_bytes())[0]
         if lacking:
-            write_atomically(entry.path, content)
+            write_atomically(entry.path, content, shared=True)
 
 
 def require_profile(model: str, config: Any, settings: Settings) -> Profile:
