@@ -13,7 +13,7 @@ import torch
 
 from oscar_kv import load_profile
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.profile.file import FORMAT_VERSION
+from oscar_kv.profile.file import FORMAT_VERSION, PROFILE_FILE
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -51,8 +51,9 @@ def test_vectors_are_stored_and_restored_as_before(path):
         torch.testing.assert_close(codec.decode(codes, scales), decoded)
 
 
-def test_a_profile_is_saved_in_the_oldest_version_that_holds_it(tmp_path):
-    for name in ("profile-v1.safetensors", "profile-v3.safetensors", "profile-v2.safetensors"):
-        load_profile(FIXTURES / name).save(tmp_path / name)
-        assert (tmp_path / name).read_bytes() == (FIXTURES / name).read_bytes()
-    assert load_profile(tmp_path / name).layers[0].widths(3) == [(1, 4), (2, 1), (4, 2)]
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("profile-v*")), ids=lambda path: path.stem)
+def test_saving_again_changes_only_the_version(path, tmp_path):
+    load_profile(path).save(tmp_path / "new")
+    (old_header, old_tensors), (header, tensors) = map(PROFILE_FILE.read, (path, tmp_path / "new"))
+    assert header == old_header | {"version": FORMAT_VERSION}
+    torch.testing.assert_close(tensors, old_tensors, rtol=0, atol=0)

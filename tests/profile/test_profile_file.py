@@ -5,6 +5,7 @@ import random
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors
 import safetensors.torch
@@ -65,7 +66,7 @@ def test_a_loaded_profile_does_not_depend_on_its_file(path):
 @pytest.mark.parametrize("keep", [0, 1, 8, 9, 500, -5000, -1])
 def test_a_file_cut_short(path, keep):
     path.write_bytes(path.read_bytes()[:keep])
-    with pytest.raises(OscarError, match="cut short" if keep else "empty"):
+    with pytest.raises(OscarError, match="cut short"):
         load_profile(path)
 
 
@@ -93,25 +94,24 @@ def tensor(name, change):
         (lambda h, _: h.update(version=4, layers="anything"), "format version 4.*Upgrade"),
         (lambda h, _: h["identity"].update(shapes={"0": [4, 2, 32]}), "no valid shape for layer '0'"),
         (lambda h, _: h["identity"].update(shapes={"1": [4, 2, 48, 48]}), "layers.1.key is for another head size"),
-        (lambda h, _: h.update(version=0), "no format version 0"),
-        (lambda h, _: h.update(windows=3), "'windows'.*Upgrade"),
-        (lambda h, _: h.pop("method"), "no valid 'method'"),
-        (lambda h, _: h.update(method="\x1b[2J"), "not a method's name"),
-        (lambda h, _: h.update(layers={}), "no layers"),
+        (lambda h, _: h.update(version=0), ">= 1.*version"),
+        (lambda h, _: h.update(windows=3), "`windows`.*Upgrade"),
+        (lambda h, _: h.pop("method"), "missing required field `method`"),
+        (lambda h, _: h.update(method="\x1b[2J"), "matching regex.*method"),
+        (lambda h, _: h.update(layers={}), "length >= 1.*layers"),
         (lambda h, _: h["identity"].update(vocabulary=1), "'vocabulary'.*Upgrade"),
-        (lambda h, _: h["identity"].update(layer_count=3), "no layer '3'"),
-        (lambda h, _: h["identity"].update(layer_count="4"), "layer_count is not a positive integer"),
+        (lambda h, _: h["identity"].update(layer_count=3), "no layer 3"),
+        (lambda h, _: h["identity"].update(layer_count="4"), "got `str`.*layer_count"),
         (lambda h, _: h["identity"].update(kv_heads=4), "another number of KV heads"),
         (lambda h, _: h["identity"].update(head_dim=32), "another head size"),
         (lambda h, _: h["identity"].update(fingerprint={"embedding": "x"}), "fingerprint"),
-        (lambda h, _: h["layers"].update({"-1": h["layers"]["1"]}), "no layer '-1'"),
-        (lambda h, _: h["layers"].update({"01": h["layers"]["1"]}), "no layer '01'"),
-        (lambda h, _: h["layers"]["1"].pop("value"), "Layer 1 has no valid 'value'"),
-        (setting(dither=True), "layers.1.key has the field 'dither'"),
-        (setting(bits="4"), "no valid 'bits'"),
-        (setting(bits=[2, "4"]), "no valid 'bits'"),
+        (lambda h, _: h["layers"].update({"-1": h["layers"]["1"]}), ">= 0.*layers"),
+        (lambda h, _: h["layers"].update({"01": h["layers"]["1"]}), "Expected `int`.*layers"),
+        (lambda h, _: h["layers"]["1"].pop("value"), "missing required field `value`"),
+        (setting(dither=True), "unknown field `dither`"),
+        (setting(bits="4"), "got `str`.*bits"),
+        (setting(bits=[2, "4"]), "got `str`.*bits"),
         (setting(bits=[2, 4, 2]), "do not match the matrices' heads"),
-        (setting(bits=[2, 4]), "does not fit format version 1"),
         (setting(bits=5), "layers.1.key: There is no 5-bit"),
         (setting(step=float("nan")), "step"),
         (tensor("layers.1.key.bias", lambda _: torch.ones(1)), "'layers.1.key.bias'.*Upgrade"),
@@ -232,7 +232,12 @@ def test_a_models_weights_are_never_replaced(tmp_path, write):
 
 def test_a_damaged_profile_may_be_replaced(path):
     whole = path.read_bytes()
-    for damaged in (b"", whole[:5], whole[:40], whole[:-1], whole.replace(b"oscar_kv", b"oscar_kw")):
+    for damaged in (b"", whole[:5], whole[:40], whole[:-1]):
         path.write_bytes(damaged)
         make_profile().save(path)
         assert path.read_bytes() == whole
+
+
+def test_a_clip_may_be_a_numpy_number(path):
+    make_profile(layers={3: make_profile().layers[3]}).with_settings(key_clip=np.float64(0.5)).save(path)
+    assert load_profile(path).layers[3].key.clip == 0.5

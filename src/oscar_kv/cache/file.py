@@ -1,10 +1,12 @@
 """A saved cache's file. docs/transformers.md describes the format; a new field or tensor needs a new version."""
 
 import re
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import msgspec
 import numpy as np
 import torch
+from msgspec import Meta, Struct, ValidationError
 from torch import Tensor
 
 from oscar_kv.attention import Windows
@@ -15,30 +17,60 @@ from oscar_kv.cache.layout import Sequence, page_count, real_tokens
 from oscar_kv.cache.snapshot import Layer, Snapshot, sink_pages
 from oscar_kv.errors import OscarError
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.tensor_file import DTYPES, PathLike, TensorFile
+from oscar_kv.tensor_file import PathLike, TensorFile
 
-CACHE_FILE = TensorFile("saved cache", "oscar_kv_cache", 1, 256 * 2**30, "oscar-kv generate --save-cache", "page_table")
+CACHE_FILE = TensorFile("saved cache", "oscar_kv_cache", 1, 256 * 2**30, "oscar-kv generate --save-cache")
 
-_HEADER = {"version": int, "model": dict, "spec": dict, "sequences": list}
-_MODEL: dict[str, Any] = {"name": str | None, "model_type": str | None, "rope": dict | None, "fingerprint": dict | None}
-_MODEL |= dict.fromkeys(("layer_count", "query_heads", "kv_heads", "head_dim"), int | None)
-_SPEC = {"version": int, "windows": dict, "folded": bool, "layers": dict}
-_WINDOWS = {"sink": int, "recent": int, "spare": int}
-_LAYER = {"kv_heads": int, "dtype": str, "key": dict, "value": dict}
-_SIDE = {"head_dim": int, "bits": list, "group_size": int, "rounding": str, "basis": str}
-_SEQUENCE = {"exact_from": int, "padding": list}
 _STATE = re.compile(r"states\.(\d{1,4}\.(?:keys|values|(?:convolution|recurrence)\.\d{1,2}))", re.ASCII)
-_FLOATS = [kind for kind in DTYPES.values() if kind.is_floating_point and kind.itemsize > 1]
 
 
-class _Fault(Exception):
-    """What is wrong with a file whose checksum is right."""
+class _Model(Struct, forbid_unknown_fields=True):
+    name: str | None
+    model_type: str | None
+    layer_count: int | None
+    query_heads: int | None
+    kv_heads: int | None
+    head_dim: int | None
+    rope: dict[str, Any] | None
+    fingerprint: dict[str, list[float]] | None
+
+
+class _Windows(Struct, forbid_unknown_fields=True):
+    sink: Annotated[int, Meta(ge=0, le=MAX_WINDOW)]
+    recent: Annotated[int, Meta(ge=0, le=MAX_WINDOW)]
+    spare: Literal[0]
+
+
+class _Layer(Struct, forbid_unknown_fields=True):
+    kv_heads: int
+    dtype: Literal["float64", "float32", "bfloat16", "float16"]
+    key: dict[str, Any]  # `Snapshot.require_spec` compares these with the profile's, and the tensors' sizes too
+    value: dict[str, Any]
+
+
+class _Spec(Struct, forbid_unknown_fields=True):
+    version: Annotated[int, Meta(ge=spec.VERSION, le=spec.VERSION)]
+    windows: _Windows
+    folded: bool
+    layers: dict[int, _Layer]
+
+
+class _Sequence(Struct, forbid_unknown_fields=True):
+    exact_from: int
+    padding: tuple[tuple[int, int], ...]  # runs of columns, as [start, stop)
+
+
+class _Header(Struct, forbid_unknown_fields=True):
+    version: Literal[1]
+    model: _Model
+    spec: _Spec
+    sequences: list[_Sequence]
 
 
 def write_snapshot(snapshot: Snapshot, path: PathLike) -> None:
     header = {
         "version": CACHE_FILE.version,
-        "model": {name: getattr(snapshot.model, name) for name in _MODEL},
+        "model": {name: getattr(snapshot.model, name) for name in _Model.__struct_fields__},
         "spec": snapshot.spec,
         "sequences": [{"exact_from": each.exact_from, "padding": each.gaps} for each in snapshot.sequences],
     }
@@ -54,101 +86,51 @@ def read_snapshot(path: PathLike) -> Snapshot:
     header, tensors = CACHE_FILE.read(path)
     try:
         return _assemble(str(path), header, tensors)
-    except _Fault as fault:
+    except ValidationError as fault:
         raise OscarError(f"{path} is corrupted: {fault}. Save the cache again.") from None
 
 
-def _assemble(source: str, header: dict[str, Any], tensors: dict[str, Tensor]) -> Snapshot:
-    _require_fields(header, _HEADER, "the header")
-    _require(header["version"] == 1, f"there is no format version {header['version']}")
-    model, windows = _model(header["model"]), _windows(header["spec"])
-    ids, table = _take(tensors, "ids", torch.int32, 2), _take(tensors, "page_table", torch.int32, 1).long().numpy()
-    _require(ids.numel() and len(ids) == len(header["sequences"]) and ids.min() >= UNKNOWN, "its ids are not valid")
-    layers = {int(index): _layer(index, described, tensors) for index, described in header["spec"]["layers"].items()}
+def _assemble(source: str, described: dict[str, Any], tensors: dict[str, Tensor]) -> Snapshot:
+    header = msgspec.convert(described, _Header, str_keys=True)
+    windows = Windows(header.spec.windows.sink, header.spec.windows.recent)
+    ids, table = _take(tensors, "ids", "int32", 2), _take(tensors, "page_table", "int32", 1).long().numpy()
+    _require(ids.numel() and len(ids) == len(header.sequences) and ids.min() >= UNKNOWN, "its ids are not valid")
+    layers = {}
+    for index, layer in header.spec.layers.items():
+        exact = (_take(tensors, f"layers.{index}.{side}", layer.dtype, 4) for side in ("keys", "values"))
+        layers[index] = Layer(_take(tensors, f"layers.{index}.pages", "uint8", 2), *exact)
     counts = {len(layer.pages) for layer in layers.values()}
     _require(len(counts) == 1, "its layers do not have one number of pages")
 
-    sequences, first, ranks = [], 0, np.full(counts.pop(), -1)  # of each page, its place in its sequences
+    sequences, first, ranks = [], 0, np.full(counts.pop(), -1)  # each page's position in the sequences that hold it
     _require(np.array_equal(np.unique(table), np.arange(len(ranks))), "its page table does not list its pages")
-    for row, described in enumerate(header["sequences"]):
-        gaps = _gaps(described, ids.shape[1])
-        length = real_tokens(gaps, ids.shape[1])
-        _require(0 <= described["exact_from"] <= length, "a sequence's exact_from is out of range")
+    for row, sequence in enumerate(header.sequences):
+        edges = [-1, *(edge for gap in sequence.padding for edge in gap), ids.shape[1] + 1]
+        _require(edges == sorted(set(edges)), "its padding is out of order or range")
+        length = real_tokens(sequence.padding, ids.shape[1])
+        _require(0 <= sequence.exact_from <= length, "a sequence's exact_from is out of range")
         own = np.arange(page_count(length) - sink_pages(windows, length))
         pages, first = table[first : first + len(own)], first + len(own)
         _require(len(pages) == len(own), "its page table is too short")
         ranks[pages] = np.where(ranks[pages] < 0, own, ranks[pages])
         _require(np.array_equal(ranks[pages], own), "a page stands at two positions")
-        sequences.append(Sequence(row, pages, length, described["exact_from"], gaps))
+        sequences.append(Sequence(row, pages, length, sequence.exact_from, sequence.padding))
     _require(first == len(table), "its page table is too long")
 
-    states = {}
     for name, tensor in tensors.items():
-        if not (state := _STATE.fullmatch(name)) or tensor.dtype not in _FLOATS:
-            raise _Fault(f"it has the unknown tensor {name[:70]!r}")
-        states[state[1]] = tensor
-    return Snapshot(source, model, header["spec"], ids, sequences, layers, states)
+        valid = _STATE.fullmatch(name) and tensor.is_floating_point() and tensor.itemsize > 1
+        _require(valid, f"it has the unknown tensor {name[:70]!r}")
+    states = {name.removeprefix("states."): tensor for name, tensor in tensors.items()}
+    model = ModelIdentity(**msgspec.structs.asdict(header.model))
+    return Snapshot(source, model, described["spec"], ids, sequences, layers, states)
 
 
-def _model(described: dict[str, Any]) -> ModelIdentity:
-    _require_fields(described, _MODEL, "the model's identity")
-    for sample in (described["fingerprint"] or {}).values():
-        numbers = isinstance(sample, list) and all(isinstance(number, float) for number in sample)
-        _require(numbers and np.isfinite(sample).all(), "the model's fingerprint is not lists of numbers")
-    return ModelIdentity(**described)
-
-
-def _windows(described: dict[str, Any]) -> Windows:
-    _require_fields(described, _SPEC, "the spec")
-    _require(described["version"] == spec.VERSION, f"its pages have the unknown layout {described['version']}")
-    _require_fields(windows := described["windows"], _WINDOWS, "the windows")
-    _require(
-        all(0 <= size <= MAX_WINDOW for size in windows.values()) and not windows["spare"], "its windows are not valid"
-    )
-    _require(
-        all(re.fullmatch("0|[1-9][0-9]{0,3}", index) for index in described["layers"]), "a layer has no valid index"
-    )
-    return Windows(**windows)
-
-
-def _layer(index: str, described: Any, tensors: dict[str, Tensor]) -> Layer:
-    """Its sizes are checked later, against the profile's."""
-    _require_fields(described, _LAYER, f"layer {index}")
-    for side in ("key", "value"):
-        _require_fields(described[side], _SIDE, f"layer {index}'s {side}")
-    dtype = next((kind for kind in _FLOATS if str(kind) == f"torch.{described['dtype']}"), None)
-    windows = (_take(tensors, f"layers.{index}.{side}", dtype, 4) for side in ("keys", "values"))
-    return Layer(_take(tensors, f"layers.{index}.pages", torch.uint8, 2), *windows)
-
-
-def _gaps(sequence: Any, columns: int) -> tuple[tuple[int, int], ...]:
-    _require_fields(sequence, _SEQUENCE, "a sequence")
-    pairs = sequence["padding"]
-    _require(
-        all(isinstance(pair, list) and list(map(type, pair)) == [int, int] for pair in pairs),
-        "its padding is not valid",
-    )
-    edges = [-1, *(edge for pair in pairs for edge in pair), columns + 1]
-    _require(edges == sorted(set(edges)), "its padding is out of order or range")
-    return tuple((start, stop) for start, stop in pairs)
-
-
-def _take(tensors: dict[str, Tensor], name: str, dtype: torch.dtype | None, axes: int) -> Tensor:
-    tensor = tensors.pop(name, None)
-    if tensor is None or (tensor.dtype, tensor.ndim) != (dtype, axes):
-        raise _Fault(f"it has no valid tensor {name!r}")
-    return tensor
-
-
-def _require_fields(found: Any, kinds: dict[str, Any], where: str) -> None:
-    _require(
-        isinstance(found, dict) and found.keys() == kinds.keys(), f"{where} does not have the fields {', '.join(kinds)}"
-    )
-    for name, kind in kinds.items():
-        valid = isinstance(found[name], kind) and isinstance(found[name], bool) == (kind is bool)
-        _require(valid, f"{where} has no valid {name!r}")
+def _take(tensors: dict[str, Tensor], name: str, dtype: str, axes: int) -> Tensor:
+    found = name in tensors and (tensors[name].dtype, tensors[name].ndim) == (getattr(torch, dtype), axes)
+    _require(found, f"it has no valid tensor {name!r}")
+    return tensors.pop(name)
 
 
 def _require(condition: object, fault: str) -> None:
     if not condition:
-        raise _Fault(fault)
+        raise ValidationError(fault)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from oscar_kv.codec import SIDES, Codec, LayerCodec, fit_group_size
 from oscar_kv.errors import OscarError
-from oscar_kv.profile.file import save_profile
+from oscar_kv.profile.file import Content, write_profile
 from oscar_kv.profile.identity import ModelIdentity
 
 
@@ -95,7 +95,7 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically."""
-        save_profile(self, path)
+        write_profile(Content(**vars(self)), path)
 
 
 def spans(indices: Iterable[int]) -> str:
