@@ -109,11 +109,6 @@ def test_instructions_take_a_role_that_the_template_knows(template, role, text):
     assert list(pieces(with_template(template), [[{"role": role, "content": "Be brief."}, ASK]])) == [text]
 
 
-def test_a_call_has_null_content_where_the_template_wants_that():
-    template = each("{{ m.tool_calls[0].function.arguments if m.content is none else m.content }}")
-    assert render(with_template(template), [ASK, call({"a": 1})], reply=False) == 'Rain?{"a": 1}'
-
-
 def test_the_default_text_calibrates_without_a_system_role():
     assert calibrate(tiny_model(), with_template(ALTERNATING), method="paper", tokens=1024).method == "paper"
     assert "<user>You are a travel assistant" in "".join(pieces(with_template(ALTERNATING), default_texts()))

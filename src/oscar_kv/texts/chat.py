@@ -49,10 +49,9 @@ def render(tokenizer: Any, document: Document, *, reply: bool, **switches: Any) 
         return str(tokenizer.apply_chat_template(chat, **({"add_generation_prompt": reply} | options | changes)))
 
     causes = []
-    calls = ((_as_mapping, ""), (_as_json, ""), (_as_json, None))  # some show a call only beside null content
-    for roles, form in itertools.product((list, _as_system, _as_user), calls):
+    for roles, arguments in itertools.product((list, _as_system, _as_user), (_as_mapping, _as_json)):
         try:
-            text = apply(chat := [_with_calls(message, *form) for message in roles(messages)])
+            text = apply(chat := [_with_arguments(message, arguments) for message in roles(messages)])
         except Exception as error:  # templates raise whatever their authors chose
             causes.append(f"refuses the chat ({' '.join(str(error).split()):.200}). Change its messages")
             continue
@@ -101,7 +100,7 @@ def _as_user(messages: list[Message]) -> list[Message]:
     return chat
 
 
-def _with_calls(message: Message, convert: Callable[[Any], Any], no_content: str | None) -> Message:
+def _with_arguments(message: Message, convert: Callable[[Any], Any]) -> Message:
     """Converts the arguments of its tool calls, which stand in each call or in the call's `function`."""
 
     def converted(call: dict[str, Any]) -> dict[str, Any]:
@@ -109,9 +108,8 @@ def _with_calls(message: Message, convert: Callable[[Any], Any], no_content: str
             return call | {"function": converted(call["function"])}
         return call | {"arguments": convert(call.get("arguments") or {})}
 
-    if not (calls := message.get("tool_calls")):
-        return message
-    return message | {"content": message.get("content") or no_content, "tool_calls": list(map(converted, calls))}
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": [converted(call) for call in calls]} if calls else message
 
 
 def _as_mapping(arguments: Any) -> Any:
