@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from oscar_kv.cli import build_app
 from oscar_kv.engines.servers import Server
+from oscar_kv.serving.settings import read_settings
 
 
 @pytest.mark.parametrize(
@@ -26,3 +27,13 @@ def test_the_engine_and_its_flags(monkeypatch, installed, flags, expected):
     monkeypatch.setattr(os, "execve", lambda _, command, __: started.append(" ".join(command)))
     result = CliRunner().invoke(build_app(), ["serve", "m", *flags.split()])
     assert (started[0] if started else str(result.exception)).endswith(expected)
+
+
+def test_a_flag_overrides_both_names_of_its_variable(monkeypatch):
+    started = []
+    monkeypatch.setattr(Server, "is_installed", True)
+    monkeypatch.setattr(os, "execve", lambda _, __, environment: started.append(read_settings(environment)))
+    for name in ("OSCAR_KV_SINK", "SGLANG_MIXED_KV_PREFIX_TOKENS", "SGLANG_MIXED_KV_RECENT_TOKENS"):
+        monkeypatch.setenv(name, "32")
+    CliRunner().invoke(build_app(), ["serve", "m", "--sink", "8"], catch_exceptions=False)
+    assert (started[0].sink, started[0].recent) == (8, 32)

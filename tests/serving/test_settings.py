@@ -20,6 +20,10 @@ from tests.tiny_models import tiny_model, tiny_tokenizer
             "Keep one",
         ),
         ({"SGLANG_MIXED_KV_RECENT_TOKENS": "-1"}, "a number of tokens"),
+        ({"OSCAR_KV_SINK": "many"}, "a number of tokens"),
+        ({"OSCAR_KV_RECENT": " "}, "is empty"),
+        ({"OSCAR_KV_SINK": "8", "SGLANG_MIXED_KV_PREFIX_TOKENS": "64"}, "contradicts SGLANG_MIXED_KV_PREFIX_TOKENS=64"),
+        ({"OSCAR_KV_RECENT": "8", "SGLANG_ENABLE_MIXED_KV_WINDOWS": "0"}, "contradicts SGLANG_ENABLE"),
         ({"SGLANG_OSCAR_ABSORB_V_ROTATION": "maybe"}, "0 or 1"),
         ({"OSCAR_KV_PROFILE": ""}, "is empty"),
         ({KEY_ROTATION: "", VALUE_ROTATION: " "}, "is empty"),
@@ -40,6 +44,13 @@ def test_the_originals_files_take_the_group_size_with_either_method(tmp_path, me
     variables = {KEY_ROTATION: str(keys), VALUE_ROTATION: str(values), GROUP_SIZE: "32", METHOD: method}
     profile = find_profile(str(tmp_path), model.config, read_settings(variables))
     assert (profile.method, profile.layers[0].key.group_size, profile.layers[0].key.clip) == (method, 32, 1.0)
+
+
+def test_the_windows_take_our_names_or_the_originals():
+    ours = {"OSCAR_KV_SINK": "0", "OSCAR_KV_RECENT": "32"}
+    originals = {"SGLANG_MIXED_KV_PREFIX_TOKENS": "0", "SGLANG_MIXED_KV_RECENT_TOKENS": "32"}
+    for settings in map(read_settings, (ours, originals, ours | originals)):
+        assert (settings.sink, settings.recent, settings.without_effect) == (0, 32, ())
 
 
 def test_the_originals_ways_to_say_off():

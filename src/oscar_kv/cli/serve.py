@@ -47,7 +47,9 @@ def serve(
     """Start an OpenAI-compatible server with the 2-bit cache. Other flags after MODEL go to SGLang or vLLM."""
     server = require_server(engine, model, context.args)
     chosen = {settings.PROFILE: profile, settings.METHOD: method, settings.SINK: sink, settings.RECENT: recent}
-    environment = os.environ | {name: str(value) for name, value in chosen.items() if value is not None}
+    given = {name: str(value) for name, value in chosen.items() if value is not None}
+    overridden = {settings.ORIGINAL_NAMES.get(name) for name in given}
+    environment = {name: value for name, value in os.environ.items() if name not in overridden} | given
     settings.read_settings(environment)
     if "--device=cpu" in context.args or ("--device", "cpu") in itertools.pairwise(context.args):
         environment["CUDA_VISIBLE_DEVICES"] = ""  # SGLang picks its kernels by what it sees, whatever the flag says

@@ -12,12 +12,13 @@ DTYPE = "int2"  # the value of --kv-cache-dtype
 
 PROFILE = "OSCAR_KV_PROFILE"
 METHOD = "OSCAR_KV_METHOD"
+SINK = "OSCAR_KV_SINK"
+RECENT = "OSCAR_KV_RECENT"
 SINK_ENTRIES = "OSCAR_KV_SINK_ENTRIES"
 GROUP_SIZE = "_OSCAR_KV_GROUP_SIZE"  # private: it carries --kv-cache-quant-group-size to the workers
-# Where the original has a variable for a setting, it is ours too.
+# The variables of the original OSCAR's launch line.
+ORIGINAL_NAMES = {SINK: "SGLANG_MIXED_KV_PREFIX_TOKENS", RECENT: "SGLANG_MIXED_KV_RECENT_TOKENS"}
 WINDOWS = "SGLANG_ENABLE_MIXED_KV_WINDOWS"
-SINK = "SGLANG_MIXED_KV_PREFIX_TOKENS"
-RECENT = "SGLANG_MIXED_KV_RECENT_TOKENS"
 KEY_ROTATION = "SGLANG_OSCAR_K_ROTATION_PATH"
 VALUE_ROTATION = "SGLANG_OSCAR_V_ROTATION_PATH"
 KEY_CLIP = "SGLANG_OSCAR_K_CLIP_RATIO"
@@ -25,7 +26,7 @@ VALUE_CLIP = "SGLANG_OSCAR_V_CLIP_RATIO"
 FOLD = "SGLANG_OSCAR_ABSORB_V_ROTATION"
 
 _ORIGINAL_PREFIXES = ("SGLANG_OSCAR_", "SGLANG_MIXED_KV_")
-_HONOURED = (SINK, RECENT, KEY_ROTATION, VALUE_ROTATION, KEY_CLIP, VALUE_CLIP, FOLD)
+_HONOURED = (*ORIGINAL_NAMES.values(), KEY_ROTATION, VALUE_ROTATION, KEY_CLIP, VALUE_CLIP, FOLD)
 _OTHER_ROUNDING = (
     "SGLANG_LLOYD_MAX",
     "SGLANG_OSCAR_K_QUANTIZER",
@@ -65,10 +66,20 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     def switch(name: str) -> bool:
         return read(name, lambda text: _SWITCH[text.lower()], True, "0 or 1")
 
+    def window(name: str, default: int) -> int:
+        original = ORIGINAL_NAMES[name]
+        if not switch(WINDOWS):
+            original, default = WINDOWS, 0
+        else:
+            default = read(original, _count, default, "a number of tokens")
+        if (tokens := read(name, _count, default, "a number of tokens")) != default and original in environment:
+            raise OscarError(f"{name}={tokens}, or its flag, contradicts {original}={default}. Keep one.")
+        return tokens
+
     names = (PROFILE, METHOD, KEY_ROTATION, VALUE_ROTATION)
     profile, method, keys, values = map(environment.get, names)
     # A template that left one blank would otherwise get the default cache without a word.
-    for name in (*names, *_HONOURED, WINDOWS, SINK_ENTRIES):
+    for name in (*names, *_HONOURED, WINDOWS, SINK, RECENT, SINK_ENTRIES):
         if name in environment and not environment[name].strip():
             raise OscarError(f"{name}, or the flag that sets it, is empty. Give it a value, or leave it out.")
     if (keys is None) != (values is None):
@@ -78,9 +89,8 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     for name in _OTHER_ROUNDING:
         if _SWITCH.get(environment.get(name, "").strip().lower() or "0", True):
             raise OscarError(f"{name} asks for a rounding of the original's that oscar-kv does not have. Unset it.")
-    windows = switch(WINDOWS)
     unused = [name for name in environment if name.startswith(_ORIGINAL_PREFIXES) and name not in _HONOURED]
-    unused += [name for name in (SINK, RECENT) if name in environment and not windows]
+    unused += [name for name in ORIGINAL_NAMES.values() if name in environment and not switch(WINDOWS)]
     return Settings(
         profile=profile,
         method=method and method.lower(),
@@ -88,8 +98,8 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         group_size=read(GROUP_SIZE, int, None, "32, 64 or 128"),
         key_clip=read(KEY_CLIP, _ratio, None, "a ratio such as 0.96"),
         value_clip=read(VALUE_CLIP, _ratio, None, "a ratio such as 0.92"),
-        sink=read(SINK, _count, defaults.SINK, "a number of tokens") if windows else 0,
-        recent=read(RECENT, _count, defaults.RECENT, "a number of tokens") if windows else 0,
+        sink=window(SINK, defaults.SINK),
+        recent=window(RECENT, defaults.RECENT),
         fold_values=switch(FOLD),
         sink_entries=read(SINK_ENTRIES, lambda text: _count(text, 1), None, "a whole number from 1 up"),
         without_effect=tuple(sorted(unused)),

@@ -42,8 +42,8 @@ class Tiny:
 
     def set_windows(self, sink, recent):
         self.windows = {"sink": sink, "recent": recent}
-        self._monkeypatch.setenv("SGLANG_MIXED_KV_PREFIX_TOKENS", str(sink))
-        self._monkeypatch.setenv("SGLANG_MIXED_KV_RECENT_TOKENS", str(recent))
+        self._monkeypatch.setenv("OSCAR_KV_SINK", str(sink))
+        self._monkeypatch.setenv("OSCAR_KV_RECENT", str(recent))
 
     def expect(self, prompt, answer, *, earlier=(), chunks=(), atol=0.02):
         """The answer is `OscarCache`'s. A hit was on the prompt `earlier`; the prefill was cut at `chunks`."""
