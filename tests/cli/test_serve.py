@@ -37,3 +37,12 @@ def test_a_flag_overrides_both_names_of_its_variable(monkeypatch):
         monkeypatch.setenv(name, "32")
     CliRunner().invoke(build_app(), ["serve", "m", "--sink", "8"], catch_exceptions=False)
     assert (started[0].sink, started[0].recent) == (8, 32)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [("port: 9", "yaml --host 127.0.0.1"), ("", "yaml --host 127.0.0.1"), ("host: localhost", "yaml"), ("[", "it.")],
+)
+def test_vllm_listens_on_loopback_unless_its_config_names_a_host(monkeypatch, tmp_path, content, expected):
+    (config := tmp_path / "flags.yaml").write_text(content)
+    test_the_engine_and_its_flags(monkeypatch, "vllm", f"--config {config}", expected)

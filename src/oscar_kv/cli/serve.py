@@ -3,9 +3,11 @@
 import itertools
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
+import yaml
 
 from oscar_kv.cli.options import MethodOption, ModelArgument, ProfileOption
 from oscar_kv.engines import servers
@@ -55,7 +57,17 @@ def serve(
         environment["CUDA_VISIBLE_DEVICES"] = ""  # SGLang picks its kernels by what it sees, whatever the flag says
     launcher = [sys.executable, "-W", "ignore:'python -m sglang.launch_server'", "-m", *server.launcher]
     flags = ["--kv-cache-dtype", settings.DTYPE, *context.args]
-    if server is servers.VLLM and not {"--host", "--config"} & set(map(servers.flag_name, flags)):
+    if server is servers.VLLM and not _names_a_host(flags):
         flags += ["--host", "127.0.0.1"]  # as SGLang does by itself; vLLM would listen to the whole network
     # The engine takes this process over, so that signals and the exit status are its own.
     os.execve(sys.executable, [*launcher, model, *flags], environment)
+
+
+def _names_a_host(flags: list[str]) -> bool:
+    """Whether vLLM's flags or its --config file do. A --host that we add would override the file's."""
+    path = dict(itertools.pairwise(flags)).get("--config")
+    try:
+        options = dict(yaml.safe_load(Path(path).read_bytes()) or {}) if path else {}
+    except (OSError, TypeError, ValueError, yaml.YAMLError):
+        raise OscarError(f"--config {path} is not a readable YAML file of vLLM's flags. Check it.") from None
+    return bool(options.get("host")) or "--host" in map(servers.flag_name, flags)
