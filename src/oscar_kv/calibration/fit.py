@@ -1,11 +1,12 @@
 """From a stream of activations to codecs. The stream may come from a model or from the original's dumps."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,6 +17,7 @@ from oscar_kv.calibration.allocation import Harm, allocate
 from oscar_kv.calibration.baselines import rotated_codec
 from oscar_kv.calibration.capture import Activations, Observer
 from oscar_kv.calibration.moments import PaperMoments, RefinedMoments, Sample
+from oscar_kv.calibration.progress import track
 from oscar_kv.calibration.refined import WIDTHS, key_codec, value_codec
 from oscar_kv.calibration.replay import fitting_windows, replays, rounding_errors
 from oscar_kv.calibration.rope import Rope
@@ -36,6 +38,17 @@ class Stream(Protocol):
         """Show `observer` the activations, or at least their first `tokens`. Each call shows the same ones."""
 
 
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """For thousands of operations on small matrices. Threads meet after each, which takes minutes on a busy host."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 @dataclass(eq=False)
 class Fit:
     """Each layer's codecs, and for `paper` how to make one at 4 bits."""
@@ -45,6 +58,7 @@ class Fit:
     statistics: dict[str, Tensor] = field(default_factory=dict)
     samples: dict[int, Sample] = field(default_factory=dict)
 
+    @_one_thread()
     def errors(self) -> dict[str, Tensor]:
         """What a server compares its live rounding error with."""
         found = {}
@@ -79,15 +93,16 @@ def _fit_refined(
     groups = {place: fit_group_size(settings.group_size, size) for place, size in sizes.items()}
     # One bit is for heads that are known to be idle, which takes a model to measure. Its vectors must be whole words.
     widths, harms = WIDTHS if gains and all(group % 32 == 0 for group in groups.values()) else WIDTHS[1:], {}
-    for index, rope in ropes.items():
-        layer = moments.pop(index)
-        second = key_codec if layer.is_latent else value_codec  # a latent's errors count most in the scores
-        sides = ("key", key_codec, layer.key_source(rope)), ("value", second, layer.value_source())
-        codecs = [
-            [design(source, bits=width, group_size=groups[index, side]) for width in widths]
-            for side, design, source in sides
-        ]
-        harms[index] = Harm(codecs, layer.output_costs() * gains.get(index, 1.0))
+    with _one_thread():
+        for index, rope in track(ropes.items(), "Fitting rotations"):
+            layer = moments.pop(index)
+            second = key_codec if layer.is_latent else value_codec  # a latent's errors count most in the scores
+            sides = ("key", key_codec, layer.key_source(rope)), ("value", second, layer.value_source())
+            codecs = [
+                [design(source, bits=width, group_size=groups[index, side]) for width in widths]
+                for side, design, source in sides
+            ]
+            harms[index] = Harm(codecs, layer.output_costs() * gains.get(index, 1.0))
     stream("Choosing widths", lambda seen: harms[seen.layer].add(seen), _HARM_TOKENS)
     for heads in {harm.total.shape[1] for harm in harms.values()}:  # layers with as many KV heads share a budget
         layers = [index for index, harm in harms.items() if harm.total.shape[1] == heads]
@@ -107,14 +122,15 @@ def _fit_paper(result: Fit, stream: Stream, settings: Settings) -> None:
     stream("Calibrating keys", lambda seen: moments[seen.layer].add_queries(seen))
     stream("Calibrating values", add)
     given = {"key": settings.key_clip, "value": settings.value_clip}
-    for index, layer in moments.items():
-        for side, moment, clip in zip(SIDES, (layer.queries, layer.values), (KEY_CLIP, VALUE_CLIP), strict=True):
-            rotation, eigenvalues = paper_rotation(moment.second.mean(0))
-            group_size = fit_group_size(settings.group_size, len(rotation))
-            result.statistics[f"layers.{index}.{side}.eigenvalues"] = eigenvalues.float()
-            result.codecs[index, side] = rotated_codec(rotation, 2, group_size, "minmax", given[side] or clip)
-            # At 4 bits a clip costs more than it saves.
-            result.widen[index, side] = functools.partial(rotated_codec, rotation, 4, group_size, "minmax")
+    with _one_thread():
+        for index, layer in track(moments.items(), "Fitting rotations"):
+            for side, moment, clip in zip(SIDES, (layer.queries, layer.values), (KEY_CLIP, VALUE_CLIP), strict=True):
+                rotation, eigenvalues = paper_rotation(moment.second.mean(0))
+                group_size = fit_group_size(settings.group_size, len(rotation))
+                result.statistics[f"layers.{index}.{side}.eigenvalues"] = eigenvalues.float()
+                result.codecs[index, side] = rotated_codec(rotation, 2, group_size, "minmax", given[side] or clip)
+                # At 4 bits a clip costs more than it saves.
+                result.widen[index, side] = functools.partial(rotated_codec, rotation, 4, group_size, "minmax")
     if settings.fit_clips:
         _fit_clips(result, stream, [side for side in SIDES if given[side] is None])
 

@@ -6,6 +6,8 @@ import copy
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from vllm import envs
@@ -13,7 +15,6 @@ from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import file_or_path_exists, is_mistral_model_repo
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.system_utils import set_env_var
-from vllm.utils.torch_utils import set_default_torch_num_threads
 
 from oscar_kv.attention import PAGE, Windows
 from oscar_kv.engines.vllm import support
@@ -113,13 +114,21 @@ def check_outcome(arguments: Any, config: Any, usage: Any) -> None:
 
     where = {"revision": arguments.revision, "download_dir": arguments.download_dir}
     cards = ",".join(map(str, config.parallel_config.assigned_physical_gpu_ids or ()))  # from --device-ids
-    with (
-        set_env_var("CUDA_VISIBLE_DEVICES", cards) if cards else contextlib.nullcontext(),
-        set_default_torch_num_threads(1),  # a forked engine would hang on threads that were started here
-    ):
-        start.prepare(model.model, model.hf_config, model.dtype, on_gpu=current_platform.is_cuda(), **where)
+    with set_env_var("CUDA_VISIBLE_DEVICES", cards) if cards else contextlib.nullcontext():
+        on_gpu = current_platform.is_cuda()
+        fork_safely(start.prepare, model.model, model.hf_config, model.dtype, on_gpu=on_gpu, **where)
     if usage == UsageContext.OPENAI_API_SERVER:
         _gather_metrics()
+
+
+def fork_safely(function: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+    """Run tensor code in a thread of its own, so that vLLM can still fork its engine from this one.
+
+    OpenMP's workers belong to the thread that started them, and a child forked from that thread hangs waiting for
+    them. `torch.set_num_threads(1)` is no way out: after any call of it, a child can die with "Invalid thread pool".
+    """
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(function, *arguments, **keywords).result()
 
 
 def _offload(config: Any, has_stock_layers: bool) -> None:
