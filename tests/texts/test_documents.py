@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import os
+import tracemalloc
 import unicodedata
 
 import pytest
@@ -139,12 +140,30 @@ def test_gzip_counts_by_its_unpacked_size(tmp_path, monkeypatch):
         read_texts(path)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize(
+    "text", ["😀" * 9000, "a" + "中文" * 5000, "{[(<!?#>)]}" * 900, "\x1b[1mBold\x1b[0m", "x" * 9000 + "é"]
+)
+def test_odd_text_is_not_taken_for_another_encoding(tmp_path, encoding, text):
+    assert read_prompt(write(tmp_path, "a.txt", text.encode(encoding))) == text
+
+
+def test_a_large_csv_file_costs_little_more_than_its_text(tmp_path, monkeypatch):
+    monkeypatch.setattr("oscar_kv.texts.documents.MAX_BYTES", 2**21)  # as much is reserved for reading
+    path = write(tmp_path, "a.csv", "id,text,notes\n" + f"1,{'word ' * 20},none\n" * 10_000)
+    read_texts(write(tmp_path, "b.csv", "text\nImports are not counted."))
+    tracemalloc.start()
+    count, peak = len(read_texts(path)), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 10_000 and peak < 4 * path.stat().st_size
+
+
 def test_csv_cells(tmp_path):
-    limit = csv.field_size_limit()
     assert read_texts(write(tmp_path, "long.csv", "text\n" + "x" * 200_000)) == ["x" * 200_000]
-    assert csv.field_size_limit() == limit
     assert read_texts(write(tmp_path, "bare.csv", "text\nOne, two\nThree, four\n")) == ["One, two", "Three, four"]
     assert read_texts(write(tmp_path, "spaced.csv", 'id, text\n1, "a, b"\n')) == ["a, b"]
+    assert read_texts(write(tmp_path, "comma.csv", "Notes, if any;text\n;a, b\n")) == ["a, b"]
+    assert read_texts(write(tmp_path, "tall.csv", '"Row\nnumber",text\n1,a\n')) == ["a"]
     assert read_texts(write(tmp_path, "indent.csv", "id,text\n1,  a\n")) == ["  a"]
 
 
@@ -156,7 +175,7 @@ def test_csv_cells(tmp_path):
         ("a.json", "[]", "empty"),
         ("a.csv", "id,text\n", "empty"),
         ("a.txt", "one\ncafé".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
-        ("a.txt", "cut short".encode("utf-16")[:-1], "not valid UTF-16"),
+        ("a.txt", "cut short".encode("utf-16")[:-1], "not valid UTF-8. Save"),
         ("a.bin", bytes(64), "binary"),
         ("a.txt", "one stray\0 NUL", "NUL bytes"),
         ("a.pdf", "%PDF-1.7", "a PDF"),

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from oscar_kv.errors import OscarError
-from oscar_kv.texts.decoding import PARQUET, decoded, joined, opened, unfenced
+from oscar_kv.texts.decoding import PARQUET, lines, opened
 from oscar_kv.texts.tables import Record, as_plain, as_records, csv_table, json_values, listed
 
 MAX_ROWS = 100_000
 _FORMATS = "JSON Lines, JSON, CSV or Parquet"
-# Also below comments, so that the message is JSON's. A title such as "[Draft] Sums" is none.
-_JSON = re.compile(r'\s*([#/].*\n\s*)*(\{|\[\s*([\d\[\]{"]|$))')
+_JSON = re.compile(r'\s*(\{|\[\s*([\d\[\]{"]|$))')  # a CSV file's title, such as "[Draft] Sums", is no JSON
 
 Columns = Sequence[Sequence[str]]  # those that a task needs, each with all its names
 
@@ -119,23 +118,29 @@ def _rows(path: Path, columns: Columns) -> Iterator[Row]:
         if stream.peek(len(PARQUET)).startswith(PARQUET):
             yield from _parquet_rows(stream, where)
             return
-        blocks = decoded(stream, path)
-        if not (start := next(blocks)).strip() or start.startswith("```"):
-            start = unfenced(start + joined(blocks, where))
-        blocks = itertools.chain([start], blocks)
-        if _JSON.match(start):
-            for place, value in json_values(blocks, where):
+        rest, start = lines(stream, path), []
+        for line in itertools.islice(rest, MAX_ROWS):
+            start.append(line)
+            if line.strip() and not line.startswith(("//", "# ", "```")):  # JSON may stand below these too
+                break
+        else:
+            return
+        text = itertools.chain(start, rest)
+        if _JSON.match(start[-1]):
+            for place, value in json_values(text, where):
                 yield from _unwrapped(value, place, columns)
-        elif table := csv_table(joined(blocks, where), where, lambda cells: all(_present(cells, columns))):
+        elif table := csv_table(text, where, lambda cells: all(_present(cells, columns))):
             yield from (Row(record, place, table.delimiter) for place, record in table.rows)
-        elif start.strip():  # the message quotes nothing of the file, which may be GPQA
+        else:  # the message quotes nothing of the file, which may be GPQA
             wanted = listed([names[0] for names in columns])
             raise OscarError(f"{path} has no header with the columns {wanted}. Name them in its first row.")
 
 
 def _parquet_rows(stream: Any, where: str) -> Iterator[Row]:
-    import pyarrow.parquet
-
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise OscarError(f"{where} is a Parquet file, which needs pyarrow. Run `pip install pyarrow`.") from error
     try:
         batches = pyarrow.parquet.ParquetFile(stream).iter_batches(16)
         for number, values in enumerate((values for batch in batches for values in batch.to_pylist()), 1):

@@ -1,109 +1,65 @@
-"""From a file as it was saved to its text, a block at a time, since a benchmark's file can take gigabytes."""
+"""Reads a file as lines of text. It streams, since a benchmark's file can take gigabytes."""
 
-import codecs
 import contextlib
+import functools
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+import charset_normalizer
 
 from oscar_kv.errors import OscarError
 
 MAX_VALUE = 2**30  # characters held at once; a row of LiveCodeBench has all its tests, and some take hundreds of MB
 PARQUET = b"PAR1\x15"
 
-_BLOCK = 2**20
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_NOT_TEXT = {
-    b"%PDF-": "a PDF",
-    b"{\\rtf": "rich text (RTF)",
-    b"PK\x03\x04": "a ZIP archive or an Office document",
-    PARQUET: "a Parquet table",
-}
+_NOT_TEXT = (b"%PDF-", b"{\\rtf", b"PK\x03\x04", PARQUET)
 
 
 @contextlib.contextmanager
-def opened(file: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-    """A file or a pipe, unpacked if it is gzipped."""
+def opened(file: Path) -> Iterator[io.BufferedReader]:
+    """Opens a file or a pipe, and unpacks it if it is gzipped."""
     try:
         with file.open("rb") as stream:
-            yield gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
+            yield io.BufferedReader(gzip.GzipFile(fileobj=stream)) if stream.peek().startswith(b"\x1f\x8b") else stream
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise OscarError(f"Cannot read {file}: its gzip data is damaged or cut short. Fetch it again.") from error
     except OSError as error:
         raise OscarError(f"Cannot read {file}: {error.strerror or error}. Check the path.") from error
 
 
-def decoded(stream: io.BufferedIOBase, file: Path) -> Iterator[str]:
-    """Blocks of whole lines, which end in LF."""
-    chunk = stream.read(_BLOCK)
-    for start, kind in _NOT_TEXT.items():
-        if chunk.startswith(start):
-            raise OscarError(f"{file} is {kind}. Save its text as .txt, .jsonl or .csv.")
-    encoding = _encoding(chunk)
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    held: list[str] = []
+def lines(stream: io.BufferedReader, file: Path) -> Iterator[str]:
+    """The lines of Unicode text, ending in LF. Code pages are refused, since a wrong guess would pass unnoticed."""
+    if (start := stream.peek()).startswith(_NOT_TEXT):
+        raise OscarError(f"{file} is a PDF, RTF, ZIP, Office or Parquet file. Save its text as .txt, .jsonl or .csv.")
+    # Almost any bytes are valid UTF-16, so without a byte order mark only Latin text, full of zeros, may be that.
+    unmarked = ["utf_16_le", "utf_16_be"] if start.count(0) > len(start) / 4 else ["utf_8"]
+    detect = functools.partial(charset_normalizer.from_bytes, cp_isolation=["utf_16", "utf_32", *unmarked], threshold=1)
+    best = detect(start).best() or detect(start[:-2]).best()  # the sample may end inside a character
+    text, number = io.TextIOWrapper(stream, best.encoding if best else "utf_8"), 1
     try:
-        while chunk:
-            lines, newline, rest = decoder.decode(chunk).rpartition("\n")
-            if newline:
-                yield _as_typed("".join([*held, lines, newline]), file)
-                held, line = [], line + lines.count("\n") + 1
-            held.append(rest)
-            if len(held) * _BLOCK > MAX_VALUE:
-                raise OscarError(f"{file}, line {line} is longer than {MAX_VALUE // 2**20:,} MiB. Use a part of it.")
-            chunk = stream.read(_BLOCK)
-        held.append(decoder.decode(b"", final=True))
+        while line := text.readline(MAX_VALUE + 1):
+            if "\0" in line:
+                raise OscarError(f"{file} holds NUL bytes, so it is binary or damaged. Use text saved as UTF-8.")
+            if len(line) > MAX_VALUE:
+                raise OscarError(f"{file}, line {number} is longer than {MAX_VALUE // 2**20:,} MiB. Use a part of it.")
+            yield line.lstrip("\ufeff")  # files joined with `cat` keep a byte order mark at the start of each part
+            number += 1
     except UnicodeDecodeError as error:
-        # Older code pages cannot be told apart, and a wrong guess would pass unnoticed.
-        line += error.object[: error.start].decode(encoding, "replace").count("\n")
+        number += error.object.count(b"\n", 0, error.start)
         raise OscarError(
-            f"{file}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()}. "
+            f"{file}, line {number}: byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}. "
             "Save the file as UTF-8 text."
         ) from None
-    yield _as_typed("".join(held), file).removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z
 
 
-def joined(blocks: Iterator[str], where: str) -> str:
-    """All that is left, for a format that cannot be read line by line."""
-    parts, size = [], 0
-    for block in blocks:
-        if (size := size + len(block)) > MAX_VALUE:
-            raise OscarError(
-                f"{where} is larger than {MAX_VALUE // 2**20:,} MiB and not valid JSON Lines. Use that, or a part."
-            )
-        parts.append(block)
-    return "".join(parts)
-
-
-def unfenced(text: str) -> str:
-    """Without the Markdown fence that comes along when data is copied from a chat. Line numbers stay as they are."""
-    fenced = re.fullmatch(r"```\w*(\n.*\n)```", text.rstrip(), re.DOTALL)
-    return fenced[1] if fenced else text
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    # A zero byte on the same side of most pairs is UTF-16 without its mark. Fewer could be stray NULs in UTF-8.
-    first, second = start[0::2].count(0), start[1::2].count(0)
-    if max(first, second) > max(10 * min(first, second), len(start) / 4):
-        return "utf-16-be" if first > second else "utf-16-le"
-    return "utf-8"
-
-
-def _as_typed(text: str, file: Path) -> str:
-    if "\0" in text:
-        raise OscarError(f"{file} holds NUL bytes, so it is binary or damaged. Use text saved as UTF-8.")
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    # Files joined with `cat` keep a mark at the start of each part.
-    return re.sub("(?m)^\ufeff+", "", text) if "\ufeff" in text else text
+def joined(rest: Iterator[str], where: str) -> str:
+    """The remaining lines as one text."""
+    text = io.StringIO()
+    for line in rest:
+        if text.tell() + len(line) > MAX_VALUE:
+            raise OscarError(f"{where} is larger than {MAX_VALUE // 2**20:,} MiB and not valid JSON Lines. Use that.")
+        text.write(line)
+    return text.getvalue()

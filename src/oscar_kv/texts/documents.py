@@ -8,12 +8,13 @@ import contextlib
 import io
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from oscar_kv.errors import OscarError
 from oscar_kv.files import user_path
 from oscar_kv.texts.chat import Chat, Document, fields_of
-from oscar_kv.texts.decoding import decoded, opened, unfenced
+from oscar_kv.texts.decoding import joined, lines, opened
 from oscar_kv.texts.records import clean, csv_documents, json_documents
 
 MAX_BYTES = 64 * 2**20
@@ -62,7 +63,7 @@ def _read(path: str | os.PathLike[str], sniff: bool) -> list[Document]:
                 content = stream.read(room + 1)  # not by its size, which a pipe does not have
             if (room := room - len(content)) < 0:
                 raise OscarError(f"{root} is larger than {MAX_BYTES // 2**20} MiB. Use a part of it.")
-            documents += _parse("".join(decoded(io.BytesIO(content), file)), file, sniff)
+            documents += _parse(content, file, sniff)
     except OSError as error:
         raise OscarError(f"Cannot read {error.filename or root}: {error.strerror}. Check the path.") from error
     if not documents:
@@ -83,15 +84,18 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: ([part.casefold() for part in file.parts], file.parts))
 
 
-def _parse(text: str, file: Path, sniff: bool) -> list[Document]:
+def _parse(content: bytes, file: Path, sniff: bool) -> Iterable[Document]:
+    def read() -> Iterator[str]:
+        return lines(io.BufferedReader(io.BytesIO(content)), file)
+
     suffix = Path(file.name.lower().removesuffix(".gz")).suffix
-    if not text.strip():
+    if not (first := next(filter(str.strip, read()), "").lstrip()[:1]):
         return []
     if suffix in _JSON_SUFFIXES:
-        return json_documents(unfenced(text), str(file))
+        return json_documents(read(), str(file))
     if suffix in _CSV_SUFFIXES:
-        return csv_documents(unfenced(text), str(file))
-    if (sniff or not suffix) and text.lstrip()[0] in "[{":
+        return csv_documents(read(), str(file))
+    if (sniff or not suffix) and first in "[{":
         with contextlib.suppress(OscarError):  # a pipe, or records that an editor saved as .txt
-            return json_documents(text, str(file))
-    return [clean(text)]
+            return list(json_documents(read(), str(file)))
+    return [clean(joined(read(), str(file)))]

@@ -1,8 +1,10 @@
 """Documents out of structured text: JSON, JSON Lines and CSV. `where` is the place that a message names."""
 
+import itertools
 import json
 import re
 import unicodedata
+from collections.abc import Iterator
 from typing import Any
 
 from oscar_kv.errors import OscarError
@@ -14,6 +16,8 @@ REQUEST_FIELDS = ("tools", "functions", "documents", "chat_template_kwargs", "to
 
 _SYSTEM = ("system", "system_prompt")
 _CONTEXT = ("context", "document", "passage")
+_UNSEEN = ("choices", "options")
+_OTHERS = {*REQUEST_FIELDS, *_SYSTEM, *_CONTEXT, *_UNSEEN}
 _FIELDS = ("text", "prompt", "messages")
 _WANTED = "`text`, `prompt` or `messages`"
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -21,27 +25,32 @@ _AS_TEXT = "Correct it, or name the file .txt to use it as plain text."
 
 
 def clean(text: str) -> str:
-    """One spelling of a text: LF, composed accents, and no blank lines around it. The first line keeps its indent."""
+    """Normalizes a text: LF, composed accents, and no blank lines around it. The first line keeps its indent."""
     text = unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text)).rstrip()
     text = text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
     return re.sub(r"^ (?=\S)", "", text)  # one space is a slip, not an indent
 
 
-def json_documents(text: str, where: str, fix: str = _AS_TEXT) -> list[Document]:
+def json_documents(lines: Iterator[str], where: str, fix: str = _AS_TEXT) -> Iterator[Document]:
     try:
-        values = list(json_values(iter([text]), where, fix))
-        if all(_is_message(value) for _, value in values):
-            return _documents([value for _, value in values], where)
-        return [document for place, value in values for document in _documents(value, place, whole=len(values) == 1)]
+        values = json_values(lines, where, fix)
+        start = list(itertools.islice(values, 2))
+        if all(_is_message(value) for _, value in start):  # one chat, with a message a line
+            yield from _documents([value for _, value in itertools.chain(start, values)], where)
+            return
+        for place, value in itertools.chain(start, values):
+            yield from _documents(value, place, whole=len(start) == 1)
     except RecursionError:
         raise OscarError(f"{where} is nested too deeply. Use a list of records with {_WANTED}.") from None
 
 
-def csv_documents(text: str, where: str) -> list[Document]:
-    if table := csv_table(text, where, lambda cells: any(_name(cell) in _FIELDS for cell in cells)):
-        return [document for place, record in table.rows for document in _record(record, place)]
-    first = text.strip().partition("\n")[0]
-    raise OscarError(f"{where} has no column named {_WANTED}; it starts with {first[:80]!r}. Name the column to use.")
+def csv_documents(lines: Iterator[str], where: str) -> Iterator[Document]:
+    first = next(lines)
+    table = csv_table(itertools.chain([first], lines), where, lambda cells: any(_name(c) in _FIELDS for c in cells))
+    if not table:
+        start = first.strip()[:80]
+        raise OscarError(f"{where} has no column named {_WANTED}; it starts with {start!r}. Name the column to use.")
+    return (document for place, record in table.rows for document in _record(record, place))
 
 
 def _documents(value: Any, where: str, whole: bool = False) -> list[Document]:
@@ -87,8 +96,9 @@ def _record(record: Record, where: str, whole: bool = False) -> list[Document]:
 
 def _completed(document: Document, record: Record, where: str) -> Document:
     """With the record's other fields that belong to the prompt. A text with a system prompt or tools is a chat."""
-    others = {_name(name): as_plain(value) for name, value in record if value}
-    for name in ("choices", "options"):
+    if not (others := {_name(name): as_plain(value) for name, value in record if value and _name(name) in _OTHERS}):
+        return document
+    for name in _UNSEEN:
         if isinstance(others.get(name), list) and isinstance(others[name][0], str):
             raise OscarError(f"{where} has {name!r}, which the model would not see. Write them into the prompt.")
     chat = Chat(map(dict, as_messages(document)), request_fields(others, where) | fields_of(document))
@@ -125,10 +135,10 @@ def request_fields(values: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def field_documents(name: str, value: Any, where: str) -> list[Document]:
-    """Those in one field of a record."""
+    """The documents in one field of a record."""
     where = f"{where}, {name!r}"
     if _name(name) == "messages" and isinstance(value, str):  # a CSV cell, or a table exported as JSON
-        return json_documents(value, where, "Correct it.")
+        return list(json_documents(iter([value]), where, "Correct it."))
     if _name(name) == "messages" and type(value) is list and value and not any(type(v) is list for v in value):
         _message(value[0], f"{where}, message 1")
     return _documents(value, where)

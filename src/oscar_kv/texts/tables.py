@@ -10,9 +10,13 @@ from typing import Any, NamedTuple
 from oscar_kv.errors import OscarError
 from oscar_kv.texts.decoding import joined
 
-_DELIMITERS = ",;\t|"
-_TITLE_ROWS = 20  # how far down a CSV file's header may stand
-_SPACE = re.compile(r"\s*")
+MAX_CELL = 2**28  # characters
+MAX_OBJECTS = 2**20  # of one JSON value, which is parsed whole and takes ten times its size
+
+_DELIMITERS = "\t;|,"  # the comma comes last, since it may also stand inside a column's name
+_TITLE_LINES = 50  # how far down a CSV file's header may stand
+_SNIFFED = 2**12  # characters of a line; the sniffer is slow on long ones
+_BETWEEN = re.compile(r"\s*(```\w*\s*)?")  # what may stand around JSON values
 
 
 class Record(list[tuple[str, Any]]):
@@ -21,19 +25,18 @@ class Record(list[tuple[str, Any]]):
 
 class Table(NamedTuple):
     delimiter: str
-    header: list[str]
-    rows: list[tuple[str, Record]]
+    rows: Iterator[tuple[str, Record]]
 
 
 def as_plain(value: Any) -> Any:
-    """With a dict for each record."""
+    """Turns each record inside a value into a dict."""
     if isinstance(value, Record):
         return {name: as_plain(item) for name, item in value}
     return [as_plain(item) for item in value] if isinstance(value, list) else value
 
 
 def as_records(value: Any) -> Any:
-    """With a record for each dict."""
+    """Turns each dict inside a value into a record."""
     if isinstance(value, dict):
         return Record((name, as_records(item)) for name, item in value.items())
     return [as_records(item) for item in value] if isinstance(value, list) else value
@@ -43,17 +46,24 @@ def listed(names: list[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:8]) + (", …" if len(names) > 8 else "")
 
 
-def json_values(blocks: Iterator[str], where: str, fix: str = "Correct it.") -> Iterator[tuple[str, Any]]:
-    """Any number of values, one after another, so `.json` and `.jsonl` may be mistaken for each other."""
-    decoder, line = json.JSONDecoder(object_pairs_hook=Record, strict=False, parse_int=_integer), 1
-    for text in blocks:
+def json_values(lines: Iterator[str], where: str, fix: str = "Correct it.") -> Iterator[tuple[str, Any]]:
+    """Streams any number of values, one after another, so `.json` and `.jsonl` may be mistaken for each other."""
+
+    def record(pairs: list[tuple[str, Any]]) -> Record:
+        if next(objects) > MAX_OBJECTS:
+            raise OscarError(f"{where} has over {MAX_OBJECTS:,} objects in one JSON value. Use JSON Lines, or a part.")
+        return Record(pairs)
+
+    decoder, line = json.JSONDecoder(object_pairs_hook=record, strict=False, parse_int=_integer), 1
+    for text in lines:
         position = counted = 0
-        while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+        while (position := _BETWEEN.match(text, position).end()) < len(text):  # type: ignore[union-attr]
             line, counted = line + text.count("\n", counted, position), position
+            objects = itertools.count(1)
             try:
                 value, position = decoder.raw_decode(text, position)
             except json.JSONDecodeError as error:
-                if rest := joined(blocks, where):  # the value may go on in the next block
+                if rest := joined(lines, where):  # the value may go on in the next line
                     text += rest
                     continue
                 line += text.count("\n", position, error.pos)
@@ -68,60 +78,43 @@ def _integer(digits: str) -> int | float:
     return int(digits) if len(digits) < 100 else float(digits)  # int() raises on thousands of digits
 
 
-def csv_table(text: str, where: str, is_header: Callable[[list[str]], bool]) -> Table | None:
-    """The delimiter is the one under which there is a header and every row fits it. None if there is no header."""
-    limit = csv.field_size_limit(len(text) + 1)
-    readings, failures = [], []
-    try:
-        # Of two failures, that of the commoner delimiter says more.
-        for delimiter in sorted(_DELIMITERS, key=text.count, reverse=True):
-            try:
-                if table := _table(text, delimiter, where, is_header):
-                    readings.append(table)
-            except OscarError as error:
-                failures.append(error)
-    finally:
-        csv.field_size_limit(limit)
-    if failures and not readings:
-        raise failures[0]
-    return max(readings, key=lambda table: len(table.header), default=None)
+def csv_table(lines: Iterator[str], where: str, is_header: Callable[[list[str]], bool]) -> Table | None:
+    """Streams the rows below the header, which may stand under a title. None if there is no header."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
+    start, sniffer = list(itertools.islice(lines, _TITLE_LINES)), csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    for skipped, line in enumerate(start):
+        try:
+            dialect = sniffer.sniff(line[:_SNIFFED], _DELIMITERS)
+            form: dict[str, Any] = {"delimiter": dialect.delimiter, "skipinitialspace": dialect.skipinitialspace}
+        except csv.Error:  # a single column, whose text may hold any of the delimiters
+            form = {"delimiter": "\x1f"}
+        if is_header(next(csv.reader((text[:_SNIFFED] for text in start[skipped:]), **form), [])):
+            reader = csv.reader(itertools.chain(start[skipped:], lines), strict=True, **form)
+            return Table(form["delimiter"], _rows(reader, where, skipped + 1))
+    return None
 
 
-def _table(
-    text: str, delimiter: str, where: str, is_header: Callable[[list[str]], bool], spaced: bool = False
-) -> Table | None:
-    lines = (line[0] for line in re.finditer(r".*\n|.+", text))
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    header: list[str] = []
-    rows, line, skipped = [], 1, 0
+def _rows(reader: Any, where: str, first: int) -> Iterator[tuple[str, Record]]:
+    line = first
     try:
+        header = next(reader)
+        line += reader.line_num
         for row in reader:
-            place, line = f"{where}, line {line}", reader.line_num + 1
-            if not _is_filled(row):
-                continue
-            if not header:
-                if is_header([cell.strip().strip('"') for cell in row]):
-                    # A space after each delimiter is padding if the header has it too, and otherwise an indent.
-                    if not spaced and len(row) > 1 and all(cell.startswith(" ") for cell in row[1:]):
-                        return _table(text, delimiter, where, is_header, spaced=True)
-                    header = row
-                elif (skipped := skipped + 1) > _TITLE_ROWS:
-                    return None
-            elif _overflows(row, header):
+            if _overflows(row, header):
                 raise OscarError(
-                    f"{place} has {len(row)} cells under a header of {sum(bool(name.strip()) for name in header)}. "
-                    f"Put double quotes around text that holds {delimiter!r}."
+                    f"{where}, line {line} has {len(row)} cells under a header of {sum(map(bool, header))}. "
+                    f"Put double quotes around text that holds {reader.dialect.delimiter!r}."
                 )
-            elif row != header:  # files joined with `cat` repeat it
-                rows.append((place, Record(zip(header, row + [""] * len(header), strict=False))))
+            if _is_filled(row) and row not in (header, ["```"]):  # files joined with `cat` repeat the header
+                yield f"{where}, line {line}", Record(zip(header, row + [""] * len(header), strict=False))
+            line = first + reader.line_num
     except csv.Error as error:
-        if header:
-            raise OscarError(f"{where}, line {line} is not valid CSV ({error}). Check its double quotes.") from None
-    return Table(delimiter, header, rows) if header else None
+        raise OscarError(f"{where}, line {line} is not valid CSV ({error}). Check its double quotes.") from None
 
 
 def _is_filled(cells: list[str]) -> bool:
-    return any(cell.strip() for cell in cells)
+    return any(map(str.strip, cells))
 
 
 def _overflows(row: list[str], header: list[str]) -> bool:

@@ -5,13 +5,14 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
 from oscar_eval.tasks import datasets
 from oscar_eval.tasks.suites import Gpqa, Math500
 from oscar_kv.errors import OscarError
-from oscar_kv.texts import decoding
+from oscar_kv.texts import tables
 from tests.evaluation.tasks.helpers import (
     HUMANEVAL_ROW,
     completion,
@@ -62,10 +63,8 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("block", [2**20, 15])
 @pytest.mark.parametrize("form", FORMS)
-def test_the_same_content_gives_the_same_task(tmp_path, monkeypatch, form, block):
-    monkeypatch.setattr(decoding, "_BLOCK", block)
+def test_the_same_content_gives_the_same_task(tmp_path, form):
     (tmp_path / "data").write_bytes(FORMS[form])
     assert Gpqa([tmp_path / "data"]).fingerprint() == Gpqa([saved(tmp_path, ROWS)]).fingerprint()
 
@@ -138,11 +137,38 @@ def test_numbers_as_spreadsheets_write_them(tmp_path, content, right, wrong):
     assert [task.grade("1", 0, f"\\boxed{{{reply}}}", None).score for reply in (right, wrong)] == [1, 0]
 
 
-@pytest.mark.parametrize(("last", "cause"), [(b"{,}\n", "line 4, column 2"), (b"\xe9\n", "line 4: byte")])
-def test_lines_are_counted_across_blocks(tmp_path, monkeypatch, last, cause):
-    monkeypatch.setattr(decoding, "_BLOCK", 64)
-    (tmp_path / "data").write_bytes(jsonl(ROWS).encode() + last + jsonl(ROWS).encode())
+@pytest.mark.parametrize(("last", "cause"), [(b"{,}\n", "line 201, column 2"), (b"\xe9\n", "line 201: byte")])
+def test_lines_are_counted_far_into_a_file(tmp_path, last, cause):
+    (tmp_path / "data").write_bytes(jsonl(gpqa_rows(200)).encode() + last + jsonl(ROWS).encode())
     with pytest.raises(OscarError, match=cause):
+        Gpqa([tmp_path / "data"])
+
+
+def test_a_csv_file_is_streamed(tmp_path):
+    (path := tmp_path / "data").write_text("problem,answer\n" + f"{'word ' * 200},1\n" * 4000)
+    next(datasets.read_rows(saved(tmp_path, ROWS), []))  # imports are not counted
+    tracemalloc.start()
+    count = sum(row.text("answer") == "1" for row in datasets.read_rows(path, [["problem"]]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 4000 and peak < path.stat().st_size / 4
+
+
+def test_one_json_value_has_a_limit_and_json_lines_do_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_OBJECTS", 2)
+    assert len(Gpqa([saved(tmp_path, ROWS)]).problems) == 3
+    (tmp_path / "data").write_bytes(FORMS["json"])
+    with pytest.raises(OscarError, match=r"over 2 objects in one JSON value. Use JSON Lines"):
+        Gpqa([tmp_path / "data"])
+
+
+def test_only_a_parquet_file_needs_pyarrow(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    (tmp_path / "data").write_bytes(FORMS["csv"])
+    assert len(Gpqa([tmp_path / "data"]).problems) == 3
+    (tmp_path / "data").write_bytes(FORMS["parquet"])
+    with pytest.raises(OscarError, match=r"is a Parquet file.*pip install pyarrow"):
         Gpqa([tmp_path / "data"])
 
 
