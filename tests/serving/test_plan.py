@@ -151,6 +151,8 @@ def test_plan_counts_quantized_weights(quantization, gigabytes):
         ("--mem-fraction-static 0", "above 0"),
         ("--host-memory nan", "above 0"),
         ("--host-memory 1", "at least 1 GB"),
+        ("--context 0", "no length"),
+        ("--context 32KB", "no length"),
         ("--tp 3", "cannot be divided"),
         ("--bits 2", "too small"),
         ("--bits inf", "not a number of bits"),
@@ -161,3 +163,39 @@ def test_plan_counts_quantized_weights(quantization, gigabytes):
 def test_plan_refusals(plan, flags, words):
     with pytest.raises(OscarError, match=words):
         plan(*flags.split())
+
+
+def test_plan_takes_the_other_commands_spellings(plan):
+    assert plan("--context", "8k", "--tensor-parallel-size", 2) == plan("--context", 8192, "--tp", 2)
+
+
+_ATTENTION, _MLP = 36 * 4096 * (2 * 4096 + 2 * 1024), 36 * 3 * 4096 * 12288
+_BY_LAYER = {
+    f"model.layers.{index}.{part}": {"quant_algo": algorithm}
+    for index in range(36)
+    for part, algorithm in (("self_attn", "FP8"), ("mlp", "NVFP4"))
+}
+_GROUPS = {
+    "wide": {"targets": ["Linear"], "weights": {"num_bits": 8}},
+    "narrow": {"targets": ["re:.*mlp.*"], "weights": {"num_bits": 4, "group_size": 128}},
+}
+
+
+@pytest.mark.parametrize(
+    ("in_config", "in_file", "attention_bits", "mlp_bits"),
+    [
+        (None, {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}, 8, 8),
+        (None, {"quant_algo": "NVFP4", "exclude_modules": ["model.layers.*.self_attn*"]}, 16, 4.5),
+        (None, {"quant_algo": None, "kv_cache_quant_algo": "FP8"}, 16, 16),
+        ({"quant_method": "modelopt"}, {"quant_algo": "MIXED_PRECISION", "quantized_layers": _BY_LAYER}, 8, 4.5),
+        ({"quant_method": "compressed-tensors", "config_groups": _GROUPS}, None, 8, 4.25),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*attn.*": {"bits": 8}}}, None, 8, 4.25),
+        ({"quant_method": "fp8", "modules_to_not_convert": ["self_attn"]}, None, 16, 8),
+    ],
+)
+def test_each_module_counts_at_its_own_width(tmp_path, in_config, in_file, attention_bits, mlp_bits):
+    if in_file:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": in_file}))
+    config = qwen3_8b(quantization_config=in_config, name_or_path=str(tmp_path))
+    saved = (_ATTENTION * (16 - attention_bits) + _MLP * (16 - mlp_bits)) / 8
+    assert weight_bytes(config) == weight_bytes(qwen3_8b()) - saved

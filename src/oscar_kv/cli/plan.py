@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ import typer
 from oscar_kv import defaults
 from oscar_kv.cli.options import JsonOption, ModelArgument, RecentOption, SinkOption
 from oscar_kv.engines import servers
+from oscar_kv.errors import OscarError
 
 
 def register(app: typer.Typer) -> None:
@@ -20,10 +22,19 @@ def plan(
     engine: Annotated[str, typer.Option(help="sglang or vllm.")] = "sglang",
     gpu_memory: Annotated[float, typer.Option(metavar="G", help="GiB of each GPU.")] = 80,
     context: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="Tokens of each request. Default: 32,768 or the model's limit."),
+        str | None,
+        typer.Option(
+            "--context",
+            metavar="N",
+            help="Tokens of each request, such as 2048 or 32K. Default: 32K or the model's limit.",
+        ),
     ] = None,
-    tp: Annotated[int, typer.Option(metavar="N", min=1, help="GPUs that share the model (tensor parallel).")] = 1,
+    tp: Annotated[
+        int,
+        typer.Option(
+            "--tp", "--tp-size", "--tensor-parallel-size", metavar="N", min=1, help="GPUs that share the model."
+        ),
+    ] = 1,
     mem_fraction_static: Annotated[
         float | None,
         typer.Option(
@@ -65,7 +76,7 @@ def plan(
         load_config(model),
         gpu_gib=gpu_memory,
         fraction=mem_fraction_static,
-        context=context,
+        context=None if context is None else _tokens(context),
         tp_size=tp,
         bits=bits,
         windows=Windows(sink, recent),
@@ -94,3 +105,9 @@ def plan(
         print(f"{'Cache':<8}{'Prefixes':>10}  MiB of one, {moved}")
         for row in result.caches:
             print(f"{row.cache:<8}{row.host_prefixes:>10,}  {(row.transfer_bytes or 0) / 2**20:,.1f}")
+
+
+def _tokens(given: str) -> int:
+    if not (match := re.fullmatch(r"0*([1-9]\d{0,11})(K?)", given.strip().upper())):
+        raise OscarError(f"--context {given!r} is no length. Give a whole number, such as 2048 or 32K.")
+    return int(match[1]) * (1024 if match[2] else 1)

@@ -18,9 +18,10 @@ from oscar_kv.calibration.settings import Settings
 from oscar_kv.codec import LayerCodec
 from oscar_kv.codec.synthetic import random_codec
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers, is_latent, model_class, quantization_of
+from oscar_kv.models import attention_layers, is_latent, model_class
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.serving import cards, checks, fixed_rows, stock, tiers
+from oscar_kv.serving.weight_size import stored_bytes
 
 _LARGEST_GIB = 10**6
 
@@ -73,7 +74,7 @@ def make_plan(
     fraction = fraction or (fixed_rows.FRACTION if for_vllm else None)
     model, longest = _skeleton(config), longest_context(config)
     windows, context = windows or Windows(), context or min(budget.TYPICAL_CONTEXT, longest)
-    chunk, weights = cards.prefill_chunk(gpu_gib), _weight_bytes(model, config) / tp_size
+    chunk, weights = cards.prefill_chunk(gpu_gib), stored_bytes(model, config) / tp_size
     cost = _costs(config, windows, bits, tp_size, max(context, longest), chunk)
     cost = dataclasses.replace(cost, stock=stock.of_model(model, tp_size, max(context, longest), chunk))
     if host_gib and cost.stock.request:
@@ -155,7 +156,7 @@ def longest_context(config: Any) -> int:
 
 
 def weight_bytes(config: Any) -> float:
-    return _weight_bytes(_skeleton(config), config)
+    return stored_bytes(_skeleton(config), config)
 
 
 def _skeleton(config: Any) -> Any:
@@ -168,24 +169,3 @@ def _skeleton(config: Any) -> Any:
             return (transformers.AutoModelForImageTextToText if has_tower else model_class(config)).from_config(config)
     except ImportError as error:
         raise OscarError(f"{str(error).strip().split('. ')[0]}. Install it.") from None
-
-
-def _weight_bytes(model: Any, config: Any) -> float:
-    """Quantized checkpoints are counted as is usual for them: the layers' matrices narrow, the rest at 16 bits."""
-    parameters = dict(model.named_parameters())
-    bits = _weight_bits(quantization_of(config))
-    return sum(p.numel() * (bits if ".layers." in name and p.ndim > 1 else 16) / 8 for name, p in parameters.items())
-
-
-def _weight_bits(quantization: Any) -> float:
-    if not quantization:
-        return 16
-    fields = quantization if isinstance(quantization, dict) else quantization.to_dict()
-    groups = [group.get("weights") or {} for group in (fields.get("config_groups") or {}).values()]
-    name = f"{fields.get('quant_method')} {fields.get('quant_algo', '')}".lower()
-    bits = fields.get("bits") or max((group.get("num_bits", 0) for group in groups), default=0)
-    bits = bits or (4 if "fp4" in name or fields.get("load_in_4bit") else 0)
-    bits = bits or (8 if "fp8" in name or "int8" in name or fields.get("load_in_8bit") else 0)
-    if not bits:
-        raise OscarError(f"The size of {name.strip()!r} weights is not known. Plan with the unquantized model.")
-    return bits if bits >= 8 else bits + 0.25  # narrow formats have a scale and an offset for each group
