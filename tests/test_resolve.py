@@ -204,3 +204,12 @@ def test_no_process_starts_for_a_cached_profile(model_folder, calibrations, monk
 def test_a_group_size_that_changes_only_the_values_has_its_own_cached_profile(family, sizes):
     config = tiny_config(family, **sizes)
     assert len({cached_profile_path("model", config, group_size=size) for size in (32, 64, 128)}) == 3
+
+
+@pytest.mark.parametrize(("text", "files"), [("given", 2), ("default", 1)])
+def test_other_weights_under_one_name_do_not_destroy_a_users_own_profile(model_folder, calibrations, text, files):
+    path = cached_profile_path(model_folder, load_config(model_folder))
+    origin = {"recipe": 3, "seed": 0, "text": text, "tokens": 8192}
+    dataclasses.replace(random_profile(tiny_model("qwen3")), origin=origin).save(path)
+    resolve_profile(model_folder, loaded=(tiny_model("qwen3", seed=2), None))
+    assert (len(calibrations), len(list(path.parent.glob("*.safetensors")))) == (1, files)

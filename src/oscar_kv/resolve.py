@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import stat
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -17,19 +18,22 @@ import huggingface_hub
 
 from oscar_kv import defaults
 from oscar_kv.calibration.baselines import baseline_profile
+from oscar_kv.calibration.rotation_check import require_own_rotations
 from oscar_kv.calibration.run import calibrate, code_bits
 from oscar_kv.calibration.settings import Settings
 from oscar_kv.calibration.upgrade import upgrade
 from oscar_kv.codec import fit_group_size
 from oscar_kv.errors import OscarError
-from oscar_kv.files import cache_dir, user_path
+from oscar_kv.files import cache_dir, opened, user_path, write_atomically
 from oscar_kv.methods import BASELINES, CALIBRATED, method_named, require_clips, traits
 from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
 from oscar_kv.printing import say
 from oscar_kv.profile import ModelIdentity, Profile, load_profile
+from oscar_kv.profile.checks import MAX_BYTES
 from oscar_kv.profile.zoo import short_name, zoo_profile
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_DEFAULT_ORIGIN = {"text": "default", "tokens": defaults.TOKENS, "seed": 0}
 
 
 def resolve_profile(
@@ -136,7 +140,10 @@ def _look_up(
     if profile is not None:
         found = zoo_profile(model_name) if profile == "zoo" else load_profile(profile)
         found.require_model(identity)
-        return adapt_profile(found.with_settings(group_size=group_size), config, method=method).with_settings(**clips)
+        found = adapt_profile(found.with_settings(group_size=group_size), config, method=method).with_settings(**clips)
+        if loaded is not None:
+            require_own_rotations(found, loaded[0])
+        return found
     size = defaults.GROUP_SIZE if group_size is None else group_size
     if method in BASELINES:
         return baseline_profile(method, config, group_size=size).with_settings(**clips)
@@ -261,8 +268,23 @@ class CacheEntry:
             say(f"Calibrating {self.model_name} once; the profile is kept in {self.path}")
             with explained(self.model_name):
                 profile = make()
+            keep_if_custom(self.path)
             profile.save(self.path)
             return profile
+
+
+def keep_if_custom(path: Path) -> None:
+    """Before a cached profile is replaced, copy it aside, unless the default calibration would make it again."""
+    if not os.path.isfile(path):
+        return
+    with contextlib.suppress(OscarError):  # one that this release cannot read is kept too
+        if dict(load_profile(path).origin, recipe=0) == {"recipe": 0, **_DEFAULT_ORIGIN}:
+            return
+    with opened(path, MAX_BYTES) as (stream, _):
+        content = stream.read()
+    copy = path.with_name(f"{path.stem}-replaced-{hashlib.sha256(content).hexdigest()[:8]}{path.suffix}")
+    write_atomically(copy, content, shared=bool(path.stat().st_mode & stat.S_IROTH))
+    say(f"The cached profile that this replaces is kept as {copy}, which --profile opens.")
 
 
 @contextlib.contextmanager

@@ -98,3 +98,12 @@ def test_an_unwritable_cache_is_found_before_the_weights_load(folder, tmp_path, 
     monkeypatch.setattr(models, "load_model", None)
     with pytest.raises(OscarError, match="Set OSCAR_KV_CACHE"):
         _run(folder)
+
+
+def test_a_cached_profile_of_the_users_own_is_kept_when_it_is_replaced(folder, dump, empty_cache):
+    _run(folder, "--from-dump", dump, "--method", "paper")
+    (path,) = (empty_cache / "profiles").glob("*.safetensors")
+    own = path.read_bytes()
+    said = _run(folder, "--method", "paper", "--tokens", 512).stderr
+    (kept,) = set(path.parent.glob("*.safetensors")) - {path}
+    assert kept.read_bytes() == own != path.read_bytes() and str(kept) in said

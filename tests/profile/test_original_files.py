@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 from pathlib import Path
@@ -9,7 +10,7 @@ from oscar_kv import OscarCache, OscarError, calibrate, load_profile
 from oscar_kv.codec import SIDES
 from oscar_kv.models import cache_argument
 from oscar_kv.profile.original import read_original, write_original
-from oscar_kv.resolve import resolve_profile
+from oscar_kv.resolve import adapt_profile, resolve_profile
 from tests.cli.helpers import run
 from tests.profile.helpers import KEY_FILE, VALUE_FILE, assert_identical, rotation_states, write_pair
 from tests.tiny_models import random_profile, tiny_model, tiny_tokenizer
@@ -41,6 +42,7 @@ def later_states():
 def logit_error(model, profile, length=400):
     """Relative error of the last token's logits, with most of the history packed."""
     ids = torch.randint(3, 259, (1, length), generator=torch.Generator().manual_seed(0))
+    profile = dataclasses.replace(profile, origin={})  # or rotations that are not the model's own would be refused
     cache = OscarCache(model, profile, sink=4, recent=16)
     with torch.no_grad():
         exact = model(ids).logits[0, -1]
@@ -189,7 +191,7 @@ def test_export_refuses_what_the_original_would_misread(tmp_path):
 @pytest.mark.parametrize(("states", "method"), [(None, None), (None, "refined"), (later_states(), None)])
 def test_the_files_drive_a_model(tmp_path, states, method):
     model = tiny_model("qwen3")
-    profile = resolve_profile("tiny", profile=write_pair(tmp_path, states), method=method, loaded=(model, None))
+    profile = adapt_profile(load_profile(write_pair(tmp_path, states)), model.config, method=method)
     assert profile.method == (method or "paper")
     assert 1e-3 < logit_error(model, profile) < 0.6
 
@@ -201,7 +203,9 @@ def test_the_authors_qwen3_4b_files(tmp_path):
     geometry = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
     model = tiny_model("qwen3", **geometry, initializer_range=0.02)
     for method in ("paper", "refined"):
-        profile = resolve_profile("random", profile=folder, method=method, loaded=(model, None))
+        with pytest.raises(OscarError, match="for another model"):
+            resolve_profile("random", profile=folder, method=method, loaded=(model, None))
+        profile = adapt_profile(load_profile(folder), model.config, method=method)
         error = logit_error(model, profile, length=160)
         print(f"{method}: relative error of the logits {error:.3f}")
         assert 1e-3 < error < 0.6

@@ -62,7 +62,7 @@ def calibrate(
     from oscar_kv.models import explained, load_config, load_model, load_tokenizer
     from oscar_kv.profile.file import PROFILE_FILE
     from oscar_kv.profile.summary import width_shares
-    from oscar_kv.resolve import cached_profile_path
+    from oscar_kv.resolve import cached_profile_path, keep_if_custom
     from oscar_kv.texts.documents import read_texts
 
     # Whatever can be refused without the weights is refused before they load.
@@ -90,6 +90,8 @@ def calibrate(
             started = time.perf_counter()
             profile = run.calibrate(*loaded, texts, **dataclasses.asdict(settings))
     seconds = time.perf_counter() - started
+    if output is None:
+        keep_if_custom(path)
     profile.save(path)
 
     count = profile.origin["tokens"]

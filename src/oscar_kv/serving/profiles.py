@@ -1,10 +1,11 @@
 """Which profile a server uses. The launcher or the first rank makes it, and then each worker reads it for itself."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from oscar_kv import resolve
+from oscar_kv.calibration import rotation_check
 from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.calibration.run import calibrate_served
 from oscar_kv.calibration.settings import Settings as CalibrationSettings
@@ -18,6 +19,7 @@ from oscar_kv.profile.original import read_original
 from oscar_kv.profile.zoo import zoo_profile
 from oscar_kv.serving.latent import in_servers_order
 from oscar_kv.serving.settings import PROFILE, Settings
+from oscar_kv.serving.weights import Attention
 
 TokenizerLoader = Callable[[str], Any]  # from the model's name, for a calibration inside the server
 
@@ -84,6 +86,7 @@ def hand_round(model: str, settings: Settings, rank: int, gather: Callable[[Any]
     if any(gather(lacking := entry.read() is None)):
         content = gather(None if rank else entry.path.read_bytes())[0]
         if lacking:
+            resolve.keep_if_custom(entry.path)
             write_atomically(entry.path, content, shared=True)
 
 
@@ -92,6 +95,16 @@ def require_profile(model: str, config: Any, settings: Settings) -> Profile:
     if (profile := find_profile(model, config, settings)) is None:
         raise OscarError("The model's cached profile has gone since it was made. Start again.")
     return in_servers_order(profile, config)
+
+
+def require_own_rotations(
+    profile: Profile, identity: ModelIdentity, layers: Mapping[int, Attention], gather: Callable[[Any], list[Any]]
+) -> None:
+    """Refuse another model's rotations. Every rank calls this, before values are folded into the weights."""
+    # The first rank has no fingerprint while the weights are dummies.
+    if rotation_check.needs_check(profile) and any(gather(identity.fingerprint is not None)):
+        weights = {index: layer.value_weight for index, layer in layers.items() if layer.value_weight is not None}
+        rotation_check.require_matching_weights(profile, weights, gather)
 
 
 def _has_checkpoints_rope(profile: Profile, model: str) -> bool:
