@@ -1,16 +1,16 @@
 """From a stream of activations to codecs. The stream may come from a model or from the original's dumps."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from oscar_kv.calibration.allocation import Harm, allocate
@@ -38,15 +38,12 @@ class Stream(Protocol):
         """Show `observer` the activations, or at least their first `tokens`. Each call shows the same ones."""
 
 
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """For thousands of operations on small matrices. Threads meet after each, which takes minutes on a busy host."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+def _one_thread() -> threadpool_limits:
+    """For thousands of operations on small matrices. Threads meet after each, which takes minutes on a busy host.
+
+    `torch.set_num_threads` would have lasting effects on the caller's process, even once the number is restored.
+    """
+    return threadpool_limits(1)
 
 
 @dataclass(eq=False)
@@ -58,13 +55,13 @@ class Fit:
     statistics: dict[str, Tensor] = field(default_factory=dict)
     samples: dict[int, Sample] = field(default_factory=dict)
 
-    @_one_thread()
     def errors(self) -> dict[str, Tensor]:
         """What a server compares its live rounding error with."""
         found = {}
-        for (index, side), codec in self.codecs.items():
-            vectors = self.samples[index].vectors[side]
-            found[f"layers.{index}.{side}.error"] = relative_error(vectors, codec.decode(*codec.encode(vectors)))
+        with _one_thread():
+            for (index, side), codec in self.codecs.items():
+                vectors = self.samples[index].vectors[side]
+                found[f"layers.{index}.{side}.error"] = relative_error(vectors, codec.decode(*codec.encode(vectors)))
         return found
 
 
