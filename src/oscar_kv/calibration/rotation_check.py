@@ -23,7 +23,6 @@ from oscar_kv.profile.identity import attention_modules
 
 # The mean over layers is about 0.5 for a trained model's own rotations, and within 0.04 of zero for another's.
 _MIN_CORRELATION = 0.1
-_PROBES = 256
 _OBJECTIVES = ("sst_r_h_pbr", "vtv_r_h_pbr")  # the original's names for value rotations of the form U·H·P
 _accepted: weakref.WeakKeyDictionary[Profile, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
@@ -39,20 +38,20 @@ def needs_check(profile: Profile) -> bool:
 
 
 def require_own_rotations(profile: Profile, model: Any) -> None:
-    """Refuse another model's rotations. The transformers model is probed, so its weights may be quantized."""
+    """Refuse another model's rotations. Weights are read by calling the projections, so they may be quantized."""
     if not needs_check(profile) or (profile in _accepted and _accepted[profile]() is model) or is_folded(model):
         return
     profile.require_model(identity := ModelIdentity.from_config(model.config))
     profile.require_layers(attention_layers(model.config))
     hidden = model.config.get_text_config(decoder=True).hidden_size
-    probes = torch.randn(1, _PROBES, hidden, generator=torch.Generator().manual_seed(0))
-    probes, blocks, responses = probes.to(input_device(model), model.dtype), attention_modules(model), {}
+    probes = torch.eye(hidden, dtype=model.dtype, device=input_device(model))[None]
+    blocks, responses = attention_modules(model), {}
     for index in profile.layers.keys() & blocks.keys():
         if projection := getattr(blocks[index], "v_proj", None) or getattr(blocks[index], "qkv_proj", None):
             shape = identity.shape(index)
             with evaluating(projection):
                 values = projection(probes)[0, :, -shape.kv_heads * shape.value_dim :].float()
-            responses[index] = (values - values.mean(0)).T  # without the bias
+            responses[index] = (values - values.mean(0)).T.cpu()  # without the bias
     require_matching_weights(profile, responses)
     _accepted[profile] = weakref.ref(model)
 
