@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from oscar_kv import OscarError
 from oscar_kv.codec import Codec, fit_group_size, join_heads, packing, rotation
-from oscar_kv.codec.rounding import LLOYD_LEVELS
+from oscar_kv.codec.rounding import LLOYD_LEVELS, QUANTIZERS, Quantizer, register
 from oscar_kv.codec.synthetic import random_codec
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -158,3 +158,17 @@ def test_group_size_in_effect():
     assert [fit_group_size(128, size) for size in (64, 96, 128, 256)] == [64, 96, 128, 128]
     with pytest.raises(OscarError, match="32, 64 or 128"):
         fit_group_size(48, 128)
+
+
+def test_a_new_rounding_is_one_class(monkeypatch):
+    monkeypatch.setitem(QUANTIZERS, "sign", None)  # so that it is removed afterwards
+
+    @register("sign")
+    class Sign(Quantizer):
+        widths = (1,)
+
+        def quantize(self, values, codec):
+            return values > 0, 2 * values.abs().mean(-1, keepdim=True)
+
+    codec, vectors = Codec(32, 1, 32, "sign"), normal(2, 5, 32).sign() * 3
+    assert codec.vector_bytes == 4 + 2 and torch.equal(codec.decode(*codec.encode(vectors)), vectors)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from oscar_kv import defaults
 from oscar_kv.codec import Codec, fit_group_size
+from oscar_kv.codec.rounding import QUANTIZERS
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import ALL, BASELINES, CALIBRATED, Method, require_clips
 
@@ -50,8 +51,8 @@ class Settings:
 
     def code_bits(self, *head_dims: int) -> float:
         """The mean width of a code that the budget allows in vectors of these sizes, 2 to 4. It refuses other sizes."""
-        scales = sum(Codec(size, 2, fit_group_size(self.group_size, size), "minmax").scale_count for size in head_dims)
-        least = 2 + (16 if self.traits.rounding == "minmax" else 8) * scales / sum(head_dims)
+        groups = sum(Codec(size, 2, fit_group_size(self.group_size, size), "absmax").scale_count for size in head_dims)
+        least = 2 + 16 * QUANTIZERS[self.traits.rounding].scales * groups / sum(head_dims)
         if self.bits is not None and self.bits < least - 1e-9:
             raise OscarError(
                 f"A budget of {self.bits:g} bits is too small: with their scales, 2-bit codes take {least:.4g} here. "

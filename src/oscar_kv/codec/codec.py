@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oscar_kv.codec import packing, rounding
-from oscar_kv.codec.rounding import SCALE_DTYPE
+from oscar_kv.codec import packing
+from oscar_kv.codec.rounding import QUANTIZERS, SCALE_DTYPE, Quantizer
 from oscar_kv.errors import OscarError
 
 SIDES = ("key", "value")
 GROUP_SIZES = (32, 64, 128)
 MAX_HEAD_DIM = 512
-ROUNDING_BITS = {"feedback": (1, 2, 4), "minmax": (2, 4), "absmax": (2, 4), "lloyd": (3,), "fp8": (8,)}
 TENSOR_FIELDS = ("forward", "backward", "mean", "feedback")
 
 
@@ -42,7 +41,7 @@ class Codec:
     head_dim: int
     bits: int | tuple[int, ...]
     group_size: int
-    rounding: str
+    rounding: str  # the name of a `Quantizer`
     clip: float = 1.0  # for minmax
     step: float | tuple[float, ...] = 1.0  # for feedback
     forward: Tensor | None = None  # [heads, D, D]
@@ -56,13 +55,14 @@ class Codec:
             raise OscarError(
                 f"Head size {size} is not supported. Use a model with a multiple of 16, up to {MAX_HEAD_DIM}."
             )
+        allowed = self.quantizer.widths if self.rounding in QUANTIZERS else ()
         for bits in self.widths():
-            if bits not in ROUNDING_BITS.get(self.rounding, ()) or (bits == 1 and size % 32):  # vectors are whole words
+            if bits not in allowed or (bits == 1 and size % 32):  # a vector's codes must fill whole 32-bit words
                 raise OscarError(
                     f"There is no {bits}-bit {self.rounding!r} rounding at head size {size}. Calibrate again."
                 )
         for setting in (self.bits, self.step):
-            if isinstance(setting, tuple) and (self.rounding != "feedback" or len(setting) != self.heads):
+            if isinstance(setting, tuple) and (not self.quantizer.has_feedback or len(setting) != self.heads):
                 raise OscarError(f"The settings {list(setting)} do not match the matrices' heads. Calibrate again.")
         if self.group_size not in {fit_group_size(asked, size) for asked in GROUP_SIZES}:
             raise OscarError(f"Groups of {self.group_size} do not fit head size {size}. Calibrate again.")
@@ -70,9 +70,7 @@ class Codec:
             raise OscarError(f"The clip ratio {self.clip} is out of range. Use a value above 0 and at most 1.")
         if not all(0 < step < math.inf for step in self.steps()):
             raise OscarError(f"The rounding step {self.step} is not a positive number. Calibrate again.")
-        if (self.forward is None) != (self.backward is None) or (self.feedback is None) == (
-            self.rounding == "feedback"
-        ):
+        if (self.forward is None) != (self.backward is None) or (self.feedback is None) == self.quantizer.has_feedback:
             raise OscarError(f"The matrices do not match {self.rounding!r} rounding. Calibrate again.")
         for name, tensor in self.tensors().items():
             shape = (size,) if name == "mean" else (size, size)
@@ -85,12 +83,16 @@ class Codec:
         return self  # never changed, so copies of a cache share it
 
     @property
+    def quantizer(self) -> Quantizer:
+        return QUANTIZERS[self.rounding]
+
+    @property
     def heads(self) -> int:
         """The number of KV heads that this codec is for; 1 if it serves any number."""
         return max((len(tensor) for tensor in self.tensors().values()), default=1)
 
     def widths(self, heads: int = 1) -> tuple[int, ...]:
-        """Each head's bits; `heads` counts only where all have the same."""
+        """Each head's bits. One width that all share is repeated `heads` times."""
         return self.bits if isinstance(self.bits, tuple) else (self.bits,) * heads
 
     def steps(self, heads: int = 1) -> tuple[float, ...]:
@@ -102,16 +104,16 @@ class Codec:
 
     @property
     def has_centre(self) -> bool:
-        return self.rounding == "minmax"
+        return self.quantizer.scales == 2
 
     @property
     def scale_count(self) -> int:
         """The 16-bit numbers of a vector: each group's scale, followed by its centre where there is one."""
-        return 0 if self.rounding == "fp8" else self.head_dim // self.group_size * (1 + self.has_centre)
+        return self.head_dim // self.group_size * self.quantizer.scales
 
     @property
     def vector_bytes(self) -> float:
-        """Of codes and scales, averaged over the heads."""
+        """The bytes of one vector's codes and scales, averaged over the heads."""
         return self.head_dim * self.mean_bits / 8 + self.scale_count * SCALE_DTYPE.itemsize
 
     def tensors(self) -> dict[str, Tensor]:
@@ -135,37 +137,20 @@ class Codec:
         return dataclasses.replace(self, forward=None, backward=None, mean=mean)
 
     def encode(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """Vectors [heads, tokens, D] to bytes (see `packing.pack_heads`) and scales [heads, tokens, scale_count]."""
+        """Vectors [heads, tokens, D] to uint8 [heads, tokens, D·most bits/8] and scales [heads, tokens, scale_count]."""
         vectors = vectors.float()
         if self.mean is not None:
             vectors = vectors - self.mean[:, None]
         if self.forward is not None:
             vectors = vectors @ self.forward
-        groups, widths = vectors.unflatten(-1, (-1, self.group_size)), self.widths()
-        if self.feedback is not None:
-            codes, scales = rounding.feedback(groups, widths, self.steps(), self.feedback)
-        elif self.rounding == "minmax":
-            codes, scales = rounding.minmax(groups, widths[0], self.clip)
-        elif self.rounding == "absmax":
-            codes, scales = rounding.absmax(groups, widths[0])
-        elif self.rounding == "fp8":
-            codes, scales = rounding.fp8(groups)
-        else:
-            codes, scales = rounding.lloyd(groups)
-        return packing.pack_heads(codes.flatten(-2).to(torch.uint8), widths), scales.flatten(-2).to(SCALE_DTYPE)
+        codes, scales = self.quantizer.quantize(vectors.unflatten(-1, (-1, self.group_size)), self)
+        return packing.pack_heads(codes.flatten(-2).to(torch.uint8), self.widths()), scales.flatten(-2).to(SCALE_DTYPE)
 
     def dequantize(self, packed: Tensor, scales: Tensor) -> Tensor:
-        """The vectors ŷ in the stored basis, in float32."""
-        if self.rounding == "fp8":
-            return packed.view(torch.float8_e4m3fn).float()
+        """The results of `encode` to float32 vectors ŷ [heads, tokens, D] in the stored basis."""
         codes = packing.unpack_heads(packed, self.widths()).unflatten(-1, (-1, self.group_size))
-        scales = scales.float().unflatten(-1, (-1, 1 + self.has_centre))
-        if self.rounding == "lloyd":
-            levels = scales.new_tensor(rounding.LLOYD_LEVELS)[codes.long()]
-        else:
-            levels = codes.float().sub_(rounding.by_head([(2**bits - 1) / 2 for bits in self.widths()], scales))
-        levels.mul_(scales[..., :1])
-        return (levels.add_(scales[..., 1:]) if self.has_centre else levels).flatten(-2)
+        scales = scales.float().unflatten(-1, (codes.shape[-2], self.quantizer.scales))
+        return self.quantizer.dequantize(codes, scales, self).flatten(-2)
 
     def restore(self, vectors: Tensor) -> Tensor:
         """Vectors [heads, n, D] from the stored basis back to the model's."""
@@ -174,6 +159,7 @@ class Codec:
         return vectors if self.mean is None else vectors + self.mean[:, None]
 
     def decode(self, packed: Tensor, scales: Tensor) -> Tensor:
+        """The results of `encode` to float32 vectors [heads, tokens, D] in the model's basis."""
         return self.restore(self.dequantize(packed, scales))
 
 

@@ -40,6 +40,7 @@ def pack_heads(codes: Tensor, widths: Sequence[int]) -> Tensor:
 
 
 def unpack_heads(packed: Tensor, widths: Sequence[int]) -> Tensor:
+    """Bytes [heads, tokens, D·most bits/8] to uint8 codes [heads, tokens, D]."""
     if len(set(widths)) == 1:
         return unpack(packed, widths[0])
     plane = packed.shape[2] // max(widths)

@@ -77,10 +77,10 @@ class Profile:
         codecs, statistics = {}, dict(self.statistics)
         for index, side, codec in self.codecs():
             clip = key_clip if side == "key" else value_clip
-            if clip is not None and codec.rounding != "minmax":
+            if clip is not None and not codec.quantizer.clips:
                 raise OscarError(f"The method {self.method!r} does not clip. Leave out the clips, or use `paper`.")
             size = codec.group_size if group_size is None else fit_group_size(group_size, codec.head_dim)
-            if size < codec.group_size and codec.rounding == "feedback":  # it would cost more bits and round worse
+            if size < codec.group_size and codec.quantizer.has_feedback:  # it would cost more bits and round worse
                 raise OscarError(
                     f"This profile is fitted to groups of {codec.group_size}. "
                     f"Leave out the group size, or run `oscar-kv calibrate --group-size {group_size}`."

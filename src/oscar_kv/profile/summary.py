@@ -18,7 +18,7 @@ def summarize(profile: Profile) -> dict[str, Any]:
             "bits_by_head": list(codec.widths(profile.kv_heads(index))),
             "group_size": codec.group_size,
             "rounding": codec.rounding,
-            "clip": codec.clip if codec.rounding == "minmax" else None,
+            "clip": codec.clip if codec.quantizer.clips else None,
             "error": None if error is None else error.item(),
         }
     return {
@@ -72,7 +72,7 @@ def _settings(codec: Codec) -> str:
         f"groups of {codec.group_size}",
         f"{codec.rounding} rounding",
     ]
-    if codec.rounding == "minmax":
+    if codec.quantizer.clips:
         parts.append(f"clip {codec.clip:g}")
     if codec.forward is not None:
         parts.append("a rotation for each head" if len(codec.forward) > 1 else "one rotation")
