@@ -11,6 +11,7 @@ from oscar_kv import OscarError, load_profile, methods, resolve
 from oscar_kv.models import load_config, load_model
 from oscar_kv.resolve import cached_profile_path, find_profile, resolve_profile
 from tests.profile.helpers import rotation_states, write_pair
+from tests.serving.configs import qwen3_8b
 from tests.tiny_models import FAMILIES, random_profile, save_tiny_model, tiny_config, tiny_model
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -71,22 +72,10 @@ def test_the_key_covers_identity_revision_settings_and_recipe(tmp_path, monkeypa
     assert len({*paths, path()}) == len(paths) + 1
 
 
-def test_a_cached_profile_of_an_older_recipe_is_renewed_and_kept(model_folder, calibrations, capsys):
-    config, model = load_config(model_folder), load_model(model_folder)[0]
-    for method in ("refined", "paper"):
-        old = cached_profile_path(model_folder, config, method=method, recipe=2)
-        random_profile(model, "feedback" if method == "refined" else "minmax").save(old)
-        resolve_profile(model_folder, method=method)
-        said = capsys.readouterr().err
-        assert ("Renewing" in said, str(old) in said, old.exists()) == (method == "refined", method == "refined", True)
-    assert [settings["method"] for settings in calibrations] == ["refined"]
-
-
-def test_a_read_only_cache_serves_its_older_profile_with_a_warning(model_folder, monkeypatch, capsys):
-    old = cached_profile_path(model_folder, load_config(model_folder), recipe=2)
-    random_profile(load_model(model_folder)[0]).save(old)
-    monkeypatch.setattr(resolve.os, "access", lambda *_: False)
-    assert find_profile(model_folder) is not None and "older recipe serves" in capsys.readouterr().err
+def test_profiles_that_release_0_1_cached_are_found():
+    assert cached_profile_path("org/model", qwen3_8b()).name == "model-refined-5441378f63bfb791.safetensors"
+    other = cached_profile_path("org/model", qwen3_8b(), method="paper", key_clip=0.9, group_size=64)
+    assert other.name == "model-paper-39b8a7ef50d1677c.safetensors"
 
 
 def test_a_models_name_cannot_steer_the_terminal(tmp_path, calibrations, capsys):

@@ -25,133 +25,163 @@ from oscar_kv.calibration.upgrade import upgrade
 from oscar_kv.codec import fit_group_size
 from oscar_kv.errors import OscarError
 from oscar_kv.files import cache_dir, opened, user_path, write_atomically
-from oscar_kv.methods import BASELINES, CALIBRATED, method_named, require_clips, traits
+from oscar_kv.methods import BASELINES, CALIBRATED, method_named, traits
 from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
 from oscar_kv.printing import say
 from oscar_kv.profile import ModelIdentity, Profile, load_profile
 from oscar_kv.profile.checks import MAX_BYTES
+from oscar_kv.profile.original import read_original
 from oscar_kv.profile.zoo import short_name, zoo_profile
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _DEFAULT_ORIGIN = {"text": "default", "tokens": defaults.TOKENS, "seed": 0}
 
 
+@dataclasses.dataclass(frozen=True)
+class ProfileRequest:
+    """What a command's options or a server's variables ask for. None leaves a setting to the profile or the default."""
+
+    model: str  # a Hub id or a folder
+    profile: str | os.PathLike[str] | None = None  # a file, a folder with the original's two files, or "zoo"
+    rotations: tuple[str, str] | None = None  # the original's key file and value file, in place of `profile`
+    method: str | None = None
+    group_size: int | None = None
+    key_clip: float | None = None
+    value_clip: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "method", _known(self.method))
+        if self.profile == "":  # as from an unset shell variable
+            raise OscarError("`--profile` is empty. Give a file, a folder or `zoo`, or leave it out.")
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether the profile comes from the cache, into which it is calibrated on first use."""
+        return not (self.profile or self.rotations or self.method in BASELINES)
+
+    @property
+    def calibration(self) -> Settings:
+        size = defaults.GROUP_SIZE if self.group_size is None else self.group_size
+        return Settings(self.method or defaults.METHOD, defaults.TOKENS, size, None, self.key_clip, self.value_clip)
+
+    def cache_entry(self, config: Any = None, identity: ModelIdentity | None = None) -> "CacheEntry":
+        """Where the calibrated profile is kept. It needs no weights, so that a server need not load any."""
+        config, settings = config or load_config(self.model), self.calibration
+        code_bits(config, settings)  # refuse now what calibration would refuse
+        shapes = ModelIdentity.from_config(config)
+        sizes = [size for index in attention_layers(config) for size in shapes.shape(index)[2:]]
+        groups = dict.fromkeys(fit_group_size(settings.group_size, size) for size in sizes)
+        clips = self.key_clip or defaults.KEY_CLIP, self.value_clip or defaults.VALUE_CLIP
+        key = {  # any change here hides the profiles that users have cached
+            "identity": dataclasses.replace(shapes, name=None).describe(),
+            "revision": model_revision(self.model),
+            "settings": [settings.method, *groups, *map(float, clips)],
+            "recipe": [settings.traits.recipe, 1, defaults.TOKENS],
+        }
+        digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        label = re.sub(r"[^A-Za-z0-9_.-]+", "-", os.path.basename(os.path.abspath(self.model)))[:80]
+        path = cache_dir() / "profiles" / f"{label}-{settings.method}-{digest[:16]}.safetensors"
+        return CacheEntry(path, self.model, identity or shapes)
+
+    def find(self, loaded: Any = None, *, served: Any = None) -> Profile | None:
+        """The profile, or None if it has yet to be calibrated.
+
+        It is checked against the `loaded` transformers model, or the config that an engine has `served`, or else the
+        checkpoint's config.
+        """
+        config = served or (load_config(self.model) if loaded is None else loaded.config)
+        attention_layers(config)  # refuse an unsupported model before anything is fetched for it
+        identity = None if loaded is None else ModelIdentity.from_model(loaded)
+        if self.rotations:  # these are named as in the original, which clips only when told to
+            found: Profile | None = read_original(*self.rotations, key_clip=1.0, value_clip=1.0)
+        elif self.profile:
+            found = zoo_profile(self.model) if self.profile == "zoo" else load_profile(self.profile)
+        elif self.method in BASELINES:
+            size = defaults.GROUP_SIZE if self.group_size is None else self.group_size
+            found = baseline_profile(self.method, config, group_size=size)
+        else:
+            found = self.cache_entry(None if served else config, identity).read()
+        if found is None:
+            return None
+        if identity is not None:
+            found.require_model(identity)
+        if served and found.identity.rope != ModelIdentity.from_config(served).rope and self._has_own_rope(found):
+            found = dataclasses.replace(found, identity=dataclasses.replace(found.identity, rope=None))
+        # The group size comes first, because an upgrade is fitted to it.
+        found = adapt_profile(found.with_settings(group_size=self.group_size), config, method=self.method)
+        found = found.with_settings(key_clip=self.key_clip, value_clip=self.value_clip)
+        if loaded is not None:
+            require_own_rotations(found, loaded)
+        return found
+
+    def _has_own_rope(self, profile: Profile) -> bool:
+        """Whether the profile has the checkpoint's RoPE. An engine's may differ, as when a flag turns on YaRN."""
+        try:
+            return profile.identity.rope == ModelIdentity.from_config(load_config(self.model)).rope
+        except OscarError:  # an engine may run a model whose config transformers alone cannot load
+            return False
+
+
+def find_profile(model: str, **options: Any) -> Profile | None:
+    """The profile that `options`, the fields of a `ProfileRequest`, ask for. None if it has yet to be calibrated."""
+    return ProfileRequest(model, **options).find()
+
+
 def resolve_profile(
-    model_name: str,
-    *,
-    profile: str | os.PathLike[str] | None = None,
-    method: str | None = None,
-    group_size: int | None = None,
-    key_clip: float | None = None,
-    value_clip: float | None = None,
-    loaded: tuple[Any, Any] | None = None,
-    download_dir: str | None = None,
+    model: str, *, loaded: tuple[Any, Any] | None = None, download_dir: str | None = None, **options: Any
 ) -> Profile:
-    """The profile that a command's options ask for, checked against the model.
+    """As `find_profile`, but a missing profile is calibrated into the cache.
 
-    `profile` is a file, a folder with the original's two files, or "zoo". Without one, a calibrated method comes from
-    the cache or is calibrated into it. `loaded` is (model, tokenizer); only calibration loads them otherwise,
-    with the weights in `download_dir` if that is given.
+    `loaded` is (model, tokenizer). Without it, only a calibration loads them, with the weights in `download_dir`.
     """
-    found = _look_up(model_name, profile, method, group_size, key_clip, value_clip, loaded)
-    return found if isinstance(found, Profile) else found.read() or found.fill(download_dir)
-
-
-def find_profile(
-    model_name: str,
-    *,
-    profile: str | os.PathLike[str] | None = None,
-    method: str | None = None,
-    group_size: int | None = None,
-    key_clip: float | None = None,
-    value_clip: float | None = None,
-) -> Profile | None:
-    """As `resolve_profile`, but None where that would calibrate."""
-    found = _look_up(model_name, profile, method, group_size, key_clip, value_clip, None)
-    return found if isinstance(found, Profile) else found.read()
+    request = ProfileRequest(model, **options)
+    if found := request.find(loaded[0] if loaded else None):
+        return found
+    config, identity = (loaded[0].config, ModelIdentity.from_model(loaded[0])) if loaded else (None, None)
+    entry = request.cache_entry(config, identity)
+    settings = dataclasses.asdict(request.calibration)
+    return entry.fill(lambda: calibrate(*(loaded or load_model(model, download_dir=download_dir)), **settings))
 
 
 def default_profile(model: Any, tokenizer: Any = None) -> Profile:
     """The cached profile of a loaded model. Only calibration needs the tokenizer, which the model's name may find."""
-    name = model.config.name_or_path
-    entry = cache_entry(name or f"unnamed-{model.config.model_type}", loaded=(model, tokenizer))
-    if found := entry.read():
+    name = model.config.name_or_path or f"unnamed-{model.config.model_type}"
+    if found := ProfileRequest(name).find(model):
         return found
-    if tokenizer is None and not name:
+    if tokenizer is None and not model.config.name_or_path:
         raise OscarError("This model has no name to find its tokenizer by, and calibration needs it. Pass tokenizer=.")
     try:
-        loaded = model, load_tokenizer(name) if tokenizer is None else tokenizer
+        tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     except OscarError as error:
         raise OscarError(f"{error} Or pass tokenizer=.") from error
-    return dataclasses.replace(entry, loaded=loaded).fill(None)
-
-
-def cache_entry(model_name: str, *, loaded: tuple[Any, Any] | None = None, **settings: Any) -> "CacheEntry":
-    """Where the profile of a calibrated method is kept, for these settings of `find_profile`."""
-    asked = dict.fromkeys(("method", "group_size", "key_clip", "value_clip")) | settings
-    entry = _look_up(model_name, None, **asked, loaded=loaded)
-    assert isinstance(entry, CacheEntry)
-    return entry
+    return resolve_profile(name, loaded=(model, tokenizer))
 
 
 def calibrate_apart(
-    model_name: str,
+    model: str,
     *,
-    method: str | None = None,
-    group_size: int | None = None,
-    key_clip: float | None = None,
-    value_clip: float | None = None,
     download_dir: str | None = None,
     on_cpu: bool = False,
     fix: str = "A profile made elsewhere can be named with --profile.",
+    **options: Any,
 ) -> Profile:
-    """The cached profile, calibrated if need be in a process of its own, which gives back all of the GPU's memory.
+    """As `resolve_profile`, but it calibrates in a child process, whose exit frees all of the GPU's memory.
 
     `on_cpu` hides the GPUs from that process. `fix` ends the message if it fails.
     """
-    asked: dict[str, Any] = {"method": method, "group_size": group_size, "key_clip": key_clip, "value_clip": value_clip}
-    if found := find_profile(model_name, **asked):
+    if found := find_profile(model, **options):
         return found
-    command = [sys.executable, "-m", __name__, model_name, json.dumps(asked | {"download_dir": download_dir})]
+    command = [sys.executable, "-m", __name__, model, json.dumps(options | {"download_dir": download_dir})]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
     child = subprocess.run(command, env=os.environ | hidden, stdout=subprocess.PIPE)
-    if child.returncode or (found := find_profile(model_name, **asked)) is None:
+    if child.returncode or (found := find_profile(model, **options)) is None:
         lines = child.stdout.decode(errors="replace").splitlines() or [f"It ended with status {child.returncode}."]
         raise OscarError(f"Calibration failed. {lines[-1]} {fix}")
     return found
 
 
-def _look_up(
-    model_name: str,
-    profile: str | os.PathLike[str] | None,
-    method: str | None,
-    group_size: int | None,
-    key_clip: float | None,
-    value_clip: float | None,
-    loaded: tuple[Any, Any] | None,
-) -> "Profile | CacheEntry":
-    method = _known(method)
-    if profile == "":  # as from an unset shell variable
-        raise OscarError("`--profile` is empty. Give a file, a folder or `zoo`, or leave it out.")
-    config = load_config(model_name) if loaded is None else loaded[0].config
-    attention_layers(config)  # refuse an unsupported model before anything is fetched for it
-    identity = ModelIdentity.from_config(config) if loaded is None else ModelIdentity.from_model(loaded[0])
-    clips: dict[str, Any] = {"key_clip": key_clip, "value_clip": value_clip}
-    if profile is not None:
-        found = zoo_profile(model_name) if profile == "zoo" else load_profile(profile)
-        found.require_model(identity)
-        found = adapt_profile(found.with_settings(group_size=group_size), config, method=method).with_settings(**clips)
-        if loaded is not None:
-            require_own_rotations(found, loaded[0])
-        return found
-    size = defaults.GROUP_SIZE if group_size is None else group_size
-    if method in BASELINES:
-        return baseline_profile(method, config, group_size=size).with_settings(**clips)
-    settings = {"method": method or defaults.METHOD, "group_size": size, **clips}
-    code_bits(config, Settings(**settings))  # what calibration would refuse, before any weights load
-    recipes = range(traits(settings["method"]).recipe, 1, -1)
-    path, *older = (cached_profile_path(model_name, config, **settings, recipe=recipe) for recipe in recipes)
-    return CacheEntry(path, older, model_name, identity, settings, loaded)
+def cached_profile_path(model: str, config: Any, **options: Any) -> Path:
+    return ProfileRequest(model, **options).cache_entry(config).path
 
 
 def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -> Profile:
@@ -173,39 +203,6 @@ def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -
     return upgrade(profile, config)
 
 
-def cached_profile_path(
-    model_name: str,
-    config: Any,
-    *,
-    method: str = defaults.METHOD,
-    group_size: int = defaults.GROUP_SIZE,
-    key_clip: float | None = None,
-    value_clip: float | None = None,
-    recipe: int | None = None,
-) -> Path:
-    """Where `resolve_profile` looks for a model's profile. It needs no weights, so that a server need not load any."""
-    identity = ModelIdentity.from_config(config)
-    clips = [
-        defaults.KEY_CLIP if key_clip is None else key_clip,
-        defaults.VALUE_CLIP if value_clip is None else value_clip,
-    ]
-    if (key_clip, value_clip) != (None, None):
-        require_clips(method)
-    if wrong := [clip for clip in clips if not 0 < clip <= 1]:  # before any weights are loaded
-        raise OscarError(f"The clip ratio {wrong[0]} is out of range. Use a value above 0 and at most 1.")
-    sizes = [size for index in attention_layers(config) for size in identity.shape(index)[2:]]
-    groups = dict.fromkeys(fit_group_size(group_size, size) for size in sizes)
-    key = {
-        "identity": dataclasses.replace(identity, name=None).describe(),
-        "revision": model_revision(model_name),
-        "settings": [method, *groups, *map(float, clips)],
-        "recipe": [recipe or traits(method).recipe, 1, defaults.TOKENS],  # any change hides cached profiles
-    }
-    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-    label = re.sub(r"[^A-Za-z0-9_.-]+", "-", os.path.basename(os.path.abspath(model_name)))[:80]
-    return cache_dir() / "profiles" / f"{label}-{method}-{digest[:16]}.safetensors"
-
-
 def _known(method: str | None) -> str | None:
     return None if method is None else method_named(method).name
 
@@ -223,21 +220,16 @@ def model_revision(model_name: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class CacheEntry:
+    """One model's calibrated profile in the cache."""
+
     path: Path
-    older: list[Path]  # where earlier recipes kept theirs
-    model_name: str
+    model: str
     identity: ModelIdentity
-    settings: dict[str, Any]
-    loaded: tuple[Any, Any] | None
 
     def read(self, *, complain: bool = False) -> Profile | None:
-        """It takes no lock, so that a read-only cache serves."""
-        path, old = self.path, self._old
-        if old is not None and not path.exists() and not os.access(path.parent, os.W_OK):
-            say(f"Warning: {path.parent} is read-only, so its profile of an older recipe serves, which loses more.")
-            path = old
+        """None if it is missing, damaged or for other weights. It takes no lock, so that a read-only cache serves."""
         try:
-            found = load_profile(path)
+            found = load_profile(self.path)
             found.require_model(self.identity)
         except OscarError as error:
             if complain and self.path.exists():
@@ -245,28 +237,13 @@ class CacheEntry:
             return None
         return found
 
-    @property
-    def _old(self) -> Path | None:
-        return next((path for path in self.older if path.exists()), None)
-
-    def fill(self, download_dir: str | None) -> Profile:
-        def make() -> Profile:
-            model, tokenizer = self.loaded or load_model(self.model_name, download_dir=download_dir)
-            return calibrate(model, tokenizer, **self.settings)
-
-        return self.fill_with(make)
-
-    def fill_with(self, make: Callable[[], Profile]) -> Profile:
+    def fill(self, make: Callable[[], Profile]) -> Profile:
+        """Make and save the profile. Of several processes that need it at once, one does so and the others wait."""
         with _locked(self.path):
-            if found := self.read(complain=True):  # another process was first
+            if found := self.read(complain=True):
                 return found
-            if self._old is not None:
-                say(
-                    f"Renewing the cached profile, whose older recipe loses more. It stays in {self._old}, for "
-                    "--profile; if it had your own text or budget, run `oscar-kv calibrate` with them again."
-                )
-            say(f"Calibrating {self.model_name} once; the profile is kept in {self.path}")
-            with explained(self.model_name):
+            say(f"Calibrating {self.model} once; the profile is kept in {self.path}")
+            with explained(self.model):
                 profile = make()
             keep_if_custom(self.path)
             profile.save(self.path)
@@ -289,7 +266,7 @@ def keep_if_custom(path: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The system frees this lock when its holder dies, so a killed calibration blocks nobody."""
+    """Hold the lock of a cached profile. The system frees it when its holder dies, so a killed one blocks nobody."""
     lock = filelock.FileLock(path.with_suffix(".lock"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ def apart(model_folder, empty_cache, monkeypatch):
 
     def calibrate(model, **options):
         calls.append(model)
-        random_profile(tiny_model("qwen3")).save(resolve.cache_entry(model).path)
+        random_profile(tiny_model("qwen3")).save(resolve.ProfileRequest(model).cache_entry().path)
 
     monkeypatch.setattr(resolve, "calibrate_apart", calibrate)
     return calls
@@ -30,7 +30,7 @@ def test_workers_calibrate_only_the_checkpoint_itself(model_folder, apart, insid
     config.rope_parameters |= {"rope_theta": theta} if theta else {}
     profile = profiles.prepare_profile(model_folder, config, read_settings({}), inside=inside, **_WHERE)
     assert (len(apart), list(profile.layers)) == (calls, [0, 1])
-    assert resolve.cache_entry(model_folder).path.exists() == bool(calls)
+    assert resolve.ProfileRequest(model_folder).cache_entry().path.exists() == bool(calls)
 
 
 def test_only_calibration_minds_a_revision(model_folder, apart):
@@ -56,7 +56,7 @@ def test_a_rank_on_another_machine_gets_a_copy(model_folder, tmp_path, monkeypat
 
     for rank, gather in enumerate((first, lambda value: [sent.pop(0), value])):
         monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path / str(rank)))
-        paths.append(resolve.cache_entry(model_folder).path)
+        paths.append(resolve.ProfileRequest(model_folder).cache_entry().path)
         if not rank:
             random_profile(tiny_model("qwen3")).save(paths[0])
         profiles.hand_round(model_folder, read_settings({}), rank, gather)

@@ -5,7 +5,7 @@ import json
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -62,7 +62,7 @@ def calibrate(
     from oscar_kv.models import explained, load_config, load_model, load_tokenizer
     from oscar_kv.profile.file import PROFILE_FILE
     from oscar_kv.profile.summary import width_shares
-    from oscar_kv.resolve import cached_profile_path, keep_if_custom
+    from oscar_kv.resolve import ProfileRequest, keep_if_custom
     from oscar_kv.texts.documents import read_texts
 
     # Whatever can be refused without the weights is refused before they load.
@@ -75,8 +75,8 @@ def calibrate(
         PROFILE_FILE.require_replaceable(output)
     config = load_config(model)
     run.code_bits(config, settings)
-    clips: dict[str, Any] = {"key_clip": key_clip, "value_clip": value_clip}
-    path = output or cached_profile_path(model, config, method=settings.method, group_size=size, **clips)
+    request = ProfileRequest(model, method=method, group_size=group_size, key_clip=key_clip, value_clip=value_clip)
+    path = output or request.cache_entry(config).path
     if output is None:
         require_writable(path, inputs=[], fix="Set OSCAR_KV_CACHE to a writable folder, or give -o FILE")
     with explained(model):

@@ -137,7 +137,7 @@ class Codec:
         return dataclasses.replace(self, forward=None, backward=None, mean=mean)
 
     def encode(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """Vectors [heads, tokens, D] to uint8 [heads, tokens, D·most bits/8] and scales [heads, tokens, scale_count]."""
+        """Vectors [heads, tokens, D] to uint8 [heads, tokens, D·bits/8] and scales [heads, tokens, scale_count]."""
         vectors = vectors.float()
         if self.mean is not None:
             vectors = vectors - self.mean[:, None]
