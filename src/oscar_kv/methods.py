@@ -10,9 +10,9 @@ from oscar_kv.errors import OscarError
 @dataclass(frozen=True)
 class Method:
     name: str
-    rounding: str = "minmax"  # as in `Codec`
+    rounding: str = "minmax"  # the name of its `Quantizer`
     fused: bool = True  # the fused kernels have this rounding
-    windows: bool = True  # it is measured with exact first and last tokens
+    windows: bool = True  # `check` and `eval` give it the exact sink and recent windows
 
     # Of a baseline, which needs only a model's config:
     bits: int = 2
@@ -55,7 +55,7 @@ def method_named(name: str) -> Method:
 
 
 def traits(name: str) -> Method:
-    """Of a name that needs no check, as in a profile's file. One that this release lacks has no special traits."""
+    """The method that a profile's file names. One that this release lacks gets the default traits."""
     return ALL.get(name) or Method(name)
 
 

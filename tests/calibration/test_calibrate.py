@@ -42,7 +42,7 @@ def _kls(model, tokenizer, *profiles):
 
 def test_paper_is_the_published_recipe(model, tokenizer):
     profile = calibrate(model, tokenizer, method="paper", tokens=1500)
-    seen = _activations(model, run.Corpus(model.config, tokenizer, None, Settings("paper", 1500)))
+    seen = _activations(model, run.CalibrationText(model.config, tokenizer, None, Settings("paper", 1500)))
     hadamard = numpy.array([[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)]) / 32**0.5
     for index, layer in profile.layers.items():
         q, k, v = (

@@ -3,7 +3,7 @@ import torch
 
 from oscar_kv.calibration import refined
 from oscar_kv.calibration.mixing import shaping
-from oscar_kv.calibration.refined import Source, key_codec, value_codec
+from oscar_kv.calibration.refined import VectorStats, key_codec, value_codec
 from oscar_kv.calibration.replay import rounding_errors
 from oscar_kv.codec.error import relative_error
 
@@ -15,7 +15,7 @@ def _gaussian(size, spread, seed=0):
     root = basis * spread ** torch.linspace(-0.25, 0.25, size).double()
     mean = 3 * torch.randn(2, size, dtype=torch.float64, generator=generator)
     vectors = torch.randn(2, 2000, size, dtype=torch.float64, generator=generator) @ root.mT + mean[:, None]
-    return Source(mean, root @ root.mT, root @ root.mT), vectors.float()
+    return VectorStats(mean, root @ root.mT, root @ root.mT), vectors.float()
 
 
 def _distortion(codec, source, vectors):
@@ -78,7 +78,7 @@ def test_values_are_hardly_shrunk_so_their_errors_average_out(bits, most):
 @pytest.mark.parametrize("variances", [[0.0] * 32, [1.0] + [0.0] * 31, [1e12] * 2 + [1.0] * 30, [1e-12] * 32])
 def test_degenerate_moments_give_matrices_that_fit_float16(design, variances):
     matrix = torch.tensor(variances).double().diag()[None]
-    codec = design(Source(torch.zeros(1, 32).double(), matrix, matrix), bits=2, group_size=32)
+    codec = design(VectorStats(torch.zeros(1, 32).double(), matrix, matrix), bits=2, group_size=32)
     assert all(tensor.abs().max() < 1000 for tensor in codec.tensors().values())
     assert torch.linalg.cond(codec.forward).max() < 500
 

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from oscar_kv import OscarError, calibrate, load_profile, models
 from oscar_kv.calibration.capture import watch
-from oscar_kv.calibration.run import Corpus
+from oscar_kv.calibration.run import CalibrationText
 from oscar_kv.calibration.settings import Settings
 from oscar_kv.cli import build_app
 from oscar_kv.resolve import find_profile
@@ -31,7 +31,7 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def dump(tmp_path_factory, model, tokenizer):
     root = tmp_path_factory.mktemp("dump")
-    for chunk, ids in enumerate(Corpus(model.config, tokenizer, None, Settings("paper", 1025)), 1):
+    for chunk, ids in enumerate(CalibrationText(model.config, tokenizer, None, Settings("paper", 1025)), 1):
 
         def save(seen, chunk=chunk):
             for part, vectors in zip("qkv", (seen.queries, seen.keys, seen.values), strict=True):

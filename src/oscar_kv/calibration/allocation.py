@@ -1,7 +1,7 @@
 """How many bits the keys and the values of each KV head get.
 
 A few heads fetch facts from far back and many hardly read history, so equal rounding errors do a thousand times more
-harm in some than in others.
+damage in some than in others.
 """
 
 import math
@@ -14,17 +14,17 @@ from oscar_kv.calibration.capture import Activations
 from oscar_kv.calibration.replay import fitting_windows, late_replays, rounding_errors
 from oscar_kv.codec import Codec
 
-# Against the KL that the model's gradients predict on other text, equal energy does twice the harm from keys as from
-# values. And 1-bit codes are the least forgiving of text that calibration has not seen.
+# On other text, an output error from keys causes twice the KL of an equal one from values. And 1-bit codes suffer
+# most on text that calibration has not seen.
 _SIDE_WEIGHTS = (2.0, 1.0)
 _WIDTH_WEIGHTS = {1: 2.0, 2: 1.0, 4: 1.0}
 
 
-class Harm:
-    """The cost of the error that each of a layer's codecs causes in attention's output, summed over queries."""
+class WidthCosts:
+    """Sums the error that each candidate codec causes in a layer's output, as `total` [sides, KV heads, widths]."""
 
     def __init__(self, codecs: list[list[Codec]], costs: Tensor) -> None:
-        """`codecs` is by side, then by width. An error e in the output of query head h costs e·costs[h]·eᵀ."""
+        """`codecs` is by side, then by width. An error e in head h costs e·costs[h]·eᵀ, for costs [heads, D, D]."""
         self.codecs, self._costs = codecs, costs
         weights = [
             [side * _WIDTH_WEIGHTS[codec.widths()[0]] for codec in own]
@@ -50,15 +50,15 @@ class Harm:
         self.total += total.cpu() * self._weights
 
 
-def allocate(harm: Tensor, widths: Sequence[int], mean_bits: float, sizes: Sequence[int]) -> Tensor:
-    """For `harm` [places, KV heads, widths], the index of each one's width. `sizes` are the places' head sizes.
+def allocate(errors: Tensor, widths: Sequence[int], mean_bits: float, sizes: Sequence[int]) -> Tensor:
+    """Choose indices of `widths` [sides, KV heads] from `errors` [sides, KV heads, widths], over all layers' sides.
 
-    Each KV head has the same budget over all layers, so that tensor-parallel ranks need the same memory. Within it,
-    the next bits always go where they remove the most harm.
+    `sizes` are those sides' head sizes. Each KV head has the same budget over all layers, so that tensor-parallel
+    ranks need the same memory. Within it, the next bits always go where they remove the most error.
     """
-    places, heads, _ = harm.shape
+    places, heads, _ = errors.shape
     prices = torch.tensor(sizes).double()[:, None] * torch.tensor([*widths, math.inf]).diff()
-    worth = -harm.diff(append=harm[..., -1:]) / prices[:, None]
+    worth = -errors.diff(append=errors[..., -1:]) / prices[:, None]
     chosen = torch.zeros(places, heads, dtype=torch.int64)
     for own, offers in zip(chosen.T, worth.transpose(0, 1), strict=True):
         left = sum(sizes) * (mean_bits - widths[0]) + 1e-6

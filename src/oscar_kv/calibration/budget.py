@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.calibration.capture import Activations, kept_logits, watching
-from oscar_kv.calibration.fit import Place
+from oscar_kv.calibration.fit import LayerSide
 from oscar_kv.calibration.replay import fitting_windows, replays, rounding_errors
 from oscar_kv.codec import SIDES, Codec
 from oscar_kv.errors import OscarError
@@ -20,8 +20,8 @@ from oscar_kv.models import input_device
 
 
 def divergences(
-    model: Any, sequences: Iterable[Tensor], codecs: Mapping[Place, Codec], seed: int
-) -> dict[Place, float]:
+    model: Any, sequences: Iterable[Tensor], codecs: Mapping[LayerSide, Codec], seed: int
+) -> dict[LayerSide, float]:
     """The KL divergence, summed over tokens, that each codec would cause by itself."""
     found, generator = dict.fromkeys(codecs, 0.0), torch.Generator().manual_seed(seed)
     for ids in sequences:
@@ -39,6 +39,7 @@ def divergences(
 
 
 def _gradients(model: Any, ids: Tensor, generator: torch.Generator) -> list[tuple[Activations, Tensor]]:
+    """Each layer's activations on ids [tokens], and the loss's gradient [1, tokens, heads, D] at its output."""
     layers: list[Activations] = []
     # The graph starts at the embeddings, so it exists with frozen weights too; no weight receives a gradient.
     start = model.get_input_embeddings().register_forward_hook(lambda _, ids, output: output.detach().requires_grad_())

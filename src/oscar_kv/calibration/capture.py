@@ -43,7 +43,7 @@ class Activations:
 
     @property
     def cached(self) -> tuple[Tensor, Tensor]:
-        """What the keys' codec and the values' codec round."""
+        """The two tensors [cached heads, tokens, D] that the cache stores: keys and values, or MLA's pair."""
         return self.latent or (self.keys, self.values)
 
     def expanded(self, keys: Tensor | None, values: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -65,13 +65,13 @@ def require_finite(seen: Activations, dtype: torch.dtype) -> None:
         raise OscarError(f"The model's layer {seen.layer} overflows in {dtype}. Load it in bfloat16 or float32.")
 
 
-def beside(parts: Sequence[Tensor], kv_heads: int, axis: int = 0) -> Tensor:
-    """Several layers' tensors as one, in which the query heads of each KV head stay together along `axis`."""
+def concat_heads(parts: Sequence[Tensor], kv_heads: int, axis: int = 0) -> Tensor:
+    """Join several layers' tensors along their query-head `axis`, keeping each GQA group together."""
     return torch.cat([part.unflatten(axis, (kv_heads, -1)) for part in parts], axis + 1).flatten(axis, axis + 1)
 
 
 def with_readers(observer: Observer, config: Any) -> Observer:
-    """Holds a shared layer back until all that read it have run, and then shows them as one."""
+    """Wrap `observer` so that layers which share keys and values reach it as one layer with more query heads."""
     sources, waiting = list(readers(config).values()), collections.defaultdict[int, list[Activations]](list)
 
     def observe(seen: Activations) -> None:
@@ -81,7 +81,7 @@ def with_readers(observer: Observer, config: Any) -> Observer:
         if len(waiting[seen.layer]) > sources.count(seen.layer):
             parts = tuple(waiting.pop(seen.layer))
             joined: dict[str, Any] = {
-                name: beside([getattr(part, name).to(seen.keys.device) for part in parts], len(seen.keys), axis)
+                name: concat_heads([getattr(part, name).to(seen.keys.device) for part in parts], len(seen.keys), axis)
                 for name, axis in (("queries", 0), ("output", 2), ("gated", 2))
                 if getattr(seen, name) is not None
             }
@@ -99,13 +99,13 @@ def watch(model: Any, ids: Tensor, observer: Observer, *, offset: int = 0) -> No
 
 
 def kept_logits(model: Any, wanted: int) -> int:
-    """Layers that only read would skip the tokens whose logits are not kept. 0 keeps all."""
+    """The `logits_to_keep` to pass: 0, for all, where KV-sharing layers would skip the tokens without logits."""
     return 0 if readers(model.config) else wanted
 
 
 @contextlib.contextmanager
 def watching(model: Any, observer: Observer) -> Iterator[None]:
-    """For one forward pass over one whole sequence. The model is left as it was, whatever happens."""
+    """Show `observer` each layer during one forward pass over one whole sequence, then remove all hooks."""
     text, sources = model.config.get_text_config(decoder=True), readers(model.config)
     unseen = {*attention_layers(model.config), *sources}
     plain = getattr(model, "_supports_sdpa", False) and not getattr(text, "attn_logit_softcapping", None)
@@ -157,7 +157,7 @@ def output_projection(attention: nn.Module | None) -> nn.Module | None:
 
 
 class _Watcher(Interceptor):
-    """Whatever the model's own implementation is, it runs one that honours every option and has gradients."""
+    """Runs SDPA or eager attention in place of the model's own, as those honour every option and have gradients."""
 
     def __init__(self, plain: bool, report: Callable[..., None]) -> None:
         self._backend, self._report = "sdpa" if plain else "eager", report

@@ -13,7 +13,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from oscar_kv.calibration.allocation import Harm, allocate
+from oscar_kv.calibration.allocation import WidthCosts, allocate
 from oscar_kv.calibration.baselines import rotated_codec
 from oscar_kv.calibration.capture import Activations, Observer
 from oscar_kv.calibration.moments import PaperMoments, RefinedMoments, Sample
@@ -27,10 +27,10 @@ from oscar_kv.codec.error import relative_error
 from oscar_kv.codec.rotation import paper_rotation
 from oscar_kv.defaults import KEY_CLIP, VALUE_CLIP
 
-Place = tuple[int, str]  # a layer's index and a side
+LayerSide = tuple[int, str]  # a layer's index and a side
 
 _CLIPS = (0.8, 0.86, 0.92, 0.96, 0.98, 1.0)
-_HARM_TOKENS = 4096  # heads differ by orders of magnitude, so this is enough to rank them
+_WIDTH_TOKENS = 4096  # heads differ by orders of magnitude, so this is enough to rank them
 
 
 class Stream(Protocol):
@@ -47,16 +47,16 @@ def _one_thread() -> threadpool_limits:
 
 
 @dataclass(eq=False)
-class Fit:
+class FittedCodecs:
     """Each layer's codecs, and for `paper` how to make one at 4 bits."""
 
-    codecs: dict[Place, Codec] = field(default_factory=dict)
-    widen: dict[Place, Callable[[], Codec]] = field(default_factory=dict)
+    codecs: dict[LayerSide, Codec] = field(default_factory=dict)
+    widen: dict[LayerSide, Callable[[], Codec]] = field(default_factory=dict)
     statistics: dict[str, Tensor] = field(default_factory=dict)
     samples: dict[int, Sample] = field(default_factory=dict)
 
     def errors(self) -> dict[str, Tensor]:
-        """What a server compares its live rounding error with."""
+        """Each codec's relative error on the sampled vectors. A server compares its live error with it."""
         found = {}
         with _one_thread():
             for (index, side), codec in self.codecs.items():
@@ -65,9 +65,9 @@ class Fit:
         return found
 
 
-def fit(stream: Stream, ropes: dict[int, Rope], settings: Settings, gains: Mapping[int, float]) -> Fit:
-    """Codecs for the layers in `ropes`. `gains` weighs layers' errors; without any, they count alike."""
-    result = Fit(samples={index: Sample(settings.seed) for index in ropes})
+def fit(stream: Stream, ropes: dict[int, Rope], settings: Settings, gains: Mapping[int, float]) -> FittedCodecs:
+    """Fit codecs to the layers in `ropes`. `gains` weighs each layer's error; if it is empty, all count alike."""
+    result = FittedCodecs(samples={index: Sample(settings.seed) for index in ropes})
     if settings.traits.by_head:
         _fit_refined(result, stream, ropes, gains, settings)
     else:
@@ -76,7 +76,7 @@ def fit(stream: Stream, ropes: dict[int, Rope], settings: Settings, gains: Mappi
 
 
 def _fit_refined(
-    result: Fit, stream: Stream, ropes: dict[int, Rope], gains: Mapping[int, float], settings: Settings
+    result: FittedCodecs, stream: Stream, ropes: dict[int, Rope], gains: Mapping[int, float], settings: Settings
 ) -> None:
     """Design every head at every width, measure what each would cost, and keep the best that the budget allows."""
     moments = {index: RefinedMoments() for index in ropes}
@@ -88,8 +88,8 @@ def _fit_refined(
     stream("Calibrating", add)
     sizes = {(index, side): result.samples[index].vectors[side].shape[2] for index in ropes for side in SIDES}
     groups = {place: fit_group_size(settings.group_size, size) for place, size in sizes.items()}
-    # One bit is for heads that are known to be idle, which takes a model to measure. Its vectors must be whole words.
-    widths, harms = WIDTHS if gains and all(group % 32 == 0 for group in groups.values()) else WIDTHS[1:], {}
+    # 1-bit codes need `gains` to tell which heads are idle, and groups that fill whole 32-bit words.
+    widths, costs = WIDTHS if gains and all(group % 32 == 0 for group in groups.values()) else WIDTHS[1:], {}
     with _one_thread():
         for index, rope in track(ropes.items(), "Fitting rotations"):
             layer = moments.pop(index)
@@ -99,17 +99,17 @@ def _fit_refined(
                 [design(source, bits=width, group_size=groups[index, side]) for width in widths]
                 for side, design, source in sides
             ]
-            harms[index] = Harm(codecs, layer.output_costs() * gains.get(index, 1.0))
-    stream("Choosing widths", lambda seen: harms[seen.layer].add(seen), _HARM_TOKENS)
-    for heads in {harm.total.shape[1] for harm in harms.values()}:  # layers with as many KV heads share a budget
-        layers = [index for index, harm in harms.items() if harm.total.shape[1] == heads]
+            costs[index] = WidthCosts(codecs, layer.output_costs() * gains.get(index, 1.0))
+    stream("Choosing widths", lambda seen: costs[seen.layer].add(seen), _WIDTH_TOKENS)
+    for heads in {cost.total.shape[1] for cost in costs.values()}:  # layers with as many KV heads share a budget
+        layers = [index for index, cost in costs.items() if cost.total.shape[1] == heads]
         places = list(itertools.product(layers, SIDES))
-        own, total = [sizes[place] for place in places], torch.cat([harms[index].total for index in layers])
+        own, total = [sizes[place] for place in places], torch.cat([costs[index].total for index in layers])
         for (index, side), picks in zip(places, allocate(total, widths, settings.code_bits(*own), own), strict=True):
-            result.codecs[index, side] = join_heads([harms[index].codecs[SIDES.index(side)][pick] for pick in picks])
+            result.codecs[index, side] = join_heads([costs[index].codecs[SIDES.index(side)][pick] for pick in picks])
 
 
-def _fit_paper(result: Fit, stream: Stream, settings: Settings) -> None:
+def _fit_paper(result: FittedCodecs, stream: Stream, settings: Settings) -> None:
     moments = {index: PaperMoments() for index in result.samples}
 
     def add(seen: Activations) -> None:
@@ -132,9 +132,9 @@ def _fit_paper(result: Fit, stream: Stream, settings: Settings) -> None:
         _fit_clips(result, stream, [side for side in SIDES if given[side] is None])
 
 
-def _fit_clips(result: Fit, stream: Stream, sides: list[str]) -> None:
+def _fit_clips(result: FittedCodecs, stream: Stream, sides: list[str]) -> None:
     """Give each layer the clips that move its attention's output least."""
-    losses: dict[Place, Tensor] = defaultdict(lambda: torch.zeros(len(_CLIPS)))
+    losses: dict[LayerSide, Tensor] = defaultdict(lambda: torch.zeros(len(_CLIPS)))
 
     def add(seen: Activations) -> None:
         tiles = list(replays(seen, fitting_windows(seen.keys.shape[1]), most=128))

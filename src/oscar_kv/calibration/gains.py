@@ -1,6 +1,6 @@
-"""What the rest of the model makes of an error in each layer's attention, from forward passes alone.
+"""How much an error in each layer's attention changes the model's predictions, from forward passes alone.
 
-The error's size does not say: a norm or a factor may follow the projection, and the residual stream grows with depth.
+The error's size is no guide: a norm or a factor may follow the projection, and the residual stream grows with depth.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from oscar_kv.calibration.progress import track
 from oscar_kv.models import evaluating, input_device
 from oscar_kv.profile.identity import attention_modules
 
-_KEPT = 4  # first tokens, which all attention leans on and the cache never rounds
+_SINK = 4  # first tokens, which all attention leans on and the cache never rounds
 _LAYERS = 6  # disturbed in one pass, each in its own copy of the text
 
 
@@ -38,19 +38,19 @@ def layer_gains(model: Any, ids: Tensor, layers: Sequence[int]) -> dict[int, flo
 
 
 def disturbance(outputs: Tensor) -> Tensor:
-    """What moves each token's output [tokens, n] towards another's, as attending to the wrong keys would."""
-    own = outputs[_KEPT:]
-    return nn.functional.pad((own.roll(len(own) // 2, 0) - own) / 2, (0, 0, _KEPT, 0))
+    """An error [tokens, n] that moves each token's output halfway to another's, as attending to wrong keys would."""
+    own = outputs[_SINK:]
+    return nn.functional.pad((own.roll(len(own) // 2, 0) - own) / 2, (0, 0, _SINK, 0))
 
 
 def gain(exact: Tensor, moved: Tensor, energy: float) -> float:
-    """From the logits [tokens, vocabulary] without and with a disturbance of this energy. Some may be -inf."""
-    exact, moved = (own[_KEPT:].cpu().double().log_softmax(-1).clamp_min(-100) for own in (exact, moved))
+    """The KL for each unit of `energy`, between logits [tokens, vocabulary] without and with a disturbance."""
+    exact, moved = (own[_SINK:].cpu().double().log_softmax(-1).clamp_min(-100) for own in (exact, moved))
     return max(float((exact.exp() * (exact - moved)).sum()), 0.0) / max(energy, 1e-30)
 
 
 class _Disturbance:
-    """Of one copy of the text."""
+    """A forward hook that disturbs one row of the batch, and records the error's energy."""
 
     def __init__(self, copy: int) -> None:
         self.copy, self.energy = copy, 0.0

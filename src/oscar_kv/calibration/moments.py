@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from oscar_kv.calibration.capture import Activations, beside
-from oscar_kv.calibration.refined import Source
+from oscar_kv.calibration.capture import Activations, concat_heads
+from oscar_kv.calibration.refined import VectorStats
 from oscar_kv.calibration.replay import fitting_windows, grouped_product, late_replays
 from oscar_kv.calibration.rope import Rope
 from oscar_kv.codec import SIDES
@@ -23,7 +23,7 @@ class Moment:
         self._weight = self._first = self._second = torch.zeros((), dtype=torch.float64)
 
     def add(self, vectors: Tensor, weights: Tensor | None = None) -> None:
-        """Vectors [heads, n, D] with weights [heads, n]."""
+        """Add vectors [heads, n, D] with weights [heads, n]. `mean` is then [heads, D], and `second` [heads, D, D]."""
         vectors = (vectors.cpu() if vectors.is_mps else vectors).double()  # Apple's GPUs have no float64
         weights = torch.ones_like(vectors[..., :1]) if weights is None else weights[..., None].to(vectors)
         weighted = vectors * weights
@@ -49,12 +49,12 @@ class Sample:
 
     def __init__(self, seed: int) -> None:
         self.vectors = dict.fromkeys(SIDES, torch.empty(0))
-        self._lots, self._generator = torch.empty(0), torch.Generator().manual_seed(seed)
+        self._priorities, self._generator = torch.empty(0), torch.Generator().manual_seed(seed)
 
     def add(self, seen: Activations) -> None:
         sink = fitting_windows(count := seen.keys.shape[1]).sink
-        lots = torch.cat([self._lots, torch.rand(count - sink, generator=self._generator)])
-        self._lots, kept = lots.topk(min(_SAMPLE, len(lots)))
+        priorities = torch.cat([self._priorities, torch.rand(count - sink, generator=self._generator)])
+        self._priorities, kept = priorities.topk(min(_SAMPLE, len(priorities)))
         for side, new in zip(SIDES, seen.cached, strict=True):
             self.vectors[side] = torch.cat([self.vectors[side], new[:, sink:].cpu()], 1)[:, kept]
 
@@ -91,8 +91,8 @@ class RefinedMoments:
         windows, attended = fitting_windows(count), seen.keys.new_zeros(heads, count)
         if self._grams is None:
             self._grams, self._expansion, self._scale = _grams_of(seen), seen.expansion, seen.scoring.scale
-        loudness = self._grams.diagonal(0, 1, 2).mean(-1).view(heads, -1, 1).to(seen.keys)
-        queries, stakes = [], []
+        head_gains = self._grams.diagonal(0, 1, 2).mean(-1).view(heads, -1, 1).to(seen.keys)
+        queries, sensitivities = [], []
         for tile in late_replays(seen, windows):
             squares, values, output = tile.weights.square_().mul_(tile.packed), tile.values, tile.output
             reads = squares.sum(-1)
@@ -102,28 +102,28 @@ class RefinedMoments:
                 + reads * output.square().sum(-1)
             )
             queries.append(tile.queries)
-            stakes.append(distances.clamp_min(0) * loudness)
-            attended[:, : values.shape[1]] += (squares.sum(2) * loudness).sum(1)
+            sensitivities.append(distances.clamp_min(0) * head_gains)
+            attended[:, : values.shape[1]] += (squares.sum(2) * head_gains).sum(1)
             self._reads = self._reads + reads.sum(-1).flatten().cpu()
         if not queries:
             return
-        self.queries.add(torch.cat(queries, 2).view(heads, -1, size), _hedged(torch.cat(stakes, 2).flatten(1)))
+        self.queries.add(torch.cat(queries, 2).view(heads, -1, size), _smoothed(torch.cat(sensitivities, 2).flatten(1)))
         packed = slice(windows.sink, count - windows.ring)
         keys, values = (side[:, packed] for side in seen.cached)
         attended = attended.unflatten(0, (len(keys), -1)).sum(1)  # all heads read a latent
-        weights = _hedged(attended[:, packed].sqrt())  # the root keeps a few tokens from deciding everything
+        weights = _smoothed(attended[:, packed].sqrt())  # the root keeps a few tokens from deciding everything
         self.keys.add(keys, weights)
         self.values.add(values, weights)
         if seen.output is not None and seen.gated is not None:
             self._outputs = self._outputs + seen.output[0].float().square().sum(0).cpu()
             self._gated = self._gated + seen.gated[0].float().square().sum(0).cpu()
 
-    def key_source(self, rope: Rope) -> Source:
+    def key_source(self, rope: Rope) -> VectorStats:
         mean, second = rope.spread_mean(self.keys.mean), rope.spread_moment(self.keys.second)
         cost = self.queries.second
         if self._expansion is not None:
-            cost = self._summed(self._stakes()[:, -rope.head_dim :, -rope.head_dim :])
-        return Source(mean, second - mean[..., None] * mean[:, None], rope.spread_moment(cost))
+            cost = self._summed(self._query_costs()[:, -rope.head_dim :, -rope.head_dim :])
+        return VectorStats(mean, second - mean[..., None] * mean[:, None], rope.spread_moment(cost))
 
     def output_costs(self) -> Tensor:
         """C [query heads, D, D]: an error e in a head's output has the energy e·C·eᵀ after the output projection."""
@@ -131,38 +131,38 @@ class RefinedMoments:
         gates = ((self._gated + _TINY) / (self._outputs + _TINY)).sqrt().expand(self._grams.shape[:2])
         return self._grams * gates[..., None] * gates[:, None]
 
-    def value_source(self) -> Source:
+    def value_source(self) -> VectorStats:
         mean, costs = self.values.mean, self.output_costs().double() * self._reads[:, None, None]
         covariance = self.values.second - mean[..., None] * mean[:, None]
         if self._expansion is None:
-            return Source(mean, covariance, self._summed(costs))
-        # One code serves both uses of a latent, so it pays for both: each is the energy of the output's error.
+            return VectorStats(mean, covariance, self._summed(costs))
+        # An MLA latent serves as both key and value, so its cost is the sum of both errors in the output.
         keys, values = (up.cpu().double() for up in (self._expansion.keys, self._expansion.values))
-        as_key = keys.mT @ self._stakes()[:, : keys.shape[1], : keys.shape[1]] @ keys * self._scale**2
-        return Source(mean, covariance, self._summed(as_key + values.mT @ costs @ values))
+        as_key = keys.mT @ self._query_costs()[:, : keys.shape[1], : keys.shape[1]] @ keys * self._scale**2
+        return VectorStats(mean, covariance, self._summed(as_key + values.mT @ costs @ values))
 
     @property
     def is_latent(self) -> bool:
         return self._expansion is not None
 
-    def _stakes(self) -> Tensor:
-        """The queries' moments, each as large as its head's part in the harm."""
+    def _query_costs(self) -> Tensor:
+        """The queries' second moments [heads, D, D], each scaled by its head's sensitivity to errors in keys."""
         return self.queries.second * self.queries.weight[..., None]
 
     def _summed(self, costs: Tensor) -> Tensor:
-        """Over the heads that read one cached head."""
+        """Sum costs [heads, D, D] over the heads that read each cached head, to [cached heads, D, D]."""
         return costs.unflatten(0, (len(self.values.mean), -1)).sum(1)
 
 
-def _hedged(weights: Tensor) -> Tensor:
-    """Every vector counts a little, since other text is read in other ways."""
+def _smoothed(weights: Tensor) -> Tensor:
+    """Add a tenth of their mean to weights [heads, n], since other text may read tokens that this one ignores."""
     return weights + 0.1 * weights.mean(-1, keepdim=True) + 1e-20
 
 
 def _grams_of(seen: Activations) -> Tensor:
-    """Identities where the layer's output projection is unknown."""
+    """The layer's `projection_grams` [query heads, D, D], or identity matrices if its projection is unknown."""
     if seen.parts:
-        return beside([_grams_of(part) for part in seen.parts], len(seen.keys))
+        return concat_heads([_grams_of(part) for part in seen.parts], len(seen.keys))
     if seen.grams is not None:
         return seen.grams
     if (projection := seen.projection) is None or seen.gated is None:

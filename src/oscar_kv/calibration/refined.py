@@ -23,8 +23,8 @@ _MOST_NOISE = 0.95  # no direction is given up entirely
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
-    """The vectors of one layer and side. An error e costs e·cost·eᵀ."""
+class VectorStats:
+    """The distribution of one layer's keys or values, and the cost e·cost·eᵀ of an error e in one."""
 
     mean: Tensor  # [heads, D]
     covariance: Tensor  # [heads, D, D]
@@ -32,7 +32,7 @@ class Source:
 
 
 def key_codec(
-    source: Source, *, bits: int, group_size: int, shrink: float = 0.58, damping: tuple[float, float] = (0.3, 0.3)
+    source: VectorStats, *, bits: int, group_size: int, shrink: float = 0.58, damping: tuple[float, float] = (0.3, 0.3)
 ) -> Codec:
     """Reverse water-filling: the error is the same in all directions that matter, and the rest get almost no bits.
 
@@ -57,7 +57,7 @@ def key_codec(
     return _codec(source, bits, group_size, step, forward, backward, spread @ loop / gain[..., None])
 
 
-def value_codec(source: Source, *, bits: int, group_size: int) -> Codec:
+def value_codec(source: VectorStats, *, bits: int, group_size: int) -> Codec:
     """Partial whitening and noise feedback. The matrices are inverses, so that they can be folded into the weights."""
     covariance, cost = _damped(source.covariance, 0.2, floor=1e-3), _damped(source.cost, 0.05, floor=1e-3)
     whiten, importance = _joint_basis(covariance, cost, group_size)
@@ -67,7 +67,7 @@ def value_codec(source: Source, *, bits: int, group_size: int) -> Codec:
 
 
 def _codec(
-    source: Source,
+    source: VectorStats,
     bits: int,
     group_size: int,
     step: float | tuple[float, ...],
@@ -82,9 +82,9 @@ def _codec(
 
 
 def _damped(matrix: Tensor, share: float, floor: float) -> Tensor:
-    """At a geometric mean of about 1, with `share` added to each eigenvalue and none below `floor` of the largest.
+    """Regularize [heads, D, D]: raise eigenvalues to `floor` of the largest, divide by their mean, and add `share`.
 
-    The usual arithmetic mean would let a few huge channels, such as a key bias, flatten all the others.
+    The mean is geometric. The usual one would let a few huge channels, such as a key bias, flatten all the others.
     """
     values, basis = torch.linalg.eigh(matrix)
     values = values.clamp_min(1e-30)

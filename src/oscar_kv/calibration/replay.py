@@ -1,4 +1,4 @@
-"""One layer's attention again, a tile of queries at a time, to see what packed keys and values mean to it."""
+"""Recompute one layer's attention, a tile of queries at a time, to measure how rounding errors move its output."""
 
 from collections.abc import Iterator
 
@@ -13,8 +13,12 @@ _SCORES = 2**22  # the most scores of a tile
 _NEGLIGIBLE = -30.0  # log-weights stop here: their squares would be subnormal, which is very slow on a CPU
 
 
-class Replay:
-    """Tensors are [KV heads, query heads of one KV head, queries, ...]."""
+class AttentionTile:
+    """Exact attention for the queries at `positions` [n].
+
+    `queries` and `output` are [KV heads, GQA group, n, D], and `weights` is [KV heads, GQA group, n, tokens].
+    `packed` [n, tokens] marks the tokens that a query reads from outside the exact windows.
+    """
 
     def __init__(self, seen: Activations, windows: Windows, positions: Tensor) -> None:
         end = int(positions[-1]) + 1
@@ -51,24 +55,24 @@ class Replay:
         return weights.div_(total)
 
 
-def replays(seen: Activations, windows: Windows, *, most: int | None = None) -> Iterator[Replay]:
+def replays(seen: Activations, windows: Windows, *, most: int | None = None) -> Iterator[AttentionTile]:
     """Tiles of the queries that read any packed token, or of `most` evenly spaced ones among them."""
     if (count := seen.queries.shape[1]) > windows.size:
         stride = 1 if most is None else -(-(count - windows.size) // most)
         yield from _tiles(seen, windows, list(range(windows.size, count, stride)))
 
 
-def late_replays(seen: Activations, windows: Windows, *, thinning: int = 1) -> Iterator[Replay]:
+def late_replays(seen: Activations, windows: Windows, *, thinning: int = 1) -> Iterator[AttentionTile]:
     """Tiles of the last sixth of the queries, where the look-ups are, and of every fourth one before."""
     if (count := seen.queries.shape[1]) > windows.size:
         late = max(windows.size, count - count // 6)
         yield from _tiles(seen, windows, [*range(windows.size, late, 4), *range(late, count)][::thinning])
 
 
-def _tiles(seen: Activations, windows: Windows, positions: list[int]) -> Iterator[Replay]:
+def _tiles(seen: Activations, windows: Windows, positions: list[int]) -> Iterator[AttentionTile]:
     heads, count, _ = seen.queries.shape
     tiles = torch.tensor(positions, device=seen.queries.device).split(max(8, min(128, _SCORES // (heads * count))))
-    return (Replay(seen, windows, tile) for tile in tiles)
+    return (AttentionTile(seen, windows, tile) for tile in tiles)
 
 
 def fitting_windows(count: int) -> Windows:
@@ -78,6 +82,7 @@ def fitting_windows(count: int) -> Windows:
 
 
 def rounding_errors(codec: Codec, vectors: Tensor) -> Tensor:
+    """Rounded minus exact, for vectors [KV heads, tokens, D]."""
     codec = codec.to(vectors.device)
     return codec.decode(*codec.encode(vectors)) - vectors
 

@@ -86,7 +86,7 @@ class Rope:
 
 
 def model_rope(config: Any, layer: int) -> Rope:
-    """The RoPE of a full-attention layer, before asking whether the layer applies it."""
+    """The RoPE that the config describes for a full-attention layer, even if that layer skips it."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     text = layer_config(config.get_text_config(decoder=True), layer)

@@ -16,14 +16,14 @@ from oscar_kv.attention import Scoring
 from oscar_kv.calibration.budget import divergences
 from oscar_kv.calibration.capture import Activations, Observer
 from oscar_kv.calibration.dumps import read_dumps
-from oscar_kv.calibration.fit import Fit, fit
+from oscar_kv.calibration.fit import FittedCodecs, fit
 from oscar_kv.calibration.lookups import with_lookups
 from oscar_kv.calibration.progress import track
 from oscar_kv.calibration.replay import fitting_windows
 from oscar_kv.calibration.rope import Rope, layer_rope, model_rope
 from oscar_kv.calibration.sequences import as_texts, default_texts, pieces, sequences
 from oscar_kv.calibration.settings import MIN_TOKENS, Settings
-from oscar_kv.calibration.subject import Subject, TransformersModel
+from oscar_kv.calibration.subject import ObservedModel, TransformersModel
 from oscar_kv.codec import LayerCodec
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, is_latent
@@ -71,29 +71,27 @@ def calibrate(
         raise OscarError("A profile's values are folded into this model's weights. Load the model again.")
     bits = code_bits(model.config, settings)
     require_plain_attention(model)
-    subject, corpus = TransformersModel(model), Corpus(model.config, tokenizer, texts, settings)
-    result = _fit_to(subject, corpus, settings)
+    observed, data = TransformersModel(model), CalibrationText(model.config, tokenizer, texts, settings)
+    result = _fit_to(observed, data, settings)
     if not settings.traits.by_head:
-        shape = subject.identity.shape
+        shape = observed.identity.shape
         sizes = {place: shape(place[0]).kv_heads * codec.head_dim for place, codec in result.codecs.items()}
         places, left = list(sizes), sum(sizes.values()) * (bits - 2) / 2 + 1e-6  # elements that may have 4 bits
         if min(sizes.values()) <= left < sum(sizes.values()):
-            harm = divergences(model, corpus.read("Ranking layers", _RANKING_TOKENS), result.codecs, seed)
-            places.sort(key=lambda place: -harm[place] / sizes[place])
+            kl = divergences(model, data.read("Ranking layers", _RANKING_TOKENS), result.codecs, seed)
+            places.sort(key=lambda place: -kl[place] / sizes[place])
         for place in places:
             if sizes[place] <= left:
                 result.codecs[place], left = result.widen[place](), left - sizes[place]
     text = "default" if texts is None else "given"
-    return _profile(result, subject.identity, settings, text=text, tokens=corpus.tokens)
+    return _profile(result, observed.identity, settings, text=text, tokens=data.tokens)
 
 
-def calibrate_served(subject: Subject, tokenizer: Any, settings: Settings) -> Profile:
-    """On the package's own text. A server has no gradients, so `paper` gets no budget of bits."""
-    code_bits(subject.config, settings)
-    corpus = Corpus(subject.config, tokenizer, None, settings)
-    return _profile(
-        _fit_to(subject, corpus, settings), subject.identity, settings, text="default", tokens=corpus.tokens
-    )
+def calibrate_served(observed: ObservedModel, tokenizer: Any, settings: Settings) -> Profile:
+    """Calibrate a server's model on the built-in text. A server has no gradients, so `paper` stays at 2 bits."""
+    code_bits(observed.config, settings)
+    data = CalibrationText(observed.config, tokenizer, None, settings)
+    return _profile(_fit_to(observed, data, settings), observed.identity, settings, text="default", tokens=data.tokens)
 
 
 def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Settings) -> Profile:
@@ -139,8 +137,8 @@ def code_bits(config: Any, settings: Settings) -> float:
     return settings.code_bits(*(size for index in attention_layers(config) for size in identity.shape(index)[2:]))
 
 
-class Corpus:
-    """The calibration sequences. They are tokenized anew for each pass, so none is kept."""
+class CalibrationText:
+    """The text as sequences of ids [tokens]. It is tokenized anew for each pass, so that memory stays constant."""
 
     def __init__(self, config: Any, tokenizer: Any, texts: Iterable[Document] | None, settings: Settings) -> None:
         length = settings.traits.sequence
@@ -170,25 +168,25 @@ def _require_tokens(count: int, source: str) -> None:
         )
 
 
-def _fit_to(subject: Subject, corpus: Corpus, settings: Settings) -> Fit:
+def _fit_to(observed: ObservedModel, data: CalibrationText, settings: Settings) -> FittedCodecs:
     def stream(task: str, observer: Observer, tokens: float = math.inf) -> None:
-        for ids in corpus.read(task, tokens):
-            subject.watch(ids, observer)
+        for ids in data.read(task, tokens):
+            observed.watch(ids, observer)
 
-    first = next(iter(corpus))
-    ropes = _measured_ropes(subject, first)
-    return fit(stream, ropes, settings, subject.gains(first[:_GAIN_TOKENS]) if settings.traits.by_head else {})
+    first = next(iter(data))
+    ropes = _measured_ropes(observed, first)
+    return fit(stream, ropes, settings, observed.gains(first[:_GAIN_TOKENS]) if settings.traits.by_head else {})
 
 
-def _measured_ropes(subject: Subject, ids: Tensor) -> dict[int, Rope]:
-    """Configs do not say how channels pair up or which layers skip RoPE, so see how the keys turn when text moves."""
+def _measured_ropes(observed: ObservedModel, ids: Tensor) -> dict[int, Rope]:
+    """Each layer's RoPE, from its keys at two offsets. Configs do not say how channels pair up or which skip it."""
     keys = collections.defaultdict[int, list[Tensor]](list)
     for offset in (0, _PROBE_SHIFT):
-        subject.watch(ids[:_PROBE_TOKENS], lambda seen: keys[seen.layer].append(seen.cached[0].cpu()), offset=offset)
-    return {index: model_rope(subject.config, index).matching(keys[index], _PROBE_SHIFT) for index in sorted(keys)}
+        observed.watch(ids[:_PROBE_TOKENS], lambda seen: keys[seen.layer].append(seen.cached[0].cpu()), offset=offset)
+    return {index: model_rope(observed.config, index).matching(keys[index], _PROBE_SHIFT) for index in sorted(keys)}
 
 
-def _profile(result: Fit, identity: ModelIdentity, settings: Settings, **facts: Any) -> Profile:
+def _profile(result: FittedCodecs, identity: ModelIdentity, settings: Settings, **facts: Any) -> Profile:
     layers = {index: LayerCodec(result.codecs[index, "key"], result.codecs[index, "value"]) for index in result.samples}
     asked = {
         name: value for name, value in dataclasses.asdict(settings).items() if name in ("bits", "fit_clips") and value

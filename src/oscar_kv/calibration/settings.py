@@ -50,7 +50,7 @@ class Settings:
         return ALL[self.method]
 
     def code_bits(self, *head_dims: int) -> float:
-        """The mean width of a code that the budget allows in vectors of these sizes, 2 to 4. It refuses other sizes."""
+        """The mean bits of a code, 2 to 4, that the budget leaves beside the scales at these head sizes."""
         groups = sum(Codec(size, 2, fit_group_size(self.group_size, size), "absmax").scale_count for size in head_dims)
         least = 2 + 16 * QUANTIZERS[self.traits.rounding].scales * groups / sum(head_dims)
         if self.bits is not None and self.bits < least - 1e-9:

@@ -10,7 +10,9 @@ from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity
 
 
-class Subject(Protocol):
+class ObservedModel(Protocol):
+    """A model whose attention inputs calibration can watch."""
+
     config: Any
     identity: ModelIdentity
 
@@ -18,7 +20,7 @@ class Subject(Protocol):
         """Prefill ids [tokens] at positions from `offset` on, and show `observer` each packed layer."""
 
     def gains(self, ids: Tensor) -> dict[int, float]:
-        """As `layer_gains`."""
+        """The KL on ids [tokens] that a unit of error in each layer's output causes, as `layer_gains` measures it."""
 
 
 class TransformersModel:

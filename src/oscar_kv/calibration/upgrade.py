@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from oscar_kv.calibration.refined import Source, key_codec, value_codec
+from oscar_kv.calibration.refined import VectorStats, key_codec, value_codec
 from oscar_kv.calibration.rope import layer_rope
 from oscar_kv.codec import LayerCodec
 from oscar_kv.codec.rotation import paper_mixing
@@ -13,7 +13,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.methods import PAPER, REFINED, traits
 from oscar_kv.profile import ModelIdentity, Profile
 
-_UPGRADE_STEPS = {2: 1.12, 4: 0.36}  # of the values, by bits. An upgrade's constants are fixed, so its result is too.
+_UPGRADE_STEPS = {2: 1.12, 4: 0.36}  # the values' steps by bits; fixed, so that an upgrade never changes
 
 
 def upgrade(profile: Profile, config: Any) -> Profile:
@@ -36,10 +36,10 @@ def upgrade(profile: Profile, config: Any) -> Profile:
         values, axes = torch.linalg.eigh(cost)
         guess = axes * values.clamp_min(0).sqrt()[:, None] @ axes.mT
         zero, eye = torch.zeros_like(values), torch.eye(value.head_dim, dtype=torch.float64)[None]
-        plain = value_codec(Source(0 * eye[:, 0], eye, eye), bits=value.widths()[0], group_size=value.group_size)
+        plain = value_codec(VectorStats(0 * eye[:, 0], eye, eye), bits=value.widths()[0], group_size=value.group_size)
         layers[index] = LayerCodec(
             key_codec(
-                Source(zero, guess, cost),
+                VectorStats(zero, guess, cost),
                 bits=key.widths()[0],
                 group_size=key.group_size,
                 shrink=0.5,

@@ -84,7 +84,7 @@ def calibrate(
             started = time.perf_counter()
             profile = run.calibrate_dumps(from_dump, config, settings)
         else:
-            if (found := run.Corpus(config, load_tokenizer(model), texts, settings).tokens) < wanted:
+            if (found := run.CalibrationText(config, load_tokenizer(model), texts, settings).tokens) < wanted:
                 print(f"The text has only {found:,} of the {wanted:,} tokens asked for.", file=sys.stderr)
             loaded = load_model(model, dtype=dtype, device=device)
             started = time.perf_counter()

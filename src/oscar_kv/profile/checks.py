@@ -17,7 +17,7 @@ MAX_LAYER = 4095
 
 
 def load_torch_file(path: Path) -> Any:
-    """Tensors and plain containers only: `weights_only` runs no code from the file."""
+    """Read tensors and plain containers. `weights_only` runs no code from the file."""
     again = "Copy or download it again."
     with opened(path, MAX_BYTES) as (stream, _):
         try:
@@ -59,7 +59,7 @@ def is_finite_floats(value: Any) -> bool:
 
 
 def inverse_error(forward: Tensor, backward: Tensor, *, gain: float = 1.0) -> float:
-    """The largest entry of forward·backward − g·I, where each head may choose g between 1/gain and gain."""
+    """The largest entry of forward·backward − g·I, for [heads, D, D] and each head's best g in [1/gain, gain]."""
     product = forward @ backward
     diagonal = product.diagonal(dim1=-2, dim2=-1)
     diagonal -= diagonal.mean(-1, keepdim=True).clamp(1 / gain, gain)

@@ -7,7 +7,6 @@ that is not orthogonal.
 
 import contextlib
 import json
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,6 +24,7 @@ from oscar_kv.printing import say
 from oscar_kv.profile.checks import inverse_error, is_finite_floats, layer_index, load_torch_file
 from oscar_kv.profile.identity import ModelIdentity
 from oscar_kv.profile.profile import Profile
+from oscar_kv.tensor_file import PathLike
 
 # Where the authors ship these beside a shared rotation, it is because the shared one ruins the model.
 PER_HEAD = ("k_rotation_perhead.pt", "v_rotation_perhead.pt")
@@ -36,8 +36,6 @@ _INVERSE = {"key": "q_rotation", "value": "o_rotation"}
 _TENSORS = {"key": ("k_mean", "q_rotation"), "value": ("o_rotation",)}
 _TOLERANCE = 5e-3  # admits a rotation that was saved in bfloat16
 
-PathLike = str | os.PathLike[str]
-
 
 def read_original(
     key_path: PathLike,
@@ -47,7 +45,7 @@ def read_original(
     value_clip: float | None = None,
     group_size: int | None = None,
 ) -> Profile:
-    """The `paper` profile of two rotation files. Of their model, only the geometry can be checked."""
+    """The `paper` profile of two rotation files. They say nothing of their model but its geometry."""
     codecs: dict[str, dict[int, Codec]] = {}
     statistics: dict[str, Tensor] = {}
     headers = {}
@@ -192,7 +190,7 @@ def _codec(entry: dict[str, Tensor], side: str, clip: float, group_size: int, wh
 
 
 def launch_settings(profile: Profile) -> tuple[dict[str, float], int]:
-    """What the two files cannot hold: the original's variables for the clips, and the group size."""
+    """The clips, as the original's variables, and the group size. It refuses a profile that cannot be exported."""
     again = "Export a profile from `oscar-kv calibrate --method paper`, with 2 bits and fixed clips."
     if traits(profile.method) is not PAPER:
         raise OscarError(f"The original cannot apply the rounding of a {profile.method!r} profile. {again}")

@@ -29,7 +29,7 @@ class Profile:
 
     @property
     def bits_per_element(self) -> float:
-        """Of packed history, scales included."""
+        """The average size of an element of packed history, scales included."""
         size = elements = 0
         for index, layer in self.layers.items():
             heads = self.kv_heads(index)
@@ -38,7 +38,7 @@ class Profile:
         return 8 * size / elements
 
     def kv_heads(self, index: int) -> int:
-        """Of a layer; 1 where the profile serves any number."""
+        """A layer's number of KV heads; 1 where the profile serves any number."""
         return self.identity.shape(index).kv_heads or max(codec.heads for *_, codec in self.codecs())
 
     def require_model(self, model: ModelIdentity) -> None:
@@ -49,7 +49,7 @@ class Profile:
             )
 
     def _misfits(self, model: ModelIdentity) -> list[str]:
-        """The first codec that its layer cannot use, which the identity's one shape does not show."""
+        """Describe the first codec that does not fit its layer in the model. Layers may differ in shape."""
         for index, side, codec in self.codecs():
             shape = model.shape(index)
             size = shape.key_dim if side == "key" else shape.value_dim
@@ -58,7 +58,7 @@ class Profile:
         return []
 
     def require_layers(self, needed: Iterable[int]) -> None:
-        """The original's files do not name their model, so their layers are most of what tells two models apart."""
+        """Refuse a profile whose layers are not exactly the model's full-attention layers."""
         needed = sorted(needed)
         if needed != sorted(self.layers):
             raise OscarError(

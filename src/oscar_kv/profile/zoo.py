@@ -95,7 +95,7 @@ def zoo_profile(model: str) -> Profile:
 
 
 def _rechecked(profile: Profile, path: Path) -> Profile:
-    """A shared rotation that does not name its files may have been pulled from beside a pair for each head."""
+    """Migrate a cached profile that does not record its files: replace it if the Zoo has a pair for each head."""
     source, folder = open_source("huggingface"), profile.origin.get("folder")
     try:
         entry = next((entry for entry in list_zoo(source) if entry.folder == folder), None)

@@ -62,7 +62,7 @@ def make_plan(
     for_vllm: bool = False,
     host_gib: float | None = None,
 ) -> Plan:
-    """What is None is as in a server that was started without it."""
+    """Divide a GPU's memory as a server would. An argument that is None takes the server's default."""
     if not 0 < gpu_gib < _LARGEST_GIB or not (fraction is None or 0 < fraction <= 1):
         raise OscarError(
             f"--gpu-memory must be above 0 and below {_LARGEST_GIB:,} GiB, and --mem-fraction-static above 0 and at "
@@ -124,14 +124,14 @@ def make_plan(
 
 
 def _plain(name: str, bits: int, memory: int, cost: budget.Costs, context: int) -> Capacity:
-    """With the stock states, at 16 bits, of just as many requests as then fit."""
+    """The capacity of a BF16 or FP8 cache, beside 16-bit sliding or recurrent states for the requests that fit."""
     token = cost.plain_token * bits // 16
     requests = max(0, memory - cost.stock.fixed) // (context * token + cost.stock.request)
     return Capacity(name, bits, max(0, memory - cost.stock.size(requests)) // token, requests)
 
 
 def _costs(config: Any, windows: Windows, bits: float | None, tp_size: int, context: int, chunk: int) -> budget.Costs:
-    """Of a `refined` profile that spends all of its budget."""
+    """The memory costs of a `refined` profile that spends all of its budget."""
     identity = ModelIdentity.from_config(config)
     shapes = {index: identity.shape(index) for index in attention_layers(config)}
     if heads := next((shape.query_heads for shape in shapes.values() if shape.query_heads % tp_size), 0):

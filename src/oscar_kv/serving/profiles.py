@@ -7,7 +7,7 @@ from oscar_kv import resolve
 from oscar_kv.calibration import rotation_check
 from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.calibration.run import calibrate_served
-from oscar_kv.calibration.subject import Subject
+from oscar_kv.calibration.subject import ObservedModel
 from oscar_kv.errors import OscarError
 from oscar_kv.files import require_writable, write_atomically
 from oscar_kv.models import load_tokenizer
@@ -53,7 +53,7 @@ def prepare_profile(
     return require_profile(model, config, settings)
 
 
-def make_profile(model: str, settings: Settings, served: Subject, tokenizer: TokenizerLoader) -> None:
+def make_profile(model: str, settings: Settings, served: ObservedModel, tokenizer: TokenizerLoader) -> None:
     """In the first rank: calibrate the loaded model into the cache, unless the profile exists."""
     if (request := request_of(model, settings)).find(served=served.config) is None:
         request.cache_entry().fill(lambda: calibrate_served(served, tokenizer(model), request.calibration))
