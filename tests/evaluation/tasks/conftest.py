@@ -10,8 +10,6 @@ from oscar_eval.cli import eval as command
 from oscar_eval.tasks.sandbox import Sandbox
 from oscar_kv.errors import OscarError
 
-# A GPU host may have no `eval` extra, and must still be able to collect its own tests.
-http = pytest.importorskip("oscar_eval.tasks.runners.http")
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +23,7 @@ def sandbox():
 
 @pytest.fixture(autouse=True)
 def _quick_and_contained(monkeypatch, tmp_path):
-    monkeypatch.setattr(http, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("openai._base_client.MAX_RETRY_DELAY", 0.001)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.chdir(tmp_path)
 

@@ -83,16 +83,6 @@ def test_a_fault_is_tried_again_and_is_never_a_wrong_answer(ask, fault):
     assert "partial" in result.error and not result.report["complete"] and "PARTIAL" in result.report["notes"][0]
 
 
-def test_pauses_double_and_follow_the_server(ask, monkeypatch):
-    pauses, sleep = [], http.asyncio.sleep
-    monkeypatch.setattr(http, "FIRST_PAUSE", 1)
-    monkeypatch.setattr(http.asyncio, "sleep", lambda seconds: sleep(pauses.append(seconds) or 0))
-    told = {3: "30", 4: "Fri, 01 Jan 2100 00:00:00 GMT", 5: "soon"}
-    ask(lambda _, __, attempt: (429, b"", {"Retry-After": told.get(attempt, "")}), "--retries", 5, count=1)
-    first, second, third, fourth, fifth = filter(None, pauses)
-    assert 0.5 <= first <= 1 <= second <= 2 and (third, fourth) == (30, http.LONGEST_PAUSE) and 8 <= fifth <= 16
-
-
 def test_a_model_that_keeps_stopping_at_once_is_wrong(ask):
     result = ask(lambda *_: completion("", tokens=(400, 1)))
     assert set(result.tries.values()) == {2} and not result.error

@@ -1,17 +1,16 @@
 """A client for OpenAI-compatible chat servers."""
 
 import asyncio
-import contextlib
-import email.utils
+import json
 import os
-import random
 import re
-import time
+import ssl
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-import httpx
+import openai
 
 from oscar_eval.tasks.options import Options
 from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request
@@ -20,36 +19,18 @@ from oscar_kv.errors import OscarError
 from oscar_kv.printing import printable
 
 CONCURRENCY = 32
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 120.0  # seconds between tries
 GIVE_UP_AFTER = 10  # requests in a row that failed through all their retries
 _PAST_CONTEXT = re.compile(r"context (length|size|window)|max_model_len|max_(new_|completion_)?tokens.{0,60}too large")
 
 
-class _Retry(Exception):
-    def __init__(self, reason: str, pause: float = 0) -> None:
-        super().__init__(reason)
-        self.pause = pause
-
-
-class _Refused(Exception):
-    """The server will never take this request."""
-
-
 class Client:
-    """`watch` is called after each failed try, and may end the run by raising."""
+    """`watch` is called after each failed request, and may end the run by raising."""
 
     def __init__(
-        self,
-        root: str,
-        options: Options,
-        tokenizer: Any,
-        key: str | None = None,
-        watch: Callable[[], None] | None = None,
+        self, root: str, options: Options, tokenizer: Any, key: str = "", watch: Callable[[], None] = lambda: None
     ) -> None:
-        self._root, self._options, self._tokenizer, self._watch = root, options, tokenizer, watch
-        self._secret = key if key and len(key) >= 8 else None  # a placeholder such as "x" is part of other words
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._failed_in_a_row = 0
+        self._root, self._options, self._tokenizer, self._key, self._watch = root, options, tokenizer, key, watch
+        self._failed_in_a_row, self._tls = 0, ssl.create_default_context()
 
     def answer(self, requests: Sequence[Request], deliver: Deliver) -> None:
         try:
@@ -57,54 +38,32 @@ class Client:
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
+    def _connection(self) -> openai.AsyncOpenAI:
+        """Each request in flight has its own, because a shared pool takes time quadratic in its connections."""
+        is_remote = urlsplit(self._root).hostname not in ("localhost", "127.0.0.1", "::1")  # and may need a proxy
+        return openai.AsyncOpenAI(
+            base_url=self._root,
+            api_key=self._key or "EMPTY",
+            max_retries=self._options.retries,
+            timeout=openai.Timeout(self._options.timeout, connect=60),
+            http_client=openai.DefaultAsyncHttpxClient(verify=self._tls, trust_env=is_remote, follow_redirects=False),
+        )
+
     async def _answer(self, queue: Iterator[Request], deliver: Deliver) -> None:
         async def work() -> None:
-            for request in queue:
-                deliver(request, await self._ask(http, request))
-                if self._failed_in_a_row >= GIVE_UP_AFTER:
-                    raise OscarError(f"{GIVE_UP_AFTER} requests in a row to {self._root} failed. Check the server.")
+            async with self._connection() as api:
+                for request in queue:
+                    body = self._body(request)
+                    if request.task.retrieval:
+                        # A prefill sees its own chunk exactly. After a prefix hit, the question reads the cache.
+                        await self._ask(api, body | {"max_tokens": 1})
+                    deliver(request, await self._ask(api, body))
+                    if self._failed_in_a_row >= GIVE_UP_AFTER:
+                        raise OscarError(f"{GIVE_UP_AFTER} requests in a row to {self._root} failed. Check the server.")
 
-        async with (
-            httpx.AsyncClient(
-                headers=self._headers,
-                timeout=httpx.Timeout(None, connect=30),
-                limits=httpx.Limits(max_connections=None),
-                trust_env=httpx.URL(self._root).host not in ("localhost", "127.0.0.1", "::1"),  # no proxy for those
-            ) as http,
-            asyncio.TaskGroup() as workers,
-        ):
+        async with asyncio.TaskGroup() as workers:
             for _ in range(self._options.concurrency or CONCURRENCY):
                 workers.create_task(work())
-
-    async def _ask(self, http: httpx.AsyncClient, request: Request) -> Reply | Failure:
-        body, primed, was_empty = self._body(request), not request.task.retrieval, False
-        tries = 0
-        while True:
-            try:
-                if not primed:
-                    # A prefill sees its own chunk exactly. The prefix cache makes the second request read the codes.
-                    await self._post(http, body | {"max_tokens": 1})
-                    primed = True
-                reply = _parse(await self._post(http, body))
-                # A broken cache can make a model stop at once. That is an answer, if it repeats and tokens were made.
-                if not reply.text.strip() and not (was_empty and reply.reply_tokens):
-                    was_empty = True
-                    raise _Retry("the reply is empty")
-                self._failed_in_a_row = 0
-                return reply
-            except _Refused as error:
-                if _PAST_CONTEXT.search(str(error)) and primed and body.pop("max_tokens", None):
-                    continue  # the context ends before max_tokens does, so let it be the limit
-                return Failure(str(error))
-            except _Retry as error:
-                if self._watch:
-                    self._watch()
-                if tries == self._options.retries:
-                    self._failed_in_a_row += 1
-                    return Failure(f"{error} (try {tries + 1} of {tries + 1})")
-                pause = max(error.pause, FIRST_PAUSE * 2**tries * random.uniform(0.5, 1))
-                await asyncio.sleep(min(pause, LONGEST_PAUSE))
-                tries += 1
 
     def _body(self, request: Request) -> dict[str, Any]:
         sampling = request.sampling
@@ -120,41 +79,54 @@ class Client:
         optional = {"top_k": sampling.top_k, "chat_template_kwargs": template_switches(self._tokenizer, request.task)}
         return body | {name: value for name, value in optional.items() if value}
 
-    async def _post(self, http: httpx.AsyncClient, body: dict[str, Any]) -> httpx.Response:
-        try:
-            async with asyncio.timeout(self._options.timeout):
-                response = await http.post(f"{self._root}/chat/completions", json=body)
-        except TimeoutError as error:
-            raise _Retry(f"no reply within --timeout {self._options.timeout:g} seconds") from error
-        except httpx.RequestError as error:
-            raise _Retry(f"the connection failed ({str(error) or type(error).__name__})") from error
-        if (status := response.status_code) == 200:
-            return response
-        # Gateways quote the key in their errors, and failures are stored.
-        said = response.text.replace(self._secret, "[key]") if self._secret else response.text
+    async def _ask(self, api: openai.AsyncOpenAI, body: dict[str, Any]) -> Reply | Failure:
+        """`api` retries the errors of HTTP. The loop here retries a response that holds no usable reply."""
+        was_empty = False
+        for _ in range(self._options.retries + 1):
+            try:
+                result = _parse(await api.post("/chat/completions", body=body, cast_to=bytes))
+            except openai.APITimeoutError:
+                result = Failure(f"no reply within --timeout {self._options.timeout:g} seconds")
+                break
+            except openai.APIConnectionError as error:
+                result = Failure(f"the connection failed ({error.__cause__!r})")
+                break
+            except openai.APIStatusError as error:
+                result = Failure(self._reason(error, body))
+                if error.status_code in (408, 409, 429) or error.status_code >= 500:
+                    break
+                if _PAST_CONTEXT.search(result.reason) and body.get("max_tokens", 1) > 1:
+                    # The context ends before max_tokens does, so let it be the limit.
+                    return await self._ask(api, {name: body[name] for name in body if name != "max_tokens"})
+                return result
+            if isinstance(result, Reply):
+                # A broken cache can make a model stop at once. That is an answer, if it repeats and tokens were made.
+                if result.text.strip() or result.cut_off or (was_empty and result.reply_tokens):
+                    self._failed_in_a_row = 0
+                    return result
+                was_empty, result = True, Failure("the reply is empty")
+        self._watch()
+        self._failed_in_a_row += 1
+        return result
+
+    def _reason(self, error: openai.APIStatusError, body: dict[str, Any]) -> str:
+        """Describe an HTTP error, or raise if every other request would meet it too."""
+        status, said = error.status_code, error.response.text
+        if len(self._key) >= 8:  # gateways quote the key, and failures are stored; a placeholder may be any word
+            said = said.replace(self._key, "[key]")
         reason = f"HTTP {status}: {printable(said[:400])}"
         if status in (401, 403):
             raise OscarError(f"{self._root} refuses access (HTTP {status}). Set OPENAI_API_KEY to its key.")
-        if status in (404, 405) or response.is_redirect:
+        if status in (404, 405) or status < 400:
             raise OscarError(f"{self._root} does not serve {self._options.model} ({reason}). Check it and --model.")
         if status in (400, 422) and "top_k" in body and "top_k" in reason:
             raise OscarError(f"{self._root} does not take top_k ({reason}). Pass --top-k 0.")
-        if status in (408, 409, 425, 429) or status >= 500:
-            raise _Retry(reason, _retry_after(response.headers.get("Retry-After", "")))
-        raise _Refused(reason)
+        return reason
 
 
-def _retry_after(header: str) -> float:
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header):
-        return float(header)
-    with contextlib.suppress(ValueError):
-        return email.utils.parsedate_to_datetime(header).timestamp() - time.time()
-    return 0
-
-
-def _parse(response: httpx.Response) -> Reply:
+def _parse(response: bytes) -> Reply | Failure:
     try:
-        body = response.json()
+        body = json.loads(response)
         choice, usage = body["choices"][0], body.get("usage") or {}
         message, ending = choice["message"], choice.get("finish_reason")
         text = message.get("content") or ""
@@ -165,10 +137,10 @@ def _parse(response: httpx.Response) -> Reply:
         text = text.encode(errors="replace").decode()
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         counts = usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise _Retry("the response is no chat completion") from error
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return Failure("the response is no chat completion")
     if ending in ("abort", "error", "content_filter"):
-        raise _Retry(f"the server ended the reply with {ending!r}")
+        return Failure(f"the server ended the reply with {ending!r}")
     return Reply(text, ending == "length", *(count if isinstance(count, int) else None for count in counts))
 
 
