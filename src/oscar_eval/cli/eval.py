@@ -1,7 +1,6 @@
 """`oscar-kv eval`: the paper's benchmarks, and a user's own prompts."""
 
 import contextlib
-import importlib.util
 import json
 import signal
 from collections.abc import Iterator
@@ -10,13 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from oscar_eval.tasks.options import BF16, RULES, Options, plain_name
+from oscar_eval.tasks.options import BF16, RULES, Options, plain_name, token_limits
 from oscar_kv.cli.options import JsonOption, ProfileOption, RecentOption, SinkOption
 from oscar_kv.errors import OscarError
 from oscar_kv.files import user_path
 from oscar_kv.methods import ALL
 
-_EXTRA = ("httpx", "math_verify", "matplotlib", "pyarrow")
+_GRADING = ("tasks", "model", "data", "match", "lcb_version", "lcb_dates", "allow_unsandboxed")
 _SAMPLING, _ENGINE, _TASKS = "Sampling", "Where the model runs", "For single tasks"
 
 
@@ -32,7 +31,8 @@ def evaluate(
     tasks: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="TASK", help="gpqa, humaneval, livecodebench, aime25, math500, niah, or prompts (your own)."
+            metavar="TASK",
+            help="gpqa, humaneval, livecodebench, aime25, math500, niah, lookups, or prompts (your own).",
         ),
     ] = None,
     model: Annotated[str | None, _option("A Hugging Face id or a folder; with --base-url, the served name.")] = None,
@@ -41,7 +41,7 @@ def evaluate(
         _option(f"Repeat it: {', '.join((BF16, *ALL))} (the first two).", None, "M"),
     ] = None,
     profile: ProfileOption = None,
-    seeds: Annotated[int, _option("Replies to each problem.")] = Options.seeds,
+    seeds: Annotated[int, _option("Replies to each problem; for niah and lookups, new texts.")] = Options.seeds,
     data: Annotated[
         list[str] | None,
         _option("Your prompts, or a file in place of Hugging Face's; with several tasks, TASK=FILE.", None, "FILE"),
@@ -51,9 +51,16 @@ def evaluate(
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="The run's folder (one in ./oscar-eval).")
     ] = None,
     show: Annotated[Path | None, _option("Print the report of a saved run, and run nothing.", None, "DIR")] = None,
+    no_grade: Annotated[
+        bool, typer.Option("--no-grade", help="Only collect the replies to data sets, for --grade on another machine.")
+    ] = False,
+    grade: Annotated[Path | None, _option("Grade a saved run. It needs the data, and no model.", None, "DIR")] = None,
     as_json: JsonOption = False,
-    max_tokens: Annotated[int | None, _option("Of a reply (32768; niah 128; prompts 1024).", _SAMPLING)] = None,
-    temperature: Annotated[float | None, _option("0 is greedy (1; niah and prompts 0).", _SAMPLING)] = None,
+    max_tokens: Annotated[
+        list[str] | None,
+        _option("Of a reply (32768; niah 128; lookups 192; prompts 1024). Repeat it as TASK=N.", _SAMPLING, "N"),
+    ] = None,
+    temperature: Annotated[float | None, _option("0 is greedy (1; niah, lookups and prompts 0).", _SAMPLING)] = None,
     top_p: Annotated[float, _option("1 for no limit.", _SAMPLING)] = Options.top_p,
     top_k: Annotated[int, _option("0 for no limit.", _SAMPLING)] = Options.top_k,
     sink: SinkOption = Options.sink,
@@ -67,7 +74,9 @@ def evaluate(
     device: Annotated[str | None, _option("For transformers: cpu, cuda:0 and so on.", _ENGINE)] = None,
     base_url: Annotated[str | None, _option("A running OpenAI-compatible server.", _ENGINE, "URL")] = None,
     tokenizer: Annotated[str | None, _option("With --base-url: the served model's id or folder.", _ENGINE)] = None,
-    concurrency: Annotated[int | None, _option("Requests at once (32), or the batch size (16).", _ENGINE)] = None,
+    concurrency: Annotated[
+        int | None, _option("Requests at once (1024; with --base-url 32), or the batch size (16).", _ENGINE)
+    ] = None,
     retries: Annotated[int, _option("Further tries of a failed request.", _ENGINE)] = Options.retries,
     timeout: Annotated[float, _option("Seconds for one reply, or a server's start.", _ENGINE)] = Options.timeout,
     allow_unsandboxed: Annotated[
@@ -76,9 +85,12 @@ def evaluate(
             "--allow-unsandboxed", help="Run model-written code even where there is no sandbox.", rich_help_panel=_TASKS
         ),
     ] = False,
-    lengths: Annotated[str | None, _option("niah: such as 4K,32K (4K to 128K, within the context).", _TASKS)] = None,
+    lengths: Annotated[
+        str | None, _option("Such as 4K,32K (niah: 4K to 128K; lookups: from 32K; within the context).", _TASKS)
+    ] = None,
     depths: Annotated[str | None, _option("niah: percentages (0,25,50,75,100).", _TASKS)] = None,
     needles: Annotated[str | None, _option("niah: of single,multikey,multivalue,multiquery (all).", _TASKS)] = None,
+    kinds: Annotated[str | None, _option("lookups: of entries,json,code,tools (all).", _TASKS)] = None,
     lcb_version: Annotated[str | None, _option("livecodebench: v6 (the default), v4_v6, release_v6.", _TASKS)] = None,
     lcb_dates: Annotated[str | None, _option("livecodebench: contests FROM:TO, as 2025-02-01.", _TASKS)] = None,
     match: Annotated[
@@ -87,13 +99,13 @@ def evaluate(
 ) -> None:
     """Run the paper's benchmarks or your prompts on a model, with each cache. The same command resumes a run."""
     given = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise OscarError(f'eval needs {", ".join(missing)}. Run `pip install ".[eval]"` in the project\'s folder.')
     from oscar_eval.tasks.folder import Run
     from oscar_eval.tasks.progress import Progress
     from oscar_eval.tasks.reports import text, write_reports
     from oscar_eval.tasks.reports.summary import summarize
-    from oscar_eval.tasks.run import run_benchmarks
+    from oscar_eval.tasks.run import grade_saved, run_benchmarks
+    from oscar_eval.tasks.suites import TASKS
+    from oscar_eval.tasks.suites.base import DatasetTask
 
     progress, summary = Progress(), {}
 
@@ -107,21 +119,31 @@ def evaluate(
             progress.say(f"Wrote {', '.join(map(str, write_reports(summary, run.path)))}")
 
     if show is not None:
-        if tasks or model:
-            raise OscarError("--show runs nothing, so it takes no task and no --model. Leave them out.")
+        if tasks or model or grade:
+            raise OscarError("--show runs nothing, so it takes no task, no --model and no --grade. Leave them out.")
         return report(Run.read(user_path(show)))
-    if not tasks or not model:
-        raise OscarError("Name at least one task and a model, as in `oscar-kv eval math500 --model Qwen/Qwen3-8B`.")
-    given |= {
-        "tasks": tuple(map(plain_name, tasks)),
+    given |= token_limits(max_tokens or []) | {
+        "tasks": tuple(map(plain_name, tasks or ())),
         "methods": tuple(name.lower() for name in method or ()),
         "data": tuple(data or ()),
         "match": match and match.lower(),
     }
-    with _interruptible():
-        run_benchmarks(Options(**given), progress, report)
-    if not summary["complete"]:
-        raise OscarError("The run is partial. Repeat the command for what is not fully graded; the rest is kept.")
+    if grade is not None:
+        saved = Run.read(user_path(grade))
+        ready = tuple(name for name in saved.tasks if name in TASKS and issubclass(TASKS[name], DatasetTask))
+        if not ready or set(given["tasks"]) - set(ready):
+            raise OscarError(f"The tasks to grade in {grade} are: {', '.join(ready) or 'none'}. Name no other.")
+        options = Options(**given | {"tasks": given["tasks"] or ready, "model": saved.settings["model"]})
+        options.refuse_unless(False, "runs that ask a model", *(name for name in given if name not in _GRADING))
+        with _interruptible():
+            grade_saved(options, saved.path, progress, report)
+    elif not tasks or not model:
+        raise OscarError("Name at least one task and a model, as in `oscar-kv eval math500 --model Qwen/Qwen3-8B`.")
+    else:
+        with _interruptible():
+            run_benchmarks(Options(**given), progress, report)
+    if any(row["replied"] < row["planned"] for row in summary["results"]):
+        raise OscarError("The run is partial. Repeat its command for the missing replies; the rest is kept.")
 
 
 @contextlib.contextmanager

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from oscar_eval.tasks.options import BF16, Options
+from oscar_eval.tasks.options import BF16, SERVER_DTYPES, Options, require_package
 from oscar_eval.tasks.runners.base import Runner
-from oscar_eval.tasks.runners.http import UrlRunner
-from oscar_eval.tasks.runners.server import ServerRunner
+from oscar_eval.tasks.runners.server import ServerRunner, can_serve
 from oscar_eval.tasks.suites.base import digest
 from oscar_kv import defaults
 from oscar_kv.engines import servers
@@ -28,6 +27,7 @@ _SAME_RUN = (
     "retries",
     "timeout",
     "allow_unsandboxed",
+    "no_grade",
     "match",
 )
 
@@ -49,8 +49,8 @@ def choose_engine(options: Options) -> str:
     if engine == "auto":
         import torch
 
-        fits = not (options.dtype or options.device) and all(traits(method).fused for method in options.methods)
-        server = servers.VLLM if options.vllm_args and not options.sglang_args else servers.SGLANG
+        fits = not (options.dtype or options.device) and all(map(can_serve, options.methods))
+        server = servers.choose("sglang" if options.sglang_args else "vllm" if options.vllm_args else None)
         is_faster = fits and server.is_installed and torch.cuda.is_available()
         engine = server.name if options.server_flags or is_faster else "transformers"
     options.refuse_unless(engine == "sglang", "--engine sglang", "sglang_args")
@@ -60,7 +60,11 @@ def choose_engine(options: Options) -> str:
 
 
 def make_runner(engine: str, options: Options, tokenizer: Any, folder: Path, say: Callable[[str], None]) -> Runner:
+    if engine != "transformers":
+        require_package("openai", "Asking a server")
     if engine == "base-url":
+        from oscar_eval.tasks.runners.http import UrlRunner
+
         return UrlRunner(options, tokenizer)
     if engine in servers.SERVERS:
         return ServerRunner(servers.SERVERS[engine], options, tokenizer, folder, say)
@@ -71,7 +75,7 @@ def make_runner(engine: str, options: Options, tokenizer: Any, folder: Path, say
 
 def tokenizer_and_context(options: Options) -> tuple[Any, int | None]:
     """Each is None where only the server knows it. A served model's name need not be one that can be loaded."""
-    if options.base_url is not None and options.tokenizer is None and "niah" not in options.tasks:
+    if options.base_url is not None and options.tokenizer is None and not options.has_lengths:
         return None, None
     from oscar_kv.models import load_config, load_tokenizer
 
@@ -112,4 +116,12 @@ def stored_settings(
     flags = "vllm_args" if engine == "vllm" else "sglang_args"
     shared |= {"weights": weights_digest(options.model, before.get("weights")), flags: options.server_flags}
     shared |= {"dtype": options.dtype, "device": options.device}
-    return shared, {m: {"profile": profile_source(options)} if m in CALIBRATED else {} for m in options.methods}
+    methods: dict[str, dict[str, Any]] = {method: {} for method in options.methods}
+    for method, settings in methods.items():
+        if method in CALIBRATED:
+            settings["profile"] = profile_source(options)
+        if not traits(method).windows:
+            settings["exact_windows"] = False
+        if method in SERVER_DTYPES and engine in servers.SERVERS:
+            settings["kv_cache_dtype"] = SERVER_DTYPES[method]
+    return shared, methods

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,9 @@ from oscar_eval.tasks.runners.base import Failure, Reply
 from oscar_eval.tasks.suites import Verdict
 from oscar_kv.errors import OscarError
 from oscar_kv.files import write_atomically
+from oscar_kv.methods import traits
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2 adds the times of replies, and `exact_windows`
 _FORMAT = "oscar-kv eval"
 _EVENTS: dict[str, Any] = {"reply": Reply, "failure": Failure, "verdict": Verdict}
 
@@ -74,6 +76,9 @@ class Run:
                     f"{self.path} is a run of format {stored['version']}, newer than this. Upgrade oscar-kv."
                 )
             self.settings, self.tasks, self.methods = (dict(stored[part]) for part in ("settings", "tasks", "methods"))
+            if stored["version"] == 1:  # then even a simulated FP8 cache had the exact windows
+                for name, method in self.methods.items():
+                    method |= {"exact_windows": True} if "bits" in method and not traits(name).windows else {}
             self.seeds = {(cell["task"], cell["method"]): int(cell["seeds"]) for cell in stored["plan"]}
             if not all(self.tasks[task]["problems"] and method in self.methods for task, method in self.seeds):
                 raise ValueError(self.seeds)
@@ -102,6 +107,8 @@ class Run:
 
 class OpenRun(Run):
     """A run that this process alone may add to."""
+
+    _synced_at = 0.0
 
     @classmethod
     @contextlib.contextmanager
@@ -152,6 +159,17 @@ class OpenRun(Run):
         if regraded:
             self._load()  # the texts of graded replies are only on disk
 
+    def set_grader(self, name: str, grading: dict[str, Any], data_digest: str) -> None:
+        """Prepare to grade a task's replies, unless they answer other problems. The plan stays as it is."""
+        if data_digest != self.tasks[name]["settings"]["data_digest"]:
+            raise OscarError(
+                f"These are not the problems of {name} that {self.path} asked. "
+                f"Pass the data of that run ({self.tasks[name]['source']})."
+            )
+        self.tasks[name] |= grading
+        self._save()
+        self._load()
+
     def describe(self, method: str, settings: dict[str, Any]) -> None:
         """Add settings of a method that are known only once its model and profile are loaded."""
         self.methods[method] = self._merged(f"The method {method}", self.methods[method], settings)
@@ -169,9 +187,11 @@ class OpenRun(Run):
                 if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
                     line = b"\n" + line
                 file.write(line)
-                if kind == "reply":  # the only kind that is costly to make again
+                # Only replies are costly to make again. A sync for each would delay, and so mistime, the others.
+                if kind == "reply" and time.monotonic() - self._synced_at > 1:
                     file.flush()
                     os.fsync(file.fileno())
+                    self._synced_at = time.monotonic()
         except OSError as error:
             raise OscarError(f"Cannot write to {self.path}: {error.strerror}. Make room there.") from error
         self._apply(key, event)

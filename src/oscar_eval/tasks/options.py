@@ -1,10 +1,12 @@
 """What the user asks of a run. Importing this loads nothing heavy."""
 
+import importlib.util
 import math
 import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from oscar_kv import defaults
@@ -12,6 +14,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.methods import ALL, CALIBRATED
 
 BF16 = "bf16"
+SERVER_DTYPES = {"fp8": "fp8_e4m3"}  # by method: the caches that vLLM and SGLang have themselves
 ENGINES = ("auto", "sglang", "vllm", "transformers")
 RULES = ("contains", "exact", "regex", "choice", "math")  # of --match; the first is the default
 MAX_SEEDS = 1000
@@ -32,6 +35,7 @@ class Options:
     limit: int | None = None
     output: Path | None = None
     max_tokens: int | None = None
+    task_max_tokens: tuple[tuple[str, int], ...] = ()  # these come before `max_tokens`
     temperature: float | None = None
     top_p: float = 0.95
     top_k: int = 40
@@ -48,9 +52,11 @@ class Options:
     retries: int = 6
     timeout: float = 7200
     allow_unsandboxed: bool = False
+    no_grade: bool = False
     lengths: str | None = None
     depths: str | None = None
     needles: str | None = None
+    kinds: str | None = None
     lcb_version: str | None = None
     lcb_dates: str | None = None
     match: str | None = None
@@ -67,9 +73,13 @@ class Options:
             "retries": (0, 100),
             "timeout": (0.1, 10**6),
         }
-        for name, (low, high) in ranges.items():
-            if (value := getattr(self, name)) is not None and (math.isnan(value) or not low <= value <= high):
+        given = [(name, getattr(self, name)) for name in ranges] + [("max_tokens", n) for _, n in self.task_max_tokens]
+        for name, value in given:
+            low, high = ranges[name]
+            if value is not None and (math.isnan(value) or not low <= value <= high):
                 raise OscarError(f"{flag(name)} {value} is out of range. Use a value from {low} to {high:,}.")
+        if absent := [task for task, _ in self.task_max_tokens if task not in self.tasks]:
+            raise OscarError(f"--max-tokens names {absent[0]}, a task that is not asked for. Add it, or leave it out.")
         if self.engine not in ENGINES:
             raise OscarError(f"There is no engine {self.engine!r}. Use one of: {', '.join(ENGINES)}, or --base-url.")
         if self.match not in (None, *RULES):
@@ -87,7 +97,9 @@ class Options:
                 "A server has one cache, and with --base-url, --method only names it. Give one short name; "
                 "to compare servers, run the command for each with the same --output."
             )
-        self.refuse_unless("niah" in self.tasks, "the task niah", "lengths", "depths", "needles")
+        self.refuse_unless("niah" in self.tasks, "the task niah", "depths", "needles")
+        self.refuse_unless("lookups" in self.tasks, "the task lookups", "kinds")
+        self.refuse_unless(self.has_lengths, "the tasks niah and lookups", "lengths")
         self.refuse_unless("livecodebench" in self.tasks, "the task livecodebench", "lcb_version", "lcb_dates")
         self.refuse_unless("prompts" in self.tasks, "the task prompts", "match")
         self.refuse_unless(self.base_url is not None, "--base-url", "tokenizer")
@@ -98,6 +110,11 @@ class Options:
         for name in () if condition else names:
             if getattr(self, name) != getattr(Options, name):
                 raise OscarError(f"{flag(name)} is only for {purpose}. Leave it out.")
+
+    @property
+    def has_lengths(self) -> bool:
+        """Whether a task builds its prompts to a number of tokens, for which it needs the tokenizer."""
+        return "niah" in self.tasks or "lookups" in self.tasks
 
     @property
     def server_flags(self) -> list[str]:
@@ -125,6 +142,23 @@ class Options:
 def plain_name(name: str) -> str:
     """Names match as the paper writes them too: MATH-500, HumanEval."""
     return re.sub(r"[-_ ]", "", name).lower()
+
+
+def token_limits(entries: list[str]) -> dict[str, Any]:
+    """The options `max_tokens` and `task_max_tokens`, from each N or TASK=N of --max-tokens."""
+    limits = {}
+    for entry in entries:
+        task, _, count = entry.rpartition("=")
+        try:
+            limits[plain_name(task)] = int(count)
+        except ValueError:
+            raise OscarError(f"Cannot read --max-tokens {entry}. Write it like 8192, or math500=8192.") from None
+    return {"max_tokens": limits.pop("", None), "task_max_tokens": tuple(sorted(limits.items()))}
+
+
+def require_package(name: str, purpose: str, alternative: str = "") -> None:
+    if importlib.util.find_spec(name) is None:
+        raise OscarError(f"{purpose} needs a package. Run `pip install {name.replace('_', '-')}`{alternative}.")
 
 
 def flag(name: str) -> str:

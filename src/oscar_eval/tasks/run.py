@@ -5,18 +5,20 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
 from typing import Any
 
 from oscar_eval.tasks import configuration
 from oscar_eval.tasks.folder import Key, OpenRun, Run
-from oscar_eval.tasks.options import Options
+from oscar_eval.tasks.options import Options, require_package
 from oscar_eval.tasks.progress import Progress
 from oscar_eval.tasks.replies import final_answer, opens_thinking
 from oscar_eval.tasks.runners import chat
 from oscar_eval.tasks.runners.base import Failure, Reply, Request, Runner, Sampling
 from oscar_eval.tasks.sandbox import Sandbox
-from oscar_eval.tasks.selection import load_tasks
+from oscar_eval.tasks.selection import data_files, load_dataset, load_tasks
 from oscar_eval.tasks.suites import TASKS, Task, Verdict
+from oscar_eval.tasks.suites.base import DatasetTask
 from oscar_kv.errors import OscarError
 
 MAX_GRADERS = 8  # each may hold a sandbox's memory limit
@@ -26,15 +28,15 @@ def run_benchmarks(options: Options, progress: Progress, finish: Callable[[Run],
     """Do what is missing of the run. Once work has begun, `finish` gets the run however the work ends."""
     if unknown := [name for name in options.tasks if name not in TASKS]:
         raise OscarError(f"There is no task {unknown[0]!r}. Use any of: {', '.join(TASKS)}.")
-    runs_code = any(TASKS[name].runs_code for name in options.tasks)
-    sandbox = Sandbox.find(allow_unsandboxed=options.allow_unsandboxed) if runs_code else None
-    if sandbox and not sandbox.bubblewrap:
-        progress.say("There is no sandbox: model-written code runs with your files and your network.")
+    sandbox = None if options.no_grade else _sandbox(options, progress)
     options, engine = configuration.with_methods(options), configuration.choose_engine(options)
     tokenizer, context = configuration.tokenizer_and_context(options)
     path = options.output or configuration.default_folder(options, engine)
     runner = configuration.make_runner(engine, options, tokenizer, path, progress.say)
     tasks = load_tasks(options, tokenizer, context, progress.say)
+    # Generated tasks are always graded: that needs only the tokenizer, which may not travel with the replies.
+    graded = [task for task in tasks if not (options.no_grade and isinstance(task, DatasetTask))]
+    _require_packages(graded)
     with OpenRun.locked(path) as run:
         settings, methods = configuration.stored_settings(options, engine, run.settings)
         run.plan(settings, {task.name: _planned(task, options, tokenizer) for task in tasks}, methods, options.seeds)
@@ -51,16 +53,49 @@ def run_benchmarks(options: Options, progress: Progress, finish: Callable[[Run],
         try:
             # After a change of grader these have no grades either, and a comparison needs both sides.
             for method in [method for method in run.methods if method not in options.methods]:
-                _grade(run, method, [task for task in tasks if (task.name, method) in run.seeds], sandbox, progress)
+                _grade(run, method, graded, sandbox, progress)
             for method in options.methods:
                 try:
                     _ask(run, method, runner, requests, wanted[method], progress)
                 except OscarError:  # the replies so far still count; after an interrupt, though, stop at once
-                    _grade(run, method, tasks, sandbox, progress)
+                    _grade(run, method, graded, sandbox, progress)
                     raise
+                _grade(run, method, graded, sandbox, progress)
+        finally:
+            finish(run)
+
+
+def grade_saved(options: Options, path: Path, progress: Progress, finish: Callable[[Run], None]) -> None:
+    """Grade the replies to `options.tasks` that the run at `path` holds. It needs their data, and no model."""
+    sandbox = _sandbox(options, progress)
+    with OpenRun.locked(path) as run:
+        tasks = [
+            load_dataset(name, files, len(run.tasks[name]["problems"]), options)
+            for name, files in data_files(options).items()
+        ]
+        _require_packages(tasks)
+        for task in tasks:
+            run.set_grader(task.name, _grading(task), task.fingerprint())
+        try:
+            for method in run.methods:
                 _grade(run, method, tasks, sandbox, progress)
         finally:
             finish(run)
+
+
+def _sandbox(options: Options, progress: Progress) -> Sandbox | None:
+    if not any(TASKS[name].runs_code for name in options.tasks):
+        return None
+    sandbox = Sandbox.find(allow_unsandboxed=options.allow_unsandboxed)
+    if not sandbox.bubblewrap:
+        progress.say("There is no sandbox: model-written code runs with your files and your network.")
+    return sandbox
+
+
+def _require_packages(tasks: Sequence[Task]) -> None:
+    for task in tasks:
+        for package in task.packages():
+            require_package(package, f"Grading {task.name}", ", or pass --no-grade and grade elsewhere")
 
 
 def _ask(
@@ -84,7 +119,7 @@ def _grade(run: OpenRun, method: str, tasks: Sequence[Task], sandbox: Sandbox | 
         answer = final_answer(reply.text, cut_off=reply.cut_off, starts_thinking=starts_thinking)
         return task.grade(key.problem, key.seed, answer, sandbox) if answer.strip() else Verdict(0, "no answer")
 
-    for task in tasks:
+    for task in (task for task in tasks if (task.name, method) in run.seeds):
         keys = [key for key in run.keys(task.name, method) if run.result(key).reply and not run.result(key).verdict]
         if not keys:
             continue
@@ -107,7 +142,12 @@ def _key(request: Request, method: str) -> Key:
 
 def _sampling(task: Task, options: Options) -> Sampling:
     temperature = task.temperature if options.temperature is None else options.temperature
-    return Sampling(temperature, options.top_p, options.top_k, options.max_tokens or task.max_tokens)
+    max_tokens = dict(options.task_max_tokens).get(task.name) or options.max_tokens or task.max_tokens
+    return Sampling(temperature, options.top_p, options.top_k, max_tokens)
+
+
+def _grading(task: Task) -> dict[str, Any]:
+    return {"grader": task.grader, "grading": task.settings()}
 
 
 def _planned(task: Task, options: Options, tokenizer: Any) -> dict[str, Any]:
@@ -116,5 +156,4 @@ def _planned(task: Task, options: Options, tokenizer: Any) -> dict[str, Any]:
         "data_digest": task.fingerprint(),
         "starts_thinking": None if tokenizer is None else opens_thinking(chat.render(tokenizer, task, ".")),
     }
-    grading = {"grader": task.grader, "grading": task.settings()}
-    return {"settings": settings, "source": task.source, **grading, "problems": list(task.problems)}
+    return {"settings": settings, "source": task.source, **_grading(task), "problems": list(task.problems)}

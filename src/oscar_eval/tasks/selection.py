@@ -1,13 +1,14 @@
 """From a command's options to its tasks, with their data."""
 
+import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from oscar_eval.tasks.options import Options, plain_name
+from oscar_eval.tasks.options import Options, plain_name, require_package
 from oscar_eval.tasks.runners.chat import encode, render
-from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Niah, Prompts, Task, niah
+from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Lookups, Niah, Prompts, Task, lookups, niah
 from oscar_kv.errors import OscarError
 from oscar_kv.files import user_path
 from oscar_kv.texts.documents import read_texts
@@ -16,20 +17,30 @@ from oscar_kv.texts.documents import read_texts
 def load_tasks(options: Options, tokenizer: Any, context: int | None, say: Callable[[str], None]) -> list[Task]:
     """`context` is the model's, if it is known to be the limit."""
     tasks: list[Task] = []
-    for name, files in _data_files(options).items():
+    for name, files in data_files(options).items():
         if name == Niah.name:
             tasks.append(_niah(options, files, tokenizer, context, say))
-        elif name == LiveCodeBench.name:
-            options.refuse_unless(not files, "data from Hugging Face", "lcb_version")
-            tasks.append(LiveCodeBench(files, options.limit, options.lcb_version or "v6", options.lcb_dates))
-        elif name == Prompts.name:
-            tasks.append(_prompts(options, files, tokenizer))
+        elif name == Lookups.name:
+            tasks.append(_lookups(options, files, tokenizer, context))
         else:
-            tasks.append(TASKS[name](files, options.limit))  # type: ignore[call-arg]
+            tasks.append(load_dataset(name, files, options.limit, options, tokenizer))
     return tasks
 
 
-def _data_files(options: Options) -> dict[str, list[Path]]:
+def load_dataset(name: str, files: list[Path], limit: int | None, options: Options, tokenizer: Any = None) -> Task:
+    try:
+        if name == LiveCodeBench.name:
+            options.refuse_unless(not files, "data from Hugging Face", "lcb_version")
+            return LiveCodeBench(files, limit, options.lcb_version or "v6", options.lcb_dates)
+        if name == Prompts.name:
+            return _prompts(files, limit, options.match, tokenizer)
+        return TASKS[name](files, limit)  # type: ignore[call-arg]
+    except ModuleNotFoundError:
+        require_package("pyarrow", f"The Parquet file of {name}", ", or pass JSON Lines with --data")
+        raise
+
+
+def data_files(options: Options) -> dict[str, list[Path]]:
     files: dict[str, list[Path]] = {name: [] for name in options.tasks}
     for entry in options.data:
         name, equals, path = entry.partition("=")
@@ -43,10 +54,10 @@ def _data_files(options: Options) -> dict[str, list[Path]]:
     return files
 
 
-def _prompts(options: Options, files: list[Path], tokenizer: Any) -> Prompts:
+def _prompts(files: list[Path], limit: int | None, rule: str | None, tokenizer: Any) -> Prompts:
     if not files:
         raise OscarError("The task prompts needs a file of prompts with their expected answers. Add --data FILE.")
-    task = Prompts(files, options.limit, options.match)
+    task = Prompts(files, limit, rule)
     for problem in task.problems if tokenizer is not None else ():
         try:
             render(tokenizer, task, task.prompt(problem, 0))
@@ -58,18 +69,38 @@ def _prompts(options: Options, files: list[Path], tokenizer: Any) -> Prompts:
     return task
 
 
-def _niah(options: Options, files: list[Path], tokenizer: Any, context: int | None, say: Callable[[str], None]) -> Niah:
+def _lengths(options: Options, usual: Sequence[int], context: int | None) -> list[int]:
+    """Those of --lengths, else the usual ones that fit the model's context, else that context."""
     if options.lengths is None:
-        lengths = [length for length in niah.LENGTHS if length <= (context or length)] or [context or 0]
-        if max(lengths) < max(niah.LENGTHS):
-            say(f"niah goes up to {max(lengths):,} tokens, as the model's context is {context:,}.")
-    else:
-        lengths = _numbers(options.lengths, "--lengths 4K,32K,128K")
-        if context and max(lengths) > context:
-            raise OscarError(
-                f"A haystack of {max(lengths):,} tokens is past the model's context of {context:,}. "
-                "Use shorter --lengths, or extend the context in --sglang-args or --vllm-args."
-            )
+        return [length for length in usual if length <= (context or length)] or [context or 0]
+    lengths = _numbers(options.lengths, "--lengths 4K,32K,128K")
+    if context and max(lengths) > context:
+        raise OscarError(
+            f"A prompt of {max(lengths):,} tokens is past the model's context of {context:,}. "
+            "Use shorter --lengths, or extend the context in --sglang-args or --vllm-args."
+        )
+    return lengths
+
+
+def _lookups(options: Options, files: list[Path], tokenizer: Any, context: int | None) -> Lookups:
+    if files:
+        raise OscarError("The task lookups generates its own text. Leave out its --data.")
+    tokenize = functools.partial(tokenizer, add_special_tokens=False, verbose=False)
+    return Lookups(
+        lambda texts: [len(ids) for ids in tokenize(texts)["input_ids"]],
+        len(encode(tokenizer, Lookups, ".")),
+        lengths=_lengths(options, lookups.LENGTHS if context else lookups.LENGTHS[:1], context),
+        kinds=[plain_name(kind) for kind in options.kinds.split(",")] if options.kinds else tuple(lookups.KINDS),
+        sink=options.sink,
+        recent=options.recent,
+        limit=options.limit,
+    )
+
+
+def _niah(options: Options, files: list[Path], tokenizer: Any, context: int | None, say: Callable[[str], None]) -> Niah:
+    lengths = _lengths(options, niah.LENGTHS, context)
+    if options.lengths is None and max(lengths) < max(niah.LENGTHS):
+        say(f"niah goes up to {max(lengths):,} tokens, as the model's context is {context:,}.")
     documents = [document for file in files for document in read_texts(file)]
     texts = [text if isinstance(text, str) else " ".join(str(turn["content"]) for turn in text) for text in documents]
     return Niah(

@@ -11,7 +11,6 @@ from oscar_eval.tasks.sandbox import Sandbox
 from oscar_kv.errors import OscarError
 
 
-
 @pytest.fixture(scope="session")
 def sandbox():
     try:

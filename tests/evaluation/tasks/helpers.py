@@ -114,6 +114,11 @@ def events(folder, kind):
     return [line for line in lines if line["event"] == kind]
 
 
+def untimed(values):
+    """A report or an event, without what depends on the clock."""
+    return {name: value for name, value in values.items() if name not in ("speed", "asked_at", "answered_at")}
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -11,7 +11,7 @@ from oscar_eval.tasks.runners.sampling import sample
 from oscar_eval.tasks.suites import Gpqa
 from oscar_kv.attention import Store
 from oscar_kv.models import load_model
-from tests.evaluation.tasks.helpers import events, gpqa_rows, saved
+from tests.evaluation.tasks.helpers import events, gpqa_rows, saved, untimed
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model
 
 # One token in twenty ends a reply, so that the rows of a batch finish at different steps.
@@ -30,7 +30,7 @@ def command(model, tmp_path):
 
 
 def replies(folder):
-    return {(event["method"], event["problem"], event["seed"]): event for event in events(folder, "reply")}
+    return {(event["method"], event["problem"], event["seed"]): untimed(event) for event in events(folder, "reply")}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_run_that_was_cut_resumes_with_the_same_profile_and_replies(run_eval, 
     assert list(whole["methods"]) == ["bf16", "refined"] and whole["complete"]
     log = tmp_path / "run" / "results.jsonl"
     log.write_text("".join(log.read_text().splitlines(keepends=True)[:12]))  # two replies into the second method
-    assert run_eval(*command).report == whole
+    assert untimed(run_eval(*command).report) == untimed(whole)
     assert replies(tmp_path / "run") == before and len(events(tmp_path / "run", "reply")) == 10
     random_profile(tiny_model(), seed=1).save(tmp_path / "profile")
     assert "profile was" in run_eval(*command).error

@@ -139,3 +139,40 @@ def test_a_full_size_row_fits_a_terminal(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     text.show(summarize(run))
     assert re.search(r"paper +[\d.]+ ± [\d.]+ +\S+ \[\S+, \S+\] +2500/2500 +0% +0% +46.32", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("prefixes", "spread"), [(10, 0), (10, 0.15), (2, 0.15), (1, 0.15)])
+def test_clustered_intervals_cover_the_truth(prefixes, spread):
+    """Four kinds of unequal difficulty. Each prefix is easier or harder than its kind, and loses more or less."""
+    draw, covered = random.Random(0), collections.Counter()
+
+    def cluster(mean, values):
+        chance = mean + draw.choice((-spread, spread))
+        return [values[draw.random() < chance] for _ in range(25)]
+
+    for _ in range(300):
+        for estimator, values, truth in ((statistics.score, (0, 1), 0.25), (statistics.difference, (0, -1), -0.25)):
+            strata = [[cluster(mean, values) for _ in range(prefixes)] for mean in (0.15, 0.2, 0.3, 0.35)]
+            plain = estimator([sample for stratum in strata for group in stratum for sample in group])
+            for name, estimate in ((estimator, statistics.clustered(estimator, strata)), ("plain", plain)):
+                covered[name] += (estimate.low <= truth <= estimate.high) / 300
+    for estimator in (statistics.score, statistics.difference):
+        assert 0.92 <= covered[estimator] <= (0.985 if prefixes == 10 else 1.001)
+    assert (covered["plain"] / 2 < 0.8) == bool(spread)
+
+
+def test_fp8_has_no_exact_windows():
+    summary = summarize(made_up_run("aime25", {"fp8": {"a": [1]}}, reply=Reply("", False, 10, 10)))
+    assert summary["results"][0]["inside_windows"] == 0 and not summary["notes"]
+
+
+def test_speed_counts_overlapping_replies_once_and_leaves_out_a_pause():
+    run = made_up_run("aime25", {"bf16": {name: [1] for name in "abcd"}})
+    for name, span in zip("abc", [(100, 110), (101, 104), (900, 905)], strict=True):  # d is from a run without times
+        run.results[Key("aime25", "bf16", name, 0)].reply = Reply("", False, 5, 50, None, *span)
+    summary = summarize(run)
+    assert [(row["task"], row["replies"], row["seconds"], row["tokens_per_second"]) for row in summary["speed"]] == [
+        ("aime25", 3, 15, 10),
+        ("all", 3, 15, 10),
+    ]
+    assert "| aime25 | bf16 | 3 | 150 | 15.0 | 10 |" in text.markdown(summary, False)

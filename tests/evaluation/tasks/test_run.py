@@ -21,6 +21,7 @@ from tests.evaluation.tasks.helpers import (
     right_choice,
     saved,
     serving,
+    untimed,
     wait_until,
 )
 
@@ -61,9 +62,10 @@ def test_a_killed_run_resumes_to_the_same_result(run_eval, model, tmp_path, how)
     with log.open("a") as file:
         file.write('{"event": "reply", "task": "gpq')
     model.asked, model.stall_from = [], None
-    assert run_eval(*model.command, "-o", "cut").report == whole
+    resumed = run_eval(*model.command, "-o", "cut").report
+    assert untimed(resumed) == untimed(whole) and resumed["speed"][0]["tokens"] == 12 * 20
     assert sorted(model.asked) == list(range(5, 12))
-    assert run_eval("--show", "cut").report == whole == json.loads((tmp_path / "cut" / "report.json").read_text())
+    assert run_eval("--show", "cut").report == resumed == json.loads((tmp_path / "cut" / "report.json").read_text())
 
 
 def test_the_default_folder_follows_the_settings(run_eval, model, tmp_path):
@@ -174,7 +176,7 @@ def test_a_resumed_run_grades_old_replies_again_for_every_method(run_eval, tmp_p
         (["--temperature", "nan"], "out of range"),
         (["--method", "a", "--method", "b"], "one cache"),
         (["--method", "../up"], "short name"),
-        (["--lengths", "4K"], "only for the task niah"),
+        (["--lengths", "4K"], "only for the tasks niah and lookups"),
         (["--profile", "zoo"], "--profile is only for"),
         (["--sglang-args", "--tp 2"], "only for --engine sglang"),
         (["--dtype", "float16"], "only for --engine transformers"),
@@ -185,3 +187,29 @@ def test_a_resumed_run_grades_old_replies_again_for_every_method(run_eval, tmp_p
 def test_a_wrong_command_is_refused_before_anything_is_written(run_eval, model, tmp_path, arguments, cause):
     assert cause in run_eval(*model.command, *arguments).error
     assert not model.asked and not (tmp_path / "oscar-eval").exists()
+
+
+def test_replies_are_collected_on_a_bare_machine_and_graded_on_another(run_eval, tmp_path, monkeypatch):
+    sums = saved(tmp_path, [{"problem": f"{n} + 0?", "answer": n} for n in (1, 2, 3)], "sums.jsonl")
+    data = ["--data", f"math500={sums}", "--data", f"humaneval={saved(tmp_path, [HUMANEVAL_ROW])}"]
+    limits = set()
+
+    def respond(_, body, __):
+        limits.add((is_code := "root" in prompt_of(body), body["max_tokens"]))
+        return completion("return x**0.5 / 2" if is_code else "\\boxed{1}")
+
+    with serving(respond) as url, monkeypatch.context() as bare:
+        bare.setenv("PATH", str(tmp_path))
+        for package in ("math_verify", "matplotlib", "pyarrow"):
+            bare.setitem(sys.modules, package, None)
+        command = ["--model", "m", "--base-url", url, "--limit", 2, "--max-tokens", 7, "-o", "run"]
+        assert "pip install math-verify`, or pass --no-grade" in run_eval("math500", *command, *data[:2]).error
+        result = run_eval("math500", "humaneval", *command, *data, "--max-tokens", "MATH-500=9", "--no-grade")
+    assert not result.error and "3 replies await grading" in result.report["notes"][0]
+    assert limits == {(True, 7), (False, 9)}
+    other = saved(tmp_path, [{"problem": "?", "answer": 1}], "other.jsonl")
+    assert "not the problems" in run_eval("math500", "--grade", "run", "--data", other).error
+    assert "--seeds is only for" in run_eval("--grade", "run", "--seeds", 2).error
+    graded = run_eval("--grade", "run", *data, "--allow-unsandboxed").report
+    assert graded["complete"] and [row["score"]["mean"] for row in graded["results"]] == [50, 100]
+    assert graded["speed"] == result.report["speed"]

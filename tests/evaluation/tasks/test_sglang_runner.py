@@ -12,7 +12,8 @@ import pytest
 
 from oscar_eval.tasks.configuration import choose_engine
 from oscar_eval.tasks.options import Options
-from oscar_kv.engines.servers import Server
+from oscar_eval.tasks.runners.server import ServerRunner
+from oscar_kv.engines.servers import SERVERS, Server
 from oscar_kv.profile import load_profile
 from tests.engines.sglang import servers
 from tests.evaluation.tasks.helpers import events, gpqa_rows, saved, wait_until
@@ -79,6 +80,14 @@ def test_bf16_stays_bf16_where_the_checkpoint_asks_for_fp8(run_eval, command, tm
     assert "--kv-cache-dtype bfloat16" in " ".join(starts()[0]["flags"])
 
 
+@pytest.mark.parametrize("server", SERVERS.values(), ids=SERVERS)
+def test_fp8_is_the_servers_own_cache(server, monkeypatch, tmp_path):
+    monkeypatch.setattr(Server, "is_installed", True)
+    runner = ServerRunner(server, Options(("gpqa",), "m", ("fp8",)), None, tmp_path, print)
+    assert runner.prepare("fp8", tmp_path / "profile") == {}
+    assert f"-m {' '.join(server.launcher)} m --kv-cache-dtype fp8_e4m3 " in " ".join(runner.command("fp8", 1))
+
+
 def test_the_server_stops_when_the_run_is_killed(command):
     script = """
 import pathlib, sys, time
@@ -98,7 +107,6 @@ with running([sys.executable, "-m", "sglang.launch_server", "--port", "0"], path
     ("arguments", "cause"),
     [
         (["--method", "turboquant"], "--engine transformers"),
-        (["--method", "quarot", "--method", "fp8"], "fp8 runs only on the PyTorch"),
         (["--sglang-args", "--hos=anywhere"], "decides --host"),
         (["--sglang-args", "--kv-cache-dtype fp8_e5m2"], "decides --kv-cache-dtype"),
         (["--sglang-args", "--config fp8.yaml"], "cannot store --config"),
@@ -126,7 +134,16 @@ def test_in_sglang_the_question_reads_the_haystack_from_the_packed_cache(run_eva
     assert 1800 < reply["prompt_tokens"] <= 2048 - 128 and 256 <= reply["prompt_tokens"] - reply["cached_tokens"] <= 320
 
 
-def test_vllm_is_never_chosen_unasked(monkeypatch):
-    monkeypatch.setattr(Server, "is_installed", property(lambda server: server.name == "vllm"))
+@pytest.mark.parametrize(
+    ("installed", "method", "engine"),
+    [
+        ("vllm", "fp8", "vllm"),
+        ("vllm sglang", "fp8", "sglang"),
+        ("vllm", "turboquant", "transformers"),
+        ("", "fp8", "transformers"),
+    ],
+)
+def test_the_engine_that_is_chosen_beside_a_gpu(monkeypatch, installed, method, engine):
+    monkeypatch.setattr(Server, "is_installed", property(lambda server: server.name in installed))
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    assert choose_engine(Options(tasks=("niah",), model="m")) == "transformers"
+    assert choose_engine(Options(("niah",), "m", ("bf16", method))) == engine

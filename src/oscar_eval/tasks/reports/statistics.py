@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
@@ -33,6 +33,39 @@ def difference(samples: Sequence[float]) -> Estimate:
     return Estimate(
         statistics.fmean(samples), _standard_error(samples), max(-1.0, centre - half), min(1.0, centre + half)
     )
+
+
+def clustered(
+    estimator: Callable[[Sequence[float]], Estimate], strata: Sequence[Sequence[Sequence[float]]]
+) -> Estimate:
+    """`score` or `difference` of samples that are alike within a cluster. `strata` is [stratum][cluster][sample].
+
+    The interval widens by the root of the design effect, which is the variance between clusters over that of
+    independent samples, and by Student's t for the number of clusters. It never narrows.
+    """
+    clusters = [cluster for stratum in strata for cluster in stratum]
+    samples = [sample for cluster in clusters for sample in cluster]
+    plain, lowest = estimator(samples), 0.0 if estimator is score else -1.0
+    if len(clusters) == 1:
+        return Estimate(plain.mean, None, lowest, 1.0)
+    if min(map(len, strata)) < 5:  # too few to show the variance within a stratum; pooling errs on the wide side
+        strata = [clusters]
+    variance = 0.0
+    for stratum in strata:
+        mean = sum(map(sum, stratum)) / sum(map(len, stratum))
+        variance += len(stratum) * statistics.variance([sum(cluster) - mean * len(cluster) for cluster in stratum])
+    independent = plain.standard_error or 0.0
+    error = max(math.sqrt(variance) / len(samples), independent)
+    wider = (error / independent if independent else 1) * _student(len(clusters) - len(strata)) / _Z
+    low, high = (plain.mean + wider * (bound - plain.mean) for bound in (plain.low, plain.high))
+    return Estimate(plain.mean, error, max(lowest, low), min(1.0, high))
+
+
+def _student(degrees: int) -> float:
+    """The 97.5% quantile of Student's t: a table, then Fisher's expansion, which is within 0.4% from there on."""
+    if degrees <= 4:
+        return (12.706, 4.303, 3.182, 2.776)[degrees - 1]
+    return _Z + (_Z**3 + _Z) / (4 * degrees) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * degrees**2)
 
 
 def average(parts: Sequence[Estimate]) -> Estimate:

@@ -2,22 +2,24 @@
 
 import dataclasses
 import itertools
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from oscar_eval.tasks.folder import Key, Run
 from oscar_eval.tasks.matching import MEANINGS
 from oscar_eval.tasks.options import BF16
 from oscar_eval.tasks.reports import paper
-from oscar_eval.tasks.reports.statistics import Estimate, average, difference, score
+from oscar_eval.tasks.reports.statistics import Estimate, average, clustered, difference, score
 from oscar_eval.tasks.runners.base import Reply
-from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Niah, Prompts
+from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Lookups, Niah, Prompts
 from oscar_eval.tasks.suites.livecodebench import NEAR_MISS, TOLERANCE
-from oscar_kv.methods import ALL
+from oscar_kv.methods import ALL, traits
 
 FORMAT_VERSION = 1
+ALL_TASKS = "all"
 _NAMED = 10  # problems in a note
 _Row = dict[str, Any]
 
@@ -27,6 +29,7 @@ def summarize(run: Run) -> dict[str, Any]:
     methods = sorted(run.methods, key=lambda method: order.get(method, len(order)))
     rows = [_row(run, task, method) for task in run.tasks for method in methods if (task, method) in run.seeds]
     means = [mean for method in methods if (mean := _mean(run, method, rows))]
+    speed = [row for task in (*run.tasks, ALL_TASKS) for method in methods if (row := _speed(run, task, method))]
     return {
         "version": FORMAT_VERSION,
         "complete": all(row["graded"] == row["planned"] for row in rows),
@@ -39,6 +42,8 @@ def summarize(run: Run) -> dict[str, Any]:
         "results": [_as_json(row) for row in rows],
         "means": [_as_json(row) for row in means],
         "needles": [cell for method in methods if (Niah.name, method) in run.seeds for cell in _needles(run, method)],
+        "lookups": [_as_json(row) for row in _lookups(run, methods)],
+        "speed": speed,
         "notes": list(_notes(run, rows)),
     }
 
@@ -55,17 +60,30 @@ def _grouped(scores: Mapping[Key, float], by: Callable[[Key], Any]) -> dict[Any,
     return groups
 
 
-def _samples(scores: Mapping[Key, float]) -> list[float]:
-    """One a problem; but each seed of a haystack is a problem of its own."""
-    groups = _grouped(scores, lambda key: key if key.task == Niah.name else key.problem)
-    return [statistics.fmean(group) for group in groups.values()]
+def _gaps(run: Run, task: str, method: str) -> dict[Key, float]:
+    """The paired differences from bf16."""
+    scores, base = _scores(run, task, method), {} if method == BF16 else _scores(run, task, BF16)
+    return {key: value - base[twin] for key, value in scores.items() if (twin := key._replace(method=BF16)) in base}
+
+
+def _estimate(estimator: Callable[[Sequence[float]], Estimate], values: Mapping[Key, float]) -> Estimate | None:
+    """A problem's seeds are one sample. Where a seed draws a new text, though, each is a problem of its own."""
+    if not values:
+        return None
+    if (task := next(iter(values)).task) == Lookups.name:
+        strata = defaultdict(list)  # by length and kind
+        for (prefix, _), cluster in _grouped(values, lambda key: (key.problem.rpartition("/")[0], key.seed)).items():
+            strata[prefix.rpartition("/")[0]].append(cluster)
+        return clustered(estimator, list(strata.values()))
+    groups = _grouped(values, lambda key: key if task == Niah.name else key.problem)
+    return estimator([statistics.fmean(group) for group in groups.values()])
 
 
 def _row(run: Run, task: str, method: str) -> _Row:
     results = [run.result(key) for key in run.keys(task, method)]
     replies = [result.reply for result in results if result.reply]
-    scores, base = _scores(run, task, method), {} if method == BF16 else _scores(run, task, BF16)
-    gaps = {key: value - base[twin] for key, value in scores.items() if (twin := key._replace(method=BF16)) in base}
+    scores, gaps = _scores(run, task, method), _gaps(run, task, method)
+    has_windows = run.methods[method].get("exact_windows", traits(method).windows)
     changes = {problem: sum(values) for problem, values in _grouped(gaps, lambda key: key.problem).items()}
     by_seed = _grouped(scores, lambda key: key.seed)
     counted = [reply for reply in replies if reply.prompt_tokens is not None and reply.reply_tokens is not None]
@@ -75,18 +93,19 @@ def _row(run: Run, task: str, method: str) -> _Row:
         "problems": len(run.tasks[task]["problems"]),
         "seeds": run.seeds[task, method],
         "planned": len(results),
+        "replied": len(replies),
         "graded": len(scores),
         "failed": sum(result.failure is not None for result in results),
         "empty": sum(result.empty for result in results),
         "near_misses": _near_misses(run, task, method),
-        "score": score(_samples(scores)) if scores else None,
+        "score": _estimate(score, scores),
         "score_by_seed": {str(seed): 100 * statistics.fmean(values) for seed, values in by_seed.items()},
-        "difference": difference(_samples(gaps)) if gaps else None,
+        "difference": _estimate(difference, gaps),
         "pairs": len(gaps),
         "worse": [problem for problem, change in changes.items() if change < 0],
         "better": [problem for problem, change in changes.items() if change > 0],
         "cut_off": _share([reply.cut_off for reply in replies]),
-        "inside_windows": _share([_is_inside_windows(run, reply) for reply in counted]),
+        "inside_windows": _share([has_windows and _is_inside_windows(run, reply) for reply in counted]),
         "reply_tokens": statistics.fmean(reply.reply_tokens or 0 for reply in counted) if counted else None,
         "paper": paper.published(run.settings["model"], method, task),
     }
@@ -133,6 +152,40 @@ def _as_json(row: _Row) -> _Row:
     return {name: percent(value) if isinstance(value, Estimate) else value for name, value in row.items()}
 
 
+def _lookups(run: Run, methods: list[str]) -> Iterator[_Row]:
+    """A row for each length, kind and method. The kind "all" pools a length's kinds."""
+    figures = {m: (_scores(run, Lookups.name, m), _gaps(run, Lookups.name, m)) for m in methods}
+    cells = dict.fromkeys(tuple(key.problem.split("/")[:2]) for scores, _ in figures.values() for key in scores)
+    for length in sorted({length for length, _ in cells}, key=int):
+        for kind, method in itertools.product(["all", *(kind for at, kind in cells if at == length)], methods):
+            start = f"{length}/" if kind == "all" else f"{length}/{kind}/"
+            scores, gaps = ({k: v for k, v in part.items() if k.problem.startswith(start)} for part in figures[method])
+            if scores:
+                yield {
+                    **{"length": int(length), "kind": kind, "method": method, "graded": len(scores)},
+                    **{"score": _estimate(score, scores), "difference": _estimate(difference, gaps)},
+                    **{"lost": sum(gap < 0 for gap in gaps.values()), "gained": sum(gap > 0 for gap in gaps.values())},
+                }
+
+
+def _speed(run: Run, task: str, method: str) -> _Row | None:
+    """Generated tokens over the time in which any request was open, which leaves out the pause before a resume."""
+    tasks = [name for name in run.tasks if task in (name, ALL_TASKS) and (name, method) in run.seeds]
+    replies = [reply for name in tasks for key in run.keys(name, method) if (reply := run.result(key).reply)]
+    spans = [
+        (r.asked_at, r.answered_at, r.reply_tokens) for r in replies if r.asked_at and r.answered_at and r.reply_tokens
+    ]
+    seconds, until = 0.0, -math.inf
+    for start, end, _ in sorted(spans):
+        seconds += max(0.0, end - max(start, until))
+        until = max(until, end)
+    if not seconds:
+        return None
+    tokens = sum(count for _, _, count in spans)
+    figures = {"replies": len(spans), "tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
+    return {"task": task, "method": method, **figures}
+
+
 def _needles(run: Run, method: str) -> Iterator[_Row]:
     cells = _grouped(_scores(run, Niah.name, method), lambda key: tuple(map(int, key.problem.split("/")[:2])))
     for (length, depth), values in sorted(cells.items()):
@@ -141,8 +194,10 @@ def _needles(run: Run, method: str) -> Iterator[_Row]:
 
 
 def _notes(run: Run, rows: list[_Row]) -> Iterator[str]:
-    planned, graded, failed = (sum(row[count] for row in rows) for count in ("planned", "graded", "failed"))
-    if graded < planned:
+    planned, replied, graded, failed = (sum(row[n] for row in rows) for n in ("planned", "replied", "graded", "failed"))
+    if graded < replied == planned:
+        yield f"PARTIAL RUN: {replied - graded:,} replies await grading by `oscar-kv eval --grade DIR --data ...`."
+    elif graded < planned:
         yield (
             f"PARTIAL RUN: {graded:,} of {planned:,} replies are graded (failed requests: {failed:,}). "
             "Scores cover the graded replies only; the rest count as neither right nor wrong."
@@ -173,6 +228,8 @@ def _notes(run: Run, rows: list[_Row]) -> Iterator[str]:
                 f"{task}: the server did not report a prefix hit for every prompt of {_names(unsure)}. Without one, "
                 "the question may see its answer in an exact prefill; the reply's later tokens still read the cache."
             )
+        if task == Lookups.name:
+            yield f"{task}: standard errors and intervals treat the questions on one prefix as a cluster."
         if task == Prompts.name:
             yield from _prompt_notes(run, packed)
         if near := [f"{row['near_misses']:,} ({row['method']})" for row in own if row["near_misses"]]:

@@ -1,7 +1,8 @@
 """What a run asks of a runner, and what comes back."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -43,6 +44,8 @@ class Reply:
     prompt_tokens: int | None = None
     reply_tokens: int | None = None
     cached_tokens: int | None = None  # of the prompt: those that its last chunk read from the cache
+    asked_at: float | None = None  # Unix time, from before its prefix was read
+    answered_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,19 @@ class Failure:
 
 
 Deliver = Callable[[Request, Reply | Failure], None]
+
+
+def by_prefix(requests: Iterable[Request]) -> list[list[Request]]:
+    """Group the requests whose prompts share a prefix, in their order."""
+    groups: dict[tuple[str, str, int], list[Request]] = {}
+    for request in requests:
+        key = request.task.name, request.task.shared_prefix(request.problem), request.seed
+        groups.setdefault(key, []).append(request)
+    return list(groups.values())
+
+
+def timed(result: Reply | Failure, asked_at: float) -> Reply | Failure:
+    return replace(result, asked_at=asked_at, answered_at=time.time()) if isinstance(result, Reply) else result
 
 
 class Runner(Protocol):

@@ -1,11 +1,14 @@
 """A client for OpenAI-compatible chat servers."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
+import resource
 import ssl
-from collections.abc import Callable, Collection, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,12 +16,12 @@ from urllib.parse import urlsplit
 import openai
 
 from oscar_eval.tasks.options import Options
-from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request
+from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, by_prefix, timed
 from oscar_eval.tasks.runners.chat import as_messages, template_switches
 from oscar_kv.errors import OscarError
 from oscar_kv.printing import printable
 
-CONCURRENCY = 32
+CONCURRENCY = 32  # for a server of someone else's, which may have other users
 GIVE_UP_AFTER = 10  # requests in a row that failed through all their retries
 _PAST_CONTEXT = re.compile(r"context (length|size|window)|max_model_len|max_(new_|completion_)?tokens.{0,60}too large")
 
@@ -32,11 +35,16 @@ class Client:
         self._root, self._options, self._tokenizer, self._key, self._watch = root, options, tokenizer, key, watch
         self._failed_in_a_row, self._tls = 0, ssl.create_default_context()
 
-    def answer(self, requests: Sequence[Request], deliver: Deliver) -> None:
+    def answer(self, requests: Sequence[Request], deliver: Deliver, default_concurrency: int) -> None:
+        count = min(self._options.concurrency or default_concurrency, len(requests))
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count + 256:  # each connection is an open file, and the usual limit is 1,024
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count + 256 if hard < 0 else min(count + 256, hard), hard))
         try:
-            asyncio.run(self._answer(iter(requests), deliver))
+            asyncio.run(self._answer(requests, deliver, count))
         except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+            error = group.exceptions[0]
+            raise (error.exceptions[0] if isinstance(error, ExceptionGroup) else error) from None
 
     def _connection(self) -> openai.AsyncOpenAI:
         """Each request in flight has its own, because a shared pool takes time quadratic in its connections."""
@@ -49,21 +57,39 @@ class Client:
             http_client=openai.DefaultAsyncHttpxClient(verify=self._tls, trust_env=is_remote, follow_redirects=False),
         )
 
-    async def _answer(self, queue: Iterator[Request], deliver: Deliver) -> None:
-        async def work() -> None:
-            async with self._connection() as api:
-                for request in queue:
-                    body = self._body(request)
-                    if request.task.retrieval:
-                        # A prefill sees its own chunk exactly. After a prefix hit, the question reads the cache.
-                        await self._ask(api, body | {"max_tokens": 1})
-                    deliver(request, await self._ask(api, body))
-                    if self._failed_in_a_row >= GIVE_UP_AFTER:
-                        raise OscarError(f"{GIVE_UP_AFTER} requests in a row to {self._root} failed. Check the server.")
+    async def _answer(self, requests: Sequence[Request], deliver: Deliver, count: int) -> None:
+        connections = [self._connection() for _ in range(count)]
+        idle, free = list(connections), asyncio.Semaphore(count)
+        prefixes = {task: asyncio.Semaphore(min(task.prefixes_in_flight, count)) for task in {r.task for r in requests}}
 
-        async with asyncio.TaskGroup() as workers:
-            for _ in range(self._options.concurrency or CONCURRENCY):
-                workers.create_task(work())
+        async def send(request: Request, asked_at: float | None = None, **changes: Any) -> Reply | Failure:
+            async with free:
+                if self._failed_in_a_row >= GIVE_UP_AFTER:
+                    raise OscarError(f"{GIVE_UP_AFTER} requests in a row to {self._root} failed. Check the server.")
+                api, body, asked_at = idle.pop(), self._body(request) | changes, asked_at or time.time()
+                try:
+                    return timed(await self._ask(api, body), asked_at)
+                finally:
+                    idle.append(api)
+
+        async def ask(request: Request, asked_at: float | None = None) -> None:
+            deliver(request, await send(request, asked_at))
+
+        async def ask_after_prefill(group: list[Request]) -> None:
+            """A prefill sees its own chunk exactly. So the prefix goes first, and the questions read it as a hit."""
+            async with prefixes[group[0].task], asyncio.TaskGroup() as questions:
+                primed = await send(group[0], max_tokens=1)
+                for request in group:
+                    if isinstance(primed, Failure):
+                        deliver(request, primed)
+                    else:
+                        questions.create_task(ask(request, primed.asked_at))
+
+        async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as groups:
+            for api in connections:
+                stack.push_async_callback(api.close)
+            for group in by_prefix(requests):
+                groups.create_task(ask_after_prefill(group) if group[0].task.retrieval else ask(group[0]))
 
     def _body(self, request: Request) -> dict[str, Any]:
         sampling = request.sampling
@@ -157,4 +183,4 @@ class UrlRunner:
         return {}
 
     def answer(self, method: str, requests: Sequence[Request], wanted: Collection[Request], deliver: Deliver) -> None:
-        self._client.answer([request for request in requests if request in wanted], deliver)
+        self._client.answer([request for request in requests if request in wanted], deliver, CONCURRENCY)

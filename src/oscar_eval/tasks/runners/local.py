@@ -1,8 +1,11 @@
 """Batched generation in this process, with transformers."""
 
+import contextlib
+import copy
 import functools
 import itertools
 import random
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +14,11 @@ import torch
 from transformers import DynamicCache
 
 from oscar_eval.tasks.options import BF16, Options
-from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request
+from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, by_prefix, timed
 from oscar_eval.tasks.runners.chat import encode
 from oscar_eval.tasks.runners.profiles import pinned_profile
 from oscar_eval.tasks.runners.sampling import sample
-from oscar_eval.tasks.suites.niah import QUESTION_TOKENS
+from oscar_eval.tasks.suites.base import QUESTION_TOKENS
 from oscar_kv.engines.transformers import OscarCache
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import traits
@@ -47,9 +50,8 @@ class LocalRunner:
         attention = "auto" if traits(method).fused else "torch"
         if attention == "torch" and model.device.type == "cuda":
             self._say(f"{method} has no fused kernel: it runs on the PyTorch attention path, which is much slower.")
-        self._caches[method] = lambda: OscarCache(
-            model, pinned, sink=options.sink, recent=options.recent, attention=attention
-        )
+        sink, recent = (options.sink, options.recent) if traits(method).windows else (0, 0)
+        self._caches[method] = lambda: OscarCache(model, pinned, sink=sink, recent=recent, attention=attention)
         self._caches[method]()  # whatever it refuses, it refuses before the other methods have run for hours
         return settings | described
 
@@ -58,27 +60,39 @@ class LocalRunner:
 
         def deliver_wanted(request: Request, result: Reply | Failure) -> None:
             if request in wanted:
-                deliver(request, result)
+                deliver(request, timed(result, asked_at))
 
-        for _, group in itertools.groupby(requests, lambda request: (request.task.name, request.seed)):
-            members = list(group)
-            if any(request in wanted for request in members):
-                for batch in self._batches(members, deliver_wanted):
-                    if missing := {request for request, _ in batch if request in wanted}:
-                        with explained(self._options.model):
+        for _, members in itertools.groupby(requests, lambda request: (request.task.name, request.seed)):
+            groups = by_prefix(members)
+            shares_prefixes = any(len(group) > 1 for group in groups)
+            for group in groups if shares_prefixes else [[request for (request,) in groups]]:
+                if not any(request in wanted for request in group):
+                    continue
+                asked_at = time.time()
+                prompts = self._encoded(group, deliver_wanted)
+                with explained(self._options.model), _enough_memory():
+                    if shares_prefixes and prompts:
+                        self._share_prefix(prompts, wanted, self._caches[method](), deliver_wanted)
+                        continue
+                    for batch in self._batches(prompts):
+                        if missing := {request for request, _ in batch if request in wanted}:
                             self._finish(batch, missing, self._caches[method](), deliver_wanted)
 
     @property
     def _context(self) -> int:
         return getattr(self._loaded[0].config.get_text_config(decoder=True), "max_position_embeddings", None) or 2**31
 
-    def _batches(self, requests: list[Request], deliver: Deliver) -> Iterator[_Batch]:
+    def _encoded(self, requests: list[Request], deliver: Deliver) -> _Batch:
+        """The prompts that fit the context, shortest first. The others are delivered as failures."""
         prompts = [(request, encode(self._loaded[1], request.task, request.prompt)) for request in requests]
-        batch: _Batch = []
-        for request, ids in sorted(prompts, key=lambda pair: len(pair[1])):
+        for request, ids in prompts:
             if len(ids) >= self._context:
                 deliver(request, Failure(f"the prompt has {len(ids)} tokens, and the context {self._context}"))
-                continue
+        return sorted((pair for pair in prompts if len(pair[1]) < self._context), key=lambda pair: len(pair[1]))
+
+    def _batches(self, prompts: _Batch) -> Iterator[_Batch]:
+        batch: _Batch = []
+        for request, ids in prompts:
             if batch and (
                 len(batch) == (self._options.concurrency or BATCH)
                 or (len(batch) + 1) * len(ids) > BATCH_TOKENS
@@ -91,19 +105,33 @@ class LocalRunner:
             yield batch
 
     def _finish(self, batch: _Batch, missing: set[Request], cache: Any, deliver: Deliver) -> None:
-        try:
-            for request, reply in self._generate(batch, cache):
-                deliver(request, reply)
-                missing.discard(request)
-                if not missing:
-                    return
-        except torch.OutOfMemoryError as error:
-            raise OscarError(
-                f"Out of memory with a batch of {len(batch)}. Lower --concurrency, or use --engine sglang."
-            ) from error
+        for request, reply in self._generate(batch, cache):
+            deliver(request, reply)
+            missing.discard(request)
+            if not missing:
+                return
 
     @torch.no_grad()
-    def _generate(self, batch: _Batch, cache: Any) -> Iterator[tuple[Request, Reply]]:
+    def _share_prefix(self, prompts: _Batch, wanted: Collection[Request], cache: Any, deliver: Deliver) -> None:
+        """Prefill the prompts' common tokens once, then answer each on a copy of that cache."""
+        model = self._loaded[0]
+        columns = zip(*(ids[:-QUESTION_TOKENS] for _, ids in prompts), strict=False)
+        shared = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+        for start in range(0, len(shared), PREFILL_CHUNK):
+            ids = torch.tensor([shared[start : start + PREFILL_CHUNK]], device=model.device)
+            self._forward(ids, ids.new_ones(1, start + ids.shape[1]), cache)
+        for request, prompt in prompts:
+            if request in wanted:
+                deliver(*next(self._generate([(request, prompt)], copy.deepcopy(cache), len(shared))))
+
+    def _forward(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> torch.Tensor:
+        """The last logits [batch, vocab] after `ids` [batch, new]. `mask` is [batch, cached + new]."""
+        model, positions = self._loaded[0], (mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
+        arguments = {"attention_mask": mask, "position_ids": positions, **cache_argument(model, cache)}
+        return model(ids, **arguments, use_cache=True, logits_to_keep=1).logits[:, -1]
+
+    @torch.no_grad()
+    def _generate(self, batch: _Batch, cache: Any, prefilled: int = 0) -> Iterator[tuple[Request, Reply]]:
         model, tokenizer = self._loaded
         first, width = batch[0][0], max(len(ids) for _, ids in batch)
         stops = model.generation_config.eos_token_id
@@ -111,16 +139,13 @@ class LocalRunner:
         ids = torch.tensor([[0] * (width - len(row)) + row for _, row in batch], device=model.device)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for _, row in batch], device=model.device)
 
-        def forward(new: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
-            positions = (seen.cumsum(1)[:, -new.shape[1] :] - 1).clamp(min=0)
-            arguments = {"attention_mask": seen, "position_ids": positions, **cache_argument(model, cache)}
-            return model(new, **arguments, use_cache=True, logits_to_keep=1).logits[:, -1]
-
         # A chunk sees itself exactly, so a retrieval question gets one of its own and must read the haystack's codes.
         # Chunks are counted from the end, where the rows line up: each row is then cut as it would be alone.
         last = QUESTION_TOKENS if first.task.retrieval else PREFILL_CHUNK
-        for start, end in itertools.pairwise([0, *reversed(range(width - last, 0, -PREFILL_CHUNK)), width]):
-            logits = forward(ids[:, start:end], mask[:, :end])
+        for start, end in itertools.pairwise(
+            [prefilled, *reversed(range(width - last, prefilled, -PREFILL_CHUNK)), width]
+        ):
+            logits = self._forward(ids[:, start:end], mask[:, :end], cache)
 
         rows = [_Row(request, len(prompt), self._context) for request, prompt in batch]
         while True:
@@ -141,7 +166,15 @@ class LocalRunner:
                 cache.reorder_cache(indices)
                 rows, mask, tokens = [rows[index] for index in kept], mask[indices], tokens.to(mask.device)[indices]
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-            logits = forward(tokens[:, None].to(mask.device), mask)
+            logits = self._forward(tokens[:, None].to(mask.device), mask, cache)
+
+
+@contextlib.contextmanager
+def _enough_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise OscarError("Out of memory. Lower --concurrency, or use --engine vllm or sglang.") from error
 
 
 class _Row:

@@ -57,7 +57,7 @@ class Sandbox:
             if not allow_unsandboxed:
                 raise OscarError(
                     f"Grading runs model-written code, and there is no sandbox: {str(error).rstrip('.')}. "
-                    "Install bubblewrap and allow user namespaces, "
+                    "Install bubblewrap and allow user namespaces, pass --no-grade and grade elsewhere, "
                     "or pass --allow-unsandboxed on a machine that you can throw away."
                 ) from error
             return cls(None)

@@ -16,6 +16,7 @@ from oscar_kv.texts.records import Document
 
 MAX_PROMPT = 4 * 2**20  # characters; a tokenizer takes over a hundred bytes of memory for each
 MAX_PROMPTS = 128 * 2**20
+QUESTION_TOKENS = 128  # runners prefill at least this many last tokens apart, so that the question reads the cache
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Task(ABC):
     temperature: ClassVar[float] = 1.0
     runs_code: ClassVar[bool] = False
     retrieval: ClassVar[bool] = False  # the answer is in the prompt: no thinking, and it must come from the cache
+    prefixes_in_flight: ClassVar[int] = 32  # of a retrieval task: a server must keep each until it is asked about
     # Stands for how replies are graded. Change it with that: a run that resumes then grades its replies again.
     grader: int | str = 1
 
@@ -53,6 +55,14 @@ class Task(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Changes with the problems. Stored runs hold it, so the same data must give the same in every release."""
+
+    def shared_prefix(self, problem: str) -> str:
+        """Problems with the same value, and the same seed, have prompts that differ only at the end."""
+        return problem
+
+    def packages(self) -> Sequence[str]:
+        """The optional packages that grading needs."""
+        return ()
 
     def settings(self) -> dict[str, Any]:
         """What else a report should state about the grading."""

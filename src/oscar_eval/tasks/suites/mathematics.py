@@ -43,6 +43,9 @@ class Mathematics(DatasetTask):
             f"{self.problems[problem]['problem']}\n\nSolve this step by step, and put the final answer in \\boxed{{}}."
         )
 
+    def packages(self) -> Sequence[str]:
+        return ("math_verify",)
+
     def grade(self, problem: str, seed: int, answer: str, sandbox: Sandbox | None) -> Verdict:
         is_right = match_mathematics(answer, self._answers[problem])
         return Verdict(0, "no answer found") if is_right is None else Verdict(float(is_right))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from oscar_eval.tasks.sandbox import Sandbox
-from oscar_eval.tasks.suites.base import Task, Verdict, digest
+from oscar_eval.tasks.suites.base import QUESTION_TOKENS, Task, Verdict, digest
 from oscar_kv import defaults
 from oscar_kv.errors import OscarError
 
@@ -17,7 +17,6 @@ KINDS = {"single": (1, 1, 1), "multikey": (4, 4, 1), "multivalue": (4, 1, 1), "m
 LENGTHS = tuple(1024 * size for size in (4, 8, 16, 32, 64, 128))
 DEPTHS = (0, 25, 50, 75, 100)
 MAX_LENGTH = 2**20
-QUESTION_TOKENS = 128  # runners prefill at least this many last tokens apart, so that the question reads the cache
 
 _COLOURS = "amber silver crimson golden violet scarlet ivory copper emerald indigo maroon turquoise"
 _ANIMALS = "falcon otter badger heron walrus panther beetle dolphin raven bison lizard salmon"

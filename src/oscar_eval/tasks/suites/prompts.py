@@ -82,6 +82,9 @@ class Prompts(DatasetTask):
         is_right = MATCHERS[rule](answer, answers)
         return Verdict(0, "no answer found") if is_right is None else Verdict(float(is_right))
 
+    def packages(self) -> Sequence[str]:
+        return ("math_verify",) if "math" in self.settings()["match"] else ()
+
     def settings(self) -> dict[str, Any]:
         return {"match": list(dict.fromkeys(rule for rule, _ in self._expected.values()))}
 
