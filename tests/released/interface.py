@@ -93,7 +93,7 @@ def require_fields(line, output):
 
 def declared_fields():
     """Of the commands that need a GPU or SGLang, from the code that makes their output. No kinds are known."""
-    from oscar_eval.speed import attention, extend, generate, model, prefill, serve, timing
+    from oscar_eval.speed import attention, extend, generate, model, serve, timing
 
     def of_class(kind, path=""):
         for name, hint in typing.get_type_hints(kind).items():
@@ -107,8 +107,10 @@ def declared_fields():
         return [f"[].{key.value}" for node in dicts for key in node.keys if isinstance(key, ast.Constant)]
 
     return {
-        "bench attention": of_rows(attention.measure) + of_rows(timing.comparison),
-        "bench prefill": of_rows(prefill.measure) + of_rows(timing.comparison),
+        "bench attention": [f"[].{name}" for name in attention.CASES[0].describe("paper")]
+        + of_rows(attention.measure)
+        + of_rows(timing.comparison),
+        "bench prefill": of_rows(extend.measure) + of_rows(timing.comparison),
         "bench extend": of_rows(extend.measure) + of_rows(timing.comparison),
         "bench generate": of_rows(generate.measure),
         "bench model": list(of_class(typing.get_type_hints(model.bench_model)["return"])),

@@ -1,19 +1,33 @@
 """`oscar-kv bench cache` and `oscar-kv bench generate`: the cache in transformers, on a CPU or a GPU."""
 
-import json
 from typing import Annotated
 
 import typer
 
+from oscar_eval.cli.report import report
 from oscar_kv.cli import options
 from oscar_kv.errors import OscarError
 
 Context = Annotated[int, typer.Option(min=1, max=2**21, help="Tokens of the prompt.")]
 
-
-def register(group: typer.Typer) -> None:
-    group.command()(cache)
-    group.command()(generate)
+_CACHE = {
+    "Reading s": "{read_seconds:,.2f}",
+    "Loading s": "{load_seconds:,.3f}",
+    "Speed": "{speedup:,.0f}×",
+    "Saving s": "{save_seconds:,.3f}",
+    "File bytes": "{file_bytes:,}",
+    "Cache bytes": "{cache_bytes:,}",
+    "Forks": "{forks} add {fork_bytes:,} bytes",
+    "Their windows": "{window_bytes:,}",
+}
+_GENERATE = {
+    "Cache": "{cache}",
+    "Prompt s": "{prefill_seconds:,.1f}",
+    "Tokens a second": "{tokens_per_second:,.1f}",
+    "Cache bytes": "{cache_bytes:,}",
+    "Peak process bytes": "{peak_process_bytes:,}",
+    "Peak GPU bytes": "{peak_gpu_bytes:,}",
+}
 
 
 def cache(
@@ -27,15 +41,7 @@ def cache(
     from oscar_eval.speed.cache import run
 
     row = run(model, context, profile, device)
-    lines = {
-        "Reading": f"{row['read_seconds']:,.2f} s for {context:,} tokens on {row['hardware']}",
-        "Loading": f"{row['load_seconds']:,.3f} s ({row['speedup']:,.0f}x as fast)",
-        "Saving": f"{row['save_seconds']:,.3f} s",
-        "File": f"{_mib(row['file_bytes'])} MiB, for a cache of {_mib(row['cache_bytes'])} MiB",
-        "Forks": f"{row['forks']} add {_mib(row['fork_bytes'])} MiB; "
-        f"their exact windows take {_mib(row['window_bytes'])} MiB",
-    }
-    print(json.dumps(row, indent=2) if as_json else "\n".join(f"{name:<8} {text}" for name, text in lines.items()))
+    report(row, as_json, f"{model} at {context:,} tokens, {row['hardware']}", _CACHE, [row])
 
 
 def generate(
@@ -54,22 +60,7 @@ def generate(
     if (layers and model) or (profile and shapes):
         raise OscarError("--layers goes with --shapes, and --profile with MODEL. Leave out the other.")
 
-    from rich.console import Console
-    from rich.table import Column, Table
-
     from oscar_eval.speed.generate import Job, run
 
     rows = run(Job(model, shapes, layers, profile, device, context, new_tokens))
-    if as_json:
-        return print(json.dumps(rows, indent=2))
-    names = ("Prompt s", "Tokens a second", "Cache MiB", "Peak process MiB", "Peak GPU MiB")
-    title = f"{model or shapes} at {context:,} tokens, {rows[0]['hardware']}"
-    table = Table("Cache", *(Column(name, justify="right") for name in names), title=title)
-    for row in rows:
-        sizes = (_mib(row[name]) for name in ("cache_bytes", "peak_process_bytes", "peak_gpu_bytes"))
-        table.add_row(row["cache"], f"{row['prefill_seconds']:,.1f}", f"{row['tokens_per_second']:,.1f}", *sizes)
-    Console().print(table)
-
-
-def _mib(count: int | None) -> str:
-    return "" if count is None else f"{count / 2**20:,.1f}"
+    report(rows, as_json, f"{model or shapes} at {context:,} tokens, {rows[0]['hardware']}", _GENERATE, rows)

@@ -4,7 +4,6 @@ import collections
 import functools
 import math
 import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +11,8 @@ import torch
 from torch import Tensor
 
 from oscar_eval.speed import bf16, timing
-from oscar_eval.speed.inputs import filled_store, layer_codecs, normal, require_method
-from oscar_kv import defaults, methods
+from oscar_eval.speed.inputs import filled_store, layer_codecs, normal
+from oscar_kv import defaults
 from oscar_kv.attention import DecodeBatch, Scoring, Windows
 from oscar_kv.codec import LayerCodec
 
@@ -55,6 +54,19 @@ class Case:
     def codecs(self, method: str) -> list[LayerCodec]:
         return layer_codecs(method, self.head_dim, self.kv_heads, self.group_size, self.value_dim)
 
+    def describe(self, method: str) -> dict[str, Any]:
+        """The fields with which a row begins."""
+        token_bytes = statistics.mean(codec.token_bytes(self.kv_heads) for codec in self.codecs(method))
+        sizes = ("query_heads", "kv_heads", "head_dim", "value_dim", "group_size")
+        return {
+            "case": self.name,
+            "batch": len(self.lengths),
+            "context": max(self.lengths),
+            **{name: getattr(self, name) for name in sizes},
+            "method": method,
+            "bits_per_element": 8 * token_bytes / self.elements,
+        }
+
     def bytes_read(self, codecs: list[LayerCodec]) -> float:
         """The packed history and the exact windows, of the mean layer."""
         packed = sum(len(Windows().packed_range(length - 1, 0)) for length in self.lengths)
@@ -90,19 +102,19 @@ CASES = (
 )
 
 
-def oscar_steps(case: Case, codecs: list[LayerCodec]) -> list[timing.Call]:
+def oscar_steps(case: Case, codecs: list[LayerCodec], device: str, cold_bytes: int) -> list[timing.Call]:
     """Each call rotates the queries, packs the new token, and attends over the windows and the history."""
     count, null_logits = len(case.lengths), normal(case.query_heads) if case.null_logits else None
     scoring = Scoring(case.query_dim**-0.5, None, null_logits)
-    columns = torch.tensor([range(count), case.lengths, [0] * count], dtype=torch.int32).cuda()
+    columns = torch.tensor([range(count), case.lengths, [0] * count], dtype=torch.int32, device=device)
 
     def layer(codec: LayerCodec) -> timing.Call:
-        store, table = filled_store(codec, case.kv_heads, list(case.lengths))
-        queries = normal(count, case.query_heads, case.query_dim)
-        keys, values = (normal(count, case.kv_heads, size) for size in (case.head_dim, case.value_dim))
+        store, table = filled_store(codec, case.kv_heads, list(case.lengths), device=device)
+        queries = normal(count, case.query_heads, case.query_dim, device=device)
+        keys, values = (normal(count, case.kv_heads, size, device=device) for size in (case.head_dim, case.value_dim))
         return functools.partial(store.decode, queries, keys, values, DecodeBatch(table, *columns), scoring)
 
-    return [layer(codec) for codec in codecs * math.ceil(timing.COLD_BYTES / case.bytes_read(codecs) / len(codecs))]
+    return [layer(codec) for codec in codecs * math.ceil(cold_bytes / case.bytes_read(codecs) / len(codecs))]
 
 
 def bf16_times(case: Case) -> dict[str, float]:
@@ -130,35 +142,16 @@ def _each(calls: list[timing.Call]) -> None:
         call()
 
 
-def measure(case: Case, method: str) -> dict[str, Any]:
+def measure(case: Case, method: str) -> dict[str, Any] | None:
+    """None where BF16, or our layers, do not fit the card."""
     codecs = case.codecs(method)
-    ours, theirs = timing.replayed_microseconds(oscar_steps(case, codecs)), bf16_times(case)
+    if not timing.fits(max(case.bf16_bytes, int(len(codecs) * case.bytes_read(codecs))) + 2**32):
+        return None
+    ours = timing.replayed_microseconds(oscar_steps(case, codecs, "cuda", timing.COLD_BYTES))
     return {
-        "case": case.name,
-        "batch": len(case.lengths),
-        "context": max(case.lengths),
-        "query_heads": case.query_heads,
-        "kv_heads": case.kv_heads,
-        "head_dim": case.head_dim,
-        "value_dim": case.value_dim,
-        "group_size": case.group_size,
-        "method": method,
-        "bits_per_element": 8 * statistics.mean(codec.token_bytes(case.kv_heads) for codec in codecs) / case.elements,
-        **timing.comparison(ours, theirs),
+        **case.describe(method),
+        **timing.comparison(ours, bf16_times(case)),
         "bf16_read_microseconds": case.bf16_bytes / timing.ceiling_gb_per_second() / 1e3,
         "gb_per_second": case.bytes_read(codecs) / ours / 1e3,
         "ceiling_gb_per_second": timing.ceiling_gb_per_second(),
     }
-
-
-def run(method: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
-    """Each case's name and row; None where BF16, or our layers, do not fit the card."""
-    require_method(method)
-    timing.require_gpu()
-    torch.manual_seed(0)
-    for case in CASES:
-        if case.is_latent and not methods.traits(method).by_head:  # which has no latent form
-            continue
-        codecs = case.codecs(method)
-        needed = max(case.bf16_bytes, int(len(codecs) * case.bytes_read(codecs)))
-        yield case.name, measure(case, method) if timing.fits(needed + 2**32) else None

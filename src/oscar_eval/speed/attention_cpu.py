@@ -1,24 +1,16 @@
 """A whole decode step of one layer on the CPU, beside the stock cache's, on as many threads as PyTorch uses."""
 
-import contextlib
 import functools
-import math
-import platform
 import statistics
 import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import DynamicCache
 
-from oscar_eval.speed.attention import Case, K
-from oscar_eval.speed.inputs import fill, require_method
-from oscar_eval.speed.timing import Call
-from oscar_kv.attention import PAGE, DecodeBatch, LayerSpec, PageTable, Scoring, Windows, open_store
-from oscar_kv.codec import LayerCodec
+from oscar_eval.speed.attention import Case, K, oscar_steps
+from oscar_eval.speed.timing import Call, hardware
 
 CASES = (
     Case("1 × 512", (512,)),
@@ -30,23 +22,6 @@ CASES = (
 COLD_BYTES = 2**26  # steps take turns among layers that total this much, as a model's layers push each other out
 ROUNDS = 5
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-
-
-def oscar_steps(case: Case, codecs: list[LayerCodec]) -> list[Call]:
-    """In bfloat16, on shuffled pages."""
-    count, pages, scoring = len(case.lengths), -(-max(case.lengths) // PAGE), Scoring(case.head_dim**-0.5)
-    columns = torch.tensor([range(count), case.lengths, [0] * count], dtype=torch.int32)
-    heads = case.query_heads, case.kv_heads, case.kv_heads
-
-    def layer(codec: LayerCodec) -> Call:
-        spec = LayerSpec(codec, case.kv_heads, Windows(), torch.bfloat16)
-        store = open_store(spec, *spec.allocate(count * pages, count, "cpu"))
-        fill(store)
-        table = PageTable(torch.randperm(count * pages, dtype=torch.int32).view(count, pages) * PAGE, PAGE)
-        queries, keys, values = (torch.randn(count, n, case.head_dim, dtype=spec.dtype) for n in heads)
-        return functools.partial(store.decode, queries, keys, values, DecodeBatch(table, *columns), scoring)
-
-    return [layer(codec) for codec in codecs * math.ceil(COLD_BYTES / case.bytes_read(codecs) / len(codecs))]
 
 
 def stock_steps(case: Case, dtype: torch.dtype) -> tuple[list[Call], list[Call]]:
@@ -77,39 +52,19 @@ def microseconds(calls: list[Call]) -> float:
     return statistics.median(times[1:])
 
 
-def processor() -> str:
-    with contextlib.suppress(OSError, IndexError):
-        return Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip(": \t")
-    return platform.machine()
-
-
 @torch.inference_mode()
 def measure(case: Case, method: str) -> dict[str, Any]:
-    codecs, threads = case.codecs(method), torch.get_num_threads()
-    ours, stock, alone = microseconds(oscar_steps(case, codecs)), {}, {}
+    ours, stock, alone = microseconds(oscar_steps(case, case.codecs(method), "cpu", COLD_BYTES)), {}, {}
     for name, dtype in _DTYPES.items():
         stock[name], alone[name] = map(microseconds, stock_steps(case, dtype))
-    token_bytes = statistics.mean(codec.token_bytes(case.kv_heads) for codec in codecs)
     return {
-        "case": case.name,
-        "batch": len(case.lengths),
-        "context": max(case.lengths),
-        **{name: getattr(case, name) for name in ("query_heads", "kv_heads", "head_dim", "group_size")},
-        "method": method,
-        "bits_per_element": 4 * token_bytes / (case.kv_heads * case.head_dim),
+        **case.describe(method),
         "microseconds": ours,
         "stock_microseconds": min(stock.values()),
         "stock_dtypes": stock,
         "speedup": min(stock.values()) / ours,
         "attention_microseconds": min(alone.values()),
         "attention_speedup": min(alone.values()) / ours,
-        "threads": threads,
-        "card": f"{processor()}, {threads} thread{'s' * (threads > 1)}",
+        "threads": torch.get_num_threads(),
+        "card": hardware(torch.device("cpu")),
     }
-
-
-def run(method: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
-    require_method(method)
-    torch.manual_seed(0)
-    for case in CASES:
-        yield case.name, measure(case, method)

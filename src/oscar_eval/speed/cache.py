@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from oscar_eval.speed.generate import hardware, random_prompt
+from oscar_eval.speed.generate import random_prompt
+from oscar_eval.speed.timing import hardware
 from oscar_kv.engines.transformers import Footprint, OscarCache
 from oscar_kv.models import cache_argument, explained, load_model
 from oscar_kv.resolve import find_profile, resolve_profile

@@ -1,20 +1,18 @@
-"""New tokens on a cached prefix in one layer, write included, beside the fastest BF16 attention on the same card."""
+"""New tokens on a cached prefix, or a whole prompt in chunks, in one layer beside the fastest BF16 attention."""
 
 import functools
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from oscar_eval.speed import timing
-from oscar_eval.speed.inputs import filled_store, layer_codecs, normal, require_method
+from oscar_eval.speed.inputs import filled_store, layer_codecs, normal
 from oscar_kv.attention import MAX_DRAFTS, Batch, DecodeBatch, PrefillBatch, Scoring, Span
 
 K = 1024
 QUERY_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
-LAYERS = 12  # that share one plan; a model has two or three times as many
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,14 @@ class Case:
     name: str
     batch: int
     context: int  # cached tokens of each request
-    new_tokens: int
+    new_tokens: int  # of each request in each chunk
+    chunks: int = 1
+    layers: int = 12  # that share one plan; a model has two or three times as many
+
+    @property
+    def starts(self) -> range:
+        """The cached tokens before each chunk."""
+        return range(self.context, self.context + self.chunks * self.new_tokens, self.new_tokens)
 
     @property
     def is_draft(self) -> bool:
@@ -30,7 +35,7 @@ class Case:
 
     @property
     def bf16_bytes(self) -> int:
-        return self.batch * (self.context + self.new_tokens) * KV_HEADS * HEAD_DIM * 4
+        return self.batch * self.starts.stop * KV_HEADS * HEAD_DIM * 4
 
 
 CASES = (
@@ -44,12 +49,13 @@ CASES = (
     Case("16 × (0 + 500)", 16, 0, 500),
     Case("16 × (2K + 500)", 16, 2 * K, 500),
 )
+PROMPTS = tuple(Case(f"{n}K in chunks of 8K", 1, 0, 8 * K, chunks=n // 8, layers=1) for n in (32, 64, 128))
 
 
 def oscar_step(case: Case, method: str) -> timing.Call:
-    """A step through LAYERS layers. A prefill is planned anew each time."""
-    codecs = itertools.islice(itertools.cycle(layer_codecs(method, HEAD_DIM, KV_HEADS)), LAYERS)
-    count, lengths = case.new_tokens, [case.context + case.new_tokens] * case.batch
+    """Each chunk through each layer, with its write. A prefill is planned anew each time."""
+    codecs = itertools.islice(itertools.cycle(layer_codecs(method, HEAD_DIM, KV_HEADS)[::-1]), case.layers)
+    count, lengths = case.new_tokens, [case.starts.stop] * case.batch
     stores, tables = zip(
         *(filled_store(codec, KV_HEADS, lengths, spare=count - 1 if case.is_draft else 0) for codec in codecs),
         strict=True,
@@ -58,11 +64,12 @@ def oscar_step(case: Case, method: str) -> timing.Call:
     rows, ends, exact_from = torch.tensor([range(case.batch), lengths, [0] * case.batch], dtype=torch.int32).cuda()
 
     def step() -> None:
-        batch: Batch = DecodeBatch(tables[0], rows, ends, exact_from, count)
-        if not case.is_draft:
-            batch = PrefillBatch(tables[0], tuple(Span(row, case.context, count) for row in range(case.batch)))
-        for store in stores:
-            store.attend(queries, keys, values, batch, Scoring(HEAD_DIM**-0.5))
+        for start in case.starts:
+            batch: Batch = DecodeBatch(tables[0], rows, ends, exact_from, count)
+            if not case.is_draft:
+                batch = PrefillBatch(tables[0], tuple(Span(row, start, count) for row in range(case.batch)))
+            for store in stores:
+                store.attend(queries, keys, values, batch, Scoring(HEAD_DIM**-0.5))
 
     return step
 
@@ -71,18 +78,18 @@ def bf16_steps(case: Case) -> dict[str, timing.Call]:
     """Attention alone over contiguous tensors, with no write, and no charge for merging a span with its prefix."""
     aten, count = torch.ops.aten, case.new_tokens
     queries, *own = (normal(case.batch, heads, count, HEAD_DIM) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS))
-    copies = min(LAYERS, -(-timing.COLD_BYTES // case.bf16_bytes))
-    pasts = [normal(2, case.batch, KV_HEADS, case.context, HEAD_DIM).unbind() for _ in range(copies)]
+    copies = min(case.layers, -(-timing.COLD_BYTES // case.bf16_bytes))
+    pasts = [normal(2, case.batch, KV_HEADS, case.starts[-1], HEAD_DIM).unbind() for _ in range(copies)]
     kernels = {
         "flash": lambda *inputs, causal: aten._scaled_dot_product_flash_attention(*inputs, 0.0, causal),
         "cudnn": lambda *inputs, causal: aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, causal),
     }
 
     def step(kernel: Any, heads: int) -> None:
-        for past in itertools.islice(itertools.cycle(pasts), LAYERS):
+        for start, past in itertools.product(case.starts, itertools.islice(itertools.cycle(pasts), case.layers)):
             kernel(queries, *own, causal=True)
-            if case.context:
-                kernel(queries.view(case.batch, heads, -1, HEAD_DIM), *past, causal=False)
+            if start:
+                kernel(queries.view(case.batch, heads, -1, HEAD_DIM), *(x[:, :, :start] for x in past), causal=False)
 
     steps: dict[str, timing.Call] = {}
     for name, kernel in kernels.items():
@@ -93,27 +100,29 @@ def bf16_steps(case: Case) -> dict[str, timing.Call]:
     return steps
 
 
-def measure(case: Case, method: str) -> dict[str, Any]:
+def measure(case: Case, method: str) -> dict[str, Any] | None:
+    """None where the case does not fit the card."""
+    if not timing.fits(3 * case.bf16_bytes + 2**31):
+        return None
     steps = {"oscar": oscar_step(case, method)} | bf16_steps(case)
-    if case.is_draft:  # servers verify drafts in a CUDA graph
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    steps["oscar"]()
+    scratch = torch.cuda.max_memory_allocated() - held
+    if case.is_draft:  # servers verify speculative tokens in a CUDA graph
         times = {name: timing.replayed_microseconds([step]) for name, step in steps.items()}
     else:
         times = timing.taking_turns(steps)
-    theirs = {name: time / LAYERS for name, time in times.items()}
-    ours = theirs.pop("oscar")
+    theirs = {name: time / case.layers for name, time in times.items()}
+    ours, end = theirs.pop("oscar"), case.starts.stop
     return {
         "case": case.name,
         "batch": case.batch,
-        "context": case.context,
-        "new_tokens": case.new_tokens,
+        "context": end if case.chunks > 1 else case.context,
+        "new_tokens": end - case.context,
+        "chunk": case.new_tokens,
         "method": method,
         **timing.comparison(ours, theirs),
+        "tflops": 2 * case.batch * QUERY_HEADS * HEAD_DIM * (end**2 - case.context**2) / ours / 1e6,
+        "scratch_bytes": scratch,
     }
-
-
-def run(method: str) -> Iterator[tuple[str, dict[str, Any] | None]]:
-    require_method(method)
-    timing.require_gpu()
-    torch.manual_seed(0)
-    for case in CASES:
-        yield case.name, measure(case, method) if timing.fits(3 * case.bf16_bytes + 2**31) else None

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import multiprocessing
-import platform
 import sys
 import time
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, Qwen3Config
 
+from oscar_eval.speed.timing import hardware
 from oscar_kv.attention import Windows
 from oscar_kv.codec.synthetic import random_layer_codec
 from oscar_kv.engines.transformers.answer import open_cache
@@ -96,13 +96,6 @@ def random_prompt(model: Any, tokens: int) -> dict[str, Any]:
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     ids = torch.randint(vocabulary, (1, tokens), generator=torch.Generator().manual_seed(0)).to(model.device)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "do_sample": False, "cache_implementation": None}
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    threads = torch.get_num_threads()
-    return f"{threads} {platform.machine()} CPU thread{'s' * (threads > 1)}"
 
 
 def _random_model(job: Job) -> Any:

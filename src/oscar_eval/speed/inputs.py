@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from oscar_kv import defaults, methods
 from oscar_kv.attention import PAGE, LayerSpec, PageTable, Store, Windows, open_store
 from oscar_kv.codec import Codec, LayerCodec
 from oscar_kv.codec.synthetic import random_codec
-from oscar_kv.errors import OscarError
+from oscar_kv.models import attention_layers
+from oscar_kv.profile import ModelIdentity, Profile
 
 # Speed depends on how the widths fall, so they follow every third layer of SmolLM3-3B, and average 2.25 bits
 # as it does: the keys of its four KV heads, then their values.
@@ -23,7 +25,6 @@ def layer_codecs(
     method: str, head_dim: int, kv_heads: int, group_size: int = defaults.GROUP_SIZE, value_dim: int | None = None
 ) -> list[LayerCodec]:
     """Random matrices in a method's layout, for as many layers as it takes to be typical of a model."""
-    require_method(method)
     traits, sizes = methods.traits(method), (head_dim, value_dim or head_dim)
 
     @functools.cache
@@ -37,32 +38,35 @@ def layer_codecs(
     return [LayerCodec(side(0, keys), side(1, values)) for keys, values in map(str.split, layers)]
 
 
-def require_method(method: str) -> None:
-    if method not in methods.CALIBRATED:
-        raise OscarError(f"The speed benchmarks have no method {method!r}. Use refined or paper.")
+def synthetic_profile(config: Any) -> Profile:
+    """Random matrices in the default method's layout, for a model's config. Speed does not depend on their values."""
+    identity = ModelIdentity.from_config(config)
+    shapes = {index: identity.shape(index)[1:] for index in attention_layers(config)}
+    codecs = {
+        (heads, keys, values): itertools.cycle(layer_codecs("refined", keys, heads, value_dim=values))
+        for heads, keys, values in set(shapes.values())
+    }
+    return Profile("refined", identity, {index: next(codecs[shape]) for index, shape in shapes.items()})
 
 
-def normal(*shape: int) -> Tensor:
-    return torch.randn(*shape, dtype=torch.bfloat16, device="cuda")
+def normal(*shape: int, device: str = "cuda") -> Tensor:
+    return torch.randn(*shape, dtype=torch.bfloat16, device=device)
 
 
-def fill(store: Store) -> None:
-    """Give every slot random codes with plausible scales, and every window random rows."""
-    store.pool.random_(0, 256)
-    for section in itertools.chain(*store.sections):
-        section.scales.uniform_(2 / 2**section.bits, 6 / 2**section.bits)
-        if store.codec.key.has_centre:
-            section.scales[..., 1::2].normal_(0, 0.1)
-    for side in store.exact:
-        side.normal_()
-
-
-def filled_store(codec: LayerCodec, kv_heads: int, lengths: list[int], spare: int = 0) -> tuple[Store, PageTable]:
-    """A full store with a row for each length. The rows share no page, and the pages are shuffled."""
+def filled_store(
+    codec: LayerCodec, kv_heads: int, lengths: list[int], spare: int = 0, device: str = "cuda"
+) -> tuple[Store, PageTable]:
+    """A store of random codes with plausible scales, for requests of these lengths. Their pages are shuffled."""
     pages = [-(-length // PAGE) for length in lengths]
     # A layer of its own, so that its matrices are as cold as its pages.
     spec = LayerSpec(LayerCodec(codec.key, codec.value), kv_heads, Windows(spare=spare), torch.bfloat16)
-    store = open_store(spec, *spec.allocate(sum(pages), len(lengths), "cuda"))
-    fill(store)
+    store = open_store(spec, *spec.allocate(sum(pages), len(lengths), device))
+    store.pool.random_(0, 256)
+    for section in itertools.chain(*store.sections):
+        section.scales.uniform_(2 / 2**section.bits, 6 / 2**section.bits)
+        if codec.key.has_centre:
+            section.scales[..., 1::2].normal_(0, 0.1)
+    for side in store.exact:
+        side.normal_()
     first_slots = (torch.randperm(sum(pages), dtype=torch.int32) * PAGE).split(pages)
-    return store, PageTable(torch.nn.utils.rnn.pad_sequence(list(first_slots), batch_first=True).cuda(), PAGE)
+    return store, PageTable(torch.nn.utils.rnn.pad_sequence(list(first_slots), batch_first=True).to(device), PAGE)

@@ -4,20 +4,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from oscar_kv.errors import OscarError
 from oscar_kv.files import write_atomically
-
-_FORMATS = (".png", ".svg", ".pdf")
-
-
-def check_target(path: Path) -> None:
-    """Refuse before the measuring starts."""
-    if path.suffix.lower() not in _FORMATS:
-        raise OscarError(f"Cannot tell the picture format of {path}. End its name in .png, .svg or .pdf.")
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError as error:
-        raise OscarError("Plots need matplotlib. Run `pip install matplotlib`.") from error
 
 
 def save(rows: list[dict[str, Any]], title: str, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Real traffic against servers with the 2-bit cache, with their own caches, and with drafts."""
+"""`bench serve`: the same traffic against a server with the 2-bit cache, with its own caches, and with drafts."""
 
 import contextlib
 import re
@@ -7,30 +7,35 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 
 from oscar_eval.speed import traffic
-from oscar_eval.speed.model import OURS, synthetic_profile
+from oscar_eval.speed.inputs import synthetic_profile
+from oscar_eval.speed.traffic import DRAFTS
 from oscar_eval.tasks.runners.server import running
 from oscar_kv.engines.servers import SGLANG, VLLM, Server
 from oscar_kv.errors import OscarError
 from oscar_kv.models import load_config, load_tokenizer
+from oscar_kv.printing import say
 from oscar_kv.serving import checks
+from oscar_kv.texts.chat import render
+from oscar_kv.texts.documents import read_texts
 from oscar_kv.texts.prompts import tokenize
 
-DRAFTS = "drafts"  # the 2-bit cache with speculative decoding
-_STOCK = {SGLANG: {"BF16": "auto", "FP8": "fp8_e4m3"}}
-_STOCK[VLLM] = _STOCK[SGLANG] | {"TurboQuant": "turboquant_3bit_nc"}  # its smallest
+OURS, BF16, FP8 = "2-bit", "BF16", "FP8"
+_NATIVE = {SGLANG: {BF16: "auto", FP8: "fp8_e4m3"}}
+_NATIVE[VLLM] = _NATIVE[SGLANG] | {"TurboQuant": "turboquant_3bit_nc"}  # its smallest
 _NGRAM = {
     SGLANG: ["--speculative-algorithm", "NGRAM"],
     VLLM: ["--speculative-config", '{"method":"ngram","num_speculative_tokens":7}'],
 }
 _REQUESTS = {SGLANG: "--max-running-requests", VLLM: "--max-num-seqs"}
-_PATIENCE = 3600  # seconds, for a start that calibrates, or a request
+_PATIENCE = 3600  # seconds, for a start that calibrates
 
 
 @dataclass(frozen=True)
@@ -45,86 +50,102 @@ class Speculation:
 class Result:
     rows: list[traffic.Row]
     speculation: Speculation | None
-    servers: dict[str, dict[str, object]]
+    servers: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    server: Server
+    model: str
+    flags: Sequence[str] = ()  # for every server
+    profile: str | None = None
+    random_weights: bool = False
+    together: bool = False  # all servers start at once, and must fit the GPU side by side
 
 
 def caches_of(server: Server) -> tuple[str, ...]:
-    return OURS, *_STOCK[server], DRAFTS
+    return OURS, *_NATIVE[server], DRAFTS
 
 
 def command(server: Server, cache: str, model: str, profile: str | None, flags: Sequence[str]) -> list[str]:
-    """Only the server with drafts gets the flags that begin with --speculative."""
-    own, wanted = [], True
-    for word in flags:
+    """What follows `python -m`. The flags that we add only make the server report."""
+    own, wanted = [server.reports_hits, *["--enable-metrics"] * (server is SGLANG)], True
+    for word in flags:  # only the server with drafts gets those that begin with --speculative
         if word.startswith("--"):
             wanted = cache == DRAFTS or not word.startswith("--speculative")
         own += [word] * wanted
-    if server is VLLM:  # what a request asks of SGLang, and more
-        own = ["--stream-interval", str(traffic.STREAM_INTERVAL), server.reports_hits, *own]
-    if cache in _STOCK[server]:
-        return [*server.launcher, model, "--kv-cache-dtype", _STOCK[server][cache], *own]
+    if cache in _NATIVE[server]:
+        return [*server.launcher, model, "--kv-cache-dtype", _NATIVE[server][cache], *own]
     if cache == DRAFTS:  # it gets one request at a time
         own = [*_NGRAM[server], *own, _REQUESTS[server], "4"]
     return ["oscar_kv", "serve", model, "--engine", server.name, *(["--profile", profile] if profile else []), *own]
 
 
-def bench_serve(
-    model: str,
-    *,
-    server: Server = SGLANG,
-    caches: Sequence[str],
-    chats: int,
-    agents: int,
-    context: int,
-    text: str | None = None,
-    profile: str | None = None,
-    random_weights: bool = False,
-    together: bool = False,
-    flags: Sequence[str] = (),
-    progress: Callable[[str], None] = lambda _: None,
-) -> Result:
-    """One server is timed at a time. With `together` they all start at once, and must fit the GPU side by side."""
-    if unknown := set(caches) - set(known := caches_of(server)):
+def bench_serve(setup: Setup, caches: Sequence[str], load: traffic.Load, kinds: Sequence[str]) -> Result:
+    """Each of `kinds` is the name of some traffic, or a file of prompts."""
+    if unknown := set(caches) - set(known := caches_of(setup.server)):
         raise OscarError(f"There is no cache {min(unknown)!r} to measure. Use one of: {', '.join(known)}.")
-    checks.require_model(config := load_config(model))
-    load = traffic.Load(
-        chats, agents, context, config.get_text_config(decoder=True).vocab_size, _tokens(model, text, context)
-    )
-    folder, rows, servers = Path(tempfile.mkdtemp(prefix="oscar-kv-bench-")), [], {}
-    if random_weights:
+    wanted = [kind if kind in traffic.NAMES else _prompts(setup.model, kind) for kind in kinds]
+    rows, servers = [], {}
+    with contextlib.closing(each_server(setup, {cache: (cache, []) for cache in caches})) as started:
+        for cache, root, facts in started:
+            servers[cache] = facts
+            rows += traffic.run(root, cache, load, [traffic.ANSWER] if cache == DRAFTS else wanted)
+    return Result(rows, speculation(rows, servers.get(DRAFTS, {}).get("speculative_num_draft_tokens")), servers)
+
+
+def each_server(
+    setup: Setup, settings: Mapping[str, tuple[str, list[str]]]
+) -> Generator[tuple[str, str, dict[str, Any]], None, None]:
+    """For each named cache and its own flags: the name, the URL and the facts of a server that runs meanwhile."""
+    checks.require_model(config := load_config(setup.model))
+    folder, flags, profile = Path(tempfile.mkdtemp(prefix="oscar-kv-bench-")), setup.flags, setup.profile
+    if setup.random_weights:
         flags = ["--load-format", "dummy", *flags]
         if profile is None:
             synthetic_profile(config).save(profile := str(folder / "profile.safetensors"))
-    for group in [caches] if together else [[cache] for cache in caches]:
+    for group in [list(settings)] if setup.together else [[name] for name in settings]:
         with contextlib.ExitStack() as stack:
-            progress(f"Starting: {', '.join(group)}")
-            lines = {cache: command(server, cache, model, profile, flags) for cache in group}
-            starts = [_server(line, folder / f"{cache}.log") for cache, line in lines.items()]
-            waits = [stack.enter_context(start) for start in starts]
-            for cache, http in zip(group, [wait() for wait in waits], strict=True):
-                servers[cache] = _facts(server, http, folder / f"{cache}.log")
-                for row in traffic.run(http, cache, load, only_answer=cache == DRAFTS, server=server):
-                    progress(str(row))
-                    rows.append(row)
+            say(f"Starting: {', '.join(group)}")
+            waits = []
+            for name in group:
+                cache, own = settings[name]
+                line = command(setup.server, cache, setup.model, profile, [*flags, *own])
+                waits.append(stack.enter_context(_server(line, folder / f"{name}.log")))
+            for name, root in zip(group, [wait() for wait in waits], strict=True):
+                yield name, root, _facts(setup.server, root, folder / f"{name}.log")
     shutil.rmtree(folder)  # after a failure the logs stay
-    drafts = servers.get(DRAFTS, {}).get("speculative_num_draft_tokens")
-    return Result(rows, speculation(rows, drafts), servers)
+
+
+def _prompts(model: str, file: str) -> traffic.Prompts:
+    """A user's own, through the model's chat template. Each reply goes on until the model ends it."""
+    if not Path(file).expanduser().exists():
+        raise OscarError(f"There is no traffic or file {file!r}. Use a file, or one of: {', '.join(traffic.NAMES)}.")
+    tokenizer, config = load_tokenizer(model), load_config(model).get_text_config(decoder=True)
+    context = getattr(config, "max_position_embeddings", None) or 2**20
+    texts = (render(tokenizer, document, reply=True) for document in read_texts(file))
+    prompts = (tokenize(tokenizer, text, special=not tokenizer.chat_template, context=context) for text in texts)
+    return traffic.Prompts(Path(file).name, [(ids, min(traffic.LONGEST_REPLY, context - len(ids))) for ids in prompts])
 
 
 def speculation(rows: Sequence[traffic.Row], drafts: object) -> Speculation | None:
     """`drafts` is the tokens that a step verifies, of which the first is no guess."""
     answers = {row.cache: row for row in rows if row.traffic == traffic.ANSWER}
-    if OURS not in answers or not isinstance(drafts, int) or not (tokens := answers[DRAFTS].tokens_per_step):
+    if (
+        not {OURS, DRAFTS} <= answers.keys()
+        or not isinstance(drafts, int)
+        or not (tokens := answers[DRAFTS].tokens_per_step)
+    ):
         return None
     gain = answers[DRAFTS].tokens_per_second / answers[OURS].tokens_per_second
     return Speculation(gain, tokens, (tokens - 1) / (drafts - 1), tokens / gain)
 
 
-def _facts(server: Server, http: httpx.Client, log: Path) -> dict[str, object]:
+def _facts(server: Server, root: str, log: Path) -> dict[str, Any]:
     """Under SGLang's names. vLLM tells them only in its log."""
     names = ("attention_backend", "max_total_num_tokens", "speculative_num_draft_tokens")
     if server is SGLANG:
-        info = http.get("/server_info").json()
+        info = httpx.get(f"{root}/server_info", trust_env=False, timeout=None).json()
         return {name: info.get(name) for name in names}
     text = log.read_text(errors="replace")
     backends = dict.fromkeys(re.findall(r"attention +\| +\d+ \| (\w+)", text))
@@ -134,33 +155,20 @@ def _facts(server: Server, http: httpx.Client, log: Path) -> dict[str, object]:
     return dict(zip(names, facts, strict=True))
 
 
-def _tokens(model: str, text: str | None, count: int) -> list[int]:
-    if text is None:
-        return []
-    tokens = tokenize(load_tokenizer(model), text, special=True)
-    if len(tokens) < count:
-        raise OscarError(f"The text has {len(tokens):,} tokens, and --context is {count:,}. Use a longer one.")
-    return tokens[:count]
-
-
 @contextlib.contextmanager
-def _server(arguments: list[str], log: Path) -> Iterator[Callable[[], httpx.Client]]:
-    """Starts it on loopback, and yields a function that waits until it is ready."""
+def _server(arguments: list[str], log: Path) -> Iterator[Callable[[], str]]:
+    """Starts it on loopback, and yields a function that waits until it is ready and returns its URL."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    with (
-        running([sys.executable, "-m", *arguments, "--host", "127.0.0.1", "--port", str(port)], log) as watch,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=_PATIENCE, limits=limits, trust_env=False) as http,
-    ):
+    with running([sys.executable, "-m", *arguments, "--host", "127.0.0.1", "--port", str(port)], log) as watch:
 
-        def wait() -> httpx.Client:
+        def wait() -> str:
             for _ in range(_PATIENCE):
                 watch()
                 with contextlib.suppress(httpx.TransportError):
-                    if http.get("/health").is_success:
-                        return http
+                    if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False, timeout=None).is_success:
+                        return f"http://127.0.0.1:{port}"
                 time.sleep(1)
             raise OscarError(f"The server was not ready within an hour. See {log}.")
 

@@ -1,6 +1,7 @@
 """Timing on a GPU, and the ceiling to hold it against."""
 
 import functools
+import platform
 import statistics
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -15,10 +16,16 @@ Call = Callable[[], object]
 COLD_BYTES = 2**29  # inputs are rotated among copies that total this much, several times any card's L2
 
 
-def require_gpu() -> torch.device:
+def require_gpu() -> None:
     if not torch.cuda.is_available():
         raise OscarError("The speed benchmarks need an NVIDIA GPU, and PyTorch sees none. Run them on a GPU host.")
-    return torch.device("cuda", torch.cuda.current_device())
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"{threads} {platform.machine()} CPU thread{'s' * (threads > 1)}"
 
 
 def fits(nbytes: int) -> bool:
@@ -98,7 +105,7 @@ def replayed_microseconds(calls: Sequence[Call]) -> float:
 @functools.cache
 def ceiling_gb_per_second() -> float:
     """The better of summing and copying 2 GiB; a copy counts bytes read and written."""
-    source = torch.rand(2**29, device=require_gpu())
+    source = torch.rand(2**29, device="cuda")
     read = replayed_microseconds([source.sum])
     copy = replayed_microseconds([functools.partial(torch.empty_like(source).copy_, source)])
     return source.nbytes / min(read, copy / 2) / 1e3

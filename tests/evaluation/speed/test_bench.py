@@ -6,7 +6,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from oscar_eval.speed import attention, attention_cpu, bf16, extend, plot, prefill
+from oscar_eval.speed import attention, attention_cpu, bf16, extend, plot
 from oscar_kv import OscarError
 from oscar_kv.cli import build_app
 from tests.released.interface import require_fields
@@ -64,7 +64,7 @@ def test_the_plot_shows_each_row(tmp_path):
 @pytest.mark.gpu
 def test_the_rows_fields(monkeypatch):
     monkeypatch.setattr(attention, "CASES", [attention.Case("small", (32768,) * 4)])
-    monkeypatch.setattr(prefill, "CONTEXTS", [16384])
+    monkeypatch.setattr(extend, "PROMPTS", [extend.Case("prompt", 1, 0, 8192, chunks=2, layers=1)])
     (decoded,), (filled,) = (json.loads(bench(command, "--json").stdout) for command in ("attention", "prefill"))
     assert (decoded["batch"], decoded["context"], decoded["kv_heads"], filled["context"]) == (4, 32768, 8, 16384)
     require_fields("bench attention", [decoded])

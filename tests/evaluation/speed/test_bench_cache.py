@@ -24,7 +24,7 @@ def test_forks_add_their_windows_and_the_file_is_no_larger_than_the_cache(named)
     assert row["fork_bytes"] == row["window_bytes"] == 8 * 320 * 2 * 2 * 2 * 32 * 4
     assert 0.9 * row["cache_bytes"] < row["file_bytes"] < row["cache_bytes"] + 10_000
     assert row["speedup"] == row["read_seconds"] / row["load_seconds"]
-    assert "8 add 2.5 MiB" in _bench("cache", *named, "--context", 9, "--device", "cpu")
+    assert "8 add 2,621,440 bytes" in _bench("cache", *named, "--context", 9, "--device", "cpu")
 
 
 def test_generate_is_measured_with_both_caches(named, monkeypatch):

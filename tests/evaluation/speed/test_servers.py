@@ -4,8 +4,9 @@ import pytest
 from transformers import AutoConfig
 
 from oscar_eval.speed import serve
-from oscar_eval.speed.model import compare, synthetic_profile
-from oscar_eval.speed.traffic import ANSWER, Row
+from oscar_eval.speed.inputs import synthetic_profile
+from oscar_eval.speed.model import compare
+from oscar_eval.speed.traffic import ANSWER, Load, Row
 from oscar_kv import OscarError
 from oscar_kv.engines.servers import SGLANG, VLLM
 
@@ -14,21 +15,12 @@ def test_bench_compares_with_the_fastest_stock_setting_of_each_case():
     def run(tokens, one, batch, full):
         timings = [("batch 1", 9, 1, one), ("full", 9, batch, full)]
         timings = [dict(zip(("case", "context", "batch", "milliseconds"), row, strict=True)) for row in timings]
-        return {"device": "CPU", "tokens": tokens, "timings": timings, "drift_milliseconds_a_step": 0.1}
+        return {"tokens": tokens, "timings": timings}
 
-    result = compare({"2-bit": run(70, 10, 14, 20), "few": run(10, 30, 2, 20), "many": run(10, 20, 2, 40)})
-    assert [(row.bf16_setting, row.speedup) for row in result.rows] == [("many", 2), ("few", pytest.approx(7))]
-    assert result.drift_share == 0.01
-
-    def best(*timings):
-        return [{"batch": batch, "milliseconds": milliseconds} for batch, milliseconds in timings]
-
-    stock = run(10, 30, 2, 20) | {"best_bf16": best((1, 15), (2, 25)), "best_fp8": best((1, 12), (4, 16))}
-    rows = compare({"2-bit": run(70, 10, 14, 20), "stock": stock}).rows
-    assert [(row.best_bf16_speedup, row.best_fp8_speedup) for row in rows] == [
-        pytest.approx((1.5, 1.2)),
-        pytest.approx((7, 2.8)),
-    ]
+    runs = {"2-bit": run(70, 10, 14, 20), "few": run(10, 30, 2, 20), "many": run(10, 20, 2, 40)}
+    rows = compare(runs | {"FP8": run(20, 12, 4, 16)}, "CPU").rows
+    assert [(row.bf16_setting, row.speedup) for row in rows] == [("many", 2), ("few", pytest.approx(7))]
+    assert [row.best_fp8_speedup for row in rows] == pytest.approx([1.2, 2.8])
 
 
 @pytest.mark.parametrize(("kind", "sizes"), [("deepseek_v3", (64, 512)), ("mimo_v2_flash", (192, 128))])
@@ -40,15 +32,18 @@ def test_random_weights_get_a_profile_of_their_shapes(kind, sizes):
 def test_only_the_server_with_drafts_gets_their_flags():
     flags = ["--speculative-algorithm", "EAGLE3", "--tp-size", "2", "--speculative-num-steps=2"]
     lines = {cache: " ".join(serve.command(SGLANG, cache, "m", "p", flags)) for cache in serve.caches_of(SGLANG)}
-    assert lines["2-bit"] == "oscar_kv serve m --engine sglang --profile p --tp-size 2"
-    assert lines["FP8"] == "sglang.launch_server --model-path m --kv-cache-dtype fp8_e4m3 --tp-size 2"
-    assert f"NGRAM {' '.join(flags)}" in lines["drafts"]
+    assert (
+        lines["2-bit"]
+        == "oscar_kv serve m --engine sglang --profile p --enable-cache-report --enable-metrics --tp-size 2"
+    )
+    assert lines["FP8"].startswith("sglang.launch_server --model-path m --kv-cache-dtype fp8_e4m3 ")
+    assert "NGRAM" in lines["drafts"] and " ".join(flags) in lines["drafts"] and "EAGLE3" not in lines["FP8"]
     with pytest.raises(OscarError, match="no cache 'int4'"):
-        serve.bench_serve("m", caches=["int4"], chats=1, agents=1, context=1)
+        serve.bench_serve(serve.Setup(SGLANG, "m"), ["int4"], Load(1, 1, 1, 9), [ANSWER])
 
 
 def test_the_gain_of_speculation():
-    rows = [Row(ANSWER, "2-bit", 1, 9, 1, 100, 0, None), Row(ANSWER, "drafts", 1, 5, 1, 200, 0, 2.5)]
+    rows = [Row(ANSWER, "2-bit", 1, 9, 100, *[0] * 8, None), Row(ANSWER, "drafts", 1, 5, 200, *[0] * 8, 2.5)]
     assert serve.speculation(rows, 4) == serve.Speculation(2, 2.5, 0.5, 1.25)
     assert serve.speculation(rows[:1], None) is None
 
