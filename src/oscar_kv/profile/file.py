@@ -125,7 +125,8 @@ def _codec(settings: _Side, prefix: str, unused: dict[str, Tensor], heads: int, 
 
     `heads` and `size` are the model's, or 0 where the file does not say. `scored` vectors are multiplied by queries.
     """
-    tensors = {name: unused.pop(f"{prefix}.{name}") for name in TENSOR_FIELDS if f"{prefix}.{name}" in unused}
+    present = [name for name in TENSOR_FIELDS if f"{prefix}.{name}" in unused]
+    tensors: dict[str, Any] = {name: unused.pop(f"{prefix}.{name}") for name in present}
     for name, tensor in tensors.items():
         _require(tensor.ndim > 1 and tensor.numel(), f"{prefix}.{name} has the wrong shape {list(tensor.shape)}")
     for name, shape in (("eigenvalues", (settings.head_dim,)), ("error", ())):

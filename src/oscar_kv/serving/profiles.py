@@ -84,7 +84,8 @@ def require_own_rotations(
     """Refuse another model's rotations. Every rank calls this, before values are folded into the weights."""
     # The first rank has no fingerprint while the weights are dummies.
     if rotation_check.needs_check(profile) and any(gather(identity.fingerprint is not None)):
-        weights = {index: layer.value_weight for index, layer in layers.items() if layer.value_weight is not None}
+        packed = ((index, layer.value_weight) for index, layer in layers.items() if index in profile.layers)
+        weights = {index: weight for index, weight in packed if weight is not None}
         rotation_check.require_matching_weights(profile, weights, gather)
 
 
