@@ -70,11 +70,11 @@ def test_every_shape_fits_every_card():
         assert Prefill.choose(format, queries, False, card).shared_bytes <= card.shared_bytes
         if WideDecode.serves(format, 8 * queries):
             build = WideDecode.choose(format, queries, False, 8, card)
-            residents, shared = build.residence([(bits or 4, bits or 4)], card)
-            assert residents == (card.shared_bytes + 1024) // (shared + 1024) >= 1
+            blocks_per_sm, shared = build.occupancy([(bits or 4, bits or 4)], card)
+            assert blocks_per_sm == (card.shared_bytes + 1024) // (shared + 1024) >= 1
         else:
             build = Decode.choose(format, queries, False, 8, True, card)
-            assert build.shared_bytes <= card.shared_bytes and build.bulk == (card.architecture >= 90)
+            assert build.shared_bytes <= card.shared_bytes and build.tma == (card.architecture >= 90)
 
 
 @needs_nvrtc

@@ -88,14 +88,14 @@ def test_long_steps_of_other_shapes_match_pytorch_and_repeat_exactly(case, lengt
             assert torch.equal(store.attend(queries, *step), output)
 
 
-def test_three_teams_in_a_block():
+def test_three_splits_in_a_block():
     """A batch gets them from three segments a multiprocessor on."""
     rows = -(-3 * torch.cuda.get_device_properties().multi_processor_count // 8)
     codec = random_layer_codec(128, 8, bits=((1, 1, 2, 2, 4, 4, 2, 1), (1, 4, 2, 1, 4, 2, 4, 2)))
     run = on_gpu(codec, heads=8, rows=rows, capacity=640, windows=Windows(5, 20))
     run.write({row: 600 if row % 7 == 0 else 30 + row for row in range(rows)})
     assert run.decode(range(rows)) < 1e-2
-    assert [build.teams for build, *_ in run.store._builds.values()] == [3]
+    assert [build.block_splits for build, *_ in run.store._builds.values()] == [3]
 
 
 @pytest.mark.parametrize(("start", "count"), [(0, 5000), (8192, 2048), (45000, 2048), (45000, 100), (45000, 2)])

@@ -120,7 +120,7 @@ def test_wide_ragged_batch_with_split_histories(fused, case):
 def test_wide_scores_that_keep_rising_and_a_nan(fused, case, monkeypatch):
     """One team scans the whole history, whose scores rise by 40 bits, so it must rescale its sums on the way."""
     run = case.run(fused, capacity=1536)
-    monkeypatch.setattr(run.store._gpu, "card", dataclasses.replace(run.store._gpu.card, processors=1))
+    monkeypatch.setattr(run.store._gpu, "card", dataclasses.replace(run.store._gpu.card, sm_count=1))
     if run.store.pool.is_cpu:
         run.store.write = functools.partial(Store.write, run.store)
     queries, keys, values = run.draw(1600)

@@ -10,7 +10,7 @@ from torch import Tensor
 from oscar_kv.attention.batch import Scoring
 
 _SCORES = 2**24  # the most scores held at once
-_HIDDEN = -1e30  # finite, so that a query which sees nothing in a block gives no NaN
+_MASKED = -1e30  # finite, so that a query which sees nothing in a block gives no NaN
 
 
 @dataclass
@@ -78,11 +78,11 @@ def attend(
         if scoring.softcap is not None:
             scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
         if causal:
-            scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu_(first + 1), _HIDDEN)
+            scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu_(first + 1), _MASKED)
         if visible is not None:
-            scores.masked_fill_(~visible[part], _HIDDEN)
-        top = scores.amax(-1, keepdim=True)
-        total = scores.sub_(top).exp_().sum(-1, keepdim=True)
-        result.output[:, part] = (scores.view(len(keys), -1, seen) @ values[:, :seen]).view(heads, -1, width) / total
-        result.lse[:, part] = (top + total.log())[..., 0]
+            scores.masked_fill_(~visible[part], _MASKED)
+        row_max = scores.amax(-1, keepdim=True)
+        row_sum = scores.sub_(row_max).exp_().sum(-1, keepdim=True)
+        result.output[:, part] = (scores.view(len(keys), -1, seen) @ values[:, :seen]).view(heads, -1, width) / row_sum
+        result.lse[:, part] = (row_max + row_sum.log())[..., 0]
     return result

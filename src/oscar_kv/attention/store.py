@@ -43,7 +43,7 @@ class Store:
     def _codec(self) -> LayerCodec:
         return self.codec.to(self.pool.device)
 
-    def is_latent(self, queries: Tensor) -> bool:
+    def is_mla(self, queries: Tensor) -> bool:
         """Such queries begin with channels for the values, which serve as a part of the keys too."""
         return queries.shape[-1] == self.head_dim + self.codec.value.head_dim
 
@@ -108,7 +108,7 @@ class Store:
             result = attend(own, new[0], new[1], scoring, causal=span.count > 1)
             if len(positions):
                 result.absorb(attend(own, exact[0], exact[1], scoring))
-            self._absorb_history(result, own, batch.table, span, scoring)
+            self._combine_history(result, own, batch.table, span, scoring)
             output[where] = result.finish(scoring)
         return output
 
@@ -134,7 +134,7 @@ class Store:
                 near = visible.any(0)
                 bands.append(attend(band, exact[0][:, near], exact[1][:, near], scoring, visible=visible[:, near]))
             result = Partial(torch.cat([b.output for b in bands], 1), torch.cat([b.lse for b in bands], 1))
-            self._absorb_history(result, own, batch.table, span, scoring)
+            self._combine_history(result, own, batch.table, span, scoring)
             # The tokens that leave the ring during this span, each seen as codes from `ring` positions later.
             leaving = range(max(sink, self.windows.packed_range(span.start, span.exact_from).stop), end - ring)
             if leaving:
@@ -172,7 +172,9 @@ class Store:
         positions = torch.cat([torch.arange(packed.start), torch.arange(packed.stop, span.start)]).to(self.pool.device)
         return positions, [side[span.row].index_select(1, self.windows.place(positions)) for side in self.exact]
 
-    def _absorb_history(self, result: Partial, queries: Tensor, table: PageTable, span: Span, scoring: Scoring) -> None:
+    def _combine_history(
+        self, result: Partial, queries: Tensor, table: PageTable, span: Span, scoring: Scoring
+    ) -> None:
         packed = self.windows.packed_range(span.start, span.exact_from)
         for first in range(0, len(packed), BLOCK):
             result.absorb(self._attend_packed(queries, table, span.row, packed[first : first + BLOCK], scoring, False))
@@ -186,7 +188,7 @@ class Store:
             table.slots(row, torch.arange(tokens.start, tokens.stop, device=queries.device))
         )
         grouped = queries.reshape(self.kv_heads, -1, shape[2])
-        sides = (value, key) if self.is_latent(queries) else (key,)
+        sides = (value, key) if self.is_mla(queries) else (key,)
         parts = list(zip(sides, grouped.split([side.head_dim for side in sides], 2), strict=True))
         biases = [(part @ side.mean[..., None]).view(shape[:2]) for side, part in parts if side.mean is not None]
         grouped = torch.cat([part if side.backward is None else part @ side.backward.mT for side, part in parts], 2)

@@ -123,12 +123,12 @@ def test_half_floats_are_read_exactly():
 @pytest.fixture
 def long():
     """Rows of several pieces, of one, and of none."""
-    layer = Layer(random_layer_codec(32, 2, bits=((1, 4), (2, 2))), capacity=2 * tables.PIECE + 512)
+    layer = Layer(random_layer_codec(32, 2, bits=((1, 4), (2, 2))), capacity=2 * tables.SPLIT + 512)
     layer.store.write(*layer.draw(4700)[1:], layer.spans((0, 0, 4400), (1, 0, 300)))
     return layer
 
 
-def test_several_pieces_and_a_batch_that_changes_in_place(long):
+def test_several_splits_and_a_batch_that_changes_in_place(long):
     step = long.step([4401, 301, 1])
     for _ in range(2):
         long.check(step, 3)

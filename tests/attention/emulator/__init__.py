@@ -30,6 +30,6 @@ class EmulatedGpu:
     def kernel(self, source, defines, name):
         return getattr(library(source, defines), name)
 
-    def launch(self, kernel, grid, threads, shared, arguments, early=False):
+    def launch(self, kernel, grid, threads, shared, arguments, pdl=False):
         fault = kernel((ctypes.c_int * 3)(*grid), threads, shared, ctypes.byref(arguments), ctypes.sizeof(arguments))
         assert not fault, FAULTS[fault]

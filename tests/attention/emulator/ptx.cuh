@@ -114,8 +114,8 @@ inline bool barrier_any(bool vote) {
   return pass(block_gates[0], block_threads), any;
 }
 inline int atomicAdd(int* counter, int more) { return std::exchange(*counter, *counter + more); }
-inline void release_next_kernel() {}
-inline void await_previous_kernel() {}
+inline void pdl_launch_dependents() {}
+inline void pdl_wait() {}
 
 // Every lane's value. Two buffers alternate, so a lane that runs ahead cannot overwrite what another still reads.
 template <class T> const T* gather(const T& value) {
@@ -148,34 +148,34 @@ inline Copy begin_copy(void* to, const void* from, int size, int alignment) {
   require_aligned(to, alignment), require_aligned(from, alignment), memset(to, ~0, size);
   return {to, from, size};
 }
-inline void copy_16(void* to, const void* from) { threads[threadIdx.x].copies.back().push_back(begin_copy(to, from, 16, 16)); }
-inline void copy_4(void* to, const void* from) { threads[threadIdx.x].copies.back().push_back(begin_copy(to, from, 4, 4)); }
-inline void commit_copies() { threads[threadIdx.x].copies.emplace_back(); }
-template <int PENDING> void await_copies() {
+inline void cp_async_16(void* to, const void* from) { threads[threadIdx.x].copies.back().push_back(begin_copy(to, from, 16, 16)); }
+inline void cp_async_4(void* to, const void* from) { threads[threadIdx.x].copies.back().push_back(begin_copy(to, from, 4, 4)); }
+inline void cp_async_commit() { threads[threadIdx.x].copies.emplace_back(); }
+template <int PENDING> void cp_async_wait() {
   for (auto& groups = threads[threadIdx.x].copies; groups.size() > PENDING + 1; groups.pop_front())
     for (const Copy& what : groups.front()) memcpy(what.to, what.from, what.size);
 }
 
 // A signal's gate opens once a phase. The copies that arrive at it land when the first thread has waited for them.
-struct Signal { Gate gate; int count; std::vector<Copy> coming, landed; };
-static std::map<i64*, Signal> all_signals;
-inline void init_signal(i64* signal, int count) { all_signals[signal] = {{}, count}; }
-inline void arrive(i64* signal) {
-  Signal& own = all_signals.at(signal);
+struct Mbarrier { Gate gate; int count; std::vector<Copy> coming, landed; };
+static std::map<i64*, Mbarrier> all_mbarriers;
+inline void mbarrier_init(i64* mbarrier, int count) { all_mbarriers[mbarrier] = {{}, count}; }
+inline void mbarrier_arrive(i64* mbarrier) {
+  Mbarrier& own = all_mbarriers.at(mbarrier);
   if (!opens(own.gate, own.count)) return;
   if (!own.landed.empty()) fprintf(stderr, "signal in use\n"), abort();
   own.landed.swap(own.coming);
 }
-inline void arrive_after_copies(i64* signal) {
-  auto &open = threads[threadIdx.x].copies.back(), &coming = all_signals.at(signal).coming;
-  coming.insert(coming.end(), open.begin(), open.end()), open.clear(), arrive(signal);
+inline void cp_async_arrive(i64* mbarrier) {
+  auto &open = threads[threadIdx.x].copies.back(), &coming = all_mbarriers.at(mbarrier).coming;
+  coming.insert(coming.end(), open.begin(), open.end()), open.clear(), mbarrier_arrive(mbarrier);
 }
 inline void fence_async() {}
-inline void copy_bulk(void* to, const void* from, int bytes, i64* signal) {
-  all_signals.at(signal).coming.push_back(begin_copy(to, from, bytes, 16)), arrive(signal);
+inline void tma_load(void* to, const void* from, int bytes, i64* mbarrier) {
+  all_mbarriers.at(mbarrier).coming.push_back(begin_copy(to, from, bytes, 16)), mbarrier_arrive(mbarrier);
 }
-inline void await_signal(i64* signal, u32 parity) {
-  Signal& own = all_signals.at(signal);
+inline void mbarrier_wait(i64* mbarrier, u32 parity) {
+  Mbarrier& own = all_mbarriers.at(mbarrier);
   if (own.gate.opened % 2 == parity) wait_at(own.gate);
   for (const Copy& what : std::exchange(own.landed, {})) memcpy(what.to, what.from, what.size);
   sync_warp();
@@ -195,24 +195,24 @@ inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float exp2_fast(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float reciprocal(float x) { return 1 / x; }
 
-template <bool BRAIN> u32 to_half(float x) {
+template <bool IS_BF16> u32 to_half(float x) {
   const u32 bits = __float_as_uint(x);
-  if (BRAIN) return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  if (IS_BF16) return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   return __builtin_bit_cast(u16, (_Float16)x);
 }
-template <bool BRAIN> float from_half(u16 x) { return BRAIN ? __uint_as_float((u32)x << 16) : (float)__builtin_bit_cast(_Float16, x); }
-template <bool BRAIN> u32 pack(float low, float high) { return to_half<BRAIN>(low) | to_half<BRAIN>(high) << 16; }
-template <bool BRAIN> float2 unpack(u32 pair) { return {from_half<BRAIN>(pair), from_half<BRAIN>(pair >> 16)}; }
-template <bool BRAIN> u32 fma_pairs(u32 x, u32 y, u32 z) {
-  const float2 a = unpack<BRAIN>(x), b = unpack<BRAIN>(y), c = unpack<BRAIN>(z);
-  return pack<BRAIN>(a.x * b.x + c.x, a.y * b.y + c.y);
+template <bool IS_BF16> float from_half(u16 x) { return IS_BF16 ? __uint_as_float((u32)x << 16) : (float)__builtin_bit_cast(_Float16, x); }
+template <bool IS_BF16> u32 pack(float low, float high) { return to_half<IS_BF16>(low) | to_half<IS_BF16>(high) << 16; }
+template <bool IS_BF16> float2 unpack(u32 pair) { return {from_half<IS_BF16>(pair), from_half<IS_BF16>(pair >> 16)}; }
+template <bool IS_BF16> u32 fma_pairs(u32 x, u32 y, u32 z) {
+  const float2 a = unpack<IS_BF16>(x), b = unpack<IS_BF16>(y), c = unpack<IS_BF16>(z);
+  return pack<IS_BF16>(a.x * b.x + c.x, a.y * b.y + c.y);
 }
 
-template <bool BRAIN> __attribute__((noinline)) void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+template <bool IS_BF16> __attribute__((noinline)) void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   struct Operands { double a[4][2], b[2][2]; } own;
   const u32 words[] = {a0, a1, a2, a3, b0, b1};
   for (int i = 0; i < 6; i++)
-    for (int e = 0; e < 2; e++) (i < 4 ? own.a[i] : own.b[i - 4])[e] = from_half<BRAIN>(words[i] >> 16 * e);
+    for (int e = 0; e < 2; e++) (i < 4 ? own.a[i] : own.b[i - 4])[e] = from_half<IS_BF16>(words[i] >> 16 * e);
   const Operands* all = gather(own);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; i++) {
@@ -222,7 +222,7 @@ template <bool BRAIN> __attribute__((noinline)) void mma(float (&c)[4], u32 a0, 
     c[i] = sum;
   }
 }
-template <bool TRANSPOSED> void load_matrices(u32 (&m)[4], const void* row) {
+template <bool TRANSPOSED> void ldmatrix(u32 (&m)[4], const void* row) {
   struct Row { u16 at[8]; } own;
   require_aligned(row, 16), memcpy(&own, row, 16);
   const Row* rows = gather(own);
@@ -236,7 +236,7 @@ inline u32 transpose(u32 matrix) {
   auto at = [&](int row) { return all[4 * row + g / 2] >> g % 2 * 16 & 0xffff; };
   return at(2 * t) | at(2 * t + 1) << 16;
 }
-inline void store_transposed(void* line, u32 first, u32 second) {
+inline void stmatrix_trans(void* line, u32 first, u32 second) {
   require_aligned(line, 16);
   for (int m = 0; m < 2; m++) {
     u32* own = (u32*)shuffle(line, 8 * m + threadIdx.x % 32 / 4) + threadIdx.x % 4;
@@ -246,20 +246,20 @@ inline void store_transposed(void* line, u32 first, u32 second) {
 }
 
 // A warpgroup's product reads shared memory only when it is awaited. A descriptor is an offset and a panel's size.
-template <int N> void take_registers() {}
-template <int N> void give_up_registers() {}
+template <int N> void setmaxnreg_inc() {}
+template <int N> void setmaxnreg_dec() {}
 template <class T> void pin(T&) {}
-inline void begin_products() { sync_warp(); }
-inline void commit_products() { threads[threadIdx.x].products.emplace_back(); }
-template <int PENDING> void await_products() {
+inline void wgmma_fence() { sync_warp(); }
+inline void wgmma_commit() { threads[threadIdx.x].products.emplace_back(); }
+template <int PENDING> void wgmma_wait() {
   for (auto& groups = threads[threadIdx.x].products; groups.size() > PENDING + 1; groups.pop_front())
     for (auto& product : groups.front()) product();
   sync_warp();
 }
-inline i64 describe(const void* first, int panel_bytes) { return (i64)panel_bytes << 32 | ((const char*)first - shared_bytes) / 16; }
-template <bool BRAIN> __attribute__((always_inline)) inline float element(i64 operand, int line, int channel) {
+inline i64 smem_descriptor(const void* first, int panel_bytes) { return (i64)panel_bytes << 32 | ((const char*)first - shared_bytes) / 16; }
+template <bool IS_BF16> __attribute__((always_inline)) inline float element(i64 operand, int line, int channel) {
   const u32 at = (u32)operand * 16 + channel / 64 * (operand >> 32) + line * 128 + channel % 64 * 2;
-  return from_half<BRAIN>(*(const u16*)(shared_bytes + (at ^ (at >> 7 & 7) << 4)));
+  return from_half<IS_BF16>(*(const u16*)(shared_bytes + (at ^ (at >> 7 & 7) << 4)));
 }
 template <int N, class A, class B> void later_product(float (*c)[4], bool add, A a, B b) {
   threads[threadIdx.x].products.back().push_back([=] {
@@ -276,16 +276,16 @@ template <int N, class A, class B> void later_product(float (*c)[4], bool add, A
       }
   });
 }
-template <bool BRAIN, int N, bool ADD> __attribute__((noinline)) void group_product(float (*c)[4], i64 a, i64 b) {
+template <bool IS_BF16, int N, bool ADD> __attribute__((noinline)) void wgmma(float (*c)[4], i64 a, i64 b) {
   const int line = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-  later_product<N>(c, ADD, [=](int r, int k) { return element<BRAIN>(a, line + 8 * r, k); },
-                   [=](int k, int n) { return element<BRAIN>(b, n, k); });
+  later_product<N>(c, ADD, [=](int r, int k) { return element<IS_BF16>(a, line + 8 * r, k); },
+                   [=](int k, int n) { return element<IS_BF16>(b, n, k); });
 }
-template <bool BRAIN, int N, bool TURNED = false> __attribute__((noinline)) void group_product(float (*c)[4], const u32 (&a)[4], i64 b) {
+template <bool IS_BF16, int N, bool TURNED = false> __attribute__((noinline)) void wgmma(float (*c)[4], const u32 (&a)[4], i64 b) {
   struct Words { u32 at[4]; } own = {a[0], a[1], a[2], a[3]};
   struct { Words lanes[4]; } quad;
   memcpy(&quad, gather(own) + threadIdx.x % 32 / 4 * 4, sizeof(quad));
-  later_product<N>(c, true, [=](int r, int k) { return from_half<BRAIN>(quad.lanes[k % 8 / 2].at[r + k / 8 * 2] >> k % 2 * 16); },
-                   [=](int k, int n) { return TURNED ? element<BRAIN>(b, n, k) : element<BRAIN>(b, k, n); });
+  later_product<N>(c, true, [=](int r, int k) { return from_half<IS_BF16>(quad.lanes[k % 8 / 2].at[r + k / 8 * 2] >> k % 2 * 16); },
+                   [=](int k, int n) { return TURNED ? element<IS_BF16>(b, n, k) : element<IS_BF16>(b, k, n); });
 }
-template <bool BRAIN, int N> void slim_product(float (*c)[4], const u32 (&a)[4], i64 b) { group_product<BRAIN, N, true>(c, a, b); }
+template <bool IS_BF16, int N> void wgmma_small_n(float (*c)[4], const u32 (&a)[4], i64 b) { wgmma<IS_BF16, N, true>(c, a, b); }

@@ -8,11 +8,11 @@ from oscar_kv.attention.spec import PAGE
 
 def locate(step: Record, row: Value, position: Value) -> tuple[Value, Value, Value]:
     """The address of a position's page, its place in that, and whether it is in the pool. If not, it is slot 0."""
-    entry = step.table + (row * step.table_row_stride + position // step.page_size * step.table_page_stride)
+    entry = step.table + (row * step.table_request_stride + position // step.page_size * step.table_page_stride)
     slot = Memory("i32", entry.name)[0].to("i64") + position % step.page_size
     inside = (slot >= 0) & (slot < step.slots)
     with when(inside.equals(0)):
-        step.stray[0] = 1
+        step.out_of_range[0] = 1
     slot = select(inside, slot, 0)
     return step.pool + slot // PAGE * step.page_stride, slot % PAGE, inside
 
@@ -23,8 +23,8 @@ def exact_bytes(step: Record, side: Record) -> Value:
 
 
 def exact_address(step: Record, side: Record, row: Value, position: Value) -> Value:
-    place = select(position < step.sink, position, step.sink + (position - step.sink) % step.ring)
-    return step.rows + row * step.row_stride + side.window + place * exact_bytes(step, side)
+    window_pos = select(position < step.sink, position, step.sink + (position - step.sink) % step.ring)
+    return step.rows + row * step.window_stride + side.window + window_pos * exact_bytes(step, side)
 
 
 def token_address(tokens: Record, token: Value, head: Value) -> Value:

@@ -56,13 +56,13 @@ class Side(ctypes.Structure):
     )
 
 
-class Block(ctypes.Structure):
+class QueryBlock(ctypes.Structure):
     """Of a span's queries for one KV head, counted token by token, `queries` from `first` on."""
 
-    _fields_ = _integers("row start token first queries packed_start packed_stop piece pieces")
+    _fields_ = _integers("row start token first queries packed_start packed_stop split splits")
 
 
-class Piece(ctypes.Structure):
+class Split(ctypes.Structure):
     """The packed positions that a block reads in one task. Its first piece has none, and reads the exact tokens."""
 
     _fields_ = _integers("block start stop")
@@ -83,23 +83,23 @@ class Tokens(ctypes.Structure):
 class Step(ctypes.Structure):
     _fields_ = (
         ("sides", _pointer(Side)),  # [heads, 2]
-        *_integers("heads sink ring pool page_stride slots rows row_stride"),
+        *_integers("heads sink ring pool page_stride slots rows window_stride"),
         ("table", _pointer(c_uint8)),
-        *_integers("table_row_stride table_page_stride page_size"),
+        *_integers("table_request_stride table_page_stride page_size"),
         ("new", Tokens * 2),
         ("kept", Tokens * 2),  # the same in the windows' format
         ("writes", _pointer(Write)),
         ("write_tasks", c_int64),
         ("queries", Tokens),
-        ("share", c_int64),  # query heads a KV head
+        ("gqa_group", c_int64),  # query heads a KV head
         ("scale", c_float),
         ("softcap", c_float),
         ("null_logits", _pointer(c_float)),
-        ("blocks", _pointer(Block)),
-        ("pieces", _pointer(Piece)),
+        ("blocks", _pointer(QueryBlock)),
+        ("splits", _pointer(Split)),
         ("partials", _pointer(c_float)),  # [pieces, heads, PARTIAL]
         ("output", _pointer(c_float)),
         ("tasks", c_int64),
         ("next_task", c_int64 * 1),
-        ("stray", c_int64 * 1),  # set where the page table points outside the pool
+        ("out_of_range", c_int64 * 1),  # set where the page table points outside the pool
     )

@@ -19,7 +19,7 @@ from oscar_kv.attention.cpu.language import (
     spread,
     when,
 )
-from oscar_kv.attention.cpu.products import dots, for_block, mix, multiply
+from oscar_kv.attention.cpu.products import for_block, gemm_pv, gemm_qk, multiply
 from oscar_kv.attention.spec import PAGE
 
 _LOWEST = -1e30  # the top score before any token; finite, so that differences from it are no NaN
@@ -42,31 +42,31 @@ def _zeros(count: int) -> Memory:
     return memory
 
 
-def attend_piece(step: Record, task: Value) -> None:
-    piece, head = step.pieces[task // step.heads], task % step.heads
-    block, sides, partial = step.blocks[piece.block], step.sides[head * 2], step.partials + task * PARTIAL
+def attend_split(step: Record, task: Value) -> None:
+    split, head = step.splits[task // step.heads], task % step.heads
+    block, sides, partial = step.blocks[split.block], step.sides[head * 2], step.partials + task * PARTIAL
     queries = _zeros(BLOCK * PITCH)
     for query in loop(0, block.queries):
-        read_token(step.queries, *_query_place(step, block, head, query), sides.size, queries + query * PITCH)
+        read_token(step.queries, *_query_index(step, block, head, query), sides.size, queries + query * PITCH)
     _clear(partial, PARTIAL)
     partial[0] = spread(_LOWEST, BLOCK)
-    with when(piece.start.equals(piece.stop)):
+    with when(split.start.equals(split.stop)):
         _attend_exact(step, block, sides, head, queries, partial)
-    with when(piece.start < piece.stop):
-        _attend_packed(step, block, sides, piece, queries, partial)
+    with when(split.start < split.stop):
+        _attend_packed(step, block, sides, split, queries, partial)
 
 
-def _query_place(step: Record, block: Record, head: Value, query: Value) -> tuple[Value, Value]:
+def _query_index(step: Record, block: Record, head: Value, query: Value) -> tuple[Value, Value]:
     """Its token in the step's tensors, and its query head."""
     index = block.first + query
-    return block.token + index // step.share, head * step.share + index % step.share
+    return block.token + index // step.gqa_group, head * step.gqa_group + index % step.gqa_group
 
 
 @function
 def _attend_exact(step: Record, block: Record, sides: Record, head: Value, queries: Memory, partial: Memory) -> None:
     """Over the windows, and then over the span itself."""
     tiles, packed = Memory.stack(2 * TILE, "i64"), block.packed_stop - block.packed_start
-    kept, own = block.start - packed, (block.first + block.queries - 1) // step.share + 1
+    kept, own = block.start - packed, (block.first + block.queries - 1) // step.gqa_group + 1
     for first in loop(0, kept, TILE):
         count = minimum(kept - first, TILE)
         for index in loop(0, count + LANES - 1 & -LANES):
@@ -74,18 +74,18 @@ def _attend_exact(step: Record, block: Record, sides: Record, head: Value, queri
             position += select(position < block.packed_start, 0, packed)
             for side in range(2):
                 tiles[index + side * TILE] = exact_address(step, sides[side], block.row, position)
-        _absorb_floats(step, block, sides, step.kept, tiles, count, count, queries, partial)
+        _attend_floats(step, block, sides, step.kept, tiles, count, count, queries, partial)
     for first in loop(0, own, TILE):
         count = minimum(own - first, TILE)
         for index in loop(0, count + LANES - 1 & -LANES):
             token = block.token + first + minimum(index, count - 1)
             for side in range(2):
                 tiles[index + side * TILE] = token_address(step.new[side], token, head)
-        _absorb_floats(step, block, sides, step.new, tiles, count, first * -1 + 1, queries, partial)
+        _attend_floats(step, block, sides, step.new, tiles, count, first * -1 + 1, queries, partial)
 
 
 @function
-def _absorb_floats(
+def _attend_floats(
     step: Record, block: Record, sides: Record, source: Record, tiles: Memory, count: Value, seen: Value,
     queries: Memory, partial: Memory,
 ) -> None:  # fmt: skip
@@ -94,17 +94,19 @@ def _absorb_floats(
     for format in FORMATS.values():
         with when(source[0].format.equals(format)):
             chunks, ahead = (start, sides.size // LANES), (values[0], exact_bytes(step, sides[1]))
-            for_block(dots, block.queries, format, sides, tiles, count, *chunks, queries, scores, *ahead)
-    _weigh(step, block, scores, count, seen, sides[1].size, partial)
+            for_block(gemm_qk, block.queries, format, sides, tiles, count, *chunks, queries, scores, *ahead)
+    _online_softmax(step, block, scores, count, seen, sides[1].size, partial)
     shifts = _zeros(BLOCK)
     for format in FORMATS.values():
         with when(source[1].format.equals(format)):
             chunks = start, sides[1].size // LANES
-            for_block(mix, block.queries, format, sides[1], values, count, *chunks, scores, shifts, _parts(partial)[2])
+            for_block(
+                gemm_pv, block.queries, format, sides[1], values, count, *chunks, scores, shifts, _parts(partial)[2]
+            )
 
 
 @function
-def _attend_packed(step: Record, block: Record, sides: Record, piece: Record, queries: Memory, partial: Memory) -> None:
+def _attend_packed(step: Record, block: Record, sides: Record, split: Record, queries: Memory, partial: Memory) -> None:
     """In the stored basis. A code stands for scale·code + offset, so q·k = scale·(q·codes) + offset·Σq in a group."""
     key, value, outputs = sides[0], sides[1], _parts(partial)[2]
     arranged, group_sums, biases = _zeros(BLOCK * PITCH), Memory.stack(BLOCK * GROUPS), Memory.stack(BLOCK)
@@ -113,16 +115,16 @@ def _attend_packed(step: Record, block: Record, sides: Record, piece: Record, qu
     scores, scratch, shifts = _zeros(BLOCK * TILE), _zeros(BLOCK * TILE), _zeros(BLOCK)
     scales, offsets = Memory.stack(TILE), Memory.stack(TILE)
     pace = key.code_stride + value.code_stride + key.scale_stride
-    for first in loop(piece.start, piece.stop, TILE):
-        count = minimum(piece.stop - first, TILE)
+    for first in loop(split.start, split.stop, TILE):
+        count = minimum(split.stop - first, TILE)
         lists = [(keys, key.codes, key.code_stride), (key_scales, key.scales, key.scale_stride)]
         lists += [(values, value.codes, value.code_stride), (value_scales, value.scales, value.scale_stride)]
         _list_addresses(step, block.row, first, count, lists)
-        ahead = locate(step, block.row, minimum(first + 2 * TILE, piece.stop) - 1)[0] + key.codes
+        ahead = locate(step, block.row, minimum(first + 2 * TILE, split.stop) - 1)[0] + key.codes
 
         for group in loop(0, key.groups):
             chunks = group * key.group_chunks, (group + 1) * key.group_chunks
-            for_block(dots, block.queries, CODES, key, keys, count, *chunks, arranged, scratch, ahead, pace)
+            for_block(gemm_qk, block.queries, CODES, key, keys, count, *chunks, arranged, scratch, ahead, pace)
             _read_scales(key, key_scales, count, group, scales, offsets)
             for query in loop(0, block.queries):
                 bias, group_sum = biases[query], group_sums[query * GROUPS + group]
@@ -131,7 +133,7 @@ def _attend_packed(step: Record, block: Record, sides: Record, piece: Record, qu
                     own = fma(scales.vector(token), scratch.vector(at), offsets.vector(token) * group_sum)
                     scores[at] = own + select(group > 0, scores.vector(at), bias)
 
-        _weigh(step, block, scores, count, count, value.groups * value.group_chunks * LANES, partial)
+        _online_softmax(step, block, scores, count, count, value.groups * value.group_chunks * LANES, partial)
 
         for group in loop(0, value.groups):
             _read_scales(value, value_scales, count, group, scales, offsets)
@@ -143,7 +145,7 @@ def _attend_packed(step: Record, block: Record, sides: Record, piece: Record, qu
                     shift.set(fma(weights, offsets.vector(token), shift))
                 shifts[query] = across(shift)
             chunks = group * value.group_chunks, (group + 1) * value.group_chunks
-            for_block(mix, block.queries, CODES, value, values, count, *chunks, scratch, shifts, outputs)
+            for_block(gemm_pv, block.queries, CODES, value, values, count, *chunks, scratch, shifts, outputs)
 
 
 def _arrange(block: Record, key: Record, queries: Memory, into: Memory, group_sums: Memory, biases: Memory) -> None:
@@ -171,10 +173,10 @@ def _list_addresses(
     """Fill each list, given with its part's place in a page and its stride, one run of adjacent slots at a time."""
     done = Variable(0)
     with as_long_as(lambda: done < count):
-        page, place, _ = locate(step, row, first + done)
-        run = minimum(minimum(count - done, place * -1 + PAGE), step.page_size - (first + done) % step.page_size)
+        page, offset, _ = locate(step, row, first + done)
+        run = minimum(minimum(count - done, offset * -1 + PAGE), step.page_size - (first + done) % step.page_size)
         for addresses, start, stride in lists:
-            next_ones = Variable(lane_numbers("i64") * stride + (page + start + place * stride))
+            next_ones = Variable(lane_numbers("i64") * stride + (page + start + offset * stride))
             for index in loop(done, done + run, LANES):
                 addresses[index] = next_ones
                 next_ones.set(next_ones + stride * LANES)
@@ -199,69 +201,72 @@ def _read_scales(side: Record, tile: Memory, count: Value, group: Value, scales:
 
 
 @function
-def _weigh(
+def _online_softmax(
     step: Record, block: Record, scores: Memory, count: Value, seen: Value, size: Value, partial: Memory
 ) -> None:
     """Turn a tile's q·k into weights under the running softmax.
 
     The span's first token sees `seen` of the tile's tokens, and each later one sees one more.
     """
-    tops, totals, outputs = _parts(partial)
+    row_maxes, row_sums, outputs = _parts(partial)
     scale, softcap = step.scale, step.softcap
     for query in loop(0, block.queries):
         own, output = scores + query * TILE, outputs + query * PITCH
-        visible, highest = minimum(seen + (block.first + query) // step.share, count), Variable(tops[query], LANES)
+        visible, highest = (
+            minimum(seen + (block.first + query) // step.gqa_group, count),
+            Variable(row_maxes[query], LANES),
+        )
         for token in loop(0, count, LANES):
             score = Variable(own.vector(token) * scale)
             with when(softcap > 0.0):
                 score.set(tanh(score / softcap) * softcap)
             own[token] = shown = select(lane_numbers("i32") < (visible - token).to("i32"), score, -math.inf)
             highest.set(maximum(highest, shown))
-        top, total = across(highest, maximum), Variable(0.0, LANES)
+        row_max, total = across(highest, maximum), Variable(0.0, LANES)
         for token in loop(0, count, LANES):
-            own[token] = weights = exp(own.vector(token) - top)
+            own[token] = weights = exp(own.vector(token) - row_max)
             total.set(total + weights)
-        with when(top > tops[query]):
-            fading = exp(tops[query] - top)
+        with when(row_max > row_maxes[query]):
+            decay = exp(row_maxes[query] - row_max)
             for channel in loop(0, size, LANES):
-                output[channel] = output.vector(channel) * fading
-            tops[query], totals[query] = top, totals[query] * fading
-        totals[query] += across(total)
+                output[channel] = output.vector(channel) * decay
+            row_maxes[query], row_sums[query] = row_max, row_sums[query] * decay
+        row_sums[query] += across(total)
 
 
-def merge_pieces(step: Record, task: Value) -> None:
+def combine_splits(step: Record, task: Value) -> None:
     """In a fixed order, so that the result does not depend on which thread took which piece."""
     block, head = step.blocks[task // step.heads], task % step.heads
     value, stride = step.sides[head * 2 + 1], step.heads * PARTIAL
-    partials = step.partials + (block.piece * step.heads + head) * PARTIAL
+    partials = step.partials + (block.split * step.heads + head) * PARTIAL
     packed, restored = _zeros(BLOCK * PITCH), _zeros(BLOCK * PITCH)
-    exact_shares, packed_shares = Memory.stack(BLOCK), Memory.stack(BLOCK)
+    exact_weights, packed_weights = Memory.stack(BLOCK), Memory.stack(BLOCK)
     for query in loop(0, block.queries):
-        null = Variable(-math.inf)
+        sink_logit = Variable(-math.inf)
         with when(step.null_logits.address.equals(0).equals(0)):
-            null.set(step.null_logits[_query_place(step, block, head, query)[1]])
-        top = Variable(null)
-        for piece in loop(0, block.pieces):
-            top.set(maximum(top, partials[piece * stride + query]))
-        total = Variable(exp(null - top))
-        for piece in loop(0, block.pieces):
-            tops, totals, _ = _parts(partials + piece * stride)
-            total.set(fma(exp(tops[query] - top), totals[query], total))
-        exact_shares[query], packed_shares[query] = exp(partials[query] - top) / total, 0.0
+            sink_logit.set(step.null_logits[_query_index(step, block, head, query)[1]])
+        row_max = Variable(sink_logit)
+        for split in loop(0, block.splits):
+            row_max.set(maximum(row_max, partials[split * stride + query]))
+        total = Variable(exp(sink_logit - row_max))
+        for split in loop(0, block.splits):
+            row_maxes, row_sums, _ = _parts(partials + split * stride)
+            total.set(fma(exp(row_maxes[query] - row_max), row_sums[query], total))
+        exact_weights[query], packed_weights[query] = exp(partials[query] - row_max) / total, 0.0
         chunks = _zeros(PITCH)
-        for piece in loop(1, block.pieces):
-            tops, totals, outputs = _parts(partials + piece * stride)
-            share = exp(tops[query] - top) / total
-            packed_shares[query] += share * totals[query]
+        for split in loop(1, block.splits):
+            row_maxes, row_sums, outputs = _parts(partials + split * stride)
+            weight = exp(row_maxes[query] - row_max) / total
+            packed_weights[query] += weight * row_sums[query]
             for at in loop(0, value.groups * value.group_chunks * LANES, LANES):
-                chunks[at] = fma(outputs.vector(query * PITCH + at), share, chunks.vector(at))
+                chunks[at] = fma(outputs.vector(query * PITCH + at), weight, chunks.vector(at))
         for index in loop(0, value.groups * value.group_chunks):  # each overwrites the spare lanes of the last
             packed[query * PITCH + value.chunks[index].channel] = chunks.vector(index * LANES)
-    with when(block.pieces > 1):
+    with when(block.splits > 1):
         multiply(packed, value.backward, value.size, restored)
     for query in loop(0, block.queries):
-        token, query_head = _query_place(step, block, head, query)
-        output = step.output + (token * step.heads * step.share + query_head) * value.size
+        token, query_head = _query_index(step, block, head, query)
+        output = step.output + (token * step.heads * step.gqa_group + query_head) * value.size
         for channel in loop(0, value.size, LANES):
-            history = fma(value.mean.vector(channel), packed_shares[query], restored.vector(query * PITCH + channel))
-            output[channel] = fma(_parts(partials)[2].vector(query * PITCH + channel), exact_shares[query], history)
+            history = fma(value.mean.vector(channel), packed_weights[query], restored.vector(query * PITCH + channel))
+            output[channel] = fma(_parts(partials)[2].vector(query * PITCH + channel), exact_weights[query], history)

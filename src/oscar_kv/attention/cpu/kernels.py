@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from oscar_kv.attention.cpu.arguments import Step
-from oscar_kv.attention.cpu.decode import attend_piece, merge_pieces
+from oscar_kv.attention.cpu.decode import attend_split, combine_splits
 from oscar_kv.attention.cpu.language import Record, Value, Variable, as_long_as, program, when
 from oscar_kv.attention.cpu.write import write_codes, write_windows
 
@@ -16,7 +16,7 @@ def encode(begin: Value, end: Value, step: Record) -> None:
 
 def attend(begin: Value, end: Value, step: Record) -> None:
     for task in _tasks(step):
-        attend_piece(step, task)
+        attend_split(step, task)
 
 
 def finish(begin: Value, end: Value, step: Record) -> None:
@@ -25,7 +25,7 @@ def finish(begin: Value, end: Value, step: Record) -> None:
         with when(task < step.write_tasks):
             write_windows(step, task)
         with when(task >= step.write_tasks):
-            merge_pieces(step, task - step.write_tasks)
+            combine_splits(step, task - step.write_tasks)
 
 
 ENTRIES = encode, attend, finish

@@ -30,7 +30,7 @@ def _reader(format: int, side: Record, chunk: Value) -> Callable[[Value], Value]
 
 
 @function
-def dots(
+def gemm_qk(
     width: int, format: int, side: Record, tile: Memory, count: Value, first: Value, stop: Value,
     queries: Memory, into: Memory, ahead: Value, pace: Value,
 ) -> None:  # fmt: skip
@@ -56,7 +56,7 @@ def dots(
 
 
 @function
-def mix(
+def gemm_pv(
     width: int, format: int, side: Record, tile: Memory, count: Value, first: Value, stop: Value,
     weights: Memory, shifts: Memory, into: Memory,
 ) -> None:  # fmt: skip

@@ -31,7 +31,7 @@ class CpuStore(Store):
     def _decoded(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
     ) -> Tensor:
-        if self.is_latent(queries):
+        if self.is_mla(queries):
             return super()._decoded(queries, keys, values, batch, scoring, out)
         columns = zip(batch.rows.tolist(), batch.lengths.tolist(), batch.exact_from.tolist(), strict=True)
         spans = tuple((row, length - batch.count, batch.count, first) for row, length, first in columns)
@@ -39,7 +39,7 @@ class CpuStore(Store):
 
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         # A latent's many query heads make even one token's attention a large product.
-        short = [span.count <= SHORT and not self.is_latent(queries) for span in batch.spans]
+        short = [span.count <= SHORT and not self.is_mla(queries) for span in batch.spans]
         if short and all(short):
             return self._attend(queries, keys, values, batch.table, _spans(batch), scoring)
         if not any(short):
@@ -57,20 +57,20 @@ class CpuStore(Store):
     def _attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, table: PageTable, spans: tables.Spans, scoring: Scoring
     ) -> Tensor:
-        heads, share = self.kv_heads, max(queries.shape[1] // self.kv_heads, 1)
-        plan, held = tables.plan(spans, self.windows, share), list[Tensor]()
+        heads, gqa_group = self.kv_heads, max(queries.shape[1] // self.kv_heads, 1)
+        plan, held = tables.plan(spans, self.windows, gqa_group), list[Tensor]()
         step = self._step(keys, values, table, plan, held)
-        step.queries = _tokens(queries, (plan.tokens, heads * share, self.codec.key.head_dim), held)
-        step.share, step.scale, step.softcap = share, scoring.scale, scoring.softcap or 0.0
+        step.queries = _tokens(queries, (plan.tokens, heads * gqa_group, self.codec.key.head_dim), held)
+        step.gqa_group, step.scale, step.softcap = gqa_group, scoring.scale, scoring.softcap or 0.0
         if scoring.null_logits is not None:
-            held.append(scoring.null_logits.to("cpu", torch.float32).expand(heads * share).contiguous())
+            held.append(scoring.null_logits.to("cpu", torch.float32).expand(heads * gqa_group).contiguous())
             step.null_logits = held[-1].data_ptr()
-        partials = self.pool.new_empty(len(plan.pieces) * heads * PARTIAL, dtype=torch.float32)
-        output = partials.new_empty(plan.tokens, heads * share, self.codec.value.head_dim)
-        step.blocks, step.pieces = addressof(plan.blocks), addressof(plan.pieces)
+        partials = self.pool.new_empty(len(plan.splits) * heads * PARTIAL, dtype=torch.float32)
+        output = partials.new_empty(plan.tokens, heads * gqa_group, self.codec.value.head_dim)
+        step.blocks, step.splits = addressof(plan.blocks), addressof(plan.splits)
         step.partials, step.output = partials.data_ptr(), output.data_ptr()
         _run("encode", step, step.write_tasks)
-        _run("attend", step, len(plan.pieces) * heads)
+        _run("attend", step, len(plan.splits) * heads)
         _run("finish", step, step.write_tasks + len(plan.blocks) * heads)
         return output.to(queries.dtype)
 
@@ -115,5 +115,5 @@ def _tokens(tensor: Tensor, shape: tuple[int, int, int], held: list[Tensor]) -> 
 
 def _run(name: str, step: Step, tasks: int) -> None:
     compiler.loaded().run(name, step, tasks)
-    if step.stray[0]:
+    if step.out_of_range[0]:
         raise IndexError("The page table points outside the pool")

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention.batch import Windows
-from oscar_kv.attention.cpu.arguments import BLOCK, ROUNDINGS, STRIP, Block, Chunk, Piece, Side, Write
+from oscar_kv.attention.cpu.arguments import BLOCK, ROUNDINGS, STRIP, Chunk, QueryBlock, Side, Split, Write
 from oscar_kv.attention.cpu.language import LANES
 from oscar_kv.attention.spec import LayerSpec
 from oscar_kv.codec import Codec
 from oscar_kv.codec.rounding import clip_rank
 
-PIECE = 2048  # packed tokens of a task. It never depends on the threads or the batch, so neither does a result.
+SPLIT = 2048  # packed tokens of a task. It never depends on the threads or the batch, so neither does a result.
 
 Spans = tuple[tuple[int, int, int, int], ...]  # the fields of each `Span`
 
@@ -90,10 +90,10 @@ def _array(structure: Any, entries: list[Any]) -> Any:
 class Plan:
     """The tasks of one KV head. Without `share`, the query heads that it has, there are only writes."""
 
-    def __init__(self, spans: Spans, windows: Windows, share: int) -> None:
+    def __init__(self, spans: Spans, windows: Windows, gqa_group: int) -> None:
         writes: list[tuple[int, ...]] = []
         blocks: list[tuple[int, ...]] = []
-        pieces: list[tuple[int, ...]] = []
+        splits: list[tuple[int, ...]] = []
         self.tokens = self.rows = self.length = 0  # that the tensors and the page table must have
         for row, start, count, exact_from in spans:
             if not count:
@@ -102,15 +102,15 @@ class Plan:
                 raise ValueError(f"There are no {count} tokens from position {start} of row {row}")
             token, stop = self.tokens, start + count
             writes += [(row, start + at, token + at, min(count - at, LANES), stop) for at in range(0, count, LANES)]
-            packed, firsts = windows.packed_range(start, exact_from), range(0, count * share, BLOCK)
-            length = PIECE * max(len(firsts), 1)  # many queries make enough tasks without short pieces
+            packed, firsts = windows.packed_range(start, exact_from), range(0, count * gqa_group, BLOCK)
+            length = SPLIT * max(len(firsts), 1)  # many queries make enough tasks without short pieces
             ranges = [(0, 0), *((at, min(at + length, packed.stop)) for at in packed[::length])]
             for first in firsts:
-                queries = min(count * share - first, BLOCK)
-                blocks.append((row, start, token, first, queries, packed.start, packed.stop, len(pieces), len(ranges)))
-                pieces += [(len(blocks) - 1, *positions) for positions in ranges]
+                queries = min(count * gqa_group - first, BLOCK)
+                blocks.append((row, start, token, first, queries, packed.start, packed.stop, len(splits), len(ranges)))
+                splits += [(len(blocks) - 1, *positions) for positions in ranges]
             self.tokens, self.rows, self.length = token + count, max(self.rows, row + 1), max(self.length, stop)
-        self.writes, self.blocks, self.pieces = _array(Write, writes), _array(Block, blocks), _array(Piece, pieces)
+        self.writes, self.blocks, self.splits = _array(Write, writes), _array(QueryBlock, blocks), _array(Split, splits)
 
 
 plan = functools.lru_cache(maxsize=8)(Plan)  # by value, because a decode batch's tensors change in place

@@ -65,12 +65,12 @@ def write_codes(step: Record, task: Value) -> None:
     _pack(side, channels, packed)
 
     for token in loop(0, count):
-        page, place, inside = locate(step, write.row, write.start + token)
+        page, offset, inside = locate(step, write.row, write.start + token)
         with when(inside):
-            codes = Memory.at(page + side.codes + place * side.code_stride, "i8")
+            codes = Memory.at(page + side.codes + offset * side.code_stride, "i8")
             for byte in loop(0, side.code_stride):
                 codes[byte] = packed[byte * LANES + token].to("i8")
-            own_scales = Memory.at(page + side.scales + place * side.scale_stride, "i16")
+            own_scales = Memory.at(page + side.scales + offset * side.scale_stride, "i16")
             for number in loop(0, side.scale_count):
                 own_scales[number] = scales[number * LANES + token]
 

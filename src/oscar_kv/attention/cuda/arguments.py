@@ -24,32 +24,45 @@ Matrix = _structure("Matrix", fragments=c_void_p, unit=c_float)
 Side = _structure(
     "Side",
     **_all(Matrix, "forward backward query"),
-    **_all(c_void_p, "backward_lines units feedback blocks mean steps"),
+    **_all(c_void_p, "backward_rows units feedback blocks mean steps"),
     clip_rank=c_int,
 )
 Layer = _structure(
     "Layer",
     sides=Side * 2,
-    **_all(c_void_p, "pool rows"),
-    **_all(c_int64, "page_stride row_stride"),
+    **_all(c_void_p, "pool windows"),
+    **_all(c_int64, "page_stride window_stride"),
     **_all(c_int, "heads sink reach ring"),
     bits_before=RunningBits,
 )
-Table = _structure("Table", first_slots=c_void_p, row_stride=c_int64, page_stride=c_int64, page_shift=c_int)
+BlockTableArguments = _structure(
+    "BlockTable", first_slots=c_void_p, request_stride=c_int64, page_stride=c_int64, page_shift=c_int
+)
 Tokens = _structure("Tokens", data=c_void_p, token_stride=c_int64, head_stride=c_int64)
-Scoring = _structure("Scoring", null_logits=c_void_p, scale=c_float, softcap=c_float)
-_ATTENDING = {"layer": Layer, "table": Table, "queries": Tokens, "inputs": Tokens * 2, "output": Tokens}
-_ATTENDING |= {"scoring": Scoring, **_all(c_void_p, "partials weights")}
+Scoring = _structure("Scoring", sink_logits=c_void_p, scale=c_float, softcap=c_float)
+_ATTENDING = {
+    "layer": Layer,
+    "block_table": BlockTableArguments,
+    "queries": Tokens,
+    "inputs": Tokens * 2,
+    "output": Tokens,
+}
+_ATTENDING |= {"scoring": Scoring, **_all(c_void_p, "partials lse")}
 Decode = _structure(
     "Decode",
     **_ATTENDING,
-    **_all(c_void_p, "rows lengths exact_from"),
+    **_all(c_void_p, "request_slots seq_lens exact_from"),
     **_all(c_int, "batch blocks window_tiles ways slices"),
     rotated=c_void_p,
 )
 Prefill = _structure("Prefill", **_ATTENDING, jobs=c_void_p, **_all(c_int, "job_count blocks"))
 Write = _structure(
-    "Write", layer=Layer, table=Table, inputs=Tokens * 2, tokens=c_void_p, **_all(c_int, "count with_rings")
+    "Write",
+    layer=Layer,
+    block_table=BlockTableArguments,
+    inputs=Tokens * 2,
+    tokens=c_void_p,
+    **_all(c_int, "count with_rings"),
 )
 Probe = _structure("Probe", sums=c_void_p)
 
@@ -75,4 +88,6 @@ def tokens(tensor: Tensor) -> Any:
 def table(pages: PageTable) -> Any:
     if pages.page_size < PAGE or pages.page_size.bit_count() != 1:
         raise OscarError(f"The GPU kernels cannot use pages of {pages.page_size} tokens. Use 64, 128 or 256.")
-    return Table(pages.first_slots.data_ptr(), *pages.first_slots.stride(), pages.page_size.bit_length() - 1)
+    return BlockTableArguments(
+        pages.first_slots.data_ptr(), *pages.first_slots.stride(), pages.page_size.bit_length() - 1
+    )

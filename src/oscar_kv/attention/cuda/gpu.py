@@ -26,9 +26,9 @@ class Gpu:
         self._driver, self._index = driver, index
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
         self._modules: dict[tuple[str, Defines], Any] = {}
-        self._early = driver.CUlaunchAttribute()
-        self._early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self._early.value.programmaticStreamSerializationAllowed = 1
+        self._pdl = driver.CUlaunchAttribute()
+        self._pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._pdl.value.programmaticStreamSerializationAllowed = 1
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Gpu":
         return self
@@ -47,11 +47,11 @@ class Gpu:
         return kernel
 
     def launch(
-        self, kernel: Any, grid: tuple[int, int, int], threads: int, shared: int, arguments: Any, early: bool = False
+        self, kernel: Any, grid: tuple[int, int, int], threads: int, shared: int, arguments: Any, pdl: bool = False
     ) -> None:
         """With `early`, the kernel may start before the previous one ends, and must call `await_previous_kernel`."""
         stream = torch._C._cuda_getCurrentRawStream(self._index)  # the public call takes as long as the launch
-        config = self._config(grid, threads, shared, stream, early)
+        config = self._config(grid, threads, shared, stream, pdl)
         pointer = ctypes.c_void_p(ctypes.addressof(arguments))
         checked(self._driver.cuCtxPushCurrent(self._context))
         try:
@@ -60,13 +60,13 @@ class Gpu:
             self._driver.cuCtxPopCurrent()
 
     @functools.lru_cache(256)  # noqa: B019
-    def _config(self, grid: tuple[int, int, int], threads: int, shared: int, stream: int, early: bool) -> Any:
+    def _config(self, grid: tuple[int, int, int], threads: int, shared: int, stream: int, pdl: bool) -> Any:
         config = self._driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes, config.hStream = shared, self._driver.CUstream(stream)
-        if early and self.card.architecture >= 90:
-            config.attrs, config.numAttrs = [self._early], 1
+        if pdl and self.card.architecture >= 90:
+            config.attrs, config.numAttrs = [self._pdl], 1
         return config
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention.cuda import arguments
-from oscar_kv.attention.cuda.variant import MAX_MIXED_HEADS, is_latent
+from oscar_kv.attention.cuda.variant import MAX_MIXED_HEADS, is_mla
 from oscar_kv.codec import Codec, LayerCodec
 from oscar_kv.codec.rounding import clip_rank
 
@@ -24,7 +24,7 @@ class Matrices:
         self._heads, self._device = heads, device
         self._tensors: list[Tensor] = []
         sizes = codec.key.head_dim, codec.value.head_dim
-        self.sides = (self._side(codec.key, True, False), self._side(codec.value, is_latent(*sizes), True))
+        self.sides = (self._side(codec.key, True, False), self._side(codec.value, is_mla(*sizes), True))
         parts = [size // math.gcd(*sizes) for size in sizes]
         bits = (width * part for both in codec.widths(heads) for width, part in zip(both, parts, strict=True))
         self.bits_before = arguments.RunningBits(0, *itertools.islice(itertools.accumulate(bits), 2 * MAX_MIXED_HEADS))
@@ -50,20 +50,20 @@ class Matrices:
         unit = unit or _unit(matrix)
         return arguments.Matrix(self._keep(_fragments(matrix / unit)), unit)
 
-    def _side(self, codec: Codec, met: bool, summed: bool) -> Any:
-        """A side is `met` by the queries, or `summed` into the output, or both."""
+    def _side(self, codec: Codec, scored: bool, summed: bool) -> Any:
+        """A side is `scored` by the queries, or `summed` into the output, or both."""
         side, backward = arguments.Side(self._matrix(codec.forward), self._matrix(None)), codec.backward
-        if met:
+        if scored:
             backward = torch.eye(codec.head_dim)[None] if backward is None else backward
             # A stored vector is about as large as the model's, times the matrix's gain. In these units fp16 takes
             # those with a root mean square of 100,000, and holds those of 0.001 to its full precision.
             gains = torch.ones(1) if codec.forward is None else codec.forward.square().sum(-2).mean(-1).sqrt()
             side.units = self._keep((8 * gains).log2().round().exp2())
         if backward is not None:
-            unit = max(_unit(backward.mT) * met, _unit(backward) * summed)
-            side.query = self._matrix(backward.mT if met else None, unit)
+            unit = max(_unit(backward.mT) * scored, _unit(backward) * summed)
+            side.query = self._matrix(backward.mT if scored else None, unit)
             side.backward = self._matrix(backward if summed else None, unit)
-            side.backward_lines = self._keep((backward / unit).half())
+            side.backward_rows = self._keep((backward / unit).half())
         side.steps, side.clip_rank = (
             self._keep(torch.tensor(codec.steps(), dtype=torch.float32)),
             clip_rank(codec.clip, codec.head_dim),

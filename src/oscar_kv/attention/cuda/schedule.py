@@ -9,16 +9,16 @@ from oscar_kv.attention.batch import PrefillBatch, Windows
 from oscar_kv.attention.cuda.variant import Prefill
 from oscar_kv.attention.spec import PAGE
 
-MAX_TURNS = 8  # jobs a block that splitting may make; more would gain little, and each has a record in scratch
+MAX_BLOCK_JOBS = 8  # jobs a block that splitting may make; more would gain little, and each has a record in scratch
 # What a job costs beside its tiles, in the time of one.
-_START, _RECORD = 1.0, 1.0
+_START, _PARTIAL = 1.0, 1.0
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    jobs: Tensor  # int32 [jobs, the fields of Job in tiles.cuh], longest first
+    jobs: Tensor  # int32 [jobs, the fields of Job in prefill_tiles.cuh], longest first
     splits: Tensor  # the first job of all queries that have several
-    records: int
+    partial_count: int
     reads_rings: bool
 
 
@@ -28,31 +28,33 @@ def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, 
         packed = windows.packed_range(span.start, span.exact_from)
         spans.append((where.start, span.row, span.start, span.count, packed.start, packed.stop))
     # One entry for each run of a job's worth of queries.
-    owner, rank = _expand(_ceil(np.array(spans)[:, 3] * build.share, build.queries))
+    owner, rank = _expand(_ceil(np.array(spans)[:, 3] * build.gqa_group, build.queries))
     runs, first_query = np.array(spans)[owner], rank * build.queries
     start, count, begin, end = runs.T[2:]
     step = min(build.tile, PAGE)
     history = np.where(end > begin, _ceil(end - windows.sink // step * step, build.tile), 0)
-    seen = np.minimum(count, _ceil(first_query + build.queries, build.share))
+    seen = np.minimum(count, _ceil(first_query + build.queries, build.gqa_group))
     exact = _ceil(start - (end - begin) + seen, build.tile)
 
     tiles = history + exact
     even = tiles * blocks / (tiles.sum() * heads)  # the blocks that each run deserves
     # No part may be shorter than the exact tiles, which all go to the last.
-    wanted = np.clip(np.outer(range(MAX_TURNS + 1), even).astype(int), 1, tiles // exact)
+    wanted = np.clip(np.outer(range(MAX_BLOCK_JOBS + 1), even).astype(int), 1, tiles // exact)
     distinct = {parts.tobytes(): parts for parts in wanted}.values()
-    choices = [_Cut(history, exact, parts, build.rotation_tiles) for parts in distinct]
-    cut = min(choices, key=lambda choice: _longest_block(choice.costs, heads, blocks))
+    choices = [_Split(history, exact, parts, build.rotation_tiles) for parts in distinct]
+    best = min(choices, key=lambda choice: _longest_block(choice.costs, heads, blocks))
 
-    split = cut.parts > 1
-    record = np.where(split, np.cumsum(split) - 1, -1)
-    jobs = np.column_stack([runs[cut.run], first_query[cut.run], cut.first, cut.history, cut.exact, record, cut.parts])
-    ordered = np.concatenate([jobs[np.argsort(-cut.costs, kind="stable")], jobs[split & (cut.first == 0)]])
+    split = best.parts > 1
+    partial = np.where(split, np.cumsum(split) - 1, -1)
+    jobs = np.column_stack(
+        [runs[best.run], first_query[best.run], best.first, best.history, best.exact, partial, best.parts]
+    )
+    ordered = np.concatenate([jobs[np.argsort(-best.costs, kind="stable")], jobs[split & (best.first == 0)]])
     placed = batch.to_device(ordered)
     return Schedule(placed[: len(jobs)], placed[len(jobs) :], int(split.sum()), bool((end < start).any()))
 
 
-class _Cut:
+class _Split:
     """Each run in `parts` equal jobs, of which the last has all its exact tiles. The arrays have an entry a job."""
 
     def __init__(self, history: np.ndarray, exact: np.ndarray, parts: np.ndarray, rotations: int) -> None:
@@ -61,11 +63,11 @@ class _Cut:
         self.first, stop = tiles * rank // self.parts, tiles * (rank + 1) // self.parts
         self.exact = np.where(stop == tiles, exact[self.run], 0)
         self.history = stop - self.first - self.exact
-        self.costs = stop - self.first + _START + rotations * (self.history > 0) + _RECORD * (self.parts > 1)
+        self.costs = stop - self.first + _START + rotations * (self.history > 0) + _PARTIAL * (self.parts > 1)
 
 
 def _longest_block(costs: np.ndarray, heads: int, blocks: int) -> float:
-    """When jobs are dealt back and forth, as `work_of` in tiles.cuh does."""
+    """When jobs are dealt back and forth, as `work_of` in prefill_tiles.cuh does."""
     work = np.zeros(_ceil(len(costs) * heads, 2 * blocks) * 2 * blocks)
     work[: len(costs) * heads] = np.sort(costs)[::-1].repeat(heads)
     forth, back = work.reshape(-1, 2, blocks).sum(0)

@@ -18,9 +18,12 @@ from oscar_kv.attention.spec import LayerSpec
 from oscar_kv.attention.store import Store
 from oscar_kv.errors import OscarError
 
-_THREADS, _JOIN_THREADS = 128, 256  # the first, of `merge` and of every kernel in write.cu and wide.cu
-_WIDE_MERGE = 32  # channels of a block
-_MERGES_AT_ONCE = 4  # blocks of `merge` on a multiprocessor, past which one takes several queries
+_THREADS, _PREFILL_COMBINE_THREADS = (
+    128,
+    256,
+)  # the first, of `merge` and of every kernel in write.cu and wide_decode.cu
+_COMBINE_CHANNELS = 32  # channels of a block
+_COMBINES_PER_SM = 4  # blocks of `merge` on a multiprocessor, past which one takes several queries
 _LOG2E = math.log2(math.e)
 
 
@@ -61,13 +64,13 @@ class CudaStore(Store):
         self._layer = arguments.Layer(matrices.sides, *memory, *counts, matrices.bits_before)
 
     def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
-        for own, crowded in itertools.product({1, count}, (False, True)):
+        for own, many_segments in itertools.product({1, count}, (False, True)):
             if WideDecode.serves(self._format, query_heads // self.kv_heads * own):
                 self._build(WideDecode, query_heads, scoring, own)
             else:
-                self._build(Decode, query_heads, scoring, own, crowded)
+                self._build(Decode, query_heads, scoring, own, many_segments)
         self._build(Prefill, query_heads, scoring)
-        for name in ("write_tokens", "keep_tokens"):
+        for name in ("write_tokens", "write_rings"):
             self._gpu.kernel("write.cu", self._format.defines, name)
 
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
@@ -119,17 +122,17 @@ class CudaStore(Store):
             return
         if WideDecode.serves(self._format, queries.shape[1] // self.kv_heads * batch.count):
             return self._decode_wide(output, queries, keys, values, batch, scoring, columns)
-        blocks, tiles = self._gpu.card.processors, -(-self.windows.size // WINDOW_TILE)
-        crowded = requests * self.kv_heads >= 3 * blocks  # with fewer segments, teams lose on ragged batches
-        build, attend, merge = self._build(Decode, queries.shape[1], scoring, batch.count, crowded)
+        blocks, tiles = self._gpu.card.sm_count, -(-self.windows.size // WINDOW_TILE)
+        many_segments = requests * self.kv_heads >= 3 * blocks  # with fewer segments, teams lose on ragged batches
+        build, attend, combine = self._build(Decode, queries.shape[1], scoring, batch.count, many_segments)
         segments, own = requests * build.passes * self.kv_heads, build.queries
-        records = segments * (tiles + 1) + blocks * build.teams
-        _held, shared = self._shared_arguments(output, queries, keys, values, batch.table, scoring, records * own)
-        gangs = 4 * _THREADS // values.shape[2]
-        ways = gangs if segments * own <= _MERGES_AT_ONCE * blocks else 1
+        partial_count = segments * (tiles + 1) + blocks * build.block_splits
+        _held, shared = self._shared_arguments(output, queries, keys, values, batch.table, scoring, partial_count * own)
+        subgroups = 4 * _THREADS // values.shape[2]
+        ways = subgroups if segments * own <= _COMBINES_PER_SM * blocks else 1
         step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), requests, blocks, tiles, ways)
         self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
-        self._gpu.launch(merge, (segments, -(-own * ways // gangs), 1), _THREADS, _THREADS * 32, step, early=True)
+        self._gpu.launch(combine, (segments, -(-own * ways // subgroups), 1), _THREADS, _THREADS * 32, step, pdl=True)
 
     def _decode_wide(
         self,
@@ -142,50 +145,50 @@ class CudaStore(Store):
         columns: list[Tensor],
     ) -> None:
         format, card, launch, requests = self._format, self._gpu.card, self._gpu.launch, len(batch.rows)
-        build, prepare, attend, merge, restore = self._build(WideDecode, queries.shape[1], scoring, batch.count)
-        residents, shared_bytes = build.residence(self._widths, card)
-        blocks = max(3, residents * card.processors)  # one for each kind of work
+        build, rotate, attend, combine, finish = self._build(WideDecode, queries.shape[1], scoring, batch.count)
+        blocks_per_sm, shared_bytes = build.occupancy(self._widths, card)
+        blocks = max(3, blocks_per_sm * card.sm_count)  # one for each kind of work
         tiles = -(-self.windows.size // WINDOW_TILE)
         segments, own = requests * build.passes * self.kv_heads, build.queries
         bands, runs = -(-own // 16), -(-len(keys) // 16) * self.kv_heads * 2
-        records = segments * (tiles + 2) + blocks
-        _held, shared = self._shared_arguments(output, queries, keys, values, batch.table, scoring, records * own)
+        partial_count = segments * (tiles + 2) + blocks
+        _held, shared = self._shared_arguments(output, queries, keys, values, batch.table, scoring, partial_count * own)
         rotated = queries.new_empty(build.rotated_bytes(segments, runs), dtype=torch.uint8)
 
         # A rotation and a merge are each shared among as many blocks as the card runs at once.
-        parts, gangs = format.value.size // _WIDE_MERGE, 4 * _THREADS // _WIDE_MERGE
-        slices = min(format.value.size // 64, _power_below(3 * card.processors // (segments * bands)))
-        ways = min(gangs, _power_below(_MERGES_AT_ONCE * card.processors * gangs // (segments * own * parts)))
+        parts, subgroups = format.value.size // _COMBINE_CHANNELS, 4 * _THREADS // _COMBINE_CHANNELS
+        slices = min(format.value.size // 64, _power_below(3 * card.sm_count // (segments * bands)))
+        ways = min(subgroups, _power_below(_COMBINES_PER_SM * card.sm_count * subgroups // (segments * own * parts)))
         numbers = requests, blocks, tiles, ways, slices
         step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
-        rotations = runs + segments * bands * (1 + format.latent)
-        launch(prepare, (rotations * slices, 1, 1), _THREADS, format.narrowed_bytes, step)
-        launch(attend, (blocks, 1, 1), _THREADS, shared_bytes, step, early=True)
-        launch(merge, (segments, -(-own * ways // gangs), parts), _THREADS, _THREADS * 32, step, early=True)
-        launch(restore, (segments, bands, slices), _THREADS, format.narrowed_bytes, step, early=True)
+        rotations = runs + segments * bands * (1 + format.mla)
+        launch(rotate, (rotations * slices, 1, 1), _THREADS, format.rotation_bytes, step)
+        launch(attend, (blocks, 1, 1), _THREADS, shared_bytes, step, pdl=True)
+        launch(combine, (segments, -(-own * ways // subgroups), parts), _THREADS, _THREADS * 32, step, pdl=True)
+        launch(finish, (segments, bands, slices), _THREADS, format.rotation_bytes, step, pdl=True)
 
     def _prefill(
         self, output: Tensor, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring
     ) -> None:
         """Codes and sinks first, as a span may go on from pages that another writes in the same step."""
-        (build, attend, join), heads = self._build(Prefill, queries.shape[1], scoring), self.kv_heads
-        shape = (self.windows, build, heads, self._gpu.card.processors)
+        (build, attend, combine), heads = self._build(Prefill, queries.shape[1], scoring), self.kv_heads
+        shape = (self.windows, build, heads, self._gpu.card.sm_count)
         if (plan := batch.plans.get(shape)) is None:
             plan = batch.plans[shape] = schedule(batch, *shape)
         self._write("write_tokens", keys, values, batch, with_rings=not plan.reads_rings)
 
-        blocks = min(self._gpu.card.processors, len(plan.jobs) * heads)
+        blocks = min(self._gpu.card.sm_count, len(plan.jobs) * heads)
         _held, shared = self._shared_arguments(
-            output, queries, keys, values, batch.table, scoring, plan.records * heads * build.queries
+            output, queries, keys, values, batch.table, scoring, plan.partial_count * heads * build.queries
         )
         step = arguments.Prefill(*shared, plan.jobs.data_ptr(), len(plan.jobs), blocks)
         self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
-        if plan.records:
+        if plan.partial_count:
             step.jobs = plan.splits.data_ptr()
-            grid = (-(-build.queries * values.shape[2] // (4 * _JOIN_THREADS)), heads, len(plan.splits))
-            self._gpu.launch(join, grid, _JOIN_THREADS, 0, step)
+            grid = (-(-build.queries * values.shape[2] // (4 * _PREFILL_COMBINE_THREADS)), heads, len(plan.splits))
+            self._gpu.launch(combine, grid, _PREFILL_COMBINE_THREADS, 0, step)
         if plan.reads_rings:
-            self._write("keep_tokens", keys, values, batch, with_rings=True)
+            self._write("write_rings", keys, values, batch, with_rings=True)
 
     def _write(self, name: str, keys: Tensor, values: Tensor, batch: PrefillBatch, *, with_rings: bool) -> None:
         if not len(keys):
@@ -193,7 +196,7 @@ class CudaStore(Store):
         table, inputs = arguments.table(batch.table), (tokens(keys), tokens(values))
         write = arguments.Write(self._layer, table, inputs, batch.tokens.data_ptr(), len(keys), with_rings)
         format, runs = self._format, 1 if self._format.wide else 4  # of sixteen tokens, in a block
-        shared = runs * format.packing_bytes + format.wide * format.narrowed_bytes if name == "write_tokens" else 0
+        shared = runs * format.packing_bytes + format.wide * format.rotation_bytes if name == "write_tokens" else 0
         grid = (-(-len(keys) // (16 * runs)), self.kv_heads, 2)
         self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, _THREADS, shared, write)
 
@@ -213,8 +216,8 @@ class CudaStore(Store):
         logits = None if logits is None else logits.to(scratch.device, torch.float32).contiguous()
         scores = arguments.Scoring(arguments.address(logits), scoring.scale * _LOG2E, (scoring.softcap or 0) * _LOG2E)
         tensors = tokens(queries), (tokens(keys), tokens(values)), tokens(output)
-        records = scratch.data_ptr(), scratch.data_ptr() + partials * values.shape[2] * scratch.itemsize
-        return [scratch, logits], (self._layer, arguments.table(table), *tensors, scores, *records)
+        pointers = scratch.data_ptr(), scratch.data_ptr() + partials * values.shape[2] * scratch.itemsize
+        return [scratch, logits], (self._layer, arguments.table(table), *tensors, scores, *pointers)
 
     def _build(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, ...]:
         """A build of one of variant.py's kinds, and its kernels."""

@@ -13,16 +13,16 @@ from oscar_kv.codec import LayerCodec
 from oscar_kv.errors import OscarError
 
 PASS_QUERIES, WIDE_PASS_QUERIES = 16, 32  # that one pass of decode over a cache serves
-WINDOW_TILE = 64  # as in windows.cuh
-EDGE_WARPS = 4  # that pack a decode step's new tokens: a team, as in team.cuh
+WINDOW_TILE = 64  # as in decode_windows.cuh
+APPEND_WARPS = 4  # that pack a decode step's new tokens: a team, as in warp_group.cuh
 MAX_NARROW = 256  # the most channels that one warp can sum
 LATENTS, MAX_ROTARY = (128, 256, 512), 64
 ALL_WIDTHS = frozenset({1, 2, 4})
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
 PAGE_OVERHEAD = 12  # a page with b bits of key and value takes this plus b; on an H100, 8 to 40 do equally well
 START_PAGES = 32  # that a block could scan while it begins and ends a segment
-WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # the same for a team of wide.cu, and for its other work
-WIDE_FROM = {(256, 256): 9, (192, 128): 9}  # queries a KV head from which wide.cu is the faster decode
+WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # the same for a team of wide_decode.cu, and for its other work
+WIDE_FROM = {(256, 256): 9, (192, 128): 9}  # queries a KV head from which wide_decode.cu is the faster decode
 _ROUNDINGS = ("feedback", "minmax", "absmax")
 USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention torch).'
 
@@ -30,14 +30,14 @@ Defines = tuple[tuple[str, int], ...]
 _Build = TypeVar("_Build")
 
 
-def is_latent(key: int, value: int) -> bool:
+def is_mla(key: int, value: int) -> bool:
     """The kernels take values that are wider than their keys only as a latent and its rotary key."""
     return key < value
 
 
 def is_wide(key: int, value: int) -> bool:
     """Whether several warps share a vector."""
-    return is_latent(key, value) or value > MAX_NARROW
+    return is_mla(key, value) or value > MAX_NARROW
 
 
 def require_sizes(key: int, value: int) -> None:
@@ -52,7 +52,7 @@ def require_sizes(key: int, value: int) -> None:
 @dataclass(frozen=True)
 class Card:
     architecture: int  # 90 for sm_90
-    processors: int
+    sm_count: int
     shared_bytes: int  # the most that one block may use
 
 
@@ -110,8 +110,8 @@ class Format:
         return cls(*shapes, key.rounding, dtype == torch.bfloat16)
 
     @property
-    def latent(self) -> bool:
-        return is_latent(self.key.size, self.value.size)
+    def mla(self) -> bool:
+        return is_mla(self.key.size, self.value.size)
 
     @property
     def wide(self) -> bool:
@@ -119,7 +119,7 @@ class Format:
 
     @property
     def query_size(self) -> int:
-        return self.key.size + self.latent * self.value.size
+        return self.key.size + self.mla * self.value.size
 
     @property
     def widest(self) -> int:
@@ -131,12 +131,12 @@ class Format:
         return 16 * (5 * self.widest + 16)
 
     @property
-    def narrowed_bytes(self) -> int:
+    def rotation_bytes(self) -> int:
         """The shared memory in which a team rotates sixteen vectors."""
         return 32 * self.widest + 512
 
     def stage_bytes(self, key_bits: int, value_bits: int) -> int:
-        """A page in shared memory, as in planes.cuh."""
+        """A page in shared memory, as in smem_page.cuh."""
         sizes = self.key.size * key_bits // 8, self.value.size * value_bits // 8
         codes = sum(8 if size == 8 and not self.wide else 16 * (_ceil(size, 16) | self.wide) for size in sizes)
         return PAGE * (codes + (self.key.groups + self.value.groups) * (4 if self.rounding == "minmax" else 2))
@@ -150,7 +150,7 @@ class Format:
             ("VALUE_DIM", self.value.size),
             ("VALUE_GROUP", self.value.group_size),
             ("VALUE_BITS", self.value.bits),
-            ("LATENT", int(self.latent)),
+            ("MLA", int(self.mla)),
             ("WIDE", int(self.wide)),
             ("ROUNDING", _ROUNDINGS.index(self.rounding)),
             ("BF16", int(self.bf16)),
@@ -162,25 +162,27 @@ class Decode:
     """A build of decode.cu."""
 
     source: ClassVar = "decode.cu"
-    kernels: ClassVar = ("attend", "merge")
+    kernels: ClassVar = ("decode_attend", "decode_combine")
 
     format: Format
-    share: int  # query heads a KV head
-    count: int  # new tokens a request
+    gqa_group: int  # query heads a KV head
+    query_len: int  # new tokens a request
     softcap: bool
-    teams: int  # in a block, each with its own share of the history
+    block_splits: int  # in a block, each with its own share of the history
     warps: int  # of a team
     stages: int  # pages in each one's ring
     slices: int  # runs of 16 tokens that a warp works on at once
-    bulk: bool  # the copy engine fetches the pages
+    tma: bool  # the copy engine fetches the pages
     widths: frozenset[int] = ALL_WIDTHS  # that it can scan, where each head has its own
 
     @classmethod
-    def choose(cls, format: Format, share: int, softcap: bool, count: int, crowded: bool, card: Card) -> "Decode":
+    def choose(
+        cls, format: Format, gqa_group: int, softcap: bool, query_len: int, many_segments: bool, card: Card
+    ) -> "Decode":
         """In a `crowded` step a block meets several segments, and small teams hide each other's waits between them."""
         # The scan holds about `held` registers. With the edge warps, 12 warps leave a thread 128, 8 leave 168 and 4
         # leave 255. More stages than are needed only lengthen the queue that every other load waits in.
-        queries = _passes(share * count, PASS_QUERIES)[1]
+        queries = _passes(gqa_group * query_len, PASS_QUERIES)[1]
         key, value = (
             side.size if side.bits or side.size == 64 else _ceil(side.size, 128) * 128
             for side in (format.key, format.value)
@@ -188,31 +190,33 @@ class Decode:
         held = _ceil(queries, 8) * (key // 8 + value // 4 + 2 * format.key.groups + 4 * format.value.groups)
         warps, stages = (12, 2) if held <= 54 else (8, 2) if held <= 108 else (4, 3)
         slices = 4 if held <= 60 and queries <= 8 else 2
-        teams = warps // 4 if crowded else 1
-        choices = [(teams, warps // teams, stages), *((1, fewer, 2) for fewer in range(warps, 0, -1))]
-        builds = (cls(format, share, count, softcap, *choice, slices, card.architecture >= 90) for choice in choices)
+        block_splits = warps // 4 if many_segments else 1
+        choices = [(block_splits, warps // block_splits, stages), *((1, fewer, 2) for fewer in range(warps, 0, -1))]
+        builds = (
+            cls(format, gqa_group, query_len, softcap, *choice, slices, card.architecture >= 90) for choice in choices
+        )
         return _first_that_fits(builds, lambda build: build.shared_bytes, card)
 
     def trimmed(self, widths: Iterable[tuple[int, int]]) -> "Decode":
         """Without the code for widths that a layer lacks, where a step may be short enough to gain from that."""
-        if self.format.key.bits or self.teams > 1:
+        if self.format.key.bits or self.block_splits > 1:
             return self
         return dataclasses.replace(self, widths=frozenset({2}).union(*widths))
 
     @property
     def passes(self) -> int:
-        return _passes(self.share * self.count, PASS_QUERIES)[0]
+        return _passes(self.gqa_group * self.query_len, PASS_QUERIES)[0]
 
     @property
     def queries(self) -> int:
-        return _passes(self.share * self.count, PASS_QUERIES)[1]
+        return _passes(self.gqa_group * self.query_len, PASS_QUERIES)[1]
 
     @property
     def threads(self) -> int:
-        return 32 * (self.teams * self.warps + EDGE_WARPS)
+        return 32 * (self.block_splits * self.warps + APPEND_WARPS)
 
     @property
-    def ring_bytes(self) -> int:
+    def pipeline_bytes(self) -> int:
         format = self.format
         if format.key.bits:
             return self.stages * format.stage_bytes(format.key.bits, format.value.bits)
@@ -222,25 +226,29 @@ class Decode:
     def shared_bytes(self) -> int:
         """An upper bound on AttendMemory, which the build checks."""
         result = self.queries * (self.format.key.size + 4) * 4 + 256
-        edge = self.format.packing_bytes + self.format.narrowed_bytes + 128
-        return self.teams * (self.warps * (max(self.ring_bytes, result) + 8 * self.stages) + result + 128) + edge + 128
+        append = self.format.packing_bytes + self.format.rotation_bytes + 128
+        return (
+            self.block_splits * (self.warps * (max(self.pipeline_bytes, result) + 8 * self.stages) + result + 128)
+            + append
+            + 128
+        )
 
     @functools.cached_property
     def defines(self) -> Defines:
         return (
             *self.format.defines,
-            ("SHARE", self.share),
-            ("COUNT", self.count),
+            ("GQA_GROUP", self.gqa_group),
+            ("QUERY_LEN", self.query_len),
             ("PASSES", self.passes),
             ("SOFTCAP", int(self.softcap)),
-            ("TEAMS", self.teams),
-            ("START_PAGES", START_PAGES // self.teams),
+            ("BLOCK_SPLITS", self.block_splits),
+            ("START_PAGES", START_PAGES // self.block_splits),
             ("WARPS", self.warps),
             ("STAGES", self.stages),
-            ("RING_BYTES", self.ring_bytes),
+            ("PIPELINE_BYTES", self.pipeline_bytes),
             ("PAGE_OVERHEAD", PAGE_OVERHEAD),
             ("SLICES", self.slices),
-            ("BULK", int(self.bulk)),
+            ("USE_TMA", int(self.tma)),
             ("WIDTHS", sum(self.widths)),
             ("SHARED_BYTES", self.shared_bytes),
         )
@@ -248,18 +256,18 @@ class Decode:
 
 @dataclass(frozen=True)
 class WideDecode:
-    """A build of wide.cu."""
+    """A build of wide_decode.cu."""
 
-    source: ClassVar = "wide.cu"
-    kernels: ClassVar = ("prepare", "attend", "merge", "restore")
+    source: ClassVar = "wide_decode.cu"
+    kernels: ClassVar = ("decode_rotate", "decode_attend", "decode_combine", "decode_finish")
 
     format: Format
-    share: int
-    count: int
+    gqa_group: int
+    query_len: int
     softcap: bool
     passes: int
     queries: int  # of a pass
-    group_products: bool  # Hopper's
+    wgmma: bool  # Hopper's
 
     @staticmethod
     def serves(format: Format, queries: int) -> bool:
@@ -267,57 +275,57 @@ class WideDecode:
         return format.wide or queries >= WIDE_FROM.get((format.key.size, format.value.size), queries + 1)
 
     @classmethod
-    def choose(cls, format: Format, share: int, softcap: bool, count: int, card: Card) -> "WideDecode":
+    def choose(cls, format: Format, gqa_group: int, softcap: bool, query_len: int, card: Card) -> "WideDecode":
         format = dataclasses.replace(format, widened=True)
-        group_products = card.architecture == 90 and format.value.group_size >= 64
+        wgmma = card.architecture == 90 and format.value.group_size >= 64
         widest = format.stage_bytes(format.key.bits or 4, format.value.bits or 4)
-        cuts = (_passes(share * count, most) for most in range(WIDE_PASS_QUERIES, 0, -8))
-        builds = (cls(format, share, count, softcap, *cut, group_products) for cut in cuts)
-        return _first_that_fits(builds, lambda build: build.scan_bytes + 2 * widest, card)
+        cuts = (_passes(gqa_group * query_len, most) for most in range(WIDE_PASS_QUERIES, 0, -8))
+        builds = (cls(format, gqa_group, query_len, softcap, *cut, wgmma) for cut in cuts)
+        return _first_that_fits(builds, lambda build: build.mainloop_bytes + 2 * widest, card)
 
     @property
-    def most_residents(self) -> int:
+    def max_blocks_per_sm(self) -> int:
         """Blocks of `attend` that a multiprocessor's registers hold."""
         sums = _ceil(self.queries, 8) * self.format.value.size // 16
         return 4 if sums <= 16 else 3 if sums <= 64 and (self.queries <= 16 or sums <= 32) else 2
 
-    def residence(self, widths: Iterable[tuple[int, int]], card: Card) -> tuple[int, int]:
+    def occupancy(self, widths: Iterable[tuple[int, int]], card: Card) -> tuple[int, int]:
         """How many blocks of `attend` a multiprocessor gets, and shared memory for each that admits no more."""
         pages = 2 * max(self.format.stage_bytes(*own) for own in widths)
-        needed = max(self.scan_bytes + pages, self.format.packing_bytes, 4 * 16 * WINDOW_TILE * 4)
+        needed = max(self.mainloop_bytes + pages, self.format.packing_bytes, 4 * 16 * WINDOW_TILE * 4)
         whole = card.shared_bytes + 1024
-        residents = min(self.most_residents, whole // (needed + 1024))  # the driver keeps 1 KiB of each block's
-        return residents, max(needed, whole // (residents + 1))
+        blocks_per_sm = min(self.max_blocks_per_sm, whole // (needed + 1024))  # the driver keeps 1 KiB of each block's
+        return blocks_per_sm, max(needed, whole // (blocks_per_sm + 1))
 
     @property
-    def scan_bytes(self) -> int:
+    def mainloop_bytes(self) -> int:
         """An upper bound on ScanMemory, which the build checks."""
         key, value = self.format.key, self.format.value
-        channels = self.format.latent * value.size + _ceil(key.padded, 64) * 64 + PAGE * value.groups
+        channels = self.format.mla * value.size + _ceil(key.padded, 64) * 64 + PAGE * value.groups
         column = 2 * channels + 8 * (key.groups + value.groups) + 12 + 16 * (value.groups + 1)
         return _ceil(_ceil(self.queries, 8) * 8 * column, 1024) * 1024 + 1024
 
     def rotated_bytes(self, segments: int, runs: int) -> int:
-        query = 2 * (self.format.latent * self.format.value.size + self.format.key.padded) + 160
+        query = 2 * (self.format.mla * self.format.value.size + self.format.key.padded) + 160
         return segments * (16 + self.queries * query) + runs * 64 * (self.format.widest + 1)
 
     @functools.cached_property
     def defines(self) -> Defines:
         return (
             *self.format.defines,
-            ("SHARE", self.share),
-            ("COUNT", self.count),
+            ("GQA_GROUP", self.gqa_group),
+            ("QUERY_LEN", self.query_len),
             ("PASSES", self.passes),
             ("SOFTCAP", int(self.softcap)),
-            ("TEAMS", 1),
+            ("BLOCK_SPLITS", 1),
             ("START_PAGES", WIDE_START_PAGES),
             ("RUN_PAGES", RUN_PAGES),
             ("TILE_PAGES", TILE_PAGES),
             ("PAGE_OVERHEAD", PAGE_OVERHEAD),
-            ("RESIDENTS", self.most_residents),
-            ("GROUP_PRODUCTS", int(self.group_products)),
-            ("SCAN_BYTES", self.scan_bytes),
-            ("SMALL_BYTES", self.format.narrowed_bytes),
+            ("BLOCKS_PER_SM", self.max_blocks_per_sm),
+            ("USE_WGMMA", int(self.wgmma)),
+            ("MAINLOOP_BYTES", self.mainloop_bytes),
+            ("ROTATION_BYTES", self.format.rotation_bytes),
         )
 
 
@@ -336,8 +344,8 @@ def _first_that_fits(builds: Iterable[_Build], shared_bytes: Callable[[_Build], 
     )
 
 
-def _ceil(count: int, size: int) -> int:
-    return -(-count // size)
+def _ceil(number: int, size: int) -> int:
+    return -(-number // size)
 
 
 @dataclass(frozen=True)
@@ -345,31 +353,31 @@ class Prefill:
     """A build of prefill.cu."""
 
     source: ClassVar = "prefill.cu"
-    kernels: ClassVar = ("attend_spans", "join")
+    kernels: ClassVar = ("prefill_attend", "prefill_combine")
 
     format: Format
-    share: int
+    gqa_group: int
     softcap: bool
-    group_products: bool  # Hopper's
-    readers: int  # warpgroups of 64 queries
+    wgmma: bool  # Hopper's
+    consumers: int  # warpgroups of 64 queries
     tile: int  # tokens
     stages: int  # tiles of each side in shared memory
 
     @classmethod
-    def choose(cls, format: Format, share: int, softcap: bool, card: Card) -> "Prefill":
+    def choose(cls, format: Format, gqa_group: int, softcap: bool, card: Card) -> "Prefill":
         # A reader holds a tile's scores and a head's sums in registers. Only Hopper lets it take those of the fillers.
         hopper, narrow = card.architecture == 90, format.value.size <= 128 and not format.wide
-        readers = 2 if hopper or format.wide or format.key.size <= 128 else 1
+        consumers = 2 if hopper or format.wide or format.key.size <= 128 else 1
         if format.wide and not hopper:
             choices = [(32, 2), (32, 1), (16, 1)]
         else:
             choices = [(128, 2)] * (hopper and narrow) + [(64, 2), (64, 1)]
-        builds = (cls(format, share, softcap, hopper, readers, *choice) for choice in choices)
+        builds = (cls(format, gqa_group, softcap, hopper, consumers, *choice) for choice in choices)
         return _first_that_fits(builds, lambda build: build.shared_bytes, card)
 
     @property
     def queries(self) -> int:
-        return 64 if self.format.wide else 64 * self.readers
+        return 64 if self.format.wide else 64 * self.consumers
 
     @property
     def rotation_tiles(self) -> int:
@@ -378,7 +386,7 @@ class Prefill:
 
     @property
     def threads(self) -> int:
-        return 128 * (self.readers + 1)
+        return 128 * (self.consumers + 1)
 
     @property
     def shared_bytes(self) -> int:
@@ -391,10 +399,10 @@ class Prefill:
     def defines(self) -> Defines:
         return (
             *self.format.defines,
-            ("SHARE", self.share),
+            ("GQA_GROUP", self.gqa_group),
             ("SOFTCAP", int(self.softcap)),
-            ("GROUP_PRODUCTS", int(self.group_products)),
-            ("READERS", self.readers),
+            ("USE_WGMMA", int(self.wgmma)),
+            ("CONSUMERS", self.consumers),
             ("TILE", self.tile),
             ("STAGES", self.stages),
             ("SHARED_BYTES", self.shared_bytes),

@@ -10,48 +10,48 @@
 //
 // Each multiprocessor has one block of `attend`:
 //
-//   TEAMS × WARPS warps   rotate the queries -> scan the pages, dealt in turn -> rotate back -> a record   history.cuh
-//   a team of four        round and pack the new tokens                                                    edge.cuh
-//   then any warp         a tile of the exact windows -> a record                                          windows.cuh
+//   BLOCK_SPLITS × WARPS warps   rotate the queries -> scan the pages, dealt in turn -> rotate back -> a record
+//   decode_history.cuh a team of four        round and pack the new tokens decode_append.cuh then any warp         a
+//   tile of the exact windows -> a record                                          decode_windows.cuh
 //
 // `merge` then puts each segment's records under one softmax, in a fixed order: the same inputs give the same bits.
 // The build also defines WARPS (of a team that scans).
 //
 // Keep `attend` short. Between a model's weights its code leaves the caches, and each 16 KiB then costs a step 1 µs
 // on an H200, whether it runs or not.
-#include "edge.cuh"
-#include "history.cuh"
-#include "merge.cuh"
-#include "windows.cuh"
+#include "decode_append.cuh"
+#include "decode_history.cuh"
+#include "decode_combine.cuh"
+#include "decode_windows.cuh"
 
 struct AttendMemory {
-  HistoryMemory history[TEAMS];
-  EdgeMemory edge;
+  HistoryMemory history[BLOCK_SPLITS];
+  AppendMemory append;
   int window_tiles_taken;
 };
 static_assert(sizeof(AttendMemory) <= SHARED_BYTES, "variant.py reserves too little shared memory");
 
-constexpr int THREADS = TEAMS * SCAN_THREADS + TEAM_THREADS;
+constexpr int THREADS = BLOCK_SPLITS * SPLIT_THREADS + WG_THREADS;
 
 // Tiles are dealt to the blocks from the last one down, as the first ones pack. In a block, a free warp takes the next.
 DEVICE void attend_windows(const Decode& args, int& taken) {
   const int tiles = pass_count(args) * args.layer.heads * args.window_tiles;
   while (true) {
-    const int turn = shuffle(lane_index() == 0 ? atomicAdd(&taken, 1) : 0, 0);
-    const int tile = (turn + 1) * args.blocks - 1 - blockIdx.x;
+    const int iter = shuffle(lane_index() == 0 ? atomicAdd(&taken, 1) : 0, 0);
+    const int tile = (iter + 1) * args.blocks - 1 - blockIdx.x;
     if (tile >= tiles) return;
     attend_window_tile(args, tile / args.window_tiles, tile % args.window_tiles, 0, nullptr);
   }
 }
 
-KERNEL(attend, THREADS, 1, Decode) {
+KERNEL(decode_attend, THREADS, 1, Decode) {
   AttendMemory& memory = *(AttendMemory*)shared_memory();
   if (threadIdx.x == 0) memory.window_tiles_taken = 0;
   barrier<THREADS>(0);
-  release_next_kernel();
-  if (warp_index() < TEAMS * WARPS)
-    attend_history(args, memory.history[own_team()]);
+  pdl_launch_dependents();
+  if (warp_index() < BLOCK_SPLITS * WARPS)
+    attend_history(args, memory.history[split_in_block()]);
   else
-    work_at_edge(args, memory.edge);
+    append_new_tokens(args, memory.append);
   attend_windows(args, memory.window_tiles_taken);
 }

@@ -1,5 +1,5 @@
 // The stored layout (spec.py, packing.py) and the arguments that all kernels share (arguments.py).
-// The build defines each side's DIM, GROUP and BITS (KEY_DIM, VALUE_DIM...), ROUNDING, BF16, LATENT and WIDE.
+// The build defines each side's DIM, GROUP and BITS (KEY_DIM, VALUE_DIM...), ROUNDING, BF16, MLA and WIDE.
 // Bits of 0 make one build for all layers whose KV heads have widths of their own.
 #pragma once
 #include "ptx.cuh"
@@ -13,7 +13,7 @@ constexpr bool CENTRED = ROUNDING == MINMAX;
 constexpr bool MIXED = KEY_BITS == 0;
 constexpr int MAX_MIXED_HEADS = 128;
 constexpr float LOG2E = 1.4426950408889634f;
-constexpr float NOTHING = -1e30f;  // the log of no weight; finite, so that differences of it are too
+constexpr float LOG_ZERO = -1e30f;  // the log of no weight; finite, so that differences of it are too
 constexpr float TINY = 1e-30f;
 
 // A side's vectors. Templates call it S.
@@ -31,7 +31,7 @@ typedef Shape<VALUE_DIM, VALUE_GROUP> Value;
 constexpr int TOKEN_SCALES = Key::SCALES + Value::SCALES;
 constexpr int SCALE_BYTES = PAGE * TOKEN_SCALES * 2;  // of one head's page
 // A latent serves as keys too. Its channels come first in a query.
-constexpr int LATENT_DIM = LATENT ? VALUE_DIM : 0;
+constexpr int LATENT_DIM = MLA ? VALUE_DIM : 0;
 constexpr int QUERY_DIM = LATENT_DIM + KEY_DIM;
 
 // Call `body` with a side's Shape. Sides that are alike share its code.
@@ -50,26 +50,26 @@ struct Matrix {  // [heads, DIM, DIM] in the order of matrices.py; null stands f
 };
 struct Side {
   Matrix forward, backward;
-  Matrix query;                // `backward` transposed, in its unit; never null on a side that queries meet
-  const char* backward_lines;  // `backward` as plain fp16 [heads, DIM, DIM], likewise
-  const float* units;          // [heads]: powers of two, in which stored vectors fit fp16
-  const uint4* feedback;       // negated, between blocks of 8 channels
-  const float4* blocks;        // negated, within them
-  const float* mean;           // [heads, DIM], or null
-  const float* steps;          // [heads]
+  Matrix query;               // `backward` transposed, in its unit; never null on a side that queries meet
+  const char* backward_rows;  // `backward` as plain fp16 [heads, DIM, DIM], likewise
+  const float* units;         // [heads]: powers of two, in which stored vectors fit fp16
+  const uint4* feedback;      // negated, between blocks of 8 channels
+  const float4* blocks;       // negated, within them
+  const float* mean;          // [heads, DIM], or null
+  const float* steps;         // [heads]
   int clip_rank;
 };
 struct Layer {
   Side sides[2];
-  char *pool, *rows;
-  i64 page_stride, row_stride;
+  char *pool, *windows;
+  i64 page_stride, window_stride;
   int heads, sink, reach, ring;  // the last three as in Windows
   // If MIXED, running sums over head 0's keys, its values, head 1's keys... of the bits of a vector, over COMMON_DIM.
   u16 bits_before[2 * MAX_MIXED_HEADS + 1];
 };
-struct Table {
+struct BlockTable {
   const int* first_slots;
-  i64 row_stride, page_stride;
+  i64 request_stride, page_stride;
   int page_shift;
 };
 struct Tokens {  // [tokens, heads, DIM]; strides in bytes
@@ -77,7 +77,7 @@ struct Tokens {  // [tokens, heads, DIM]; strides in bytes
   i64 token_stride, head_stride;
 };
 struct Scoring {
-  const float* null_logits;  // [query heads], or null
+  const float* sink_logits;  // [query heads], or null
   float scale, softcap;      // both times log2(e): all scores are in bits
 };
 
@@ -88,7 +88,7 @@ DEVICE int warp_index() { return shuffle((int)threadIdx.x / 32, 0); }
 DEVICE int ceil_div(int count, int size) { return (u32)(count + size - 1) / (u32)size; }
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
-DEVICE float capped(const Scoring& scoring, float score) {
+DEVICE float soft_cap(const Scoring& scoring, float score) {
   const float tanh = 1 - 2 * reciprocal(exp2_fast(2 * LOG2E * score * reciprocal(scoring.softcap)) + 1);
   return scoring.softcap * tanh;
 }
@@ -99,10 +99,11 @@ DEVICE char* vector_of(const Tokens& tokens, int token, int head) {
 
 // ---- Pages
 
-DEVICE int slot_of(const Table& table, int row, int position) {
-  const int page = position >> table.page_shift;
-  const int first = load(table.first_slots + row * table.row_stride + page * table.page_stride);
-  return first + position - (page << table.page_shift);
+DEVICE int slot_of(const BlockTable& block_table, int request_slot, int position) {
+  const int page = position >> block_table.page_shift;
+  const int first =
+      load(block_table.first_slots + request_slot * block_table.request_stride + page * block_table.page_stride);
+  return first + position - (page << block_table.page_shift);
 }
 
 constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
@@ -161,11 +162,11 @@ DEVICE u16* scales_in(char* page, Widths widths, int slot, int side) {
 
 // ---- Exact windows
 
-DEVICE int place_of(const Layer& layer, int position) {
+DEVICE int window_position(const Layer& layer, int position) {
   return position < layer.sink ? position : layer.sink + (position - layer.sink) % layer.ring;
 }
-DEVICE char* exact_of(const Layer& layer, int row, int side, int head, int place) {
+DEVICE char* exact_of(const Layer& layer, int request_slot, int side, int head, int window_pos) {
   const int parts = side ? VALUE_PARTS : KEY_PARTS;
-  const int before = (side * layer.heads * KEY_PARTS + head * parts) * (layer.sink + layer.ring) + place * parts;
-  return layer.rows + row * layer.row_stride + (i64)before * (COMMON_DIM * 2);
+  const int before = (side * layer.heads * KEY_PARTS + head * parts) * (layer.sink + layer.ring) + window_pos * parts;
+  return layer.windows + request_slot * layer.window_stride + (i64)before * (COMMON_DIM * 2);
 }

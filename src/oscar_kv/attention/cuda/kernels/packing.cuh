@@ -16,21 +16,21 @@ DEVICE void rotate_vectors(Packing<S>& memory, float (&unit)[2], const Side& sid
       UNROLLED(i, 4) x[n][i] -= i % 2 ? mean.y : mean.x;
     }
   }
-  const auto narrowed = narrow(x);
+  const auto fp16 = to_fp16(x);
   // The poison reaches the scales, so that a broken model shows.
-  UNROLLED(r, 2) unit[r] = narrowed.unit[r] * side.forward.unit + quad_sum(poison_of(x, r));
+  UNROLLED(r, 2) unit[r] = fp16.unit[r] * side.forward.unit + quad_sum(poison_of(x, r));
   if (side.forward.fragments) {
 #pragma unroll 2
     for (int pair = 0; pair < S::PAIRS; pair++) {
       float y[2][4];
-      multiply(y[0], y[1], narrowed, load_columns<S>(side.forward, head, pair));
+      multiply(y[0], y[1], fp16, load_columns<S>(side.forward, head, pair));
       UNROLLED(half, 2)
         memory.vectors[2 * pair + half][lane_index()] = {y[half][0], y[half][1], y[half][2], y[half][3]};
     }
   } else {
     UNROLLED(n, S::BLOCKS) {
-      const float2 upper = unpack<false>(narrowed.a[n / 2][n % 2 * 2]);
-      const float2 lower = unpack<false>(narrowed.a[n / 2][n % 2 * 2 + 1]);
+      const float2 upper = unpack<false>(fp16.a[n / 2][n % 2 * 2]);
+      const float2 lower = unpack<false>(fp16.a[n / 2][n % 2 * 2 + 1]);
       memory.vectors[n][lane_index()] = {upper.x, upper.y, lower.x, lower.y};
     }
   }

@@ -11,28 +11,32 @@
 //
 // One block on each multiprocessor works through its jobs:
 //
-//   2 warps    keys    unpack, or copy  ->  [ STAGES tiles ]  -\                                      fill.cuh
-//                                                               >  READERS warpgroups of 64 queries   sweep.cuh
+//   2 warps    keys    unpack, or copy  ->  [ STAGES tiles ]
+//   -\                                      prefill_producer.cuh
+//                                                               >  CONSUMERS warpgroups of 64 queries
+//                                                               prefill_mainloop.cuh
 //   2 warps    values  unpack, or copy  ->  [ STAGES tiles ]  -/
 //
 // The readers take their queries to the stored basis, sweep the history, take the sums back to the model's basis, and
 // go on over the exact tiles. The two matrices reach them as tiles too, before the keys and after the values.
 //
 // A latent's tile is unpacked once, and serves the scores and then the sums. Its matrix comes both before and after.
-#include "fill.cuh"
-#include "mixture.cuh"
-#include "sweep.cuh"
+#include "prefill_producer.cuh"
+#include "combiner.cuh"
+#include "prefill_mainloop.cuh"
 
-constexpr int THREADS = 128 * (READERS + 1);
-constexpr int FILLER_REGISTERS =
+constexpr int THREADS = 128 * (CONSUMERS + 1);
+constexpr int PRODUCER_REGISTERS =
     VALUE_DIM > 128 && !WIDE ? 56 : 88;  // on Hopper; the readers get the rest of their 168 a thread
 
 // Query `index` of the job. Past the span's last query, that one is repeated.
-DEVICE int query_index(const Job& job, int index) { return min(job.first_query + index, job.count * SHARE - 1); }
-DEVICE bool is_query(const Job& job, int index) { return job.first_query + index < job.count * SHARE; }
+DEVICE int query_index(const Job& job, int index) {
+  return min(job.first_query + index, job.query_len * GQA_GROUP - 1);
+}
+DEVICE bool is_query(const Job& job, int index) { return job.first_query + index < job.query_len * GQA_GROUP; }
 DEVICE char* query_vector(const Tokens& tokens, const Job& job, int head, int index) {
   const u32 query = query_index(job, index);
-  return vector_of(tokens, job.offset + query / SHARE, head * SHARE + query % SHARE);
+  return vector_of(tokens, job.query_start + query / GQA_GROUP, head * GQA_GROUP + query % GQA_GROUP);
 }
 // This quad's query r, among the job's.
 DEVICE int own_query(int r) {
@@ -40,18 +44,18 @@ DEVICE int own_query(int r) {
 }
 
 // For all warps that have the same tile of queries.
-DEVICE void reader_barrier() { barrier<128 * HALVES>(1 + reader_index() / HALVES); }
+DEVICE void consumer_barrier() { barrier<128 * HALVES>(1 + consumer_index() / HALVES); }
 // The other half's number for the same query. Both have passed this point when it returns.
 DEVICE float from_other_half(PrefillMemory& memory, float own) {
-  if (lane_index() % 4 == 0) memory.notes[own_half()][own_query(0)] = own;
-  reader_barrier();
-  const float theirs = memory.notes[HALVES - 1 - own_half()][own_query(0)];
-  reader_barrier();
+  if (lane_index() % 4 == 0) memory.exchange[own_half()][own_query(0)] = own;
+  consumer_barrier();
+  const float theirs = memory.exchange[HALVES - 1 - own_half()][own_query(0)];
+  consumer_barrier();
   return theirs;
 }
 template <int BLOCKS>
-DEVICE Narrow<BLOCKS / 2> narrow_halves(PrefillMemory& memory, const float (&x)[BLOCKS][4]) {
-  return narrow(x, [&](float peak) { return WIDE ? fmaxf(peak, from_other_half(memory, peak)) : peak; });
+DEVICE Fp16Vectors<BLOCKS / 2> halves_to_fp16(PrefillMemory& memory, const float (&x)[BLOCKS][4]) {
+  return to_fp16(x, [&](float peak) { return WIDE ? fmaxf(peak, from_other_half(memory, peak)) : peak; });
 }
 // This lane's two channels of block n in its query r.
 DEVICE u32& pair_in(QueryTile& tile, int r, int n) {
@@ -60,20 +64,20 @@ DEVICE u32& pair_in(QueryTile& tile, int r, int n) {
 
 // Start to copy this warp's 16 queries, as they are.
 DEVICE void fetch_queries(const Prefill& args, QueryTile& tile, const Job& job, int head) {
-  reader_barrier();
+  consumer_barrier();
   UNROLLED(r, 2) {
     const char* from = query_vector(args.queries, job, head, own_query(r));
     UNROLLED(i, (QUERY_DIM / 8 + 4 * HALVES - 1) / (4 * HALVES)) {
       const int chunk = 4 * (i * HALVES + own_half()) + lane_index() % 4;
-      if (chunk < QUERY_DIM / 8) copy_16(tile.chunk(own_query(r) % 64, chunk), from + 16 * chunk);
+      if (chunk < QUERY_DIM / 8) cp_async_16(tile.chunk(own_query(r) % 64, chunk), from + 16 * chunk);
     }
   }
-  commit_copies();
+  cp_async_commit();
 }
 DEVICE void publish_queries() {
-  await_copies<0>();
+  cp_async_wait<0>();
   fence_async();
-  reader_barrier();
+  consumer_barrier();
 }
 
 // The channels of a warp's queries that meet one side, from FIRST on. The halves share them, unless they are few.
@@ -81,7 +85,7 @@ template <class S, int SIDE, int FIRST>
 struct QueryPart {
   static constexpr int SHARERS = S::DIM > 64 ? HALVES : 1;
   static constexpr int BLOCKS = S::BLOCKS / SHARERS;
-  float unit[2], bias[2];  // as in Sight
+  float unit[2], bias[2];  // as in ScoreParams
 
   static DEVICE bool is_sharer() { return own_half() < SHARERS; }
   static DEVICE int own_block() { return SHARERS == 1 ? 0 : own_half() * BLOCKS; }
@@ -95,7 +99,7 @@ struct QueryPart {
       bias[r] = dot_with_mean<S>(x, r, side, head, own_block()) * args.scoring.scale;
       if (SHARERS > 1) bias[r] += from_other_half(memory, bias[r]);
     }
-    const auto input = narrow_halves(memory, x);
+    const auto input = halves_to_fp16(memory, x);
     const float gain = side.query.unit * MATRIX_GAIN * load(side.units + head) * args.scoring.scale;
     UNROLLED(r, 2) unit[r] = fmaxf(input.unit[r] * gain, TINY);
     if (!is_sharer()) return;
@@ -105,31 +109,31 @@ struct QueryPart {
   }
 
   // A channel in the stored basis is a query's score against one line of the matrix.
-  DEVICE void rotate(Inlet& inlet, QueryTile& tile, const float (&to_unit)[2]) const {
+  DEVICE void rotate(Consumer& consumer, QueryTile& tile, const float (&to_unit)[2]) const {
     float shrink[2];
-    UNROLLED(r, 2) shrink[r] = (LATENT ? unit[r] * reciprocal(to_unit[r]) : 1) / MATRIX_GAIN;
-    constexpr int TURNS = MATRIX_TILES<S> / SHARERS;
+    UNROLLED(r, 2) shrink[r] = (MLA ? unit[r] * reciprocal(to_unit[r]) : 1) / MATRIX_GAIN;
+    constexpr int ITERS = MATRIX_TILES<S> / SHARERS;
     auto skip = [&](int tiles) {
       for (int i = 0; i < tiles; i++) {
-        inlet.await(SIDE);
-        inlet.free(SIDE);
+        consumer.await(SIDE);
+        consumer.release(SIDE);
       }
     };
-    if (SHARERS > 1) skip(own_half() * TURNS);
+    if (SHARERS > 1) skip(own_half() * ITERS);
     u32 rotated[BLOCKS][2];
-    UNROLLED(part, TURNS) {
+    UNROLLED(part, ITERS) {
       Scores y;
-      start_scores<false, FIRST, false>(y, tile, inlet.take<S>(SIDE));
+      issue_qk<false, FIRST, false>(y, tile, consumer.take<S>(SIDE));
       await_result<0>(y);
-      inlet.free(SIDE);
+      consumer.release(SIDE);
       UNROLLED(n, TILE / 8) {
         if (part * TILE / 8 + n >= BLOCKS) break;
         UNROLLED(r, 2)
           rotated[part * TILE / 8 + n][r] = pack<false>(y[n][2 * r] * shrink[r], y[n][2 * r + 1] * shrink[r]);
       }
     }
-    if (SHARERS > 1) skip((1 - own_half()) * TURNS);
-    reader_barrier();
+    if (SHARERS > 1) skip((1 - own_half()) * ITERS);
+    consumer_barrier();
     if (!is_sharer()) return;
     UNROLLED(n, BLOCKS) {
       UNROLLED(r, 2) pair_in(tile, r, FIRST / 8 + own_block() + n) = rotated[n][r];
@@ -138,36 +142,36 @@ struct QueryPart {
 };
 
 // Take this warp's queries to the stored basis.
-DEVICE void rotate_queries(const Prefill& args, Inlet& inlet, QueryTile& tile, Sight& sight, int head) {
-  await_copies<0>();
+DEVICE void rotate_queries(const Prefill& args, Consumer& consumer, QueryTile& tile, ScoreParams& params, int head) {
+  cp_async_wait<0>();
   if (WIDE)
-    reader_barrier();
+    consumer_barrier();
   else
     sync_warp();
-  const QueryPart<Key, KEYS, LATENT_DIM> keys(args, inlet.memory, tile, head);
-  UNROLLED(r, 2) sight.unit[r] = keys.unit[r], sight.bias[r] = keys.bias[r];
-#if LATENT
-  const QueryPart<Value, VALUES, 0> latent(args, inlet.memory, tile, head);
-  UNROLLED(r, 2) sight.unit[r] = fmaxf(keys.unit[r], latent.unit[r]), sight.bias[r] += latent.bias[r];
+  const QueryPart<Key, KEYS, LATENT_DIM> keys(args, consumer.memory, tile, head);
+  UNROLLED(r, 2) params.unit[r] = keys.unit[r], params.bias[r] = keys.bias[r];
+#if MLA
+  const QueryPart<Value, VALUES, 0> latent(args, consumer.memory, tile, head);
+  UNROLLED(r, 2) params.unit[r] = fmaxf(keys.unit[r], latent.unit[r]), params.bias[r] += latent.bias[r];
 #endif
   publish_queries();
-  keys.rotate(inlet, tile, sight.unit);
-#if LATENT
-  latent.rotate(inlet, tile, sight.unit);
+  keys.rotate(consumer, tile, params.unit);
+#if MLA
+  latent.rotate(consumer, tile, params.unit);
 #endif
 }
 
 // Take the sums to the model's basis: they are the weights of the matrix's lines. The halves exchange theirs through
 // the queries' tile.
-DEVICE void restore_values(Softmax& state, Inlet& inlet, QueryTile& tile, const Side& side, int head) {
+DEVICE void restore_values(Softmax& state, Consumer& consumer, QueryTile& tile, const Side& side, int head) {
   constexpr int BLOCKS = OWN_DIM / 8;
-  if (side.backward_lines) {
-    const auto input = narrow_halves(inlet.memory, (float (&)[BLOCKS][4])state.sums);
+  if (side.backward_rows) {
+    const auto input = halves_to_fp16(consumer.memory, (float (&)[BLOCKS][4])state.sums);
     if (WIDE) {
       UNROLLED(n, BLOCKS) {
         UNROLLED(r, 2) pair_in(tile, r, own_half() * BLOCKS + n) = input.a[n / 2][n % 2 * 2 + r];
       }
-      reader_barrier();
+      consumer_barrier();
     }
     UNROLLED(i, 4 * BLOCKS) state.sums[i / 4][i % 4] = 0;
     UNROLLED(part, MATRIX_TILES<Value>) {
@@ -180,43 +184,43 @@ DEVICE void restore_values(Softmax& state, Inlet& inlet, QueryTile& tile, const 
                                                : input.a[pair % (BLOCKS / 2)][i];
         }
       }
-      start_sums<false>(state.sums, weights, inlet.take<Value>(VALUES));
+      issue_pv<false>(state.sums, weights, consumer.take<Value>(VALUES));
       await_result<0>(state.sums);
-      inlet.free(VALUES);
+      consumer.release(VALUES);
     }
-    const float unit = LATENT ? side.backward.unit * load(side.units + head) : side.backward.unit;
+    const float unit = MLA ? side.backward.unit * load(side.units + head) : side.backward.unit;
     UNROLLED(i, 4 * BLOCKS) state.sums[i / 4][i % 4] *= input.unit[i % 4 / 2] * unit;
   }
-  const float total[2] = {quad_sum(state.total[0]), quad_sum(state.total[1])};
+  const float row_sum[2] = {quad_sum(state.row_sum[0]), quad_sum(state.row_sum[1])};
   UNROLLED(n, BLOCKS) {
     const float2 mean = mean_at<Value>(side, head, own_half() * BLOCKS + n);
-    UNROLLED(i, 4) state.sums[n][i] += total[i / 2] * (i % 2 ? mean.y : mean.x);
+    UNROLLED(i, 4) state.sums[n][i] += row_sum[i / 2] * (i % 2 ? mean.y : mean.x);
   }
 }
 
-DEVICE i64 record_index(const Prefill& args, int record, int head, int query) {
-  return ((i64)record * args.layer.heads + head) * QUERIES + query;
+DEVICE i64 partial_index(const Prefill& args, int partial, int head, int query) {
+  return ((i64)partial * args.layer.heads + head) * QUERIES + query;
 }
 
-DEVICE void write_record(const Prefill& args, const Softmax& state, const Job& job, int head, int r) {
+DEVICE void write_partial(const Prefill& args, const Softmax& state, const Job& job, int head, int r) {
   const int t = lane_index() % 4;
-  const i64 index = record_index(args, job.record, head, own_query(r));
-  const float total = quad_sum(state.total[r]);
-  const float unit = reciprocal(total);
+  const i64 index = partial_index(args, job.partial, head, own_query(r));
+  const float row_sum = quad_sum(state.row_sum[r]);
+  const float unit = reciprocal(row_sum);
   if (!is_query(job, own_query(r))) return;
-  if (t == 0 && own_half() == 0) args.weights[index] = state.reference[r] + log2f(total);
+  if (t == 0 && own_half() == 0) args.lse[index] = state.reference[r] + log2f(row_sum);
   float2* to = (float2*)(args.partials + index * VALUE_DIM + own_half() * OWN_DIM) + t;
   UNROLLED(n, OWN_DIM / 8) to[4 * n] = {state.sums[n][2 * r] * unit, state.sums[n][2 * r + 1] * unit};
 }
 
 DEVICE void write_output(const Prefill& args, const Softmax& state, const Job& job, int head, int r) {
   const int t = lane_index() % 4, odd = t % 2;
-  float total = quad_sum(state.total[r]);
-  if (const float* logits = args.scoring.null_logits) {
-    const float logit = load(logits + head * SHARE + query_index(job, own_query(r)) % SHARE);
-    total += exp2_fast(logit * LOG2E - state.reference[r]);
+  float row_sum = quad_sum(state.row_sum[r]);
+  if (const float* logits = args.scoring.sink_logits) {
+    const float logit = load(logits + head * GQA_GROUP + query_index(job, own_query(r)) % GQA_GROUP);
+    row_sum += exp2_fast(logit * LOG2E - state.reference[r]);
   }
-  const float unit = reciprocal(total);
+  const float unit = reciprocal(row_sum);
   // Neighbouring lanes trade halves of two blocks, so that a quad writes a whole 32-byte sector at a time.
   uint2* to = (uint2*)query_vector(args.output, job, head, own_query(r)) + own_half() * OWN_DIM / 4 + 2 * odd + t / 2;
   UNROLLED(pair, OWN_DIM / 16) {
@@ -227,85 +231,85 @@ DEVICE void write_output(const Prefill& args, const Softmax& state, const Job& j
   }
 }
 
-DEVICE void read_tiles(const Prefill& args, PrefillMemory& memory) {
+DEVICE void run_consumer(const Prefill& args, PrefillMemory& memory) {
   const int heads = args.layer.heads;
-  QueryTile& queries = memory.queries[WIDE ? 0 : reader_index()];
+  QueryTile& queries = memory.queries[WIDE ? 0 : consumer_index()];
   auto fetch_for = [&](int work) {
     if (is_work(args, work)) fetch_queries(args, queries, job_of(args, work / heads), work % heads);
   };
   fetch_for(work_of(args, 0));
-  Inlet inlet = {memory};
-  for (int turn = 0; is_work(args, work_of(args, turn)); turn++) {
-    const Job job = job_of(args, work_of(args, turn) / heads);
-    const int head = work_of(args, turn) % heads;
-    Softmax state = {{}, {NOTHING, NOTHING}, {}};
+  Consumer consumer = {memory};
+  for (int iter = 0; is_work(args, work_of(args, iter)); iter++) {
+    const Job job = job_of(args, work_of(args, iter) / heads);
+    const int head = work_of(args, iter) % heads;
+    Softmax state = {{}, {LOG_ZERO, LOG_ZERO}, {}};
     if (job.packed_tiles) {
       const int first = first_packed(args, job), end = job.packed_end - first;
-      Sight sight = {job.packed_begin - first, {end, end}, end};
-      rotate_queries(args, inlet, queries, sight, head);
+      ScoreParams params = {job.packed_begin - first, {end, end}, end};
+      rotate_queries(args, consumer, queries, params, head);
       publish_queries();
-      sweep<false>(state, inlet, queries, args.scoring, sight, job.packed_tiles);
+      mainloop<false>(state, consumer, queries, args.scoring, params, job.packed_tiles);
       if (!WIDE && job.exact_tiles) fetch_queries(args, queries, job, head);
       if (!SOFTCAP)
-        UNROLLED(r, 2) state.reference[r] += sight.bias[r];
-      restore_values(state, inlet, queries, args.layer.sides[VALUES], head);
+        UNROLLED(r, 2) state.reference[r] += params.bias[r];
+      restore_values(state, consumer, queries, args.layer.sides[VALUES], head);
       if (WIDE && job.exact_tiles) fetch_queries(args, queries, job, head);
     }
     if (job.exact_tiles) {
-      auto end = [&](int query) { return exact_prefix(job) + (int)((u32)query_index(job, query) / SHARE) + 1; };
+      auto end = [&](int query) { return exact_prefix(job) + (int)((u32)query_index(job, query) / GQA_GROUP) + 1; };
       const float scale = args.scoring.scale;
-      const Sight sight = {0, {end(own_query(0)), end(own_query(1))}, end(0), {scale, scale}, {0, 0}};
+      const ScoreParams params = {0, {end(own_query(0)), end(own_query(1))}, end(0), {scale, scale}, {0, 0}};
       publish_queries();
-      sweep<true>(state, inlet, queries, args.scoring, sight, job.exact_tiles);
+      mainloop<true>(state, consumer, queries, args.scoring, params, job.exact_tiles);
     }
-    fetch_for(work_of(args, turn + 1));
+    fetch_for(work_of(args, iter + 1));
     UNROLLED(r, 2) {
-      if (job.record < 0)
+      if (job.partial < 0)
         write_output(args, state, job, head, r);
       else
-        write_record(args, state, job, head, r);
+        write_partial(args, state, job, head, r);
     }
   }
 }
 
-KERNEL(attend_spans, THREADS, 1, Prefill) {
+KERNEL(prefill_attend, THREADS, 1, Prefill) {
   PrefillMemory& memory = *(PrefillMemory*)shared_memory();
   if (threadIdx.x < 2 * STAGES) {
-    Signals& signals = memory.signals[threadIdx.x / STAGES];
-    init_signal(signals.full + threadIdx.x % STAGES, FILLERS);
-    init_signal(signals.free + threadIdx.x % STAGES, 4 * READERS);
+    Mbarriers& mbarriers = memory.mbarriers[threadIdx.x / STAGES];
+    mbarrier_init(mbarriers.full + threadIdx.x % STAGES, PRODUCER_THREADS);
+    mbarrier_init(mbarriers.empty + threadIdx.x % STAGES, 4 * CONSUMERS);
   }
   barrier<THREADS>(0);
-  if (reader_index() == READERS) {
-#if GROUP_PRODUCTS
-    give_up_registers<FILLER_REGISTERS>();
+  if (consumer_index() == CONSUMERS) {
+#if USE_WGMMA
+    setmaxnreg_dec<PRODUCER_REGISTERS>();
 #endif
-    fill_tiles(args, memory);
+    run_producer(args, memory);
   } else {
-#if GROUP_PRODUCTS
-    take_registers<(3 * 168 - FILLER_REGISTERS) / 2>();
+#if USE_WGMMA
+    setmaxnreg_inc<(3 * 168 - PRODUCER_REGISTERS) / 2>();
 #endif
-    read_tiles(args, memory);
+    run_consumer(args, memory);
   }
 }
 
-constexpr int JOIN_THREADS = 256;
+constexpr int COMBINE_THREADS = 256;
 
 // A thread has four channels of one query. Block y is the head, and block z one of `jobs`: the first of each split.
-KERNEL(join, JOIN_THREADS, 1, Prefill) {
-  const int item = blockIdx.x * JOIN_THREADS + threadIdx.x, head = blockIdx.y;
+KERNEL(prefill_combine, COMBINE_THREADS, 1, Prefill) {
+  const int item = blockIdx.x * COMBINE_THREADS + threadIdx.x, head = blockIdx.y;
   const int query = item / (VALUE_DIM / 4), piece = item % (VALUE_DIM / 4);
   const Job job = job_of(args, blockIdx.z);
   if (query >= QUERIES || !is_query(job, query)) return;
-  auto index = [&](int n) { return record_index(args, job.record + n, head, query); };
-  Mixture all;
-  all.start_with_null(args.scoring, head * SHARE + query_index(job, query) % SHARE);
-  float most = all.most;
+  auto index = [&](int n) { return partial_index(args, job.partial + n, head, query); };
+  Combiner all;
+  all.start_with_sink(args.scoring, head * GQA_GROUP + query_index(job, query) % GQA_GROUP);
+  float row_max = all.row_max;
 #pragma unroll 8
-  for (int n = 0; n < job.records; n++) most = fmaxf(most, load(args.weights + index(n)));
-  all.raise(most);
+  for (int n = 0; n < job.splits; n++) row_max = fmaxf(row_max, load(args.lse + index(n)));
+  all.raise(row_max);
 #pragma unroll 8
-  for (int n = 0; n < job.records; n++)
-    all.add(load((const float4*)(args.partials + index(n) * VALUE_DIM) + piece), load(args.weights + index(n)), 1);
+  for (int n = 0; n < job.splits; n++)
+    all.add(load((const float4*)(args.partials + index(n) * VALUE_DIM) + piece), load(args.lse + index(n)), 1);
   ((uint2*)query_vector(args.output, job, head, query))[piece] = all.output();
 }

@@ -85,7 +85,7 @@ DEVICE Scales<S> round_to_range(Packing<S>& memory, const float (&unit)[2], cons
   UNROLLED(r, 2) {
     UNROLLED(group, S::GROUPS) {
       const int first = group * GROUP_BLOCKS;
-      float low = -NOTHING, high = NOTHING;
+      float low = -LOG_ZERO, high = LOG_ZERO;
       UNROLLED(n, GROUP_BLOCKS) {
         low = fminf(low, fminf(y[first + n][2 * r], y[first + n][2 * r + 1]));
         high = fmaxf(high, fmaxf(y[first + n][2 * r], y[first + n][2 * r + 1]));
@@ -153,7 +153,7 @@ DEVICE Steps<S> choose_steps(Scales<S>& scales, const Packing<S>& memory, const 
     }
     auto stored = [&](float size) { return unpack<true>(pack<true>(size * unit[r], 0)).x; };
     const float per_largest = reciprocal(fmaxf(stored(largest), TINY));
-    steps.shrink[r] = fminf(unit[r] * per_largest, -NOTHING);
+    steps.shrink[r] = fminf(unit[r] * per_largest, -LOG_ZERO);
     UNROLLED(group, S::GROUPS) {
       scales.scale[r][group] = stored(fmaxf(wanted[group], 1e-6f * largest));
       steps.size[r][group] = S::GROUPS == 1 ? 1.f : fmaxf(scales.scale[r][group] * per_largest, 1e-7f);

@@ -40,11 +40,11 @@ DEVICE void load_vector(float (&x)[BLOCKS][4], int r, const char* vector, bool w
 // A quad copies one 16-bit vector.
 template <class S>
 DEVICE void copy_vector(char* to, const char* from) {
-  constexpr int TURNS = (S::BLOCKS + 3) / 4;
+  constexpr int ITERS = (S::BLOCKS + 3) / 4;
   const int t = lane_index() % 4;
-  uint4 pieces[TURNS];
-  UNROLLED(i, TURNS) pieces[i] = load((const uint4*)from + min(4 * i + t, S::BLOCKS - 1));
-  UNROLLED(i, TURNS) {
+  uint4 pieces[ITERS];
+  UNROLLED(i, ITERS) pieces[i] = load((const uint4*)from + min(4 * i + t, S::BLOCKS - 1));
+  UNROLLED(i, ITERS) {
     if (4 * i + t < S::BLOCKS) ((uint4*)to)[4 * i + t] = pieces[i];
   }
 }
@@ -76,14 +76,14 @@ DEVICE float poison_of(const float (&x)[BLOCKS][4], int r) {
 // Vectors in fp16, each divided by a power of two, `unit`, that puts its peak in [2^13, 2^14). So no finite input
 // overflows, and a product is more precise than one in bf16.
 template <int PAIRS>
-struct Narrow {
+struct Fp16Vectors {
   u32 a[PAIRS][4];
   float unit[2];
 };
 // Where `x` is only a part of the vectors, `whole` gives their peak from the part's.
 template <int BLOCKS, class Whole>
-DEVICE Narrow<BLOCKS / 2> narrow(const float (&x)[BLOCKS][4], Whole whole) {
-  Narrow<BLOCKS / 2> result;
+DEVICE Fp16Vectors<BLOCKS / 2> to_fp16(const float (&x)[BLOCKS][4], Whole whole) {
+  Fp16Vectors<BLOCKS / 2> result;
   UNROLLED(r, 2) {
     float peak = 1e-20f;
     UNROLLED(n, BLOCKS) peak = fmaxf(peak, fmaxf(fabsf(x[n][2 * r]), fabsf(x[n][2 * r + 1])));
@@ -95,8 +95,8 @@ DEVICE Narrow<BLOCKS / 2> narrow(const float (&x)[BLOCKS][4], Whole whole) {
   return result;
 }
 template <int BLOCKS>
-DEVICE Narrow<BLOCKS / 2> narrow(const float (&x)[BLOCKS][4]) {
-  return narrow(x, [](float peak) { return peak; });
+DEVICE Fp16Vectors<BLOCKS / 2> to_fp16(const float (&x)[BLOCKS][4]) {
+  return to_fp16(x, [](float peak) { return peak; });
 }
 
 // Sixteen columns of a matrix. No column's magnitudes sum to more than MATRIX_GAIN.
@@ -130,7 +130,7 @@ DEVICE void accumulate(float (&low)[4], float (&high)[4], const u32 (&a)[4], con
 }
 // Two blocks of the product, in units of x.unit·matrix.unit.
 template <class S>
-DEVICE void multiply(float (&low)[4], float (&high)[4], const Narrow<S::PAIRS>& x, const Columns<S>& columns) {
+DEVICE void multiply(float (&low)[4], float (&high)[4], const Fp16Vectors<S::PAIRS>& x, const Columns<S>& columns) {
   UNROLLED(i, 4) low[i] = high[i] = 0;
   UNROLLED(k, S::PAIRS) accumulate(low, high, x.a[k], columns.b[k]);
 }

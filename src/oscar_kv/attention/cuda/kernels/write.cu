@@ -1,6 +1,6 @@
 // Store a prefill's tokens. A warp takes 16 of them, or a block where they are wide. Block y is the head, and block z
 // the side.
-#include "team.cuh"
+#include "warp_group.cuh"
 
 constexpr int THREADS = 128;
 static_assert(sizeof(Packing<Key>) == 16 * (5 * KEY_DIM + 16),
@@ -8,16 +8,16 @@ static_assert(sizeof(Packing<Key>) == 16 * (5 * KEY_DIM + 16),
 
 struct Write {
   Layer layer;
-  Table table;
+  BlockTable block_table;
   Tokens inputs[2];
   const int* tokens;  // PrefillBatch.tokens
   int count;
-  int with_rings;  // or they are still to be read, and `keep_tokens` writes them afterwards
+  int with_rings;  // or they are still to be read, and `write_rings` writes them afterwards
 };
 
 // This quad's token r.
 struct Token {
-  int index, row, position, end;
+  int index, request_slot, position, end;
 };
 DEVICE Token token_of(const Write& args, int r) {
   const int run = WIDE ? blockIdx.x : (blockIdx.x * THREADS + threadIdx.x) / 32;
@@ -27,13 +27,13 @@ DEVICE Token token_of(const Write& args, int r) {
 }
 
 template <class S>
-DEVICE void keep_exact(const Write& args, int r, bool sinks, bool rings) {
+DEVICE void write_window(const Write& args, int r, bool sinks, bool rings) {
   const Token token = token_of(args, r);
   const int head = blockIdx.y, side = blockIdx.z;
   const Layer& layer = args.layer;
   const bool kept = token.position < layer.sink ? sinks : rings && token.position >= token.end - layer.ring;
   if (token.index >= args.count || !kept) return;
-  char* to = exact_of(layer, token.row, side, head, place_of(layer, token.position));
+  char* to = exact_of(layer, token.request_slot, side, head, window_position(layer, token.position));
   copy_vector<S>(to, vector_of(args.inputs[side], token.index, head));
 }
 
@@ -46,23 +46,23 @@ DEVICE void write_side(S, const Write& args) {
     const Token token = token_of(args, r);
     index[r] = token.index;
     used[r] = token.index < args.count;
-    slot[r] = slot_of(args.table, token.row, token.position);
+    slot[r] = slot_of(args.block_table, token.request_slot, token.position);
   }
   if (!ballot(used[0])) return;
   const Side& codec = args.layer.sides[side];
   float unit[2];
   if constexpr (WIDE) {
     Packing<S>& memory = *(Packing<S>*)shared_memory();
-    auto& narrowed = *(Narrowed<S>*)(&memory + 1);
-    rotate_tokens(narrowed, memory.vectors, unit, codec, args.inputs[side], head, index, used, {0, 1});
+    auto& fp16 = *(SharedFp16<S>*)(&memory + 1);
+    wg_rotate_vectors(fp16, memory.vectors, unit, codec, args.inputs[side], head, index, used, {0, 1});
     UNROLLED(r, 2) {
-      if (warp_index() == r) keep_exact<S>(args, r, true, args.with_rings);
+      if (warp_index() == r) write_window<S>(args, r, true, args.with_rings);
     }
-    write_codes_together(memory, unit, args.layer, side, head, used, slot);
+    wg_write_codes(memory, unit, args.layer, side, head, used, slot);
   } else {
     Packing<S>& memory = ((Packing<S>*)shared_memory())[threadIdx.x / 32];
     rotate_vectors(memory, unit, codec, args.inputs[side], head, index, used);
-    UNROLLED(r, 2) keep_exact<S>(args, r, true, args.with_rings);
+    UNROLLED(r, 2) write_window<S>(args, r, true, args.with_rings);
     write_codes(memory, unit, args.layer, side, head, used, slot);
   }
 }
@@ -71,10 +71,10 @@ KERNEL(write_tokens, THREADS, WIDE ? 3 : KEY_DIM > 128 ? 2 : 4, Write) {
   with_shape(blockIdx.z, [&](auto shape) { write_side(shape, args); });
 }
 
-KERNEL(keep_tokens, THREADS, 1, Write) {
+KERNEL(write_rings, THREADS, 1, Write) {
   if (WIDE && warp_index()) return;
   with_shape(blockIdx.z, [&](auto shape) {
-    UNROLLED(r, 2) keep_exact<decltype(shape)>(args, r, false, true);
+    UNROLLED(r, 2) write_window<decltype(shape)>(args, r, false, true);
   });
 }
 
@@ -86,10 +86,10 @@ struct Probe {
 KERNEL(probe, THREADS, 1, Probe) {
   const u32 threes = 0x00030003;
   const u32 half = pack<false>(0x1p14f, 0x1p14f);
-  const u32 brain = pack<true>(0x1p60f, 0x1p60f);
+  const u32 bfloat = pack<true>(0x1p60f, 0x1p60f);
   float sums[2][4] = {};
   mma<false>(sums[0], threes, threes, threes, threes, half, half);
-  mma<true>(sums[1], threes, threes, threes, threes, brain, brain);
+  mma<true>(sums[1], threes, threes, threes, threes, bfloat, bfloat);
   if (threadIdx.x) return;
   args.sums[0] = sums[0][0] * 0x1p10f;
   args.sums[1] = sums[1][0] * 0x1p73f;

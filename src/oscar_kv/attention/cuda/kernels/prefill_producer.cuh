@@ -1,16 +1,16 @@
 // The warps that fill prefill's tiles: two for the keys, and two for the values. Wide tiles take so long that all
 // four fill each, in the order in which they are read.
 #pragma once
-#include "tiles.cuh"
+#include "prefill_tiles.cuh"
 
-constexpr int FILLERS = WIDE ? 128 : PAGE;  // threads of one tile
+constexpr int PRODUCER_THREADS = WIDE ? 128 : PAGE;  // threads of one tile
 
-DEVICE int filler_index() { return thread_index() % FILLERS; }
+DEVICE int producer_thread() { return thread_index() % PRODUCER_THREADS; }
 
 // One token's codes and scales in a thread's registers. What queries meet becomes fp16 for its precision, other
 // values bf16 for its range.
 // With several PARTS it is one run of the token's bytes, which is like a shorter vector with groups of its own.
-template <class S, int BITS, bool BRAIN, int PARTS = 1>
+template <class S, int BITS, bool IS_BF16, int PARTS = 1>
 struct Packed {
   static constexpr int BYTES = S::DIM * BITS / 8 / PARTS;
   static constexpr int GROUP_SIZE = PARTS > 1 && BYTES < S::GROUP_SIZE ? BYTES : S::GROUP_SIZE;
@@ -21,7 +21,7 @@ struct Packed {
   u32 scales[SCALES];
   // What each group's codes stand for. Up to 2 bits it is a table: the low bytes of the values, then their high
   // bytes. At 4 bits it is the scale and the centre, as pairs.
-  u32 meaning[GROUPS][2];
+  u32 lut[GROUPS][2];
 
   // Which of the token's channels a part's is.
   static DEVICE int channel(int own, u32 part) {
@@ -47,9 +47,9 @@ struct Packed {
       const float scale = wanted ? unpack<true>(scales[group * (1 + CENTRED)]).x * shrink : 0;
       const float centre = CENTRED && wanted ? unpack<true>(scales[2 * group + 1]).x * shrink : -0.f;
       auto value = [&](int code) { return fmaf(code - MIDDLE, scale, centre); };
-      const u32 low = pack<BRAIN>(value(0), value(1)), high = pack<BRAIN>(value(2), value(3));
-      meaning[group][0] = BITS <= 2 ? permute(low, high, 0x6420) : pack<BRAIN>(scale, scale);
-      meaning[group][1] = BITS <= 2 ? permute(low, high, 0x7531) : pack<BRAIN>(centre, centre);
+      const u32 low = pack<IS_BF16>(value(0), value(1)), high = pack<IS_BF16>(value(2), value(3));
+      lut[group][0] = BITS <= 2 ? permute(low, high, 0x6420) : pack<IS_BF16>(scale, scale);
+      lut[group][1] = BITS <= 2 ? permute(low, high, 0x7531) : pack<IS_BF16>(centre, centre);
     }
   }
 
@@ -57,7 +57,7 @@ struct Packed {
   DEVICE u32 pair(int first) const {
     const int byte = first % BYTES, bit = first / BYTES * BITS;
     const u32 word = words[byte / 4];
-    const u32(&own)[2] = meaning[first / GROUP_SIZE];
+    const u32(&own)[2] = lut[first / GROUP_SIZE];
     if (BITS <= 2) {
       // A code, alone in its nibble, picks a byte of the table. One look-up serves both nibbles of both bytes.
       constexpr u32 MASK = ((1u << BITS) - 1) * 0x11111111u;
@@ -65,19 +65,19 @@ struct Packed {
       return permute(permute(own[0], 0, picks), permute(own[1], 0, picks), bit < 4 ? 0x6240 : 0x7351);
     }
     // A code is set into the mantissa of 64 (bf16) or 512 (fp16), one place up, as the lowest counts a half.
-    constexpr u32 BASE = BRAIN ? 0x42804280 : 0x60006000, ONE = BRAIN ? 0x3f803f80 : 0x3c003c00;
+    constexpr u32 BASE = IS_BF16 ? 0x42804280 : 0x60006000, ONE = IS_BF16 ? 0x3f803f80 : 0x3c003c00;
     constexpr u32 MINUS_MIDDLE = BASE | 0x800f800f;  // minus the base and 7.5
     const u32 codes = permute(bit ? word >> 3 : word << 1, 0, byte % 4 ? 0x4342 : 0x4140);
-    const u32 level = fma_pairs<BRAIN>(mask_and_set(codes, 0x001e001e, BASE), ONE, MINUS_MIDDLE);
-    return fma_pairs<BRAIN>(level, own[0], own[1]);
+    const u32 level = fma_pairs<IS_BF16>(mask_and_set(codes, 0x001e001e, BASE), ONE, MINUS_MIDDLE);
+    return fma_pairs<IS_BF16>(level, own[0], own[1]);
   }
   // All fields of the same bytes follow each other, as they share work, which would otherwise wait in registers.
-  DEVICE void store(Tile<TILE, S::DIM>& tile, int line, int part = 0) const {
+  DEVICE void store(Tile<TILE, S::DIM>& tile, int row, int part = 0) const {
     constexpr int FIELDS = 8 / BITS;
     UNROLLED(i, S::BLOCKS / PARTS) {
       const int n = BYTES % 8 ? i : i % FIELDS * (BYTES / 8) + i / FIELDS;
-      *(uint4*)tile.chunk(line, (u32)channel(8 * n, part) / 8) = {pair(8 * n), pair(8 * n + 2), pair(8 * n + 4),
-                                                                  pair(8 * n + 6)};
+      *(uint4*)tile.chunk(row, (u32)channel(8 * n, part) / 8) = {pair(8 * n), pair(8 * n + 2), pair(8 * n + 4),
+                                                                 pair(8 * n + 6)};
     }
   }
 };
@@ -86,65 +86,66 @@ struct Packed {
 struct Pages {
   u32 numbers = 0;  // of 32 turns, one a lane
 
-  DEVICE i64 offset(const Prefill& args, const Job& job, int turn) {
-    if (turn % 32 == 0) {
-      const int position = first_packed(args, job) + (turn + lane_index()) * STEP;
-      numbers = (u32)slot_of(args.table, job.row, min(position, job.packed_end - 1)) / PAGE;
+  DEVICE i64 offset(const Prefill& args, const Job& job, int iter) {
+    if (iter % 32 == 0) {
+      const int position = first_packed(args, job) + (iter + lane_index()) * STEP;
+      numbers = (u32)slot_of(args.block_table, job.request_slot, min(position, job.packed_end - 1)) / PAGE;
     }
-    return shuffle(numbers, turn % 32) * args.layer.page_stride;
+    return shuffle(numbers, iter % 32) * args.layer.page_stride;
   }
 };
 
 #if WIDE
 // One side's tile of the history, in the stored basis. This thread has a part of the token at `position` in `page`.
 template <class S, int BITS, int SIDE>
-DEVICE void fill_packed(const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head, char* page,
-                        int position) {
-  constexpr bool BRAIN = SIDE == VALUES && !LATENT;
-  constexpr int MOST = S::DIM > 64 ? S::DIM * BITS / 64 : 1, PARTS = MOST < FILLERS / TILE ? MOST : FILLERS / TILE;
+DEVICE void produce_packed(const Prefill& args, PrefillMemory& memory, PipelineState& at, const Job& job, int head,
+                           char* page, int position) {
+  constexpr bool IS_BF16 = SIDE == VALUES && !MLA;
+  constexpr int MOST = S::DIM > 64 ? S::DIM * BITS / 64 : 1,
+                PARTS = MOST < PRODUCER_THREADS / TILE ? MOST : PRODUCER_THREADS / TILE;
   const Widths widths = widths_of(args.layer, head);
-  const int part = filler_index() / TILE % PARTS;
-  Packed<S, BITS, BRAIN, PARTS> token;
+  const int part = producer_thread() / TILE % PARTS;
+  Packed<S, BITS, IS_BF16, PARTS> token;
   token.read(codes_in(page, widths, position, SIDE), (const char*)scales_in(page, widths, position, SIDE), part);
-  const float shrink = BRAIN ? 1 : reciprocal(load(args.layer.sides[SIDE].units + head));
+  const float shrink = IS_BF16 ? 1 : reciprocal(load(args.layer.sides[SIDE].units + head));
   token.prepare(shrink, position >= job.packed_begin && position < job.packed_end);
-  await_signal(memory.signals[SIDE].free + at.stage, at.parity ^ 1);
-  if (filler_index() < PARTS * TILE) token.store(memory.tile<S>(SIDE, at.stage), filler_index() % TILE, part);
-  arrive(memory.signals[SIDE].full + at.stage);
+  mbarrier_wait(memory.mbarriers[SIDE].empty + at.stage, at.parity ^ 1);
+  if (producer_thread() < PARTS * TILE) token.store(memory.tile<S>(SIDE, at.stage), producer_thread() % TILE, part);
+  mbarrier_arrive(memory.mbarriers[SIDE].full + at.stage);
   at.advance();
 }
 #else
 // The history, in the stored basis. A thread has the same slot of every page, and loads one while it unpacks another.
 template <class S, int BITS, int SIDE>
-DEVICE void fill_packed(const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head) {
+DEVICE void produce_packed(const Prefill& args, PrefillMemory& memory, PipelineState& at, const Job& job, int head) {
   constexpr int PAGES = TILE / PAGE;
   const Layer& layer = args.layer;
-  const int own = filler_index();
+  const int own = producer_thread();
   const int first = first_packed(args, job);
   const float shrink = SIDE == KEYS ? 1 / load(layer.sides[KEYS].units + head) : 1;
   const char* codes = codes_in(page_of(layer, 0, head), widths_of(layer, head), own, SIDE);
   const char* scales = (const char*)scales_in(page_of(layer, 0, head), widths_of(layer, head), own, SIDE);
-  Signals& signals = memory.signals[SIDE];
+  Mbarriers& mbarriers = memory.mbarriers[SIDE];
 
   Pages pages;
   Packed<S, BITS, SIDE == VALUES> next;
-  auto fetch = [&](int turn) {
-    const i64 offset = pages.offset(args, job, turn);
+  auto fetch = [&](int iter) {
+    const i64 offset = pages.offset(args, job, iter);
     next.read(codes + offset, scales + offset);
   };
   constexpr bool AHEAD = S::DIM <= 128;  // a wider head leaves no registers for that
   if (AHEAD) fetch(0);
 #pragma unroll 1
-  for (u32 turn = 0; turn < job.packed_tiles * PAGES; turn++) {
-    if (!AHEAD) fetch(turn);
+  for (u32 iter = 0; iter < job.packed_tiles * PAGES; iter++) {
+    if (!AHEAD) fetch(iter);
     auto token = next;
-    if (AHEAD) fetch(turn + 1);
-    const int position = first + turn * PAGE + own;
+    if (AHEAD) fetch(iter + 1);
+    const int position = first + iter * PAGE + own;
     token.prepare(shrink, position >= job.packed_begin && position < job.packed_end);
-    if (turn % PAGES == 0) await_signal(signals.free + at.stage, at.parity ^ 1);
-    token.store(memory.tile<S>(SIDE, at.stage), turn % PAGES * PAGE + own);
-    if (turn % PAGES < PAGES - 1) continue;
-    arrive(signals.full + at.stage);
+    if (iter % PAGES == 0) mbarrier_wait(mbarriers.empty + at.stage, at.parity ^ 1);
+    token.store(memory.tile<S>(SIDE, at.stage), iter % PAGES * PAGE + own);
+    if (iter % PAGES < PAGES - 1) continue;
+    mbarrier_arrive(mbarriers.full + at.stage);
     at.advance();
   }
 }
@@ -160,15 +161,16 @@ struct Run {
 // Copy what a run has of the tile that starts with vector `first`. Eight threads take a line.
 template <class S>
 DEVICE void copy_run(Tile<TILE, S::DIM>& tile, int first, const Run& run) {
-  constexpr int AT_ONCE = FILLERS / 8;  // lines
-  const int chunk = filler_index() % 8, end = min(run.end - first, TILE);
-  int line = max(run.begin - first, 0) + filler_index() / 8;
-  const char* from = run.vectors + (first + line - run.begin) * run.stride + 16 * chunk;
-  char* to = tile.chunk(line, chunk);
+  constexpr int AT_ONCE = PRODUCER_THREADS / 8;  // lines
+  const int chunk = producer_thread() % 8, end = min(run.end - first, TILE);
+  int row = max(run.begin - first, 0) + producer_thread() / 8;
+  const char* from = run.vectors + (first + row - run.begin) * run.stride + 16 * chunk;
+  char* to = tile.chunk(row, chunk);
 #pragma unroll 4
-  for (; line < end; line += AT_ONCE) {
+  for (; row < end; row += AT_ONCE) {
     UNROLLED(panel, (S::DIM + 63) / 64) {
-      if (S::DIM % 64 == 0 || 8 * panel + chunk < S::BLOCKS) copy_16(to + panel * tile.PANEL_BYTES, from + panel * 128);
+      if (S::DIM % 64 == 0 || 8 * panel + chunk < S::BLOCKS)
+        cp_async_16(to + panel * tile.PANEL_BYTES, from + panel * 128);
     }
     from += AT_ONCE * run.stride;
     to += AT_ONCE * 128;
@@ -178,98 +180,102 @@ DEVICE void copy_run(Tile<TILE, S::DIM>& tile, int first, const Run& run) {
 // Tiles `from` to `tiles` (exclusive) of vectors as they are. The lines past the last run repeat its last vector, and
 // get no weight.
 template <class S, int RUNS>
-DEVICE void fill_copies(PrefillMemory& memory, Cursor& at, int side, int from, int tiles, const Run (&runs)[RUNS]) {
+DEVICE void produce_copies(PrefillMemory& memory, PipelineState& at, int side, int from, int tiles,
+                           const Run (&runs)[RUNS]) {
   const Run& last = runs[RUNS - 1];
   const Run padding = {last.end, tiles * TILE, last.vectors + (last.end - 1 - last.begin) * last.stride, 0};
-  Signals& signals = memory.signals[side];
+  Mbarriers& mbarriers = memory.mbarriers[side];
 #pragma unroll 1
   for (int first = from * TILE; first < tiles * TILE; first += TILE) {
     Tile<TILE, S::DIM>& tile = memory.tile<S>(side, at.stage);
-    await_signal(signals.free + at.stage, at.parity ^ 1);
+    mbarrier_wait(mbarriers.empty + at.stage, at.parity ^ 1);
     UNROLLED(i, RUNS + 1) {
       const Run& run = i < RUNS ? runs[i % RUNS] : padding;
       if (run.end > first && run.begin < first + TILE) copy_run<S>(tile, first, run);
     }
-    arrive_after_copies(signals.full + at.stage);
+    cp_async_arrive(mbarriers.full + at.stage);
     at.advance();
   }
 }
 
 template <class S>
-DEVICE void fill_matrix(const Prefill& args, PrefillMemory& memory, Cursor& at, int head, int side) {
-  const char* lines = args.layer.sides[side].backward_lines;
-  if (lines)
-    fill_copies<S>(memory, at, side, 0, MATRIX_TILES<S>,
-                   {Run{0, S::DIM, lines + head * S::DIM * S::VECTOR_BYTES, S::VECTOR_BYTES}});
+DEVICE void produce_matrix(const Prefill& args, PrefillMemory& memory, PipelineState& at, int head, int side) {
+  const char* rows = args.layer.sides[side].backward_rows;
+  if (rows)
+    produce_copies<S>(memory, at, side, 0, MATRIX_TILES<S>,
+                      {Run{0, S::DIM, rows + head * S::DIM * S::VECTOR_BYTES, S::VECTOR_BYTES}});
 }
 
 // The sink, the ring up to its last place, the ring from its first, and the span.
 template <class S>
-DEVICE void fill_exact(S, const Prefill& args, PrefillMemory& memory, Cursor& at, const Job& job, int head, int side,
-                       int from, int tiles) {
+DEVICE void produce_exact(S, const Prefill& args, PrefillMemory& memory, PipelineState& at, const Job& job, int head,
+                          int side, int from, int tiles) {
   const Layer& layer = args.layer;
-  const int prefix = exact_prefix(job), oldest = place_of(layer, job.packed_end);
+  const int prefix = exact_prefix(job), oldest = window_position(layer, job.packed_end);
   const int wrap = min(prefix, job.packed_begin + layer.sink + layer.ring - oldest);
-  const char* kept = exact_of(layer, job.row, side, head, 0);
+  const char* kept = exact_of(layer, job.request_slot, side, head, 0);
   const Tokens& input = args.inputs[side];
   const Run runs[] = {{0, job.packed_begin, kept, S::VECTOR_BYTES},
                       {job.packed_begin, wrap, kept + oldest * S::VECTOR_BYTES, S::VECTOR_BYTES},
                       {wrap, prefix, kept + layer.sink * S::VECTOR_BYTES, S::VECTOR_BYTES},
-                      {prefix, prefix + job.count, vector_of(input, job.offset, head), input.token_stride}};
-  fill_copies<S>(memory, at, side, from, tiles, runs);
+                      {prefix, prefix + job.query_len, vector_of(input, job.query_start, head), input.token_stride}};
+  produce_copies<S>(memory, at, side, from, tiles, runs);
 }
 
 #if WIDE
-DEVICE void fill_job(const Prefill& args, PrefillMemory& memory, Cursor (&at)[2], const Job& job, int head) {
+DEVICE void produce_job(const Prefill& args, PrefillMemory& memory, PipelineState (&at)[2], const Job& job, int head) {
   if (job.packed_tiles) {
     const Widths widths = widths_of(args.layer, head);
-    fill_matrix<Key>(args, memory, at[KEYS], head, KEYS);
-    if (LATENT) fill_matrix<Value>(args, memory, at[VALUES], head, VALUES);
+    produce_matrix<Key>(args, memory, at[KEYS], head, KEYS);
+    if (MLA) produce_matrix<Value>(args, memory, at[VALUES], head, VALUES);
     Pages pages;
 #pragma unroll 1
     for (int tile = 0; tile < job.packed_tiles; tile++) {
       char* page = page_of(args.layer, 0, head) + pages.offset(args, job, tile);
-      const int position = first_packed(args, job) + tile * TILE + filler_index() % TILE;
+      const int position = first_packed(args, job) + tile * TILE + producer_thread() % TILE;
       with_width<Key, KEY_BITS>(widths.key, [&](auto width) {
-        fill_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at[KEYS], job, head, page, position);
+        produce_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at[KEYS], job, head, page, position);
       });
       with_width<Value, VALUE_BITS>(widths.value, [&](auto width) {
-        fill_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at[VALUES], job, head, page, position);
+        produce_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at[VALUES], job, head, page, position);
       });
     }
-    fill_matrix<Value>(args, memory, at[VALUES], head, VALUES);
+    produce_matrix<Value>(args, memory, at[VALUES], head, VALUES);
   }
 #pragma unroll 1
   for (int tile = 0; tile < job.exact_tiles; tile++) {
-    fill_exact(Key(), args, memory, at[KEYS], job, head, KEYS, tile, tile + 1);
-    fill_exact(Value(), args, memory, at[VALUES], job, head, VALUES, tile, tile + 1);
+    produce_exact(Key(), args, memory, at[KEYS], job, head, KEYS, tile, tile + 1);
+    produce_exact(Value(), args, memory, at[VALUES], job, head, VALUES, tile, tile + 1);
   }
 }
 #else
-DEVICE void fill_job(const Prefill& args, PrefillMemory& memory, Cursor (&cursors)[1], const Job& job, int head) {
+DEVICE void produce_job(const Prefill& args, PrefillMemory& memory, PipelineState (&states)[1], const Job& job,
+                        int head) {
   const int side = warp_index() / 2 % 2;
-  Cursor& at = cursors[0];
+  PipelineState& at = states[0];
   if (job.packed_tiles) {
     const Widths widths = widths_of(args.layer, head);
-    auto keys = [&](auto width) { fill_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at, job, head); };
-    auto values = [&](auto width) { fill_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at, job, head); };
+    auto keys = [&](auto width) { produce_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at, job, head); };
+    auto values = [&](auto width) {
+      produce_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at, job, head);
+    };
     if (side == KEYS) {
-      fill_matrix<Key>(args, memory, at, head, KEYS);
+      produce_matrix<Key>(args, memory, at, head, KEYS);
       with_width<Key, KEY_BITS>(widths.key, keys);
     } else {
       with_width<Value, VALUE_BITS>(widths.value, values);
-      fill_matrix<Value>(args, memory, at, head, VALUES);
+      produce_matrix<Value>(args, memory, at, head, VALUES);
     }
   }
-  with_shape(side, [&](auto shape) { fill_exact(shape, args, memory, at, job, head, side, 0, job.exact_tiles); });
+  with_shape(side, [&](auto shape) { produce_exact(shape, args, memory, at, job, head, side, 0, job.exact_tiles); });
 }
 #endif
 
-DEVICE void fill_tiles(const Prefill& args, PrefillMemory& memory) {
-  Cursor at[1 + WIDE];  // of each side that this warp fills
-  for (int turn = 0; is_work(args, work_of(args, turn)); turn++)
-    fill_job(args, memory, at, job_of(args, work_of(args, turn) / args.layer.heads),
-             work_of(args, turn) % args.layer.heads);
-  commit_copies();
-  await_copies<0>();
+DEVICE void run_producer(const Prefill& args, PrefillMemory& memory) {
+  PipelineState at[1 + WIDE];  // of each side that this warp fills
+  for (int iter = 0; is_work(args, work_of(args, iter)); iter++)
+    produce_job(args, memory, at, job_of(args, work_of(args, iter) / args.layer.heads),
+                work_of(args, iter) % args.layer.heads);
+  cp_async_commit();
+  cp_async_wait<0>();
 }

@@ -1,31 +1,31 @@
 // Prefill's inner loop: a warpgroup attends over a run of tiles, with a running softmax.
 #pragma once
-#include "tiles.cuh"
+#include "prefill_tiles.cuh"
 
 #define EACH_SCORE(n, i) \
   UNROLLED(n, TILE / 8)  \
     UNROLLED(i, 4)
 
 // A warp's end of both sides' tiles.
-struct Inlet {
+struct Consumer {
   PrefillMemory& memory;
-  Cursor at[2];
+  PipelineState at[2];
 
   template <class S>
   DEVICE Tile<TILE, S::DIM>& tile(int side) {
     return memory.tile<S>(side, at[side].stage);
   }
-  DEVICE void await(int side) { await_signal(memory.signals[side].full + at[side].stage, at[side].parity); }
+  DEVICE void await(int side) { mbarrier_wait(memory.mbarriers[side].full + at[side].stage, at[side].parity); }
   // The next tile. It, and any that was awaited before, is ready for a product.
   template <class S>
   DEVICE Tile<TILE, S::DIM>& take(int side) {
     await(side);
-    if (GROUP_PRODUCTS) fence_async();
+    if (USE_WGMMA) fence_async();
     return tile<S>(side);
   }
-  DEVICE void free(int side) {
-    if (!GROUP_PRODUCTS) sync_warp();
-    if (lane_index() == 0) arrive(memory.signals[side].free + at[side].stage);
+  DEVICE void release(int side) {
+    if (!USE_WGMMA) sync_warp();
+    if (lane_index() == 0) mbarrier_arrive(memory.mbarriers[side].empty + at[side].stage);
     at[side].advance();
   }
 };
@@ -34,11 +34,11 @@ struct Inlet {
 struct Softmax {
   Sums sums;
   float reference[2];  // the score whose weight is 1
-  float total[2];      // this lane's part
+  float row_sum[2];    // this lane's part
 };
 
 // How a query sees a run of tiles. Tokens are counted from the start of the first.
-struct Sight {
+struct ScoreParams {
   int begin;
   int end[2];
   int common_end;  // up to here all of the job's queries see alike
@@ -50,15 +50,15 @@ struct Sight {
 constexpr float SLACK = 2;
 
 // Cap the products of the tile that starts at token `first`, and hide those that a query does not see.
-DEVICE void screen(Scores& scores, const Scoring& scoring, const Sight& sight, int first) {
+DEVICE void cap_and_mask(Scores& scores, const Scoring& scoring, const ScoreParams& params, int first) {
   if (SOFTCAP) {
-    EACH_SCORE(n, i) scores[n][i] = capped(scoring, fmaf(scores[n][i], sight.unit[i / 2], sight.bias[i / 2]));
+    EACH_SCORE(n, i) scores[n][i] = soft_cap(scoring, fmaf(scores[n][i], params.unit[i / 2], params.bias[i / 2]));
   }
-  if (first >= sight.begin && first + TILE <= sight.common_end) return;
+  if (first >= params.begin && first + TILE <= params.common_end) return;
   const int own = first + lane_index() % 4 * 2;
   EACH_SCORE(n, i) {
     const int token = 8 * n + i % 2;
-    if (token < sight.begin - own || token >= sight.end[i / 2] - own) scores[n][i] = minus_infinity();
+    if (token < params.begin - own || token >= params.end[i / 2] - own) scores[n][i] = minus_infinity();
   }
 }
 
@@ -86,18 +86,18 @@ DEVICE float raise_reference(Softmax& state, int r, float least) {
   const float raised = fmaxf(state.reference[r], least), rise = raised - state.reference[r];
   const float decay = exp2_fast(-rise);
   state.reference[r] = raised;
-  state.total[r] *= decay;
+  state.row_sum[r] *= decay;
   UNROLLED(n, OWN_DIM / 8) set_pair(state.sums[n], r, {state.sums[n][2 * r] * decay, state.sums[n][2 * r + 1] * decay});
   return rise;
 }
 
-template <bool BRAIN>
-DEVICE void weigh(Weights& weights, Softmax& state, const Scores& logs) {
+template <bool IS_BF16>
+DEVICE void exponentiate(Weights& weights, Softmax& state, const Scores& logs) {
   UNROLLED(n, TILE / 8) {
     UNROLLED(r, 2) {
       const float first = exp2_fast(logs[n][2 * r]), second = exp2_fast(logs[n][2 * r + 1]);
-      state.total[r] += first + second;
-      weights[n / 2][n % 2 * 2 + r] = pack<BRAIN>(first, second);
+      state.row_sum[r] += first + second;
+      weights[n / 2][n % 2 * 2 + r] = pack<IS_BF16>(first, second);
     }
   }
 }
@@ -105,68 +105,68 @@ DEVICE void weigh(Weights& weights, Softmax& state, const Scores& logs) {
 #if WIDE
 // A wide tile is long in the filling, so only one is held at a time. Both halves find the same scores.
 template <bool EXACT>
-DEVICE void sweep(Softmax& state, Inlet& inlet, QueryTile& queries, const Scoring& scoring, const Sight& sight,
-                  int tiles) {
-  constexpr bool BRAIN_KEYS = EXACT && BF16, BRAIN_VALUES = EXACT ? BF16 : !LATENT;  // as fill.cuh leaves them
-  const float unit[2] = {SOFTCAP ? 1 : sight.unit[0], SOFTCAP ? 1 : sight.unit[1]};
+DEVICE void mainloop(Softmax& state, Consumer& consumer, QueryTile& queries, const Scoring& scoring,
+                     const ScoreParams& params, int tiles) {
+  constexpr bool BF16_KEYS = EXACT && BF16, BF16_VALUES = EXACT ? BF16 : !MLA;  // as prefill_producer.cuh leaves them
+  const float unit[2] = {SOFTCAP ? 1 : params.unit[0], SOFTCAP ? 1 : params.unit[1]};
 #pragma unroll 1
   for (int tile = 0; tile < tiles; tile++) {
     Scores scores;
     Weights weights;
-    if (LATENT) inlet.await(VALUES);
-    start_scores<BRAIN_KEYS, LATENT_DIM, false>(scores, queries, inlet.take<Key>(KEYS));
-    if (LATENT) start_scores<BRAIN_KEYS, 0, true>(scores, queries, inlet.tile<Value>(VALUES));
+    if (MLA) consumer.await(VALUES);
+    issue_qk<BF16_KEYS, LATENT_DIM, false>(scores, queries, consumer.take<Key>(KEYS));
+    if (MLA) issue_qk<BF16_KEYS, 0, true>(scores, queries, consumer.tile<Value>(VALUES));
     await_result<0>(scores);
-    inlet.free(KEYS);
-    screen(scores, scoring, sight, tile * TILE);
+    consumer.release(KEYS);
+    cap_and_mask(scores, scoring, params, tile * TILE);
     const float best[2] = {best_of(scores, 0) * unit[0], best_of(scores, 1) * unit[1]};
     if (ballot(best[0] > state.reference[0] || best[1] > state.reference[1]))
       UNROLLED(r, 2) raise_reference(state, r, best[r] + SLACK);
     take_logs(scores, state, unit);
-    weigh<BRAIN_VALUES>(weights, state, scores);
-    start_sums<BRAIN_VALUES>(state.sums, weights, LATENT ? inlet.tile<Value>(VALUES) : inlet.take<Value>(VALUES));
+    exponentiate<BF16_VALUES>(weights, state, scores);
+    issue_pv<BF16_VALUES>(state.sums, weights, MLA ? consumer.tile<Value>(VALUES) : consumer.take<Value>(VALUES));
     await_result<0>(state.sums);
-    inlet.free(VALUES);
+    consumer.release(VALUES);
   }
 }
 #else
 // Each turn scores one tile and sums the one before, so that the tensor cores get both products at once. While this
 // warpgroup weighs the scores, they work for the other.
 template <bool EXACT>
-DEVICE void sweep(Softmax& state, Inlet& inlet, QueryTile& queries, const Scoring& scoring, const Sight& sight,
-                  int tiles) {
-  constexpr bool BRAIN_KEYS = EXACT && BF16, BRAIN_VALUES = !EXACT || BF16;  // as fill.cuh leaves them
-  const float unit[2] = {SOFTCAP ? 1 : sight.unit[0], SOFTCAP ? 1 : sight.unit[1]};
+DEVICE void mainloop(Softmax& state, Consumer& consumer, QueryTile& queries, const Scoring& scoring,
+                     const ScoreParams& params, int tiles) {
+  constexpr bool BF16_KEYS = EXACT && BF16, BF16_VALUES = !EXACT || BF16;  // as prefill_producer.cuh leaves them
+  const float unit[2] = {SOFTCAP ? 1 : params.unit[0], SOFTCAP ? 1 : params.unit[1]};
   Scores scores;
   Weights weights;
 
-  start_scores<BRAIN_KEYS, 0, false>(scores, queries, inlet.take<Key>(KEYS));
+  issue_qk<BF16_KEYS, 0, false>(scores, queries, consumer.take<Key>(KEYS));
   await_result<0>(scores);
-  inlet.free(KEYS);
-  screen(scores, scoring, sight, 0);
+  consumer.release(KEYS);
+  cap_and_mask(scores, scoring, params, 0);
   UNROLLED(r, 2) raise_reference(state, r, best_of(scores, r) * unit[r] + SLACK);
   take_logs(scores, state, unit);
-  weigh<BRAIN_VALUES>(weights, state, scores);
+  exponentiate<BF16_VALUES>(weights, state, scores);
 #pragma unroll 1
   for (int tile = 1; tile < tiles; tile++) {
-    inlet.await(VALUES);
-    start_scores<BRAIN_KEYS, 0, false>(scores, queries, inlet.take<Key>(KEYS));
-    start_sums<BRAIN_VALUES>(state.sums, weights, inlet.tile<Value>(VALUES));
+    consumer.await(VALUES);
+    issue_qk<BF16_KEYS, 0, false>(scores, queries, consumer.take<Key>(KEYS));
+    issue_pv<BF16_VALUES>(state.sums, weights, consumer.tile<Value>(VALUES));
     await_result<1>(scores);
-    inlet.free(KEYS);
-    screen(scores, scoring, sight, tile * TILE);
+    consumer.release(KEYS);
+    cap_and_mask(scores, scoring, params, tile * TILE);
     const bool below_reference = take_logs(scores, state, unit);
     await_result<0>(state.sums);
-    inlet.free(VALUES);
+    consumer.release(VALUES);
     if (!below_reference) {
       float rise[2];
       UNROLLED(r, 2) rise[r] = raise_reference(state, r, state.reference[r] + best_of(scores, r) + SLACK);
       EACH_SCORE(n, i) scores[n][i] -= rise[i / 2];
     }
-    weigh<BRAIN_VALUES>(weights, state, scores);
+    exponentiate<BF16_VALUES>(weights, state, scores);
   }
-  start_sums<BRAIN_VALUES>(state.sums, weights, inlet.take<Value>(VALUES));
+  issue_pv<BF16_VALUES>(state.sums, weights, consumer.take<Value>(VALUES));
   await_result<0>(state.sums);
-  inlet.free(VALUES);
+  consumer.release(VALUES);
 }
 #endif

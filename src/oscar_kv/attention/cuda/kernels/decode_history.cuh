@@ -1,37 +1,37 @@
 // A team's share of the packed history: rotate the queries, scan the pages, merge the warps, rotate back.
 #pragma once
-#include "mixture.cuh"
-#include "scan.cuh"
+#include "combiner.cuh"
+#include "decode_mainloop.cuh"
 
-constexpr int SCAN_THREADS = WARPS * 32;  // of one team
-constexpr int PADDING = 4;  // floats, so that neighbouring vectors begin in different banks
+constexpr int SPLIT_THREADS = WARPS * 32;  // of one team
+constexpr int PADDING = 4;                 // floats, so that neighbouring vectors begin in different banks
 
 struct WarpResult {
   float sums[QUERIES][VALUE_DIM + PADDING];
-  float reference[QUERIES], total[QUERIES];
+  float reference[QUERIES], row_sum[QUERIES];
 };
 union alignas(128) WarpMemory {
-  char ring[RING_BYTES];
+  char pipeline[PIPELINE_BYTES];
   WarpResult result;
 };
 struct HistoryMemory {
   WarpMemory warps[WARPS];
   union {
-    float queries[QUERIES][KEY_DIM + PADDING], merged[QUERIES][VALUE_DIM + PADDING];
+    float queries[QUERIES][KEY_DIM + PADDING], combined[QUERIES][VALUE_DIM + PADDING];
   };
   float unit[16], bias[16];
-  i64 signals[WARPS][STAGES];
+  i64 mbarriers[WARPS][STAGES];
 };
 
-DEVICE int own_team() { return TEAMS == 1 ? 0 : warp_index() / WARPS; }  // within the block
-DEVICE int team_index() { return blockIdx.x * TEAMS + own_team(); }
-DEVICE int team_warp() { return warp_index() - own_team() * WARPS; }
-DEVICE void scan_barrier() { barrier<SCAN_THREADS>(2 + own_team()); }
+DEVICE int split_in_block() { return BLOCK_SPLITS == 1 ? 0 : warp_index() / WARPS; }  // within the block
+DEVICE int split_index() { return blockIdx.x * BLOCK_SPLITS + split_in_block(); }
+DEVICE int split_warp() { return warp_index() - split_in_block() * WARPS; }
+DEVICE void split_barrier() { barrier<SPLIT_THREADS>(2 + split_in_block()); }
 
 // Each warp turns 16 channels of the queries at a time; `columns` are those of its first turn.
 DEVICE void rotate_queries(const Decode& args, HistoryMemory& memory, const Vectors<Key>& x, Columns<Key> columns,
                            int head) {
-  const int warp = team_warp(), g = lane_index() / 4, t = lane_index() % 4;
+  const int warp = split_warp(), g = lane_index() / 4, t = lane_index() % 4;
   if (warp == WARPS - 1) {
     UNROLLED(r, TILES) {
       const float dot = dot_with_mean<Key>(x, r, args.layer.sides[KEYS], head);
@@ -39,7 +39,7 @@ DEVICE void rotate_queries(const Decode& args, HistoryMemory& memory, const Vect
     }
   }
   if (warp >= Key::PAIRS) return;
-  const auto input = narrow(x);
+  const auto input = to_fp16(x);
   if (warp == 0 && t == 0) {
     const float unit = args.layer.sides[KEYS].query.unit * MATRIX_GAIN * 0x1p24f * args.scoring.scale;
     UNROLLED(r, TILES) memory.unit[g + 8 * r] = fmaxf(input.unit[r] * unit, TINY);
@@ -87,7 +87,7 @@ template <class Values>
 DEVICE void keep_result(Values, WarpResult& result, Softmax& state) {
   const int g = lane_index() / 4, t = lane_index() % 4;
   EACH_QUERY(tile, c) {
-    const float total = sum_over_tokens(state.total[tile][c]);
+    const float row_sum = sum_over_tokens(state.row_sum[tile][c]);
     float shift[Value::GROUPS];
     UNROLLED(group, Value::GROUPS) {
       shift[group] = state.shift[tile][group][c] + (CENTRED ? sum_over_tokens(state.shift[tile][group][2 + c]) : 0);
@@ -96,46 +96,48 @@ DEVICE void keep_result(Values, WarpResult& result, Softmax& state) {
     if (query >= QUERIES) continue;
     if (g == 0) {
       result.reference[query] = state.reference[tile][c];
-      result.total[query] = total;
+      result.row_sum[query] = row_sum;
     }
     UNROLLED(p, Values::PRODUCTS) {
       if (16 * Values::plane(p) + 2 * g >= Values::BYTES) continue;
-      auto sum = [&](int i) { return true_sum(state.sums[tile][p][i], Values::shrink(p), shift[Values::group(p)]); };
+      auto sum = [&](int i) {
+        return unscaled_sum(state.sums[tile][p][i], Values::shrink(p), shift[Values::group(p)]);
+      };
       *(float2*)&result.sums[query][Values::channel(p) + 2 * g] = {sum(c), sum(c + 2)};
     }
   }
 }
 
-DEVICE void merge_warps(const Decode& args, HistoryMemory& memory, int record) {
-  for (int item = threadIdx.x % SCAN_THREADS; item < QUERIES * VALUE_DIM / 4; item += SCAN_THREADS) {
+DEVICE void combine_warps(const Decode& args, HistoryMemory& memory, int partial) {
+  for (int item = threadIdx.x % SPLIT_THREADS; item < QUERIES * VALUE_DIM / 4; item += SPLIT_THREADS) {
     const int query = item / (VALUE_DIM / 4), channel = item % (VALUE_DIM / 4) * 4;
-    Mixture all;
-    UNROLLED(warp, WARPS) all.most = fmaxf(all.most, memory.warps[warp].result.reference[query]);
+    Combiner all;
+    UNROLLED(warp, WARPS) all.row_max = fmaxf(all.row_max, memory.warps[warp].result.reference[query]);
     UNROLLED(warp, WARPS) {
       const WarpResult& result = memory.warps[warp].result;
-      all.add(*(const float4*)&result.sums[query][channel], result.reference[query], result.total[query]);
+      all.add(*(const float4*)&result.sums[query][channel], result.reference[query], result.row_sum[query]);
     }
-    *(float4*)&memory.merged[query][channel] = all.mean();
+    *(float4*)&memory.combined[query][channel] = all.mean();
     const float bias = SOFTCAP ? 0 : memory.bias[query];  // under a cap it is in the scores already
-    if (channel == 0) args.weights[record * QUERIES + query] = all.most + log2f(all.total) + bias;
+    if (channel == 0) args.lse[partial * QUERIES + query] = all.row_max + log2f(all.row_sum) + bias;
   }
 }
 
 // Like `rotate_queries`, 16 channels a warp at a time.
 DEVICE void restore_values(const Decode& args, const HistoryMemory& memory, Columns<Value> columns, int head,
-                           int record) {
-  const int warp = team_warp(), g = lane_index() / 4, t = lane_index() % 4;
+                           int partial) {
+  const int warp = split_warp(), g = lane_index() / 4, t = lane_index() % 4;
   const Side& side = args.layer.sides[VALUES];
   if (warp >= Value::PAIRS) return;
   auto read_block = [&](float (&to)[4], int block) {
     UNROLLED(r, 2)
-      set_pair(to, r, is_query(r) ? *(const float2*)&memory.merged[g + 8 * r][8 * block + 2 * t] : float2{0, 0});
+      set_pair(to, r, is_query(r) ? *(const float2*)&memory.combined[g + 8 * r][8 * block + 2 * t] : float2{0, 0});
   };
-  Narrow<Value::PAIRS> input = {};
+  Fp16Vectors<Value::PAIRS> input = {};
   if (side.backward.fragments) {
     Vectors<Value> x;
     UNROLLED(n, Value::BLOCKS) read_block(x[n], n);
-    input = narrow(x);
+    input = to_fp16(x);
   }
   for (int pair = warp; pair < Value::PAIRS; pair += WARPS) {
     const float2 mean[2] = {mean_at<Value>(side, head, 2 * pair), mean_at<Value>(side, head, 2 * pair + 1)};
@@ -149,27 +151,27 @@ DEVICE void restore_values(const Decode& args, const HistoryMemory& memory, Colu
     }
     UNROLLED(r, TILES) {
       if (!is_query(r)) continue;
-      float2* to = (float2*)(partial_of(args, record, g + 8 * r) + 16 * pair + 2 * t);
+      float2* to = (float2*)(partial_output(args, partial, g + 8 * r) + 16 * pair + 2 * t);
       UNROLLED(half, 2) to[4 * half] = {y[half][2 * r] + mean[half].x, y[half][2 * r + 1] + mean[half].y};
     }
   }
 }
 
 // The pages are dealt to the warps in turn.
-DEVICE void attend_piece(const Decode& args, HistoryMemory& memory, Ring& ring, const Piece& piece) {
-  const int warp = team_warp(), lane = lane_index(), head = piece.head;
+DEVICE void attend_chunk(const Decode& args, HistoryMemory& memory, PagePipeline& pipeline, const KvChunk& chunk) {
+  const int warp = split_warp(), lane = lane_index(), head = chunk.head;
   const Layer& layer = args.layer;
-  const Stage shape = {widths_of(layer, head)};
-  const int stages = stages_of(shape);
-  const int turns = ceil_div(piece.last - piece.first - warp, WARPS);
-  auto position = [&](int turn) { return (piece.first + warp + turn * WARPS) * PAGE; };
-  auto look_up = [&](int turn) {
-    return turn + lane < turns ? slot_of(args.table, piece.row, position(turn + lane)) : 0;
+  const PageLayout layout = {widths_of(layer, head)};
+  const int stages = stages_of(layout);
+  const int iters = ceil_div(chunk.last - chunk.first - warp, WARPS);
+  auto position = [&](int iter) { return (chunk.first + warp + iter * WARPS) * PAGE; };
+  auto look_up = [&](int iter) {
+    return iter + lane < iters ? slot_of(args.block_table, chunk.request_slot, position(iter + lane)) : 0;
   };
   int slots = look_up(0);  // of 32 turns, one a lane
-  auto fetch = [&](int turn, int stage) {
-    ring.fetch(shape, stage, page_of(layer, shuffle(slots, turn % 32), head), turn < turns);
-    if (turn % 32 == 31) slots = look_up(turn + 1);
+  auto fetch = [&](int iter, int stage) {
+    pipeline.fetch(layout, stage, page_of(layer, shuffle(slots, iter % 32), head), iter < iters);
+    if (iter % 32 == 31) slots = look_up(iter + 1);
   };
 
   // All that the start needs is asked for at once, before the pages crowd the memory system.
@@ -177,7 +179,7 @@ DEVICE void attend_piece(const Decode& args, HistoryMemory& memory, Ring& ring, 
   Columns<Key> columns = {};
   if (warp < Key::PAIRS) columns = load_columns<Key>(layer.sides[KEYS].query, head, warp);
   Vectors<Key> x;
-  UNROLLED(r, 2) load_vector(x, r, query_vector(args.queries, piece.pass, head, lane / 4 + 8 * r), is_query(r));
+  UNROLLED(r, 2) load_vector(x, r, query_vector(args.queries, chunk.pass, head, lane / 4 + 8 * r), is_query(r));
   if (warp == WARPS - 1) {
     prefetch_mean<Key>(layer.sides[KEYS], head);
     prefetch_mean<Value>(layer.sides[VALUES], head);
@@ -187,37 +189,37 @@ DEVICE void attend_piece(const Decode& args, HistoryMemory& memory, Ring& ring, 
   }
   if (warp == 0) prefetch_matrix<Value>(backward, head);
   rotate_queries(args, memory, x, columns, head);
-  scan_barrier();
+  split_barrier();
   Queries q = {};
-  with_keys(shape.widths, [&](auto keys) { read_queries(keys, q, memory); });
+  with_keys(layout.widths, [&](auto keys) { read_queries(keys, q, memory); });
 
   Softmax state = {};
-  EACH_QUERY(tile, c) state.reference[tile][c] = NOTHING;
-  for (int turn = 0, stage = 0; turn < turns; turn++) {
-    const char* page = ring.await(shape, stage);
-    scan_page(state, args.scoring, shape, page, q, layer.sink - position(turn), piece.end - position(turn));
+  EACH_QUERY(tile, c) state.reference[tile][c] = LOG_ZERO;
+  for (int iter = 0, stage = 0; iter < iters; iter++) {
+    const char* page = pipeline.await(layout, stage);
+    attend_page(state, args.scoring, layout, page, q, layer.sink - position(iter), chunk.end - position(iter));
     sync_warp();
-    fetch(turn + stages, stage);
+    fetch(iter + stages, stage);
     stage = stage + 1 < stages ? stage + 1 : 0;
   }
 
-  const int record = history_record(args, piece.pass * layer.heads + head, team_index());
+  const int partial = history_partial(args, chunk.pass * layer.heads + head, split_index());
   Columns<Value> back = {};
   if (warp < Value::PAIRS && backward.fragments) back = load_columns<Value>(backward, head, warp);
-  with_values(shape.widths, [&](auto values) { keep_result(values, memory.warps[warp].result, state); });
-  scan_barrier();
-  merge_warps(args, memory, record);
-  scan_barrier();
-  restore_values(args, memory, back, head, record);
+  with_values(layout.widths, [&](auto values) { keep_result(values, memory.warps[warp].result, state); });
+  split_barrier();
+  combine_warps(args, memory, partial);
+  split_barrier();
+  restore_values(args, memory, back, head, partial);
 }
 
 DEVICE void attend_history(const Decode& args, HistoryMemory& memory) {
-  Ring ring(memory.warps[team_warp()].ring, memory.signals[team_warp()]);
-  walk_line(args, measure_line(args, 0), team_index(), [&](const Piece& piece, bool more) {
-    attend_piece(args, memory, ring, piece);
+  PagePipeline pipeline(memory.warps[split_warp()].pipeline, memory.mbarriers[split_warp()]);
+  for_each_chunk(args, make_schedule(args, 0), split_index(), [&](const KvChunk& chunk, bool more) {
+    attend_chunk(args, memory, pipeline, chunk);
     if (more) {
-      scan_barrier();
-      ring.reclaim();
+      split_barrier();
+      pipeline.reclaim();
     }
   });
 }

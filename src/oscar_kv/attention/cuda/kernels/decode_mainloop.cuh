@@ -3,8 +3,8 @@
 //   scores [tokens, queries] = key codes [tokens, channels] · queries [channels, queries]
 //   sums [channels, queries] += value codes [channels, tokens] · weights [tokens, queries]
 #pragma once
-#include "line.cuh"
-#include "ring.cuh"
+#include "split_kv.cuh"
+#include "decode_pipeline.cuh"
 
 // This lane's tokens of a run: 16m + 8r + g. The build defines SLICES: more hide latency, and take registers.
 #define EACH_TOKEN(m, r) \
@@ -45,7 +45,7 @@ struct Softmax {
   float shift[TILES][Value::GROUPS]
              [4];             // added to every channel of a group: [c] for the middle code, [2 + c] for centres
   float reference[TILES][2];  // the score whose weight is 1
-  float total[TILES][2];
+  float row_sum[TILES][2];
 };
 
 // words[2m + r] gets one plane of tokens 16m + 8r to 16m + 8r + 7.
@@ -61,7 +61,7 @@ DEVICE void load_plane(u32 (&words)[2 * SLICES], const char* plane) {
   }
   UNROLLED(i, SLICES / 2) {
     u32 some[4];
-    load_matrices<TRANSPOSED>(some, plane + (32 * i + lane_index()) * Codes::STRIDE);
+    ldmatrix<TRANSPOSED>(some, plane + (32 * i + lane_index()) * Codes::STRIDE);
     UNROLLED(j, 4) words[4 * i + j] = some[j];
   }
 }
@@ -104,7 +104,7 @@ DEVICE float raise_reference(Scores& weights, Softmax& state, const Scores& scor
   const float raised = fmaxf(state.reference[tile][c], __fmul_rn(best, unit) - HEADROOM);
   const float decay = exp2_fast(state.reference[tile][c] - raised);
   state.reference[tile][c] = raised;
-  state.total[tile][c] *= decay;
+  state.row_sum[tile][c] *= decay;
   UNROLLED(e, 2) {
     if (e == 0 || CENTRED)
       UNROLLED(group, Value::GROUPS) state.shift[tile][group][2 * e + c] *= decay;
@@ -120,7 +120,7 @@ DEVICE float raise_reference(Scores& weights, Softmax& state, const Scores& scor
 
 // Turn scores into weights. No maximum is taken unless the weights come out too heavy, which is rare after the first
 // tokens: the scan is short of the integer unit, which also does comparisons.
-DEVICE void weigh(Scores& weights, Softmax& state, const Scores& scores, const float (&unit)[TILES][2]) {
+DEVICE void exponentiate(Scores& weights, Softmax& state, const Scores& scores, const float (&unit)[TILES][2]) {
   float added[TILES][2], all = 0;
   EACH_QUERY(tile, c) {
     EACH_TOKEN(m, r) {
@@ -133,10 +133,10 @@ DEVICE void weigh(Scores& weights, Softmax& state, const Scores& scores, const f
     }
     all = tile || c ? all + added[tile][c] : added[tile][c];
   }
-  if (ballot(all > HEAVY)) {
+  if (ballot(all > MAX_WEIGHT)) {
     EACH_QUERY(tile, c) added[tile][c] = raise_reference(weights, state, scores, unit[tile][c], tile, c);
   }
-  EACH_QUERY(tile, c) state.total[tile][c] += added[tile][c];
+  EACH_QUERY(tile, c) state.row_sum[tile][c] += added[tile][c];
 }
 
 template <class Values>
@@ -171,21 +171,21 @@ DEVICE void add_values(Values, Softmax& state, const char* values, const RunScal
 }
 
 // A page in shared memory, of which only tokens `begin` to `end` are history.
-DEVICE void scan_page(Softmax& state, const Scoring& scoring, const Stage& shape, const char* page, const Queries& q,
-                      int begin, int end) {
+DEVICE void attend_page(Softmax& state, const Scoring& scoring, const PageLayout& layout, const char* page,
+                        const Queries& q, int begin, int end) {
   float unit[TILES][2];
   EACH_QUERY(tile, c) unit[tile][c] = SOFTCAP ? 1 : q.unit[tile][c];
   UNROLLED(run, PAGE / RUN) {
     auto token = [&](int m, int r) { return RUN * run + 16 * m + 8 * r + lane_index() / 4; };
     RunScales scales;
-    EACH_TOKEN(m, r) scales[m][r] = ((const TokenScales*)(page + shape.scales()))[token(m, r)];
+    EACH_TOKEN(m, r) scales[m][r] = ((const TokenScales*)(page + layout.scales()))[token(m, r)];
     Scores scores, weights;
-    with_keys(shape.widths, [&](auto keys) { score_keys(keys, scores, page + RUN * run * keys.STRIDE, scales, q); });
+    with_keys(layout.widths, [&](auto keys) { score_keys(keys, scores, page + RUN * run * keys.STRIDE, scales, q); });
     if (SOFTCAP) {
       EACH_TOKEN(m, r) {
         EACH_QUERY(tile, c) {
           float& score = scores[m][tile][2 * r + c];
-          score = capped(scoring, fmaf(score, q.unit[tile][c], q.bias[tile][c]));
+          score = soft_cap(scoring, fmaf(score, q.unit[tile][c], q.bias[tile][c]));
         }
       }
     }
@@ -196,9 +196,9 @@ DEVICE void scan_page(Softmax& state, const Scoring& scoring, const Stage& shape
         EACH_QUERY(tile, c) scores[m][tile][2 * r + c] = minus_infinity();
       }
     }
-    weigh(weights, state, scores, unit);
-    with_values(shape.widths, [&](auto values) {
-      add_values(values, state, page + shape.values() + RUN * run * values.STRIDE, scales, weights);
+    exponentiate(weights, state, scores, unit);
+    with_values(layout.widths, [&](auto values) {
+      add_values(values, state, page + layout.values() + RUN * run * values.STRIDE, scales, weights);
     });
   }
 }

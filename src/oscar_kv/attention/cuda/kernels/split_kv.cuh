@@ -1,25 +1,25 @@
 // A decode step's arguments, and how its work is divided (decode.cu has the picture).
-// The build also defines SHARE (query heads a KV head), COUNT (new tokens a request), PASSES, SOFTCAP, TEAMS (of a
-// block), PAGE_OVERHEAD and START_PAGES.
+// The build also defines GQA_GROUP (query heads a KV head), QUERY_LEN (new tokens a request), PASSES, SOFTCAP,
+// BLOCK_SPLITS (of a block), PAGE_OVERHEAD and START_PAGES.
 #pragma once
 #include "vectors.cuh"
 
 struct Decode {
   Layer layer;
-  Table table;
+  BlockTable block_table;
   Tokens queries, inputs[2], output;
   Scoring scoring;
   float* partials;  // [records, QUERIES, VALUE_DIM]: normalized, in the model's basis unless it is WIDE history
-  float* weights;   // [records, QUERIES]: log2 of each softmax denominator
-  const int *rows, *lengths, *exact_from;
+  float* lse;       // [records, QUERIES]: log2 of each softmax denominator
+  const int *request_slots, *seq_lens, *exact_from;
   int batch, blocks, window_tiles;
   int ways;       // of `merge`
-  int slices;     // the rest is for wide.cu: blocks that share a rotation,
+  int slices;     // the rest is for wide_decode.cu: blocks that share a rotation,
   char* rotated;  // and what they leave
 };
 
-// A request has SHARE·COUNT queries for each KV head, token by token. One pass over its cache serves QUERIES.
-constexpr int QUERIES = (SHARE * COUNT + PASSES - 1) / PASSES;
+// A request has GQA_GROUP·QUERY_LEN queries for each KV head, token by token. One pass over its cache serves QUERIES.
+constexpr int QUERIES = (GQA_GROUP * QUERY_LEN + PASSES - 1) / PASSES;
 constexpr int TILES = (QUERIES + 7) / 8;    // of 8 queries
 constexpr int BANDS = (QUERIES + 15) / 16;  // of 16
 
@@ -28,20 +28,20 @@ DEVICE int pass_count(const Decode& args) { return args.batch * PASSES; }
 DEVICE int request_of(int pass) { return (u32)pass / PASSES; }
 // Which of its request's queries this one is. The last pass may repeat the last query.
 DEVICE int query_index(int pass, int query) {
-  return min((int)((u32)pass % PASSES) * QUERIES + query, SHARE * COUNT - 1);
+  return min((int)((u32)pass % PASSES) * QUERIES + query, GQA_GROUP * QUERY_LEN - 1);
 }
 DEVICE bool is_wanted(int pass, int query) {
-  return query < QUERIES && pass % PASSES * QUERIES + query < SHARE * COUNT;
+  return query < QUERIES && pass % PASSES * QUERIES + query < GQA_GROUP * QUERY_LEN;
 }
 DEVICE char* query_vector(const Tokens& tokens, int pass, int head, int query) {
   const u32 index = query_index(pass, query);
-  return vector_of(tokens, request_of(pass) * COUNT + index / SHARE, head * SHARE + index % SHARE);
+  return vector_of(tokens, request_of(pass) * QUERY_LEN + index / GQA_GROUP, head * GQA_GROUP + index % GQA_GROUP);
 }
 // Whether this quad's vector r is one of the pass's queries, where the warp's begin with number `first`.
 DEVICE bool is_query(int r, int first = 0) { return 8 * r < QUERIES && first + lane_index() / 4 + 8 * r < QUERIES; }
 
-// The position of a request's first new token. A graph's padding may have a shorter length than COUNT.
-DEVICE int start_of(const Decode& args, int request) { return max(load(args.lengths + request) - COUNT, 0); }
+// The position of a request's first new token. A graph's padding may have a shorter length than QUERY_LEN.
+DEVICE int start_of(const Decode& args, int request) { return max(load(args.seq_lens + request) - QUERY_LEN, 0); }
 // Windows.packed_range(...).stop. The range starts at the sink's end.
 DEVICE int packed_end(const Decode& args, int request) {
   const int start = start_of(args, request);
@@ -52,19 +52,19 @@ DEVICE int page_count(const Decode& args, int end) {
 }
 
 // The new tokens are packed in runs of sixteen, numbered by their first token, their head and their side.
-DEVICE int run_count(const Decode& args) { return ceil_div(args.batch * COUNT, 16) * args.layer.heads * 2; }
+DEVICE int run_count(const Decode& args) { return ceil_div(args.batch * QUERY_LEN, 16) * args.layer.heads * 2; }
 // This quad's two tokens of a run.
 struct NewTokens {
-  int index[2], row[2], position[2];
+  int index[2], request_slot[2], position[2];
   bool used[2];
 
   DEVICE NewTokens(const Decode& args, int first) {
     UNROLLED(r, 2) {
       index[r] = first + lane_index() / 4 + 8 * r;
-      used[r] = index[r] < args.batch * COUNT;
-      const int request = min(index[r] / COUNT, args.batch - 1);
-      row[r] = load(args.rows + request);
-      position[r] = start_of(args, request) + index[r] % COUNT;
+      used[r] = index[r] < args.batch * QUERY_LEN;
+      const int request = min(index[r] / QUERY_LEN, args.batch - 1);
+      request_slot[r] = load(args.request_slots + request);
+      position[r] = start_of(args, request) + index[r] % QUERY_LEN;
     }
   }
 };
@@ -73,7 +73,7 @@ struct NewTokens {
 
 // The time for a page, in the line's units. Where heads differ, it is an overhead and the bits of the widths.
 // A latent has no other head to differ from.
-constexpr bool UNEVEN = MIXED && !LATENT;
+constexpr bool UNEVEN = MIXED && !MLA;
 constexpr int BIT_COST = KEY_PARTS + VALUE_PARTS;  // of one more in both sides
 constexpr int OVERHEAD_COST = PAGE_OVERHEAD * BIT_COST / 2;
 constexpr int USUAL_PAGE = UNEVEN ? OVERHEAD_COST + 2 * BIT_COST : 1;
@@ -90,39 +90,39 @@ DEVICE int segments_cost(const Decode& args, int pages, int heads) {
   return pages ? heads * START_COST + pages * pages_cost(args, heads) : 0;
 }
 
-struct Line {
-  int length;
-  int before;   // the length of its part before one pass
-  int share;    // of each team; no less than a page, so that no team within a segment goes without one
-  int teams;    // that share it
-  int packers;  // in wide.cu, the teams after those; any others take the windows
+struct SplitSchedule {
+  int total_cost;
+  int cost_before;  // the length of its part before one pass
+  int split_cost;   // of each team; no less than a page, so that no team within a segment goes without one
+  int splits;       // that share it
+  int packers;      // in wide_decode.cu, the teams after those; any others take the windows
 };
-DEVICE Line measure_line(const Decode& args, int pass) {
-  Line line = {};
+DEVICE SplitSchedule make_schedule(const Decode& args, int pass) {
+  SplitSchedule schedule = {};
 #pragma unroll 1
   for (int first = 0; first < pass_count(args); first += 32) {
     const int own = first + lane_index();
     const int pages = own < pass_count(args) ? page_count(args, packed_end(args, request_of(own))) : 0;
     const int cost = segments_cost(args, pages, args.layer.heads);
-    line.length += warp_sum(cost);
-    line.before += warp_sum(own < pass ? cost : 0);
+    schedule.total_cost += warp_sum(cost);
+    schedule.cost_before += warp_sum(own < pass ? cost : 0);
   }
-  line.teams = args.blocks * TEAMS;
+  schedule.splits = args.blocks * BLOCK_SPLITS;
 #if WIDE  // Each kind of work gets as many teams as let it end with the others.
   const int runs = run_count(args), tiles = pass_count(args) * args.layer.heads * args.window_tiles * BANDS;
-  const int windows = tiles * TILE_PAGES, both = (u32)line.length / USUAL_PAGE + windows;
-  const int each = (u32)(both + runs * RUN_PAGES) / (u32)(line.teams * RUN_PAGES);
-  line.packers = min(ceil_div(runs, max(each, 1)), line.teams / 2);
-  line.teams -= line.packers;
-  line.teams -= min(min(tiles, line.teams - 1), ceil_div(windows, ceil_div(both, line.teams)));
+  const int windows = tiles * TILE_PAGES, both = (u32)schedule.total_cost / USUAL_PAGE + windows;
+  const int each = (u32)(both + runs * RUN_PAGES) / (u32)(schedule.splits * RUN_PAGES);
+  schedule.packers = min(ceil_div(runs, max(each, 1)), schedule.splits / 2);
+  schedule.splits -= schedule.packers;
+  schedule.splits -= min(min(tiles, schedule.splits - 1), ceil_div(windows, ceil_div(both, schedule.splits)));
 #endif
-  line.share = max(SLOWEST_PAGE, ceil_div(line.length, line.teams));
-  return line;
+  schedule.split_cost = max(SLOWEST_PAGE, ceil_div(schedule.total_cost, schedule.splits));
+  return schedule;
 }
 
 // Pages `first` to `last` (exclusive) of one segment, whose history stops before position `end`.
-struct Piece {
-  int pass, head, row, end, first, last;
+struct KvChunk {
+  int pass, head, request_slot, end, first, last;
 };
 
 // The sum of `x` over this lane and those before it.
@@ -136,15 +136,15 @@ DEVICE int running_sum(int x) {
 
 // Walk along a team's share of the line. `attend` gets each piece of a segment in it, and whether more may follow.
 template <class Attend>
-DEVICE void walk_line(const Decode& args, const Line& line, int team, Attend attend) {
+DEVICE void for_each_chunk(const Decode& args, const SplitSchedule& schedule, int split, Attend attend) {
   const int lane = lane_index();
-  const int end = min(line.length, (team + 1) * line.share);
+  const int end = min(schedule.total_cost, (split + 1) * schedule.split_cost);
 
   // Each lane looks at one of 32 passes, from `passes` on, whose part of the line starts at `base`.
   int passes = 0, base = 0;
-  for (int at = team * line.share; at < end;) {
+  for (int at = split * schedule.split_cost; at < end;) {
     const int request = min(request_of(passes + lane), args.batch - 1);
-    const int row = load(args.rows + request);
+    const int request_slot = load(args.request_slots + request);
     const int stop = packed_end(args, request);
     const int own_pages = passes + lane < pass_count(args) ? page_count(args, stop) : 0;
     const int length = segments_cost(args, own_pages, args.layer.heads);
@@ -169,28 +169,28 @@ DEVICE void walk_line(const Decode& args, const Line& line, int team, Attend att
     at = min(end, start + pages * cost);
     const int last = page_from(at);
     if (first >= last) continue;
-    attend(Piece{passes + owner, head, shuffle(row, owner), shuffle(stop, owner), first, last}, at < end);
+    attend(KvChunk{passes + owner, head, shuffle(request_slot, owner), shuffle(stop, owner), first, last}, at < end);
   }
 }
 
 // ---- Records: the partial results
 
-DEVICE int window_record(const Decode& args, int segment, int tile) { return segment * args.window_tiles + tile; }
+DEVICE int window_partial(const Decode& args, int segment, int tile) { return segment * args.window_tiles + tile; }
 // They follow those of the windows. Along the line, each new piece has a later segment, a later team or both, so the
 // sum of the two numbers is its own.
-DEVICE int history_record(const Decode& args, int segment, int team) {
-  return window_record(args, pass_count(args) * args.layer.heads, 0) + segment + team;
+DEVICE int history_partial(const Decode& args, int segment, int split) {
+  return window_partial(args, pass_count(args) * args.layer.heads, 0) + segment + split;
 }
-// The teams in whose shares a segment's first and last pages begin. In wide.cu they say so, at the start of `rotated`:
-// its `merge` has too many blocks for each to measure the line.
-struct alignas(16) Owners {
+// The teams in whose shares a segment's first and last pages begin. In wide_decode.cu they say so, at the start of
+// `rotated`: its `merge` has too many blocks for each to measure the line.
+struct alignas(16) SplitRange {
   int first, last;
 };
-DEVICE Owners& owners_of(const Decode& args, int segment) { return ((Owners*)args.rotated)[segment]; }
-// In wide.cu, each segment's history is merged into one more.
-DEVICE int merged_record(const Decode& args, int segment) {
-  return history_record(args, pass_count(args) * args.layer.heads, args.blocks * TEAMS) + segment;
+DEVICE SplitRange& splits_of(const Decode& args, int segment) { return ((SplitRange*)args.rotated)[segment]; }
+// In wide_decode.cu, each segment's history is merged into one more.
+DEVICE int combined_partial(const Decode& args, int segment) {
+  return history_partial(args, pass_count(args) * args.layer.heads, args.blocks * BLOCK_SPLITS) + segment;
 }
-DEVICE float* partial_of(const Decode& args, int record, int query) {
-  return args.partials + ((i64)record * QUERIES + query) * VALUE_DIM;
+DEVICE float* partial_output(const Decode& args, int partial, int query) {
+  return args.partials + ((i64)partial * QUERIES + query) * VALUE_DIM;
 }

@@ -3,52 +3,52 @@
 #pragma once
 #include "packing.cuh"
 
-constexpr int TEAM_WARPS = 4;
-constexpr int TEAM_THREADS = 32 * TEAM_WARPS;
+constexpr int WG_WARPS = 4;
+constexpr int WG_THREADS = 32 * WG_WARPS;
 
-DEVICE int member_index() { return WIDE ? warp_index() : (u32)warp_index() % TEAM_WARPS; }
-DEVICE void team_barrier() { barrier<TEAM_THREADS>(WIDE ? 0 : 1); }
+DEVICE int wg_warp() { return WIDE ? warp_index() : (u32)warp_index() % WG_WARPS; }
+DEVICE void wg_barrier() { barrier<WG_THREADS>(WIDE ? 0 : 1); }
 
-// `Narrow` in shared memory.
+// `Fp16Vectors` in shared memory.
 template <class S>
-struct Narrowed {
+struct SharedFp16 {
   uint4 a[S::PAIRS][32];
-  float notes[4][TEAM_WARPS][8];  // each is written once, and has a number for each quad
+  float exchange[4][WG_WARPS][8];  // each is written once, and has a number for each quad
 };
 
 // `read(n, r)` gives this lane's two channels of block n in its vector r. It may add to sums[r], which end as the
 // sums over whole vectors.
 template <class S, class Read>
-DEVICE void narrow_together(Narrowed<S>& memory, float (&unit)[2], float (&sums)[2], Read read) {
-  constexpr int OWN = (S::PAIRS + TEAM_WARPS - 1) / TEAM_WARPS;
-  const int warp = member_index(), lane = lane_index();
-  auto exists = [&](int pair) { return S::PAIRS % TEAM_WARPS == 0 || warp * OWN + pair < S::PAIRS; };
+DEVICE void wg_to_fp16(SharedFp16<S>& memory, float (&unit)[2], float (&sums)[2], Read read) {
+  constexpr int OWN = (S::PAIRS + WG_WARPS - 1) / WG_WARPS;
+  const int warp = wg_warp(), lane = lane_index();
+  auto exists = [&](int pair) { return S::PAIRS % WG_WARPS == 0 || warp * OWN + pair < S::PAIRS; };
   float x[2 * OWN][4];
   UNROLLED(n, 2 * OWN) {
     UNROLLED(r, 2) set_pair(x[n], r, exists(n / 2) ? read(2 * warp * OWN + n, r) : float2{0, 0});
   }
   UNROLLED(r, 2) {
     sums[r] = quad_sum(sums[r]);
-    if (lane % 4 == 0) memory.notes[r][warp][lane / 4] = sums[r];
+    if (lane % 4 == 0) memory.exchange[r][warp][lane / 4] = sums[r];
   }
-  int note = 2;
-  const auto narrowed = narrow(x, [&](float peak) {
-    if (lane % 4 == 0) memory.notes[note][warp][lane / 4] = peak;
-    team_barrier();
-    UNROLLED(other, TEAM_WARPS) peak = fmaxf(peak, memory.notes[note][other][lane / 4]);
-    note++;
+  int entry = 2;
+  const auto fp16 = to_fp16(x, [&](float peak) {
+    if (lane % 4 == 0) memory.exchange[entry][warp][lane / 4] = peak;
+    wg_barrier();
+    UNROLLED(other, WG_WARPS) peak = fmaxf(peak, memory.exchange[entry][other][lane / 4]);
+    entry++;
     return peak;
   });
   UNROLLED(r, 2) {
-    unit[r] = narrowed.unit[r];
+    unit[r] = fp16.unit[r];
     sums[r] = 0;
-    UNROLLED(other, TEAM_WARPS) sums[r] += memory.notes[r][other][lane / 4];
+    UNROLLED(other, WG_WARPS) sums[r] += memory.exchange[r][other][lane / 4];
   }
   UNROLLED(pair, OWN) {
-    const u32(&a)[4] = narrowed.a[pair];
+    const u32(&a)[4] = fp16.a[pair];
     if (exists(pair)) memory.a[warp * OWN + pair][lane] = {a[0], a[1], a[2], a[3]};
   }
-  team_barrier();
+  wg_barrier();
 }
 
 // One of `count` blocks that share the columns of a product.
@@ -56,7 +56,7 @@ struct Slice {
   int index, count;
 };
 #define EACH_OWN_PAIR(pair, S, slice) \
-  for (int pair = TEAM_WARPS * slice.index + member_index(); pair < S::PAIRS; pair += TEAM_WARPS * slice.count)
+  for (int pair = WG_WARPS * slice.index + wg_warp(); pair < S::PAIRS; pair += WG_WARPS * slice.count)
 
 template <class S>
 DEVICE void prefetch_slice(const Matrix& matrix, int head, Slice slice) {
@@ -66,7 +66,7 @@ DEVICE void prefetch_slice(const Matrix& matrix, int head, Slice slice) {
 
 // `use(pair, y)` gets two blocks of the product at a time, as from `multiply`.
 template <class S, class Use>
-DEVICE void multiply_together(const Narrowed<S>& x, const Matrix& matrix, int head, Slice slice, Use use) {
+DEVICE void wg_multiply(const SharedFp16<S>& x, const Matrix& matrix, int head, Slice slice, Use use) {
   constexpr int AT_ONCE = S::PAIRS < 16 ? S::PAIRS : 16;
   const int lane = lane_index();
   EACH_OWN_PAIR(pair, S, slice) {
@@ -94,16 +94,17 @@ DEVICE float2 channels_of(const char* vector, int n, bool wanted) {
 
 // Like `rotate_vectors`. `to` is a Packing's `vectors`, in shared or global memory.
 template <class S>
-DEVICE void rotate_tokens(Narrowed<S>& memory, float4 (*to)[32], float (&unit)[2], const Side& side,
-                          const Tokens& input, int head, const int (&token)[2], const bool (&used)[2], Slice slice) {
+DEVICE void wg_rotate_vectors(SharedFp16<S>& memory, float4 (*to)[32], float (&unit)[2], const Side& side,
+                              const Tokens& input, int head, const int (&token)[2], const bool (&used)[2],
+                              Slice slice) {
   float poison[2] = {};
-  narrow_together(memory, unit, poison, [&](int n, int r) {
+  wg_to_fp16(memory, unit, poison, [&](int n, int r) {
     const float2 x = channels_of(vector_of(input, token[r], head), n, used[r]), mean = mean_at<S>(side, head, n);
     poison[r] = fmaf(x.x, 0, fmaf(x.y, 0, poison[r]));
     return float2{x.x - mean.x, x.y - mean.y};
   });
   UNROLLED(r, 2) unit[r] = unit[r] * side.forward.unit + poison[r];
-  multiply_together(memory, side.forward, head, slice, [&](int pair, const float (&y)[2][4]) {
+  wg_multiply(memory, side.forward, head, slice, [&](int pair, const float (&y)[2][4]) {
     UNROLLED(half, 2) to[2 * pair + half][lane_index()] = {y[half][0], y[half][1], y[half][2], y[half][3]};
   });
 }
@@ -111,29 +112,30 @@ DEVICE void rotate_tokens(Narrowed<S>& memory, float4 (*to)[32], float (&unit)[2
 // The warps take the pairs in turn. While one rounds, each of the others takes a third of the earlier errors to its
 // next pair: those of the pair before, and of every third below that.
 template <class S>
-DEVICE Scales<S> round_in_turns(Packing<S>& memory, const float (&unit)[2], const Feedback& feedback, float top) {
-  constexpr int OTHERS = TEAM_WARPS - 1, MOST = (S::PAIRS + OTHERS - 1) / OTHERS;
+DEVICE Scales<S> wg_round_with_feedback(Packing<S>& memory, const float (&unit)[2], const Feedback& feedback,
+                                        float top) {
+  constexpr int OTHERS = WG_WARPS - 1, MOST = (S::PAIRS + OTHERS - 1) / OTHERS;
   Scales<S> result = {};
   const Steps<S> steps = choose_steps(result, memory, unit, feedback.step);
-  int own = member_index();
+  int own = wg_warp();
   Pair<S> pair(min(own, S::PAIRS - 1), memory, steps, feedback, top);
   u32 across = load(columns_to(feedback, pair.index) + 32 * pair.index).z;
   uint4 columns[MOST] = {};  // loaded a turn ahead
-  auto takes = [&](int turn, int i) { return own < S::PAIRS && turn > OTHERS * i && (i == 0 || turn < own); };
-  team_barrier();
+  auto takes = [&](int iter, int i) { return own < S::PAIRS && iter > OTHERS * i && (i == 0 || iter < own); };
+  wg_barrier();
 #pragma unroll 1
-  for (int turn = 0; turn < S::PAIRS; turn++) {
+  for (int iter = 0; iter < S::PAIRS; iter++) {
     UNROLLED(i, MOST) {
-      if (!takes(turn, i)) break;
-      pair.take_errors(memory, turn - 1 - OTHERS * i, columns[i]);
+      if (!takes(iter, i)) break;
+      pair.take_errors(memory, iter - 1 - OTHERS * i, columns[i]);
     }
-    const bool rounds = turn == own;
-    if (rounds) own += TEAM_WARPS;
+    const bool rounds = iter == own;
+    if (rounds) own += WG_WARPS;
     UNROLLED(i, MOST) {
-      if (takes(turn + 1, i)) columns[i] = load(columns_to(feedback, own) + 32 * (turn - OTHERS * i));
+      if (takes(iter + 1, i)) columns[i] = load(columns_to(feedback, own) + 32 * (iter - OTHERS * i));
     }
     if (rounds) pair.round(memory, across, top);
-    team_barrier();
+    wg_barrier();
     if (!rounds || own >= S::PAIRS) continue;
     pair = Pair<S>(own, memory, steps, feedback, top);
     across = load(columns_to(feedback, own) + 32 * own).z;
@@ -143,15 +145,15 @@ DEVICE Scales<S> round_in_turns(Packing<S>& memory, const float (&unit)[2], cons
 
 // Like `write_codes`.
 template <class S>
-DEVICE void write_codes_together(Packing<S>& memory, const float (&unit)[2], const Layer& layer, int side, int head,
-                                 const bool (&used)[2], const int (&slot)[2]) {
+DEVICE void wg_write_codes(Packing<S>& memory, const float (&unit)[2], const Layer& layer, int side, int head,
+                           const bool (&used)[2], const int (&slot)[2]) {
   const float top = top_code(layer, side, head);
   Scales<S> scales = {};
-  team_barrier();
+  wg_barrier();
   if (ROUNDING == FEEDBACK)
-    scales = round_in_turns(memory, unit, feedback_of<S>(layer.sides[side], head), top);
-  else if (member_index() == 0)
+    scales = wg_round_with_feedback(memory, unit, feedback_of<S>(layer.sides[side], head), top);
+  else if (wg_warp() == 0)
     scales = round_to_range(memory, unit, layer.sides[side], top);
-  team_barrier();
-  store_codes<TEAM_WARPS>(memory, scales, layer, side, head, used, slot, member_index());
+  wg_barrier();
+  store_codes<WG_WARPS>(memory, scales, layer, side, head, used, slot, wg_warp());
 }

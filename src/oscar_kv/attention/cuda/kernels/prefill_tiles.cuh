@@ -1,40 +1,41 @@
 // Prefill's arguments, its tiles in shared memory, and their products (prefill.cu has the picture).
-// The build defines SHARE (query heads a KV head), SOFTCAP, READERS (warpgroups), TILE (tokens), STAGES, and
-// GROUP_PRODUCTS where the card has warpgroup products.
+// The build defines GQA_GROUP (query heads a KV head), SOFTCAP, CONSUMERS (warpgroups), TILE (tokens), STAGES, and
+// USE_WGMMA where the card has warpgroup products.
 #pragma once
-#include "panels.cuh"
+#include "smem_tile.cuh"
 
 // Wide sums do not fit one reader. So two have the same queries, and each has half of the values' channels.
 constexpr int HALVES = WIDE ? 2 : 1;
-constexpr int QUERIES = 64 * READERS / HALVES;  // of a job
+constexpr int QUERIES = 64 * CONSUMERS / HALVES;  // of a job
 constexpr int OWN_DIM = VALUE_DIM / HALVES;
 constexpr int STEP = TILE < PAGE ? TILE : PAGE;  // tokens that are unpacked at once
 
 // Some queries of one span, and the keys that they meet. schedule.py makes these; each stands for all KV heads.
 struct Job {
-  int offset, row, start, count;  // the span, whose first token is number `offset` of the inputs
-  int packed_begin, packed_end;   // its Windows.packed_range
-  int first_query;                // of the span's SHARE·count in a KV head, token by token
-  int first_tile, packed_tiles;   // of the history, counted from the STEP in which the sink ends
-  int exact_tiles;                // over the sink, the ring and the span itself, in that order; 0 or all
-  int record;                     // or -1 if no other job has these queries
-  int records;                    // how many jobs have them
+  int query_start, request_slot, context_len,
+      query_len;                 // the span, whose first token is number `offset` of the inputs
+  int packed_begin, packed_end;  // its Windows.packed_range
+  int first_query;               // of the span's GQA_GROUP·count in a KV head, token by token
+  int first_tile, packed_tiles;  // of the history, counted from the STEP in which the sink ends
+  int exact_tiles;               // over the sink, the ring and the span itself, in that order; 0 or all
+  int partial;                   // or -1 if no other job has these queries
+  int splits;                    // how many jobs have them
 };
 
 struct Prefill {
   Layer layer;
-  Table table;
+  BlockTable block_table;
   Tokens queries, inputs[2], output;
   Scoring scoring;
   float* partials;  // [records, heads, QUERIES, VALUE_DIM]: normalized, in the model's basis
-  float* weights;   // [records, heads, QUERIES]: log2 of each softmax denominator
+  float* lse;       // [records, heads, QUERIES]: log2 of each softmax denominator
   const Job* jobs;
   int job_count, blocks;
 };
 
 // What a block does in turn `turn`: job·heads + head. Jobs come longest first, and are dealt back and forth.
-DEVICE int work_of(const Prefill& args, int turn) {
-  return turn * args.blocks + (turn % 2 ? args.blocks - 1 - blockIdx.x : blockIdx.x);
+DEVICE int work_of(const Prefill& args, int iter) {
+  return iter * args.blocks + (iter % 2 ? args.blocks - 1 - blockIdx.x : blockIdx.x);
 }
 DEVICE bool is_work(const Prefill& args, int work) { return work < args.job_count * args.layer.heads; }
 DEVICE Job job_of(const Prefill& args, int index) {
@@ -51,19 +52,19 @@ DEVICE Job job_of(const Prefill& args, int index) {
 DEVICE int first_packed(const Prefill& args, const Job& job) {
   return (u32)args.layer.sink / STEP * STEP + job.first_tile * TILE;
 }
-DEVICE int exact_prefix(const Job& job) { return job.start - (job.packed_end - job.packed_begin); }
+DEVICE int exact_prefix(const Job& job) { return job.context_len - (job.packed_end - job.packed_begin); }
 
 // One side's tiles on their way from the warps that fill them to those that read them.
-struct Signals {
-  i64 full[STAGES], free[STAGES];
+struct Mbarriers {
+  i64 full[STAGES], empty[STAGES];
 };
 typedef Tile<64, QUERY_DIM> QueryTile;
 struct PrefillMemory {
-  QueryTile queries[READERS / HALVES];
+  QueryTile queries[CONSUMERS / HALVES];
   Tile<TILE, KEY_DIM> keys[STAGES];
   Tile<TILE, VALUE_DIM> values[STAGES];
-  Signals signals[2];
-  float notes[HALVES][64];  // from one half to the other
+  Mbarriers mbarriers[2];
+  float exchange[HALVES][64];  // from one half to the other
 
   template <class S>
   DEVICE Tile<TILE, S::DIM>& tile(int side, int stage) {
@@ -77,7 +78,7 @@ template <class S>
 constexpr int MATRIX_TILES = (S::DIM + TILE - 1) / TILE;
 
 // Both ends count the tiles of a side.
-struct Cursor {
+struct PipelineState {
   int stage = 0;
   u32 parity = 0;
   DEVICE void advance() {
@@ -94,78 +95,77 @@ typedef u32 Weights[TILE / 16][4];
 constexpr int OWN_PANELS = (OWN_DIM + 63) / 64;
 typedef float Sums[OWN_PANELS * 8][4];  // channels past OWN_DIM hold anything
 
-DEVICE int reader_index() { return warp_index() / 4; }
+DEVICE int consumer_index() { return warp_index() / 4; }
 DEVICE int own_half() { return HALVES == 1 ? 0 : thread_index() / 128; }
 
-// In both builds, `start_scores` meets the queries' channels from FIRST on, and with ADD goes on from earlier scores.
+// In both builds, `issue_qk` meets the queries' channels from FIRST on, and with ADD goes on from earlier scores.
 
-#if GROUP_PRODUCTS
+#if USE_WGMMA
 // Wait until no more than PENDING products run. `result` is that of the one which ends.
 template <int PENDING, int N>
 DEVICE void await_result(float (&result)[N][4]) {
-  await_products<PENDING>();
+  wgmma_wait<PENDING>();
   pin_all(result);
 }
 
-template <bool BRAIN, int FIRST, bool ADD, int DIM>
-DEVICE void start_scores(Scores& scores, QueryTile& queries, Tile<TILE, DIM>& keys) {
-  i64 a = describe(queries.chunk(0, FIRST / 8), 16), b = describe(keys.bytes, 16);
+template <bool IS_BF16, int FIRST, bool ADD, int DIM>
+DEVICE void issue_qk(Scores& scores, QueryTile& queries, Tile<TILE, DIM>& keys) {
+  i64 a = smem_descriptor(queries.chunk(0, FIRST / 8), 16), b = smem_descriptor(keys.bytes, 16);
   if (WIDE) pin(a);  // or each of its steps would hold two registers
-  begin_products();
-  group_product<BRAIN, TILE, ADD>(scores, a, b);
+  wgmma_fence();
+  wgmma<IS_BF16, TILE, ADD>(scores, a, b);
   UNROLLED(k, DIM / 16) {
-    if (k) group_product<BRAIN, TILE, true>(scores, a + queries.step(k), b + keys.step(k));
+    if (k) wgmma<IS_BF16, TILE, true>(scores, a + queries.step(k), b + keys.step(k));
   }
-  commit_products();
+  wgmma_commit();
 }
 
-template <bool BRAIN>
-DEVICE void start_sums(Sums& sums, const Weights& weights, Tile<TILE, VALUE_DIM>& values) {
+template <bool IS_BF16>
+DEVICE void issue_pv(Sums& sums, const Weights& weights, Tile<TILE, VALUE_DIM>& values) {
   constexpr int AT_ONCE = OWN_PANELS % 2 ? 1 : 2;  // panels
-  const i64 b =
-      describe(values.bytes + (WIDE ? reader_index() : 0) * OWN_PANELS * values.PANEL_BYTES, values.PANEL_BYTES);
+  const i64 b = smem_descriptor(values.bytes + (WIDE ? consumer_index() : 0) * OWN_PANELS * values.PANEL_BYTES,
+                                values.PANEL_BYTES);
   pin_all(sums);
-  begin_products();
+  wgmma_fence();
   UNROLLED(k, TILE / 16) {
     UNROLLED(part, OWN_PANELS / AT_ONCE) {
       const int panel = part * AT_ONCE;
-      group_product<BRAIN, 64 * AT_ONCE>(sums + 8 * panel, weights[k],
-                                         b + (panel * values.PANEL_BYTES + k * 2048) / 16);
+      wgmma<IS_BF16, 64 * AT_ONCE>(sums + 8 * panel, weights[k], b + (panel * values.PANEL_BYTES + k * 2048) / 16);
     }
   }
-  commit_products();
+  wgmma_commit();
 }
 
 #else  // The same from each warp's own products, which end at once.
 template <int PENDING, int N>
 DEVICE void await_result(float (&)[N][4]) {}
 
-template <bool BRAIN, int FIRST, bool ADD, int DIM>
-DEVICE void start_scores(Scores& scores, QueryTile& queries, Tile<TILE, DIM>& keys) {
+template <bool IS_BF16, int FIRST, bool ADD, int DIM>
+DEVICE void issue_qk(Scores& scores, QueryTile& queries, Tile<TILE, DIM>& keys) {
   const int lane = lane_index();
   if (!ADD)
     UNROLLED(i, TILE / 2) scores[i / 4][i % 4] = 0;
   UNROLLED(k, DIM / 16) {
     u32 a[4];
-    load_matrices<false>(a, queries.chunk(threadIdx.x / 32 % 4 * 16 + lane % 16, FIRST / 8 + 2 * k + lane / 16));
+    ldmatrix<false>(a, queries.chunk(threadIdx.x / 32 % 4 * 16 + lane % 16, FIRST / 8 + 2 * k + lane / 16));
     UNROLLED(n, TILE / 16) {
       u32 b[4];
-      load_matrices<false>(b, keys.chunk(16 * n + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
-      UNROLLED(half, 2) mma<BRAIN>(scores[2 * n + half], a[0], a[1], a[2], a[3], b[2 * half], b[2 * half + 1]);
+      ldmatrix<false>(b, keys.chunk(16 * n + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
+      UNROLLED(half, 2) mma<IS_BF16>(scores[2 * n + half], a[0], a[1], a[2], a[3], b[2 * half], b[2 * half + 1]);
     }
   }
 }
 
-template <bool BRAIN>
-DEVICE void start_sums(Sums& sums, const Weights& weights, Tile<TILE, VALUE_DIM>& values) {
+template <bool IS_BF16>
+DEVICE void issue_pv(Sums& sums, const Weights& weights, Tile<TILE, VALUE_DIM>& values) {
   const int lane = lane_index();
   UNROLLED(k, TILE / 16) {
     const u32(&a)[4] = weights[k];
     UNROLLED(pair, OWN_DIM / 16) {
       u32 b[4];
-      load_matrices<true>(
+      ldmatrix<true>(
           b, values.chunk(16 * k + lane % 16, 2 * pair + lane / 16) + own_half() * OWN_PANELS * values.PANEL_BYTES);
-      UNROLLED(half, 2) mma<BRAIN>(sums[2 * pair + half], a[0], a[1], a[2], a[3], b[2 * half], b[2 * half + 1]);
+      UNROLLED(half, 2) mma<IS_BF16>(sums[2 * pair + half], a[0], a[1], a[2], a[3], b[2 * half], b[2 * half + 1]);
     }
   }
 }

@@ -7,8 +7,8 @@
 #pragma once
 #include "layout.cuh"
 
-constexpr float HEADROOM = 60;    // weights are about 2^60, which lifts products with codes into fp32's range
-constexpr float HEAVY = 0x1p74f;  // weights that pass this have the sums rescaled
+constexpr float HEADROOM = 60;         // weights are about 2^60, which lifts products with codes into fp32's range
+constexpr float MAX_WEIGHT = 0x1p74f;  // weights that pass this have the sums rescaled
 
 // The bytes between tokens. Wide ones would all begin in the same bank, so they get an odd number of planes.
 DEVICE constexpr int stride_of(int bytes) { return bytes == 8 && !WIDE ? 8 : ((bytes + 15) / 16 | WIDE) * 16; }
@@ -57,7 +57,7 @@ DEVICE void with_values(Widths widths, Body body) {
 }
 
 // Where a head's page has its parts in shared memory. The keys come first.
-struct Stage {
+struct PageLayout {
   Widths widths;
   DEVICE int values() const { return PAGE * stride(widths.key * (KEY_DIM / 8)); }
   DEVICE int scales() const { return values() + PAGE * stride(widths.value * (VALUE_DIM / 8)); }
@@ -69,38 +69,38 @@ struct Stage {
 template <int THREADS, int BYTES, int STRIDE>
 DEVICE void copy_tokens(char* to, const char* from) {
   constexpr int PIECE = BYTES == STRIDE || BYTES % 16 == 0 ? 16 : 4, AT_ONCE = THREADS * PIECE;
-  auto place = [](u32 at) { return BYTES == STRIDE ? at : at / BYTES * STRIDE + at % BYTES; };
+  auto padded = [](u32 at) { return BYTES == STRIDE ? at : at / BYTES * STRIDE + at % BYTES; };
   const u32 own = thread_index() % THREADS * PIECE;
-  char* own_to = to + place(own);
+  char* own_to = to + padded(own);
   const char* own_from = from + own;
   UNROLLED(i, (PAGE * BYTES + AT_ONCE - 1) / AT_ONCE) {
     const int at = i * AT_ONCE;
     if (at + AT_ONCE > PAGE * BYTES && at + own >= PAGE * BYTES) break;
-    char* target = BYTES == STRIDE || AT_ONCE % BYTES == 0 ? own_to + place(at) : to + place(own + at);
+    char* target = BYTES == STRIDE || AT_ONCE % BYTES == 0 ? own_to + padded(at) : to + padded(own + at);
     if (PIECE == 16)
-      copy_16(target, own_from + at);
+      cp_async_16(target, own_from + at);
     else
-      copy_4(target, own_from + at);
+      cp_async_4(target, own_from + at);
   }
 }
 
 template <int THREADS>
-DEVICE void copy_page(char* to, const char* page, const Stage& shape) {
-  const char* values = page + shape.widths.key * (PAGE * KEY_DIM / 8);
-  const char* scales = values + shape.widths.value * (PAGE * VALUE_DIM / 8);
-  with_keys(shape.widths,
+DEVICE void copy_page(char* to, const char* page, const PageLayout& layout) {
+  const char* values = page + layout.widths.key * (PAGE * KEY_DIM / 8);
+  const char* scales = values + layout.widths.value * (PAGE * VALUE_DIM / 8);
+  with_keys(layout.widths,
             [&](auto side) { copy_tokens<THREADS, decltype(side)::STORED, decltype(side)::STRIDE>(to, page); });
-  with_values(shape.widths, [&](auto side) {
-    copy_tokens<THREADS, decltype(side)::STORED, decltype(side)::STRIDE>(to + shape.values(), values);
+  with_values(layout.widths, [&](auto side) {
+    copy_tokens<THREADS, decltype(side)::STORED, decltype(side)::STRIDE>(to + layout.values(), values);
   });
-  copy_tokens<THREADS, TOKEN_SCALES * 2, TOKEN_SCALES * 2>(to + shape.scales(), scales);
+  copy_tokens<THREADS, TOKEN_SCALES * 2, TOKEN_SCALES * 2>(to + layout.scales(), scales);
 }
 
 // Where a token has a group's scale. Its centre, if any, follows.
 DEVICE int scale_index(int side, int group) { return side * Key::SCALES + group * (1 + CENTRED); }
 
 // Codes counted 2^-133 times their value in a sum. That is no float, so it is undone in two steps.
-DEVICE float true_sum(float sum, float shrink, float shift) { return fmaf(sum * 0x1p64f, 0x1p69f * shrink, shift); }
+DEVICE float unscaled_sum(float sum, float shrink, float shift) { return fmaf(sum * 0x1p64f, 0x1p69f * shrink, shift); }
 
 // This lane's queries: [tile][c] is query 8·tile + 2t + c, as in a product's result.
 #define EACH_QUERY(tile, c) \

@@ -4,62 +4,62 @@
 //   sums [channels, queries] += codes [channels, tokens] · weights [tokens, queries]        and a quarter of the
 //   channels
 //
-// The codes go from registers to the tensor cores as planes.cuh describes, and the other operand stays in shared
+// The codes go from registers to the tensor cores as smem_page.cuh describes, and the other operand stays in shared
 // memory. A latent's codes are fetched once, and serve both products.
-// The build defines GROUP_PRODUCTS where the card has warpgroup products and no group is narrower than one.
+// The build defines USE_WGMMA where the card has warpgroup products and no group is narrower than one.
 #pragma once
-#include "line.cuh"
-#include "panels.cuh"
-#include "planes.cuh"
-#include "team.cuh"
+#include "split_kv.cuh"
+#include "smem_tile.cuh"
+#include "smem_page.cuh"
+#include "warp_group.cuh"
 
 constexpr int COLUMNS = 8 * TILES;
 constexpr int RUNS = VALUE_DIM / 64;  // of channels, of which a warp has 16
 
-constexpr int MET_SIDES = 1 + LATENT;                                // that queries meet
+constexpr int SCORED_SIDES = 1 + MLA;                                // that queries meet
 constexpr int QUERY_STEPS = LATENT_DIM / 16 + NarrowKeys::PRODUCTS;  // of 16 channels, one for each product
 
 // A query in the stored basis, as `prepare` leaves it.
 struct RotatedQuery {
   u16 channels[16 * QUERY_STEPS];  // fp16, in the order in which the codes come, and shrunk by their factors
   float sums[36];                  // of each pair of blocks as rounded, so that the codes' offset cancels exactly
-  float unit[2], bias[2];          // by side, as in ScanMemory
+  float unit[2], bias[2];          // by side, as in MainloopMemory
 };
 
-struct ScanMemory {
+struct MainloopMemory {
   Tile<COLUMNS, 16 * QUERY_STEPS> queries;
   Tile<COLUMNS, PAGE * Value::GROUPS> weights;  // times the scales of each group
   // Each group's product with minus the middle code. A float4 has two queries twice, as a product's result does.
   float4 offsets[Key::GROUPS + Value::GROUPS][COLUMNS / 2];
   float unit[2][COLUMNS];  // by side: turns a product into a score
   float bias[COLUMNS];     // what the means add to every score
-  float notes[TEAM_WARPS][Value::GROUPS + 1][COLUMNS];
-  const char* pages[TEAM_THREADS];  // where those of the coming turns are, as a ring
+  float exchange[WG_WARPS][Value::GROUPS + 1][COLUMNS];
+  const char* pages[WG_THREADS];  // where those of the coming turns are, as a ring
 };
 
-typedef float Columnwise[TILES][4];  // a product's result: [tile][2r + c]
+typedef float Fragment[TILES][4];  // a product's result: [tile][2r + c]
 
 struct Softmax {
-  Columnwise sums[RUNS];
+  Fragment sums[RUNS];
   // What is added to every channel of a group, for this warp's tokens. It is a product's result [queries, 8 groups].
   float shift[BANDS][(Value::GROUPS + 7) / 8][4];
   float reference[TILES][2];  // the score whose weight is 1; the same in all warps
-  float total[TILES][2];      // this lane's part
+  float row_sum[TILES][2];    // this lane's part
 };
 
 // ---- Products
 
 // With channels 16·step on of `b`, by this warp alone.
-template <bool BRAIN, int DIM>
-DEVICE void warp_product(Columnwise& c, const u32 (&a)[4], Tile<COLUMNS, DIM>& b, int step) {
+template <bool IS_BF16, int DIM>
+DEVICE void warp_product(Fragment& c, const u32 (&a)[4], Tile<COLUMNS, DIM>& b, int step) {
   const int lane = lane_index();
   UNROLLED(n, (TILES + 1) / 2) {
     u32 words[4];
-    const int line = 16 * n + (2 * n + 1 < TILES ? lane / 16 * 8 : 0) + lane % 8;
-    load_matrices<false>(words, b.chunk(line, 2 * step + lane / 8 % 2));
+    const int row = 16 * n + (2 * n + 1 < TILES ? lane / 16 * 8 : 0) + lane % 8;
+    ldmatrix<false>(words, b.chunk(row, 2 * step + lane / 8 % 2));
     UNROLLED(half, 2) {
       if (2 * n + half < TILES)
-        mma<BRAIN>(c[2 * n + half], a[0], a[1], a[2], a[3], words[2 * half], words[2 * half + 1]);
+        mma<IS_BF16>(c[2 * n + half], a[0], a[1], a[2], a[3], words[2 * half], words[2 * half + 1]);
     }
   }
 }
@@ -69,32 +69,32 @@ struct Target {
   int result, step;
 };
 
-// COUNT products, whose first operands `unpack(a, n)` makes.
-template <bool BRAIN, int PRODUCTS, int RESULTS, int DIM, class Unpack>
-DEVICE void run_products(Columnwise (&results)[RESULTS], Tile<COLUMNS, DIM>& b, Unpack unpack) {
-#if GROUP_PRODUCTS                                 // One batch runs while the next is unpacked.
+// QUERY_LEN products, whose first operands `unpack(a, n)` makes.
+template <bool IS_BF16, int PRODUCTS, int RESULTS, int DIM, class Unpack>
+DEVICE void run_products(Fragment (&results)[RESULTS], Tile<COLUMNS, DIM>& b, Unpack unpack) {
+#if USE_WGMMA                                      // One batch runs while the next is unpacked.
   constexpr bool TIGHT = TILES == 2 && RUNS == 8;  // three teams of these leave few registers
   constexpr int BATCH = PRODUCTS % 4 == 0 && !TIGHT ? 4 : 2 - PRODUCTS % 2;
-  const i64 operand = describe(b.bytes, 16);
+  const i64 operand = smem_descriptor(b.bytes, 16);
   UNROLLED(i, RESULTS) pin_all(results[i]);
   UNROLLED(batch, PRODUCTS / BATCH) {
     u32 a[BATCH][4];
     Target targets[BATCH];
     UNROLLED(i, BATCH) targets[i] = unpack(a[i], batch * BATCH + i);
     pin_all(a);
-    begin_products();
+    wgmma_fence();
     UNROLLED(i, BATCH)
-      slim_product<BRAIN, COLUMNS>(results[targets[i].result], a[i], operand + b.step(targets[i].step));
-    commit_products();
-    await_products<1>();
+      wgmma_small_n<IS_BF16, COLUMNS>(results[targets[i].result], a[i], operand + b.step(targets[i].step));
+    wgmma_commit();
+    wgmma_wait<1>();
   }
-  await_products<0>();
+  wgmma_wait<0>();
   UNROLLED(i, RESULTS) pin_all(results[i]);
 #else
   UNROLLED(n, PRODUCTS) {
     u32 a[4];
     const Target target = unpack(a, n);
-    warp_product<BRAIN>(results[target.result], a, b, target.step);
+    warp_product<IS_BF16>(results[target.result], a, b, target.step);
   }
 #endif
 }
@@ -102,14 +102,14 @@ DEVICE void run_products(Columnwise (&results)[RESULTS], Tile<COLUMNS, DIM>& b, 
 // ---- The queries
 
 // Where a query has the channel that meets one byte of a product's plane. The even bytes come first.
-DEVICE int place_in(int product, int byte) { return 16 * product + byte % 2 * 8 + byte / 2; }
+DEVICE int operand_index(int product, int byte) { return 16 * product + byte % 2 * 8 + byte / 2; }
 
 // Zeros meet the bytes that pad the last plane. The sixteen threads that have this query do it together.
 template <class Codes>
 DEVICE void clear_padding(Codes, u16* to) {
   const int byte = thread_index() / 32 * 4 + lane_index() % 4;
   if (Codes::BYTES % 16 == 0 || byte < Codes::BYTES % 16) return;
-  UNROLLED(field, Codes::FIELDS) to[place_in(Codes::PRODUCTS - 1 - field, byte)] = 0;
+  UNROLLED(field, Codes::FIELDS) to[operand_index(Codes::PRODUCTS - 1 - field, byte)] = 0;
 }
 
 // A lane's four channels of a pair of blocks, which begin at channel `first`. Returns their sum.
@@ -122,27 +122,27 @@ DEVICE float place_channels(Codes, u16* to, int first, float2 low, float2 high) 
     const float2 both = half ? high : low;
     const float shrink = __uint_as_float((127 - Codes::field(product) * Codes::BITS) << 23);
     const u32 pair = pack<false>(both.x * shrink, both.y * shrink);
-    UNROLLED(odd, 2) to[place_in(product, byte % 16) + 8 * odd] = pair >> 16 * odd;
+    UNROLLED(odd, 2) to[operand_index(product, byte % 16) + 8 * odd] = pair >> 16 * odd;
     sum += (unpack<false>(pair).x + unpack<false>(pair).y) * (1 << Codes::field(product) * Codes::BITS);
   }
   return sum;
 }
 
 // Its loops stay rolled, as a team would otherwise wait for their instructions.
-DEVICE void fetch_queries(ScanMemory& memory, const RotatedQuery* queries, Widths widths) {
-  constexpr int CHUNKS = 2 * QUERY_STEPS, GROUPS = Key::GROUPS + LATENT * Value::GROUPS;
+DEVICE void fetch_queries(MainloopMemory& memory, const RotatedQuery* queries, Widths widths) {
+  constexpr int CHUNKS = 2 * QUERY_STEPS, GROUPS = Key::GROUPS + MLA * Value::GROUPS;
 #pragma unroll 1
-  for (u32 item = thread_index(); item < COLUMNS * CHUNKS; item += TEAM_THREADS) {
+  for (u32 item = thread_index(); item < COLUMNS * CHUNKS; item += WG_THREADS) {
     const int query = item / CHUNKS, chunk = item % CHUNKS;
-    copy_16(memory.queries.chunk(query, chunk), queries[min(query, QUERIES - 1)].channels + 8 * chunk);
+    cp_async_16(memory.queries.chunk(query, chunk), queries[min(query, QUERIES - 1)].channels + 8 * chunk);
   }
-  commit_copies();
+  cp_async_commit();
 #pragma unroll 1
-  for (u32 item = thread_index(); item < COLUMNS * GROUPS; item += TEAM_THREADS) {
-    const int query = item % COLUMNS, group = item / COLUMNS, side = LATENT && group >= Key::GROUPS;
+  for (u32 item = thread_index(); item < COLUMNS * GROUPS; item += WG_THREADS) {
+    const int query = item % COLUMNS, group = item / COLUMNS, side = MLA && group >= Key::GROUPS;
     const RotatedQuery& from = queries[min(query, QUERIES - 1)];
     const int first = side ? (group - Key::GROUPS) * VALUE_GROUP : LATENT_DIM + group * KEY_GROUP;
-    const float unit = from.unit[side], bias = from.bias[KEYS] + (LATENT ? from.bias[VALUES] : 0);
+    const float unit = from.unit[side], bias = from.bias[KEYS] + (MLA ? from.bias[VALUES] : 0);
     float sum = 0;
     UNROLLED(pair, VALUE_GROUP > KEY_GROUP ? VALUE_GROUP / 16 : KEY_GROUP / 16) {
       if (16 * pair < (side ? VALUE_GROUP : KEY_GROUP)) sum += from.sums[first / 16 + pair];
@@ -166,7 +166,7 @@ struct OwnTokens {
 };
 
 template <int SIDE, class S, class Codes>
-DEVICE void add_scores(Codes, Columnwise& scores, ScanMemory& memory, const char* codes, const OwnTokens& tokens) {
+DEVICE void add_scores(Codes, Fragment& scores, MainloopMemory& memory, const char* codes, const OwnTokens& tokens) {
   // A turn takes as many groups as have room for their results: some whole fields, or some planes of one.
   constexpr int ROOM = TILES > 2 ? 2 : 4;
   constexpr int GROUPS = S::GROUPS < ROOM ? S::GROUPS : ROOM, CHANNELS = GROUPS * S::GROUP_SIZE;
@@ -174,28 +174,28 @@ DEVICE void add_scores(Codes, Columnwise& scores, ScanMemory& memory, const char
   constexpr int PLANES = (CHANNELS / FIELDS + 15) / 16;
   const int lane = lane_index();
   const char* own = codes + (thread_index() / 32 * 16 + lane % 16) * Codes::STRIDE + (PLANES > 1 ? lane / 16 * 16 : 0);
-  UNROLLED(turn, S::GROUPS / GROUPS) {
-    const int first_field = turn * CHANNELS / Codes::BYTES, first_plane = turn * CHANNELS % Codes::BYTES / 16;
+  UNROLLED(iter, S::GROUPS / GROUPS) {
+    const int first_field = iter * CHANNELS / Codes::BYTES, first_plane = iter * CHANNELS % Codes::BYTES / 16;
     auto offset = [&](int group, int tile) {
-      return memory.offsets[SIDE * Key::GROUPS + turn * GROUPS + group][4 * tile + lane % 4];
+      return memory.offsets[SIDE * Key::GROUPS + iter * GROUPS + group][4 * tile + lane % 4];
     };
     u32 words[2][4];  // of two planes, and of the next two
-    load_matrices<false>(words[0], own + 16 * first_plane);
-    Columnwise dots[GROUPS];
+    ldmatrix<false>(words[0], own + 16 * first_plane);
+    Fragment dots[GROUPS];
     UNROLLED(group, GROUPS) {
       UNROLLED(tile, TILES) spread(dots[group][tile], offset(group, tile));
     }
     run_products<false, PLANES * FIELDS>(dots, memory.queries, [&](u32(&a)[4], int n) {
       const int plane = n / FIELDS, p = (first_plane + plane) * Codes::FIELDS + first_field + n % FIELDS;
       if (n % (2 * FIELDS) == 0 && plane + 2 < PLANES)
-        load_matrices<false>(words[(plane / 2 + 1) % 2], own + 16 * (first_plane + plane + 2));
+        ldmatrix<false>(words[(plane / 2 + 1) % 2], own + 16 * (first_plane + plane + 2));
       UNROLLED(i, 4) a[i] = Codes::codes(words[plane / 2 % 2][plane % 2 * 2 + i % 2] >> i / 2 * 8, p);
       return Target{Codes::group(p) % GROUPS, (SIDE == KEYS ? LATENT_DIM / 16 : 0) + p};
     });
-    Columnwise sums = {};
+    Fragment sums = {};
     UNROLLED(group, GROUPS) {
       UNROLLED(r, 2) {
-        const int index = scale_index(SIDE, turn * GROUPS + group);
+        const int index = scale_index(SIDE, iter * GROUPS + group);
         const float scale = tokens.scale(r, index), centre = CENTRED ? tokens.scale(r, index + 1) / -Codes::MIDDLE : 0;
         EACH_QUERY(tile, c) {
           float& sum = sums[tile][2 * r + c];
@@ -212,13 +212,13 @@ DEVICE void add_scores(Codes, Columnwise& scores, ScanMemory& memory, const char
 }
 
 // Eight tokens' weights times one of their scales.
-DEVICE u32 scaled_weights(const Columnwise& weights, int tile, int r, float scale) {
+DEVICE u32 scaled_weights(const Fragment& weights, int tile, int r, float scale) {
   return pack<true>(weights[tile][2 * r] * scale, weights[tile][2 * r + 1] * scale);
 }
 
 // Turn scores into weights, and leave those for the team. Returns whether any of this lane's is too heavy.
-DEVICE bool weigh(Columnwise& weights, ScanMemory& memory, const Softmax& state, const Columnwise& scores,
-                  const OwnTokens& tokens) {
+DEVICE bool exponentiate(Fragment& weights, MainloopMemory& memory, const Softmax& state, const Fragment& scores,
+                         const OwnTokens& tokens) {
   float scales[Value::GROUPS][2], all = 0;
   UNROLLED(group, Value::GROUPS) {
     UNROLLED(r, 2) scales[group][r] = tokens.wanted_scale(r, scale_index(VALUES, group));
@@ -227,32 +227,32 @@ DEVICE bool weigh(Columnwise& weights, ScanMemory& memory, const Softmax& state,
     UNROLLED(r, 2) weights[tile][2 * r + c] = exp2_fast(scores[tile][2 * r + c] - state.reference[tile][c]);
     all += weights[tile][c] + weights[tile][2 + c];
   }
-  char* line = memory.weights.chunk(lane_index() % 8, thread_index() / 32 * 2 + lane_index() / 8 % 2);
+  char* row = memory.weights.chunk(lane_index() % 8, thread_index() / 32 * 2 + lane_index() / 8 % 2);
   UNROLLED(group, Value::GROUPS) {
     UNROLLED(tile, TILES) {
-      store_transposed(line + (group * COLUMNS + 8 * tile) * 128, scaled_weights(weights, tile, 0, scales[group][0]),
-                       scaled_weights(weights, tile, 1, scales[group][1]));
+      stmatrix_trans(row + (group * COLUMNS + 8 * tile) * 128, scaled_weights(weights, tile, 0, scales[group][0]),
+                     scaled_weights(weights, tile, 1, scales[group][1]));
     }
   }
-  if (GROUP_PRODUCTS) fence_async();
-  return all > HEAVY;
+  if (USE_WGMMA) fence_async();
+  return all > MAX_WEIGHT;
 }
 
 // Move every query's reference up to its best score in the page.
-DEVICE void raise_references(Softmax& state, ScanMemory& memory, const Columnwise& scores) {
+DEVICE void raise_references(Softmax& state, MainloopMemory& memory, const Fragment& scores) {
   const int first = lane_index() % 4 * 2;
   EACH_QUERY(tile, c) {
     float best = fmaxf(scores[tile][c], scores[tile][2 + c]);
     UNROLLED(i, 3) best = fmaxf(best, shuffle_xor(best, 4 << i));
-    if (lane_index() < 4) memory.notes[thread_index() / 32][0][8 * tile + first + c] = best;
+    if (lane_index() < 4) memory.exchange[thread_index() / 32][0][8 * tile + first + c] = best;
   }
-  team_barrier();
+  wg_barrier();
   EACH_QUERY(tile, c) {
     float raised = state.reference[tile][c];
-    UNROLLED(warp, TEAM_WARPS) raised = fmaxf(raised, memory.notes[warp][0][8 * tile + first + c] - HEADROOM);
+    UNROLLED(warp, WG_WARPS) raised = fmaxf(raised, memory.exchange[warp][0][8 * tile + first + c] - HEADROOM);
     const float decay = exp2_fast(state.reference[tile][c] - raised);
     state.reference[tile][c] = raised;
-    state.total[tile][c] *= decay;
+    state.row_sum[tile][c] *= decay;
     UNROLLED(run, RUNS) {
       UNROLLED(r, 2) state.sums[run][tile][2 * r + c] *= decay;
     }
@@ -266,27 +266,26 @@ DEVICE void raise_references(Softmax& state, ScanMemory& memory, const Columnwis
 
 // How a product's 64 channels fall to the warps: four planes of a field or, where a token has fewer, several fields.
 template <class Values>
-struct Quarters {
-  static constexpr int PLANES = Values::PLANES < TEAM_WARPS ? Values::PLANES : TEAM_WARPS;
-  static constexpr int FIELDS = TEAM_WARPS / PLANES;
-  static constexpr int TURNS = Values::PLANES / PLANES;  // that a field takes
-  static DEVICE int field(int run) { return run / TURNS * FIELDS; }
+struct WarpChannels {
+  static constexpr int PLANES = Values::PLANES < WG_WARPS ? Values::PLANES : WG_WARPS;
+  static constexpr int FIELDS = WG_WARPS / PLANES;
+  static constexpr int ITERS = Values::PLANES / PLANES;  // that a field takes
+  static DEVICE int field(int run) { return run / ITERS * FIELDS; }
 };
 DEVICE int group_of(int run) { return (64 * run + (VALUE_GROUP < 64 ? thread_index() / 32 * 16 : 0)) / VALUE_GROUP; }
 
 // The middle code must meet the same rounded weights as the codes, or their rounding error would not cancel.
-DEVICE void add_shifts(Softmax& state, ScanMemory& memory, u32 minus_middle, const Columnwise& weights,
+DEVICE void add_shifts(Softmax& state, MainloopMemory& memory, u32 minus_middle, const Fragment& weights,
                        const OwnTokens& tokens) {
   const int lane = lane_index();
   UNROLLED(band, BANDS) {
     const int last = 2 * band + (2 * band + 1 < TILES);
-    const char* line =
-        memory.weights.chunk(16 * band + lane % (last % 2 ? 16 : 8), thread_index() / 32 * 2 + lane / 16);
+    const char* row = memory.weights.chunk(16 * band + lane % (last % 2 ? 16 : 8), thread_index() / 32 * 2 + lane / 16);
     UNROLLED(group, Value::GROUPS) {
       float (&shift)[4] = state.shift[band][group / 8];
       const bool own = lane / 4 == group % 8;
       u32 a[4], b = own ? minus_middle : 0;
-      load_matrices<false>(a, line + group * COLUMNS * 128);
+      ldmatrix<false>(a, row + group * COLUMNS * 128);
       mma<true>(shift, a[0], a[1], a[2], a[3], b, b);
       if (!CENTRED) continue;
       UNROLLED(i, 4) {
@@ -300,86 +299,89 @@ DEVICE void add_shifts(Softmax& state, ScanMemory& memory, u32 minus_middle, con
 }
 
 template <class Values>
-DEVICE void add_values(Values, Softmax& state, ScanMemory& memory, const char* codes, const Columnwise& weights,
+DEVICE void add_values(Values, Softmax& state, MainloopMemory& memory, const char* codes, const Fragment& weights,
                        const OwnTokens& tokens) {
-  typedef Quarters<Values> Own;
+  typedef WarpChannels<Values> Own;
   const int warp = thread_index() / 32;
-  constexpr int FIELDS = RUNS / Own::TURNS;  // that this warp takes of a plane
+  constexpr int FIELDS = RUNS / Own::ITERS;  // that this warp takes of a plane
   const char* own = codes + lane_index() * Values::STRIDE + warp % Own::PLANES * 16;
   u32 words[2][4];  // of 32 tokens, and of the next 32
   auto fetch = [&](int half) {
-    load_matrices<true>(words[half % 2], own + half % 2 * 32 * Values::STRIDE + half / 2 * 64);
+    ldmatrix<true>(words[half % 2], own + half % 2 * 32 * Values::STRIDE + half / 2 * 64);
     if (Own::FIELDS > 1)
       UNROLLED(i, 4) words[half % 2][i] >>= warp / Own::PLANES * Values::BITS;
   };
   fetch(0);
   add_shifts(state, memory, Values::minus_middle(), weights, tokens);
   run_products<true, 4 * RUNS>(state.sums, memory.weights, [&](u32(&a)[4], int n) {
-    const int half = n / (2 * FIELDS), m = n / FIELDS % 4, run = n % FIELDS * Own::TURNS + half / 2;
-    if (n % (2 * FIELDS) == 0 && half + 1 < 2 * Own::TURNS) fetch(half + 1);
+    const int half = n / (2 * FIELDS), m = n / FIELDS % 4, run = n % FIELDS * Own::ITERS + half / 2;
+    if (n % (2 * FIELDS) == 0 && half + 1 < 2 * Own::ITERS) fetch(half + 1);
     UNROLLED(i, 4) a[i] = Values::codes(words[half % 2][m % 2 * 2 + i / 2] >> i % 2 * 8, Own::field(run));
     return Target{run, 4 * group_of(run) + m};
   });
 }
 
 // A page in shared memory, of which only tokens `begin` to `end` are history.
-DEVICE void scan_page(Softmax& state, ScanMemory& memory, const Scoring& scoring, const Stage& shape, const char* page,
-                      int begin, int end) {
+DEVICE void attend_page(Softmax& state, MainloopMemory& memory, const Scoring& scoring, const PageLayout& layout,
+                        const char* page, int begin, int end) {
   const int token = thread_index() / 32 * 16 + lane_index() / 4, first = lane_index() % 4 * 2;
-  OwnTokens tokens = {(const u16*)(page + shape.scales()) + token * TOKEN_SCALES};
+  OwnTokens tokens = {(const u16*)(page + layout.scales()) + token * TOKEN_SCALES};
   UNROLLED(r, 2) tokens.wanted[r] = token + 8 * r >= begin && token + 8 * r < end;
-  const char* values = page + shape.values();
+  const char* values = page + layout.values();
 
-  Columnwise scores = {}, weights;
-  with_keys(shape.widths, [&](auto codes) { add_scores<KEYS, Key>(codes, scores, memory, page, tokens); });
-  if constexpr (LATENT)
-    with_values(shape.widths, [&](auto codes) { add_scores<VALUES, Value>(codes, scores, memory, values, tokens); });
+  Fragment scores = {}, weights;
+  with_keys(layout.widths, [&](auto codes) { add_scores<KEYS, Key>(codes, scores, memory, page, tokens); });
+  if constexpr (MLA)
+    with_values(layout.widths, [&](auto codes) { add_scores<VALUES, Value>(codes, scores, memory, values, tokens); });
   EACH_QUERY(tile, c) {
     UNROLLED(r, 2) {
       float& score = scores[tile][2 * r + c];
-      if (SOFTCAP) score = capped(scoring, score + memory.bias[8 * tile + first + c]);
+      if (SOFTCAP) score = soft_cap(scoring, score + memory.bias[8 * tile + first + c]);
       if (!tokens.wanted[r]) score = minus_infinity();
     }
   }
   // No maximum is taken unless the weights come out too heavy, which is rare after the first page.
-  if (barrier_any(weigh(weights, memory, state, scores, tokens))) {
+  if (barrier_any(exponentiate(weights, memory, state, scores, tokens))) {
     raise_references(state, memory, scores);
-    weigh(weights, memory, state, scores, tokens);
-    team_barrier();
+    exponentiate(weights, memory, state, scores, tokens);
+    wg_barrier();
   }
-  EACH_QUERY(tile, c) state.total[tile][c] += weights[tile][c] + weights[tile][2 + c];
-  with_values(shape.widths, [&](auto codes) { add_values(codes, state, memory, values, weights, tokens); });
+  EACH_QUERY(tile, c) state.row_sum[tile][c] += weights[tile][c] + weights[tile][2 + c];
+  with_values(layout.widths, [&](auto codes) { add_values(codes, state, memory, values, weights, tokens); });
 }
 
 template <class Values>
-DEVICE void write_record(Values, const Decode& args, ScanMemory& memory, const Softmax& state, int record) {
+DEVICE void write_partial(Values, const Decode& args, MainloopMemory& memory, const Softmax& state, int partial) {
   const int warp = thread_index() / 32, g = lane_index() / 4, first = lane_index() % 4 * 2;
   EACH_QUERY(tile, c) {
-    const float total = sum_over_tokens(state.total[tile][c]);
-    if (g == 0) memory.notes[warp][Value::GROUPS][8 * tile + first + c] = total;
+    const float row_sum = sum_over_tokens(state.row_sum[tile][c]);
+    if (g == 0) memory.exchange[warp][Value::GROUPS][8 * tile + first + c] = row_sum;
     UNROLLED(r, (Value::GROUPS + 7) / 8) {
       const int group = 8 * r + first + c;
-      if (group < Value::GROUPS) memory.notes[warp][group][8 * tile + g] = state.shift[tile / 2][r][tile % 2 * 2 + c];
+      if (group < Value::GROUPS)
+        memory.exchange[warp][group][8 * tile + g] = state.shift[tile / 2][r][tile % 2 * 2 + c];
     }
   }
-  team_barrier();
+  wg_barrier();
   EACH_QUERY(tile, c) {
     const int query = 8 * tile + first + c;
     if (query >= QUERIES) continue;
-    auto whole = [&](int note) {
+    auto whole = [&](int entry) {
       float sum = 0;
-      UNROLLED(other, TEAM_WARPS) sum += memory.notes[other][note][query];
+      UNROLLED(other, WG_WARPS) sum += memory.exchange[other][entry][query];
       return sum;
     };
-    const float total = whole(Value::GROUPS), per_total = reciprocal(fmaxf(total, TINY));
+    const float row_sum = whole(Value::GROUPS), inverse_sum = reciprocal(fmaxf(row_sum, TINY));
     const float bias = SOFTCAP ? 0 : memory.bias[query];  // under a cap it is in the scores already
     float shifts[RUNS];
     UNROLLED(run, RUNS) shifts[run] = whole(group_of(run));
-    if (thread_index() < 4) args.weights[record * QUERIES + query] = state.reference[tile][c] + log2f(total) + bias;
-    float2* to = (float2*)partial_of(args, record, query) + 8 * warp + g;
+    if (thread_index() < 4) args.lse[partial * QUERIES + query] = state.reference[tile][c] + log2f(row_sum) + bias;
+    float2* to = (float2*)partial_output(args, partial, query) + 8 * warp + g;
     UNROLLED(run, RUNS) {
-      const float shrink = Values::shrink(Quarters<Values>::field(run));
-      auto mean = [&](int r) { return true_sum(state.sums[run][tile][2 * r + c], shrink, shifts[run]) * per_total; };
+      const float shrink = Values::shrink(WarpChannels<Values>::field(run));
+      auto mean = [&](int r) {
+        return unscaled_sum(state.sums[run][tile][2 * r + c], shrink, shifts[run]) * inverse_sum;
+      };
       to[32 * run] = {mean(0), mean(1)};
     }
   }

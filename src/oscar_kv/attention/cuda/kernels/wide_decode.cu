@@ -4,18 +4,18 @@
 // A block of four warps is one team, and a multiprocessor has several. A matrix is up to half a megabyte, so no
 // team rotates for itself: small kernels do that once, before and after.
 //
-//   prepare   rotate the queries and the new tokens                                               team.cuh
-//   attend    most teams: scan a share of the line -> a record for each piece                     wide_scan.cuh
-//             some: round and pack the new tokens                                                 team.cuh
-//             the rest: a tile of the exact windows -> a record                                   windows.cuh
-//   merge     each segment's records of history -> one, still in the stored basis                 merge.cuh
+//   prepare   rotate the queries and the new tokens                                               warp_group.cuh
+//   attend    most teams: scan a share of the line -> a record for each piece                     wide_mainloop.cuh
+//             some: round and pack the new tokens                                                 warp_group.cuh
+//             the rest: a tile of the exact windows -> a record                                   decode_windows.cuh
+//   merge     each segment's records of history -> one, still in the stored basis                 decode_combine.cuh
 //   restore   rotate that back, and put it under one softmax with the windows' records
 //
-// The build also defines RESIDENTS (blocks of `attend` on a multiprocessor), SCAN_BYTES, SMALL_BYTES, and the
-// pages that a team could scan while it packs a run (RUN_PAGES) or attends over a tile (TILE_PAGES).
-#include "merge.cuh"
-#include "wide_scan.cuh"
-#include "windows.cuh"
+// The build also defines BLOCKS_PER_SM (blocks of `attend` on a multiprocessor), MAINLOOP_BYTES, ROTATION_BYTES, and
+// the pages that a team could scan while it packs a run (RUN_PAGES) or attends over a tile (TILE_PAGES).
+#include "decode_combine.cuh"
+#include "wide_mainloop.cuh"
+#include "decode_windows.cuh"
 
 typedef Shape<(KEY_DIM > VALUE_DIM ? KEY_DIM : VALUE_DIM), 16> Widest;
 struct RotatedRun {
@@ -23,12 +23,12 @@ struct RotatedRun {
   float unit[16];
 };
 static_assert(sizeof(RotatedQuery) == 32 * QUERY_STEPS + 160 && sizeof(RotatedRun) == 64 * Widest::DIM + 64 &&
-                  sizeof(ScanMemory) <= SCAN_BYTES && sizeof(Narrowed<Widest>) <= SMALL_BYTES,
+                  sizeof(MainloopMemory) <= MAINLOOP_BYTES && sizeof(SharedFp16<Widest>) <= ROTATION_BYTES,
               "variant.py reserves so much memory");
 
 DEVICE int segment_count(const Decode& args) { return pass_count(args) * args.layer.heads; }
 DEVICE RotatedQuery* rotated_queries(const Decode& args, int segment) {
-  return (RotatedQuery*)&owners_of(args, segment_count(args)) + (i64)segment * QUERIES;
+  return (RotatedQuery*)&splits_of(args, segment_count(args)) + (i64)segment * QUERIES;
 }
 DEVICE RotatedRun& rotated_run(const Decode& args, int run) {
   return ((RotatedRun*)rotated_queries(args, segment_count(args)))[run];
@@ -42,9 +42,9 @@ DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int si
   const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
   const int query = first + lane_index() / 4, t = lane_index() % 4, offset = side == KEYS ? LATENT_DIM : 0;
   const Side& codec = args.layer.sides[side];
-  if (TEAM_WARPS * slice.index >= S::PAIRS) return;
+  if (WG_WARPS * slice.index >= S::PAIRS) return;
   prefetch_slice<S>(codec.query, head, slice);
-  Narrowed<S>& memory = *(Narrowed<S>*)shared_memory();
+  SharedFp16<S>& memory = *(SharedFp16<S>*)shared_memory();
   RotatedQuery* to = rotated_queries(args, segment) + query;
   if (side == KEYS && slice.index == 0) {
     UNROLLED(r, 2) {
@@ -53,7 +53,7 @@ DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int si
     }
   }
   float unit[2], dot[2] = {};
-  narrow_together(memory, unit, dot, [&](int n, int r) {
+  wg_to_fp16(memory, unit, dot, [&](int n, int r) {
     const char* vector = query_vector(args.queries, pass, head, query + 8 * r);
     const float2 x = channels_of(vector + 2 * offset, n, is_query(r, first)), mean = mean_at<S>(codec, head, n);
     dot[r] += x.x * mean.x + x.y * mean.y;
@@ -64,7 +64,7 @@ DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int si
     to[8 * r].unit[side] = fmaxf(unit[r] * (codec.query.unit * MATRIX_GAIN * 0x1p24f * args.scoring.scale), TINY);
     to[8 * r].bias[side] = dot[r] * args.scoring.scale;
   }
-  multiply_together(memory, codec.query, head, slice, [&](int pair, const float (&y)[2][4]) {
+  wg_multiply(memory, codec.query, head, slice, [&](int pair, const float (&y)[2][4]) {
     UNROLLED(r, 2) {
       auto both = [&](int half) { return float2{y[half][2 * r] / MATRIX_GAIN, y[half][2 * r + 1] / MATRIX_GAIN}; };
       float sum = 0;
@@ -72,7 +72,7 @@ DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int si
         sum = place_channels(codes, to[8 * r].channels + offset, 16 * pair + 2 * t, both(0), both(1));
       };
       if (is_query(r, first) && side == KEYS) with_keys(widths_of(args.layer, head), place);
-      if (is_query(r, first) && LATENT && side == VALUES) with_values(widths_of(args.layer, head), place);
+      if (is_query(r, first) && MLA && side == VALUES) with_values(widths_of(args.layer, head), place);
       sum = quad_sum(sum);
       if (is_query(r, first) && t == 0) to[8 * r].sums[offset / 16 + pair] = sum;
     }
@@ -83,24 +83,24 @@ template <class S>
 DEVICE void rotate_run(S, const Decode& args, int run, Slice slice) {
   const int side = run % 2, head = run / 2 % args.layer.heads;
   const Side& codec = args.layer.sides[side];
-  if (TEAM_WARPS * slice.index >= S::PAIRS) return;
+  if (WG_WARPS * slice.index >= S::PAIRS) return;
   prefetch_slice<S>(codec.forward, head, slice);
   const NewTokens tokens(args, run / 2 / args.layer.heads * 16);
   RotatedRun& to = rotated_run(args, run);
   float unit[2];
-  rotate_tokens(*(Narrowed<S>*)shared_memory(), to.vectors, unit, codec, args.inputs[side], head, tokens.index,
-                tokens.used, slice);
+  wg_rotate_vectors(*(SharedFp16<S>*)shared_memory(), to.vectors, unit, codec, args.inputs[side], head, tokens.index,
+                    tokens.used, slice);
   if (threadIdx.x < 32 && threadIdx.x % 4 == 0 && slice.index == 0)
     UNROLLED(r, 2) to.unit[threadIdx.x / 4 + 8 * r] = unit[r];
 }
 
 // The blocks take the slices of the new tokens, then those of the queries.
-KERNEL(prepare, TEAM_THREADS, 4, Decode) {
-  release_next_kernel();
+KERNEL(decode_rotate, WG_THREADS, 4, Decode) {
+  pdl_launch_dependents();
   const int run = blockIdx.x / args.slices, item = run - run_count(args);
   const Slice slice = {(int)blockIdx.x % args.slices, args.slices};
   if (item < 0) return with_shape(run % 2, [&](auto shape) { rotate_run(shape, args, run, slice); });
-  const int side = item % MET_SIDES, band = item / MET_SIDES;
+  const int side = item % SCORED_SIDES, band = item / SCORED_SIDES;
   with_shape(side, [&](auto shape) { rotate_queries(shape, args, band / BANDS, band % BANDS * 16, side, slice); });
 }
 
@@ -116,77 +116,77 @@ DEVICE void pack_run(S, const Decode& args, int run) {
   }
   const NewTokens tokens(args, run / 2 / args.layer.heads * 16);
   int slot[2];
-  UNROLLED(r, 2) slot[r] = slot_of(args.table, tokens.row[r], tokens.position[r]);
-  await_previous_kernel();
+  UNROLLED(r, 2) slot[r] = slot_of(args.block_table, tokens.request_slot[r], tokens.position[r]);
+  pdl_wait();
   const RotatedRun& from = rotated_run(args, run);
   Packing<S>& memory = *(Packing<S>*)shared_memory();
-  UNROLLED(i, S::BLOCKS * 32 / TEAM_THREADS + (S::BLOCKS % TEAM_WARPS > 0)) {
-    const int n = TEAM_WARPS * i + threadIdx.x / 32;
-    if (n < S::BLOCKS) copy_16(&memory.vectors[n][lane_index()], &from.vectors[n][lane_index()]);
+  UNROLLED(i, S::BLOCKS * 32 / WG_THREADS + (S::BLOCKS % WG_WARPS > 0)) {
+    const int n = WG_WARPS * i + threadIdx.x / 32;
+    if (n < S::BLOCKS) cp_async_16(&memory.vectors[n][lane_index()], &from.vectors[n][lane_index()]);
   }
-  commit_copies();
+  cp_async_commit();
   const float unit[2] = {from.unit[lane_index() / 4], from.unit[lane_index() / 4 + 8]};
-  await_copies<0>();
-  write_codes_together(memory, unit, args.layer, side, head, tokens.used, slot);
-  team_barrier();
+  cp_async_wait<0>();
+  wg_write_codes(memory, unit, args.layer, side, head, tokens.used, slot);
+  wg_barrier();
 }
 
-// Two pages follow the ScanMemory: one is scanned while the other arrives.
-DEVICE void attend_piece(const Decode& args, const Piece& piece) {
-  ScanMemory& memory = *(ScanMemory*)shared_memory();
+// Two pages follow the MainloopMemory: one is scanned while the other arrives.
+DEVICE void attend_chunk(const Decode& args, const KvChunk& chunk) {
+  MainloopMemory& memory = *(MainloopMemory*)shared_memory();
   const Layer& layer = args.layer;
-  const Stage shape = {widths_of(layer, piece.head)};
-  const u32 segment = piece.pass * layer.heads + piece.head, turns = piece.last - piece.first;
-  auto stage = [&](u32 turn) { return shared_memory() + SCAN_BYTES + turn % 2 * shape.bytes(); };
-  auto look_up = [&](u32 turn) {
-    const int slot = slot_of(args.table, piece.row, (piece.first + min(turn, turns - 1)) * PAGE);
-    memory.pages[turn % TEAM_THREADS] = page_of(layer, slot, piece.head);
+  const PageLayout layout = {widths_of(layer, chunk.head)};
+  const u32 segment = chunk.pass * layer.heads + chunk.head, iters = chunk.last - chunk.first;
+  auto stage = [&](u32 iter) { return shared_memory() + MAINLOOP_BYTES + iter % 2 * layout.bytes(); };
+  auto look_up = [&](u32 iter) {
+    const int slot = slot_of(args.block_table, chunk.request_slot, (chunk.first + min(iter, iters - 1)) * PAGE);
+    memory.pages[iter % WG_THREADS] = page_of(layer, slot, chunk.head);
   };
-  auto fetch = [&](u32 turn) {
-    if (turn < turns) copy_page<TEAM_THREADS>(stage(turn), memory.pages[turn % TEAM_THREADS], shape);
-    commit_copies();
+  auto fetch = [&](u32 iter) {
+    if (iter < iters) copy_page<WG_THREADS>(stage(iter), memory.pages[iter % WG_THREADS], layout);
+    cp_async_commit();
   };
   if (thread_index() == 0) {
-    if (piece.first == layer.sink / PAGE) owners_of(args, segment).first = blockIdx.x;
-    if (piece.last == ceil_div(piece.end, PAGE)) owners_of(args, segment).last = blockIdx.x;
+    if (chunk.first == layer.sink / PAGE) splits_of(args, segment).first = blockIdx.x;
+    if (chunk.last == ceil_div(chunk.end, PAGE)) splits_of(args, segment).last = blockIdx.x;
   }
   look_up(thread_index());
-  team_barrier();
+  wg_barrier();
   fetch(0);
 
-  await_previous_kernel();
-  fetch_queries(memory, rotated_queries(args, segment), shape.widths);
-  await_copies<0>();
-  if (GROUP_PRODUCTS) fence_async();
+  pdl_wait();
+  fetch_queries(memory, rotated_queries(args, segment), layout.widths);
+  cp_async_wait<0>();
+  if (USE_WGMMA) fence_async();
 
   Softmax state = {};
-  EACH_QUERY(tile, c) state.reference[tile][c] = NOTHING;
+  EACH_QUERY(tile, c) state.reference[tile][c] = LOG_ZERO;
 #pragma unroll 1
-  for (u32 turn = 0; turn < turns; turn++) {
-    await_copies<0>();
-    team_barrier();
-    if (turn % 64 == 63 && thread_index() < 64) look_up(turn + 65 + thread_index());
-    fetch(turn + 1);
-    const int position = (piece.first + turn) * PAGE;
-    scan_page(state, memory, args.scoring, shape, stage(turn), layer.sink - position, piece.end - position);
+  for (u32 iter = 0; iter < iters; iter++) {
+    cp_async_wait<0>();
+    wg_barrier();
+    if (iter % 64 == 63 && thread_index() < 64) look_up(iter + 65 + thread_index());
+    fetch(iter + 1);
+    const int position = (chunk.first + iter) * PAGE;
+    attend_page(state, memory, args.scoring, layout, stage(iter), layer.sink - position, chunk.end - position);
   }
-  const int record = history_record(args, segment, blockIdx.x);
-  with_values(shape.widths, [&](auto codes) { write_record(codes, args, memory, state, record); });
-  team_barrier();
+  const int partial = history_partial(args, segment, blockIdx.x);
+  with_values(layout.widths, [&](auto codes) { write_partial(codes, args, memory, state, partial); });
+  wg_barrier();
 }
 
-KERNEL(attend, TEAM_THREADS, RESIDENTS, Decode) {
-  release_next_kernel();
-  const Line line = measure_line(args, 0);
-  const int packer = blockIdx.x - line.teams, viewer = packer - line.packers;
+KERNEL(decode_attend, WG_THREADS, BLOCKS_PER_SM, Decode) {
+  pdl_launch_dependents();
+  const SplitSchedule schedule = make_schedule(args, 0);
+  const int packer = blockIdx.x - schedule.splits, window_worker = packer - schedule.packers;
   if (packer < 0) {
-    walk_line(args, line, blockIdx.x, [&](const Piece& piece, bool) { attend_piece(args, piece); });
-  } else if (viewer < 0) {
-    for (int run = packer; run < run_count(args); run += line.packers)
+    for_each_chunk(args, schedule, blockIdx.x, [&](const KvChunk& chunk, bool) { attend_chunk(args, chunk); });
+  } else if (window_worker < 0) {
+    for (int run = packer; run < run_count(args); run += schedule.packers)
       with_shape(run % 2, [&](auto shape) { pack_run(shape, args, run); });
   } else {
     const int items = segment_count(args) * args.window_tiles * BANDS;
-    for (int item = viewer; item < items; item += args.blocks - line.teams - line.packers) {
+    for (int item = window_worker; item < items; item += args.blocks - schedule.splits - schedule.packers) {
       const int tile = item / BANDS;
       attend_window_tile(args, tile / args.window_tiles, tile % args.window_tiles, item % BANDS * 16,
                          (SharedScores*)shared_memory());
@@ -197,62 +197,62 @@ KERNEL(attend, TEAM_THREADS, RESIDENTS, Decode) {
 // ---- restore
 
 // This lane's part of a record: two channels of block n in one query.
-DEVICE float2 channels_of(const Decode& args, int record, int query, int n) {
-  return ((const float2*)partial_of(args, record, query))[4 * n + lane_index() % 4];
+DEVICE float2 channels_of(const Decode& args, int partial, int query, int n) {
+  return ((const float2*)partial_output(args, partial, query))[4 * n + lane_index() % 4];
 }
 
 // A pair of blocks of the windows' records, for this quad's queries from `first` on.
-DEVICE void mix_windows(Mixture (&all)[ROWS], const Decode& args, int segment, int first, int pair) {
+DEVICE void combine_windows(Combiner (&all)[QUAD_QUERIES], const Decode& args, int segment, int first, int pair) {
   constexpr int DEPTH = 6;  // records that are loaded at once
   const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
-  UNROLLED(r, ROWS) {
+  UNROLLED(r, QUAD_QUERIES) {
     all[r] = {};
-    all[r].start_with_null(args.scoring, head * SHARE + query_index(pass, first + 8 * r) % SHARE);
+    all[r].start_with_sink(args.scoring, head * GQA_GROUP + query_index(pass, first + 8 * r) % GQA_GROUP);
   }
   for (int base = 0; base < args.window_tiles; base += DEPTH) {
-    float4 parts[ROWS][DEPTH];
-    float weights[ROWS][DEPTH];
-    UNROLLED(r, ROWS) {
+    float4 parts[QUAD_QUERIES][DEPTH];
+    float lses[QUAD_QUERIES][DEPTH];
+    UNROLLED(r, QUAD_QUERIES) {
       UNROLLED(i, DEPTH) {
-        const int record = window_record(args, segment, base + i), query = first + 8 * r;
+        const int partial = window_partial(args, segment, base + i), query = first + 8 * r;
         const bool exists = is_wanted(pass, query) && base + i < args.window_tiles;
         float2 both[2];
-        UNROLLED(half, 2) both[half] = exists ? channels_of(args, record, query, 2 * pair + half) : float2{0, 0};
+        UNROLLED(half, 2) both[half] = exists ? channels_of(args, partial, query, 2 * pair + half) : float2{0, 0};
         parts[r][i] = {both[0].x, both[0].y, both[1].x, both[1].y};
-        weights[r][i] = exists ? args.weights[record * QUERIES + query] : 2 * NOTHING;
+        lses[r][i] = exists ? args.lse[partial * QUERIES + query] : 2 * LOG_ZERO;
       }
     }
-    UNROLLED(r, ROWS) all[r].add_all(parts[r], weights[r]);
+    UNROLLED(r, QUAD_QUERIES) all[r].add_all(parts[r], lses[r]);
   }
 }
 
 // Block x is the segment, block y a band of its queries, and block z the slice.
-KERNEL(restore, TEAM_THREADS, 3, Decode) {
+KERNEL(decode_finish, WG_THREADS, 3, Decode) {
   const int segment = blockIdx.x, pass = segment / args.layer.heads, head = segment % args.layer.heads;
-  const int first = 16 * blockIdx.y + lane_index() / 4, merged = merged_record(args, segment);
+  const int first = 16 * blockIdx.y + lane_index() / 4, combined = combined_partial(args, segment);
   const Side& side = args.layer.sides[VALUES];
   const Slice slice = {(int)blockIdx.z, args.slices};
-  const int first_pair = TEAM_WARPS * slice.index + warp_index();
+  const int first_pair = WG_WARPS * slice.index + warp_index();
   prefetch_slice<Value>(side.backward, head, slice);
   if (warp_index() == 0) prefetch_mean<Value>(side, head);
-  Mixture all[ROWS];
-  mix_windows(all, args, segment, first, first_pair);
-  await_previous_kernel();
+  Combiner all[QUAD_QUERIES];
+  combine_windows(all, args, segment, first, first_pair);
+  pdl_wait();
 
-  auto wanted = [&](int r) { return r < ROWS && is_wanted(pass, first + 8 * r); };
-  float weights[ROWS], unit[2], unused[2] = {};
-  UNROLLED(r, ROWS) weights[r] = wanted(r) ? args.weights[merged * QUERIES + first + 8 * r] : NOTHING;
-  Narrowed<Value>& memory = *(Narrowed<Value>*)shared_memory();
-  narrow_together(memory, unit, unused,
-                  [&](int n, int r) { return wanted(r) ? channels_of(args, merged, first + 8 * r, n) : float2{0, 0}; });
-  multiply_together(memory, side.backward, head, slice, [&](int pair, const float (&y)[2][4]) {
+  auto wanted = [&](int r) { return r < QUAD_QUERIES && is_wanted(pass, first + 8 * r); };
+  float lses[QUAD_QUERIES], unit[2], unused[2] = {};
+  UNROLLED(r, QUAD_QUERIES) lses[r] = wanted(r) ? args.lse[combined * QUERIES + first + 8 * r] : LOG_ZERO;
+  SharedFp16<Value>& memory = *(SharedFp16<Value>*)shared_memory();
+  wg_to_fp16(memory, unit, unused,
+             [&](int n, int r) { return wanted(r) ? channels_of(args, combined, first + 8 * r, n) : float2{0, 0}; });
+  wg_multiply(memory, side.backward, head, slice, [&](int pair, const float (&y)[2][4]) {
     const float2 low = mean_at<Value>(side, head, 2 * pair), high = mean_at<Value>(side, head, 2 * pair + 1);
-    if (pair != first_pair) mix_windows(all, args, segment, first, pair);
-    UNROLLED(r, ROWS) {
+    if (pair != first_pair) combine_windows(all, args, segment, first, pair);
+    UNROLLED(r, QUAD_QUERIES) {
       const float size = unit[r] * side.backward.unit;
       const float4 history = {fmaf(y[0][2 * r], size, low.x), fmaf(y[0][2 * r + 1], size, low.y),
                               fmaf(y[1][2 * r], size, high.x), fmaf(y[1][2 * r + 1], size, high.y)};
-      all[r].add_all<1>({history}, {weights[r]});
+      all[r].add_all<1>({history}, {lses[r]});
       if (!wanted(r)) continue;
       u32* to = (u32*)query_vector(args.output, pass, head, first + 8 * r) + 8 * pair + lane_index() % 4;
       const uint2 output = all[r].output();

@@ -1,0 +1,78 @@
+// Put each segment's records under one softmax. In wide_decode.cu these are only the history's, and make another
+// record.
+#pragma once
+#include "split_kv.cuh"
+#include "combiner.cuh"
+
+// A gang of LANES threads has one query, four channels each. Where records are many and queries few, `ways` gangs
+// share a query's records. Each loads DEPTH of them at once.
+constexpr int COMBINE_THREADS = 128;
+constexpr int LANES = WIDE ? 8 : VALUE_DIM / 4;
+constexpr int SUBGROUPS = COMBINE_THREADS / LANES;
+constexpr int DEPTH = 8;
+static_assert(sizeof(Combiner) == 32, "store.py reserves so much shared memory for each thread");
+
+// Block x is the segment, block y some of its queries, and block z their channels.
+// A thread has a Combiner of shared memory.
+KERNEL(decode_combine, COMBINE_THREADS, 1, Decode) {
+  const int segment = blockIdx.x, subgroup = threadIdx.x / LANES;
+  const int piece = (WIDE ? blockIdx.z * LANES : 0) + threadIdx.x % LANES;
+  const int ways = args.ways, way = subgroup % ways, query = blockIdx.y * (SUBGROUPS / ways) + subgroup / ways;
+  const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
+  const bool wanted = subgroup < SUBGROUPS && is_wanted(pass, query);
+
+#if WIDE
+  const int pages = page_count(args, packed_end(args, request_of(pass)));
+  const Matrix& backward = args.layer.sides[VALUES].backward;
+  if (backward.fragments && pass == 0 && blockIdx.y == 0 && threadIdx.x < 32)  // for `restore`
+    prefetch(fragments_of<Value>(backward, head) + blockIdx.z * LANES * VALUE_DIM / 2, 8 * LANES * VALUE_DIM);
+  pdl_wait();
+  pdl_launch_dependents();  // only now, as `restore` begins with the windows' records
+  const SplitRange range = pages ? splits_of(args, segment) : SplitRange{};
+  const int first_split = range.first, last_split = range.last;
+#else
+  const SplitSchedule schedule = make_schedule(args, pass);
+  const int pages = page_count(args, packed_end(args, request_of(pass)));
+  const int start = schedule.cost_before + segments_cost(args, pages, head) + START_COST;
+  const int first_split = start / schedule.split_cost;
+  const int last_split = (start + (pages - 1) * page_cost(args, head)) / schedule.split_cost;
+#endif
+  const int tiles = WIDE ? 0 : args.window_tiles;
+  const int partials = tiles + (pages ? last_split + 1 - first_split : 0);
+
+  Combiner own;
+  if (!WIDE) {
+    if (way == 0) own.start_with_sink(args.scoring, head * GQA_GROUP + query_index(pass, query) % GQA_GROUP);
+    pdl_wait();
+  }
+  for (int base = way; wanted && base < partials; base += ways * DEPTH) {
+    float4 parts[DEPTH];
+    float lses[DEPTH];
+    UNROLLED(i, DEPTH) {
+      const int n = base + i * ways;
+      const int partial =
+          n < tiles ? window_partial(args, segment, n) : history_partial(args, segment, first_split + n - tiles);
+      parts[i] = n < partials ? ((const float4*)partial_output(args, partial, query))[piece] : float4{0, 0, 0, 0};
+      lses[i] = n < partials ? args.lse[partial * QUERIES + query] : 2 * LOG_ZERO;
+    }
+    own.add_all(parts, lses);
+  }
+
+  Combiner* all = (Combiner*)shared_memory();
+  all[threadIdx.x] = own;
+  barrier<COMBINE_THREADS>(0);
+  if (way || !wanted) return;
+  UNROLLED(other, SUBGROUPS - 1) {
+    if (other + 1 >= ways) break;
+    const Combiner theirs = all[threadIdx.x + (other + 1) * LANES];
+    own.raise(fmaxf(own.row_max, theirs.row_max));
+    own.add(theirs.sum, theirs.row_max, theirs.row_sum);
+  }
+  if (WIDE) {
+    ((float4*)partial_output(args, combined_partial(args, segment), query))[piece] = own.mean();
+    if (piece == 0)
+      args.lse[combined_partial(args, segment) * QUERIES + query] = own.row_max + log2f(fmaxf(own.row_sum, TINY));
+  } else {
+    ((uint2*)query_vector(args.output, pass, head, query))[piece] = own.output();
+  }
+}
