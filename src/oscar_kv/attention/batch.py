@@ -60,7 +60,7 @@ class PageTable:
     first_slots: Tensor  # int32 [rows, pages], with any strides
     page_size: int  # the fused path needs a multiple of PAGE, and pages that start at multiples of it
 
-    def slots(self, row: int, positions: Tensor) -> Tensor:
+    def slots(self, row: int | Tensor, positions: Tensor) -> Tensor:
         return self.first_slots[row, positions // self.page_size] + positions % self.page_size
 
 

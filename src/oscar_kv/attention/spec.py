@@ -12,7 +12,8 @@ from oscar_kv.codec import Codec, LayerCodec
 from oscar_kv.codec.rounding import SCALE_DTYPE
 from oscar_kv.errors import OscarError
 
-PAGE = 64  # slots; slot s is in page s // PAGE
+PAGE = 64  # token slots in a page; slot s is in page s // PAGE
+KERNEL_ROUNDINGS = ("feedback", "minmax", "absmax")  # the quantizers that the kernels have, in their enums' order
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,6 @@ class Store:
 
     def __init__(self, spec: LayerSpec, pool: Tensor, rows: Tensor) -> None:
         self.spec, self.codec, self.kv_heads, self.windows = spec, spec.codec, spec.kv_heads, spec.windows
-        self.head_dim = spec.codec.key.head_dim
         self.borrow(pool, rows)
 
     def borrow(self, pool: Tensor, rows: Tensor) -> None:
@@ -45,7 +44,7 @@ class Store:
 
     def is_mla(self, queries: Tensor) -> bool:
         """Such queries begin with channels for the values, which serve as a part of the keys too."""
-        return queries.shape[-1] == self.head_dim + self.codec.value.head_dim
+        return queries.shape[-1] == self.codec.key.head_dim + self.codec.value.head_dim
 
     def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
         """Build what a prefill, or a decode of `count` tokens, would wait for. It leaves the buffers as they are."""
@@ -63,9 +62,8 @@ class Store:
     @torch.no_grad()
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
         """Store the tokens as codes, and as exact copies where they end up inside a window."""
-        table, windows = batch.table, self.windows
-        rows, positions, ends = batch.tokens.long()
-        slots = table.first_slots[rows, positions // table.page_size] + positions % table.page_size
+        windows, (rows, positions, ends) = self.windows, batch.tokens.long()
+        slots = batch.table.slots(rows, positions)
         kept = ((positions < windows.sink) | (positions >= ends - windows.ring)).nonzero()[:, 0]
         sides = zip((keys, values), (self._codec.key, self._codec.value), self.sections, self.exact, strict=True)
         for new, codec, sections, exact in sides:
@@ -86,7 +84,8 @@ class Store:
 
         The result goes to `out` if given, which is contiguous, has the queries' dtype, and overlaps no input.
         """
-        self._require_room(batch)
+        if not 1 <= batch.count <= (most := min(MAX_DRAFTS, self.windows.spare + 1)):
+            raise ValueError(f"A decode step of {batch.count} tokens a request does not fit; this store takes {most}")
         self._require_output(out, queries, values)
         output = self._decoded(queries, keys, values, batch, scoring, out)
         return output if out is None or output is out else out.copy_(output)
@@ -147,10 +146,6 @@ class Store:
         """What the codes in `slots` stand for: keys and values [KV heads, slots, D] in float32."""
         keys, values = self._dequantize(slots)
         return self._codec.key.restore(keys), self._codec.value.restore(values)
-
-    def _require_room(self, batch: DecodeBatch) -> None:
-        if not 1 <= batch.count <= (most := min(MAX_DRAFTS, self.windows.spare + 1)):
-            raise ValueError(f"A decode step of {batch.count} tokens a sequence does not fit; this store takes {most}")
 
     def _require_output(self, out: Tensor | None, queries: Tensor, values: Tensor) -> None:
         if out is None:

@@ -19,7 +19,6 @@ STRIP = 2 * LANES  # columns of a matrix that are multiplied at once
 FLOAT32, BFLOAT16, FLOAT16, CODES = range(4)
 FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 FEEDBACK, MINMAX, ABSMAX = range(3)
-ROUNDINGS = {"feedback": FEEDBACK, "minmax": MINMAX, "absmax": ABSMAX}
 
 
 def _pointer(target: Any) -> Any:

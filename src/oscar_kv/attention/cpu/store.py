@@ -5,10 +5,10 @@ from ctypes import addressof
 import torch
 from torch import Tensor
 
-from oscar_kv.attention.batch import DecodeBatch, PageTable, PrefillBatch, Scoring
+from oscar_kv.attention.batch import PageTable, PrefillBatch, Scoring
 from oscar_kv.attention.cpu import compiler, tables
-from oscar_kv.attention.cpu.arguments import FORMATS, PARTIAL, ROUNDINGS, Step
-from oscar_kv.attention.spec import PAGE, LayerSpec
+from oscar_kv.attention.cpu.arguments import FORMATS, PARTIAL, Step
+from oscar_kv.attention.spec import KERNEL_ROUNDINGS, PAGE, LayerSpec
 from oscar_kv.attention.store import Store
 
 SHORT = 128  # the most tokens of a span that the kernel attends from; longer ones go to PyTorch's attention
@@ -23,25 +23,16 @@ class CpuStore(Store):
 
     @staticmethod
     def serves(spec: LayerSpec) -> bool:
-        return spec.dtype in FORMATS and all(side.rounding in ROUNDINGS for side in spec.sides)
+        return spec.dtype in FORMATS and all(side.rounding in KERNEL_ROUNDINGS for side in spec.sides)
 
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
         self._write(keys, values, batch, "encode", "finish")
 
-    def _decoded(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
-    ) -> Tensor:
-        if self.is_mla(queries):
-            return super()._decoded(queries, keys, values, batch, scoring, out)
-        columns = zip(batch.rows.tolist(), batch.lengths.tolist(), batch.exact_from.tolist(), strict=True)
-        spans = tuple((row, length - batch.count, batch.count, first) for row, length, first in columns)
-        return self._attend(queries, keys, values, batch.table, spans, scoring)
-
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         # A latent's many query heads make even one token's attention a large product.
         short = [span.count <= SHORT and not self.is_mla(queries) for span in batch.spans]
-        if short and all(short):
-            return self._attend(queries, keys, values, batch.table, _spans(batch), scoring)
+        if all(short):
+            return self._attend(queries, keys, values, batch, scoring)
         if not any(short):
             return super().prefill(queries, keys, values, batch, scoring)
         self._write(keys, values, batch, "encode")  # each span may read the codes of any other
@@ -49,17 +40,15 @@ class CpuStore(Store):
         return torch.cat([self.prefill(queries[at], keys[at], values[at], own, scoring) for own, at in alone])
 
     def _write(self, keys: Tensor, values: Tensor, batch: PrefillBatch, *kernels: str) -> None:
-        plan, held = tables.plan(_spans(batch), self.windows, 0), list[Tensor]()
+        plan, held = tables.plan(batch.spans, self.windows, 0), list[Tensor]()
         step = self._step(keys, values, batch.table, plan, held)
         for name in kernels:
             _run(name, step, step.write_tasks)
 
-    def _attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, table: PageTable, spans: tables.Spans, scoring: Scoring
-    ) -> Tensor:
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         heads, gqa_group = self.kv_heads, max(queries.shape[1] // self.kv_heads, 1)
-        plan, held = tables.plan(spans, self.windows, gqa_group), list[Tensor]()
-        step = self._step(keys, values, table, plan, held)
+        plan, held = tables.plan(batch.spans, self.windows, gqa_group), list[Tensor]()
+        step = self._step(keys, values, batch.table, plan, held)
         step.queries = _tokens(queries, (plan.tokens, heads * gqa_group, self.codec.key.head_dim), held)
         step.gqa_group, step.scale, step.softcap = gqa_group, scoring.scale, scoring.softcap or 0.0
         if scoring.null_logits is not None:
@@ -94,10 +83,6 @@ class CpuStore(Store):
             *(slots.data_ptr(), 4 * slots.stride(0), 4 * slots.stride(1), table.page_size),
             *(tuple(new), tuple(kept), addressof(plan.writes), len(plan.writes) * self.kv_heads * 2),
         )
-
-
-def _spans(batch: PrefillBatch) -> tables.Spans:
-    return tuple((span.row, span.start, span.count, span.exact_from) for span in batch.spans)
 
 
 def _tokens(tensor: Tensor, shape: tuple[int, int, int], held: list[Tensor]) -> tuple[int, int, int, int]:

@@ -8,16 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oscar_kv.attention.batch import Windows
-from oscar_kv.attention.cpu.arguments import BLOCK, ROUNDINGS, STRIP, Chunk, QueryBlock, Side, Split, Write
+from oscar_kv.attention.batch import Span, Windows
+from oscar_kv.attention.cpu.arguments import BLOCK, STRIP, Chunk, QueryBlock, Side, Split, Write
 from oscar_kv.attention.cpu.language import LANES
-from oscar_kv.attention.spec import LayerSpec
+from oscar_kv.attention.spec import KERNEL_ROUNDINGS, LayerSpec
 from oscar_kv.codec import Codec
 from oscar_kv.codec.rounding import clip_rank
 
 SPLIT = 2048  # packed tokens of a task. It never depends on the threads or the batch, so neither does a result.
-
-Spans = tuple[tuple[int, int, int, int], ...]  # the fields of each `Span`
 
 # Kept apart from the stores, so that a copied store holds no addresses. Caches of one profile share its matrices.
 _sides: weakref.WeakKeyDictionary[LayerSpec, Any] = weakref.WeakKeyDictionary()
@@ -42,7 +40,7 @@ def _describe(spec: LayerSpec) -> Any:
             sides[2 * head + index] = Side(
                 size=codec.head_dim,
                 bits=bits,
-                rounding=ROUNDINGS[codec.rounding],
+                rounding=KERNEL_ROUNDINGS.index(codec.rounding),
                 clip_rank=clip_rank(codec.clip, codec.head_dim) if codec.rounding == "minmax" else 1,
                 groups=groups,
                 group_size=codec.group_size,
@@ -90,14 +88,12 @@ def _array(structure: Any, entries: list[Any]) -> Any:
 class Plan:
     """The tasks of one KV head. Without `share`, the query heads that it has, there are only writes."""
 
-    def __init__(self, spans: Spans, windows: Windows, gqa_group: int) -> None:
+    def __init__(self, spans: tuple[Span, ...], windows: Windows, gqa_group: int) -> None:
         writes: list[tuple[int, ...]] = []
         blocks: list[tuple[int, ...]] = []
         splits: list[tuple[int, ...]] = []
         self.tokens = self.rows = self.length = 0  # that the tensors and the page table must have
-        for row, start, count, exact_from in spans:
-            if not count:
-                continue
+        for row, start, count, exact_from in ((s.row, s.start, s.count, s.exact_from) for s in spans if s.count):
             if min(row, start, count) < 0:
                 raise ValueError(f"There are no {count} tokens from position {start} of row {row}")
             token, stop = self.tokens, start + count

@@ -35,14 +35,12 @@ Layer = _structure(
     **_all(c_int, "heads sink reach ring"),
     bits_before=RunningBits,
 )
-BlockTableArguments = _structure(
-    "BlockTable", first_slots=c_void_p, request_stride=c_int64, page_stride=c_int64, page_shift=c_int
-)
+Table = _structure("BlockTable", first_slots=c_void_p, request_stride=c_int64, page_stride=c_int64, page_shift=c_int)
 Tokens = _structure("Tokens", data=c_void_p, token_stride=c_int64, head_stride=c_int64)
 Scoring = _structure("Scoring", sink_logits=c_void_p, scale=c_float, softcap=c_float)
 _ATTENDING = {
     "layer": Layer,
-    "block_table": BlockTableArguments,
+    "block_table": Table,
     "queries": Tokens,
     "inputs": Tokens * 2,
     "output": Tokens,
@@ -59,16 +57,12 @@ Prefill = _structure("Prefill", **_ATTENDING, jobs=c_void_p, **_all(c_int, "job_
 Write = _structure(
     "Write",
     layer=Layer,
-    block_table=BlockTableArguments,
+    block_table=Table,
     inputs=Tokens * 2,
     tokens=c_void_p,
     **_all(c_int, "count with_rings"),
 )
 Probe = _structure("Probe", sums=c_void_p)
-
-
-def address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -88,6 +82,4 @@ def tokens(tensor: Tensor) -> Any:
 def table(pages: PageTable) -> Any:
     if pages.page_size < PAGE or pages.page_size.bit_count() != 1:
         raise OscarError(f"The GPU kernels cannot use pages of {pages.page_size} tokens. Use 64, 128 or 256.")
-    return BlockTableArguments(
-        pages.first_slots.data_ptr(), *pages.first_slots.stride(), pages.page_size.bit_length() - 1
-    )
+    return Table(pages.first_slots.data_ptr(), *pages.first_slots.stride(), pages.page_size.bit_length() - 1)

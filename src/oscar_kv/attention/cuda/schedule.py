@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from oscar_kv.attention.batch import PrefillBatch, Windows
-from oscar_kv.attention.cuda.variant import Prefill
+from oscar_kv.attention.cuda.variant import Prefill, cdiv
 from oscar_kv.attention.spec import PAGE
 
 MAX_BLOCK_JOBS = 8  # jobs a block that splitting may make; more would gain little, and each has a record in scratch
@@ -28,13 +28,13 @@ def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, 
         packed = windows.packed_range(span.start, span.exact_from)
         spans.append((where.start, span.row, span.start, span.count, packed.start, packed.stop))
     # One entry for each run of a job's worth of queries.
-    owner, rank = _expand(_ceil(np.array(spans)[:, 3] * build.gqa_group, build.queries))
+    owner, rank = _expand(cdiv(np.array(spans)[:, 3] * build.gqa_group, build.queries))
     runs, first_query = np.array(spans)[owner], rank * build.queries
     start, count, begin, end = runs.T[2:]
     step = min(build.tile, PAGE)
-    history = np.where(end > begin, _ceil(end - windows.sink // step * step, build.tile), 0)
-    seen = np.minimum(count, _ceil(first_query + build.queries, build.gqa_group))
-    exact = _ceil(start - (end - begin) + seen, build.tile)
+    history = np.where(end > begin, cdiv(end - windows.sink // step * step, build.tile), 0)
+    seen = np.minimum(count, cdiv(first_query + build.queries, build.gqa_group))
+    exact = cdiv(start - (end - begin) + seen, build.tile)
 
     tiles = history + exact
     even = tiles * blocks / (tiles.sum() * heads)  # the blocks that each run deserves
@@ -68,7 +68,7 @@ class _Split:
 
 def _longest_block(costs: np.ndarray, heads: int, blocks: int) -> float:
     """When jobs are dealt back and forth, as `work_of` in prefill_tiles.cuh does."""
-    work = np.zeros(_ceil(len(costs) * heads, 2 * blocks) * 2 * blocks)
+    work = np.zeros(cdiv(len(costs) * heads, 2 * blocks) * 2 * blocks)
     work[: len(costs) * heads] = np.sort(costs)[::-1].repeat(heads)
     forth, back = work.reshape(-1, 2, blocks).sum(0)
     return float((forth + back[::-1]).max())
@@ -78,7 +78,3 @@ def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For [2, 3]: [0, 0, 1, 1, 1] and [0, 1, 0, 1, 2]."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
-
-
-def _ceil(count: np.ndarray | int, size: int) -> np.ndarray:
-    return -(-np.asarray(count) // size)

@@ -13,7 +13,7 @@ from oscar_kv.attention.cuda import arguments, gpu
 from oscar_kv.attention.cuda.arguments import aligned, tokens
 from oscar_kv.attention.cuda.matrices import Matrices
 from oscar_kv.attention.cuda.schedule import schedule
-from oscar_kv.attention.cuda.variant import USE_TORCH, WINDOW_TILE, Decode, Format, Prefill, WideDecode
+from oscar_kv.attention.cuda.variant import USE_TORCH, WINDOW_TILE, Decode, Format, Prefill, WideDecode, cdiv
 from oscar_kv.attention.spec import LayerSpec
 from oscar_kv.attention.store import Store
 from oscar_kv.errors import OscarError
@@ -25,6 +25,8 @@ _THREADS, _PREFILL_COMBINE_THREADS = (
 _COMBINE_CHANNELS = 32  # channels of a block
 _COMBINES_PER_SM = 4  # blocks of `merge` on a multiprocessor, past which one takes several queries
 _LOG2E = math.log2(math.e)
+
+_Operands = list[Tensor]  # the output, queries, keys and values of one step, each [tokens, heads, D] and 16-bit
 
 
 @functools.cache
@@ -83,18 +85,18 @@ class CudaStore(Store):
         keys, values, queries = self._checked(len(batch.rows) * batch.count, batch.table, keys, values, queries)
         if out is None or out.dtype != queries.dtype or out.data_ptr() % 16:
             out = queries.new_empty(*queries.shape[:2], values.shape[2])
-        self._decode(out, queries, keys, values, batch, scoring)
+        self._decode([out, queries, keys, values], batch, scoring)
         return out
 
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         keys, values, queries = self._checked(batch.offsets[-1], batch.table, keys, values, queries)
         tensors = [queries.new_empty(*queries.shape[:2], values.shape[2]), queries, keys, values]
         for part, where in batch.parts:
-            output, *inputs = tensors if len(batch.parts) == 1 else (tensor[where] for tensor in tensors)
+            own = tensors if len(batch.parts) == 1 else [tensor[where] for tensor in tensors]
             if isinstance(part, DecodeBatch):
-                self._decode(output, inputs[0], inputs[1], inputs[2], part, scoring)
+                self._decode(own, part, scoring)
             else:
-                self._prefill(output, inputs[0], inputs[1], inputs[2], part, scoring)
+                self._prefill(own, part, scoring)
         return tensors[0]
 
     def prefill_stepwise(
@@ -111,48 +113,38 @@ class CudaStore(Store):
                 outputs.append(self.decode(query, key, value, step, scoring))
         return torch.cat(outputs)
 
-    def _decode(
-        self, output: Tensor, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring
-    ) -> None:
-        requests, device = len(batch.rows), self.pool.device
+    def _decode(self, tensors: _Operands, batch: DecodeBatch, scoring: Scoring) -> None:
+        requests, query_heads, device = len(batch.rows), tensors[1].shape[1], self.pool.device
         columns = [column.contiguous() for column in (batch.rows, batch.lengths, batch.exact_from)]
         if any((column.dtype, column.shape, column.device) != (torch.int32, (requests,), device) for column in columns):
             raise ValueError(f"A decode batch needs int32 tensors of {requests} entries on {device}")
         if not requests:
             return
-        if WideDecode.serves(self._format, queries.shape[1] // self.kv_heads * batch.count):
-            return self._decode_wide(output, queries, keys, values, batch, scoring, columns)
-        blocks, tiles = self._gpu.card.sm_count, -(-self.windows.size // WINDOW_TILE)
+        if WideDecode.serves(self._format, query_heads // self.kv_heads * batch.count):
+            return self._decode_wide(tensors, batch, scoring, columns)
+        blocks, tiles = self._gpu.card.sm_count, cdiv(self.windows.size, WINDOW_TILE)
         many_segments = requests * self.kv_heads >= 3 * blocks  # with fewer segments, teams lose on ragged batches
-        build, attend, combine = self._build(Decode, queries.shape[1], scoring, batch.count, many_segments)
+        build, attend, combine = self._build(Decode, query_heads, scoring, batch.count, many_segments)
         segments, own = requests * build.passes * self.kv_heads, build.queries
         partial_count = segments * (tiles + 1) + blocks * build.block_splits
-        _held, shared = self._shared_arguments(output, queries, keys, values, batch.table, scoring, partial_count * own)
-        subgroups = 4 * _THREADS // values.shape[2]
+        _held, shared = self._shared_arguments(tensors, batch.table, scoring, partial_count * own)
+        subgroups = 4 * _THREADS // self._format.value.size
         ways = subgroups if segments * own <= _COMBINES_PER_SM * blocks else 1
         step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), requests, blocks, tiles, ways)
         self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
-        self._gpu.launch(combine, (segments, -(-own * ways // subgroups), 1), _THREADS, _THREADS * 32, step, pdl=True)
+        self._gpu.launch(combine, (segments, cdiv(own * ways, subgroups), 1), _THREADS, _THREADS * 32, step, pdl=True)
 
-    def _decode_wide(
-        self,
-        output: Tensor,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        batch: DecodeBatch,
-        scoring: Scoring,
-        columns: list[Tensor],
-    ) -> None:
+    def _decode_wide(self, tensors: _Operands, batch: DecodeBatch, scoring: Scoring, columns: list[Tensor]) -> None:
+        _, queries, keys, _ = tensors
         format, card, launch, requests = self._format, self._gpu.card, self._gpu.launch, len(batch.rows)
         build, rotate, attend, combine, finish = self._build(WideDecode, queries.shape[1], scoring, batch.count)
         blocks_per_sm, shared_bytes = build.occupancy(self._widths, card)
         blocks = max(3, blocks_per_sm * card.sm_count)  # one for each kind of work
-        tiles = -(-self.windows.size // WINDOW_TILE)
+        tiles = cdiv(self.windows.size, WINDOW_TILE)
         segments, own = requests * build.passes * self.kv_heads, build.queries
-        bands, runs = -(-own // 16), -(-len(keys) // 16) * self.kv_heads * 2
+        bands, runs = cdiv(own, 16), cdiv(len(keys), 16) * self.kv_heads * 2
         partial_count = segments * (tiles + 2) + blocks
-        _held, shared = self._shared_arguments(output, queries, keys, values, batch.table, scoring, partial_count * own)
+        _held, shared = self._shared_arguments(tensors, batch.table, scoring, partial_count * own)
         rotated = queries.new_empty(build.rotated_bytes(segments, runs), dtype=torch.uint8)
 
         # A rotation and a merge are each shared among as many blocks as the card runs at once.
@@ -164,13 +156,12 @@ class CudaStore(Store):
         rotations = runs + segments * bands * (1 + format.mla)
         launch(rotate, (rotations * slices, 1, 1), _THREADS, format.rotation_bytes, step)
         launch(attend, (blocks, 1, 1), _THREADS, shared_bytes, step, pdl=True)
-        launch(combine, (segments, -(-own * ways // subgroups), parts), _THREADS, _THREADS * 32, step, pdl=True)
+        launch(combine, (segments, cdiv(own * ways, subgroups), parts), _THREADS, _THREADS * 32, step, pdl=True)
         launch(finish, (segments, bands, slices), _THREADS, format.rotation_bytes, step, pdl=True)
 
-    def _prefill(
-        self, output: Tensor, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring
-    ) -> None:
+    def _prefill(self, tensors: _Operands, batch: PrefillBatch, scoring: Scoring) -> None:
         """Codes and sinks first, as a span may go on from pages that another writes in the same step."""
+        _, queries, keys, values = tensors
         (build, attend, combine), heads = self._build(Prefill, queries.shape[1], scoring), self.kv_heads
         shape = (self.windows, build, heads, self._gpu.card.sm_count)
         if (plan := batch.plans.get(shape)) is None:
@@ -179,13 +170,13 @@ class CudaStore(Store):
 
         blocks = min(self._gpu.card.sm_count, len(plan.jobs) * heads)
         _held, shared = self._shared_arguments(
-            output, queries, keys, values, batch.table, scoring, plan.partial_count * heads * build.queries
+            tensors, batch.table, scoring, plan.partial_count * heads * build.queries
         )
         step = arguments.Prefill(*shared, plan.jobs.data_ptr(), len(plan.jobs), blocks)
         self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
         if plan.partial_count:
             step.jobs = plan.splits.data_ptr()
-            grid = (-(-build.queries * values.shape[2] // (4 * _PREFILL_COMBINE_THREADS)), heads, len(plan.splits))
+            grid = (cdiv(build.queries * values.shape[2], 4 * _PREFILL_COMBINE_THREADS), heads, len(plan.splits))
             self._gpu.launch(combine, grid, _PREFILL_COMBINE_THREADS, 0, step)
         if plan.reads_rings:
             self._write("write_rings", keys, values, batch, with_rings=True)
@@ -197,27 +188,19 @@ class CudaStore(Store):
         write = arguments.Write(self._layer, table, inputs, batch.tokens.data_ptr(), len(keys), with_rings)
         format, runs = self._format, 1 if self._format.wide else 4  # of sixteen tokens, in a block
         shared = runs * format.packing_bytes + format.wide * format.rotation_bytes if name == "write_tokens" else 0
-        grid = (-(-len(keys) // (16 * runs)), self.kv_heads, 2)
+        grid = (cdiv(len(keys), 16 * runs), self.kv_heads, 2)
         self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, _THREADS, shared, write)
 
-    def _shared_arguments(
-        self,
-        output: Tensor,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        table: PageTable,
-        scoring: Scoring,
-        partials: int,
-    ) -> tuple[list[Tensor | None], tuple[Any, ...]]:
+    def _shared_arguments(self, tensors: _Operands, table: PageTable, scoring: Scoring, partials: int) -> Any:
         """The tensors to hold until the launch, and the fields with which `Decode` and `Prefill` both begin."""
-        scratch = queries.new_empty(partials * (values.shape[2] + 1), dtype=torch.float32)
-        logits = scoring.null_logits
+        floats = partials * self._format.value.size  # of the outputs, which the LSEs follow
+        scratch, logits = tensors[0].new_empty(floats + partials, dtype=torch.float32), scoring.null_logits
         logits = None if logits is None else logits.to(scratch.device, torch.float32).contiguous()
-        scores = arguments.Scoring(arguments.address(logits), scoring.scale * _LOG2E, (scoring.softcap or 0) * _LOG2E)
-        tensors = tokens(queries), (tokens(keys), tokens(values)), tokens(output)
-        pointers = scratch.data_ptr(), scratch.data_ptr() + partials * values.shape[2] * scratch.itemsize
-        return [scratch, logits], (self._layer, arguments.table(table), *tensors, scores, *pointers)
+        sinks = None if logits is None else logits.data_ptr()
+        scores = arguments.Scoring(sinks, scoring.scale * _LOG2E, (scoring.softcap or 0) * _LOG2E)
+        output, queries, *inputs = map(tokens, tensors)
+        fields = self._layer, arguments.table(table), queries, tuple(inputs), output, scores
+        return [scratch, logits], (*fields, scratch.data_ptr(), scratch.data_ptr() + floats * scratch.itemsize)
 
     def _build(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, ...]:
         """A build of one of variant.py's kinds, and its kernels."""

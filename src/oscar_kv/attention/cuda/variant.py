@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
+import numpy as np
 import torch
 
-from oscar_kv.attention.spec import PAGE
+from oscar_kv.attention.spec import KERNEL_ROUNDINGS, PAGE
 from oscar_kv.codec import LayerCodec
 from oscar_kv.errors import OscarError
 
@@ -23,11 +24,11 @@ PAGE_OVERHEAD = 12  # a page with b bits of key and value takes this plus b; on 
 START_PAGES = 32  # that a block could scan while it begins and ends a segment
 WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # the same for a team of wide_decode.cu, and for its other work
 WIDE_FROM = {(256, 256): 9, (192, 128): 9}  # queries a KV head from which wide_decode.cu is the faster decode
-_ROUNDINGS = ("feedback", "minmax", "absmax")
 USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention torch).'
 
 Defines = tuple[tuple[str, int], ...]
 _Build = TypeVar("_Build")
+_Integers = TypeVar("_Integers", int, np.ndarray)
 
 
 def is_mla(key: int, value: int) -> bool:
@@ -72,7 +73,7 @@ class Shape:
     def padded(self) -> int:
         """The channels of its products, at the narrowest width that it may have."""
         plane = 128 // (self.bits or (2 if self.size % 32 else 1))
-        return _ceil(self.size, plane) * plane
+        return cdiv(self.size, plane) * plane
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Format:
         key, value = codec.key, codec.value
         if dtype not in (torch.bfloat16, torch.float16):
             raise OscarError(f"The GPU kernels do not take {dtype}. Load the model in bfloat16 or float16, {USE_TORCH}")
-        if key.rounding not in _ROUNDINGS:
+        if key.rounding not in KERNEL_ROUNDINGS:
             raise OscarError(f"The GPU kernels have no {key.rounding!r} rounding. Use another method, {USE_TORCH}")
         require_sizes(key.head_dim, value.head_dim)
         if key.rounding != value.rounding:
@@ -138,23 +139,15 @@ class Format:
     def stage_bytes(self, key_bits: int, value_bits: int) -> int:
         """A page in shared memory, as in smem_page.cuh."""
         sizes = self.key.size * key_bits // 8, self.value.size * value_bits // 8
-        codes = sum(8 if size == 8 and not self.wide else 16 * (_ceil(size, 16) | self.wide) for size in sizes)
+        codes = sum(8 if size == 8 and not self.wide else 16 * (cdiv(size, 16) | self.wide) for size in sizes)
         return PAGE * (codes + (self.key.groups + self.value.groups) * (4 if self.rounding == "minmax" else 2))
 
     @functools.cached_property
     def defines(self) -> Defines:
-        return (
-            ("KEY_DIM", self.key.size),
-            ("KEY_GROUP", self.key.group_size),
-            ("KEY_BITS", self.key.bits),
-            ("VALUE_DIM", self.value.size),
-            ("VALUE_GROUP", self.value.group_size),
-            ("VALUE_BITS", self.value.bits),
-            ("MLA", int(self.mla)),
-            ("WIDE", int(self.wide)),
-            ("ROUNDING", _ROUNDINGS.index(self.rounding)),
-            ("BF16", int(self.bf16)),
-        )
+        macros = _defines(KEY_DIM=self.key.size, KEY_GROUP=self.key.group_size, KEY_BITS=self.key.bits)
+        macros += _defines(VALUE_DIM=self.value.size, VALUE_GROUP=self.value.group_size, VALUE_BITS=self.value.bits)
+        rounding = KERNEL_ROUNDINGS.index(self.rounding)
+        return macros + _defines(MLA=self.mla, WIDE=self.wide, ROUNDING=rounding, BF16=self.bf16)
 
 
 @dataclass(frozen=True)
@@ -184,10 +177,10 @@ class Decode:
         # leave 255. More stages than are needed only lengthen the queue that every other load waits in.
         queries = _passes(gqa_group * query_len, PASS_QUERIES)[1]
         key, value = (
-            side.size if side.bits or side.size == 64 else _ceil(side.size, 128) * 128
+            side.size if side.bits or side.size == 64 else cdiv(side.size, 128) * 128
             for side in (format.key, format.value)
         )
-        held = _ceil(queries, 8) * (key // 8 + value // 4 + 2 * format.key.groups + 4 * format.value.groups)
+        held = cdiv(queries, 8) * (key // 8 + value // 4 + 2 * format.key.groups + 4 * format.value.groups)
         warps, stages = (12, 2) if held <= 54 else (8, 2) if held <= 108 else (4, 3)
         slices = 4 if held <= 60 and queries <= 8 else 2
         block_splits = warps // 4 if many_segments else 1
@@ -235,23 +228,11 @@ class Decode:
 
     @functools.cached_property
     def defines(self) -> Defines:
-        return (
-            *self.format.defines,
-            ("GQA_GROUP", self.gqa_group),
-            ("QUERY_LEN", self.query_len),
-            ("PASSES", self.passes),
-            ("SOFTCAP", int(self.softcap)),
-            ("BLOCK_SPLITS", self.block_splits),
-            ("START_PAGES", START_PAGES // self.block_splits),
-            ("WARPS", self.warps),
-            ("STAGES", self.stages),
-            ("PIPELINE_BYTES", self.pipeline_bytes),
-            ("PAGE_OVERHEAD", PAGE_OVERHEAD),
-            ("SLICES", self.slices),
-            ("USE_TMA", int(self.tma)),
-            ("WIDTHS", sum(self.widths)),
-            ("SHARED_BYTES", self.shared_bytes),
-        )
+        macros = self.format.defines + _defines(GQA_GROUP=self.gqa_group, QUERY_LEN=self.query_len, PASSES=self.passes)
+        macros += _defines(SOFTCAP=self.softcap, BLOCK_SPLITS=self.block_splits)
+        macros += _defines(START_PAGES=START_PAGES // self.block_splits, WARPS=self.warps, STAGES=self.stages)
+        macros += _defines(PIPELINE_BYTES=self.pipeline_bytes, PAGE_OVERHEAD=PAGE_OVERHEAD, SLICES=self.slices)
+        return macros + _defines(USE_TMA=self.tma, WIDTHS=sum(self.widths), SHARED_BYTES=self.shared_bytes)
 
 
 @dataclass(frozen=True)
@@ -286,7 +267,7 @@ class WideDecode:
     @property
     def max_blocks_per_sm(self) -> int:
         """Blocks of `attend` that a multiprocessor's registers hold."""
-        sums = _ceil(self.queries, 8) * self.format.value.size // 16
+        sums = cdiv(self.queries, 8) * self.format.value.size // 16
         return 4 if sums <= 16 else 3 if sums <= 64 and (self.queries <= 16 or sums <= 32) else 2
 
     def occupancy(self, widths: Iterable[tuple[int, int]], card: Card) -> tuple[int, int]:
@@ -301,9 +282,9 @@ class WideDecode:
     def mainloop_bytes(self) -> int:
         """An upper bound on ScanMemory, which the build checks."""
         key, value = self.format.key, self.format.value
-        channels = self.format.mla * value.size + _ceil(key.padded, 64) * 64 + PAGE * value.groups
+        channels = self.format.mla * value.size + cdiv(key.padded, 64) * 64 + PAGE * value.groups
         column = 2 * channels + 8 * (key.groups + value.groups) + 12 + 16 * (value.groups + 1)
-        return _ceil(_ceil(self.queries, 8) * 8 * column, 1024) * 1024 + 1024
+        return cdiv(cdiv(self.queries, 8) * 8 * column, 1024) * 1024 + 1024
 
     def rotated_bytes(self, segments: int, runs: int) -> int:
         query = 2 * (self.format.mla * self.format.value.size + self.format.key.padded) + 160
@@ -311,28 +292,17 @@ class WideDecode:
 
     @functools.cached_property
     def defines(self) -> Defines:
-        return (
-            *self.format.defines,
-            ("GQA_GROUP", self.gqa_group),
-            ("QUERY_LEN", self.query_len),
-            ("PASSES", self.passes),
-            ("SOFTCAP", int(self.softcap)),
-            ("BLOCK_SPLITS", 1),
-            ("START_PAGES", WIDE_START_PAGES),
-            ("RUN_PAGES", RUN_PAGES),
-            ("TILE_PAGES", TILE_PAGES),
-            ("PAGE_OVERHEAD", PAGE_OVERHEAD),
-            ("BLOCKS_PER_SM", self.max_blocks_per_sm),
-            ("USE_WGMMA", int(self.wgmma)),
-            ("MAINLOOP_BYTES", self.mainloop_bytes),
-            ("ROTATION_BYTES", self.format.rotation_bytes),
-        )
+        macros = self.format.defines + _defines(GQA_GROUP=self.gqa_group, QUERY_LEN=self.query_len, PASSES=self.passes)
+        macros += _defines(SOFTCAP=self.softcap, BLOCK_SPLITS=1, START_PAGES=WIDE_START_PAGES, RUN_PAGES=RUN_PAGES)
+        macros += _defines(TILE_PAGES=TILE_PAGES, PAGE_OVERHEAD=PAGE_OVERHEAD, BLOCKS_PER_SM=self.max_blocks_per_sm)
+        macros += _defines(USE_WGMMA=self.wgmma)
+        return macros + _defines(MAINLOOP_BYTES=self.mainloop_bytes, ROTATION_BYTES=self.format.rotation_bytes)
 
 
 def _passes(queries: int, most: int) -> tuple[int, int]:
     """How many passes serve a request's queries in one KV head, and the queries of each."""
-    passes = _ceil(queries, most)
-    return passes, _ceil(queries, passes)
+    passes = cdiv(queries, most)
+    return passes, cdiv(queries, passes)
 
 
 def _first_that_fits(builds: Iterable[_Build], shared_bytes: Callable[[_Build], int], card: Card) -> _Build:
@@ -344,8 +314,12 @@ def _first_that_fits(builds: Iterable[_Build], shared_bytes: Callable[[_Build], 
     )
 
 
-def _ceil(number: int, size: int) -> int:
+def cdiv(number: _Integers, size: int) -> _Integers:
     return -(-number // size)
+
+
+def _defines(**macros: int) -> Defines:
+    return tuple((name, int(value)) for name, value in macros.items())
 
 
 @dataclass(frozen=True)
@@ -391,19 +365,12 @@ class Prefill:
     @property
     def shared_bytes(self) -> int:
         query, key, value = (
-            _ceil(size, 64) * 128 for size in (self.format.query_size, self.format.key.size, self.format.value.size)
+            cdiv(size, 64) * 128 for size in (self.format.query_size, self.format.key.size, self.format.value.size)
         )
         return self.queries * query + self.stages * self.tile * (key + value) + 1024
 
     @functools.cached_property
     def defines(self) -> Defines:
-        return (
-            *self.format.defines,
-            ("GQA_GROUP", self.gqa_group),
-            ("SOFTCAP", int(self.softcap)),
-            ("USE_WGMMA", int(self.wgmma)),
-            ("CONSUMERS", self.consumers),
-            ("TILE", self.tile),
-            ("STAGES", self.stages),
-            ("SHARED_BYTES", self.shared_bytes),
-        )
+        macros = self.format.defines + _defines(GQA_GROUP=self.gqa_group, SOFTCAP=self.softcap, USE_WGMMA=self.wgmma)
+        macros += _defines(CONSUMERS=self.consumers, TILE=self.tile, STAGES=self.stages)
+        return macros + _defines(SHARED_BYTES=self.shared_bytes)
