@@ -1,4 +1,4 @@
-"""One layer's paged store and its operations, shared by every engine."""
+"""One layer's paged KV store and its attention, shared by every engine."""
 
 from torch import Tensor
 
@@ -19,9 +19,10 @@ def require_path(path: str) -> None:
 
 
 def open_store(spec: LayerSpec, pool: Tensor, rows: Tensor, path: str = "auto") -> Store:
-    """A store on borrowed buffers. Its `path` says what "auto" chose.
+    """Open a store on the caller's buffers: uint8 [pages, spec.page_bytes] and [request slots, spec.window_bytes].
 
-    That is "fused" on an NVIDIA GPU, or an error there; "cpu" on a CPU, but for two baselines' roundings; else "torch".
+    Its `path` says what "auto" chose: "fused" on an NVIDIA GPU, "cpu" where the CPU kernels have the quantizer, and
+    else "torch". A GPU that the kernels cannot serve is an error.
     """
     require_path(path)
     if path == "fused" or (path == "auto" and pool.device.type == "cuda"):

@@ -1,4 +1,4 @@
-"""What an engine tells the store about a step. One description serves all layers."""
+"""The attention metadata of one step, which an engine builds once for all layers."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from oscar_kv import defaults
 from oscar_kv.errors import OscarError
 
 MAX_WINDOW = 65536
-MAX_DRAFTS = 8  # tokens a sequence in one decode step
+MAX_DRAFTS = 8  # tokens a request in one decode step: the sampled one and the speculative ones
 
 
 @dataclass(frozen=True)
 class Windows:
-    """The tokens that attention reads exactly: the first `sink`, and the last `recent` up to the query's own."""
+    """The tokens that are read unquantized: the first `sink`, and the last `recent`, counting the query's own."""
 
     sink: int = defaults.SINK
     recent: int = defaults.RECENT
-    spare: int = 0  # more places in the ring, so that this many tokens can be taken back without a trace
+    spare: int = 0  # extra ring entries, so that this many speculative tokens can be rejected without loss
 
     def __post_init__(self) -> None:
         for name, value in (("sink", self.sink), ("recent", self.recent)):
@@ -45,61 +45,62 @@ class Windows:
         return self.sink + self.ring
 
     def place(self, positions: Tensor) -> Tensor:
-        """Where in its row's exact copy each position is kept."""
+        """Map sequence positions [n] to window positions [n]: the sink's come first, then the ring's."""
         return torch.where(positions < self.sink, positions, self.sink + (positions - self.sink) % self.ring)
 
     def packed_range(self, position: int, exact_from: int) -> range:
-        """The tokens that the query at `position` reads from codes."""
+        """The sequence positions that the query at `position` reads as codes. It reads all others exactly."""
         return range(min(self.sink, position), min(position, max(self.sink, position + 1 - self.reach, exact_from)))
 
 
 @dataclass(frozen=True, eq=False)
 class PageTable:
-    """Position p of a row lives in slot first_slots[row, p // page_size] + p % page_size."""
+    """Maps a request's positions to slots in the pool. It holds each block's first slot, where vLLM's has its id."""
 
-    first_slots: Tensor  # int32 [rows, pages], with any strides
-    page_size: int  # the fused path needs a multiple of PAGE, and pages that start at multiples of it
+    first_slots: Tensor  # int32 [request slots, blocks], with any strides
+    page_size: int  # tokens in a block; the GPU kernels need a power of two from PAGE up, and aligned blocks
 
     def slots(self, row: int | Tensor, positions: Tensor) -> Tensor:
+        """The slot mapping: pool slots [n] for sequence positions [n], of one request slot or of [n]."""
         return self.first_slots[row, positions // self.page_size] + positions % self.page_size
 
 
 @dataclass(frozen=True)
 class Span:
-    """`count` new tokens of the sequence in `row`, from position `start` on."""
+    """One request's new tokens in a step: `query_len` of them, from sequence position `start` on."""
 
     row: int
     start: int
     count: int
-    exact_from: int = 0  # the ring holds nothing before this position, as after a crop or a prefix hit
+    exact_from: int = 0  # the ring is valid from this position on; it is above 0 after a crop or a prefix hit
 
 
 @dataclass(frozen=True, eq=False)
 class PrefillBatch:
-    """Spans whose tokens follow one another in the query, key and value tensors.
+    """A ragged batch: the requests' tokens follow one another in the query, key and value tensors.
 
-    A span's history may be in pages that another span writes, if that one has more than one token.
+    A request's history may be in pages that another writes in this step, if that one has more than one new token.
     """
 
     table: PageTable
     spans: tuple[Span, ...]
-    plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # a backend's, shared by the layers
+    plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # backends' plans, for all layers
 
     @cached_property
     def offsets(self) -> list[int]:
         return [0, *itertools.accumulate(span.count for span in self.spans)]
 
     def pieces(self) -> Iterator[tuple[Span, slice]]:
-        """Each span that has tokens, and where they are."""
+        """Each request that has new tokens, with its slice of the step's tensors."""
         for span, offset in zip(self.spans, self.offsets, strict=False):
             if span.count:
                 yield span, slice(offset, offset + span.count)
 
     @cached_property
     def parts(self) -> list[tuple[Batch, slice]]:
-        """The batch and where its tokens are, with single tokens at either end set apart as decodes.
+        """Sub-batches with their slices of the step's tensors. Single tokens at either end become a DecodeBatch.
 
-        The longer spans come first, as a single token may go on from pages that one of them writes.
+        The prefill comes first in the list, as a single token's history may be in pages that the prefill writes.
         """
         spans = [span for span in self.spans if span.count]
         longer = [index for index, span in enumerate(spans) if span.count > 1] or [len(spans)]
@@ -118,7 +119,7 @@ class PrefillBatch:
 
     @cached_property
     def tokens(self) -> Tensor:
-        """int32 [3, tokens] on the device: each token's row, its position, and the end of its span."""
+        """int32 [3, tokens] on the device: each token's request slot, its position, and its request's seq_len."""
         spans = np.array([(s.row, s.start, s.start + s.count) for s in self.spans], np.int32).reshape(-1, 3)
         spans[:, 1] -= np.array(self.offsets[:-1], np.int32)
         tokens = spans.T.repeat([span.count for span in self.spans], 1)
@@ -126,20 +127,20 @@ class PrefillBatch:
         return self.to_device(tokens)
 
     def to_device(self, numbers: np.ndarray) -> Tensor:
-        """As int32. A copy from pageable memory would make the host wait for all queued GPU work."""
+        """Upload as int32 through pinned memory. From pageable memory, the host would wait for all queued work."""
         device, tensor = self.table.first_slots.device, torch.from_numpy(np.ascontiguousarray(numbers, np.int32))
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @dataclass(frozen=True, eq=False)
 class DecodeBatch:
-    """As many new tokens for each sequence. The tensors are int32 [batch] on the device, so a graph can hold them."""
+    """`query_len` new tokens a request. The tensors are int32 [batch] on the device, so a CUDA graph can replay it."""
 
     table: PageTable
     rows: Tensor
     lengths: Tensor  # the new tokens included
-    exact_from: Tensor  # as in Span
-    count: int = 1  # up to MAX_DRAFTS, and to one more than the windows' `spare`
+    exact_from: Tensor  # as in QueryRange
+    count: int = 1  # at most MAX_DECODE_QUERY_LEN, and at most the windows' `spare` + 1
 
     def as_prefill(self) -> PrefillBatch:
         columns = zip(self.rows.tolist(), self.lengths.tolist(), self.exact_from.tolist(), strict=True)
@@ -152,8 +153,8 @@ Batch = PrefillBatch | DecodeBatch
 
 @dataclass(frozen=True, eq=False)
 class Scoring:
-    """score = softcap·tanh(scale·q·k/softcap). `null_logits` [query heads] take weight and bring no value."""
+    """score = softcap·tanh(scale·q·k/softcap), or scale·q·k without a soft cap."""
 
     scale: float
     softcap: float | None = None
-    null_logits: Tensor | None = None  # gpt-oss calls them sinks
+    null_logits: Tensor | None = None  # learned attention sinks [query heads]: softmax weight with no value

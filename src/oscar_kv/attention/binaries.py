@@ -10,7 +10,7 @@ from oscar_kv.files import cache_dir, write_atomically
 
 
 def compiled(inputs: object, compile: Callable[[], bytes]) -> bytes:
-    """The machine code that the repr of `inputs` decides. Processes that start together all write the same file."""
+    """Return the cached code for `repr(inputs)`, or compile and cache it. Racing processes write the same file."""
     path = cache_dir() / "kernels" / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     with contextlib.suppress(OSError):
         stored = path.read_bytes()

@@ -1,4 +1,4 @@
-"""Attention over one block of keys, in a form that merges with other blocks under one softmax."""
+"""Attention over a part of the keys in PyTorch, as a partial output and LSE that combine with other parts."""
 
 from __future__ import annotations
 
@@ -9,26 +9,26 @@ from torch import Tensor
 
 from oscar_kv.attention.batch import Scoring
 
-_SCORES = 2**24  # the most scores held at once
-_MASKED = -1e30  # finite, so that a query which sees nothing in a block gives no NaN
+_SCORES = 2**24  # the most scores held at once, which bounds memory
+_MASKED = -1e30  # finite, so that a fully masked query gives no NaN
 
 
 @dataclass
 class Partial:
-    """The output [query heads, queries, D] and the log of the softmax's denominator [query heads, queries]."""
+    """float32: the normalized output [query heads, queries, D], and its log-sum-exp [query heads, queries]."""
 
     output: Tensor
     lse: Tensor
 
     def absorb(self, other: Partial, first: int = 0) -> None:
-        """Merge in a block that was seen by the queries from `first` on."""
+        """Combine another partial into this one, in place. `other` has only the queries from `first` on."""
         output, lse = self.output[:, first:], self.lse[:, first:]
         gap = (other.lse - lse)[..., None]
         output.mul_(torch.sigmoid(-gap)).addcmul_(other.output, torch.sigmoid(gap))
         lse.copy_(torch.logaddexp(lse, other.lse))
 
     def finish(self, scoring: Scoring) -> Tensor:
-        """[queries, query heads, D], after the null logits have taken their share."""
+        """Apply the attention sinks in place, and return the output as [queries, query heads, D]."""
         if scoring.null_logits is not None:
             self.output.mul_(torch.sigmoid(self.lse - scoring.null_logits.float()[:, None])[..., None])
         return self.output.transpose(0, 1)
@@ -44,10 +44,10 @@ def attend(
     visible: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Partial:
-    """Queries [query heads, n, D] over keys and values [KV heads, m, D], in float32.
+    """Attend from queries [query heads, n, D] over keys [KV heads, m, D] and values [KV heads, m, Dv], in float32.
 
-    With `causal`, query i sees keys 0 to i; `visible` [n, m] is any other mask. `bias` [query heads, n] adds to
-    every q·k of a query. Queries that are wider than the keys are latent: their first channels meet the values.
+    With `causal`, query i sees keys 0 to i; `visible`, bool [n, m], is any other mask. `bias` [query heads, n] adds to
+    every q·k of a query. MLA queries are [query heads, n, Dv + D]: their first channels multiply the values.
     """
     queries, keys, values = queries.float(), keys.float(), values.float()
     if queries.shape[2] > keys.shape[2]:
@@ -55,9 +55,9 @@ def attend(
     heads, count, size = queries.shape
     width = values.shape[2]
     if queries.device.type == "cpu" and scoring.softcap is None and visible is None and count >= 16 and width <= size:
-        if width < size:  # the operator takes one size
+        if width < size:  # the operator needs equal head sizes
             values = torch.nn.functional.pad(values, (0, size - width))
-        # One KV head, as a latent is, needs no copy for each query head.
+        # With one KV head, as in MLA, this expands without a copy.
         keys, values = (
             side[:, None].expand(-1, heads // len(side), -1, -1).flatten(0, 1)[None] for side in (keys, values)
         )

@@ -1,4 +1,4 @@
-"""What one layer keeps, and where each byte of it is. docs/design.md draws the layout."""
+"""The byte layout of one layer's pool and windows. docs/design.md draws it."""
 
 import itertools
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ KERNEL_ROUNDINGS = ("feedback", "minmax", "absmax")  # the quantizers that the k
 
 @dataclass(frozen=True, eq=False)
 class Section:
-    """One side of neighbouring KV heads that have the same widths, as views [heads, pages, PAGE, n] of a pool."""
+    """Keys or values of adjacent KV heads with equal bit widths, as views [heads, pages, PAGE, n] of a pool."""
 
     heads: slice
     bits: int
@@ -28,9 +28,10 @@ class Section:
 
 @dataclass(frozen=True, eq=False)
 class LayerSpec:
-    """A layer has two buffers of bytes, each with any stride between its entries.
+    """Describes a layer's two uint8 buffers, each with any stride between its entries.
 
-    The pool [pages, page_bytes] has every token as codes. The rows [sequences, row_bytes] have the exact windows.
+    The pool [pages, page_bytes] has every token as codes. The window buffer [request slots, window_bytes] has each
+    request's sink and ring, unquantized.
     """
 
     codec: LayerCodec
@@ -51,7 +52,7 @@ class LayerSpec:
 
     @property
     def elements(self) -> int:
-        """Of one token's keys and values."""
+        """The number of elements in one token's keys and values."""
         return self.kv_heads * sum(side.head_dim for side in self.sides)
 
     @cached_property
@@ -63,12 +64,12 @@ class LayerSpec:
         return self.windows.size * self.elements * self.dtype.itemsize
 
     def allocate(self, pages: int, rows: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
-        """A pool and rows of zeros."""
+        """Allocate a pool and a window buffer, both zeroed."""
         pool = torch.zeros(pages, self.page_bytes, dtype=torch.uint8, device=device)
         return pool, pool.new_zeros(rows, self.row_bytes)
 
     def exact(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows as keys and values [rows, KV heads, places, D], in the basis in which they arrived."""
+        """View a window buffer as keys and values [request slots, KV heads, windows.size, D], unrotated."""
         sizes = [self.kv_heads * self.windows.size * side.head_dim for side in self.sides]
         keys, values = (
             part.unflatten(1, (self.kv_heads, self.windows.size, -1)) for part in rows.view(self.dtype).split(sizes, 1)
@@ -76,7 +77,7 @@ class LayerSpec:
         return keys, values
 
     def sections(self, pool: Tensor) -> tuple[list[Section], list[Section]]:
-        """The keys' and the values'. A head has its key codes, its value codes, then each token's scales for both."""
+        """View a pool's keys and values. In a page, each head has key codes, value codes, then each token's scales."""
         found: tuple[list[Section], list[Section]] = [], []
         counts, first, at = [side.scale_count for side in self.sides], 0, 0
         for widths, alike in itertools.groupby(self.codec.widths(self.kv_heads)):
@@ -93,7 +94,7 @@ class LayerSpec:
 
 
 def scatter(side: list[Section], slots: Tensor, codes: Tensor, scales: Tensor) -> None:
-    """Store what `Codec.encode` gave."""
+    """Write `Codec.encode`'s codes, uint8 [heads, n, bytes], and scales [heads, n, scale count] to slots [n]."""
     pages, offsets = slots // PAGE, slots % PAGE
     for section in side:
         section.codes[:, pages, offsets] = codes[section.heads, :, : section.codes.shape[-1]]
@@ -101,7 +102,7 @@ def scatter(side: list[Section], slots: Tensor, codes: Tensor, scales: Tensor) -
 
 
 def gather(side: list[Section], slots: Tensor) -> tuple[Tensor, Tensor]:
-    """What `scatter` stored."""
+    """Read the codes and scales at slots [n], in the shapes that `scatter` takes."""
     pages, offsets = slots // PAGE, slots % PAGE
     codes = side[0].codes.new_zeros(side[-1].heads.stop, len(slots), max(part.codes.shape[-1] for part in side))
     for section in side:

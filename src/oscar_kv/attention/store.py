@@ -1,4 +1,4 @@
-"""One layer's paged store, with its operations in plain PyTorch for any device."""
+"""One layer's paged store. This is the PyTorch reference for any device, which the CUDA and CPU kernels subclass."""
 
 import functools
 
@@ -10,14 +10,16 @@ from oscar_kv.attention.partial import Partial, attend
 from oscar_kv.attention.spec import LayerSpec, gather, scatter
 from oscar_kv.codec import LayerCodec
 
-BLOCK = 4096  # the most tokens that are packed or unpacked at once
+BLOCK = 4096  # the most tokens that are quantized or dequantized at once, which bounds memory
 _BAND = 128  # queries that share one mask in `prefill_stepwise`
 
 
 class Store:
-    """Works on the two buffers that its spec describes. Their owner does the paging, and may copy any entry of either.
+    """Writes to and attends over the two buffers of a LayerSpec. Their owner does the paging, and may copy any entry.
 
-    Queries are [tokens, query heads, D]; keys and values are [tokens, KV heads, D]. The values' D may differ.
+    Throughout, queries are [tokens, query heads, D], keys [tokens, KV heads, D], values [tokens, KV heads, Dv], and the
+    output is [tokens, query heads, Dv]. With MLA, the values are the latent, the keys its RoPE part, and the queries
+    [tokens, query heads, Dv + D].
     """
 
     path = "torch"
@@ -27,7 +29,7 @@ class Store:
         self.borrow(pool, rows)
 
     def borrow(self, pool: Tensor, rows: Tensor) -> None:
-        """Work on these buffers from now on. They are on the device of the first ones."""
+        """Switch to these buffers, which must be on the same device as the first ones."""
         for buffer, size in ((pool, self.spec.page_bytes), (rows, self.spec.row_bytes)):
             if (buffer.dtype, buffer.shape[1:], buffer.stride(-1)) != (torch.uint8, (size,), 1):
                 raise ValueError(f"Expected uint8 entries of {size} adjacent bytes, got {list(buffer.shape)}")
@@ -43,16 +45,15 @@ class Store:
         return self.codec.to(self.pool.device)
 
     def is_mla(self, queries: Tensor) -> bool:
-        """Such queries begin with channels for the values, which serve as a part of the keys too."""
         return queries.shape[-1] == self.codec.key.head_dim + self.codec.value.head_dim
 
     def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
-        """Build what a prefill, or a decode of `count` tokens, would wait for. It leaves the buffers as they are."""
+        """Compile the kernels for prefill and for decoding up to `count` tokens a request. No buffer changes."""
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring, out: Tensor | None = None
     ) -> Tensor:
-        """`out` is as for `decode`."""
+        """Write the new tokens and attend from them, by `decode` or `prefill`. `out` is as for `decode`."""
         if isinstance(batch, DecodeBatch):
             return self.decode(queries, keys, values, batch, scoring, out)
         self._require_output(out, queries, values)
@@ -61,7 +62,7 @@ class Store:
 
     @torch.no_grad()
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
-        """Store the tokens as codes, and as exact copies where they end up inside a window."""
+        """Write all tokens to the pool as codes, and those that end up in a window to the window buffer too."""
         windows, (rows, positions, ends) = self.windows, batch.tokens.long()
         slots = batch.table.slots(rows, positions)
         kept = ((positions < windows.sink) | (positions >= ends - windows.ring)).nonzero()[:, 0]
@@ -80,9 +81,9 @@ class Store:
         scoring: Scoring,
         out: Tensor | None = None,
     ) -> Tensor:
-        """`prefill` for a few tokens a sequence, whose places the host need not know.
+        """As `prefill`, for a few tokens a request. The GPU kernels read the batch on the device, with no host sync.
 
-        The result goes to `out` if given, which is contiguous, has the queries' dtype, and overlaps no input.
+        The result goes to `out` if given, which must be contiguous, have the queries' dtype, and overlap no input.
         """
         if not 1 <= batch.count <= (most := min(MAX_DRAFTS, self.windows.spare + 1)):
             raise ValueError(f"A decode step of {batch.count} tokens a request does not fit; this store takes {most}")
@@ -93,15 +94,18 @@ class Store:
     def _decoded(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
     ) -> Tensor:
-        """It may use `out`."""
+        """The backend's decode. It returns `out`, filled, or a new tensor."""
         return self.prefill(queries, keys, values, batch.as_prefill(), scoring)
 
     @torch.no_grad()
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
-        """Write the spans and attend from them. A span sees itself exactly, and its prefix as its first token does."""
+        """Write the new tokens and attend from them, causally.
+
+        New tokens are read exactly. The earlier ones are read as the request's first new token would read them.
+        """
         output = queries.new_empty(*queries.shape[:2], values.shape[2])
         prefixes = [self._exact_prefix(span) for span, _ in batch.pieces()]
-        self.write(keys, values, batch)  # now, as a span may go on from pages that another writes in the same step
+        self.write(keys, values, batch)  # first, as one request's history may be in pages that another writes
         for (span, where), (positions, exact) in zip(batch.pieces(), prefixes, strict=True):
             own, *new = (tensor[where].transpose(0, 1).float() for tensor in (queries, keys, values))
             result = attend(own, new[0], new[1], scoring, causal=span.count > 1)
@@ -115,7 +119,7 @@ class Store:
     def prefill_stepwise(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring
     ) -> Tensor:
-        """What decoding the spans token by token gives, at the cost of a prefill. Fidelity is measured with this."""
+        """Give the result of decoding token by token, at the cost of a prefill. `check` measures fidelity with this."""
         sink, ring = self.windows.sink, self.windows.reach
         prefixes = [self._exact_prefix(span) for span, _ in batch.pieces()]
         self.write(keys, values, batch)
@@ -134,7 +138,7 @@ class Store:
                 bands.append(attend(band, exact[0][:, near], exact[1][:, near], scoring, visible=visible[:, near]))
             result = Partial(torch.cat([b.output for b in bands], 1), torch.cat([b.lse for b in bands], 1))
             self._combine_history(result, own, batch.table, span, scoring)
-            # The tokens that leave the ring during this span, each seen as codes from `ring` positions later.
+            # Tokens that leave the ring in this step. Queries `ring` or more positions later read them as codes.
             leaving = range(max(sink, self.windows.packed_range(span.start, span.exact_from).stop), end - ring)
             if leaving:
                 late = leaving.start + ring - span.start
@@ -143,7 +147,7 @@ class Store:
         return output
 
     def read_packed(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """What the codes in `slots` stand for: keys and values [KV heads, slots, D] in float32."""
+        """Dequantize slots [n] into keys and values [KV heads, n, D] in float32, in the model's basis."""
         keys, values = self._dequantize(slots)
         return self._codec.key.restore(keys), self._codec.value.restore(values)
 
@@ -162,7 +166,7 @@ class Store:
         return keys, values
 
     def _exact_prefix(self, span: Span) -> tuple[Tensor, list[Tensor]]:
-        """The positions before a span that its first token reads exactly, and their copies [KV heads, n, D]."""
+        """The earlier positions [n] that the first new token reads exactly, and their keys and values [heads, n, D]."""
         packed = self.windows.packed_range(span.start, span.exact_from)
         positions = torch.cat([torch.arange(packed.start), torch.arange(packed.stop, span.start)]).to(self.pool.device)
         return positions, [side[span.row].index_select(1, self.windows.place(positions)) for side in self.exact]
@@ -177,7 +181,7 @@ class Store:
     def _attend_packed(
         self, queries: Tensor, table: PageTable, row: int, tokens: range, scoring: Scoring, causal: bool
     ) -> Partial:
-        """Attend in the stored basis, so that the matrices apply to the queries and outputs, not to every token."""
+        """Attend from queries [query heads, n, D] over codes. It rotates the queries and outputs, not the history."""
         key, value, shape = self._codec.key, self._codec.value, queries.shape
         keys, values = self._dequantize(
             table.slots(row, torch.arange(tokens.start, tokens.stop, device=queries.device))

@@ -1,1 +1,1 @@
-"""The store on a CPU. Its kernels are Python functions that write LLVM code, which llvmlite compiles once."""
+"""The store on a CPU. Its kernels are Python functions that emit LLVM IR, which llvmlite compiles once."""

@@ -7,7 +7,7 @@ from oscar_kv.attention.spec import PAGE
 
 
 def locate(step: Record, row: Value, position: Value) -> tuple[Value, Value, Value]:
-    """The address of a position's page, its place in that, and whether it is in the pool. If not, it is slot 0."""
+    """Return a position's page address, its offset in the page, and whether it is in the pool. If not, slot 0's."""
     entry = step.table + (row * step.table_request_stride + position // step.page_size * step.table_page_stride)
     slot = Memory("i32", entry.name)[0].to("i64") + position % step.page_size
     inside = (slot >= 0) & (slot < step.slots)
@@ -18,7 +18,7 @@ def locate(step: Record, row: Value, position: Value) -> tuple[Value, Value, Val
 
 
 def exact_bytes(step: Record, side: Record) -> Value:
-    """Of one vector in a window."""
+    """The bytes of one vector in a window."""
     return side.size * select(step.kept.format.equals(FLOAT32), 4, 2)
 
 

@@ -10,10 +10,10 @@ from oscar_kv.attention.cpu.language import LANES
 from oscar_kv.codec import MAX_HEAD_DIM
 
 BLOCK = 4  # queries of one KV head that share a pass over its tokens
-TILE = 64  # tokens under one step of the running softmax
+TILE = 64  # tokens in one step of the online softmax
 PITCH = MAX_HEAD_DIM + LANES  # floats from one vector to the next in scratch memory, with room to overrun
-GROUPS = MAX_HEAD_DIM // 32  # the most of a vector
-PARTIAL = BLOCK * (2 + PITCH)  # floats of a piece's result: the top scores, the sums of weights, the outputs
+GROUPS = MAX_HEAD_DIM // 32  # the most quantization groups that a vector has
+PARTIAL = BLOCK * (2 + PITCH)  # floats of a split's partial: the row maxima, the row sums, the outputs
 STRIP = 2 * LANES  # columns of a matrix that are multiplied at once
 
 FLOAT32, BFLOAT16, FLOAT16, CODES = range(4)
@@ -22,7 +22,7 @@ FEEDBACK, MINMAX, ABSMAX = range(3)
 
 
 def _pointer(target: Any) -> Any:
-    """Python sets it to an address, and kernels read it as an array."""
+    """A pointer field that Python sets to an address, and that kernels index as an array of `target`."""
     return type("Pointer", (ctypes.c_void_p,), {"target": target})
 
 
@@ -44,8 +44,8 @@ class Side(ctypes.Structure):
 
     _fields_ = (
         *_integers("size bits rounding clip_rank groups group_size group_chunks scale_count"),
-        *_integers("codes code_stride scales scale_stride"),  # where in a page
-        ("window", c_int64),  # where in a row
+        *_integers("codes code_stride scales scale_stride"),  # offsets in a page
+        ("window", c_int64),  # offset in a request's windows
         ("step", c_float),
         ("chunks", _pointer(Chunk)),
         ("mean", _pointer(c_float)),
@@ -56,19 +56,19 @@ class Side(ctypes.Structure):
 
 
 class QueryBlock(ctypes.Structure):
-    """Of a span's queries for one KV head, counted token by token, `queries` from `first` on."""
+    """`queries` of a request's queries in one KV head, from number `first` on, token-major."""
 
     _fields_ = _integers("row start token first queries packed_start packed_stop split splits")
 
 
 class Split(ctypes.Structure):
-    """The packed positions that a block reads in one task. Its first piece has none, and reads the exact tokens."""
+    """The positions that a query block reads as codes in one task. Its first split is empty: it reads exact tokens."""
 
     _fields_ = _integers("block start stop")
 
 
 class Write(ctypes.Structure):
-    """Up to LANES tokens of a span that stops at position `stop`."""
+    """Up to LANES new tokens of a request whose seq_len is `stop`."""
 
     _fields_ = _integers("row start token count stop")
 
@@ -96,9 +96,9 @@ class Step(ctypes.Structure):
         ("null_logits", _pointer(c_float)),
         ("blocks", _pointer(QueryBlock)),
         ("splits", _pointer(Split)),
-        ("partials", _pointer(c_float)),  # [pieces, heads, PARTIAL]
+        ("partials", _pointer(c_float)),  # [splits, heads, PARTIAL]
         ("output", _pointer(c_float)),
         ("tasks", c_int64),
         ("next_task", c_int64 * 1),
-        ("out_of_range", c_int64 * 1),  # set where the page table points outside the pool
+        ("out_of_range", c_int64 * 1),  # set if the block table points outside the pool
     )

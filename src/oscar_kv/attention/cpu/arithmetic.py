@@ -33,12 +33,12 @@ def minimum(first: Any, second: Any) -> Value:
 
 
 def nearest(value: Value) -> Value:
-    """Ties go to the even number, as in PyTorch."""
+    """Round to an integer. Ties go to the even number, as in PyTorch."""
     return value + _WHOLE - _WHOLE
 
 
 def across(vector: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
-    """All lanes combined into one number."""
+    """Reduce all lanes to one number."""
     while (half := vector.lanes // 2) > 0:
         vector = combine(vector.pick(range(half)), vector.pick(range(half, 2 * half)))
     return vector
@@ -55,7 +55,7 @@ def sums(vectors: Sequence[Value]) -> Value:
 
 
 def exp(value: Value) -> Value:
-    """For values up to 0."""
+    """e^value, for values up to 0."""
     power, rest = _exponential(value)
     return select(value < _FAINT, 0.0, fma(power, rest, power))
 
@@ -67,7 +67,7 @@ def tanh(value: Value) -> Value:
 
 
 def _exponential(value: Value) -> tuple[Value, Value]:
-    """e^value as power·(1 + rest), where `power` is one of two."""
+    """e^value as power·(1 + rest), where `power` is a power of two."""
     shifted = fma(value, math.log2(math.e), _WHOLE)
     whole, coarse = shifted - _WHOLE, 355 / 512  # near ln 2, and short enough to multiply exactly
     small = fma(whole, coarse - math.log(2), fma(whole, -coarse, value))

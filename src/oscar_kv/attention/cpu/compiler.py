@@ -64,7 +64,7 @@ def host() -> Target:
 
 
 def build(target: Target) -> bytes:
-    """One object file serves every model."""
+    """Return the cached object file for this processor, or compile it. One serves every model."""
     files = sorted((file.name, file.read_bytes()) for file in resources.files(__package__).iterdir() if file.is_file())
     return compiled((target, _llvm().llvm_version_info, files, PAGE, TINY), lambda: compile_for(target))
 
@@ -101,7 +101,7 @@ def _llvm() -> Any:
 
 
 def _parallel_for() -> Any:
-    """From PyTorch's stable C interface. It follows `torch.set_num_threads`, and ctypes frees the GIL meanwhile."""
+    """`torch_parallel_for` of PyTorch's stable C API. It follows `torch.set_num_threads`; ctypes frees the GIL."""
     name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
     bundled = Path(torch.__file__).parent / "lib" / name
     call = ctypes.CDLL(str(bundled) if bundled.exists() else name).torch_parallel_for

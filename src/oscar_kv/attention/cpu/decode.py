@@ -1,4 +1,4 @@
-"""Attention from a few tokens: each piece of a sequence on its own, then all pieces under one softmax."""
+"""Split-KV attention from a few tokens: a partial output for each split of a sequence, then their combination."""
 
 import math
 
@@ -22,11 +22,11 @@ from oscar_kv.attention.cpu.language import (
 from oscar_kv.attention.cpu.products import for_block, gemm_pv, gemm_qk, multiply
 from oscar_kv.attention.spec import PAGE
 
-_LOWEST = -1e30  # the top score before any token; finite, so that differences from it are no NaN
+_LOWEST = -1e30  # the row maximum before any token; finite, so that differences from it are not NaN
 
 
 def _parts(partial: Memory) -> tuple[Memory, Memory, Memory]:
-    """The top scores [BLOCK], the sums of e^(score − top) [BLOCK], and the values so weighted [BLOCK, PITCH]."""
+    """A partial's row maxima [BLOCK], row sums [BLOCK], and outputs [BLOCK, PITCH], which are not normalized."""
     return partial, partial + BLOCK, partial + 2 * BLOCK
 
 
@@ -57,14 +57,14 @@ def attend_split(step: Record, task: Value) -> None:
 
 
 def _query_index(step: Record, block: Record, head: Value, query: Value) -> tuple[Value, Value]:
-    """Its token in the step's tensors, and its query head."""
+    """A query's token in the step's tensors, and its query head."""
     index = block.first + query
     return block.token + index // step.gqa_group, head * step.gqa_group + index % step.gqa_group
 
 
 @function
 def _attend_exact(step: Record, block: Record, sides: Record, head: Value, queries: Memory, partial: Memory) -> None:
-    """Over the windows, and then over the span itself."""
+    """Attend over the windows, and then causally over the request's new tokens."""
     tiles, packed = Memory.stack(2 * TILE, "i64"), block.packed_stop - block.packed_start
     kept, own = block.start - packed, (block.first + block.queries - 1) // step.gqa_group + 1
     for first in loop(0, kept, TILE):
@@ -107,7 +107,7 @@ def _attend_floats(
 
 @function
 def _attend_packed(step: Record, block: Record, sides: Record, split: Record, queries: Memory, partial: Memory) -> None:
-    """In the stored basis. A code stands for scale·code + offset, so q·k = scale·(q·codes) + offset·Σq in a group."""
+    """Attend over codes. One stands for scale·code + offset, so q·k = scale·(q·codes) + offset·Σq in a group."""
     key, value, outputs = sides[0], sides[1], _parts(partial)[2]
     arranged, group_sums, biases = _zeros(BLOCK * PITCH), Memory.stack(BLOCK * GROUPS), Memory.stack(BLOCK)
     _arrange(block, key, queries, arranged, group_sums, biases)
@@ -170,7 +170,7 @@ def _arrange(block: Record, key: Record, queries: Memory, into: Memory, group_su
 def _list_addresses(
     step: Record, row: Value, first: Value, count: Value, lists: list[tuple[Memory, Value, Value]]
 ) -> None:
-    """Fill each list, given with its part's place in a page and its stride, one run of adjacent slots at a time."""
+    """Write the addresses of `count` tokens from position `first` to each (list, offset in a page, stride)."""
     done = Variable(0)
     with as_long_as(lambda: done < count):
         page, offset, _ = locate(step, row, first + done)
@@ -204,9 +204,9 @@ def _read_scales(side: Record, tile: Memory, count: Value, group: Value, scales:
 def _online_softmax(
     step: Record, block: Record, scores: Memory, count: Value, seen: Value, size: Value, partial: Memory
 ) -> None:
-    """Turn a tile's q·k into weights under the running softmax.
+    """Turn a tile's q·k [BLOCK, TILE] into softmax weights in place, and update the partial.
 
-    The span's first token sees `seen` of the tile's tokens, and each later one sees one more.
+    The request's first new token sees `seen` of the tile's tokens, and each later one sees one more.
     """
     row_maxes, row_sums, outputs = _parts(partial)
     scale, softcap = step.scale, step.softcap
@@ -235,7 +235,7 @@ def _online_softmax(
 
 
 def combine_splits(step: Record, task: Value) -> None:
-    """In a fixed order, so that the result does not depend on which thread took which piece."""
+    """Combine a query block's partials in a fixed order, so that the result does not depend on the threads."""
     block, head = step.blocks[task // step.heads], task % step.heads
     value, stride = step.sides[head * 2 + 1], step.heads * PARTIAL
     partials = step.partials + (block.split * step.heads + head) * PARTIAL

@@ -9,7 +9,7 @@ from oscar_kv.attention.cpu.write import write_codes, write_windows
 
 
 def encode(begin: Value, end: Value, step: Record) -> None:
-    """Comes first, as a span may go on from pages that another writes in the same step."""
+    """Quantize the new tokens. This runs first, as one request's history may be in pages that another writes."""
     for task in _tasks(step):
         write_codes(step, task)
 
@@ -20,7 +20,7 @@ def attend(begin: Value, end: Value, step: Record) -> None:
 
 
 def finish(begin: Value, end: Value, step: Record) -> None:
-    """Comes last, because it overwrites the ring."""
+    """Write the windows and combine the splits. This runs last, as it overwrites the ring that `attend` reads."""
     for task in _tasks(step):
         with when(task < step.write_tasks):
             write_windows(step, task)
@@ -39,5 +39,5 @@ def _tasks(step: Record) -> Iterator[Value]:
 
 
 def source() -> str:
-    """The arguments are those of `torch_parallel_for`'s callback. Its even split of the tasks goes unused."""
+    """The kernels' LLVM IR. Each is a `torch_parallel_for` callback that ignores its range and takes tasks itself."""
     return program(ENTRIES, Value("i64", 1, ""), Value("i64", 1, ""), Record(Step, ""))

@@ -16,7 +16,7 @@ LANES = 8  # one AVX2 register of floats, or two of NEON
 
 _names = itertools.count()
 _module: dict[Any, tuple[str, str]] = {}  # the name and the text of each function
-_bodies: list[list[str]] = []  # the lines of the functions that are being written
+_bodies: list[list[str]] = []  # the lines of the functions that are being emitted
 
 
 def _operator(integer: str, real: str = "") -> Callable[[Value, Any], Value]:
@@ -73,7 +73,7 @@ class Value:
         return _emit(kind, self.lanes, f"{operation} {self} to {Value(kind, self.lanes, '').type}")
 
     def pick(self, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """Lanes of this vector, which those of `other` follow."""
+        """Shuffle: select lanes by index from this vector, followed by `other`."""
         if len(lanes) == 1:
             return _emit(self.kind, 1, f"extractelement {self}, i32 {lanes[0]}")
         order = constant(lanes, "i32")
@@ -131,7 +131,7 @@ class Memory:
         _line(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 3, i32 1)")
 
     def take_number(self) -> Value:
-        """The first entry, which goes up by one. No two threads get the same."""
+        """Atomically add one to the first entry, and return its old value."""
         return _emit(self.kind, 1, f"atomicrmw add ptr {self.name}, {self.kind} 1 monotonic")
 
 
@@ -167,7 +167,7 @@ def constant(numbers: Sequence[Any], kind: str) -> Value:
 
 
 def spread(value: Any, lanes: int = LANES, kind: str = "") -> Value:
-    """A number in every lane. A vector stays as it is."""
+    """Broadcast a number to every lane. A vector stays as it is."""
     if not isinstance(value, Value):
         return constant([value] * lanes, kind or ("float" if isinstance(value, float) else "i64"))
     return join([value], lanes).pick([0] * lanes) if value.lanes < lanes else value.read()
@@ -232,7 +232,7 @@ def function(body: Callable[..., None]) -> Callable[..., None]:
 
 
 def program(entries: Sequence[Callable[..., None]], *arguments: Any) -> str:
-    """The IR of C functions that take such arguments, and of all that they call. Not for two threads at once."""
+    """The IR of C functions with these argument types, and of all that they call. Not thread-safe."""
     _module.clear()
     for entry in entries:
         _define(entry, entry.__name__, "", entry, arguments)

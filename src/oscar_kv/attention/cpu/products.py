@@ -1,4 +1,4 @@
-"""The inner loops: a block of queries times a tile of keys, its weights times the values, and times a matrix.
+"""The inner loops for a block of queries: QK with a tile of keys, PV with a tile of values, and rotation.
 
 A tile is a list of its vectors' addresses, so any paging costs the same. The last repeats up to a multiple of LANES.
 Codes are used as whole numbers; their scales apply to the scores and the weights.
@@ -15,14 +15,14 @@ _LINE = 64  # bytes that a prefetch brings
 
 
 def for_block(kernel: Callable[..., None], queries: Value, *arguments: Any) -> None:
-    """Call the version for that many queries. Three would be no faster than four."""
+    """Call `kernel` specialized for 1, 2 or BLOCK queries. Three would be no faster than four."""
     for width, fits in ((1, queries.equals(1)), (2, queries.equals(2)), (BLOCK, queries > 2)):
         with when(fits):
             kernel(width, *arguments)
 
 
 def _reader(format: int, side: Record, chunk: Value) -> Callable[[Value], Value]:
-    """Reads one chunk of the vector at an address. Codes stay where they are in their bytes, so they lack `unit`."""
+    """Return a reader of one chunk of a vector. It masks codes but does not shift them; `Chunk.unit` undoes that."""
     if format != CODES:
         return lambda address: read_floats(format, address, chunk * LANES)
     offset, mask = side.chunks[chunk].offset, spread(side.chunks[chunk].mask)
@@ -79,7 +79,7 @@ def gemm_pv(
 
 @function
 def multiply(vectors: Memory, matrix: Memory, size: Value, into: Memory) -> None:
-    """BLOCK vectors times a matrix. Without one, they are copied."""
+    """into [BLOCK, PITCH] = vectors [BLOCK, PITCH] times a matrix [size, size]. A null matrix is the identity."""
     for column in loop(0, size, STRIP):
         places = [[column + (vector * PITCH + lane) for lane in range(0, STRIP, LANES)] for vector in range(BLOCK)]
         missing = matrix.address.equals(0)

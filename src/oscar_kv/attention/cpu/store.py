@@ -11,7 +11,7 @@ from oscar_kv.attention.cpu.arguments import FORMATS, PARTIAL, Step
 from oscar_kv.attention.spec import KERNEL_ROUNDINGS, PAGE, LayerSpec
 from oscar_kv.attention.store import Store
 
-SHORT = 128  # the most tokens of a span that the kernel attends from; longer ones go to PyTorch's attention
+SHORT = 128  # the longest query_len for the kernels; longer ones use PyTorch's attention
 
 
 class CpuStore(Store):
@@ -29,13 +29,13 @@ class CpuStore(Store):
         self._write(keys, values, batch, "encode", "finish")
 
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
-        # A latent's many query heads make even one token's attention a large product.
+        # MLA has so many query heads that even one token is a large matrix product, where PyTorch is faster.
         short = [span.count <= SHORT and not self.is_mla(queries) for span in batch.spans]
         if all(short):
             return self._attend(queries, keys, values, batch, scoring)
         if not any(short):
             return super().prefill(queries, keys, values, batch, scoring)
-        self._write(keys, values, batch, "encode")  # each span may read the codes of any other
+        self._write(keys, values, batch, "encode")  # any request may read the codes that another writes
         alone = [(PrefillBatch(batch.table, (span,)), where) for span, where in batch.pieces()]
         return torch.cat([self.prefill(queries[at], keys[at], values[at], own, scoring) for own, at in alone])
 
@@ -64,13 +64,15 @@ class CpuStore(Store):
         return output.to(queries.dtype)
 
     def _step(self, keys: Tensor, values: Tensor, table: PageTable, plan: tables.Plan, held: list[Tensor]) -> Step:
-        """What a write needs, checked, because the kernels trust it. `held` keeps converted tensors alive."""
+        """Build and check the arguments of a write, which the kernels trust. `held` keeps converted tensors alive."""
         spec, pool, rows, slots = self.spec, self.pool, self.rows, table.first_slots.int()
         if not (pool.is_cpu and rows.is_cpu and slots.is_cpu):
-            raise ValueError("The buffers and the page table must be on the CPU")
+            raise ValueError("The buffers and the block table must be on the CPU")
         pages, (table_rows, table_pages) = pool.shape[0], slots.shape
         if plan.rows > min(rows.shape[0], table_rows) or plan.length > (table_pages * table.page_size if pages else 0):
-            raise IndexError(f"The store or its page table lacks room for {plan.rows} rows of {plan.length} tokens")
+            raise IndexError(
+                f"The store or its block table lacks room for {plan.rows} requests of {plan.length} tokens"
+            )
         held.append(slots)
         new, kept = [], []
         for tensor, side in zip((keys, values), spec.sides, strict=True):
@@ -86,7 +88,7 @@ class CpuStore(Store):
 
 
 def _tokens(tensor: Tensor, shape: tuple[int, int, int], held: list[Tensor]) -> tuple[int, int, int, int]:
-    """The fields of `Tokens`."""
+    """Check a tensor [tokens, heads, D], and return the fields of its `Tokens`."""
     if tensor.shape != shape or not tensor.is_cpu:
         raise ValueError(f"Expected {list(shape)} on the CPU, got {list(tensor.shape)} on {tensor.device}")
     if tensor.dtype not in FORMATS:
@@ -101,4 +103,4 @@ def _tokens(tensor: Tensor, shape: tuple[int, int, int], held: list[Tensor]) -> 
 def _run(name: str, step: Step, tasks: int) -> None:
     compiler.loaded().run(name, step, tasks)
     if step.out_of_range[0]:
-        raise IndexError("The page table points outside the pool")
+        raise IndexError("The block table points outside the pool")

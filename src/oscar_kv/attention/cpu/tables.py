@@ -15,7 +15,7 @@ from oscar_kv.attention.spec import KERNEL_ROUNDINGS, LayerSpec
 from oscar_kv.codec import Codec
 from oscar_kv.codec.rounding import clip_rank
 
-SPLIT = 2048  # packed tokens of a task. It never depends on the threads or the batch, so neither does a result.
+SPLIT = 2048  # packed tokens in one task; fixed, so that results depend on neither the threads nor the batch
 
 # Kept apart from the stores, so that a copied store holds no addresses. Caches of one profile share its matrices.
 _sides: weakref.WeakKeyDictionary[LayerSpec, Any] = weakref.WeakKeyDictionary()
@@ -29,7 +29,7 @@ def sides_of(spec: LayerSpec) -> Any:
 
 def _describe(spec: LayerSpec) -> Any:
     sides = (Side * (2 * spec.kv_heads))()
-    pool, rows = spec.allocate(1, 1, "cpu")  # the spec's views of these say where everything is
+    pool, rows = spec.allocate(1, 1, "cpu")  # only to read offsets from the spec's views
     for index, (codec, sections, exact) in enumerate(
         zip(spec.sides, spec.sections(pool), spec.exact(rows), strict=True)
     ):
@@ -59,7 +59,7 @@ def _describe(spec: LayerSpec) -> Any:
 
 
 def _lay_out(codec: Codec, for_keys: bool) -> dict[str, Tensor]:
-    """Matrices in strips of columns, which the kernels read from end to end."""
+    """Rearrange a codec's matrices [heads, D, D] into strips [heads, D / width, D, width], for sequential reads."""
     mean = torch.zeros(1, codec.head_dim, dtype=torch.float32, device="cpu") if codec.mean is None else codec.mean
     laid_out = {"mean": mean.cpu().contiguous()}
     for name, width in (("forward", STRIP), ("backward", STRIP), ("feedback", LANES)):
@@ -71,7 +71,7 @@ def _lay_out(codec: Codec, for_keys: bool) -> dict[str, Tensor]:
 
 @functools.cache
 def _chunks(size: int, bits: int) -> Any:
-    """In the order of the channels; `codec/packing.py` describes the bytes."""
+    """A vector's `Chunk`s, in the order of the channels. `codec/packing.py` describes the bytes."""
     length = size * bits // 8
     chunks = [
         (offset, shift // bits * length + offset, 2**bits - 1 << shift, length - offset, 2.0**-shift)
@@ -86,27 +86,27 @@ def _array(structure: Any, entries: list[Any]) -> Any:
 
 
 class Plan:
-    """The tasks of one KV head. Without `share`, the query heads that it has, there are only writes."""
+    """A step's tasks in one KV head. With a `gqa_group` of 0 there are only writes."""
 
     def __init__(self, spans: tuple[Span, ...], windows: Windows, gqa_group: int) -> None:
         writes: list[tuple[int, ...]] = []
         blocks: list[tuple[int, ...]] = []
         splits: list[tuple[int, ...]] = []
-        self.tokens = self.rows = self.length = 0  # that the tensors and the page table must have
+        self.tokens = self.rows = self.length = 0  # the sizes that the tensors and the block table must have
         for row, start, count, exact_from in ((s.row, s.start, s.count, s.exact_from) for s in spans if s.count):
             if min(row, start, count) < 0:
-                raise ValueError(f"There are no {count} tokens from position {start} of row {row}")
+                raise ValueError(f"There are no {count} tokens from position {start} in request slot {row}")
             token, stop = self.tokens, start + count
             writes += [(row, start + at, token + at, min(count - at, LANES), stop) for at in range(0, count, LANES)]
             packed, firsts = windows.packed_range(start, exact_from), range(0, count * gqa_group, BLOCK)
-            length = SPLIT * max(len(firsts), 1)  # many queries make enough tasks without short pieces
-            ranges = [(0, 0), *((at, min(at + length, packed.stop)) for at in packed[::length])]
+            length = SPLIT * max(len(firsts), 1)  # many query blocks make enough tasks without short splits
+            bounds = [(0, 0), *((at, min(at + length, packed.stop)) for at in packed[::length])]
             for first in firsts:
                 queries = min(count * gqa_group - first, BLOCK)
-                blocks.append((row, start, token, first, queries, packed.start, packed.stop, len(splits), len(ranges)))
-                splits += [(len(blocks) - 1, *positions) for positions in ranges]
+                blocks.append((row, start, token, first, queries, packed.start, packed.stop, len(splits), len(bounds)))
+                splits += [(len(blocks) - 1, *positions) for positions in bounds]
             self.tokens, self.rows, self.length = token + count, max(self.rows, row + 1), max(self.length, stop)
         self.writes, self.blocks, self.splits = _array(Write, writes), _array(QueryBlock, blocks), _array(Split, splits)
 
 
-plan = functools.lru_cache(maxsize=8)(Plan)  # by value, because a decode batch's tensors change in place
+plan = functools.lru_cache(maxsize=8)(Plan)  # every layer of a step asks for the same plan

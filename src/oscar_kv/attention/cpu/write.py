@@ -1,4 +1,4 @@
-"""The write, which rounds as `codec/rounding.py` does. Each lane holds a token, so a vector is one channel."""
+"""Writes new tokens, quantized as `codec/rounding.py` does. A SIMD vector holds one channel of LANES tokens."""
 
 import math
 
@@ -22,11 +22,11 @@ from oscar_kv.attention.cpu.language import (
 from oscar_kv.attention.cpu.products import multiply
 from oscar_kv.codec.rounding import TINY
 
-_SCALES = 2 * GROUPS  # the most of a vector: a scale and a centre for each group
+_SCALES = 2 * GROUPS  # the most that a vector has: a scale and a centre for each group
 
 
 def _work(step: Record, task: Value) -> tuple[Record, Record, Value, Value]:
-    """A task's tokens and its one side of one KV head; that head; and 0 for keys or 1 for values."""
+    """Unpack a task number into its `Write`, its `Side`, its KV head, and 0 for keys or 1 for values."""
     index = task % (step.heads * 2)
     return step.writes[task // (step.heads * 2)], step.sides[index], index // 2, index % 2
 
@@ -80,13 +80,13 @@ def _top(side: Record) -> Value:
 
 
 def _code(level: Value, top: Value) -> Value:
-    """0 for NaN, which shows in the scale."""
+    """Clamp and round. NaN gives 0, and shows in the scale instead."""
     return nearest(minimum(maximum(0.0, level), top))
 
 
 @function
 def _round_with_feedback(side: Record, channels: Memory, scales: Memory) -> None:
-    """Replace the channels by their codes."""
+    """Quantize with error feedback: replace the channels [D, LANES] by their codes, and write `scales`."""
     steps, errors = Memory.stack(_SCALES * LANES), Memory.stack(PITCH * LANES)
     top, length, largest = _top(side), side.group_size * LANES, Variable(0.0, LANES)
     for group in loop(0, side.groups):
@@ -122,7 +122,7 @@ def _round_with_feedback(side: Record, channels: Memory, scales: Memory) -> None
 
 @function
 def _round_to_range(side: Record, channels: Memory, scales: Memory) -> None:
-    """`minmax` and `absmax`."""
+    """The same for the `minmax` and `absmax` quantizers."""
     with when(side.clip_rank > 1):
         _clip(side, channels)
     top, length, has_centre = _top(side), side.group_size * LANES, side.rounding.equals(MINMAX)

@@ -1,4 +1,4 @@
-"""The structures that the kernels take, field for field as in `kernels/`."""
+"""The kernels' argument structures, field for field as in `kernels/`, which documents them."""
 
 from ctypes import Structure, c_float, c_int, c_int64, c_uint16, c_void_p
 from typing import Any
@@ -74,7 +74,7 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 def tokens(tensor: Tensor) -> Any:
-    """Of 16-bit numbers."""
+    """Describe a 16-bit tensor [tokens, heads, D]."""
     token_stride, head_stride, _ = tensor.stride()
     return Tokens(tensor.data_ptr(), 2 * token_stride, 2 * head_stride)
 

@@ -16,7 +16,7 @@ def sources() -> dict[str, bytes]:
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    """The value of a call into cuda-bindings, which returns its status first."""
+    """Unpack the (status, *values) that a call into cuda-bindings returns, and raise on an error."""
     status, *values = result
     if int(status):
         raise RuntimeError(f"CUDA call failed: {status.name}")
@@ -25,7 +25,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 def build(name: str, defines: Defines, architecture: int) -> bytes:
     """The machine code of `kernels/<name>`."""
-    target = f"sm_{architecture}{'a' if architecture == 90 else ''}"  # with Hopper's warpgroup products
+    target = f"sm_{architecture}{'a' if architecture == 90 else ''}"  # wgmma needs sm_90a
     options = [f"-arch={target}", "-std=c++17", "-default-device"]  # generic lambdas need the last
     options += [f"-D{key}={value}" for key, value in defines]
     return compiled((name, options, checked(_nvrtc().nvrtcVersion()), sources()), lambda: _compile(name, options))

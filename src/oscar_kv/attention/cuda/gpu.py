@@ -49,7 +49,7 @@ class Gpu:
     def launch(
         self, kernel: Any, grid: tuple[int, int, int], threads: int, shared: int, arguments: Any, pdl: bool = False
     ) -> None:
-        """With `early`, the kernel may start before the previous one ends, and must call `await_previous_kernel`."""
+        """`pdl` allows programmatic dependent launch: the kernel may start early, and must call `pdl_wait`."""
         stream = torch._C._cuda_getCurrentRawStream(self._index)  # the public call takes as long as the launch
         config = self._config(grid, threads, shared, stream, pdl)
         pointer = ctypes.c_void_p(ctypes.addressof(arguments))
@@ -71,7 +71,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        """A layer's GPU need not be the thread's current one when a model is spread over several."""
+        """Make this GPU's context current. It may not be when a model is spread over several GPUs."""
         checked(self._driver.cuCtxPushCurrent(self._context))
         try:
             yield
@@ -80,7 +80,7 @@ class Gpu:
 
 
 def require_card(device: torch.device | int) -> None:
-    """It makes no CUDA context, so a launcher may ask."""
+    """Refuse a device that the kernels cannot run on. This creates no CUDA context, so it is safe before a fork."""
     device = torch.device("cuda", device) if isinstance(device, int) else device
     if device.type != "cuda" or torch.version.cuda is None or torch.cuda.get_device_capability(device) < (8, 0):
         name = f"GPU {device.index} is {torch.cuda.get_device_name(device)}" if device.type == "cuda" else None

@@ -1,7 +1,7 @@
-"""Recording a step's GPU work once, to launch it again without Python.
+"""CUDA graph capture through the driver API.
 
-PyTorch's own graphs take over the device's random generator while they record, and keep it if they fail. That would
-break sampling in other threads, so this records through the driver and leaves only the memory to PyTorch.
+PyTorch's own capture takes over the device's random generator, and keeps it if capture fails. That would break sampling
+in other threads, so PyTorch is used here only for the memory pool.
 """
 
 import collections
@@ -14,12 +14,12 @@ from torch import Tensor
 
 from oscar_kv.attention.cuda.compiler import checked
 
-# By device, the memory and the stream of each graph that is gone. They are kept, as cuBLAS has a workspace in them.
+# By device, the memory pools and streams of deleted graphs. They are reused, as cuBLAS keeps a workspace in them.
 _idle: collections.defaultdict[torch.device, list[tuple[Any, Any]]] = collections.defaultdict(list)
 
 
 class Graph:
-    """`work` is recorded, not run. If it waits for the GPU or draws random numbers, that is a RuntimeError."""
+    """Captures `work` without running it. If it waits for the GPU or draws random numbers, that is a RuntimeError."""
 
     def __init__(self, device: torch.device, work: Callable[[], Tensor]) -> None:
         from cuda.bindings import driver
@@ -45,7 +45,7 @@ class Graph:
             weakref.finalize(self, driver.cuGraphExecDestroy, self._program).atexit = False
 
     def replay(self) -> Tensor:
-        """On the current stream."""
+        """Launch on the current stream, and return a copy of the output."""
         with torch.cuda.device(self._device):
             checked(self._launch(self._program, torch.cuda.current_stream().cuda_stream))
         return self._output.clone()

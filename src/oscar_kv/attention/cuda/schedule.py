@@ -1,4 +1,4 @@
-"""How a prefill step is cut into the jobs of prefill.cu. The host does this once a step, for all layers."""
+"""Prefill's split-KV schedule: the jobs of prefill.cu. The host makes it once a step, for all layers."""
 
 from dataclasses import dataclass
 
@@ -9,15 +9,15 @@ from oscar_kv.attention.batch import PrefillBatch, Windows
 from oscar_kv.attention.cuda.variant import Prefill, cdiv
 from oscar_kv.attention.spec import PAGE
 
-MAX_BLOCK_JOBS = 8  # jobs a block that splitting may make; more would gain little, and each has a record in scratch
-# What a job costs beside its tiles, in the time of one.
+MAX_BLOCK_JOBS = 8  # the most jobs a block that splitting may make; more gain little, and each needs scratch
+# The cost of a job's prologue, and of writing a partial output, in tiles.
 _START, _PARTIAL = 1.0, 1.0
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
     jobs: Tensor  # int32 [jobs, the fields of Job in prefill_tiles.cuh], longest first
-    splits: Tensor  # the first job of all queries that have several
+    splits: Tensor  # int32, likewise: the first job of each tile of queries that is split
     partial_count: int
     reads_rings: bool
 
@@ -27,7 +27,7 @@ def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, 
     for span, where in batch.pieces():
         packed = windows.packed_range(span.start, span.exact_from)
         spans.append((where.start, span.row, span.start, span.count, packed.start, packed.stop))
-    # One entry for each run of a job's worth of queries.
+    # From here on, arrays have an entry for each tile of queries.
     owner, rank = _expand(cdiv(np.array(spans)[:, 3] * build.gqa_group, build.queries))
     runs, first_query = np.array(spans)[owner], rank * build.queries
     start, count, begin, end = runs.T[2:]
@@ -37,8 +37,8 @@ def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, 
     exact = cdiv(start - (end - begin) + seen, build.tile)
 
     tiles = history + exact
-    even = tiles * blocks / (tiles.sum() * heads)  # the blocks that each run deserves
-    # No part may be shorter than the exact tiles, which all go to the last.
+    even = tiles * blocks / (tiles.sum() * heads)  # each one's fair share of the blocks
+    # No split may be shorter than the exact tiles, which all go to the last one.
     wanted = np.clip(np.outer(range(MAX_BLOCK_JOBS + 1), even).astype(int), 1, tiles // exact)
     distinct = {parts.tobytes(): parts for parts in wanted}.values()
     choices = [_Split(history, exact, parts, build.rotation_tiles) for parts in distinct]
@@ -55,7 +55,7 @@ def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, 
 
 
 class _Split:
-    """Each run in `parts` equal jobs, of which the last has all its exact tiles. The arrays have an entry a job."""
+    """Splits each tile of queries into `parts` equal jobs, the last with the exact tiles. Arrays are by job."""
 
     def __init__(self, history: np.ndarray, exact: np.ndarray, parts: np.ndarray, rotations: int) -> None:
         self.run, rank = _expand(parts)
@@ -67,7 +67,7 @@ class _Split:
 
 
 def _longest_block(costs: np.ndarray, heads: int, blocks: int) -> float:
-    """When jobs are dealt back and forth, as `work_of` in prefill_tiles.cuh does."""
+    """The busiest block's cost, with jobs assigned in zigzag order as `work_of` in prefill_tiles.cuh does."""
     work = np.zeros(cdiv(len(costs) * heads, 2 * blocks) * 2 * blocks)
     work[: len(costs) * heads] = np.sort(costs)[::-1].repeat(heads)
     forth, back = work.reshape(-1, 2, blocks).sum(0)

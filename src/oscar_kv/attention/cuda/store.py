@@ -18,12 +18,10 @@ from oscar_kv.attention.spec import LayerSpec
 from oscar_kv.attention.store import Store
 from oscar_kv.errors import OscarError
 
-_THREADS, _PREFILL_COMBINE_THREADS = (
-    128,
-    256,
-)  # the first, of `merge` and of every kernel in write.cu and wide_decode.cu
-_COMBINE_CHANNELS = 32  # channels of a block
-_COMBINES_PER_SM = 4  # blocks of `merge` on a multiprocessor, past which one takes several queries
+_THREADS = 128  # of `decode_combine`, and of every kernel in write.cu and wide_decode.cu
+_PREFILL_COMBINE_THREADS = 256
+_COMBINE_CHANNELS = 32  # that one block of wide decode's `decode_combine` takes
+_COMBINES_PER_SM = 4  # blocks of `decode_combine` an SM; past this, each block takes several queries
 _LOG2E = math.log2(math.e)
 
 _Operands = list[Tensor]  # the output, queries, keys and values of one step, each [tokens, heads, D] and 16-bit
@@ -41,7 +39,7 @@ def _require_subnormals(card: gpu.Gpu, format: Format, device: torch.device) -> 
 
 
 def _power_below(number: int) -> int:
-    """The largest power of two up to it, or 1."""
+    """The largest power of two up to `number`, and at least 1."""
     return 1 << max(number.bit_length() - 1, 0)
 
 
@@ -61,16 +59,18 @@ class CudaStore(Store):
         super().borrow(pool, rows)
         memory = pool.data_ptr(), rows.data_ptr(), pool.stride(0), rows.stride(0)
         if any(number % 16 for number in memory):
-            raise ValueError("The kernels need every page and row to start at a multiple of 16 bytes")
+            raise ValueError(
+                "The kernels need every page and every request's windows to start at a multiple of 16 bytes"
+            )
         matrices, counts = self._matrices, (self.kv_heads, self.windows.sink, self.windows.reach, self.windows.ring)
         self._layer = arguments.Layer(matrices.sides, *memory, *counts, matrices.bits_before)
 
     def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
-        for own, many_segments in itertools.product({1, count}, (False, True)):
-            if WideDecode.serves(self._format, query_heads // self.kv_heads * own):
-                self._build(WideDecode, query_heads, scoring, own)
+        for query_len, many_segments in itertools.product({1, count}, (False, True)):
+            if WideDecode.serves(self._format, query_heads // self.kv_heads * query_len):
+                self._build(WideDecode, query_heads, scoring, query_len)
             else:
-                self._build(Decode, query_heads, scoring, own, many_segments)
+                self._build(Decode, query_heads, scoring, query_len, many_segments)
         self._build(Prefill, query_heads, scoring)
         for name in ("write_tokens", "write_rings"):
             self._gpu.kernel("write.cu", self._format.defines, name)
@@ -102,7 +102,7 @@ class CudaStore(Store):
     def prefill_stepwise(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring
     ) -> Tensor:
-        """Really token by token, so that a measurement of fidelity goes through the kernels that serve."""
+        """Decode token by token, so that fidelity is measured on the kernels that serve."""
         outputs = [queries.new_empty(0, queries.shape[1], values.shape[2])]
         for span, where in batch.pieces():
             steps = [(span.row, span.start + 1 + index, span.exact_from) for index in range(span.count)]
@@ -114,6 +114,7 @@ class CudaStore(Store):
         return torch.cat(outputs)
 
     def _decode(self, tensors: _Operands, batch: DecodeBatch, scoring: Scoring) -> None:
+        """Launch the two kernels of decode.cu, or the four of wide_decode.cu, which fill the output."""
         requests, query_heads, device = len(batch.rows), tensors[1].shape[1], self.pool.device
         columns = [column.contiguous() for column in (batch.rows, batch.lengths, batch.exact_from)]
         if any((column.dtype, column.shape, column.device) != (torch.int32, (requests,), device) for column in columns):
@@ -123,16 +124,18 @@ class CudaStore(Store):
         if WideDecode.serves(self._format, query_heads // self.kv_heads * batch.count):
             return self._decode_wide(tensors, batch, scoring, columns)
         blocks, tiles = self._gpu.card.sm_count, cdiv(self.windows.size, WINDOW_TILE)
-        many_segments = requests * self.kv_heads >= 3 * blocks  # with fewer segments, teams lose on ragged batches
+        many_segments = requests * self.kv_heads >= 3 * blocks  # with fewer, small splits lose on ragged batches
         build, attend, combine = self._build(Decode, query_heads, scoring, batch.count, many_segments)
-        segments, own = requests * build.passes * self.kv_heads, build.queries
+        segments, per_pass = requests * build.passes * self.kv_heads, build.queries
         partial_count = segments * (tiles + 1) + blocks * build.block_splits
-        _held, shared = self._shared_arguments(tensors, batch.table, scoring, partial_count * own)
+        _held, shared = self._shared_arguments(tensors, batch.table, scoring, partial_count * per_pass)
         subgroups = 4 * _THREADS // self._format.value.size
-        ways = subgroups if segments * own <= _COMBINES_PER_SM * blocks else 1
+        ways = subgroups if segments * per_pass <= _COMBINES_PER_SM * blocks else 1
         step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), requests, blocks, tiles, ways)
         self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
-        self._gpu.launch(combine, (segments, cdiv(own * ways, subgroups), 1), _THREADS, _THREADS * 32, step, pdl=True)
+        self._gpu.launch(
+            combine, (segments, cdiv(per_pass * ways, subgroups), 1), _THREADS, _THREADS * 32, step, pdl=True
+        )
 
     def _decode_wide(self, tensors: _Operands, batch: DecodeBatch, scoring: Scoring, columns: list[Tensor]) -> None:
         _, queries, keys, _ = tensors
@@ -141,26 +144,27 @@ class CudaStore(Store):
         blocks_per_sm, shared_bytes = build.occupancy(self._widths, card)
         blocks = max(3, blocks_per_sm * card.sm_count)  # one for each kind of work
         tiles = cdiv(self.windows.size, WINDOW_TILE)
-        segments, own = requests * build.passes * self.kv_heads, build.queries
-        bands, runs = cdiv(own, 16), cdiv(len(keys), 16) * self.kv_heads * 2
+        segments, per_pass = requests * build.passes * self.kv_heads, build.queries
+        bands, runs = cdiv(per_pass, 16), cdiv(len(keys), 16) * self.kv_heads * 2
         partial_count = segments * (tiles + 2) + blocks
-        _held, shared = self._shared_arguments(tensors, batch.table, scoring, partial_count * own)
+        _held, shared = self._shared_arguments(tensors, batch.table, scoring, partial_count * per_pass)
         rotated = queries.new_empty(build.rotated_bytes(segments, runs), dtype=torch.uint8)
 
-        # A rotation and a merge are each shared among as many blocks as the card runs at once.
+        # Spread each rotation and each combine over as many blocks as the GPU runs at once.
         parts, subgroups = format.value.size // _COMBINE_CHANNELS, 4 * _THREADS // _COMBINE_CHANNELS
         slices = min(format.value.size // 64, _power_below(3 * card.sm_count // (segments * bands)))
-        ways = min(subgroups, _power_below(_COMBINES_PER_SM * card.sm_count * subgroups // (segments * own * parts)))
+        room = _COMBINES_PER_SM * card.sm_count * subgroups
+        ways = min(subgroups, _power_below(room // (segments * per_pass * parts)))
         numbers = requests, blocks, tiles, ways, slices
         step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
         rotations = runs + segments * bands * (1 + format.mla)
         launch(rotate, (rotations * slices, 1, 1), _THREADS, format.rotation_bytes, step)
         launch(attend, (blocks, 1, 1), _THREADS, shared_bytes, step, pdl=True)
-        launch(combine, (segments, cdiv(own * ways, subgroups), parts), _THREADS, _THREADS * 32, step, pdl=True)
+        launch(combine, (segments, cdiv(per_pass * ways, subgroups), parts), _THREADS, _THREADS * 32, step, pdl=True)
         launch(finish, (segments, bands, slices), _THREADS, format.rotation_bytes, step, pdl=True)
 
     def _prefill(self, tensors: _Operands, batch: PrefillBatch, scoring: Scoring) -> None:
-        """Codes and sinks first, as a span may go on from pages that another writes in the same step."""
+        """Write codes and sinks first, as another request may read them. Write rings last if the old ones are read."""
         _, queries, keys, values = tensors
         (build, attend, combine), heads = self._build(Prefill, queries.shape[1], scoring), self.kv_heads
         shape = (self.windows, build, heads, self._gpu.card.sm_count)
@@ -169,9 +173,8 @@ class CudaStore(Store):
         self._write("write_tokens", keys, values, batch, with_rings=not plan.reads_rings)
 
         blocks = min(self._gpu.card.sm_count, len(plan.jobs) * heads)
-        _held, shared = self._shared_arguments(
-            tensors, batch.table, scoring, plan.partial_count * heads * build.queries
-        )
+        partials = plan.partial_count * heads * build.queries
+        _held, shared = self._shared_arguments(tensors, batch.table, scoring, partials)
         step = arguments.Prefill(*shared, plan.jobs.data_ptr(), len(plan.jobs), blocks)
         self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
         if plan.partial_count:
@@ -186,13 +189,13 @@ class CudaStore(Store):
             return
         table, inputs = arguments.table(batch.table), (tokens(keys), tokens(values))
         write = arguments.Write(self._layer, table, inputs, batch.tokens.data_ptr(), len(keys), with_rings)
-        format, runs = self._format, 1 if self._format.wide else 4  # of sixteen tokens, in a block
+        format, runs = self._format, 1 if self._format.wide else 4  # of 16 tokens, in a block
         shared = runs * format.packing_bytes + format.wide * format.rotation_bytes if name == "write_tokens" else 0
         grid = (cdiv(len(keys), 16 * runs), self.kv_heads, 2)
         self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, _THREADS, shared, write)
 
     def _shared_arguments(self, tensors: _Operands, table: PageTable, scoring: Scoring, partials: int) -> Any:
-        """The tensors to hold until the launch, and the fields with which `Decode` and `Prefill` both begin."""
+        """Return the tensors to keep alive until the launch, and the leading fields of `Decode` and `Prefill`."""
         floats = partials * self._format.value.size  # of the outputs, which the LSEs follow
         scratch, logits = tensors[0].new_empty(floats + partials, dtype=torch.float32), scoring.null_logits
         logits = None if logits is None else logits.to(scratch.device, torch.float32).contiguous()
@@ -203,7 +206,7 @@ class CudaStore(Store):
         return [scratch, logits], (*fields, scratch.data_ptr(), scratch.data_ptr() + floats * scratch.itemsize)
 
     def _build(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, ...]:
-        """A build of one of variant.py's kinds, and its kernels."""
+        """Choose and compile a `Decode`, `WideDecode` or `Prefill` variant, once. Returns (variant, *kernels)."""
         shape = (query_heads // self.kv_heads, scoring.softcap is not None, *shape)
         if (found := self._builds.get(shape)) is None:
             build = kind.choose(self._format, *shape, self._gpu.card)
@@ -213,10 +216,10 @@ class CudaStore(Store):
         return found
 
     def _checked(self, count: int, table: PageTable, *tensors: Tensor) -> list[Tensor]:
-        """Keys, values and perhaps queries, ready for kernels that trust their arguments."""
+        """Check keys, values and optionally queries, which the kernels trust. Return them aligned, in `spec.dtype`."""
         device, dtype = self.pool.device, self.spec.dtype
         if (table.first_slots.dtype, table.first_slots.device) != (torch.int32, device):
-            raise ValueError(f"The page table must be int32 on {device}")
+            raise ValueError(f"The block table must be int32 on {device}")
         sizes = self._format.key.size, self._format.value.size, self._format.query_size
         for index, (tensor, size) in enumerate(zip(tensors, sizes, strict=False)):
             heads = self.kv_heads * (1 if index < 2 else max(1, tensor.shape[1] // self.kv_heads))

@@ -1,4 +1,4 @@
-"""Which build of the kernels a layer needs. Launch settings follow from the shape and the card: nothing is tuned."""
+"""Chooses the kernel variant for a layer, and its macros. They follow from shapes and the GPU: nothing is autotuned."""
 
 import dataclasses
 import functools
@@ -13,17 +13,17 @@ from oscar_kv.attention.spec import KERNEL_ROUNDINGS, PAGE
 from oscar_kv.codec import LayerCodec
 from oscar_kv.errors import OscarError
 
-PASS_QUERIES, WIDE_PASS_QUERIES = 16, 32  # that one pass of decode over a cache serves
+PASS_QUERIES, WIDE_PASS_QUERIES = 16, 32  # the most queries that one pass of decode over a cache serves
 WINDOW_TILE = 64  # as in decode_windows.cuh
-APPEND_WARPS = 4  # that pack a decode step's new tokens: a team, as in warp_group.cuh
-MAX_NARROW = 256  # the most channels that one warp can sum
-LATENTS, MAX_ROTARY = (128, 256, 512), 64
+APPEND_WARPS = 4  # the warp group that quantizes a decode step's new tokens
+MAX_NARROW = 256  # the largest head size whose accumulators fit one warp
+LATENTS, MAX_ROTARY = (128, 256, 512), 64  # MLA's kv_lora_rank, and its largest qk_rope_head_dim
 ALL_WIDTHS = frozenset({1, 2, 4})
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
-PAGE_OVERHEAD = 12  # a page with b bits of key and value takes this plus b; on an H100, 8 to 40 do equally well
-START_PAGES = 32  # that a block could scan while it begins and ends a segment
-WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # the same for a team of wide_decode.cu, and for its other work
-WIDE_FROM = {(256, 256): 9, (192, 128): 9}  # queries a KV head from which wide_decode.cu is the faster decode
+PAGE_OVERHEAD = 12  # a page costs this plus its key and value bits; on an H100, 8 to 40 do equally well
+START_PAGES = 32  # the cost of a segment's prologue and epilogue, in pages
+WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # wide decode's costs: a segment, 16 new tokens, a window tile
+WIDE_FROM = {(256, 256): 9, (192, 128): 9}  # by head sizes, the queries a KV head from which wide decode is faster
 USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention torch).'
 
 Defines = tuple[tuple[str, int], ...]
@@ -32,12 +32,12 @@ _Integers = TypeVar("_Integers", int, np.ndarray)
 
 
 def is_mla(key: int, value: int) -> bool:
-    """The kernels take values that are wider than their keys only as a latent and its rotary key."""
+    """Values wider than their keys are always MLA's latent, and the keys its RoPE part."""
     return key < value
 
 
 def is_wide(key: int, value: int) -> bool:
-    """Whether several warps share a vector."""
+    """Whether a vector is too wide for one warp's registers."""
     return is_mla(key, value) or value > MAX_NARROW
 
 
@@ -54,16 +54,16 @@ def require_sizes(key: int, value: int) -> None:
 class Card:
     architecture: int  # 90 for sm_90
     sm_count: int
-    shared_bytes: int  # the most that one block may use
+    shared_bytes: int  # the most shared memory that one block may use
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Of the keys or of the values."""
+    """The head size and quantization of the keys or of the values."""
 
     size: int
     group_size: int
-    bits: int  # 0 on both sides where each head has its own
+    bits: int  # 0 on both sides if it varies by head
 
     @property
     def groups(self) -> int:
@@ -71,20 +71,20 @@ class Shape:
 
     @property
     def padded(self) -> int:
-        """The channels of its products, at the narrowest width that it may have."""
+        """The head size, padded to whole planes of 16 bytes at the narrowest bit width that it may have."""
         plane = 128 // (self.bits or (2 if self.size % 32 else 1))
         return cdiv(self.size, plane) * plane
 
 
 @dataclass(frozen=True)
 class Format:
-    """All that the kernels must know about stored bytes."""
+    """What the kernels must know at compile time about a layer's stored bytes."""
 
     key: Shape
     value: Shape
     rounding: str
     bf16: bool
-    widened: bool = False  # to be treated as wide, though one warp could hold a vector
+    widened: bool = False  # use the wide kernels even though a vector fits one warp
 
     @classmethod
     def of(cls, codec: LayerCodec, dtype: torch.dtype) -> "Format":
@@ -96,7 +96,7 @@ class Format:
         require_sizes(key.head_dim, value.head_dim)
         if key.rounding != value.rounding:
             raise OscarError(f"The GPU kernels need keys and values rounded alike. Calibrate again, {USE_TORCH}")
-        # Wide kernels are a tenth faster if built for their widths, and their layers have few heads to differ.
+        # Wide kernels are a tenth faster with fixed bit widths, and their layers' few heads often agree.
         alike = is_wide(key.head_dim, value.head_dim) and len(set(codec.widths(max(key.heads, value.heads)))) == 1
         if alike or (isinstance(key.bits, int) and isinstance(value.bits, int)):
             bits = key.widths()[0], value.widths()[0]
@@ -128,16 +128,16 @@ class Format:
 
     @property
     def packing_bytes(self) -> int:
-        """The shared memory in which sixteen vectors are rounded."""
+        """Shared memory for quantizing 16 vectors: sizeof(Packing)."""
         return 16 * (5 * self.widest + 16)
 
     @property
     def rotation_bytes(self) -> int:
-        """The shared memory in which a team rotates sixteen vectors."""
+        """Shared memory for a warp group to rotate 16 vectors: sizeof(SharedFp16)."""
         return 32 * self.widest + 512
 
     def stage_bytes(self, key_bits: int, value_bits: int) -> int:
-        """A page in shared memory, as in smem_page.cuh."""
+        """Shared memory for one head's page, as smem_page.cuh lays it out."""
         sizes = self.key.size * key_bits // 8, self.value.size * value_bits // 8
         codes = sum(8 if size == 8 and not self.wide else 16 * (cdiv(size, 16) | self.wide) for size in sizes)
         return PAGE * (codes + (self.key.groups + self.value.groups) * (4 if self.rounding == "minmax" else 2))
@@ -152,7 +152,7 @@ class Format:
 
 @dataclass(frozen=True)
 class Decode:
-    """A build of decode.cu."""
+    """A variant of decode.cu."""
 
     source: ClassVar = "decode.cu"
     kernels: ClassVar = ("decode_attend", "decode_combine")
@@ -161,20 +161,20 @@ class Decode:
     gqa_group: int  # query heads a KV head
     query_len: int  # new tokens a request
     softcap: bool
-    block_splits: int  # in a block, each with its own share of the history
-    warps: int  # of a team
-    stages: int  # pages in each one's ring
-    slices: int  # runs of 16 tokens that a warp works on at once
-    tma: bool  # the copy engine fetches the pages
-    widths: frozenset[int] = ALL_WIDTHS  # that it can scan, where each head has its own
+    block_splits: int  # KV splits in a block
+    warps: int  # of one split
+    stages: int  # pages in each warp's pipeline
+    slices: int  # tiles of 16 tokens that a warp works on at once
+    tma: bool
+    widths: frozenset[int] = ALL_WIDTHS  # the bit widths that it supports, if they vary by head
 
     @classmethod
     def choose(
         cls, format: Format, gqa_group: int, softcap: bool, query_len: int, many_segments: bool, card: Card
     ) -> "Decode":
-        """In a `crowded` step a block meets several segments, and small teams hide each other's waits between them."""
-        # The scan holds about `held` registers. With the edge warps, 12 warps leave a thread 128, 8 leave 168 and 4
-        # leave 255. More stages than are needed only lengthen the queue that every other load waits in.
+        """With `many_segments` a block gets several splits, which hide each other's prologues and epilogues."""
+        # The mainloop holds about `held` registers. With the append warps, 12 warps leave a thread 128, 8 leave 168 and
+        # 4 leave 255. More stages than needed only lengthen the queue that every other load waits in.
         queries = _passes(gqa_group * query_len, PASS_QUERIES)[1]
         key, value = (
             side.size if side.bits or side.size == 64 else cdiv(side.size, 128) * 128
@@ -185,13 +185,12 @@ class Decode:
         slices = 4 if held <= 60 and queries <= 8 else 2
         block_splits = warps // 4 if many_segments else 1
         choices = [(block_splits, warps // block_splits, stages), *((1, fewer, 2) for fewer in range(warps, 0, -1))]
-        builds = (
-            cls(format, gqa_group, query_len, softcap, *choice, slices, card.architecture >= 90) for choice in choices
-        )
+        tma = card.architecture >= 90
+        builds = (cls(format, gqa_group, query_len, softcap, *choice, slices, tma) for choice in choices)
         return _first_that_fits(builds, lambda build: build.shared_bytes, card)
 
     def trimmed(self, widths: Iterable[tuple[int, int]]) -> "Decode":
-        """Without the code for widths that a layer lacks, where a step may be short enough to gain from that."""
+        """Drop the code for bit widths that a layer lacks. That pays in short steps, which wait for instructions."""
         if self.format.key.bits or self.block_splits > 1:
             return self
         return dataclasses.replace(self, widths=frozenset({2}).union(*widths))
@@ -217,14 +216,11 @@ class Decode:
 
     @functools.cached_property
     def shared_bytes(self) -> int:
-        """An upper bound on AttendMemory, which the build checks."""
+        """An upper bound on sizeof(AttendMemory), which a static_assert checks."""
         result = self.queries * (self.format.key.size + 4) * 4 + 256
         append = self.format.packing_bytes + self.format.rotation_bytes + 128
-        return (
-            self.block_splits * (self.warps * (max(self.pipeline_bytes, result) + 8 * self.stages) + result + 128)
-            + append
-            + 128
-        )
+        warp = max(self.pipeline_bytes, result) + 8 * self.stages
+        return self.block_splits * (self.warps * warp + result + 128) + append + 128
 
     @functools.cached_property
     def defines(self) -> Defines:
@@ -237,7 +233,7 @@ class Decode:
 
 @dataclass(frozen=True)
 class WideDecode:
-    """A build of wide_decode.cu."""
+    """A variant of wide_decode.cu."""
 
     source: ClassVar = "wide_decode.cu"
     kernels: ClassVar = ("decode_rotate", "decode_attend", "decode_combine", "decode_finish")
@@ -248,11 +244,11 @@ class WideDecode:
     softcap: bool
     passes: int
     queries: int  # of a pass
-    wgmma: bool  # Hopper's
+    wgmma: bool
 
     @staticmethod
     def serves(format: Format, queries: int) -> bool:
-        """Whether this is the kind of decode for so many queries a KV head."""
+        """Whether to use wide decode for this many queries a KV head."""
         return format.wide or queries >= WIDE_FROM.get((format.key.size, format.value.size), queries + 1)
 
     @classmethod
@@ -266,27 +262,28 @@ class WideDecode:
 
     @property
     def max_blocks_per_sm(self) -> int:
-        """Blocks of `attend` that a multiprocessor's registers hold."""
+        """How many blocks of `decode_attend` an SM's registers hold."""
         sums = cdiv(self.queries, 8) * self.format.value.size // 16
         return 4 if sums <= 16 else 3 if sums <= 64 and (self.queries <= 16 or sums <= 32) else 2
 
     def occupancy(self, widths: Iterable[tuple[int, int]], card: Card) -> tuple[int, int]:
-        """How many blocks of `attend` a multiprocessor gets, and shared memory for each that admits no more."""
+        """Return the blocks of `decode_attend` an SM, and shared memory for each, padded so that no more fit."""
         pages = 2 * max(self.format.stage_bytes(*own) for own in widths)
         needed = max(self.mainloop_bytes + pages, self.format.packing_bytes, 4 * 16 * WINDOW_TILE * 4)
         whole = card.shared_bytes + 1024
-        blocks_per_sm = min(self.max_blocks_per_sm, whole // (needed + 1024))  # the driver keeps 1 KiB of each block's
+        blocks_per_sm = min(self.max_blocks_per_sm, whole // (needed + 1024))  # the driver adds 1 KiB a block
         return blocks_per_sm, max(needed, whole // (blocks_per_sm + 1))
 
     @property
     def mainloop_bytes(self) -> int:
-        """An upper bound on ScanMemory, which the build checks."""
+        """An upper bound on sizeof(MainloopMemory), which a static_assert checks."""
         key, value = self.format.key, self.format.value
         channels = self.format.mla * value.size + cdiv(key.padded, 64) * 64 + PAGE * value.groups
         column = 2 * channels + 8 * (key.groups + value.groups) + 12 + 16 * (value.groups + 1)
         return cdiv(cdiv(self.queries, 8) * 8 * column, 1024) * 1024 + 1024
 
     def rotated_bytes(self, segments: int, runs: int) -> int:
+        """The scratch that `decode_rotate` fills, for so many segments and runs of 16 new tokens."""
         query = 2 * (self.format.mla * self.format.value.size + self.format.key.padded) + 160
         return segments * (16 + self.queries * query) + runs * 64 * (self.format.widest + 1)
 
@@ -300,7 +297,7 @@ class WideDecode:
 
 
 def _passes(queries: int, most: int) -> tuple[int, int]:
-    """How many passes serve a request's queries in one KV head, and the queries of each."""
+    """Divide a request's queries in one KV head into passes of at most `most`. Returns (passes, queries a pass)."""
     passes = cdiv(queries, most)
     return passes, cdiv(queries, passes)
 
@@ -324,7 +321,7 @@ def _defines(**macros: int) -> Defines:
 
 @dataclass(frozen=True)
 class Prefill:
-    """A build of prefill.cu."""
+    """A variant of prefill.cu."""
 
     source: ClassVar = "prefill.cu"
     kernels: ClassVar = ("prefill_attend", "prefill_combine")
@@ -332,14 +329,14 @@ class Prefill:
     format: Format
     gqa_group: int
     softcap: bool
-    wgmma: bool  # Hopper's
-    consumers: int  # warpgroups of 64 queries
+    wgmma: bool
+    consumers: int  # warp groups of 64 queries
     tile: int  # tokens
     stages: int  # tiles of each side in shared memory
 
     @classmethod
     def choose(cls, format: Format, gqa_group: int, softcap: bool, card: Card) -> "Prefill":
-        # A reader holds a tile's scores and a head's sums in registers. Only Hopper lets it take those of the fillers.
+        # A consumer holds a tile's scores and its sums in registers. Only Hopper can hand it the producers' registers.
         hopper, narrow = card.architecture == 90, format.value.size <= 128 and not format.wide
         consumers = 2 if hopper or format.wide or format.key.size <= 128 else 1
         if format.wide and not hopper:
@@ -355,7 +352,7 @@ class Prefill:
 
     @property
     def rotation_tiles(self) -> int:
-        """As many take as long as a job's rotations."""
+        """The cost of a job's rotations, in tiles."""
         return 1024 // self.tile if self.format.wide else 2
 
     @property

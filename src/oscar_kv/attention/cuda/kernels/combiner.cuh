@@ -1,10 +1,10 @@
-// Four channels of several partial results, on their way under one softmax.
+// Combines partial attention outputs by their LSE (log-sum-exp, base 2), for four channels of one query.
 #pragma once
 #include "layout.cuh"
 
 struct alignas(16) Combiner {
   float4 sum = {0, 0, 0, 0};
-  float row_max = LOG_ZERO;  // `sum` and `total` are in units of 2^most
+  float row_max = LOG_ZERO;  // `sum` and `row_sum` are in units of 2^row_max
   float row_sum = 0;
 
   DEVICE void start_with_sink(const Scoring& scoring, int query_head) {
@@ -18,13 +18,13 @@ struct alignas(16) Combiner {
     row_sum *= decay;
     row_max = to;
   }
-  // `lse` is no more than `most`.
+  // Add a part of weight 2^lse, where lse <= row_max.
   DEVICE void add(const float4& part, float lse, float part_sum) {
     const float weight = exp2_fast(lse - row_max);
     sum = {sum.x + weight * part.x, sum.y + weight * part.y, sum.z + weight * part.z, sum.w + weight * part.w};
     row_sum += weight * part_sum;
   }
-  // Normalized parts, of any weight.
+  // Add N normalized parts with any LSE.
   template <int N>
   DEVICE void add_all(const float4 (&parts)[N], const float (&lses)[N]) {
     float highest = row_max;

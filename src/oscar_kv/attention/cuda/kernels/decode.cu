@@ -1,24 +1,24 @@
-// A decode step, of one token a request or of a few drafts. It is bound by memory, so it reads each code once.
+// Split-KV decode, for one token a request or a few speculative tokens. It is memory-bound, and reads each code once.
 //
-// The history of all requests lies on one line, as long as it takes to scan. The line is cut evenly among teams of
-// warps, so ragged batches and heads of unequal widths balance under a grid that never changes:
+// A segment is one request's packed history in one KV head. All segments are laid end to end, each as long as its
+// estimated cost, and cut into equal splits. So ragged batches and heads of unequal bit widths balance under a fixed
+// grid, which a CUDA graph can replay. The kernel computes this schedule itself, from seq_lens (split_kv.cuh):
 //
 //            |<------------ request 0 ------------>|<--- request 1 --->|
-//   segments | head 0, narrow | head 1, wide       | head 0 | head 1   |   each: START_COST, then its pages
-//   teams    |  0        |  1        |  2        |  3        |  4      |   a page goes where it begins
-//   records  |  0        | 1  |  2   |  3        |4|  5     |6|  7     |   a partial result for each piece
+//   segments | head 0, 1 bit  | head 1, 4 bits     | head 0 | head 1   |   each: START_COST, then its pages
+//   splits   |  0        |  1        |  2        |  3        |  4      |   a page belongs to the split it begins in
+//   chunks   |  0        | 1  |  2   |  3        |4|  5     |6|  7     |   each gives a partial output and LSE
 //
-// Each multiprocessor has one block of `attend`:
+// `decode_attend` has one block on each SM, with BLOCK_SPLITS splits and specialized warps:
 //
-//   BLOCK_SPLITS × WARPS warps   rotate the queries -> scan the pages, dealt in turn -> rotate back -> a record
-//   decode_history.cuh a team of four        round and pack the new tokens decode_append.cuh then any warp         a
-//   tile of the exact windows -> a record                                          decode_windows.cuh
+//   WARPS warps a split   rotate the queries -> attend over pages -> rotate back -> a partial      decode_history.cuh
+//   one warp group        quantize the new tokens and append them to the pool                      decode_append.cuh
+//   then any free warp    attend over a tile of the exact windows -> a partial                     decode_windows.cuh
 //
-// `merge` then puts each segment's records under one softmax, in a fixed order: the same inputs give the same bits.
-// The build also defines WARPS (of a team that scans).
+// `decode_combine` then combines each segment's partials in a fixed order, so results are deterministic.
 //
-// Keep `attend` short. Between a model's weights its code leaves the caches, and each 16 KiB then costs a step 1 µs
-// on an H200, whether it runs or not.
+// Keep `decode_attend` short. The model's other kernels evict its code from the caches between layers, and each 16 KiB
+// then costs a step 1 µs on an H200, whether it runs or not.
 #include "decode_append.cuh"
 #include "decode_history.cuh"
 #include "decode_combine.cuh"
@@ -33,7 +33,7 @@ static_assert(sizeof(AttendMemory) <= SHARED_BYTES, "variant.py reserves too lit
 
 constexpr int THREADS = BLOCK_SPLITS * SPLIT_THREADS + WG_THREADS;
 
-// Tiles are dealt to the blocks from the last one down, as the first ones pack. In a block, a free warp takes the next.
+// Tiles go to the blocks from the last one down, as the first blocks append tokens. Any free warp takes the next tile.
 DEVICE void attend_windows(const Decode& args, int& taken) {
   const int tiles = pass_count(args) * args.layer.heads * args.window_tiles;
   while (true) {

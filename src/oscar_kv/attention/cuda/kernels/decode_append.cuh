@@ -1,16 +1,15 @@
-// The warps that pack a decode step's new tokens. No query of the step reads what they write, so none waits for them.
+// The warp group that quantizes a decode step's new tokens. No query of this step reads these codes, so nothing waits.
 #pragma once
 #include "split_kv.cuh"
 #include "warp_group.cuh"
 
-// The values are no wider than the keys, and take the same memory.
+// Sized for keys. Values are no wider, so they fit too.
 struct alignas(128) AppendMemory {
   Packing<Key> packing;
   SharedFp16<Key> fp16;
 };
 
-// One side of sixteen tokens in one head. The rounding is a chain of dependent steps, so what it needs is asked for
-// first.
+// Quantize the keys or the values of 16 tokens in one head. Rounding is a serial chain, so its tables are prefetched.
 template <class S>
 DEVICE void pack_new_tokens(S, const Decode& args, AppendMemory& memory, int first, int head, int side) {
   const Side& codec = args.layer.sides[side];
@@ -28,11 +27,11 @@ DEVICE void pack_new_tokens(S, const Decode& args, AppendMemory& memory, int fir
   float unit[2];
   auto& packing = (Packing<S>&)memory.packing;
   auto& fp16 = (SharedFp16<S>&)memory.fp16;
-  wg_rotate_vectors(fp16, packing.vectors, unit, codec, args.inputs[side], head, tokens.index, tokens.used, {0, 1});
+  wg_rotate(fp16, packing.vectors, unit, codec, args.inputs[side], head, tokens.index, tokens.used, {0, 1});
   wg_write_codes(packing, unit, args.layer, side, head, tokens.used, slot);
 }
 
-// The runs of sixteen are dealt to the blocks in turn.
+// Runs of 16 tokens go to the blocks round-robin.
 DEVICE void append_new_tokens(const Decode& args, AppendMemory& memory) {
   const int heads = args.layer.heads;
   for (int item = blockIdx.x; item < run_count(args); item += args.blocks) {

@@ -1,19 +1,17 @@
-// Put each segment's records under one softmax. In wide_decode.cu these are only the history's, and make another
-// record.
+// Combines a segment's partial outputs. In wide decode it takes only the history's, and writes one more partial.
 #pragma once
 #include "split_kv.cuh"
 #include "combiner.cuh"
 
-// A gang of LANES threads has one query, four channels each. Where records are many and queries few, `ways` gangs
-// share a query's records. Each loads DEPTH of them at once.
+// A subgroup of LANES threads has one query, four channels a thread. Where partials are many and queries few, `ways`
+// subgroups share a query's partials. Each loads DEPTH of them at once.
 constexpr int COMBINE_THREADS = 128;
 constexpr int LANES = WIDE ? 8 : VALUE_DIM / 4;
 constexpr int SUBGROUPS = COMBINE_THREADS / LANES;
 constexpr int DEPTH = 8;
 static_assert(sizeof(Combiner) == 32, "store.py reserves so much shared memory for each thread");
 
-// Block x is the segment, block y some of its queries, and block z their channels.
-// A thread has a Combiner of shared memory.
+// Grid: (segments, groups of queries, groups of channels). Shared memory: one Combiner a thread.
 KERNEL(decode_combine, COMBINE_THREADS, 1, Decode) {
   const int segment = blockIdx.x, subgroup = threadIdx.x / LANES;
   const int piece = (WIDE ? blockIdx.z * LANES : 0) + threadIdx.x % LANES;
@@ -24,10 +22,10 @@ KERNEL(decode_combine, COMBINE_THREADS, 1, Decode) {
 #if WIDE
   const int pages = page_count(args, packed_end(args, request_of(pass)));
   const Matrix& backward = args.layer.sides[VALUES].backward;
-  if (backward.fragments && pass == 0 && blockIdx.y == 0 && threadIdx.x < 32)  // for `restore`
+  if (backward.fragments && pass == 0 && blockIdx.y == 0 && threadIdx.x < 32)  // for `decode_finish`
     prefetch(fragments_of<Value>(backward, head) + blockIdx.z * LANES * VALUE_DIM / 2, 8 * LANES * VALUE_DIM);
   pdl_wait();
-  pdl_launch_dependents();  // only now, as `restore` begins with the windows' records
+  pdl_launch_dependents();  // not earlier, as `decode_finish` reads the windows' partials before it waits
   const SplitRange range = pages ? splits_of(args, segment) : SplitRange{};
   const int first_split = range.first, last_split = range.last;
 #else

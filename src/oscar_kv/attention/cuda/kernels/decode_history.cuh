@@ -1,10 +1,10 @@
-// A team's share of the packed history: rotate the queries, scan the pages, merge the warps, rotate back.
+// One split's attention over the packed history: rotate the queries, run the mainloop, combine its warps, rotate back.
 #pragma once
 #include "combiner.cuh"
 #include "decode_mainloop.cuh"
 
-constexpr int SPLIT_THREADS = WARPS * 32;  // of one team
-constexpr int PADDING = 4;                 // floats, so that neighbouring vectors begin in different banks
+constexpr int SPLIT_THREADS = WARPS * 32;
+constexpr int PADDING = 4;  // floats, so that neighbouring vectors begin in different banks
 
 struct WarpResult {
   float sums[QUERIES][VALUE_DIM + PADDING];
@@ -23,12 +23,12 @@ struct HistoryMemory {
   i64 mbarriers[WARPS][STAGES];
 };
 
-DEVICE int split_in_block() { return BLOCK_SPLITS == 1 ? 0 : warp_index() / WARPS; }  // within the block
+DEVICE int split_in_block() { return BLOCK_SPLITS == 1 ? 0 : warp_index() / WARPS; }
 DEVICE int split_index() { return blockIdx.x * BLOCK_SPLITS + split_in_block(); }
 DEVICE int split_warp() { return warp_index() - split_in_block() * WARPS; }
 DEVICE void split_barrier() { barrier<SPLIT_THREADS>(2 + split_in_block()); }
 
-// Each warp turns 16 channels of the queries at a time; `columns` are those of its first turn.
+// Rotate the queries into the stored basis, 16 channels a warp at a time. `columns` is preloaded for the first 16.
 DEVICE void rotate_queries(const Decode& args, HistoryMemory& memory, const Vectors<Key>& x, Columns<Key> columns,
                            int head) {
   const int warp = split_warp(), g = lane_index() / 4, t = lane_index() % 4;
@@ -60,14 +60,14 @@ template <class Keys>
 DEVICE void read_queries(Keys, Queries& q, const HistoryMemory& memory) {
   const int g = lane_index() / 4, t = lane_index() % 4;
   UNROLLED(tile, TILES) {
-    float sum[Key::GROUPS] = {};  // of the rounded queries, so that the codes' offset cancels exactly
+    float sum[Key::GROUPS] = {};  // of the queries as rounded to fp16, so that the codes' offset cancels exactly
     UNROLLED(p, Keys::PRODUCTS) {
       float4 x = {};
       if (is_query(tile) && 16 * Keys::plane(p) + 4 * t < Keys::BYTES)
         x = *(const float4*)&memory.queries[g + 8 * tile][Keys::channel(p) + 4 * t];
       const float shrink = Keys::shrink(p);
       u32(&b)[2] = q.b[tile][p];
-      b[0] = pack<false>(x.x * shrink, x.z * shrink);  // as the codes come: bytes 0 and 2, then 1 and 3
+      b[0] = pack<false>(x.x * shrink, x.z * shrink);  // in the codes' order: bytes 0 and 2, then 1 and 3
       b[1] = pack<false>(x.y * shrink, x.w * shrink);
       const float2 even = unpack<false>(b[0]), odd = unpack<false>(b[1]);
       sum[Keys::group(p)] += (even.x + even.y + odd.x + odd.y) * (0x1p-24f / shrink);
@@ -100,9 +100,7 @@ DEVICE void keep_result(Values, WarpResult& result, Softmax& state) {
     }
     UNROLLED(p, Values::PRODUCTS) {
       if (16 * Values::plane(p) + 2 * g >= Values::BYTES) continue;
-      auto sum = [&](int i) {
-        return unscaled_sum(state.sums[tile][p][i], Values::shrink(p), shift[Values::group(p)]);
-      };
+      auto sum = [&](int i) { return unscale(state.sums[tile][p][i], Values::shrink(p), shift[Values::group(p)]); };
       *(float2*)&result.sums[query][Values::channel(p) + 2 * g] = {sum(c), sum(c + 2)};
     }
   }
@@ -118,12 +116,12 @@ DEVICE void combine_warps(const Decode& args, HistoryMemory& memory, int partial
       all.add(*(const float4*)&result.sums[query][channel], result.reference[query], result.row_sum[query]);
     }
     *(float4*)&memory.combined[query][channel] = all.mean();
-    const float bias = SOFTCAP ? 0 : memory.bias[query];  // under a cap it is in the scores already
+    const float bias = SOFTCAP ? 0 : memory.bias[query];  // a soft cap has added it to the scores already
     if (channel == 0) args.lse[partial * QUERIES + query] = all.row_max + log2f(all.row_sum) + bias;
   }
 }
 
-// Like `rotate_queries`, 16 channels a warp at a time.
+// Rotate the output back to the model's basis, 16 channels a warp at a time, and write it as a partial.
 DEVICE void restore_values(const Decode& args, const HistoryMemory& memory, Columns<Value> columns, int head,
                            int partial) {
   const int warp = split_warp(), g = lane_index() / 4, t = lane_index() % 4;
@@ -157,7 +155,7 @@ DEVICE void restore_values(const Decode& args, const HistoryMemory& memory, Colu
   }
 }
 
-// The pages are dealt to the warps in turn.
+// Attend over one chunk and write its partial. Its pages go to the split's warps round-robin.
 DEVICE void attend_chunk(const Decode& args, HistoryMemory& memory, PagePipeline& pipeline, const KvChunk& chunk) {
   const int warp = split_warp(), lane = lane_index(), head = chunk.head;
   const Layer& layer = args.layer;
@@ -168,13 +166,13 @@ DEVICE void attend_chunk(const Decode& args, HistoryMemory& memory, PagePipeline
   auto look_up = [&](int iter) {
     return iter + lane < iters ? slot_of(args.block_table, chunk.request_slot, position(iter + lane)) : 0;
   };
-  int slots = look_up(0);  // of 32 turns, one a lane
+  int slots = look_up(0);  // block table entries for 32 iterations, one a lane
   auto fetch = [&](int iter, int stage) {
     pipeline.fetch(layout, stage, page_of(layer, shuffle(slots, iter % 32), head), iter < iters);
     if (iter % 32 == 31) slots = look_up(iter + 1);
   };
 
-  // All that the start needs is asked for at once, before the pages crowd the memory system.
+  // Issue the prologue's loads first, so that they do not queue behind the pages.
   const Matrix& backward = layer.sides[VALUES].backward;
   Columns<Key> columns = {};
   if (warp < Key::PAIRS) columns = load_columns<Key>(layer.sides[KEYS].query, head, warp);

@@ -1,4 +1,4 @@
-// Decode's inner loop: one warp attends over pages of codes.
+// Decode's mainloop: one warp attends over a page of codes, with an online softmax. The codes are the mma's A operand:
 //
 //   scores [tokens, queries] = key codes [tokens, channels] · queries [channels, queries]
 //   sums [channels, queries] += value codes [channels, tokens] · weights [tokens, queries]
@@ -6,14 +6,14 @@
 #include "split_kv.cuh"
 #include "decode_pipeline.cuh"
 
-// This lane's tokens of a run: 16m + 8r + g. The build defines SLICES: more hide latency, and take registers.
+// Loops over this lane's tokens of a run, 16m + 8r + g. More SLICES hide more latency, and take more registers.
 #define EACH_TOKEN(m, r) \
   UNROLLED(m, SLICES)    \
     UNROLLED(r, 2)
 constexpr int RUN = 16 * SLICES;
 typedef float Scores[SLICES][TILES][4];  // [m][tile][2r + c]
 
-// Whole words, unless a token has an odd number of scales.
+// One token's bf16 scales, loaded as 32-bit words where their number is even.
 template <bool ODD>
 struct ScaleWords {
   alignas(TOKEN_SCALES % 8 == 0 ? 16 : TOKEN_SCALES % 4 == 0 ? 8 : 4) u32 words[TOKEN_SCALES / 2];
@@ -32,23 +32,22 @@ struct TokenScales : ScaleWords<TOKEN_SCALES % 2> {
 };
 typedef TokenScales RunScales[SLICES][2];
 
-// The queries in the stored basis.
+// The queries in the stored basis, as mma B fragments.
 struct Queries {
   u32 b[TILES][NarrowKeys::PRODUCTS][2];
-  float sum[TILES][Key::GROUPS][2];  // of each group's channels, times 2^-24 like a product with codes
-  float unit[TILES][2];              // turns a product into a score
-  float bias[TILES][2];              // what the keys' mean adds to every score
+  float sum[TILES][Key::GROUPS][2];  // of each group's channels, times 2^-24 like an mma with codes
+  float unit[TILES][2];              // converts an mma result to a score
+  float bias[TILES][2];              // q·(the keys' mean), which adds to every score
 };
 
 struct Softmax {
   float sums[TILES][NarrowValues::PRODUCTS][4];
-  float shift[TILES][Value::GROUPS]
-             [4];             // added to every channel of a group: [c] for the middle code, [2 + c] for centres
-  float reference[TILES][2];  // the score whose weight is 1
+  float shift[TILES][Value::GROUPS][4];  // a group's offset: [c] from the middle code, [2 + c] from centres
+  float reference[TILES][2];             // the score whose weight is 1; it stands in for the running maximum
   float row_sum[TILES][2];
 };
 
-// words[2m + r] gets one plane of tokens 16m + 8r to 16m + 8r + 7.
+// Load one plane (smem_page.cuh): words[2m + r] gets tokens 16m + 8r to 16m + 8r + 7.
 template <bool TRANSPOSED, class Codes>
 DEVICE void load_plane(u32 (&words)[2 * SLICES], const char* plane) {
   if (Codes::FOLDED) {
@@ -96,7 +95,7 @@ DEVICE void score_keys(Keys, Scores& scores, const char* keys, const RunScales& 
   }
 }
 
-// Move one query's reference up to this run's best score, and weigh the run again. Returns the lane's sum of weights.
+// Raise one query's reference to fit this run, rescale its sums and redo its weights. Returns this lane's sum of them.
 DEVICE float raise_reference(Scores& weights, Softmax& state, const Scores& scores, float unit, int tile, int c) {
   float best = scores[0][tile][c];
   EACH_TOKEN(m, r) best = fmaxf(best, scores[m][tile][2 * r + c]);
@@ -111,15 +110,15 @@ DEVICE float raise_reference(Scores& weights, Softmax& state, const Scores& scor
     UNROLLED(p, NarrowValues::PRODUCTS) state.sums[tile][p][2 * e + c] *= decay;
   }
   float added = 0;
-  EACH_TOKEN(m, r) {  // rounded as `raised` was, so that no score is too large to stay finite
+  EACH_TOKEN(m, r) {  // not an fma: it must round as `raised` did, or a huge score would overflow
     weights[m][tile][2 * r + c] = exp2_fast(__fmul_rn(scores[m][tile][2 * r + c], unit) - raised);
     added += weights[m][tile][2 * r + c];
   }
   return added;
 }
 
-// Turn scores into weights. No maximum is taken unless the weights come out too heavy, which is rare after the first
-// tokens: the scan is short of the integer unit, which also does comparisons.
+// Turn scores into softmax weights. The running maximum is updated only when a weight passes MAX_WEIGHT, which is rare
+// after the first tokens. That spares the integer unit, which does comparisons and is this loop's bottleneck.
 DEVICE void exponentiate(Scores& weights, Softmax& state, const Scores& scores, const float (&unit)[TILES][2]) {
   float added[TILES][2], all = 0;
   EACH_QUERY(tile, c) {
@@ -155,7 +154,7 @@ DEVICE void add_values(Values, Softmax& state, const char* values, const RunScal
           b[tile][r] = transpose(pack<true>(own[0] * scale, own[1] * scale));
         }
       }
-      // The middle code must meet the same rounded weights as the codes, or their rounding error would not cancel.
+      // Subtract the middle code with the same bf16 weights that the codes get, so that their rounding errors cancel.
       const u32 middle = Values::minus_middle();
       UNROLLED(tile, TILES) mma<true>(state.shift[tile][group], middle, 0, middle, 0, b[tile][0], b[tile][1]);
       UNROLLED(p, Values::PRODUCTS) {
@@ -170,7 +169,7 @@ DEVICE void add_values(Values, Softmax& state, const char* values, const RunScal
   }
 }
 
-// A page in shared memory, of which only tokens `begin` to `end` are history.
+// Attend over tokens [begin, end) of a page in shared memory. The others are masked.
 DEVICE void attend_page(Softmax& state, const Scoring& scoring, const PageLayout& layout, const char* page,
                         const Queries& q, int begin, int end) {
   float unit[TILES][2];
@@ -192,7 +191,7 @@ DEVICE void attend_page(Softmax& state, const Scoring& scoring, const PageLayout
     if (begin > 0 || end < PAGE) {
       EACH_TOKEN(m, r) {
         if (token(m, r) >= begin && token(m, r) < end) continue;
-        scales[m][r] = {};  // such a slot may hold anything, NaN included
+        scales[m][r] = {};  // a masked slot may hold anything, NaN included
         EACH_QUERY(tile, c) scores[m][tile][2 * r + c] = minus_infinity();
       }
     }

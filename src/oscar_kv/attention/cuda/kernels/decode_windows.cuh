@@ -1,16 +1,16 @@
-// A decode step's exact windows. One warp takes a tile of 64 places for 16 queries, straight from global memory.
-// Where the vectors are wide, a block's four warps do, and take turns at their pieces.
+// Decode attention over the exact windows (sink and ring). One warp takes a tile of 64 window positions for 16 queries,
+// straight from global memory. In wide decode a block's four warps share a tile, and split its channels.
 //
-// A lane loads 16 bytes at a time: channels 32j + 8t to 32j + 8t + 7 of token g. That is not the order in which `mma`
-// numbers channels, which does not matter as long as the queries are loaded alike.
+// A piece is 32 channels, of which a lane loads 16 bytes: channels 32j + 8t to 32j + 8t + 7 of token g. That is not
+// mma's order of channels, which is harmless because the queries are loaded in the same order.
 #pragma once
 #include "split_kv.cuh"
 
 constexpr int WINDOW_TILE = 64;
-constexpr int OCTETS = WINDOW_TILE / 8;  // of tokens
+constexpr int OCTETS = WINDOW_TILE / 8;  // groups of 8 tokens
 constexpr int SHARERS = WIDE ? 4 : 1;
-constexpr int QUAD_QUERIES = TILES > 1 ? 2 : 1;  // queries of a quad
-// The pieces that a lane loads of a vector.
+constexpr int QUAD_QUERIES = TILES > 1 ? 2 : 1;
+// How many pieces of a vector each warp loads.
 constexpr int KEY_ITERS = (KEY_DIM + 32 * SHARERS - 1) / (32 * SHARERS);
 constexpr int VALUE_ITERS = (VALUE_DIM + 32 * SHARERS - 1) / (32 * SHARERS);
 constexpr int SCORE_ITERS = KEY_ITERS + (MLA ? VALUE_ITERS : 0);
@@ -26,9 +26,9 @@ DEVICE void await_sharers() {
 }
 
 struct Window {
-  int start;         // the position of the first new token
-  int positions[2];  // of the tokens at places `lane` and `lane + 32`, or -1 where none is read exactly
-  char* kept[2];     // by side: the tile's first place
+  int start;         // the sequence position of the first new token
+  int positions[2];  // sequence positions at window positions `lane` and `lane + 32`, or -1 if not to be read
+  char* kept[2];     // the tile's address, for keys and values
 };
 
 DEVICE Window open_window(const Decode& args, int request, int head, int tile_start) {
@@ -51,7 +51,7 @@ DEVICE Window open_window(const Decode& args, int request, int head, int tile_st
     window.positions[half] = window_pos - tile_start < filled ? position : -1;
   }
 
-  // Store the new tokens that belong here. They take places that no query of this step would read.
+  // Write the new tokens that fall into this tile. What they overwrite is too old for any query of this step.
   constexpr int CHUNKS = Key::BLOCKS + Value::BLOCKS;
 #pragma unroll 1
   for (int item = thread_index() % (32 * SHARERS); item < QUERY_LEN * CHUNKS; item += 32 * SHARERS) {
@@ -69,7 +69,7 @@ DEVICE bool has_piece(int dim, int piece) {
   return dim % (32 * SHARERS) == 0 || 4 * piece + lane_index() % 4 < dim / 8;
 }
 
-// One piece of this quad's token in each octet. A place that is not read may hold anything, so it counts as zeros.
+// One piece of this quad's token in each octet. Masked tokens may hold anything, so they load as zeros.
 struct Slab {
   uint4 words[OCTETS];
 };
@@ -80,7 +80,7 @@ DEVICE Slab load_slab(const char* tile, int dim, int piece, i64 read) {
   return slab;
 }
 
-// A bit for each place that the query of new token `token` sees.
+// The causal mask: a bit for each position of the tile that new token `token` sees.
 DEVICE i64 visible_mask(const Window& window, int token) {
   i64 visible = 0;
   UNROLLED(i, QUERY_LEN) {
@@ -92,17 +92,17 @@ DEVICE i64 visible_mask(const Window& window, int token) {
   return visible;
 }
 
-// For the pass's queries from `first` on.
+// Attend over one tile with 16 of the pass's queries, from `first` on, and write a partial.
 DEVICE void attend_window_tile(const Decode& args, int segment, int tile, int first, SharedScores* shared) {
   const int g = lane_index() / 4, t = lane_index() % 4, query = first + g;
   const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
   const int partial = window_partial(args, segment, tile);
   const Window window = open_window(args, request_of(pass), head, tile * WINDOW_TILE);
 
-  // scores[n][2r + e] is query g + 8r against place 8n + 2t + e.
+  // scores[n][2r + e] is query g + 8r against window position 8n + 2t + e.
   float scores[OCTETS][4] = {};
   const i64 read = visible_mask(window, QUERY_LEN - 1) >> g;
-  // Two slabs are always on their way: the keys' pieces in turn, a latent's, then the values'.
+  // Two slabs are always in flight: the keys' pieces, with MLA the latent's, then the values'.
   Slab slabs[2];
   auto side_in = [](int iter) { return iter < KEY_ITERS ? KEYS : VALUES; };
   auto piece_in = [](int iter) { return piece_of(iter < KEY_ITERS ? iter : (iter - KEY_ITERS) % VALUE_ITERS); };
@@ -140,7 +140,7 @@ DEVICE void attend_window_tile(const Decode& args, int segment, int tile, int fi
   }
 
   u32 weights[OCTETS][2] = {};
-  float inverse_sum[2];
+  float inv_sum[2];
   UNROLLED(r, QUAD_QUERIES) {
     const i64 visible = visible_mask(window, query_index(pass, query + 8 * r) / GQA_GROUP) >> 2 * t;
     float row_max = LOG_ZERO, row_sum = 0;
@@ -158,7 +158,7 @@ DEVICE void attend_window_tile(const Decode& args, int segment, int tile, int fi
       row_sum += unpack<BF16>(weights[n][r]).x + unpack<BF16>(weights[n][r]).y;
     }
     row_sum = fmaxf(quad_sum(row_sum), TINY);
-    inverse_sum[r] = reciprocal(row_sum);
+    inv_sum[r] = reciprocal(row_sum);
     if (t == 0 && piece_of(0) == 0 && is_query(r, first))
       args.lse[partial * QUERIES + query + 8 * r] = row_max + log2f(row_sum);
   }
@@ -182,8 +182,7 @@ DEVICE void attend_window_tile(const Decode& args, int segment, int tile, int fi
       float4* to = (float4*)(partial_output(args, partial, query + 8 * r) + 32 * piece + 8 * t);
       UNROLLED(half, 2) {
         const float *low = sums[2 * half] + 2 * r, *high = sums[2 * half + 1] + 2 * r;
-        to[half] = {low[0] * inverse_sum[r], low[1] * inverse_sum[r], high[0] * inverse_sum[r],
-                    high[1] * inverse_sum[r]};
+        to[half] = {low[0] * inv_sum[r], low[1] * inv_sum[r], high[0] * inv_sum[r], high[1] * inv_sum[r]};
       }
     }
   }

@@ -1,40 +1,40 @@
-// The stored layout (spec.py, packing.py) and the arguments that all kernels share (arguments.py).
-// The build defines each side's DIM, GROUP and BITS (KEY_DIM, VALUE_DIM...), ROUNDING, BF16, MLA and WIDE.
-// Bits of 0 make one build for all layers whose KV heads have widths of their own.
+// The stored layout (spec.py, codec/packing.py) and the arguments that all kernels share (arguments.py).
+// variant.py sets the build's macros. A side is the keys or the values, and a code is one quantized channel. A vector x
+// is stored as the codes of (x - mean)·forward, the "stored basis", and `backward` leads back to the model's basis.
 #pragma once
 #include "ptx.cuh"
 
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 enum { FEEDBACK, MINMAX, ABSMAX };
-enum { KEYS, VALUES };  // the sides
+enum { KEYS, VALUES };
 constexpr int PAGE = 64;
 constexpr bool CENTRED = ROUNDING == MINMAX;
 constexpr bool MIXED = KEY_BITS == 0;
 constexpr int MAX_MIXED_HEADS = 128;
 constexpr float LOG2E = 1.4426950408889634f;
-constexpr float LOG_ZERO = -1e30f;  // the log of no weight; finite, so that differences of it are too
+constexpr float LOG_ZERO = -1e30f;  // finite, so that the difference of two is not NaN
 constexpr float TINY = 1e-30f;
 
-// A side's vectors. Templates call it S.
+// The sizes of one side's vectors. Templates call it S.
 template <int DIM_, int GROUP_SIZE_>
 struct Shape {
   static constexpr int DIM = DIM_, GROUP_SIZE = GROUP_SIZE_;
   static constexpr int GROUPS = DIM / GROUP_SIZE;
   static constexpr int SCALES = GROUPS * (1 + CENTRED);
-  static constexpr int VECTOR_BYTES = DIM * 2;  // of an exact one
-  static constexpr int BLOCKS = DIM / 8;        // of 8 channels
-  static constexpr int PAIRS = DIM / 16;        // of blocks
+  static constexpr int VECTOR_BYTES = DIM * 2;  // of a 16-bit vector
+  static constexpr int BLOCKS = DIM / 8;        // a block is 8 channels
+  static constexpr int PAIRS = DIM / 16;        // a pair is two blocks: the K of one mma
 };
 typedef Shape<KEY_DIM, KEY_GROUP> Key;
 typedef Shape<VALUE_DIM, VALUE_GROUP> Value;
 constexpr int TOKEN_SCALES = Key::SCALES + Value::SCALES;
 constexpr int SCALE_BYTES = PAGE * TOKEN_SCALES * 2;  // of one head's page
-// A latent serves as keys too. Its channels come first in a query.
+// With MLA, the values hold the latent and the keys its RoPE part. A query is [latent channels, RoPE channels].
 constexpr int LATENT_DIM = MLA ? VALUE_DIM : 0;
 constexpr int QUERY_DIM = LATENT_DIM + KEY_DIM;
 
-// Call `body` with a side's Shape. Sides that are alike share its code.
+// Call `body` with a side's Shape. Where both shapes are equal, it is compiled once.
 template <class Body>
 DEVICE void with_shape(int side, Body body) {
   if ((KEY_DIM == VALUE_DIM && KEY_GROUP == VALUE_GROUP) || side == KEYS)
@@ -44,46 +44,46 @@ DEVICE void with_shape(int side, Body body) {
 }
 DEVICE int dim_of(int side) { return side ? VALUE_DIM : KEY_DIM; }
 
-struct Matrix {  // [heads, DIM, DIM] in the order of matrices.py; null stands for the identity
+struct Matrix {  // fp16 [heads, DIM, DIM] over `unit`, as mma fragments (matrices.py); null is the identity
   const uint4* fragments;
   float unit;
 };
 struct Side {
   Matrix forward, backward;
-  Matrix query;               // `backward` transposed, in its unit; never null on a side that queries meet
-  const char* backward_rows;  // `backward` as plain fp16 [heads, DIM, DIM], likewise
-  const float* units;         // [heads]: powers of two, in which stored vectors fit fp16
-  const uint4* feedback;      // negated, between blocks of 8 channels
-  const float4* blocks;       // negated, within them
+  Matrix query;               // `backward` transposed, in the same unit; never null on a side that is scored
+  const char* backward_rows;  // `backward` as row-major fp16 [heads, DIM, DIM], in the same unit
+  const float* units;         // [heads]: powers of two by which stored vectors are divided to fit fp16
+  const uint4* feedback;      // the error-feedback matrix between blocks of 8 channels, negated
+  const float4* blocks;       // the same within each block
   const float* mean;          // [heads, DIM], or null
-  const float* steps;         // [heads]
+  const float* steps;         // [heads]: the quantization step over a group's root mean square
   int clip_rank;
 };
 struct Layer {
   Side sides[2];
-  char *pool, *windows;
+  char *pool, *windows;  // the two buffers of spec.py
   i64 page_stride, window_stride;
-  int heads, sink, reach, ring;  // the last three as in Windows
-  // If MIXED, running sums over head 0's keys, its values, head 1's keys... of the bits of a vector, over COMMON_DIM.
+  int heads, sink, reach, ring;  // the last three are Windows.sink, .recent_len and .ring_size
+  // If MIXED: prefix sums of a vector's bits / COMMON_DIM, over head 0's keys, its values, head 1's keys and so on.
   u16 bits_before[2 * MAX_MIXED_HEADS + 1];
 };
 struct BlockTable {
-  const int* first_slots;
+  const int* first_slots;  // [request slots, blocks]: each block's first slot in the pool
   i64 request_stride, page_stride;
-  int page_shift;
+  int page_shift;  // log2 of the tokens in a block
 };
 struct Tokens {  // [tokens, heads, DIM]; strides in bytes
   char* data;
   i64 token_stride, head_stride;
 };
 struct Scoring {
-  const float* sink_logits;  // [query heads], or null
-  float scale, softcap;      // both times log2(e): all scores are in bits
+  const float* sink_logits;  // learned attention sinks [query heads], or null
+  float scale, softcap;      // both times log2(e), as the softmax uses exp2
 };
 
 DEVICE u32 thread_index() { return WIDE ? fresh_thread_index() : threadIdx.x; }  // wide kernels are short of registers
 DEVICE int lane_index() { return thread_index() % 32; }
-// The shuffle tells the compiler that all lanes agree.
+// The shuffle tells the compiler that the result is warp-uniform.
 DEVICE int warp_index() { return shuffle((int)threadIdx.x / 32, 0); }
 DEVICE int ceil_div(int count, int size) { return (u32)(count + size - 1) / (u32)size; }
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
@@ -99,11 +99,10 @@ DEVICE char* vector_of(const Tokens& tokens, int token, int head) {
 
 // ---- Pages
 
-DEVICE int slot_of(const BlockTable& block_table, int request_slot, int position) {
-  const int page = position >> block_table.page_shift;
-  const int first =
-      load(block_table.first_slots + request_slot * block_table.request_stride + page * block_table.page_stride);
-  return first + position - (page << block_table.page_shift);
+DEVICE int slot_of(const BlockTable& table, int request_slot, int position) {
+  const int page = position >> table.page_shift;
+  const int first = load(table.first_slots + request_slot * table.request_stride + page * table.page_stride);
+  return first + position - (page << table.page_shift);
 }
 
 constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
@@ -126,13 +125,13 @@ DEVICE Widths widths_of(const Layer& layer, int head) {
 }
 
 #ifndef WIDTHS
-#define WIDTHS (1 | 2 | 4)  // that a MIXED build can meet; 2 is always among them
+#define WIDTHS (1 | 2 | 4)  // the bit widths that a MIXED build supports; 2 is always among them
 #endif
 template <int N>
 struct Width {
   static constexpr int BITS = N;
 };
-// Call `body` with a width as a type. Only those that the build can meet are compiled; BUILT is a side's define.
+// Call `body` with a bit width as a type. BUILT is KEY_BITS or VALUE_BITS; if it is 0, dispatch on `bits` at run time.
 template <class S, int BUILT, class Body>
 DEVICE void with_width(int bits, Body body) {
   constexpr bool ONE = (WIDTHS & 1) && S::DIM % 32 == 0, FOUR = (WIDTHS & 4) != 0;
@@ -146,7 +145,7 @@ DEVICE void with_width(int bits, Body body) {
     body(Width<1>());
 }
 
-// One head's part of the page that has `slot`.
+// The address of one head's part of the page that holds `slot`.
 DEVICE char* page_of(const Layer& layer, int slot, int head) {
   const int before = bits_before(layer, head, KEYS) * (PAGE * COMMON_DIM / 8) + head * SCALE_BYTES;
   return layer.pool + before + (u32)slot / PAGE * layer.page_stride;

@@ -1,10 +1,9 @@
-// Rotate, round and pack the keys, or the values, of sixteen tokens in one head.
-// token[r] is where a quad's vector r is in the input, and slot[r] is where it goes if it is `used`.
+// Rotate, quantize and pack the keys or the values of 16 tokens in one head, by one warp.
+// token[r] is the input index of a quad's vector r, and slot[r] is its slot in the pool if used[r].
 #pragma once
 #include "rounding.cuh"
 
-// One warp leaves the rotated vectors in `memory`. They are in units of `unit`, and small enough that their squares can
-// be summed.
+// Rotate the vectors into `memory`. They are left divided by `unit`, so that the sum of their squares cannot overflow.
 template <class S>
 DEVICE void rotate_vectors(Packing<S>& memory, float (&unit)[2], const Side& side, const Tokens& input, int head,
                            const int (&token)[2], const bool (&used)[2]) {
@@ -17,7 +16,7 @@ DEVICE void rotate_vectors(Packing<S>& memory, float (&unit)[2], const Side& sid
     }
   }
   const auto fp16 = to_fp16(x);
-  // The poison reaches the scales, so that a broken model shows.
+  // A NaN or infinity in the input makes the stored scale NaN, so that a broken model is not masked.
   UNROLLED(r, 2) unit[r] = fp16.unit[r] * side.forward.unit + quad_sum(poison_of(x, r));
   if (side.forward.fragments) {
 #pragma unroll 2
@@ -36,7 +35,7 @@ DEVICE void rotate_vectors(Packing<S>& memory, float (&unit)[2], const Side& sid
   }
 }
 
-// SHARERS warps, of which this is number `own`, store the codes. The first also stores the scales.
+// Pack and store the codes, shared among SHARERS warps of which this is number `own`. The first also stores the scales.
 template <int SHARERS, class S>
 DEVICE void store_codes(const Packing<S>& memory, const Scales<S>& scales, const Layer& layer, int side, int head,
                         const bool (&used)[2], const int (&slot)[2], int own) {
@@ -70,7 +69,7 @@ DEVICE void store_codes(const Packing<S>& memory, const Scales<S>& scales, const
 
 DEVICE float top_code(const Layer& layer, int side, int head) { return (1 << widths_of(layer, head).of(side)) - 1; }
 
-// One warp rounds the rotated vectors and stores them.
+// Quantize the rotated vectors and store them.
 template <class S>
 DEVICE void write_codes(Packing<S>& memory, const float (&unit)[2], const Layer& layer, int side, int head,
                         const bool (&used)[2], const int (&slot)[2]) {

@@ -1,35 +1,31 @@
-// Attention from any number of new tokens, for a whole ragged batch. It is bound by arithmetic, so each tile of codes
-// is unpacked once into shared memory, where it serves up to 128 queries. Nothing is unpacked to global memory.
+// Prefill attention for a ragged batch. It is compute-bound, so each tile of codes is dequantized once into shared
+// memory, where it serves up to 128 queries. Nothing is dequantized to global memory.
 //
-// A job is some queries of one span in one KV head. Where jobs are too few to fill the card, the host splits their
-// history, and `join` puts the pieces under one softmax:
+// A job is a tile of one request's queries in one KV head. Where jobs are too few to fill the GPU, schedule.py splits
+// their history (split-KV), and `prefill_combine` combines the partial outputs:
 //
-//                    history, as codes            sink, ring   the span itself
-//   queries 0-127    | job 0        | job 1       :          :\                 jobs 0 and 1 leave a record each
+//                    history, as codes            sink, ring   the new tokens
+//   queries 0-127    | job 0        | job 1       :          :\                 jobs 0 and 1 write a partial each
 //   queries 128-255  | job 2                      :          :  \               job 2 writes the output
 //                    <------- stored basis -------><---- the model's basis ---->
 //
-// One block on each multiprocessor works through its jobs:
+// `prefill_attend` is persistent, with one block on each SM, and warp-specialized:
 //
-//   2 warps    keys    unpack, or copy  ->  [ STAGES tiles ]
-//   -\                                      prefill_producer.cuh
-//                                                               >  CONSUMERS warpgroups of 64 queries
-//                                                               prefill_mainloop.cuh
-//   2 warps    values  unpack, or copy  ->  [ STAGES tiles ]  -/
+//   producers (prefill_producer.cuh)                               consumers (prefill_mainloop.cuh)
+//   2 warps   keys     dequantize, or copy  ->  [ STAGES tiles ]  ->  CONSUMERS warp groups
+//   2 warps   values   dequantize, or copy  ->  [ STAGES tiles ]  ->  of 64 queries each
 //
-// The readers take their queries to the stored basis, sweep the history, take the sums back to the model's basis, and
-// go on over the exact tiles. The two matrices reach them as tiles too, before the keys and after the values.
-//
-// A latent's tile is unpacked once, and serves the scores and then the sums. Its matrix comes both before and after.
+// Consumers rotate their queries into the stored basis, run the mainloop over the history, rotate the sums back, and go
+// on over the exact tiles. The two rotation matrices travel through the same pipeline, before the keys and after the
+// values. With MLA, a latent's tile is dequantized once for both QK and PV, and its matrix comes before and after.
 #include "prefill_producer.cuh"
 #include "combiner.cuh"
 #include "prefill_mainloop.cuh"
 
 constexpr int THREADS = 128 * (CONSUMERS + 1);
-constexpr int PRODUCER_REGISTERS =
-    VALUE_DIM > 128 && !WIDE ? 56 : 88;  // on Hopper; the readers get the rest of their 168 a thread
+constexpr int PRODUCER_REGISTERS = VALUE_DIM > 128 && !WIDE ? 56 : 88;  // of 168 a thread; consumers get the rest
 
-// Query `index` of the job. Past the span's last query, that one is repeated.
+// The index of the job's query `index` among its request's. Past the last query, that one is repeated.
 DEVICE int query_index(const Job& job, int index) {
   return min(job.first_query + index, job.query_len * GQA_GROUP - 1);
 }
@@ -38,14 +34,14 @@ DEVICE char* query_vector(const Tokens& tokens, const Job& job, int head, int in
   const u32 query = query_index(job, index);
   return vector_of(tokens, job.query_start + query / GQA_GROUP, head * GQA_GROUP + query % GQA_GROUP);
 }
-// This quad's query r, among the job's.
+// The index of this quad's query r within the job.
 DEVICE int own_query(int r) {
   return (WIDE ? thread_index() / 32 % 4 : threadIdx.x / 32) * 16 + lane_index() / 4 + 8 * r;
 }
 
-// For all warps that have the same tile of queries.
+// Synchronizes the warps that share a tile of queries.
 DEVICE void consumer_barrier() { barrier<128 * HALVES>(1 + consumer_index() / HALVES); }
-// The other half's number for the same query. Both have passed this point when it returns.
+// Swap one number a query with the consumer that has the other half of the channels. This is also a barrier.
 DEVICE float from_other_half(PrefillMemory& memory, float own) {
   if (lane_index() % 4 == 0) memory.exchange[own_half()][own_query(0)] = own;
   consumer_barrier();
@@ -57,12 +53,12 @@ template <int BLOCKS>
 DEVICE Fp16Vectors<BLOCKS / 2> halves_to_fp16(PrefillMemory& memory, const float (&x)[BLOCKS][4]) {
   return to_fp16(x, [&](float peak) { return WIDE ? fmaxf(peak, from_other_half(memory, peak)) : peak; });
 }
-// This lane's two channels of block n in its query r.
+// This lane's two channels of block n of its query r.
 DEVICE u32& pair_in(QueryTile& tile, int r, int n) {
   return ((u32*)tile.chunk(own_query(r) % 64, n))[lane_index() % 4];
 }
 
-// Start to copy this warp's 16 queries, as they are.
+// Start to copy this warp's 16 queries into shared memory, unrotated.
 DEVICE void fetch_queries(const Prefill& args, QueryTile& tile, const Job& job, int head) {
   consumer_barrier();
   UNROLLED(r, 2) {
@@ -80,7 +76,7 @@ DEVICE void publish_queries() {
   consumer_barrier();
 }
 
-// The channels of a warp's queries that meet one side, from FIRST on. The halves share them, unless they are few.
+// The queries' channels, from FIRST on, that multiply one side. A wide build's two consumers split them if over 64.
 template <class S, int SIDE, int FIRST>
 struct QueryPart {
   static constexpr int SHARERS = S::DIM > 64 ? HALVES : 1;
@@ -90,7 +86,7 @@ struct QueryPart {
   static DEVICE bool is_sharer() { return own_half() < SHARERS; }
   static DEVICE int own_block() { return SHARERS == 1 ? 0 : own_half() * BLOCKS; }
 
-  // Make them fp16 in their place, and find what the side's mean adds to their scores.
+  // Convert them to fp16 in place, and compute the bias q·mean.
   DEVICE QueryPart(const Prefill& args, PrefillMemory& memory, QueryTile& tile, int head) {
     const Side& side = args.layer.sides[SIDE];
     float x[BLOCKS][4];
@@ -108,7 +104,7 @@ struct QueryPart {
     }
   }
 
-  // A channel in the stored basis is a query's score against one line of the matrix.
+  // Rotate them in place. This is the QK product, with the matrix's rows as the keys.
   DEVICE void rotate(Consumer& consumer, QueryTile& tile, const float (&to_unit)[2]) const {
     float shrink[2];
     UNROLLED(r, 2) shrink[r] = (MLA ? unit[r] * reciprocal(to_unit[r]) : 1) / MATRIX_GAIN;
@@ -141,7 +137,7 @@ struct QueryPart {
   }
 };
 
-// Take this warp's queries to the stored basis.
+// Rotate this warp's queries into the stored basis.
 DEVICE void rotate_queries(const Prefill& args, Consumer& consumer, QueryTile& tile, ScoreParams& params, int head) {
   cp_async_wait<0>();
   if (WIDE)
@@ -161,8 +157,8 @@ DEVICE void rotate_queries(const Prefill& args, Consumer& consumer, QueryTile& t
 #endif
 }
 
-// Take the sums to the model's basis: they are the weights of the matrix's lines. The halves exchange theirs through
-// the queries' tile.
+// Rotate the sums back to the model's basis. This is the PV product, with the sums as weights and the matrix's rows as
+// values. In wide builds, the two consumers exchange their halves through the queries' tile.
 DEVICE void restore_values(Softmax& state, Consumer& consumer, QueryTile& tile, const Side& side, int head) {
   constexpr int BLOCKS = OWN_DIM / 8;
   if (side.backward_rows) {
@@ -276,7 +272,7 @@ KERNEL(prefill_attend, THREADS, 1, Prefill) {
   PrefillMemory& memory = *(PrefillMemory*)shared_memory();
   if (threadIdx.x < 2 * STAGES) {
     Mbarriers& mbarriers = memory.mbarriers[threadIdx.x / STAGES];
-    mbarrier_init(mbarriers.full + threadIdx.x % STAGES, PRODUCER_THREADS);
+    mbarrier_init(mbarriers.full + threadIdx.x % STAGES, PRODUCERS);
     mbarrier_init(mbarriers.empty + threadIdx.x % STAGES, 4 * CONSUMERS);
   }
   barrier<THREADS>(0);
@@ -295,7 +291,7 @@ KERNEL(prefill_attend, THREADS, 1, Prefill) {
 
 constexpr int COMBINE_THREADS = 256;
 
-// A thread has four channels of one query. Block y is the head, and block z one of `jobs`: the first of each split.
+// A thread has four channels of one query. Block y is the KV head, and z indexes `jobs`: each split tile's first job.
 KERNEL(prefill_combine, COMBINE_THREADS, 1, Prefill) {
   const int item = blockIdx.x * COMBINE_THREADS + threadIdx.x, head = blockIdx.y;
   const int query = item / (VALUE_DIM / 4), piece = item % (VALUE_DIM / 4);

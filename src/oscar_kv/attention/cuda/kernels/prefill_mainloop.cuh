@@ -1,4 +1,4 @@
-// Prefill's inner loop: a warpgroup attends over a run of tiles, with a running softmax.
+// Prefill's mainloop: a consumer warp group attends over a run of tiles, with an online softmax.
 #pragma once
 #include "prefill_tiles.cuh"
 
@@ -6,17 +6,17 @@
   UNROLLED(n, TILE / 8)  \
     UNROLLED(i, 4)
 
-// A warp's end of both sides' tiles.
+// A warp's consumer end of the key pipeline and the value pipeline.
 struct Consumer {
   PrefillMemory& memory;
-  PipelineState at[2];
+  PipeState at[2];
 
   template <class S>
   DEVICE Tile<TILE, S::DIM>& tile(int side) {
     return memory.tile<S>(side, at[side].stage);
   }
   DEVICE void await(int side) { mbarrier_wait(memory.mbarriers[side].full + at[side].stage, at[side].parity); }
-  // The next tile. It, and any that was awaited before, is ready for a product.
+  // Wait for the next tile, and make it and all earlier ones visible to wgmma.
   template <class S>
   DEVICE Tile<TILE, S::DIM>& take(int side) {
     await(side);
@@ -30,26 +30,26 @@ struct Consumer {
   }
 };
 
-// [r] is for this quad's query r.
+// The online softmax's state. [r] is for this quad's query r.
 struct Softmax {
   Sums sums;
-  float reference[2];  // the score whose weight is 1
+  float reference[2];  // the score whose weight is 1; it stands in for the running maximum
   float row_sum[2];    // this lane's part
 };
 
-// How a query sees a run of tiles. Tokens are counted from the start of the first.
+// The mask and scaling of a quad's two queries. Query r sees tokens [begin, end[r]), counted from the first tile.
 struct ScoreParams {
   int begin;
   int end[2];
-  int common_end;  // up to here all of the job's queries see alike
-  float unit[2];   // turns a product into a score
+  int common_end;  // all of the job's queries see up to here, so earlier tiles need no causal mask
+  float unit[2];   // converts an mma result to a score
   float bias[2];   // added to each score before a soft cap
 };
 
-// A query's reference stays above all its scores, by SLACK bits when it is set, so that it seldom has to move.
+// The reference is set SLACK bits above the running maximum, so that the sums seldom have to be rescaled.
 constexpr float SLACK = 2;
 
-// Cap the products of the tile that starts at token `first`, and hide those that a query does not see.
+// Apply the soft cap and the mask to the tile that starts at token `first`.
 DEVICE void cap_and_mask(Scores& scores, const Scoring& scoring, const ScoreParams& params, int first) {
   if (SOFTCAP) {
     EACH_SCORE(n, i) scores[n][i] = soft_cap(scoring, fmaf(scores[n][i], params.unit[i / 2], params.bias[i / 2]));
@@ -70,8 +70,8 @@ DEVICE float best_of(const Scores& scores, int r) {
   return quad_max(fmaxf(best[0], best[1]));
 }
 
-// Products become the logs of their weights. Returns whether all of the warp's are negative, which their signs show
-// in half the instructions of a maximum.
+// Turn mma results into log2 weights. Returns whether all of the warp's are negative, so that no rescaling is needed.
+// Testing sign bits takes half the instructions of a maximum.
 DEVICE bool take_logs(Scores& scores, const Softmax& state, const float (&unit)[2]) {
   u32 signs[2] = {~0u, ~0u};
   EACH_SCORE(n, i) {
@@ -81,7 +81,7 @@ DEVICE bool take_logs(Scores& scores, const Softmax& state, const float (&unit)[
   return !ballot((int)(signs[0] & signs[1]) >= 0);
 }
 
-// Move query r's reference up to `least`. Returns by how much.
+// Raise query r's reference to at least `least`, and rescale its sums. Returns the increase.
 DEVICE float raise_reference(Softmax& state, int r, float least) {
   const float raised = fmaxf(state.reference[r], least), rise = raised - state.reference[r];
   const float decay = exp2_fast(-rise);
@@ -103,11 +103,11 @@ DEVICE void exponentiate(Weights& weights, Softmax& state, const Scores& logs) {
 }
 
 #if WIDE
-// A wide tile is long in the filling, so only one is held at a time. Both halves find the same scores.
+// Wide tiles are slow to produce, so consumers hold one at a time. Both consumers compute the same scores.
 template <bool EXACT>
 DEVICE void mainloop(Softmax& state, Consumer& consumer, QueryTile& queries, const Scoring& scoring,
                      const ScoreParams& params, int tiles) {
-  constexpr bool BF16_KEYS = EXACT && BF16, BF16_VALUES = EXACT ? BF16 : !MLA;  // as prefill_producer.cuh leaves them
+  constexpr bool BF16_KEYS = EXACT && BF16, BF16_VALUES = EXACT ? BF16 : !MLA;  // as the producers write them
   const float unit[2] = {SOFTCAP ? 1 : params.unit[0], SOFTCAP ? 1 : params.unit[1]};
 #pragma unroll 1
   for (int tile = 0; tile < tiles; tile++) {
@@ -130,12 +130,12 @@ DEVICE void mainloop(Softmax& state, Consumer& consumer, QueryTile& queries, con
   }
 }
 #else
-// Each turn scores one tile and sums the one before, so that the tensor cores get both products at once. While this
-// warpgroup weighs the scores, they work for the other.
+// Each iteration issues QK for one tile and PV for the one before, so that the tensor cores get both at once. While
+// this warp group does its softmax, they work for the other.
 template <bool EXACT>
 DEVICE void mainloop(Softmax& state, Consumer& consumer, QueryTile& queries, const Scoring& scoring,
                      const ScoreParams& params, int tiles) {
-  constexpr bool BF16_KEYS = EXACT && BF16, BF16_VALUES = !EXACT || BF16;  // as prefill_producer.cuh leaves them
+  constexpr bool BF16_KEYS = EXACT && BF16, BF16_VALUES = !EXACT || BF16;  // as the producers write them
   const float unit[2] = {SOFTCAP ? 1 : params.unit[0], SOFTCAP ? 1 : params.unit[1]};
   Scores scores;
   Weights weights;

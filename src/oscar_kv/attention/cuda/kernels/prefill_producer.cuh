@@ -1,15 +1,14 @@
-// The warps that fill prefill's tiles: two for the keys, and two for the values. Wide tiles take so long that all
-// four fill each, in the order in which they are read.
+// Prefill's producer warps, which fill the tiles in shared memory: two warps for keys and two for values. Wide tiles
+// take so long that all four warps fill each, in the order in which they are consumed.
 #pragma once
 #include "prefill_tiles.cuh"
 
-constexpr int PRODUCER_THREADS = WIDE ? 128 : PAGE;  // threads of one tile
+constexpr int PRODUCERS = WIDE ? 128 : PAGE;  // that fill one tile
 
-DEVICE int producer_thread() { return thread_index() % PRODUCER_THREADS; }
+DEVICE int producer_thread() { return thread_index() % PRODUCERS; }
 
-// One token's codes and scales in a thread's registers. What queries meet becomes fp16 for its precision, other
-// values bf16 for its range.
-// With several PARTS it is one run of the token's bytes, which is like a shorter vector with groups of its own.
+// One token's codes and scales in a thread's registers, and their dequantization: to fp16 for precision on a side that
+// is scored, else to bf16 for range. With PARTS > 1 it is one run of the token's bytes, treated as a shorter vector.
 template <class S, int BITS, bool IS_BF16, int PARTS = 1>
 struct Packed {
   static constexpr int BYTES = S::DIM * BITS / 8 / PARTS;
@@ -19,11 +18,11 @@ struct Packed {
   static constexpr float MIDDLE = ((1 << BITS) - 1) / 2.f;
   u32 words[WORDS];
   u32 scales[SCALES];
-  // What each group's codes stand for. Up to 2 bits it is a table: the low bytes of the values, then their high
-  // bytes. At 4 bits it is the scale and the centre, as pairs.
+  // For each group. Up to 2 bits: the low bytes of the four dequantized values, then their high bytes. At 4 bits: the
+  // scale and the centre, each as a pair.
   u32 lut[GROUPS][2];
 
-  // Which of the token's channels a part's is.
+  // Maps a channel of this part to the token's channel.
   static DEVICE int channel(int own, u32 part) {
     return PARTS == 1 ? own : (own / BYTES * PARTS + part) * BYTES + own % BYTES;
   }
@@ -41,7 +40,7 @@ struct Packed {
     }
   }
 
-  // A token that is not `wanted` becomes zeros. Its slot may hold anything, NaN included.
+  // Build `lut`. A token that is not `wanted` becomes zeros, as its slot may hold anything, NaN included.
   DEVICE void prepare(float shrink, bool wanted) {
     UNROLLED(group, GROUPS) {
       const float scale = wanted ? unpack<true>(scales[group * (1 + CENTRED)]).x * shrink : 0;
@@ -53,25 +52,25 @@ struct Packed {
     }
   }
 
-  // Channels `first` and `first + 1`, which have the same bits of neighbouring bytes.
+  // Dequantize channels `first` and `first + 1`, which are the same field of neighbouring bytes.
   DEVICE u32 pair(int first) const {
     const int byte = first % BYTES, bit = first / BYTES * BITS;
     const u32 word = words[byte / 4];
     const u32(&own)[2] = lut[first / GROUP_SIZE];
     if (BITS <= 2) {
-      // A code, alone in its nibble, picks a byte of the table. One look-up serves both nibbles of both bytes.
+      // Each code, alone in its nibble, is a prmt selector. One look-up serves both nibbles of both bytes.
       constexpr u32 MASK = ((1u << BITS) - 1) * 0x11111111u;
       const u32 picks = ((word >> (bit % 4)) & MASK) >> (byte % 4 * 8);
       return permute(permute(own[0], 0, picks), permute(own[1], 0, picks), bit < 4 ? 0x6240 : 0x7351);
     }
-    // A code is set into the mantissa of 64 (bf16) or 512 (fp16), one place up, as the lowest counts a half.
+    // OR the code into the mantissa of 64 (bf16) or 512 (fp16), shifted by one bit, as the lowest bit is worth 0.5.
     constexpr u32 BASE = IS_BF16 ? 0x42804280 : 0x60006000, ONE = IS_BF16 ? 0x3f803f80 : 0x3c003c00;
     constexpr u32 MINUS_MIDDLE = BASE | 0x800f800f;  // minus the base and 7.5
     const u32 codes = permute(bit ? word >> 3 : word << 1, 0, byte % 4 ? 0x4342 : 0x4140);
     const u32 level = fma_pairs<IS_BF16>(mask_and_set(codes, 0x001e001e, BASE), ONE, MINUS_MIDDLE);
     return fma_pairs<IS_BF16>(level, own[0], own[1]);
   }
-  // All fields of the same bytes follow each other, as they share work, which would otherwise wait in registers.
+  // Write one row of a tile. The fields of the same bytes go together, or their shared work would wait in registers.
   DEVICE void store(Tile<TILE, S::DIM>& tile, int row, int part = 0) const {
     constexpr int FIELDS = 8 / BITS;
     UNROLLED(i, S::BLOCKS / PARTS) {
@@ -82,9 +81,9 @@ struct Packed {
   }
 };
 
-// Finds the pages of a job's history, one STEP a turn.
+// Looks up the pages of a job's history in the block table, STEP tokens an iteration.
 struct Pages {
-  u32 numbers = 0;  // of 32 turns, one a lane
+  u32 numbers = 0;  // physical pages for 32 iterations, one a lane
 
   DEVICE i64 offset(const Prefill& args, const Job& job, int iter) {
     if (iter % 32 == 0) {
@@ -96,13 +95,12 @@ struct Pages {
 };
 
 #if WIDE
-// One side's tile of the history, in the stored basis. This thread has a part of the token at `position` in `page`.
+// Dequantize one side's tile of the history. This thread has a part of the token at `position` in `page`.
 template <class S, int BITS, int SIDE>
-DEVICE void produce_packed(const Prefill& args, PrefillMemory& memory, PipelineState& at, const Job& job, int head,
-                           char* page, int position) {
+DEVICE void load_packed(const Prefill& args, PrefillMemory& memory, PipeState& at, const Job& job, int head, char* page,
+                        int position) {
   constexpr bool IS_BF16 = SIDE == VALUES && !MLA;
-  constexpr int MOST = S::DIM > 64 ? S::DIM * BITS / 64 : 1,
-                PARTS = MOST < PRODUCER_THREADS / TILE ? MOST : PRODUCER_THREADS / TILE;
+  constexpr int MOST = S::DIM > 64 ? S::DIM * BITS / 64 : 1, PARTS = MOST < PRODUCERS / TILE ? MOST : PRODUCERS / TILE;
   const Widths widths = widths_of(args.layer, head);
   const int part = producer_thread() / TILE % PARTS;
   Packed<S, BITS, IS_BF16, PARTS> token;
@@ -115,9 +113,9 @@ DEVICE void produce_packed(const Prefill& args, PrefillMemory& memory, PipelineS
   at.advance();
 }
 #else
-// The history, in the stored basis. A thread has the same slot of every page, and loads one while it unpacks another.
+// Dequantize a job's history. A thread has the same slot of every page, and loads the next while it unpacks one.
 template <class S, int BITS, int SIDE>
-DEVICE void produce_packed(const Prefill& args, PrefillMemory& memory, PipelineState& at, const Job& job, int head) {
+DEVICE void load_packed(const Prefill& args, PrefillMemory& memory, PipeState& at, const Job& job, int head) {
   constexpr int PAGES = TILE / PAGE;
   const Layer& layer = args.layer;
   const int own = producer_thread();
@@ -151,17 +149,17 @@ DEVICE void produce_packed(const Prefill& args, PrefillMemory& memory, PipelineS
 }
 #endif
 
-// Vectors `begin` to `end` of a run of tiles, which lie `stride` apart.
+// Tokens [begin, end) of a job's tiles, whose vectors are `stride` bytes apart in global memory.
 struct Run {
   int begin, end;
   const char* vectors;
   i64 stride;
 };
 
-// Copy what a run has of the tile that starts with vector `first`. Eight threads take a line.
+// Copy the part of `run` that falls into the tile that starts at token `first`. Eight threads copy a row.
 template <class S>
 DEVICE void copy_run(Tile<TILE, S::DIM>& tile, int first, const Run& run) {
-  constexpr int AT_ONCE = PRODUCER_THREADS / 8;  // lines
+  constexpr int AT_ONCE = PRODUCERS / 8;  // rows
   const int chunk = producer_thread() % 8, end = min(run.end - first, TILE);
   int row = max(run.begin - first, 0) + producer_thread() / 8;
   const char* from = run.vectors + (first + row - run.begin) * run.stride + 16 * chunk;
@@ -177,11 +175,9 @@ DEVICE void copy_run(Tile<TILE, S::DIM>& tile, int first, const Run& run) {
   }
 }
 
-// Tiles `from` to `tiles` (exclusive) of vectors as they are. The lines past the last run repeat its last vector, and
-// get no weight.
+// Fill tiles [from, tiles) with plain copies. Rows past the last run repeat its last vector, and get no weight.
 template <class S, int RUNS>
-DEVICE void produce_copies(PrefillMemory& memory, PipelineState& at, int side, int from, int tiles,
-                           const Run (&runs)[RUNS]) {
+DEVICE void load_copies(PrefillMemory& memory, PipeState& at, int side, int from, int tiles, const Run (&runs)[RUNS]) {
   const Run& last = runs[RUNS - 1];
   const Run padding = {last.end, tiles * TILE, last.vectors + (last.end - 1 - last.begin) * last.stride, 0};
   Mbarriers& mbarriers = memory.mbarriers[side];
@@ -199,17 +195,17 @@ DEVICE void produce_copies(PrefillMemory& memory, PipelineState& at, int side, i
 }
 
 template <class S>
-DEVICE void produce_matrix(const Prefill& args, PrefillMemory& memory, PipelineState& at, int head, int side) {
+DEVICE void load_rotation(const Prefill& args, PrefillMemory& memory, PipeState& at, int head, int side) {
   const char* rows = args.layer.sides[side].backward_rows;
   if (rows)
-    produce_copies<S>(memory, at, side, 0, MATRIX_TILES<S>,
-                      {Run{0, S::DIM, rows + head * S::DIM * S::VECTOR_BYTES, S::VECTOR_BYTES}});
+    load_copies<S>(memory, at, side, 0, MATRIX_TILES<S>,
+                   {Run{0, S::DIM, rows + head * S::DIM * S::VECTOR_BYTES, S::VECTOR_BYTES}});
 }
 
-// The sink, the ring up to its last place, the ring from its first, and the span.
+// The exact tokens in sequence order: the sink, the ring's two runs around its wrap, and the new tokens.
 template <class S>
-DEVICE void produce_exact(S, const Prefill& args, PrefillMemory& memory, PipelineState& at, const Job& job, int head,
-                          int side, int from, int tiles) {
+DEVICE void load_exact(S, const Prefill& args, PrefillMemory& memory, PipeState& at, const Job& job, int head, int side,
+                       int from, int tiles) {
   const Layer& layer = args.layer;
   const int prefix = exact_prefix(job), oldest = window_position(layer, job.packed_end);
   const int wrap = min(prefix, job.packed_begin + layer.sink + layer.ring - oldest);
@@ -219,63 +215,60 @@ DEVICE void produce_exact(S, const Prefill& args, PrefillMemory& memory, Pipelin
                       {job.packed_begin, wrap, kept + oldest * S::VECTOR_BYTES, S::VECTOR_BYTES},
                       {wrap, prefix, kept + layer.sink * S::VECTOR_BYTES, S::VECTOR_BYTES},
                       {prefix, prefix + job.query_len, vector_of(input, job.query_start, head), input.token_stride}};
-  produce_copies<S>(memory, at, side, from, tiles, runs);
+  load_copies<S>(memory, at, side, from, tiles, runs);
 }
 
 #if WIDE
-DEVICE void produce_job(const Prefill& args, PrefillMemory& memory, PipelineState (&at)[2], const Job& job, int head) {
+DEVICE void load_job(const Prefill& args, PrefillMemory& memory, PipeState (&at)[2], const Job& job, int head) {
   if (job.packed_tiles) {
     const Widths widths = widths_of(args.layer, head);
-    produce_matrix<Key>(args, memory, at[KEYS], head, KEYS);
-    if (MLA) produce_matrix<Value>(args, memory, at[VALUES], head, VALUES);
+    load_rotation<Key>(args, memory, at[KEYS], head, KEYS);
+    if (MLA) load_rotation<Value>(args, memory, at[VALUES], head, VALUES);
     Pages pages;
 #pragma unroll 1
     for (int tile = 0; tile < job.packed_tiles; tile++) {
       char* page = page_of(args.layer, 0, head) + pages.offset(args, job, tile);
       const int position = first_packed(args, job) + tile * TILE + producer_thread() % TILE;
       with_width<Key, KEY_BITS>(widths.key, [&](auto width) {
-        produce_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at[KEYS], job, head, page, position);
+        load_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at[KEYS], job, head, page, position);
       });
       with_width<Value, VALUE_BITS>(widths.value, [&](auto width) {
-        produce_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at[VALUES], job, head, page, position);
+        load_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at[VALUES], job, head, page, position);
       });
     }
-    produce_matrix<Value>(args, memory, at[VALUES], head, VALUES);
+    load_rotation<Value>(args, memory, at[VALUES], head, VALUES);
   }
 #pragma unroll 1
   for (int tile = 0; tile < job.exact_tiles; tile++) {
-    produce_exact(Key(), args, memory, at[KEYS], job, head, KEYS, tile, tile + 1);
-    produce_exact(Value(), args, memory, at[VALUES], job, head, VALUES, tile, tile + 1);
+    load_exact(Key(), args, memory, at[KEYS], job, head, KEYS, tile, tile + 1);
+    load_exact(Value(), args, memory, at[VALUES], job, head, VALUES, tile, tile + 1);
   }
 }
 #else
-DEVICE void produce_job(const Prefill& args, PrefillMemory& memory, PipelineState (&states)[1], const Job& job,
-                        int head) {
+DEVICE void load_job(const Prefill& args, PrefillMemory& memory, PipeState (&states)[1], const Job& job, int head) {
   const int side = warp_index() / 2 % 2;
-  PipelineState& at = states[0];
+  PipeState& at = states[0];
   if (job.packed_tiles) {
     const Widths widths = widths_of(args.layer, head);
-    auto keys = [&](auto width) { produce_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at, job, head); };
-    auto values = [&](auto width) {
-      produce_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at, job, head);
-    };
+    auto keys = [&](auto width) { load_packed<Key, decltype(width)::BITS, KEYS>(args, memory, at, job, head); };
+    auto values = [&](auto width) { load_packed<Value, decltype(width)::BITS, VALUES>(args, memory, at, job, head); };
     if (side == KEYS) {
-      produce_matrix<Key>(args, memory, at, head, KEYS);
+      load_rotation<Key>(args, memory, at, head, KEYS);
       with_width<Key, KEY_BITS>(widths.key, keys);
     } else {
       with_width<Value, VALUE_BITS>(widths.value, values);
-      produce_matrix<Value>(args, memory, at, head, VALUES);
+      load_rotation<Value>(args, memory, at, head, VALUES);
     }
   }
-  with_shape(side, [&](auto shape) { produce_exact(shape, args, memory, at, job, head, side, 0, job.exact_tiles); });
+  with_shape(side, [&](auto shape) { load_exact(shape, args, memory, at, job, head, side, 0, job.exact_tiles); });
 }
 #endif
 
 DEVICE void run_producer(const Prefill& args, PrefillMemory& memory) {
-  PipelineState at[1 + WIDE];  // of each side that this warp fills
+  PipeState at[1 + WIDE];  // of each side that this warp fills
   for (int iter = 0; is_work(args, work_of(args, iter)); iter++)
-    produce_job(args, memory, at, job_of(args, work_of(args, iter) / args.layer.heads),
-                work_of(args, iter) % args.layer.heads);
+    load_job(args, memory, at, job_of(args, work_of(args, iter) / args.layer.heads),
+             work_of(args, iter) % args.layer.heads);
   cp_async_commit();
   cp_async_wait<0>();
 }

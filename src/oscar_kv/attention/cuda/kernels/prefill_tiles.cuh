@@ -1,25 +1,23 @@
-// Prefill's arguments, its tiles in shared memory, and their products (prefill.cu has the picture).
-// The build defines GQA_GROUP (query heads a KV head), SOFTCAP, CONSUMERS (warpgroups), TILE (tokens), STAGES, and
-// USE_WGMMA where the card has warpgroup products.
+// Prefill's arguments, its tiles in shared memory, and the QK and PV products (prefill.cu has the picture).
 #pragma once
 #include "smem_tile.cuh"
 
-// Wide sums do not fit one reader. So two have the same queries, and each has half of the values' channels.
+// Wide sums do not fit one consumer's registers. So two share the queries, and each has half of the values' channels.
 constexpr int HALVES = WIDE ? 2 : 1;
 constexpr int QUERIES = 64 * CONSUMERS / HALVES;  // of a job
 constexpr int OWN_DIM = VALUE_DIM / HALVES;
-constexpr int STEP = TILE < PAGE ? TILE : PAGE;  // tokens that are unpacked at once
+constexpr int STEP = TILE < PAGE ? TILE : PAGE;  // tokens that are dequantized at once
 
-// Some queries of one span, and the keys that they meet. schedule.py makes these; each stands for all KV heads.
+// A tile of one request's queries, and the keys that it attends over. schedule.py makes these, one for all KV heads.
 struct Job {
-  int query_start, request_slot, context_len,
-      query_len;                 // the span, whose first token is number `offset` of the inputs
-  int packed_begin, packed_end;  // its Windows.packed_range
-  int first_query;               // of the span's GQA_GROUP·count in a KV head, token by token
-  int first_tile, packed_tiles;  // of the history, counted from the STEP in which the sink ends
-  int exact_tiles;               // over the sink, the ring and the span itself, in that order; 0 or all
-  int partial;                   // or -1 if no other job has these queries
-  int splits;                    // how many jobs have them
+  int query_start, request_slot;  // query_start is the request's entry of cu_seqlens
+  int context_len, query_len;     // its earlier tokens, and its new ones
+  int packed_begin, packed_end;   // Windows.packed_range
+  int first_query;                // among the request's GQA_GROUP·query_len in a KV head, token-major
+  int first_tile, packed_tiles;   // of the history, counted from the STEP in which the sink ends
+  int exact_tiles;                // over the sink, the ring and the new tokens: all in the last split, else 0
+  int partial;                    // the index of its partial output, or -1 if it is not split
+  int splits;                     // how many jobs share these queries
 };
 
 struct Prefill {
@@ -27,13 +25,13 @@ struct Prefill {
   BlockTable block_table;
   Tokens queries, inputs[2], output;
   Scoring scoring;
-  float* partials;  // [records, heads, QUERIES, VALUE_DIM]: normalized, in the model's basis
-  float* lse;       // [records, heads, QUERIES]: log2 of each softmax denominator
+  float* partials;  // [partials, heads, QUERIES, VALUE_DIM]: normalized, in the model's basis
+  float* lse;       // [partials, heads, QUERIES]: log2 of each softmax denominator
   const Job* jobs;
   int job_count, blocks;
 };
 
-// What a block does in turn `turn`: job·heads + head. Jobs come longest first, and are dealt back and forth.
+// A block's work in iteration `iter`, as job·heads + head. Jobs are sorted longest first, and assigned in zigzag order.
 DEVICE int work_of(const Prefill& args, int iter) {
   return iter * args.blocks + (iter % 2 ? args.blocks - 1 - blockIdx.x : blockIdx.x);
 }
@@ -54,7 +52,7 @@ DEVICE int first_packed(const Prefill& args, const Job& job) {
 }
 DEVICE int exact_prefix(const Job& job) { return job.context_len - (job.packed_end - job.packed_begin); }
 
-// One side's tiles on their way from the warps that fill them to those that read them.
+// One side's pipeline: producers signal `full`, and consumers `empty`.
 struct Mbarriers {
   i64 full[STAGES], empty[STAGES];
 };
@@ -64,7 +62,7 @@ struct PrefillMemory {
   Tile<TILE, KEY_DIM> keys[STAGES];
   Tile<TILE, VALUE_DIM> values[STAGES];
   Mbarriers mbarriers[2];
-  float exchange[HALVES][64];  // from one half to the other
+  float exchange[HALVES][64];  // between the two consumers of a wide build
 
   template <class S>
   DEVICE Tile<TILE, S::DIM>& tile(int side, int stage) {
@@ -73,12 +71,12 @@ struct PrefillMemory {
 };
 static_assert(sizeof(PrefillMemory) <= SHARED_BYTES, "variant.py reserves too little shared memory");
 
-// A matrix passes through like DIM tokens.
+// A rotation matrix goes through the pipeline like DIM tokens.
 template <class S>
 constexpr int MATRIX_TILES = (S::DIM + TILE - 1) / TILE;
 
-// Both ends count the tiles of a side.
-struct PipelineState {
+// The stage and phase of one end of a pipeline.
+struct PipeState {
   int stage = 0;
   u32 parity = 0;
   DEVICE void advance() {
@@ -88,7 +86,7 @@ struct PipelineState {
   }
 };
 
-// ---- Products, for a warpgroup's 64 queries. A warp has 16 of them, laid out as `Vectors` are.
+// ---- QK and PV for a warp group's 64 queries. A warp has 16 of them, in the layout of `Vectors`.
 
 typedef float Scores[TILE / 8][4];
 typedef u32 Weights[TILE / 16][4];
@@ -98,10 +96,10 @@ typedef float Sums[OWN_PANELS * 8][4];  // channels past OWN_DIM hold anything
 DEVICE int consumer_index() { return warp_index() / 4; }
 DEVICE int own_half() { return HALVES == 1 ? 0 : thread_index() / 128; }
 
-// In both builds, `issue_qk` meets the queries' channels from FIRST on, and with ADD goes on from earlier scores.
+// `issue_qk` uses the queries' channels from FIRST on. With ADD it accumulates onto `scores`.
 
 #if USE_WGMMA
-// Wait until no more than PENDING products run. `result` is that of the one which ends.
+// Wait until at most PENDING wgmma groups run. `result` is the accumulator of the one that ends.
 template <int PENDING, int N>
 DEVICE void await_result(float (&result)[N][4]) {
   wgmma_wait<PENDING>();
@@ -111,7 +109,7 @@ DEVICE void await_result(float (&result)[N][4]) {
 template <bool IS_BF16, int FIRST, bool ADD, int DIM>
 DEVICE void issue_qk(Scores& scores, QueryTile& queries, Tile<TILE, DIM>& keys) {
   i64 a = smem_descriptor(queries.chunk(0, FIRST / 8), 16), b = smem_descriptor(keys.bytes, 16);
-  if (WIDE) pin(a);  // or each of its steps would hold two registers
+  if (WIDE) pin(a);  // or the descriptor of each k step would hold two registers
   wgmma_fence();
   wgmma<IS_BF16, TILE, ADD>(scores, a, b);
   UNROLLED(k, DIM / 16) {
@@ -136,7 +134,7 @@ DEVICE void issue_pv(Sums& sums, const Weights& weights, Tile<TILE, VALUE_DIM>& 
   wgmma_commit();
 }
 
-#else  // The same from each warp's own products, which end at once.
+#else  // The same with mma.sync, which needs no waiting.
 template <int PENDING, int N>
 DEVICE void await_result(float (&)[N][4]) {}
 

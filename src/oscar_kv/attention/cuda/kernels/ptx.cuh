@@ -19,7 +19,7 @@ DEVICE char* shared_memory() {
 }
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// For memory that this kernel does not write.
+// A read-only load, for memory that this kernel does not write.
 template <class T>
 DEVICE T load(const T* from) {
   return __ldg(from);
@@ -50,7 +50,7 @@ DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// ---- Mbarriers (PTX's mbarrier). One completes a phase after `count` arrivals; phases are told apart by their parity.
+// ---- mbarriers. One completes a phase after `count` arrivals, and phases are told apart by their parity.
 
 DEVICE void mbarrier_init(i64* mbarrier, int count) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(mbarrier)), "r"(count) : "memory");
@@ -66,7 +66,7 @@ DEVICE void cp_async_arrive(i64* mbarrier) {
 #else
 #define WAIT "test_wait"
 #endif
-// A new signal counts as having completed a phase of parity 1.
+// Wait for the phase of this parity. A new mbarrier counts as having completed a phase of parity 1.
 DEVICE void mbarrier_wait(i64* mbarrier, u32 parity) {
   asm volatile("{.reg .pred done; again: mbarrier." WAIT ".parity.shared.b64 done, [%0], %1; @!done bra again;}"
                :
@@ -74,18 +74,18 @@ DEVICE void mbarrier_wait(i64* mbarrier, u32 parity) {
                : "memory");
 }
 
-// ---- Hopper's copy engine
+// ---- TMA (sm_90 and later), as 1-D bulk copies
 
 #if __CUDA_ARCH__ >= 900
-// On sm_120, a copy to a cluster becomes a call into the driver. CUDA 12.8 brings both that card and the other form.
+// On sm_120, the shared::cluster form becomes a call into the driver. Every CUDA that knows sm_120 has shared::cta.
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
 #define DESTINATION "shared::cta"
 #else
 #define DESTINATION "shared::cluster"
 #endif
-// Orders ordinary accesses to shared memory before those of the copy engine and of warpgroup products.
+// Orders ordinary accesses to shared memory before those of TMA and wgmma.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-// One thread asks for a run of bytes, which arrive at `signal`. They are read once, so L2 gives them up first.
+// One thread loads `bytes`, whose arrival completes the mbarrier. They are read once, so L2 evicts them first.
 DEVICE void tma_load(void* to, const void* from, int bytes, i64* mbarrier) {
   asm volatile(
       "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
@@ -102,7 +102,7 @@ DEVICE void tma_load(void*, const void*, int, i64*) { __trap(); }
 
 // ---- Between threads and kernels
 
-// threadIdx.x, read anew. What follows from it is then computed where it is used, and holds no register until then.
+// threadIdx.x, which the compiler cannot hoist. Addresses are then recomputed at each use, and hold no registers.
 DEVICE u32 fresh_thread_index() {
   u32 index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -113,7 +113,7 @@ template <int THREADS>
 DEVICE void barrier(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
-// A barrier for the whole block, which tells whether any thread voted.
+// A block barrier that returns whether any thread voted true.
 DEVICE bool barrier_any(bool vote) { return __syncthreads_or(vote); }
 template <class T>
 DEVICE T shuffle(T value, int lane) {
@@ -126,7 +126,7 @@ DEVICE T shuffle_xor(T value, int mask) {
 DEVICE int warp_sum(int value) { return __reduce_add_sync(~0u, value); }
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
-// From Hopper on, the next kernel may start early and wait inside. Earlier cards simply run them in order.
+// Programmatic dependent launch (sm_90 and later): the next kernel starts early and waits inside. Older GPUs serialize.
 DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -192,7 +192,7 @@ DEVICE u32 mask_and_set(u32 x, u32 mask, u32 rest) {
   return word;
 }
 
-// ---- A warp's matrix product
+// ---- mma.sync: a warp's matrix product. A quad is the four lanes with the same g.
 
 // C[16, 8] += A[16, 16]·B[16, 8]. With g = lane / 4 and t = lane % 4, as everywhere in these kernels, a lane holds
 //   a0: A[g][2t, 2t+1]   a1: A[g+8][2t, 2t+1]   a2: A[g][2t+8, 2t+9]   a3: A[g+8][2t+8, 2t+9]
@@ -210,7 +210,7 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
     MMA("f16");
 }
 
-// Four 8 × 8 matrices of half-words. Lane 8m + r names line r of matrix m, and receives [g][2t, 2t+1] of each.
+// Load four 8 × 8 matrices of 16 bits. Lane 8m + r gives the address of row r of matrix m, and gets [g][2t, 2t+1].
 #define LDMATRIX(form)                                                                 \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                        \
@@ -242,9 +242,8 @@ DEVICE void stmatrix_trans(void* row, u32 first, u32 second) {
 #endif
 }
 
-// ---- A warpgroup's matrix product (sm_90a): C[64, N] += A[64, 16]·B[16, N], by four warps, in the background.
-// Warp w has lines 16w to 16w + 15 of C, as N / 8 results of `mma`. Operands in shared memory are panels
-// (smem_tile.cuh).
+// ---- wgmma (sm_90a): C[64, N] += A[64, 16]·B[16, N], asynchronously, by a warp group of four warps.
+// Warp w has rows 16w to 16w + 15 of C, as N / 8 results of `mma`. smem_tile.cuh has the operands' shared layout.
 
 #if USE_WGMMA
 template <int N>
@@ -266,7 +265,7 @@ DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(i64& x) { asm volatile("" : "+l"(x)::"memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
-// The descriptor of an operand. Adding n to it moves the operand by 16n bytes.
+// The wgmma descriptor of a tile with 128-byte swizzle. Adding n to it moves the operand by 16n bytes.
 DEVICE i64 smem_descriptor(const void* first, int panel_bytes) {
   constexpr i64 SWIZZLED = 1ll << 62, EIGHT_ROWS = 1024 / 16;
   return SWIZZLED | EIGHT_ROWS << 32 | (u32)(panel_bytes / 16 << 16 | shared_address(first) / 16);
@@ -288,12 +287,12 @@ DEVICE i64 smem_descriptor(const void* first, int panel_bytes) {
                  operands_128 : C32(0), C32(8) : __VA_ARGS__);
 #define WGMMA(...) if constexpr (IS_BF16) { WGMMA_OF("bf16", __VA_ARGS__) } else { WGMMA_OF("f16", __VA_ARGS__) }
 
-// The lines of B's panel are its columns. Without ADD, C is overwritten.
+// A and B in shared memory, both K-major (QK). Without ADD, C is overwritten.
 template <bool IS_BF16, int N, bool ADD>
 DEVICE void wgmma(float (*c)[4], i64 a, i64 b) {
   WGMMA("%32, %33, %34, 1, 1, 0, 0;", "%64, %65, %66, 1, 1, 0, 0;", "l"(a), "l"(b), "n"((int)ADD))
 }
-// A is in registers as for `mma`, and the lines of B's panels are its lines.
+// A in registers as for `mma`, and B in shared memory, N-major (PV).
 template <bool IS_BF16, int N>
 DEVICE void wgmma(float (*c)[4], const u32 (&a)[4], i64 b) {
   WGMMA("{%32,%33,%34,%35}, %36, 1, 1, 1, 1;", "{%64,%65,%66,%67}, %68, 1, 1, 1, 1;",
@@ -305,7 +304,7 @@ DEVICE void wgmma(float (*c)[4], const u32 (&a)[4], i64 b) {
                : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define FEW(n, ...) \
   if constexpr (N == n) { if constexpr (IS_BF16) FEW_OF("bf16", n, __VA_ARGS__); else FEW_OF("f16", n, __VA_ARGS__); }
-// A is in registers, and the few lines of B's panel are its columns.
+// A in registers, and B in shared memory, K-major, for N up to 32.
 template <bool IS_BF16, int N>
 DEVICE void wgmma_small_n(float (*c)[4], const u32 (&a)[4], i64 b) {
   FEW(8, "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", C4(0))

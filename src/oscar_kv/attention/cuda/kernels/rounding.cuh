@@ -1,4 +1,4 @@
-// codec/rounding.py for sixteen vectors at a time. Codes go to shared memory, one a byte.
+// The quantizers of codec/rounding.py, for 16 vectors at a time. Codes go to shared memory, one a byte.
 #pragma once
 #include "vectors.cuh"
 
@@ -6,11 +6,11 @@ constexpr float WHOLE = 12582912.f;  // 1.5·2^23: adding it rounds to an intege
 
 template <class S>
 struct Packing {
-  float4 vectors[S::BLOCKS][32];  // each lane's `Vectors`; feedback replaces them by their errors as it goes
+  float4 vectors[S::BLOCKS][32];  // each lane's `Vectors`; error feedback overwrites them with their errors
   char codes[16][S::DIM + 16];
 };
 
-// One head's share of Side::feedback and Side::blocks, and its step.
+// The lengths of one head's Side::feedback and Side::blocks.
 template <class S>
 constexpr int TRIANGLE = S::PAIRS * (S::PAIRS + 1) / 2 * 32;
 template <class S>
@@ -30,7 +30,7 @@ struct Scales {
   float scale[2][S::GROUPS], centre[2][S::GROUPS];
 };
 
-// A level is 0 at the lowest code and 1 at the highest, which is `top`. Clamping to that range costs nothing.
+// A level is 0 at the lowest code and 1 at the highest, `top`, so that clamping is a free saturation.
 DEVICE float biased_code(float level, float top) { return fmaf(__saturatef(level), top, WHOLE); }
 DEVICE float error_of(float level, float top) { return fmaf(biased_code(level, top) - WHOLE, -reciprocal(top), level); }
 template <class S>
@@ -40,7 +40,7 @@ DEVICE void keep_codes(Packing<S>& memory, int block, int r, float first, float 
   *(u16*)&memory.codes[lane / 4 + 8 * r][8 * block + lane % 4 * 2] = (u16)both;
 }
 
-// A lane's `Vectors` in its registers or, where they are too many, in their place.
+// A lane's `Vectors`: in registers, or in shared memory for wide builds.
 template <class S>
 struct Rotated {
   typedef float Block[4];
@@ -75,7 +75,7 @@ DEVICE void clip(Rotated<S>& y, int rank) {
   }
 }
 
-// minmax and absmax.
+// The minmax and absmax quantizers.
 template <class S>
 DEVICE Scales<S> round_to_range(Packing<S>& memory, const float (&unit)[2], const Side& side, float top) {
   constexpr int GROUP_BLOCKS = S::GROUP_SIZE / 8;
@@ -130,7 +130,7 @@ DEVICE void feed_within_block(float (&level)[4], const float4 (&weights)[4], flo
   }
 }
 
-// Feedback works in units of a vector's largest step.
+// Error feedback works in units of a vector's largest quantization step.
 template <class S>
 struct Steps {
   float shrink[2];           // takes `Packing::vectors` to those units
@@ -162,7 +162,7 @@ DEVICE Steps<S> choose_steps(Scales<S>& scales, const Packing<S>& memory, const 
   return steps;
 }
 
-// Two blocks are rounded at a time, after the errors of all earlier ones have reached them through the tensor cores.
+// Error feedback quantizes 16 channels at a time, after an mma has added the errors of all earlier channels.
 template <class S>
 struct Pair {
   int index;
@@ -185,7 +185,7 @@ struct Pair {
     const uint4 errors = *(const uint4*)&memory.vectors[2 * earlier][lane_index()];
     accumulate(moved[0], moved[1], {errors.x, errors.y, errors.z, errors.w}, column);
   }
-  // `across` takes the errors of the first block to the second.
+  // Quantize both blocks. `across` is the fragment that feeds the first block's errors to the second.
   DEVICE void round(Packing<S>& memory, u32 across, float top) {
     u32 errors[2][2];
     UNROLLED(half, 2) {
@@ -203,17 +203,17 @@ struct Pair {
     *(uint4*)&memory.vectors[2 * index][lane_index()] = {errors[0][0], errors[0][1], errors[1][0], errors[1][1]};
   }
 };
-// This lane's part of the feedback to one pair: [32k] takes the errors of pair k to it.
+// This lane's fragments of the feedback matrix's columns for one pair: [32k] takes pair k's errors to it.
 DEVICE const uint4* columns_to(const Feedback& feedback, int pair) {
   return feedback.triangle + pair * (pair + 1) * 16 + lane_index();
 }
 
-// In one warp. The loop stays rolled, as the warp would otherwise wait for its instructions.
+// Error feedback by one warp. The loop is not unrolled, as the warp would then stall on instruction fetches.
 template <class S>
 DEVICE Scales<S> round_with_feedback(Packing<S>& memory, const float (&unit)[2], const Feedback& feedback, float top) {
   Scales<S> result = {};
   const Steps<S> steps = choose_steps(result, memory, unit, feedback.step);
-  uint4 columns[S::PAIRS] = {};  // loaded a turn ahead
+  uint4 columns[S::PAIRS] = {};  // loaded one iteration ahead
   u32 across = columns_to(feedback, 0)->z;
 #pragma unroll 1
   for (int index = 0; index < S::PAIRS; index++) {

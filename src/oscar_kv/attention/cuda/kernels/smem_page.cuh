@@ -1,21 +1,21 @@
-// A page in shared memory, as decode reads it.
+// A page of codes in shared memory, as decode reads it.
 //
-// Codes go to the tensor cores as they are. Masked out of the low byte of a half-word, field f of a byte is already
-// the subnormal float code·2^(f·bits)·2^-24 in fp16, or ·2^-133 in bf16, so one AND unpacks two codes. The queries (for
-// keys) or the sums (for values) undo the factor, and scales apply to scores and weights, never to codes. Keys use
-// fp16 for its precision, values bf16 for its range.
+// Decode never dequantizes. A byte has several fields, of one code each. Masked out of the low byte of a half-word,
+// field f is already the subnormal float code·2^(f·bits)·2^-24 in fp16, or ·2^-133 in bf16, so one AND feeds two codes
+// to the tensor cores. The queries (for keys) or the sums (for values) undo the factor, and the scales apply to scores
+// and weights. Keys use fp16 for its precision, values bf16 for its range.
 #pragma once
 #include "layout.cuh"
 
 constexpr float HEADROOM = 60;         // weights are about 2^60, which lifts products with codes into fp32's range
-constexpr float MAX_WEIGHT = 0x1p74f;  // weights that pass this have the sums rescaled
+constexpr float MAX_WEIGHT = 0x1p74f;  // a larger weight makes the online softmax rescale
 
-// The bytes between tokens. Wide ones would all begin in the same bank, so they get an odd number of planes.
+// The bytes from one token to the next. Wide builds pad to an odd number of 16 bytes, against bank conflicts.
 DEVICE constexpr int stride_of(int bytes) { return bytes == 8 && !WIDE ? 8 : ((bytes + 15) / 16 | WIDE) * 16; }
 
-// A side's codes in shared memory. A token's bytes are padded to whole planes of 16, which ldmatrix reads. Each byte
-// has several fields of one code, and one field of one plane is 16 neighbouring channels: the depth of one product.
-// A token of 8 bytes is FOLDED instead: it is read twice, the second time one field down, and only even fields count.
+// One side's codes. A token's bytes are padded to whole planes of 16 bytes, which ldmatrix reads. One field of one
+// plane is 16 neighbouring channels: the K of one mma, called a product here.
+// A token of only 8 bytes is FOLDED: it is read twice, the second time shifted by a field, and only even fields count.
 template <class S, int BITS_>
 struct Planes {
   static constexpr int BITS = BITS_;
@@ -33,14 +33,14 @@ struct Planes {
   static DEVICE int field(int product) { return product % FIELDS; }
   static DEVICE int channel(int product) { return field(product) * BYTES + 16 * plane(product); }
   static DEVICE int group(int product) { return channel(product) / S::GROUP_SIZE; }
-  // The field of bytes 0 and 2 of a word, left where it is; `shrink` undoes that factor.
+  // Mask one field out of bytes 0 and 2 of a word, without shifting it down. `shrink` undoes that factor.
   static DEVICE u32 codes(u32 word, int product) {
     return word & ((((1u << BITS) - 1) * 0x10001u) << (field(product) * FIELD_BITS));
   }
   static DEVICE float shrink(int product) { return 1.f / (1 << field(product) * FIELD_BITS); }
   static DEVICE u32 minus_middle() { return (__float_as_uint(-MIDDLE) >> 16) * 0x10001u; }  // as a pair of bf16
 };
-// The narrowest width has the most padding, and so the most products.
+// The narrowest bit width has the most padding, and so the most products. Arrays are sized for it.
 typedef Planes<Key, !MIXED ? KEY_BITS : KEY_DIM % 32 ? 2 : 1> NarrowKeys;
 typedef Planes<Value, !MIXED ? VALUE_BITS : VALUE_DIM % 32 ? 2 : 1> NarrowValues;
 constexpr bool PADDED =
@@ -56,7 +56,7 @@ DEVICE void with_values(Widths widths, Body body) {
   with_width<Value, VALUE_BITS>(widths.value, [&](auto width) { body(Planes<Value, decltype(width)::BITS>()); });
 }
 
-// Where a head's page has its parts in shared memory. The keys come first.
+// Byte offsets within one head's page in shared memory: key codes, value codes, scales.
 struct PageLayout {
   Widths widths;
   DEVICE int values() const { return PAGE * stride(widths.key * (KEY_DIM / 8)); }
@@ -65,7 +65,7 @@ struct PageLayout {
   static DEVICE int stride(int bytes) { return PADDED ? stride_of(bytes) : bytes; }
 };
 
-// A page's tokens of BYTES each, to STRIDE each.
+// cp.async a page's tokens of BYTES each, padding them to STRIDE.
 template <int THREADS, int BYTES, int STRIDE>
 DEVICE void copy_tokens(char* to, const char* from) {
   constexpr int PIECE = BYTES == STRIDE || BYTES % 16 == 0 ? 16 : 4, AT_ONCE = THREADS * PIECE;
@@ -96,13 +96,13 @@ DEVICE void copy_page(char* to, const char* page, const PageLayout& layout) {
   copy_tokens<THREADS, TOKEN_SCALES * 2, TOKEN_SCALES * 2>(to + layout.scales(), scales);
 }
 
-// Where a token has a group's scale. Its centre, if any, follows.
+// The index of a group's scale among a token's. Its centre, if any, follows.
 DEVICE int scale_index(int side, int group) { return side * Key::SCALES + group * (1 + CENTRED); }
 
-// Codes counted 2^-133 times their value in a sum. That is no float, so it is undone in two steps.
-DEVICE float unscaled_sum(float sum, float shrink, float shift) { return fmaf(sum * 0x1p64f, 0x1p69f * shrink, shift); }
+// Undo the factor 2^-133 that codes carry in a PV sum. 2^133 overflows a float, so it takes two steps.
+DEVICE float unscale(float sum, float shrink, float shift) { return fmaf(sum * 0x1p64f, 0x1p69f * shrink, shift); }
 
-// This lane's queries: [tile][c] is query 8·tile + 2t + c, as in a product's result.
+// Loops over this lane's queries: [tile][c] is query 8·tile + 2t + c, as in an mma's result.
 #define EACH_QUERY(tile, c) \
   UNROLLED(tile, TILES)     \
     UNROLLED(c, 2)

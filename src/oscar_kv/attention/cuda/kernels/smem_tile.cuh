@@ -1,7 +1,7 @@
-// ROWS vectors of 16-bit numbers in shared memory, as a warpgroup's products read them.
+// A tile of ROWS vectors of 16-bit numbers in shared memory, in wgmma's layout with 128-byte swizzle.
 //
-// They lie in panels of 64 channels, 128 bytes a line. A line's chunks of 8 channels are swizzled, so that the same
-// chunk of 8 neighbouring lines falls into different banks.
+// It is stored as panels of 64 channels, 128 bytes a row. A row's chunks of 8 channels are swizzled, so that the same
+// chunk of 8 neighbouring rows falls into different banks.
 #pragma once
 #include "vectors.cuh"
 
@@ -13,7 +13,7 @@ struct alignas(1024) Tile {
   DEVICE char* chunk(int row, int index) {
     return bytes + index / 8 * PANEL_BYTES + ((row * 128 + row % 8 * 16) ^ (index % 8 * 16));
   }
-  // What takes a descriptor to channel 16k.
+  // What to add to a wgmma descriptor to reach channel 16k.
   static DEVICE int step(int k) { return (k / 4 * PANEL_BYTES + k % 4 * 32) / 16; }
 };
 

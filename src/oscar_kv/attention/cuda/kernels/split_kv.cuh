@@ -1,6 +1,4 @@
-// A decode step's arguments, and how its work is divided (decode.cu has the picture).
-// The build also defines GQA_GROUP (query heads a KV head), QUERY_LEN (new tokens a request), PASSES, SOFTCAP,
-// BLOCK_SPLITS (of a block), PAGE_OVERHEAD and START_PAGES.
+// A decode step's arguments and its split-KV schedule (decode.cu has the picture).
 #pragma once
 #include "vectors.cuh"
 
@@ -9,24 +7,24 @@ struct Decode {
   BlockTable block_table;
   Tokens queries, inputs[2], output;
   Scoring scoring;
-  float* partials;  // [records, QUERIES, VALUE_DIM]: normalized, in the model's basis unless it is WIDE history
-  float* lse;       // [records, QUERIES]: log2 of each softmax denominator
+  float* partials;  // [partials, QUERIES, VALUE_DIM]: normalized; in the stored basis only for WIDE history
+  float* lse;       // [partials, QUERIES]: log2 of each softmax denominator
   const int *request_slots, *seq_lens, *exact_from;
   int batch, blocks, window_tiles;
-  int ways;       // of `merge`
-  int slices;     // the rest is for wide_decode.cu: blocks that share a rotation,
-  char* rotated;  // and what they leave
+  int ways;       // subgroups of `decode_combine` that share a query
+  int slices;     // wide decode only: blocks that share a rotation
+  char* rotated;  // wide decode only: scratch, with arrays of SplitRange, RotatedQuery and RotatedRun
 };
 
-// A request has GQA_GROUP·QUERY_LEN queries for each KV head, token by token. One pass over its cache serves QUERIES.
+// A request has GQA_GROUP·QUERY_LEN queries in each KV head, token-major. One pass over its cache serves QUERIES.
 constexpr int QUERIES = (GQA_GROUP * QUERY_LEN + PASSES - 1) / PASSES;
-constexpr int TILES = (QUERIES + 7) / 8;    // of 8 queries
-constexpr int BANDS = (QUERIES + 15) / 16;  // of 16
+constexpr int TILES = (QUERIES + 7) / 8;    // mma tiles of 8 queries
+constexpr int BANDS = (QUERIES + 15) / 16;  // mma tiles of 16
 
-// Passes are numbered through the batch. A segment is one pass in one KV head.
+// Passes are numbered across the batch. A segment is one pass in one KV head.
 DEVICE int pass_count(const Decode& args) { return args.batch * PASSES; }
 DEVICE int request_of(int pass) { return (u32)pass / PASSES; }
-// Which of its request's queries this one is. The last pass may repeat the last query.
+// The index of a pass's query among its request's. The last pass is padded by repeating the last query.
 DEVICE int query_index(int pass, int query) {
   return min((int)((u32)pass % PASSES) * QUERIES + query, GQA_GROUP * QUERY_LEN - 1);
 }
@@ -37,12 +35,12 @@ DEVICE char* query_vector(const Tokens& tokens, int pass, int head, int query) {
   const u32 index = query_index(pass, query);
   return vector_of(tokens, request_of(pass) * QUERY_LEN + index / GQA_GROUP, head * GQA_GROUP + index % GQA_GROUP);
 }
-// Whether this quad's vector r is one of the pass's queries, where the warp's begin with number `first`.
+// Whether this quad's vector r is a real query, when the warp's vectors begin at query `first`.
 DEVICE bool is_query(int r, int first = 0) { return 8 * r < QUERIES && first + lane_index() / 4 + 8 * r < QUERIES; }
 
-// The position of a request's first new token. A graph's padding may have a shorter length than QUERY_LEN.
+// The position of a request's first new token. A CUDA graph's padding requests may have a seq_len below QUERY_LEN.
 DEVICE int start_of(const Decode& args, int request) { return max(load(args.seq_lens + request) - QUERY_LEN, 0); }
-// Windows.packed_range(...).stop. The range starts at the sink's end.
+// Where the packed history ends: Windows.packed_range(...).stop. It begins at the end of the sink.
 DEVICE int packed_end(const Decode& args, int request) {
   const int start = start_of(args, request);
   return min(start, max(max(args.layer.sink, start + 1 - args.layer.reach), load(args.exact_from + request)));
@@ -51,7 +49,7 @@ DEVICE int page_count(const Decode& args, int end) {
   return end > args.layer.sink ? ceil_div(end, PAGE) - (u32)args.layer.sink / PAGE : 0;
 }
 
-// The new tokens are packed in runs of sixteen, numbered by their first token, their head and their side.
+// New tokens are quantized in runs of 16. A run's number is (first token / 16·heads + head)·2 + side.
 DEVICE int run_count(const Decode& args) { return ceil_div(args.batch * QUERY_LEN, 16) * args.layer.heads * 2; }
 // This quad's two tokens of a run.
 struct NewTokens {
@@ -69,33 +67,32 @@ struct NewTokens {
   }
 };
 
-// ---- The line
+// ---- The split-KV schedule
 
-// The time for a page, in the line's units. Where heads differ, it is an overhead and the bits of the widths.
-// A latent has no other head to differ from.
+// A page costs 1, or where the heads' bit widths differ, an overhead plus its bits. MLA counts as having even heads.
 constexpr bool UNEVEN = MIXED && !MLA;
-constexpr int BIT_COST = KEY_PARTS + VALUE_PARTS;  // of one more in both sides
+constexpr int BIT_COST = KEY_PARTS + VALUE_PARTS;  // of one more bit in both keys and values
 constexpr int OVERHEAD_COST = PAGE_OVERHEAD * BIT_COST / 2;
 constexpr int USUAL_PAGE = UNEVEN ? OVERHEAD_COST + 2 * BIT_COST : 1;
 constexpr int SLOWEST_PAGE = UNEVEN ? OVERHEAD_COST + 4 * BIT_COST : 1;
-constexpr int START_COST = START_PAGES * USUAL_PAGE;  // the time to begin and end a segment
+constexpr int START_COST = START_PAGES * USUAL_PAGE;  // of a segment's prologue and epilogue
 
-// One page of each of the first `heads` heads.
+// The cost of one page in each of the first `heads` heads.
 DEVICE int pages_cost(const Decode& args, int heads) {
   return UNEVEN ? heads * OVERHEAD_COST + bits_before(args.layer, heads, KEYS) : heads;
 }
 DEVICE int page_cost(const Decode& args, int head) { return pages_cost(args, head + 1) - pages_cost(args, head); }
-// A pass's first `heads` segments.
+// The cost of a pass's first `heads` segments.
 DEVICE int segments_cost(const Decode& args, int pages, int heads) {
   return pages ? heads * START_COST + pages * pages_cost(args, heads) : 0;
 }
 
 struct SplitSchedule {
   int total_cost;
-  int cost_before;  // the length of its part before one pass
-  int split_cost;   // of each team; no less than a page, so that no team within a segment goes without one
-  int splits;       // that share it
-  int packers;      // in wide_decode.cu, the teams after those; any others take the windows
+  int cost_before;  // of the passes before the one given to `make_schedule`
+  int split_cost;   // at least one page's, so that no split inside a segment is empty
+  int splits;
+  int packers;  // wide decode: blocks after the splits that quantize new tokens; the rest take the windows
 };
 DEVICE SplitSchedule make_schedule(const Decode& args, int pass) {
   SplitSchedule schedule = {};
@@ -108,7 +105,7 @@ DEVICE SplitSchedule make_schedule(const Decode& args, int pass) {
     schedule.cost_before += warp_sum(own < pass ? cost : 0);
   }
   schedule.splits = args.blocks * BLOCK_SPLITS;
-#if WIDE  // Each kind of work gets as many teams as let it end with the others.
+#if WIDE  // Divide the blocks among history, new tokens and windows so that all three end together.
   const int runs = run_count(args), tiles = pass_count(args) * args.layer.heads * args.window_tiles * BANDS;
   const int windows = tiles * TILE_PAGES, both = (u32)schedule.total_cost / USUAL_PAGE + windows;
   const int each = (u32)(both + runs * RUN_PAGES) / (u32)(schedule.splits * RUN_PAGES);
@@ -120,12 +117,12 @@ DEVICE SplitSchedule make_schedule(const Decode& args, int pass) {
   return schedule;
 }
 
-// Pages `first` to `last` (exclusive) of one segment, whose history stops before position `end`.
+// Pages [first, last) of one segment, whose packed history ends before position `end`.
 struct KvChunk {
   int pass, head, request_slot, end, first, last;
 };
 
-// The sum of `x` over this lane and those before it.
+// The inclusive prefix sum of `x` over the warp.
 DEVICE int running_sum(int x) {
   UNROLLED(i, 5) {
     const int below = shuffle(x, (lane_index() - (1 << i)) & 31);
@@ -134,13 +131,13 @@ DEVICE int running_sum(int x) {
   return x;
 }
 
-// Walk along a team's share of the line. `attend` gets each piece of a segment in it, and whether more may follow.
+// Call `attend(chunk, more)` for each chunk of a split. `more` says whether another may follow.
 template <class Attend>
 DEVICE void for_each_chunk(const Decode& args, const SplitSchedule& schedule, int split, Attend attend) {
   const int lane = lane_index();
   const int end = min(schedule.total_cost, (split + 1) * schedule.split_cost);
 
-  // Each lane looks at one of 32 passes, from `passes` on, whose part of the line starts at `base`.
+  // Each lane looks at one of 32 passes, from `passes` on. `base` is the cost of all earlier ones.
   int passes = 0, base = 0;
   for (int at = split * schedule.split_cost; at < end;) {
     const int request = min(request_of(passes + lane), args.batch - 1);
@@ -173,21 +170,20 @@ DEVICE void for_each_chunk(const Decode& args, const SplitSchedule& schedule, in
   }
 }
 
-// ---- Records: the partial results
+// ---- Indices of the partial outputs: the windows' tiles, then the history's chunks
 
 DEVICE int window_partial(const Decode& args, int segment, int tile) { return segment * args.window_tiles + tile; }
-// They follow those of the windows. Along the line, each new piece has a later segment, a later team or both, so the
-// sum of the two numbers is its own.
+// From one chunk to the next, the segment grows, or the split, or both. So their sum is unique.
 DEVICE int history_partial(const Decode& args, int segment, int split) {
   return window_partial(args, pass_count(args) * args.layer.heads, 0) + segment + split;
 }
-// The teams in whose shares a segment's first and last pages begin. In wide_decode.cu they say so, at the start of
-// `rotated`: its `merge` has too many blocks for each to measure the line.
+// The first and the last split with pages of a segment. In wide decode the splits write this to `rotated`, as
+// `decode_combine` has too many blocks there for each to recompute the schedule.
 struct alignas(16) SplitRange {
   int first, last;
 };
 DEVICE SplitRange& splits_of(const Decode& args, int segment) { return ((SplitRange*)args.rotated)[segment]; }
-// In wide_decode.cu, each segment's history is merged into one more.
+// Wide decode combines each segment's history into one more partial.
 DEVICE int combined_partial(const Decode& args, int segment) {
   return history_partial(args, pass_count(args) * args.layer.heads, args.blocks * BLOCK_SPLITS) + segment;
 }

@@ -1,4 +1,4 @@
-// Sixteen vectors in a warp's registers, and their product with a matrix on the tensor cores.
+// 16 vectors in a warp's registers, and their product with a rotation matrix on the tensor cores.
 #pragma once
 #include "layout.cuh"
 
@@ -30,7 +30,7 @@ DEVICE void spread(float (&to)[4], const float4& from) {
   set_pair(to, 1, {from.z, from.w});
 }
 
-// This quad's vector r, from 16-bit memory; zeros where it is not wanted.
+// Load this quad's vector r from 16-bit memory, or zeros if it is not `wanted`.
 template <int BLOCKS>
 DEVICE void load_vector(float (&x)[BLOCKS][4], int r, const char* vector, bool wanted) {
   const u32* own = (const u32*)vector + lane_index() % 4;
@@ -53,7 +53,7 @@ template <class S>
 DEVICE float2 mean_at(const Side& side, int head, int block) {
   return side.mean ? load((const float2*)(side.mean + head * S::DIM) + lane_index() % 4 + 4 * block) : float2{0, 0};
 }
-// `x` has the blocks from `first` on.
+// Vector r's dot product with the side's mean. `x` holds the blocks from `first` on.
 template <class S, int BLOCKS>
 DEVICE float dot_with_mean(const float (&x)[BLOCKS][4], int r, const Side& side, int head, int first = 0) {
   float dot = 0;
@@ -73,14 +73,14 @@ DEVICE float poison_of(const float (&x)[BLOCKS][4], int r) {
   return poison;
 }
 
-// Vectors in fp16, each divided by a power of two, `unit`, that puts its peak in [2^13, 2^14). So no finite input
-// overflows, and a product is more precise than one in bf16.
+// Vectors as fp16 mma fragments, each divided by a power of two, `unit`, that puts its largest magnitude in [2^13,
+// 2^14). So no finite input overflows, and the product is more precise than in bf16.
 template <int PAIRS>
 struct Fp16Vectors {
   u32 a[PAIRS][4];
   float unit[2];
 };
-// Where `x` is only a part of the vectors, `whole` gives their peak from the part's.
+// Where `x` is only some of the channels, `whole` turns their largest magnitude into that of the whole vector.
 template <int BLOCKS, class Whole>
 DEVICE Fp16Vectors<BLOCKS / 2> to_fp16(const float (&x)[BLOCKS][4], Whole whole) {
   Fp16Vectors<BLOCKS / 2> result;
@@ -99,7 +99,7 @@ DEVICE Fp16Vectors<BLOCKS / 2> to_fp16(const float (&x)[BLOCKS][4]) {
   return to_fp16(x, [](float peak) { return peak; });
 }
 
-// Sixteen columns of a matrix. No column's magnitudes sum to more than MATRIX_GAIN.
+// 16 columns of a matrix, as mma fragments. It is scaled so that no column's magnitudes sum to more than MATRIX_GAIN.
 constexpr float MATRIX_GAIN = 256;
 template <class S>
 struct Columns {
@@ -128,7 +128,7 @@ DEVICE void accumulate(float (&low)[4], float (&high)[4], const u32 (&a)[4], con
   mma<false>(low, a[0], a[1], a[2], a[3], b.x, b.y);
   mma<false>(high, a[0], a[1], a[2], a[3], b.z, b.w);
 }
-// Two blocks of the product, in units of x.unit·matrix.unit.
+// 16 channels of x·matrix, in units of x.unit·matrix.unit.
 template <class S>
 DEVICE void multiply(float (&low)[4], float (&high)[4], const Fp16Vectors<S::PAIRS>& x, const Columns<S>& columns) {
   UNROLLED(i, 4) low[i] = high[i] = 0;

@@ -1,5 +1,5 @@
-// A team of warps rotates and packs sixteen vectors: wide ones, which are too much for one warp's registers, and those
-// of every decode step, for which this is the shortest code. The team is a block of four warps, or decode.cu's last.
+// packing.cuh for a warp group: four warps rotate and quantize 16 vectors together. Wide vectors need this, as they do
+// not fit one warp's registers. Decode uses it at every size, as it is the shorter code.
 #pragma once
 #include "packing.cuh"
 
@@ -13,11 +13,11 @@ DEVICE void wg_barrier() { barrier<WG_THREADS>(WIDE ? 0 : 1); }
 template <class S>
 struct SharedFp16 {
   uint4 a[S::PAIRS][32];
-  float exchange[4][WG_WARPS][8];  // each is written once, and has a number for each quad
+  float exchange[4][WG_WARPS][8];  // four reductions across the warps, with a number for each quad
 };
 
-// `read(n, r)` gives this lane's two channels of block n in its vector r. It may add to sums[r], which end as the
-// sums over whole vectors.
+// `to_fp16` into shared memory. `read(n, r)` gives this lane's two channels of block n of its vector r. It may also add
+// to sums[r], which is returned summed over the whole vector.
 template <class S, class Read>
 DEVICE void wg_to_fp16(SharedFp16<S>& memory, float (&unit)[2], float (&sums)[2], Read read) {
   constexpr int OWN = (S::PAIRS + WG_WARPS - 1) / WG_WARPS;
@@ -51,7 +51,7 @@ DEVICE void wg_to_fp16(SharedFp16<S>& memory, float (&unit)[2], float (&sums)[2]
   wg_barrier();
 }
 
-// One of `count` blocks that share the columns of a product.
+// This thread block is number `index` of `count` that share the columns of a matrix product.
 struct Slice {
   int index, count;
 };
@@ -64,7 +64,7 @@ DEVICE void prefetch_slice(const Matrix& matrix, int head, Slice slice) {
   EACH_OWN_PAIR(pair, S, slice) prefetch(fragments_of<S>(matrix, head) + pair * S::PAIRS * 32, S::PAIRS * 512);
 }
 
-// `use(pair, y)` gets two blocks of the product at a time, as from `multiply`.
+// x·matrix. `use(pair, y)` gets 16 channels at a time, as from `multiply`.
 template <class S, class Use>
 DEVICE void wg_multiply(const SharedFp16<S>& x, const Matrix& matrix, int head, Slice slice, Use use) {
   constexpr int AT_ONCE = S::PAIRS < 16 ? S::PAIRS : 16;
@@ -87,16 +87,15 @@ DEVICE void wg_multiply(const SharedFp16<S>& x, const Matrix& matrix, int head, 
   }
 }
 
-// This lane's two channels of block n in a 16-bit vector.
+// Load this lane's two channels of block n of a 16-bit vector.
 DEVICE float2 channels_of(const char* vector, int n, bool wanted) {
   return unpack<BF16>(wanted ? load((const u32*)vector + 4 * n + lane_index() % 4) : 0);
 }
 
-// Like `rotate_vectors`. `to` is a Packing's `vectors`, in shared or global memory.
+// As `rotate_vectors`. `to` is a Packing's `vectors`, in shared or global memory.
 template <class S>
-DEVICE void wg_rotate_vectors(SharedFp16<S>& memory, float4 (*to)[32], float (&unit)[2], const Side& side,
-                              const Tokens& input, int head, const int (&token)[2], const bool (&used)[2],
-                              Slice slice) {
+DEVICE void wg_rotate(SharedFp16<S>& memory, float4 (*to)[32], float (&unit)[2], const Side& side, const Tokens& input,
+                      int head, const int (&token)[2], const bool (&used)[2], Slice slice) {
   float poison[2] = {};
   wg_to_fp16(memory, unit, poison, [&](int n, int r) {
     const float2 x = channels_of(vector_of(input, token[r], head), n, used[r]), mean = mean_at<S>(side, head, n);
@@ -109,18 +108,17 @@ DEVICE void wg_rotate_vectors(SharedFp16<S>& memory, float4 (*to)[32], float (&u
   });
 }
 
-// The warps take the pairs in turn. While one rounds, each of the others takes a third of the earlier errors to its
-// next pair: those of the pair before, and of every third below that.
+// Error feedback, with the pairs going to the warps round-robin. While one warp quantizes, each other one adds a third
+// of the earlier errors to its own next pair: those of the latest pair, and of every third before that.
 template <class S>
-DEVICE Scales<S> wg_round_with_feedback(Packing<S>& memory, const float (&unit)[2], const Feedback& feedback,
-                                        float top) {
+DEVICE Scales<S> wg_round_feedback(Packing<S>& memory, const float (&unit)[2], const Feedback& feedback, float top) {
   constexpr int OTHERS = WG_WARPS - 1, MOST = (S::PAIRS + OTHERS - 1) / OTHERS;
   Scales<S> result = {};
   const Steps<S> steps = choose_steps(result, memory, unit, feedback.step);
   int own = wg_warp();
   Pair<S> pair(min(own, S::PAIRS - 1), memory, steps, feedback, top);
   u32 across = load(columns_to(feedback, pair.index) + 32 * pair.index).z;
-  uint4 columns[MOST] = {};  // loaded a turn ahead
+  uint4 columns[MOST] = {};  // loaded one iteration ahead
   auto takes = [&](int iter, int i) { return own < S::PAIRS && iter > OTHERS * i && (i == 0 || iter < own); };
   wg_barrier();
 #pragma unroll 1
@@ -143,7 +141,7 @@ DEVICE Scales<S> wg_round_with_feedback(Packing<S>& memory, const float (&unit)[
   return result;
 }
 
-// Like `write_codes`.
+// As `write_codes`.
 template <class S>
 DEVICE void wg_write_codes(Packing<S>& memory, const float (&unit)[2], const Layer& layer, int side, int head,
                            const bool (&used)[2], const int (&slot)[2]) {
@@ -151,7 +149,7 @@ DEVICE void wg_write_codes(Packing<S>& memory, const float (&unit)[2], const Lay
   Scales<S> scales = {};
   wg_barrier();
   if (ROUNDING == FEEDBACK)
-    scales = wg_round_with_feedback(memory, unit, feedback_of<S>(layer.sides[side], head), top);
+    scales = wg_round_feedback(memory, unit, feedback_of<S>(layer.sides[side], head), top);
   else if (wg_warp() == 0)
     scales = round_to_range(memory, unit, layer.sides[side], top);
   wg_barrier();

@@ -1,18 +1,15 @@
-// A decode step whose sums are too many for one warp: of a latent, at head size 512, or of many queries at a smaller
-// size. The line and the records are those of decode.cu.
+// Split-KV decode for accumulators too large for one warp: MLA, head size 512, or many queries at a smaller size. The
+// schedule and the partial outputs are those of decode.cu.
 //
-// A block of four warps is one team, and a multiprocessor has several. A matrix is up to half a megabyte, so no
-// team rotates for itself: small kernels do that once, before and after.
+// A block is one warp group, and an SM runs several. A rotation matrix is up to 512 KiB, too much for every block to
+// read, so small kernels rotate once, before and after:
 //
-//   prepare   rotate the queries and the new tokens                                               warp_group.cuh
-//   attend    most teams: scan a share of the line -> a record for each piece                     wide_mainloop.cuh
-//             some: round and pack the new tokens                                                 warp_group.cuh
-//             the rest: a tile of the exact windows -> a record                                   decode_windows.cuh
-//   merge     each segment's records of history -> one, still in the stored basis                 decode_combine.cuh
-//   restore   rotate that back, and put it under one softmax with the windows' records
-//
-// The build also defines BLOCKS_PER_SM (blocks of `attend` on a multiprocessor), MAINLOOP_BYTES, ROTATION_BYTES, and
-// the pages that a team could scan while it packs a run (RUN_PAGES) or attends over a tile (TILE_PAGES).
+//   decode_rotate    rotate the queries and the new tokens into the stored basis                 warp_group.cuh
+//   decode_attend    most blocks: one split of the history -> a partial for each chunk           wide_mainloop.cuh
+//                    some: quantize the new tokens and append them to the pool                   warp_group.cuh
+//                    the rest: a tile of the exact windows -> a partial                          decode_windows.cuh
+//   decode_combine   a segment's partials of history -> one, still in the stored basis           decode_combine.cuh
+//   decode_finish    rotate that back, and combine it with the windows' partials
 #include "decode_combine.cuh"
 #include "wide_mainloop.cuh"
 #include "decode_windows.cuh"
@@ -34,9 +31,9 @@ DEVICE RotatedRun& rotated_run(const Decode& args, int run) {
   return ((RotatedRun*)rotated_queries(args, segment_count(args)))[run];
 }
 
-// ---- prepare
+// ---- decode_rotate
 
-// The channels that meet one side, of sixteen queries.
+// Rotate the channels of 16 queries that multiply one side.
 template <class S>
 DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int side, Slice slice) {
   const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
@@ -88,13 +85,13 @@ DEVICE void rotate_run(S, const Decode& args, int run, Slice slice) {
   const NewTokens tokens(args, run / 2 / args.layer.heads * 16);
   RotatedRun& to = rotated_run(args, run);
   float unit[2];
-  wg_rotate_vectors(*(SharedFp16<S>*)shared_memory(), to.vectors, unit, codec, args.inputs[side], head, tokens.index,
-                    tokens.used, slice);
+  wg_rotate(*(SharedFp16<S>*)shared_memory(), to.vectors, unit, codec, args.inputs[side], head, tokens.index,
+            tokens.used, slice);
   if (threadIdx.x < 32 && threadIdx.x % 4 == 0 && slice.index == 0)
     UNROLLED(r, 2) to.unit[threadIdx.x / 4 + 8 * r] = unit[r];
 }
 
-// The blocks take the slices of the new tokens, then those of the queries.
+// The first blocks take slices of the new tokens, and the rest slices of the queries.
 KERNEL(decode_rotate, WG_THREADS, 4, Decode) {
   pdl_launch_dependents();
   const int run = blockIdx.x / args.slices, item = run - run_count(args);
@@ -104,7 +101,7 @@ KERNEL(decode_rotate, WG_THREADS, 4, Decode) {
   with_shape(side, [&](auto shape) { rotate_queries(shape, args, band / BANDS, band % BANDS * 16, side, slice); });
 }
 
-// ---- attend
+// ---- decode_attend
 
 template <class S>
 DEVICE void pack_run(S, const Decode& args, int run) {
@@ -131,7 +128,7 @@ DEVICE void pack_run(S, const Decode& args, int run) {
   wg_barrier();
 }
 
-// Two pages follow the MainloopMemory: one is scanned while the other arrives.
+// Attend over one chunk and write its partial. Pages are double-buffered, behind the MainloopMemory.
 DEVICE void attend_chunk(const Decode& args, const KvChunk& chunk) {
   MainloopMemory& memory = *(MainloopMemory*)shared_memory();
   const Layer& layer = args.layer;
@@ -194,16 +191,16 @@ KERNEL(decode_attend, WG_THREADS, BLOCKS_PER_SM, Decode) {
   }
 }
 
-// ---- restore
+// ---- decode_finish
 
-// This lane's part of a record: two channels of block n in one query.
+// This lane's two channels of block n of one query's partial output.
 DEVICE float2 channels_of(const Decode& args, int partial, int query, int n) {
   return ((const float2*)partial_output(args, partial, query))[4 * n + lane_index() % 4];
 }
 
-// A pair of blocks of the windows' records, for this quad's queries from `first` on.
+// Combine the attention sinks and the windows' partials, for 16 channels of this quad's queries from `first` on.
 DEVICE void combine_windows(Combiner (&all)[QUAD_QUERIES], const Decode& args, int segment, int first, int pair) {
-  constexpr int DEPTH = 6;  // records that are loaded at once
+  constexpr int DEPTH = 6;  // partials that are loaded at once
   const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
   UNROLLED(r, QUAD_QUERIES) {
     all[r] = {};
@@ -226,7 +223,7 @@ DEVICE void combine_windows(Combiner (&all)[QUAD_QUERIES], const Decode& args, i
   }
 }
 
-// Block x is the segment, block y a band of its queries, and block z the slice.
+// Grid: (segments, bands of 16 queries, slices).
 KERNEL(decode_finish, WG_THREADS, 3, Decode) {
   const int segment = blockIdx.x, pass = segment / args.layer.heads, head = segment % args.layer.heads;
   const int first = 16 * blockIdx.y + lane_index() / 4, combined = combined_partial(args, segment);

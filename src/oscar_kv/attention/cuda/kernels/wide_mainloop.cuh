@@ -1,12 +1,10 @@
-// Wide decode's inner loop: a team of four warps attends over one page of codes at a time.
+// Wide decode's mainloop: a warp group attends over one page of codes at a time, with an online softmax.
 //
-//   scores [tokens, queries] = codes [tokens, channels] · queries [channels, queries]       a warp has 16 tokens
-//   sums [channels, queries] += codes [channels, tokens] · weights [tokens, queries]        and a quarter of the
-//   channels
+//   scores [tokens, queries] = codes [tokens, channels] · queries [channels, queries]    a warp has 16 tokens
+//   sums [channels, queries] += codes [channels, tokens] · weights [tokens, queries]     a warp has 1/4 of the channels
 //
-// The codes go from registers to the tensor cores as smem_page.cuh describes, and the other operand stays in shared
-// memory. A latent's codes are fetched once, and serve both products.
-// The build defines USE_WGMMA where the card has warpgroup products and no group is narrower than one.
+// The codes are the A operand, in registers (smem_page.cuh), and B stays in shared memory. With MLA, the latent's codes
+// are loaded once and serve both products.
 #pragma once
 #include "split_kv.cuh"
 #include "smem_tile.cuh"
@@ -14,42 +12,43 @@
 #include "warp_group.cuh"
 
 constexpr int COLUMNS = 8 * TILES;
-constexpr int RUNS = VALUE_DIM / 64;  // of channels, of which a warp has 16
+constexpr int RUNS = VALUE_DIM / 64;  // runs of 64 channels, of which a warp has 16
 
-constexpr int SCORED_SIDES = 1 + MLA;                                // that queries meet
-constexpr int QUERY_STEPS = LATENT_DIM / 16 + NarrowKeys::PRODUCTS;  // of 16 channels, one for each product
+constexpr int SCORED_SIDES = 1 + MLA;                                // the sides that queries multiply
+constexpr int QUERY_STEPS = LATENT_DIM / 16 + NarrowKeys::PRODUCTS;  // mma steps of 16 channels
 
-// A query in the stored basis, as `prepare` leaves it.
+// A query in the stored basis, as `decode_rotate` writes it.
 struct RotatedQuery {
-  u16 channels[16 * QUERY_STEPS];  // fp16, in the order in which the codes come, and shrunk by their factors
-  float sums[36];                  // of each pair of blocks as rounded, so that the codes' offset cancels exactly
+  u16 channels[16 * QUERY_STEPS];  // fp16, in the codes' order, and divided by their fields' factors
+  float sums[36];                  // of each 16 channels as rounded, so that the codes' offset cancels exactly
   float unit[2], bias[2];          // by side, as in MainloopMemory
 };
 
 struct MainloopMemory {
   Tile<COLUMNS, 16 * QUERY_STEPS> queries;
   Tile<COLUMNS, PAGE * Value::GROUPS> weights;  // times the scales of each group
-  // Each group's product with minus the middle code. A float4 has two queries twice, as a product's result does.
+  // -middle code·Σq for each group, which starts the QK accumulators. A float4 has two queries twice, as they do.
   float4 offsets[Key::GROUPS + Value::GROUPS][COLUMNS / 2];
-  float unit[2][COLUMNS];  // by side: turns a product into a score
-  float bias[COLUMNS];     // what the means add to every score
+  float unit[2][COLUMNS];  // by side: converts an mma result to a score
+  float bias[COLUMNS];     // q·mean, which adds to every score
   float exchange[WG_WARPS][Value::GROUPS + 1][COLUMNS];
-  const char* pages[WG_THREADS];  // where those of the coming turns are, as a ring
+  const char* pages[WG_THREADS];  // a ring of the addresses of the coming pages
 };
 
-typedef float Fragment[TILES][4];  // a product's result: [tile][2r + c]
+typedef float Fragment[TILES][4];  // an mma accumulator: [tile][2r + c]
 
 struct Softmax {
   Fragment sums[RUNS];
-  // What is added to every channel of a group, for this warp's tokens. It is a product's result [queries, 8 groups].
+  // The offset of all channels of a group, summed over this warp's tokens. It is an mma accumulator [queries, 8
+  // groups].
   float shift[BANDS][(Value::GROUPS + 7) / 8][4];
   float reference[TILES][2];  // the score whose weight is 1; the same in all warps
   float row_sum[TILES][2];    // this lane's part
 };
 
-// ---- Products
+// ---- Matrix products
 
-// With channels 16·step on of `b`, by this warp alone.
+// c += a·(16 channels of `b`, from 16·step on), with mma.sync.
 template <bool IS_BF16, int DIM>
 DEVICE void warp_product(Fragment& c, const u32 (&a)[4], Tile<COLUMNS, DIM>& b, int step) {
   const int lane = lane_index();
@@ -64,16 +63,16 @@ DEVICE void warp_product(Fragment& c, const u32 (&a)[4], Tile<COLUMNS, DIM>& b, 
   }
 }
 
-// Where product n adds, and the step of its second operand.
+// The accumulator that a product adds to, and the step of its B operand.
 struct Target {
   int result, step;
 };
 
-// QUERY_LEN products, whose first operands `unpack(a, n)` makes.
+// Run PRODUCTS products. `unpack(a, n)` makes the A operand of product n, and returns its Target.
 template <bool IS_BF16, int PRODUCTS, int RESULTS, int DIM, class Unpack>
 DEVICE void run_products(Fragment (&results)[RESULTS], Tile<COLUMNS, DIM>& b, Unpack unpack) {
 #if USE_WGMMA                                      // One batch runs while the next is unpacked.
-  constexpr bool TIGHT = TILES == 2 && RUNS == 8;  // three teams of these leave few registers
+  constexpr bool TIGHT = TILES == 2 && RUNS == 8;  // with three blocks an SM, this shape leaves few registers
   constexpr int BATCH = PRODUCTS % 4 == 0 && !TIGHT ? 4 : 2 - PRODUCTS % 2;
   const i64 operand = smem_descriptor(b.bytes, 16);
   UNROLLED(i, RESULTS) pin_all(results[i]);
@@ -101,10 +100,10 @@ DEVICE void run_products(Fragment (&results)[RESULTS], Tile<COLUMNS, DIM>& b, Un
 
 // ---- The queries
 
-// Where a query has the channel that meets one byte of a product's plane. The even bytes come first.
+// The index of the query channel that multiplies one byte of a product's plane. The even bytes come first.
 DEVICE int operand_index(int product, int byte) { return 16 * product + byte % 2 * 8 + byte / 2; }
 
-// Zeros meet the bytes that pad the last plane. The sixteen threads that have this query do it together.
+// Zero the query's channels that multiply the last plane's padding. The query's 16 threads do this together.
 template <class Codes>
 DEVICE void clear_padding(Codes, u16* to) {
   const int byte = thread_index() / 32 * 4 + lane_index() % 4;
@@ -112,7 +111,7 @@ DEVICE void clear_padding(Codes, u16* to) {
   UNROLLED(field, Codes::FIELDS) to[operand_index(Codes::PRODUCTS - 1 - field, byte)] = 0;
 }
 
-// A lane's four channels of a pair of blocks, which begin at channel `first`. Returns their sum.
+// Store a lane's four channels of the 16 from `first` on, in the codes' order. Returns their sum.
 template <class Codes>
 DEVICE float place_channels(Codes, u16* to, int first, float2 low, float2 high) {
   float sum = 0;
@@ -128,7 +127,7 @@ DEVICE float place_channels(Codes, u16* to, int first, float2 low, float2 high) 
   return sum;
 }
 
-// Its loops stay rolled, as a team would otherwise wait for their instructions.
+// Load the rotated queries into shared memory. The loops are not unrolled, to avoid stalls on instruction fetches.
 DEVICE void fetch_queries(MainloopMemory& memory, const RotatedQuery* queries, Widths widths) {
   constexpr int CHUNKS = 2 * QUERY_STEPS, GROUPS = Key::GROUPS + MLA * Value::GROUPS;
 #pragma unroll 1
@@ -156,10 +155,10 @@ DEVICE void fetch_queries(MainloopMemory& memory, const RotatedQuery* queries, W
 
 // ---- A page
 
-// This quad's two tokens of a page.
+// The scales of this quad's two tokens of a page.
 struct OwnTokens {
   const u16* scales;
-  bool wanted[2];  // another slot may hold anything, NaN included
+  bool wanted[2];  // a masked slot may hold anything, NaN included
 
   DEVICE float scale(int r, int index) const { return unpack<true>(scales[8 * r * TOKEN_SCALES + index]).x; }
   DEVICE float wanted_scale(int r, int index) const { return wanted[r] ? scale(r, index) : 0; }
@@ -167,7 +166,7 @@ struct OwnTokens {
 
 template <int SIDE, class S, class Codes>
 DEVICE void add_scores(Codes, Fragment& scores, MainloopMemory& memory, const char* codes, const OwnTokens& tokens) {
-  // A turn takes as many groups as have room for their results: some whole fields, or some planes of one.
+  // An iteration takes as many groups as there are accumulators for: some whole fields, or some planes of one.
   constexpr int ROOM = TILES > 2 ? 2 : 4;
   constexpr int GROUPS = S::GROUPS < ROOM ? S::GROUPS : ROOM, CHANNELS = GROUPS * S::GROUP_SIZE;
   constexpr int FIELDS = CHANNELS > Codes::BYTES ? CHANNELS / Codes::BYTES : 1;
@@ -211,12 +210,12 @@ DEVICE void add_scores(Codes, Fragment& scores, MainloopMemory& memory, const ch
   }
 }
 
-// Eight tokens' weights times one of their scales.
+// Two softmax weights times their token's scale, as a pair of bf16.
 DEVICE u32 scaled_weights(const Fragment& weights, int tile, int r, float scale) {
   return pack<true>(weights[tile][2 * r] * scale, weights[tile][2 * r + 1] * scale);
 }
 
-// Turn scores into weights, and leave those for the team. Returns whether any of this lane's is too heavy.
+// Turn scores into softmax weights, and write them to shared memory. True if this lane's exceed MAX_WEIGHT.
 DEVICE bool exponentiate(Fragment& weights, MainloopMemory& memory, const Softmax& state, const Fragment& scores,
                          const OwnTokens& tokens) {
   float scales[Value::GROUPS][2], all = 0;
@@ -238,7 +237,7 @@ DEVICE bool exponentiate(Fragment& weights, MainloopMemory& memory, const Softma
   return all > MAX_WEIGHT;
 }
 
-// Move every query's reference up to its best score in the page.
+// Raise every query's reference to fit this page, and rescale its sums.
 DEVICE void raise_references(Softmax& state, MainloopMemory& memory, const Fragment& scores) {
   const int first = lane_index() % 4 * 2;
   EACH_QUERY(tile, c) {
@@ -256,7 +255,7 @@ DEVICE void raise_references(Softmax& state, MainloopMemory& memory, const Fragm
     UNROLLED(run, RUNS) {
       UNROLLED(r, 2) state.sums[run][tile][2 * r + c] *= decay;
     }
-    const float row_decay = shuffle(decay, lane_index() / 8);  // for query g, if that has this c
+    const float row_decay = shuffle(decay, lane_index() / 8);  // for query g, if g % 2 == c
     if (lane_index() / 4 % 2 != c) continue;
     UNROLLED(part, (Value::GROUPS + 7) / 8) {
       UNROLLED(e, 2) state.shift[tile / 2][part][tile % 2 * 2 + e] *= row_decay;
@@ -264,7 +263,7 @@ DEVICE void raise_references(Softmax& state, MainloopMemory& memory, const Fragm
   }
 }
 
-// How a product's 64 channels fall to the warps: four planes of a field or, where a token has fewer, several fields.
+// How a product's 64 channels divide among the warps: four planes of a field, or several fields of fewer planes.
 template <class Values>
 struct WarpChannels {
   static constexpr int PLANES = Values::PLANES < WG_WARPS ? Values::PLANES : WG_WARPS;
@@ -274,7 +273,7 @@ struct WarpChannels {
 };
 DEVICE int group_of(int run) { return (64 * run + (VALUE_GROUP < 64 ? thread_index() / 32 * 16 : 0)) / VALUE_GROUP; }
 
-// The middle code must meet the same rounded weights as the codes, or their rounding error would not cancel.
+// Subtract the middle code with the same bf16 weights that the codes get, so that their rounding errors cancel.
 DEVICE void add_shifts(Softmax& state, MainloopMemory& memory, u32 minus_middle, const Fragment& weights,
                        const OwnTokens& tokens) {
   const int lane = lane_index();
@@ -321,7 +320,7 @@ DEVICE void add_values(Values, Softmax& state, MainloopMemory& memory, const cha
   });
 }
 
-// A page in shared memory, of which only tokens `begin` to `end` are history.
+// Attend over tokens [begin, end) of a page in shared memory. The others are masked.
 DEVICE void attend_page(Softmax& state, MainloopMemory& memory, const Scoring& scoring, const PageLayout& layout,
                         const char* page, int begin, int end) {
   const int token = thread_index() / 32 * 16 + lane_index() / 4, first = lane_index() % 4 * 2;
@@ -340,7 +339,7 @@ DEVICE void attend_page(Softmax& state, MainloopMemory& memory, const Scoring& s
       if (!tokens.wanted[r]) score = minus_infinity();
     }
   }
-  // No maximum is taken unless the weights come out too heavy, which is rare after the first page.
+  // The running maximum is updated only when a weight passes MAX_WEIGHT, which is rare after the first page.
   if (barrier_any(exponentiate(weights, memory, state, scores, tokens))) {
     raise_references(state, memory, scores);
     exponentiate(weights, memory, state, scores, tokens);
@@ -371,17 +370,15 @@ DEVICE void write_partial(Values, const Decode& args, MainloopMemory& memory, co
       UNROLLED(other, WG_WARPS) sum += memory.exchange[other][entry][query];
       return sum;
     };
-    const float row_sum = whole(Value::GROUPS), inverse_sum = reciprocal(fmaxf(row_sum, TINY));
-    const float bias = SOFTCAP ? 0 : memory.bias[query];  // under a cap it is in the scores already
+    const float row_sum = whole(Value::GROUPS), inv_sum = reciprocal(fmaxf(row_sum, TINY));
+    const float bias = SOFTCAP ? 0 : memory.bias[query];  // a soft cap has added it to the scores already
     float shifts[RUNS];
     UNROLLED(run, RUNS) shifts[run] = whole(group_of(run));
     if (thread_index() < 4) args.lse[partial * QUERIES + query] = state.reference[tile][c] + log2f(row_sum) + bias;
     float2* to = (float2*)partial_output(args, partial, query) + 8 * warp + g;
     UNROLLED(run, RUNS) {
       const float shrink = Values::shrink(WarpChannels<Values>::field(run));
-      auto mean = [&](int r) {
-        return unscaled_sum(state.sums[run][tile][2 * r + c], shrink, shifts[run]) * inverse_sum;
-      };
+      auto mean = [&](int r) { return unscale(state.sums[run][tile][2 * r + c], shrink, shifts[run]) * inv_sum; };
       to[32 * run] = {mean(0), mean(1)};
     }
   }

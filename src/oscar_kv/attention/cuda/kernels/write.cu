@@ -1,5 +1,5 @@
-// Store a prefill's tokens. A warp takes 16 of them, or a block where they are wide. Block y is the head, and block z
-// the side.
+// Writes a prefill's tokens to the pool and the windows. A warp takes 16 tokens, or in wide builds a block does. Grid:
+// (tokens, KV heads, sides).
 #include "warp_group.cuh"
 
 constexpr int THREADS = 128;
@@ -10,12 +10,12 @@ struct Write {
   Layer layer;
   BlockTable block_table;
   Tokens inputs[2];
-  const int* tokens;  // PrefillBatch.tokens
+  const int* tokens;  // PrefillBatch.tokens: [3, count]
   int count;
-  int with_rings;  // or they are still to be read, and `write_rings` writes them afterwards
+  int with_rings;  // 0 if attention has yet to read the old rings; `write_rings` then follows it
 };
 
-// This quad's token r.
+// This quad's token r. `end` is its request's seq_len.
 struct Token {
   int index, request_slot, position, end;
 };
@@ -54,7 +54,7 @@ DEVICE void write_side(S, const Write& args) {
   if constexpr (WIDE) {
     Packing<S>& memory = *(Packing<S>*)shared_memory();
     auto& fp16 = *(SharedFp16<S>*)(&memory + 1);
-    wg_rotate_vectors(fp16, memory.vectors, unit, codec, args.inputs[side], head, index, used, {0, 1});
+    wg_rotate(fp16, memory.vectors, unit, codec, args.inputs[side], head, index, used, {0, 1});
     UNROLLED(r, 2) {
       if (warp_index() == r) write_window<S>(args, r, true, args.with_rings);
     }
@@ -82,7 +82,7 @@ struct Probe {
   float* sums;
 };
 
-// The scan feeds subnormal floats to the tensor cores, for which PTX promises nothing. Both sums should be 48.
+// Decode feeds subnormal floats to the tensor cores, for which PTX promises nothing. Both sums should be 48.
 KERNEL(probe, THREADS, 1, Probe) {
   const u32 threes = 0x00030003;
   const u32 half = pack<false>(0x1p14f, 0x1p14f);
