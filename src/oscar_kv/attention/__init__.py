@@ -18,7 +18,7 @@ def require_path(path: str) -> None:
         raise OscarError(f"There is no attention path {path!r}. Use one of: {', '.join(PATHS)}.")
 
 
-def open_store(spec: LayerSpec, pool: Tensor, rows: Tensor, path: str = "auto") -> Store:
+def open_store(spec: LayerSpec, pool: Tensor, window_buffer: Tensor, path: str = "auto") -> Store:
     """Open a store on the caller's buffers: uint8 [pages, spec.page_bytes] and [request slots, spec.window_bytes].
 
     Its `path` says what "auto" chose: "fused" on an NVIDIA GPU, "cpu" where the CPU kernels have the quantizer, and
@@ -28,10 +28,10 @@ def open_store(spec: LayerSpec, pool: Tensor, rows: Tensor, path: str = "auto") 
     if path == "fused" or (path == "auto" and pool.device.type == "cuda"):
         from oscar_kv.attention.cuda.store import CudaStore
 
-        return CudaStore(spec, pool, rows)
+        return CudaStore(spec, pool, window_buffer)
     if path == "auto" and pool.is_cpu:
         from oscar_kv.attention.cpu.store import CpuStore
 
         if CpuStore.serves(spec):
-            return CpuStore(spec, pool, rows)
-    return Store(spec, pool, rows)
+            return CpuStore(spec, pool, window_buffer)
+    return Store(spec, pool, window_buffer)

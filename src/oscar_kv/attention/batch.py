@@ -60,9 +60,9 @@ class PageTable:
     first_slots: Tensor  # int32 [request slots, blocks], with any strides
     page_size: int  # tokens in a block; the GPU kernels need a power of two from PAGE up, and aligned blocks
 
-    def slots(self, row: int | Tensor, positions: Tensor) -> Tensor:
+    def slots(self, request_slot: int | Tensor, positions: Tensor) -> Tensor:
         """The slot mapping: pool slots [n] for sequence positions [n], of one request slot or of [n]."""
-        return self.first_slots[row, positions // self.page_size] + positions % self.page_size
+        return self.first_slots[request_slot, positions // self.page_size] + positions % self.page_size
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,13 @@ class PrefillBatch:
 
     @cached_property
     def offsets(self) -> list[int]:
-        return [0, *itertools.accumulate(span.count for span in self.spans)]
+        return [0, *itertools.accumulate(seq.count for seq in self.spans)]
 
     def pieces(self) -> Iterator[tuple[Span, slice]]:
         """Each request that has new tokens, with its slice of the step's tensors."""
-        for span, offset in zip(self.spans, self.offsets, strict=False):
-            if span.count:
-                yield span, slice(offset, offset + span.count)
+        for seq, offset in zip(self.spans, self.offsets, strict=False):
+            if seq.count:
+                yield seq, slice(offset, offset + seq.count)
 
     @cached_property
     def parts(self) -> list[tuple[Batch, slice]]:
@@ -102,27 +102,27 @@ class PrefillBatch:
 
         The prefill comes first in the list, as a single token's history may be in pages that the prefill writes.
         """
-        spans = [span for span in self.spans if span.count]
-        longer = [index for index, span in enumerate(spans) if span.count > 1] or [len(spans)]
-        groups = spans[: longer[0]], spans[longer[0] : longer[-1] + 1], spans[longer[-1] + 1 :]
+        ranges = [seq for seq in self.spans if seq.count]
+        longer = [index for index, seq in enumerate(ranges) if seq.count > 1] or [len(ranges)]
+        groups = ranges[: longer[0]], ranges[longer[0] : longer[-1] + 1], ranges[longer[-1] + 1 :]
         found: list[tuple[Batch, slice]] = []
         first = 0
         for group in filter(None, groups):
             if group is groups[1]:
                 part: Batch = PrefillBatch(self.table, tuple(group))
             else:
-                columns = np.array([(span.row, span.start + 1, span.exact_from) for span in group])
-                rows, lengths, exact_from = self.to_device(columns.T)
-                part = DecodeBatch(self.table, rows, lengths, exact_from)
-            found.append((part, slice(first, first := first + sum(span.count for span in group))))
+                columns = np.array([(seq.row, seq.start + 1, seq.exact_from) for seq in group])
+                request_slots, seq_lens, exact_from = self.to_device(columns.T)
+                part = DecodeBatch(self.table, request_slots, seq_lens, exact_from)
+            found.append((part, slice(first, first := first + sum(seq.count for seq in group))))
         return sorted(found, key=lambda part: isinstance(part[0], DecodeBatch))
 
     @cached_property
     def tokens(self) -> Tensor:
         """int32 [3, tokens] on the device: each token's request slot, its position, and its request's seq_len."""
-        spans = np.array([(s.row, s.start, s.start + s.count) for s in self.spans], np.int32).reshape(-1, 3)
-        spans[:, 1] -= np.array(self.offsets[:-1], np.int32)
-        tokens = spans.T.repeat([span.count for span in self.spans], 1)
+        ranges = np.array([(s.row, s.start, s.start + s.count) for s in self.spans], np.int32).reshape(-1, 3)
+        ranges[:, 1] -= np.array(self.offsets[:-1], np.int32)
+        tokens = ranges.T.repeat([seq.count for seq in self.spans], 1)
         tokens[1] += np.arange(self.offsets[-1], dtype=np.int32)
         return self.to_device(tokens)
 
@@ -143,9 +143,10 @@ class DecodeBatch:
     count: int = 1  # at most MAX_DECODE_QUERY_LEN, and at most the windows' `spare` + 1
 
     def as_prefill(self) -> PrefillBatch:
-        columns = zip(self.rows.tolist(), self.lengths.tolist(), self.exact_from.tolist(), strict=True)
-        spans = tuple(Span(row, length - self.count, self.count, first) for row, length, first in columns)
-        return PrefillBatch(self.table, spans)
+        starts = [seq_len - self.count for seq_len in self.lengths.tolist()]
+        columns = zip(self.rows.tolist(), starts, self.exact_from.tolist(), strict=True)
+        ranges = tuple(Span(slot, start, self.count, exact_from) for slot, start, exact_from in columns)
+        return PrefillBatch(self.table, ranges)
 
 
 Batch = PrefillBatch | DecodeBatch

@@ -63,17 +63,16 @@ class LayerSpec:
     def row_bytes(self) -> int:
         return self.windows.size * self.elements * self.dtype.itemsize
 
-    def allocate(self, pages: int, rows: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
+    def allocate(self, pages: int, requests: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
         """Allocate a pool and a window buffer, both zeroed."""
         pool = torch.zeros(pages, self.page_bytes, dtype=torch.uint8, device=device)
-        return pool, pool.new_zeros(rows, self.row_bytes)
+        return pool, pool.new_zeros(requests, self.row_bytes)
 
-    def exact(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def exact(self, window_buffer: Tensor) -> tuple[Tensor, Tensor]:
         """View a window buffer as keys and values [request slots, KV heads, windows.size, D], unrotated."""
         sizes = [self.kv_heads * self.windows.size * side.head_dim for side in self.sides]
-        keys, values = (
-            part.unflatten(1, (self.kv_heads, self.windows.size, -1)) for part in rows.view(self.dtype).split(sizes, 1)
-        )
+        parts = window_buffer.view(self.dtype).split(sizes, 1)
+        keys, values = (part.unflatten(1, (self.kv_heads, self.windows.size, -1)) for part in parts)
         return keys, values
 
     def sections(self, pool: Tensor) -> tuple[list[Section], list[Section]]:

@@ -24,17 +24,17 @@ class Store:
 
     path = "torch"
 
-    def __init__(self, spec: LayerSpec, pool: Tensor, rows: Tensor) -> None:
+    def __init__(self, spec: LayerSpec, pool: Tensor, window_buffer: Tensor) -> None:
         self.spec, self.codec, self.kv_heads, self.windows = spec, spec.codec, spec.kv_heads, spec.windows
-        self.borrow(pool, rows)
+        self.borrow(pool, window_buffer)
 
-    def borrow(self, pool: Tensor, rows: Tensor) -> None:
+    def borrow(self, pool: Tensor, window_buffer: Tensor) -> None:
         """Switch to these buffers, which must be on the same device as the first ones."""
-        for buffer, size in ((pool, self.spec.page_bytes), (rows, self.spec.row_bytes)):
+        for buffer, size in ((pool, self.spec.page_bytes), (window_buffer, self.spec.row_bytes)):
             if (buffer.dtype, buffer.shape[1:], buffer.stride(-1)) != (torch.uint8, (size,), 1):
                 raise ValueError(f"Expected uint8 entries of {size} adjacent bytes, got {list(buffer.shape)}")
-        self.pool, self.rows = pool, rows
-        self.exact, self.sections = self.spec.exact(rows), self.spec.sections(pool)
+        self.pool, self.rows = pool, window_buffer
+        self.exact, self.sections = self.spec.exact(window_buffer), self.spec.sections(pool)
 
     @property
     def nbytes(self) -> int:
@@ -47,8 +47,8 @@ class Store:
     def is_mla(self, queries: Tensor) -> bool:
         return queries.shape[-1] == self.codec.key.head_dim + self.codec.value.head_dim
 
-    def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
-        """Compile the kernels for prefill and for decoding up to `count` tokens a request. No buffer changes."""
+    def warm_up(self, query_heads: int, scoring: Scoring, query_len: int = 1) -> None:
+        """Compile the kernels for prefill and for decoding `query_len` tokens a request. No buffer changes."""
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring, out: Tensor | None = None
@@ -63,12 +63,12 @@ class Store:
     @torch.no_grad()
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
         """Write all tokens to the pool as codes, and those that end up in a window to the window buffer too."""
-        windows, (rows, positions, ends) = self.windows, batch.tokens.long()
-        slots = batch.table.slots(rows, positions)
-        kept = ((positions < windows.sink) | (positions >= ends - windows.ring)).nonzero()[:, 0]
+        windows, (request_slots, positions, seq_lens) = self.windows, batch.tokens.long()
+        slots = batch.table.slots(request_slots, positions)
+        kept = ((positions < windows.sink) | (positions >= seq_lens - windows.ring)).nonzero()[:, 0]
         sides = zip((keys, values), (self._codec.key, self._codec.value), self.sections, self.exact, strict=True)
         for new, codec, sections, exact in sides:
-            exact[rows[kept], :, windows.place(positions[kept])] = new[kept].to(exact.dtype)
+            exact[request_slots[kept], :, windows.place(positions[kept])] = new[kept].to(exact.dtype)
             for block, where in zip(new.split(BLOCK), slots.split(BLOCK), strict=True):
                 scatter(sections, where, *codec.encode(block.transpose(0, 1)))
 
@@ -104,14 +104,14 @@ class Store:
         New tokens are read exactly. The earlier ones are read as the request's first new token would read them.
         """
         output = queries.new_empty(*queries.shape[:2], values.shape[2])
-        prefixes = [self._exact_prefix(span) for span, _ in batch.pieces()]
+        prefixes = [self._exact_prefix(seq) for seq, _ in batch.pieces()]
         self.write(keys, values, batch)  # first, as one request's history may be in pages that another writes
-        for (span, where), (positions, exact) in zip(batch.pieces(), prefixes, strict=True):
+        for (seq, where), (positions, exact) in zip(batch.pieces(), prefixes, strict=True):
             own, *new = (tensor[where].transpose(0, 1).float() for tensor in (queries, keys, values))
-            result = attend(own, new[0], new[1], scoring, causal=span.count > 1)
+            result = attend(own, new[0], new[1], scoring, causal=seq.count > 1)
             if len(positions):
                 result.absorb(attend(own, exact[0], exact[1], scoring))
-            self._combine_history(result, own, batch.table, span, scoring)
+            self._combine_history(result, own, batch.table, seq, scoring)
             output[where] = result.finish(scoring)
         return output
 
@@ -121,12 +121,12 @@ class Store:
     ) -> Tensor:
         """Give the result of decoding token by token, at the cost of a prefill. `check` measures fidelity with this."""
         sink, ring = self.windows.sink, self.windows.reach
-        prefixes = [self._exact_prefix(span) for span, _ in batch.pieces()]
+        prefixes = [self._exact_prefix(seq) for seq, _ in batch.pieces()]
         self.write(keys, values, batch)
         output = queries.new_empty(*queries.shape[:2], values.shape[2])
-        for (span, where), (before, exact) in zip(batch.pieces(), prefixes, strict=True):
-            own, end = queries[where].transpose(0, 1).float(), span.start + span.count
-            new = torch.arange(span.start, end, device=own.device)
+        for (seq, where), (before, exact) in zip(batch.pieces(), prefixes, strict=True):
+            own, end = queries[where].transpose(0, 1).float(), seq.start + seq.count
+            new = torch.arange(seq.start, end, device=own.device)
             positions = torch.cat([before, new])
             exact = [
                 torch.cat([old, x[where].transpose(0, 1)], 1) for old, x in zip(exact, (keys, values), strict=True)
@@ -137,12 +137,12 @@ class Store:
                 near = visible.any(0)
                 bands.append(attend(band, exact[0][:, near], exact[1][:, near], scoring, visible=visible[:, near]))
             result = Partial(torch.cat([b.output for b in bands], 1), torch.cat([b.lse for b in bands], 1))
-            self._combine_history(result, own, batch.table, span, scoring)
+            self._combine_history(result, own, batch.table, seq, scoring)
             # Tokens that leave the ring in this step. Queries `ring` or more positions later read them as codes.
-            leaving = range(max(sink, self.windows.packed_range(span.start, span.exact_from).stop), end - ring)
+            leaving = range(max(sink, self.windows.packed_range(seq.start, seq.exact_from).stop), end - ring)
             if leaving:
-                late = leaving.start + ring - span.start
-                result.absorb(self._attend_packed(own[:, late:], batch.table, span.row, leaving, scoring, True), late)
+                late = leaving.start + ring - seq.start
+                result.absorb(self._attend_packed(own[:, late:], batch.table, seq.row, leaving, scoring, True), late)
             output[where] = result.finish(scoring)
         return output
 
@@ -165,26 +165,24 @@ class Store:
         )
         return keys, values
 
-    def _exact_prefix(self, span: Span) -> tuple[Tensor, list[Tensor]]:
+    def _exact_prefix(self, seq: Span) -> tuple[Tensor, list[Tensor]]:
         """The earlier positions [n] that the first new token reads exactly, and their keys and values [heads, n, D]."""
-        packed = self.windows.packed_range(span.start, span.exact_from)
-        positions = torch.cat([torch.arange(packed.start), torch.arange(packed.stop, span.start)]).to(self.pool.device)
-        return positions, [side[span.row].index_select(1, self.windows.place(positions)) for side in self.exact]
+        packed = self.windows.packed_range(seq.start, seq.exact_from)
+        positions = torch.cat([torch.arange(packed.start), torch.arange(packed.stop, seq.start)]).to(self.pool.device)
+        return positions, [side[seq.row].index_select(1, self.windows.place(positions)) for side in self.exact]
 
-    def _combine_history(
-        self, result: Partial, queries: Tensor, table: PageTable, span: Span, scoring: Scoring
-    ) -> None:
-        packed = self.windows.packed_range(span.start, span.exact_from)
+    def _combine_history(self, result: Partial, queries: Tensor, table: PageTable, seq: Span, scoring: Scoring) -> None:
+        packed = self.windows.packed_range(seq.start, seq.exact_from)
         for first in range(0, len(packed), BLOCK):
-            result.absorb(self._attend_packed(queries, table, span.row, packed[first : first + BLOCK], scoring, False))
+            result.absorb(self._attend_packed(queries, table, seq.row, packed[first : first + BLOCK], scoring, False))
 
     def _attend_packed(
-        self, queries: Tensor, table: PageTable, row: int, tokens: range, scoring: Scoring, causal: bool
+        self, queries: Tensor, table: PageTable, request_slot: int, tokens: range, scoring: Scoring, causal: bool
     ) -> Partial:
         """Attend from queries [query heads, n, D] over codes. It rotates the queries and outputs, not the history."""
         key, value, shape = self._codec.key, self._codec.value, queries.shape
         keys, values = self._dequantize(
-            table.slots(row, torch.arange(tokens.start, tokens.stop, device=queries.device))
+            table.slots(request_slot, torch.arange(tokens.start, tokens.stop, device=queries.device))
         )
         grouped = queries.reshape(self.kv_heads, -1, shape[2])
         sides = (value, key) if self.is_mla(queries) else (key,)

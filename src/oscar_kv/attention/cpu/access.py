@@ -6,9 +6,10 @@ from oscar_kv.attention.cpu.language import LANES, Memory, Record, Value, functi
 from oscar_kv.attention.spec import PAGE
 
 
-def locate(step: Record, row: Value, position: Value) -> tuple[Value, Value, Value]:
+def locate(step: Record, request_slot: Value, position: Value) -> tuple[Value, Value, Value]:
     """Return a position's page address, its offset in the page, and whether it is in the pool. If not, slot 0's."""
-    entry = step.table + (row * step.table_request_stride + position // step.page_size * step.table_page_stride)
+    block = position // step.page_size
+    entry = step.block_table + (request_slot * step.table_request_stride + block * step.table_page_stride)
     slot = Memory("i32", entry.name)[0].to("i64") + position % step.page_size
     inside = (slot >= 0) & (slot < step.slots)
     with when(inside.equals(0)):
@@ -22,9 +23,9 @@ def exact_bytes(step: Record, side: Record) -> Value:
     return side.size * select(step.kept.format.equals(FLOAT32), 4, 2)
 
 
-def exact_address(step: Record, side: Record, row: Value, position: Value) -> Value:
+def exact_address(step: Record, side: Record, request_slot: Value, position: Value) -> Value:
     window_pos = select(position < step.sink, position, step.sink + (position - step.sink) % step.ring)
-    return step.rows + row * step.window_stride + side.window + window_pos * exact_bytes(step, side)
+    return step.windows + request_slot * step.window_stride + side.window + window_pos * exact_bytes(step, side)
 
 
 def token_address(tokens: Record, token: Value, head: Value) -> Value:

@@ -58,7 +58,7 @@ class Side(ctypes.Structure):
 class QueryBlock(ctypes.Structure):
     """`queries` of a request's queries in one KV head, from number `first` on, token-major."""
 
-    _fields_ = _integers("row start token first queries packed_start packed_stop split splits")
+    _fields_ = _integers("request_slot start token first queries packed_start packed_stop split splits")
 
 
 class Split(ctypes.Structure):
@@ -70,7 +70,7 @@ class Split(ctypes.Structure):
 class Write(ctypes.Structure):
     """Up to LANES new tokens of a request whose seq_len is `stop`."""
 
-    _fields_ = _integers("row start token count stop")
+    _fields_ = _integers("request_slot start token count stop")
 
 
 class Tokens(ctypes.Structure):
@@ -82,8 +82,8 @@ class Tokens(ctypes.Structure):
 class Step(ctypes.Structure):
     _fields_ = (
         ("sides", _pointer(Side)),  # [heads, 2]
-        *_integers("heads sink ring pool page_stride slots rows window_stride"),
-        ("table", _pointer(c_uint8)),
+        *_integers("heads sink ring pool page_stride slots windows window_stride"),
+        ("block_table", _pointer(c_uint8)),
         *_integers("table_request_stride table_page_stride page_size"),
         ("new", Tokens * 2),
         ("kept", Tokens * 2),  # the same in the windows' format
@@ -93,7 +93,7 @@ class Step(ctypes.Structure):
         ("gqa_group", c_int64),  # query heads a KV head
         ("scale", c_float),
         ("softcap", c_float),
-        ("null_logits", _pointer(c_float)),
+        ("sink_logits", _pointer(c_float)),
         ("blocks", _pointer(QueryBlock)),
         ("splits", _pointer(Split)),
         ("partials", _pointer(c_float)),  # [splits, heads, PARTIAL]

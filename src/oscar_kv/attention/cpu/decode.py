@@ -73,7 +73,7 @@ def _attend_exact(step: Record, block: Record, sides: Record, head: Value, queri
             position = first + minimum(index, count - 1)
             position += select(position < block.packed_start, 0, packed)
             for side in range(2):
-                tiles[index + side * TILE] = exact_address(step, sides[side], block.row, position)
+                tiles[index + side * TILE] = exact_address(step, sides[side], block.request_slot, position)
         _attend_floats(step, block, sides, step.kept, tiles, count, count, queries, partial)
     for first in loop(0, own, TILE):
         count = minimum(own - first, TILE)
@@ -119,8 +119,8 @@ def _attend_packed(step: Record, block: Record, sides: Record, split: Record, qu
         count = minimum(split.stop - first, TILE)
         lists = [(keys, key.codes, key.code_stride), (key_scales, key.scales, key.scale_stride)]
         lists += [(values, value.codes, value.code_stride), (value_scales, value.scales, value.scale_stride)]
-        _list_addresses(step, block.row, first, count, lists)
-        ahead = locate(step, block.row, minimum(first + 2 * TILE, split.stop) - 1)[0] + key.codes
+        _list_addresses(step, block.request_slot, first, count, lists)
+        ahead = locate(step, block.request_slot, minimum(first + 2 * TILE, split.stop) - 1)[0] + key.codes
 
         for group in loop(0, key.groups):
             chunks = group * key.group_chunks, (group + 1) * key.group_chunks
@@ -168,12 +168,12 @@ def _arrange(block: Record, key: Record, queries: Memory, into: Memory, group_su
 
 
 def _list_addresses(
-    step: Record, row: Value, first: Value, count: Value, lists: list[tuple[Memory, Value, Value]]
+    step: Record, request_slot: Value, first: Value, count: Value, lists: list[tuple[Memory, Value, Value]]
 ) -> None:
     """Write the addresses of `count` tokens from position `first` to each (list, offset in a page, stride)."""
     done = Variable(0)
     with as_long_as(lambda: done < count):
-        page, offset, _ = locate(step, row, first + done)
+        page, offset, _ = locate(step, request_slot, first + done)
         run = minimum(minimum(count - done, offset * -1 + PAGE), step.page_size - (first + done) % step.page_size)
         for addresses, start, stride in lists:
             next_ones = Variable(lane_numbers("i64") * stride + (page + start + offset * stride))
@@ -243,8 +243,8 @@ def combine_splits(step: Record, task: Value) -> None:
     exact_weights, packed_weights = Memory.stack(BLOCK), Memory.stack(BLOCK)
     for query in loop(0, block.queries):
         sink_logit = Variable(-math.inf)
-        with when(step.null_logits.address.equals(0).equals(0)):
-            sink_logit.set(step.null_logits[_query_index(step, block, head, query)[1]])
+        with when(step.sink_logits.address.equals(0).equals(0)):
+            sink_logit.set(step.sink_logits[_query_index(step, block, head, query)[1]])
         row_max = Variable(sink_logit)
         for split in loop(0, block.splits):
             row_max.set(maximum(row_max, partials[split * stride + query]))

@@ -17,8 +17,8 @@ SHORT = 128  # the longest query_len for the kernels; longer ones use PyTorch's 
 class CpuStore(Store):
     path = "cpu"
 
-    def __init__(self, spec: LayerSpec, pool: Tensor, rows: Tensor) -> None:
-        super().__init__(spec, pool, rows)
+    def __init__(self, spec: LayerSpec, pool: Tensor, window_buffer: Tensor) -> None:
+        super().__init__(spec, pool, window_buffer)
         compiler.loaded()
 
     @staticmethod
@@ -30,13 +30,13 @@ class CpuStore(Store):
 
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         # MLA has so many query heads that even one token is a large matrix product, where PyTorch is faster.
-        short = [span.count <= SHORT and not self.is_mla(queries) for span in batch.spans]
+        short = [seq.count <= SHORT and not self.is_mla(queries) for seq in batch.spans]
         if all(short):
             return self._attend(queries, keys, values, batch, scoring)
         if not any(short):
             return super().prefill(queries, keys, values, batch, scoring)
         self._write(keys, values, batch, "encode")  # any request may read the codes that another writes
-        alone = [(PrefillBatch(batch.table, (span,)), where) for span, where in batch.pieces()]
+        alone = [(PrefillBatch(batch.table, (seq,)), where) for seq, where in batch.pieces()]
         return torch.cat([self.prefill(queries[at], keys[at], values[at], own, scoring) for own, at in alone])
 
     def _write(self, keys: Tensor, values: Tensor, batch: PrefillBatch, *kernels: str) -> None:
@@ -53,7 +53,7 @@ class CpuStore(Store):
         step.gqa_group, step.scale, step.softcap = gqa_group, scoring.scale, scoring.softcap or 0.0
         if scoring.null_logits is not None:
             held.append(scoring.null_logits.to("cpu", torch.float32).expand(heads * gqa_group).contiguous())
-            step.null_logits = held[-1].data_ptr()
+            step.sink_logits = held[-1].data_ptr()
         partials = self.pool.new_empty(len(plan.splits) * heads * PARTIAL, dtype=torch.float32)
         output = partials.new_empty(plan.tokens, heads * gqa_group, self.codec.value.head_dim)
         step.blocks, step.splits = addressof(plan.blocks), addressof(plan.splits)
@@ -65,13 +65,13 @@ class CpuStore(Store):
 
     def _step(self, keys: Tensor, values: Tensor, table: PageTable, plan: tables.Plan, held: list[Tensor]) -> Step:
         """Build and check the arguments of a write, which the kernels trust. `held` keeps converted tensors alive."""
-        spec, pool, rows, slots = self.spec, self.pool, self.rows, table.first_slots.int()
-        if not (pool.is_cpu and rows.is_cpu and slots.is_cpu):
+        spec, pool, window_buffer, slots = self.spec, self.pool, self.rows, table.first_slots.int()
+        if not (pool.is_cpu and window_buffer.is_cpu and slots.is_cpu):
             raise ValueError("The buffers and the block table must be on the CPU")
-        pages, (table_rows, table_pages) = pool.shape[0], slots.shape
-        if plan.rows > min(rows.shape[0], table_rows) or plan.length > (table_pages * table.page_size if pages else 0):
+        pages, requests = len(pool), min(len(window_buffer), len(slots))
+        if plan.requests > requests or plan.length > (slots.shape[1] * table.page_size if pages else 0):
             raise IndexError(
-                f"The store or its block table lacks room for {plan.rows} requests of {plan.length} tokens"
+                f"The store or its block table lacks room for {plan.requests} requests of {plan.length} tokens"
             )
         held.append(slots)
         new, kept = [], []
@@ -81,7 +81,7 @@ class CpuStore(Store):
             kept.append(new[-1] if tensor.dtype == spec.dtype else _tokens(tensor.to(spec.dtype), shape, held))
         return Step(
             *(addressof(tables.sides_of(spec)), self.kv_heads, self.windows.sink, self.windows.ring),
-            *(pool.data_ptr(), pool.stride(0), pages * PAGE, rows.data_ptr(), rows.stride(0)),
+            *(pool.data_ptr(), pool.stride(0), pages * PAGE, window_buffer.data_ptr(), window_buffer.stride(0)),
             *(slots.data_ptr(), 4 * slots.stride(0), 4 * slots.stride(1), table.page_size),
             *(tuple(new), tuple(kept), addressof(plan.writes), len(plan.writes) * self.kv_heads * 2),
         )

@@ -29,9 +29,9 @@ def sides_of(spec: LayerSpec) -> Any:
 
 def _describe(spec: LayerSpec) -> Any:
     sides = (Side * (2 * spec.kv_heads))()
-    pool, rows = spec.allocate(1, 1, "cpu")  # only to read offsets from the spec's views
+    pool, window_buffer = spec.allocate(1, 1, "cpu")  # only to read offsets from the spec's views
     for index, (codec, sections, exact) in enumerate(
-        zip(spec.sides, spec.sections(pool), spec.exact(rows), strict=True)
+        zip(spec.sides, spec.sections(pool), spec.exact(window_buffer), strict=True)
     ):
         matrices = _matrices[index].get(codec) or _matrices[index].setdefault(codec, _lay_out(codec, index == 0))
         heads = [(part.bits, *views) for part in sections for views in zip(part.codes, part.scales, strict=True)]
@@ -50,7 +50,7 @@ def _describe(spec: LayerSpec) -> Any:
                 code_stride=codes.stride(1),
                 scales=scales.data_ptr() - pool.data_ptr(),
                 scale_stride=scales.stride(1) * scales.itemsize,
-                window=exact[0, head].data_ptr() - rows.data_ptr(),
+                window=exact[0, head].data_ptr() - window_buffer.data_ptr(),
                 step=codec.steps(spec.kv_heads)[head],
                 chunks=ctypes.addressof(chunks),
                 **{name: tensor[head % len(tensor)].data_ptr() for name, tensor in matrices.items()},
@@ -88,24 +88,26 @@ def _array(structure: Any, entries: list[Any]) -> Any:
 class Plan:
     """A step's tasks in one KV head. With a `gqa_group` of 0 there are only writes."""
 
-    def __init__(self, spans: tuple[Span, ...], windows: Windows, gqa_group: int) -> None:
+    def __init__(self, ranges: tuple[Span, ...], windows: Windows, gqa_group: int) -> None:
         writes: list[tuple[int, ...]] = []
         blocks: list[tuple[int, ...]] = []
         splits: list[tuple[int, ...]] = []
-        self.tokens = self.rows = self.length = 0  # the sizes that the tensors and the block table must have
-        for row, start, count, exact_from in ((s.row, s.start, s.count, s.exact_from) for s in spans if s.count):
-            if min(row, start, count) < 0:
-                raise ValueError(f"There are no {count} tokens from position {start} in request slot {row}")
+        self.tokens = self.requests = self.length = 0  # the sizes that the tensors and the block table must have
+        for seq in (seq for seq in ranges if seq.count):
+            slot, start, count = seq.row, seq.start, seq.count
+            if min(slot, start, count) < 0:
+                raise ValueError(f"There are no {count} tokens from position {start} in request slot {slot}")
             token, stop = self.tokens, start + count
-            writes += [(row, start + at, token + at, min(count - at, LANES), stop) for at in range(0, count, LANES)]
-            packed, firsts = windows.packed_range(start, exact_from), range(0, count * gqa_group, BLOCK)
+            writes += [(slot, start + at, token + at, min(count - at, LANES), stop) for at in range(0, count, LANES)]
+            packed, firsts = windows.packed_range(start, seq.exact_from), range(0, count * gqa_group, BLOCK)
             length = SPLIT * max(len(firsts), 1)  # many query blocks make enough tasks without short splits
             bounds = [(0, 0), *((at, min(at + length, packed.stop)) for at in packed[::length])]
             for first in firsts:
                 queries = min(count * gqa_group - first, BLOCK)
-                blocks.append((row, start, token, first, queries, packed.start, packed.stop, len(splits), len(bounds)))
+                blocks.append((slot, start, token, first, queries, packed.start, packed.stop, len(splits), len(bounds)))
                 splits += [(len(blocks) - 1, *positions) for positions in bounds]
-            self.tokens, self.rows, self.length = token + count, max(self.rows, row + 1), max(self.length, stop)
+            self.tokens += count
+            self.requests, self.length = max(self.requests, slot + 1), max(self.length, stop)
         self.writes, self.blocks, self.splits = _array(Write, writes), _array(QueryBlock, blocks), _array(Split, splits)
 
 

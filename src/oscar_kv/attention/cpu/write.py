@@ -37,7 +37,7 @@ def write_windows(step: Record, task: Value) -> None:
         position = write.start + token
         with when((position < step.sink) | (position >= write.stop - step.ring)):
             source = Memory.at(token_address(step.kept[which], write.token + token, head), "i32")
-            target = Memory.at(exact_address(step, side, write.row, position), "i32")
+            target = Memory.at(exact_address(step, side, write.request_slot, position), "i32")
             for word in loop(0, exact_bytes(step, side) // 4, LANES):
                 target[word] = source.vector(word)
 
@@ -65,7 +65,7 @@ def write_codes(step: Record, task: Value) -> None:
     _pack(side, channels, packed)
 
     for token in loop(0, count):
-        page, offset, inside = locate(step, write.row, write.start + token)
+        page, offset, inside = locate(step, write.request_slot, write.start + token)
         with when(inside):
             codes = Memory.at(page + side.codes + offset * side.code_stride, "i8")
             for byte in loop(0, side.code_stride):

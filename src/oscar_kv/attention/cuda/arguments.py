@@ -32,7 +32,7 @@ Layer = _structure(
     sides=Side * 2,
     **_all(c_void_p, "pool windows"),
     **_all(c_int64, "page_stride window_stride"),
-    **_all(c_int, "heads sink reach ring"),
+    **_all(c_int, "heads sink recent_len ring_size"),
     bits_before=RunningBits,
 )
 Table = _structure("BlockTable", first_slots=c_void_p, request_stride=c_int64, page_stride=c_int64, page_shift=c_int)

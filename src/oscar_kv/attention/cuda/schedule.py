@@ -23,13 +23,13 @@ class Schedule:
 
 
 def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, blocks: int) -> Schedule:
-    spans = []
-    for span, where in batch.pieces():
-        packed = windows.packed_range(span.start, span.exact_from)
-        spans.append((where.start, span.row, span.start, span.count, packed.start, packed.stop))
+    ranges = []
+    for seq, where in batch.pieces():
+        packed = windows.packed_range(seq.start, seq.exact_from)
+        ranges.append((where.start, seq.row, seq.start, seq.count, packed.start, packed.stop))
     # From here on, arrays have an entry for each tile of queries.
-    owner, rank = _expand(cdiv(np.array(spans)[:, 3] * build.gqa_group, build.queries))
-    runs, first_query = np.array(spans)[owner], rank * build.queries
+    owner, rank = _expand(cdiv(np.array(ranges)[:, 3] * build.gqa_group, build.queries))
+    runs, first_query = np.array(ranges)[owner], rank * build.queries
     start, count, begin, end = runs.T[2:]
     step = min(build.tile, PAGE)
     history = np.where(end > begin, cdiv(end - windows.sink // step * step, build.tile), 0)

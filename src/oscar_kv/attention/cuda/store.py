@@ -46,18 +46,18 @@ def _power_below(number: int) -> int:
 class CudaStore(Store):
     path = "fused"
 
-    def __init__(self, spec: LayerSpec, pool: Tensor, rows: Tensor) -> None:
+    def __init__(self, spec: LayerSpec, pool: Tensor, window_buffer: Tensor) -> None:
         self._gpu = gpu.gpu_of(pool.device)
         self._format = Format.of(spec.codec, spec.dtype)
         _require_subnormals(self._gpu, self._format, pool.device)
         self._matrices = Matrices.of(spec.codec, spec.kv_heads, pool.device)
         self._widths = set(spec.codec.widths(spec.kv_heads))
         self._builds: dict[tuple[Any, ...], Any] = {}
-        super().__init__(spec, pool, rows)
+        super().__init__(spec, pool, window_buffer)
 
-    def borrow(self, pool: Tensor, rows: Tensor) -> None:
-        super().borrow(pool, rows)
-        memory = pool.data_ptr(), rows.data_ptr(), pool.stride(0), rows.stride(0)
+    def borrow(self, pool: Tensor, window_buffer: Tensor) -> None:
+        super().borrow(pool, window_buffer)
+        memory = pool.data_ptr(), window_buffer.data_ptr(), pool.stride(0), window_buffer.stride(0)
         if any(number % 16 for number in memory):
             raise ValueError(
                 "The kernels need every page and every request's windows to start at a multiple of 16 bytes"
@@ -65,12 +65,12 @@ class CudaStore(Store):
         matrices, counts = self._matrices, (self.kv_heads, self.windows.sink, self.windows.reach, self.windows.ring)
         self._layer = arguments.Layer(matrices.sides, *memory, *counts, matrices.bits_before)
 
-    def warm_up(self, query_heads: int, scoring: Scoring, count: int = 1) -> None:
-        for query_len, many_segments in itertools.product({1, count}, (False, True)):
-            if WideDecode.serves(self._format, query_heads // self.kv_heads * query_len):
-                self._build(WideDecode, query_heads, scoring, query_len)
+    def warm_up(self, query_heads: int, scoring: Scoring, query_len: int = 1) -> None:
+        for own_len, many_segments in itertools.product({1, query_len}, (False, True)):
+            if WideDecode.serves(self._format, query_heads // self.kv_heads * own_len):
+                self._build(WideDecode, query_heads, scoring, own_len)
             else:
-                self._build(Decode, query_heads, scoring, query_len, many_segments)
+                self._build(Decode, query_heads, scoring, own_len, many_segments)
         self._build(Prefill, query_heads, scoring)
         for name in ("write_tokens", "write_rings"):
             self._gpu.kernel("write.cu", self._format.defines, name)
@@ -104,12 +104,12 @@ class CudaStore(Store):
     ) -> Tensor:
         """Decode token by token, so that fidelity is measured on the kernels that serve."""
         outputs = [queries.new_empty(0, queries.shape[1], values.shape[2])]
-        for span, where in batch.pieces():
-            steps = [(span.row, span.start + 1 + index, span.exact_from) for index in range(span.count)]
+        for seq, where in batch.pieces():
+            steps = [(seq.row, seq.start + 1 + index, seq.exact_from) for index in range(seq.count)]
             columns = torch.tensor(steps, dtype=torch.int32).to(self.pool.device).T.contiguous()
             parts = [part.split(1) for part in (queries[where], keys[where], values[where], *columns)]
-            for query, key, value, row, length, exact_from in zip(*parts, strict=True):
-                step = DecodeBatch(batch.table, row, length, exact_from)
+            for query, key, value, request_slot, seq_len, exact_from in zip(*parts, strict=True):
+                step = DecodeBatch(batch.table, request_slot, seq_len, exact_from)
                 outputs.append(self.decode(query, key, value, step, scoring))
         return torch.cat(outputs)
 

@@ -39,14 +39,14 @@ DEVICE Window open_window(const Decode& args, int request, int head, int tile_st
   const int last = window.start + QUERY_LEN - 1;
   const int newest = window_position(layer, last);
   const int oldest = max(layer.sink, packed_end(args, request));
-  const int filled = min(min(last + 1, layer.sink + layer.ring) - tile_start, WINDOW_TILE);
+  const int filled = min(min(last + 1, layer.sink + layer.ring_size) - tile_start, WINDOW_TILE);
   UNROLLED(side, 2) {
     window.kept[side] = exact_of(layer, request_slot, side, head, tile_start);
     if (filled > 0 && piece_of(0) == 0) prefetch(window.kept[side], filled * dim_of(side) * 2);
   }
   UNROLLED(half, 2) {
     const int window_pos = tile_start + 32 * half + lane_index();
-    const int in_ring = last - (newest - window_pos) - (window_pos > newest ? layer.ring : 0);
+    const int in_ring = last - (newest - window_pos) - (window_pos > newest ? layer.ring_size : 0);
     const int position = window_pos < layer.sink ? window_pos : in_ring >= oldest ? in_ring : -1;
     window.positions[half] = window_pos - tile_start < filled ? position : -1;
   }

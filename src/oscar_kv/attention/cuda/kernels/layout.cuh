@@ -63,7 +63,7 @@ struct Layer {
   Side sides[2];
   char *pool, *windows;  // the two buffers of spec.py
   i64 page_stride, window_stride;
-  int heads, sink, reach, ring;  // the last three are Windows.sink, .recent_len and .ring_size
+  int heads, sink, recent_len, ring_size;  // the last three as in Windows (batch.py)
   // If MIXED: prefix sums of a vector's bits / COMMON_DIM, over head 0's keys, its values, head 1's keys and so on.
   u16 bits_before[2 * MAX_MIXED_HEADS + 1];
 };
@@ -162,10 +162,11 @@ DEVICE u16* scales_in(char* page, Widths widths, int slot, int side) {
 // ---- Exact windows
 
 DEVICE int window_position(const Layer& layer, int position) {
-  return position < layer.sink ? position : layer.sink + (position - layer.sink) % layer.ring;
+  return position < layer.sink ? position : layer.sink + (position - layer.sink) % layer.ring_size;
 }
 DEVICE char* exact_of(const Layer& layer, int request_slot, int side, int head, int window_pos) {
   const int parts = side ? VALUE_PARTS : KEY_PARTS;
-  const int before = (side * layer.heads * KEY_PARTS + head * parts) * (layer.sink + layer.ring) + window_pos * parts;
+  const int before =
+      (side * layer.heads * KEY_PARTS + head * parts) * (layer.sink + layer.ring_size) + window_pos * parts;
   return layer.windows + request_slot * layer.window_stride + (i64)before * (COMMON_DIM * 2);
 }

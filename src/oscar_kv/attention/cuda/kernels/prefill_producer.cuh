@@ -208,7 +208,7 @@ DEVICE void load_exact(S, const Prefill& args, PrefillMemory& memory, PipeState&
                        int from, int tiles) {
   const Layer& layer = args.layer;
   const int prefix = exact_prefix(job), oldest = window_position(layer, job.packed_end);
-  const int wrap = min(prefix, job.packed_begin + layer.sink + layer.ring - oldest);
+  const int wrap = min(prefix, job.packed_begin + layer.sink + layer.ring_size - oldest);
   const char* kept = exact_of(layer, job.request_slot, side, head, 0);
   const Tokens& input = args.inputs[side];
   const Run runs[] = {{0, job.packed_begin, kept, S::VECTOR_BYTES},

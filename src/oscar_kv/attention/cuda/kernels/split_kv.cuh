@@ -43,7 +43,7 @@ DEVICE int start_of(const Decode& args, int request) { return max(load(args.seq_
 // Where the packed history ends: Windows.packed_range(...).stop. It begins at the end of the sink.
 DEVICE int packed_end(const Decode& args, int request) {
   const int start = start_of(args, request);
-  return min(start, max(max(args.layer.sink, start + 1 - args.layer.reach), load(args.exact_from + request)));
+  return min(start, max(max(args.layer.sink, start + 1 - args.layer.recent_len), load(args.exact_from + request)));
 }
 DEVICE int page_count(const Decode& args, int end) {
   return end > args.layer.sink ? ceil_div(end, PAGE) - (u32)args.layer.sink / PAGE : 0;

@@ -31,7 +31,7 @@ DEVICE void write_window(const Write& args, int r, bool sinks, bool rings) {
   const Token token = token_of(args, r);
   const int head = blockIdx.y, side = blockIdx.z;
   const Layer& layer = args.layer;
-  const bool kept = token.position < layer.sink ? sinks : rings && token.position >= token.end - layer.ring;
+  const bool kept = token.position < layer.sink ? sinks : rings && token.position >= token.end - layer.ring_size;
   if (token.index >= args.count || !kept) return;
   char* to = exact_of(layer, token.request_slot, side, head, window_position(layer, token.position));
   copy_vector<S>(to, vector_of(args.inputs[side], token.index, head));
