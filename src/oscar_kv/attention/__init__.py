@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from oscar_kv.attention.batch import MAX_DRAFTS, Batch, DecodeBatch, PageTable, PrefillBatch, Scoring, Span, Windows
+from oscar_kv.attention.batch import Batch, DecodeBatch, PageTable, PrefillBatch, Scoring, Span, Windows
 from oscar_kv.attention.spec import PAGE, LayerSpec
-from oscar_kv.attention.store import Store
+from oscar_kv.attention.store import MAX_DRAFTS, Store
 from oscar_kv.errors import OscarError
 
-__all__ = ["MAX_DRAFTS", "PAGE", "PATHS", "Batch", "DecodeBatch", "LayerSpec", "PageTable", "PrefillBatch", "Scoring"]
-__all__ += ["Span", "Store", "Windows", "open_store", "require_path"]
+__all__ = ["MAX_DRAFTS", "PAGE", "PATHS", "Batch", "DecodeBatch", "LayerSpec", "PageTable", "PrefillBatch"]
+__all__ += ["Scoring", "Span", "Store", "Windows", "open_store", "require_path"]
 
 PATHS = ("auto", "fused", "torch")
 

@@ -16,7 +16,6 @@ from oscar_kv import defaults
 from oscar_kv.errors import OscarError
 
 MAX_WINDOW = 65536
-MAX_DRAFTS = 8  # tokens a request in one decode step: the sampled one and the speculative ones
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Windows:
 
     @property
     def reach(self) -> int:
-        return max(self.recent, 1)  # a query always sees its own token exactly
+        return max(self.recent, 1)  # even with recent=0, a query reads its own token exactly
 
     @property
     def ring(self) -> int:
@@ -50,7 +49,8 @@ class Windows:
 
     def packed_range(self, position: int, exact_from: int) -> range:
         """The sequence positions that the query at `position` reads as codes. It reads all others exactly."""
-        return range(min(self.sink, position), min(position, max(self.sink, position + 1 - self.reach, exact_from)))
+        stop = max(self.sink, position + 1 - self.reach, exact_from)
+        return range(min(self.sink, position), min(position, stop))
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +120,8 @@ class PrefillBatch:
     @cached_property
     def tokens(self) -> Tensor:
         """int32 [3, tokens] on the device: each token's request slot, its position, and its request's seq_len."""
-        ranges = np.array([(s.row, s.start, s.start + s.count) for s in self.spans], np.int32).reshape(-1, 3)
+        fields = [(seq.row, seq.start, seq.start + seq.count) for seq in self.spans]
+        ranges = np.array(fields, np.int32).reshape(-1, 3)
         ranges[:, 1] -= np.array(self.offsets[:-1], np.int32)
         tokens = ranges.T.repeat([seq.count for seq in self.spans], 1)
         tokens[1] += np.arange(self.offsets[-1], dtype=np.int32)
@@ -140,7 +141,7 @@ class DecodeBatch:
     rows: Tensor
     lengths: Tensor  # the new tokens included
     exact_from: Tensor  # as in QueryRange
-    count: int = 1  # at most MAX_DECODE_QUERY_LEN, and at most the windows' `spare` + 1
+    count: int = 1  # at most MAX_DECODE_LEN, and at most the windows' `spare` + 1
 
     def as_prefill(self) -> PrefillBatch:
         starts = [seq_len - self.count for seq_len in self.lengths.tolist()]

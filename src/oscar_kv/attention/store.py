@@ -5,11 +5,12 @@ import functools
 import torch
 from torch import Tensor
 
-from oscar_kv.attention.batch import MAX_DRAFTS, Batch, DecodeBatch, PageTable, PrefillBatch, Scoring, Span
+from oscar_kv.attention.batch import Batch, DecodeBatch, PageTable, PrefillBatch, Scoring, Span
 from oscar_kv.attention.partial import Partial, attend
 from oscar_kv.attention.spec import LayerSpec, gather, scatter
 from oscar_kv.codec import LayerCodec
 
+MAX_DRAFTS = 8  # tokens a request in one decode step: the sampled one and the speculative ones
 BLOCK = 4096  # the most tokens that are quantized or dequantized at once, which bounds memory
 _BAND = 128  # queries that share one mask in `prefill_stepwise`
 
@@ -86,7 +87,7 @@ class Store:
         The result goes to `out` if given, which must be contiguous, have the queries' dtype, and overlap no input.
         """
         if not 1 <= batch.count <= (most := min(MAX_DRAFTS, self.windows.spare + 1)):
-            raise ValueError(f"A decode step of {batch.count} tokens a request does not fit; this store takes {most}")
+            raise ValueError(f"Cannot decode {batch.count} tokens a request in one step; this store takes {most}")
         self._require_output(out, queries, values)
         output = self._decoded(queries, keys, values, batch, scoring, out)
         return output if out is None or output is out else out.copy_(output)
@@ -111,7 +112,7 @@ class Store:
             result = attend(own, new[0], new[1], scoring, causal=seq.count > 1)
             if len(positions):
                 result.absorb(attend(own, exact[0], exact[1], scoring))
-            self._combine_history(result, own, batch.table, seq, scoring)
+            self._add_history(result, own, batch.table, seq, scoring)
             output[where] = result.finish(scoring)
         return output
 
@@ -137,12 +138,13 @@ class Store:
                 near = visible.any(0)
                 bands.append(attend(band, exact[0][:, near], exact[1][:, near], scoring, visible=visible[:, near]))
             result = Partial(torch.cat([b.output for b in bands], 1), torch.cat([b.lse for b in bands], 1))
-            self._combine_history(result, own, batch.table, seq, scoring)
+            self._add_history(result, own, batch.table, seq, scoring)
             # Tokens that leave the ring in this step. Queries `ring` or more positions later read them as codes.
             leaving = range(max(sink, self.windows.packed_range(seq.start, seq.exact_from).stop), end - ring)
             if leaving:
                 late = leaving.start + ring - seq.start
-                result.absorb(self._attend_packed(own[:, late:], batch.table, seq.row, leaving, scoring, True), late)
+                partial = self._attend_packed(own[:, late:], batch.table, seq, leaving, scoring, True)
+                result.absorb(partial, late)
             output[where] = result.finish(scoring)
         return output
 
@@ -169,21 +171,21 @@ class Store:
         """The earlier positions [n] that the first new token reads exactly, and their keys and values [heads, n, D]."""
         packed = self.windows.packed_range(seq.start, seq.exact_from)
         positions = torch.cat([torch.arange(packed.start), torch.arange(packed.stop, seq.start)]).to(self.pool.device)
-        return positions, [side[seq.row].index_select(1, self.windows.place(positions)) for side in self.exact]
+        kept = self.windows.place(positions)
+        return positions, [side[seq.row].index_select(1, kept) for side in self.exact]
 
-    def _combine_history(self, result: Partial, queries: Tensor, table: PageTable, seq: Span, scoring: Scoring) -> None:
+    def _add_history(self, to: Partial, queries: Tensor, table: PageTable, seq: Span, scoring: Scoring) -> None:
         packed = self.windows.packed_range(seq.start, seq.exact_from)
         for first in range(0, len(packed), BLOCK):
-            result.absorb(self._attend_packed(queries, table, seq.row, packed[first : first + BLOCK], scoring, False))
+            to.absorb(self._attend_packed(queries, table, seq, packed[first : first + BLOCK], scoring, False))
 
     def _attend_packed(
-        self, queries: Tensor, table: PageTable, request_slot: int, tokens: range, scoring: Scoring, causal: bool
+        self, queries: Tensor, table: PageTable, seq: Span, tokens: range, scoring: Scoring, causal: bool
     ) -> Partial:
         """Attend from queries [query heads, n, D] over codes. It rotates the queries and outputs, not the history."""
         key, value, shape = self._codec.key, self._codec.value, queries.shape
-        keys, values = self._dequantize(
-            table.slots(request_slot, torch.arange(tokens.start, tokens.stop, device=queries.device))
-        )
+        positions = torch.arange(tokens.start, tokens.stop, device=queries.device)
+        keys, values = self._dequantize(table.slots(seq.row, positions))
         grouped = queries.reshape(self.kv_heads, -1, shape[2])
         sides = (value, key) if self.is_mla(queries) else (key,)
         parts = list(zip(sides, grouped.split([side.head_dim for side in sides], 2), strict=True))

@@ -62,8 +62,8 @@ class CudaStore(Store):
             raise ValueError(
                 "The kernels need every page and every request's windows to start at a multiple of 16 bytes"
             )
-        matrices, counts = self._matrices, (self.kv_heads, self.windows.sink, self.windows.reach, self.windows.ring)
-        self._layer = arguments.Layer(matrices.sides, *memory, *counts, matrices.bits_before)
+        counts = self.kv_heads, self.windows.sink, self.windows.reach, self.windows.ring
+        self._layer = arguments.Layer(self._matrices.sides, *memory, *counts, self._matrices.bits_before)
 
     def warm_up(self, query_heads: int, scoring: Scoring, query_len: int = 1) -> None:
         for own_len, many_segments in itertools.product({1, query_len}, (False, True)):
@@ -82,7 +82,8 @@ class CudaStore(Store):
     def _decoded(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
     ) -> Tensor:
-        keys, values, queries = self._checked(len(batch.rows) * batch.count, batch.table, keys, values, queries)
+        count = len(batch.rows) * batch.count
+        keys, values, queries = self._checked(count, batch.table, keys, values, queries)
         if out is None or out.dtype != queries.dtype or out.data_ptr() % 16:
             out = queries.new_empty(*queries.shape[:2], values.shape[2])
         self._decode([out, queries, keys, values], batch, scoring)
