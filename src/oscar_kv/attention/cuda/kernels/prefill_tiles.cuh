@@ -1,4 +1,5 @@
 // Prefill's arguments, its tiles in shared memory, and the QK and PV products (prefill.cu has the picture).
+// The macros TILE, STAGES, CONSUMERS and so on are the fields of variant.py's Prefill.
 #pragma once
 #include "smem_tile.cuh"
 
@@ -8,7 +9,7 @@ constexpr int QUERIES = 64 * CONSUMERS / HALVES;  // of a job
 constexpr int OWN_DIM = VALUE_DIM / HALVES;
 constexpr int STEP = TILE < PAGE ? TILE : PAGE;  // tokens that are dequantized at once
 
-// A tile of one request's queries, and the keys that it attends over. schedule.py makes these, one for all KV heads.
+// A tile of one request's queries, and the keys that it attends over. From schedule.py. It runs once a KV head.
 struct Job {
   int query_start, request_slot;  // query_start is the request's entry of cu_seqlens
   int context_len, query_len;     // its earlier tokens, and its new ones

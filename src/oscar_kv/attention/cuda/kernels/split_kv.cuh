@@ -1,15 +1,16 @@
 // A decode step's arguments and its split-KV schedule (decode.cu has the picture).
+// The macros GQA_GROUP, QUERY_LEN, PASSES and so on come from variant.py's Decode and WideDecode.
 #pragma once
 #include "vectors.cuh"
 
 struct Decode {
   Layer layer;
   BlockTable block_table;
-  Tokens queries, inputs[2], output;
+  Tokens queries, inputs[2], output;  // the inputs are the new keys and values
   Scoring scoring;
   float* partials;  // [partials, QUERIES, VALUE_DIM]: normalized; in the stored basis only for WIDE history
   float* lse;       // [partials, QUERIES]: log2 of each softmax denominator
-  const int *request_slots, *seq_lens, *exact_from;
+  const int *request_slots, *seq_lens, *exact_from;  // [batch], as in DecodeBatch
   int batch, blocks, window_tiles;
   int ways;       // subgroups of `decode_combine` that share a query
   int slices;     // wide decode only: blocks that share a rotation
