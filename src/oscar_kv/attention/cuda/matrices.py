@@ -1,4 +1,4 @@
-"""A layer's codec, arranged on the GPU as the kernels read it."""
+"""A layer's codec matrices, converted to the layouts that the kernels read (`Side` in layout.cuh)."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ _arranged: weakref.WeakKeyDictionary[LayerCodec, dict[Any, "Matrices"]] = weakre
 
 
 class Matrices:
-    """Owns the tensors that `sides` points to."""
+    """Owns the device tensors that the argument structures in `sides` point to."""
 
     def __init__(self, codec: LayerCodec, heads: int, device: torch.device) -> None:
         self._heads, self._device = heads, device
@@ -31,7 +31,7 @@ class Matrices:
 
     @classmethod
     def of(cls, codec: LayerCodec, heads: int, device: torch.device) -> "Matrices":
-        """One copy serves every cache that uses the profile."""
+        """Return the shared instance, so that all caches of one profile use one copy."""
         known = _arranged.setdefault(codec, {})
         if (heads, device) not in known:
             known[heads, device] = cls(codec, heads, device)
@@ -51,12 +51,12 @@ class Matrices:
         return arguments.Matrix(self._keep(_fragments(matrix / unit)), unit)
 
     def _side(self, codec: Codec, scored: bool, summed: bool) -> Any:
-        """A side is `scored` by the queries, or `summed` into the output, or both."""
+        """A side is `scored` against the queries, or `summed` into the output. MLA's latent is both."""
         side, backward = arguments.Side(self._matrix(codec.forward), self._matrix(None)), codec.backward
         if scored:
             backward = torch.eye(codec.head_dim)[None] if backward is None else backward
-            # A stored vector is about as large as the model's, times the matrix's gain. In these units fp16 takes
-            # those with a root mean square of 100,000, and holds those of 0.001 to its full precision.
+            # A stored vector is about the model's times the matrix's gain. Divided by `units`, it fits fp16 up to a
+            # root mean square of 100,000, and keeps full precision down to 0.001.
             gains = torch.ones(1) if codec.forward is None else codec.forward.square().sum(-2).mean(-1).sqrt()
             side.units = self._keep((8 * gains).log2().round().exp2())
         if backward is not None:
@@ -83,15 +83,15 @@ def _unit(matrix: Tensor) -> float:
 
 
 def _fragments(matrix: Tensor) -> Tensor:
-    """fp16 [heads, 16 columns, 16 rows, lane, 8]: a lane's operands of two `mma`s in one load.
+    """Rearrange [heads, D, D] as fp16 mma fragments [heads, D / 16 columns, D / 16 rows, 32 lanes, 8].
 
-    Row 16k + 8b + 2t + e of column 16p + 8n + g goes to [p, k, 4g + t, 4n + 2b + e].
+    Row 16k + 8b + 2t + e of column 16p + 8n + g goes to [p, k, 4g + t, 4n + 2b + e], so one load feeds two mmas.
     """
     pairs = matrix.shape[-1] // 16
     return matrix.half().reshape(-1, pairs, 2, 4, 2, pairs, 2, 8).permute(0, 5, 1, 7, 3, 6, 2, 4)
 
 
 def _diagonal_blocks(matrix: Tensor) -> Tensor:
-    """The 8 × 8 blocks on the diagonal. Row 2j + e of column 2t + c goes to [block, j, t, c, e]."""
+    """The 8 × 8 diagonal blocks of [heads, D, D]. Row 2j + e of column 2t + c goes to [block, j, t, c, e]."""
     blocks = matrix.shape[-1] // 8
     return matrix.reshape(-1, blocks, 4, 2, blocks, 4, 2).diagonal(dim1=1, dim2=4).permute(0, 5, 1, 3, 4, 2)
