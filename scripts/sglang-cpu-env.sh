@@ -2,15 +2,7 @@
 # Builds an environment in which the real SGLang runs on a CPU, for the tests marked `sglang`.
 #   scripts/sglang-cpu-env.sh [FOLDER]      default: .venv-sglang; $PYTHON picks the interpreter
 # A second run does nothing until this script or pyproject.toml changes.
-set -euo pipefail
-root=$(cd "$(dirname "$0")/.." && pwd)
-folder=${1:-$root/.venv-sglang}
-stamp=$(cat "$0" "$root/pyproject.toml" <(echo "$root") | sha256sum)
-[ "$(cat "$folder/.built" 2>/dev/null)" = "$stamp" ] && exit 0
-
-[ -x "$folder/bin/python" ] || "${PYTHON:-python3}" -m venv "$folder"
-# Only a small part of these packages is ever imported, so compiling them all would cost more than it saves.
-install() { "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"; }
+source "$(dirname "$0")/engine-env.sh" sglang "$@"
 
 install torch==2.13.0
 # SGLang's own requirements bring gigabytes of CUDA libraries. These are the ones that it imports on a CPU.
@@ -22,11 +14,7 @@ install --no-deps sglang==1.0.1 torchvision==0.28.0 xgrammar==0.2.9
 # For disaggregation. Mooncake also needs the system's libibverbs, libnuma and libcurl.
 install mooncake-transfer-engine-non-cuda==0.3.13.post1 sglang-router==0.3.2
 
-site=$("$folder/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-# This torchvision registers operators that a CPU build of torch lacks. Text models use none of them.
-: >"$site/torchvision/_meta_registrations.py"
 # On a CPU without AMX, SGLang imports one vLLM kernel that it then does not call.
 mkdir -p "$site/vllm"
 echo 'rotary_embedding = None' >"$site/vllm/_custom_ops.py"
-
-echo "$stamp" >"$folder/.built"
+finish
