@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from oscar_eval.fidelity import measure
 from oscar_eval.fidelity.candidates import requests
-from oscar_eval.fidelity.lengths import at_length
-from oscar_eval.fidelity.paired import Estimate, RecallChange
+from oscar_eval.fidelity.figures import Estimate
+from oscar_eval.fidelity.lengths import RecallChange, at_length
 from oscar_kv import OscarError, calibrate, models
 from oscar_kv.cli import build_app
 from tests.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer

@@ -72,7 +72,7 @@ def check(
         if limit is not None and not math.isfinite(limit):
             raise OscarError(f"{flag} must be finite. Give a number such as {example}.")
     contexts = [] if context is None else _contexts(context)
-    # A command line from before the figures by length must neither fail for them nor have them gated.
+    # A list, a K or --sequences 0 asks for the figures by length. Only then are they required, and gated by --max-kl.
     by_length = sequences == 0 or any(sign in (context or "").upper() for sign in ",K")
     if report is not None:
         report = require_writable(report, inputs=[*(text or ()), *map(Path, profile or ())])

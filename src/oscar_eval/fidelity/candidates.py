@@ -29,7 +29,7 @@ class Candidate:
 
 
 def sizes_of(cache: StepwiseCache) -> Sizes:
-    """From the bytes that the cache really holds: bits an element without and with the windows. Then its path."""
+    """Bits an element that the cache really holds, without and with the windows, and its attention backend."""
     held = Footprint.of(cache)
     return held.history_bits_per_element, held.bits_per_element, held.attention
 

@@ -1,5 +1,6 @@
-"""From each token's comparison to figures with intervals."""
+"""KL, top-token agreement and perplexity, and their 95% intervals."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,8 +12,15 @@ from oscar_kv.errors import OscarError
 _BLOCK = 64  # neighbouring tokens err together, so they are resampled together
 _RESAMPLES = 1000
 _ROWS = 64  # of logits in float32 at once
+_STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # by degrees of freedom; beyond these a series is within 1%
 
 Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: Interval | None  # None for a sample of one
 
 
 @dataclass(frozen=True)
@@ -34,9 +42,9 @@ class Figures:
 
 
 def compare(reference: Tensor, logits: Tensor, following: Tensor) -> Tensor:
-    """For logits [n, vocabulary], [n, 4]: the KL, whether the top tokens agree, and both losses on `following`.
+    """Compares two sets of logits [n, vocabulary], given the tokens [n or fewer] that follow each position.
 
-    The losses are NaN past the end of `following`.
+    Returns [n, 4]: the KL, whether the top tokens agree, and both losses, which are NaN past the end of `following`.
     """
     rows = []
     for first in range(0, len(logits), _ROWS):
@@ -58,7 +66,7 @@ def require_finite(figures: Tensor, cache: str, dtype: torch.dtype) -> None:
 
 
 def summarize(comparisons: Sequence[tuple[str, Tensor]]) -> Figures:
-    """From each passage's text name and `compare` rows."""
+    """Pools the passages, each given as its text's name and its rows [n, 4] from `compare`."""
     blocks = [block for _, rows in comparisons for block in rows.split(_BLOCK)]
     padded = torch.nn.utils.rnn.pad_sequence(blocks, batch_first=True, padding_value=torch.nan)
     draws = torch.randint(len(blocks), (_RESAMPLES, len(blocks)), generator=torch.Generator().manual_seed(0))
@@ -72,6 +80,17 @@ def summarize(comparisons: Sequence[tuple[str, Tensor]]) -> Figures:
         for name in dict(comparisons)
     }
     return Figures(*kl, *tail, *agreement, *perplexity, perplexity[0] / ratio[0], *ratio, by_text)
+
+
+def mean(groups: Sequence[Tensor], least: float = -math.inf) -> Estimate:
+    """The mean of groups [n], with Student's interval, for too few independent groups to bootstrap."""
+    sums, sizes = torch.stack([group.sum() for group in groups]), torch.tensor([len(group) for group in groups])
+    value, freedom = float(sums.sum() / sizes.sum()), len(groups) - 1
+    if not freedom:
+        return Estimate(value, None)
+    error = float((sums - value * sizes.double()).norm() / sizes.sum()) * math.sqrt(len(groups) / freedom)
+    reach = error * _STUDENT.get(freedom, 1.96 + 2.372 / freedom + 2.823 / freedom**2)
+    return Estimate(value, (max(least, value - reach), value + reach))
 
 
 def _statistics(blocks: Tensor) -> Tensor:

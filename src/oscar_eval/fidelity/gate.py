@@ -1,14 +1,13 @@
 """Whether a report stays within the limits of `--max-kl` and `--max-recall-loss`."""
 
 from oscar_eval.fidelity.measure import Report
-from oscar_eval.fidelity.tables import labels
 
 
 def gate(
     report: Report, max_kl: float | None, max_recall_loss: float | None, *, text_kl: bool
 ) -> tuple[bool | None, list[str]]:
     """The outcome, and a sentence for each limit. With `text_kl`, `max_kl` also covers the text at each length."""
-    named = list(zip(labels(report), report.results, strict=True))
+    named = report.labelled()
     lengths = [(f"{label}, {found.context:,} tokens", found) for label, result in named for found in result.lengths]
     kls = [(found.kl, f"{label}, {where}") for label, result in named for where, found in result.distances.items()]
     kls += [(found.text_kl.value, name) for name, found in lengths if text_kl]

@@ -43,7 +43,7 @@ class Probe:
 
 @dataclass(frozen=True)
 class Probes:
-    """Each ends at `context` tokens."""
+    """The three probes of one length. Each ends at `context` tokens."""
 
     context: int
     text: Probe

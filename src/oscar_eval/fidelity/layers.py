@@ -35,7 +35,7 @@ class LayerError:
 def layer_errors(
     model: Any, sequences: Sequence[Tensor], profiles: Sequence[Profile], windows: Windows
 ) -> list[list[LayerError]]:
-    """For each profile, averaged over the starts of the sequences."""
+    """Each profile's error in each layer, averaged over the first tokens of the sequences [n]."""
     totals: list[dict[int, Tensor]] = [{} for _ in profiles]
 
     def add(seen: Activations) -> None:

@@ -1,4 +1,4 @@
-"""From the probes' readings to one method's figures at one length."""
+"""One method's KL and recall at one context length, from its predictions on the probes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,15 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oscar_eval.fidelity.figures import Estimate, mean
 from oscar_eval.fidelity.haystack import Probe, Probes
-from oscar_eval.fidelity.paired import Estimate, RecallChange, mean, recall_change
-from oscar_eval.fidelity.probing import Reading
+from oscar_eval.fidelity.probing import Predictions
+from oscar_eval.tasks.reports.statistics import difference
 
 _BLOCK = 32  # neighbouring tokens of a text err together
 _EXAMPLES = 2  # of each probe
 _SHOWN = 12  # tokens before an example
 
-Readings = Mapping[Probe, Reading]
+ByProbe = Mapping[Probe, Predictions]
+
+
+@dataclass(frozen=True)
+class RecallChange:
+    lost: int
+    gained: int
+    points: Estimate  # percentage points, negative for a loss
 
 
 @dataclass(frozen=True)
@@ -56,16 +64,16 @@ class AtLength:
     examples: list[Example]
 
 
-def at_length(probes: Probes, exact: Readings, own: Readings, first: Readings | None, tokenizer: Any) -> AtLength:
+def at_length(probes: Probes, exact: ByProbe, own: ByProbe, first: ByProbe | None, tokenizer: Any) -> AtLength:
     text, facts, calls = probes.all
 
-    def right(readings: Readings) -> Tensor:
-        return torch.stack([answer.all() for answer in _by_target(facts, readings[facts].top == _tokens(facts))])
+    def right(predictions: ByProbe) -> Tensor:
+        return torch.stack([answer.all() for answer in _by_target(facts, predictions[facts].top == _tokens(facts))])
 
-    def losses(readings: Readings) -> Tensor:
-        return torch.stack([answer.sum() for answer in _by_target(facts, readings[facts].loss)])
+    def losses(predictions: ByProbe) -> Tensor:
+        return torch.stack([answer.sum() for answer in _by_target(facts, predictions[facts].loss)])
 
-    def loss_change(other: Readings) -> Estimate:
+    def loss_change(other: ByProbe) -> Estimate:
         return mean((losses(own) - losses(other)).split(1))
 
     against_first = None
@@ -101,6 +109,14 @@ def at_length(probes: Probes, exact: Readings, own: Readings, first: Readings | 
     )
 
 
+def recall_change(before: Tensor, after: Tensor) -> RecallChange:
+    """The paired difference of two caches' masks [facts] of right answers."""
+    changes = (after.int() - before.int()).tolist()
+    found = difference(changes)
+    points = Estimate(100 * sum(changes) / len(changes), (100 * found.low, 100 * found.high))
+    return RecallChange(changes.count(-1), changes.count(1), points)
+
+
 def _tokens(probe: Probe) -> Tensor:
     return torch.tensor(probe.ids)[probe.scored]
 
@@ -112,7 +128,7 @@ def _by_target(probe: Probe, values: Tensor) -> Sequence[Tensor]:
 def _examples(
     name: str, probe: Probe, harm: Tensor, exact: Tensor, packed: Tensor, tokenizer: Any
 ) -> Iterator[Example]:
-    """The changed tokens with the most harm."""
+    """Of the scored tokens [n] where the top choices differ, those with the largest `harm` [n]."""
     harm, scored = harm.masked_fill(exact == packed, -torch.inf), probe.scored
     for place in harm.argsort(descending=True, stable=True)[:_EXAMPLES].tolist():
         if harm[place].isfinite():

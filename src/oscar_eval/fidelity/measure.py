@@ -4,6 +4,7 @@ import collections
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from oscar_eval.fidelity.figures import Figures, compare, require_finite, summar
 from oscar_eval.fidelity.layers import LayerError, layer_errors
 from oscar_eval.fidelity.lengths import AtLength, at_length
 from oscar_eval.fidelity.passages import Haystack, Passage
-from oscar_eval.fidelity.probing import Prober
+from oscar_eval.fidelity.probing import ProbeRunner
 from oscar_kv.attention import Windows
 from oscar_kv.calibration.progress import track
 from oscar_kv.calibration.rope import model_rope
 from oscar_kv.models import attention_layers, cache_argument, evaluating, input_device
+from oscar_kv.printing import printable
 
 FAR = 100_000  # added to every position: RoPE is relative, so only the cache notices
 _CHUNK = 2048
@@ -58,6 +60,17 @@ class Report:
     filler_repeats: bool  # in the haystack
     lengths_left_out: str | None = None  # why there is no haystack
 
+    def labelled(self) -> list[tuple[str, Result]]:
+        """Each result under its method's name, and its file's where that tells two apart."""
+        methods = [result.method for result in self.results]
+        names = [PurePath(result.profile or "cached").name.removesuffix(".safetensors") for result in self.results]
+        if len(set(zip(methods, names, strict=True))) < len(names):
+            names = [result.profile or "cached" for result in self.results]
+        return [
+            (printable(result.method if methods.count(result.method) == 1 else f"{result.method} ({name})"), result)
+            for result, name in zip(self.results, names, strict=True)
+        ]
+
 
 def measure(
     model: Any,
@@ -70,12 +83,12 @@ def measure(
     haystack: Haystack | None = None,
     tokenizer: Any = None,
 ) -> Report:
-    """Every scored position sees the packed cache as it would while decoding token by token.
+    """Compares each candidate's predictions with the exact cache's, on the passages and on the haystack's probes.
 
-    A haystack needs the tokenizer, for its examples.
+    Every scored position sees the packed cache as it would in decode. A haystack needs the tokenizer, for examples.
     """
-    turns = len(model_rope(model.config, attention_layers(model.config)[0]).frequencies)
-    offsets = [0, FAR] if passages and far and turns else [0]
+    has_rope = len(model_rope(model.config, attention_layers(model.config)[0]).frequencies) > 0
+    offsets = [0, FAR] if passages and far and has_rope else [0]
     with evaluating(model):
         figures, sizes = _passages(model, passages, candidates, windows, offsets, attention)
         lengths, probed = _lengths(model, tokenizer, haystack, candidates, windows, attention)
@@ -165,12 +178,12 @@ def _lengths(
 ) -> tuple[dict[Candidate, list[AtLength]], dict[Candidate, Sizes]]:
     if haystack is None:
         return {}, {}
-    prober, readings, lengths, sizes = Prober(model, haystack), {}, {}, {}
+    runner, predictions, lengths, sizes = ProbeRunner(model, haystack), {}, {}, {}
     for candidate in candidates:
-        readings[candidate], sizes[candidate] = prober.packed(candidate, prober.probes, windows, attention)
-        first = None if candidate is candidates[0] else readings[candidates[0]]
+        predictions[candidate], sizes[candidate] = runner.packed(candidate, runner.probes, windows, attention)
+        first = None if candidate is candidates[0] else predictions[candidates[0]]
         lengths[candidate] = [
-            at_length(probes, prober.exact, readings[candidate], first, tokenizer) for probes in haystack.lengths
+            at_length(probes, runner.exact, predictions[candidate], first, tokenizer) for probes in haystack.lengths
         ]
     return lengths, sizes
 

@@ -24,8 +24,8 @@ _IMPOSSIBLE = 100.0  # nats for a token that the model rules out, so that means 
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
-    """What a cache predicts at each of a probe's scored tokens."""
+class Predictions:
+    """What a cache predicts at a probe's n scored tokens: the top token [n], the loss [n] and the KL [n]."""
 
     top: Tensor
     loss: Tensor
@@ -33,8 +33,8 @@ class Reading:
     logits: list[Tensor]  # of each chunk; kept only where other caches are compared with them
 
 
-class Prober:
-    """Every cache reads the same exact prefix, so only its own rounding tells it from the others."""
+class ProbeRunner:
+    """Runs the probes through each cache. All start from one exact prefill, so only their rounding differs."""
 
     def __init__(self, model: Any, haystack: Haystack) -> None:
         self._model, self._offset = model, _offset(model.config, len(haystack.ids))
@@ -46,7 +46,7 @@ class Prober:
         }
 
     def exact_pass(self, ids: list[int], stops: Sequence[int]) -> dict[int, Prefix]:
-        """The prefix at each of the ascending `stops`."""
+        """Prefills the exact cache in chunks, and returns its prefix at each of the ascending `stops`."""
         cache, prefixes = ExactCache(self._model, stops[-1]), {}
         cuts = sorted({*range(0, stops[-1], _CHUNK), *stops})
         for first, stop in track(list(itertools.pairwise(cuts)), "Reading the haystack"):
@@ -55,23 +55,23 @@ class Prober:
                 prefixes[stop] = cache.prefix()
         return prefixes
 
-    def reference(self, probe: Probe, *, keep: bool) -> Reading:
+    def reference(self, probe: Probe, *, keep: bool) -> Predictions:
         cache = ExactCache.after(self._model, self._prefixes[probe.start])
         return self._read(cache, probe, "the exact cache", [], keep)
 
     def packed(
         self, candidate: Candidate, probes: Sequence[Probe], windows: Windows, attention: str
-    ) -> tuple[dict[Probe, Reading], Sizes]:
-        """`probes` come in order of their starts, so each token of the haystack is encoded once."""
-        filled, method, readings = candidate.cache(self._model, windows, attention), candidate.profile.method, {}
+    ) -> tuple[dict[Probe, Predictions], Sizes]:
+        """Runs the probes through a packed cache, in order of their starts so that each token is quantized once."""
+        filled, method, predictions = candidate.cache(self._model, windows, attention), candidate.profile.method, {}
         for probe in track(probes, f"Asking, {method}"):
             filled.fill(self._prefixes[probe.start])
             cache = filled if probe is probes[-1] else copy.deepcopy(filled)
-            readings[probe] = self._read(cache, probe, repr(method), self.exact[probe].logits, False)
+            predictions[probe] = self._read(cache, probe, repr(method), self.exact[probe].logits, False)
             del cache  # before the next copy is made
-        return readings, sizes_of(filled)
+        return predictions, sizes_of(filled)
 
-    def _read(self, cache: Any, probe: Probe, name: str, reference: list[Tensor], keep: bool) -> Reading:
+    def _read(self, cache: Any, probe: Probe, name: str, reference: list[Tensor], keep: bool) -> Predictions:
         tops, losses, kls, kept = [], [], [torch.empty(0, dtype=torch.float64)], []
         for index, (logits, targets) in enumerate(self._chunks(cache, probe)):
             tops.append(logits.argmax(-1).cpu())
@@ -82,7 +82,7 @@ class Prober:
             if keep:
                 kept.append(logits.cpu())
         require_finite(torch.cat(losses + kls), name, self._model.dtype)
-        return Reading(torch.cat(tops), torch.cat(losses), torch.cat(kls), kept)
+        return Predictions(torch.cat(tops), torch.cat(losses), torch.cat(kls), kept)
 
     def _chunks(self, cache: Any, probe: Probe) -> Iterator[tuple[Tensor, Tensor]]:
         """The logits [n, vocabulary] that predict scored tokens, and those tokens."""
@@ -106,7 +106,7 @@ class Prober:
 
 
 def working_bytes(config: Any, haystack: Haystack) -> int:
-    """About the most that a Prober's caches hold: the 16-bit prefix, and an 8-bit cache with its copy."""
+    """About the most that a ProbeRunner's caches hold: the 16-bit prefix, and an 8-bit cache with its copy."""
     shapes = map(ModelIdentity.from_config(config).shape, attention_layers(config))
     return 4 * len(haystack.ids) * sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes)
 

@@ -5,12 +5,12 @@ import torch
 
 from oscar_eval.fidelity import probing
 from oscar_eval.fidelity.candidates import Candidate
+from oscar_eval.fidelity.figures import mean
 from oscar_eval.fidelity.haystack import Probe, Probes
-from oscar_eval.fidelity.lengths import at_length
+from oscar_eval.fidelity.lengths import at_length, recall_change
 from oscar_eval.fidelity.measure import measure
-from oscar_eval.fidelity.paired import mean, recall_change
 from oscar_eval.fidelity.passages import Haystack
-from oscar_eval.fidelity.probing import Prober, Reading
+from oscar_eval.fidelity.probing import Predictions, ProbeRunner
 from oscar_kv import OscarCache
 from oscar_kv.attention import Windows
 from oscar_kv.calibration.baselines import baseline_profile
@@ -99,19 +99,19 @@ def test_longrope_keeps_one_set_of_frequencies():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "rope_theta": 1e4}
     model = tiny_model("phi3", hidden_size=128, original_max_position_embeddings=64, rope_parameters=rope)
     probe = _HAYSTACK.lengths[-1].facts
-    found = float(Prober(model, _HAYSTACK).exact[probe].loss.sum()) / len(probe.targets)
+    found = float(ProbeRunner(model, _HAYSTACK).exact[probe].loss.sum()) / len(probe.targets)
     assert found == pytest.approx(_loss(_exact(model, probe), probe), abs=1e-3)
 
 
 def test_a_fact_is_recalled_only_if_every_token_is():
     probes, tokenizer = _probes(50), tiny_tokenizer()
 
-    def readings(*wrong):
+    def predictions(*wrong):
         tops = {probe: torch.tensor(probe.ids)[probe.scored] for probe in probes.all}
         tops[probes.facts][list(wrong)] = tokenizer.convert_tokens_to_ids("x")
-        return {probe: Reading(top, torch.ones(len(top)), torch.ones(len(top)), []) for probe, top in tops.items()}
+        return {probe: Predictions(top, torch.ones(len(top)), torch.ones(len(top)), []) for probe, top in tops.items()}
 
-    found = at_length(probes, readings(0, 1), readings(4, 7), readings(), tokenizer)
+    found = at_length(probes, predictions(0, 1), predictions(4, 7), predictions(), tokenizer)
     assert (found.facts, found.exact_recalled, found.recalled) == (3, 2, 1)
     assert (found.recall_change.lost, found.recall_change.gained, found.against_first.recall.lost) == (2, 1, 2)
     assert found.recall_change.points.value == pytest.approx(-100 / 3)
