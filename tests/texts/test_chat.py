@@ -76,6 +76,12 @@ def test_a_text_with_a_context_stays_a_text(tmp_path):
     assert read_prompt(saved(tmp_path, {"text": "Rain?", "context": "Clouds.", "tools": []})) == "Clouds.\n\nRain?"
 
 
+def test_fields_that_the_prompt_already_holds_are_not_repeated(tmp_path):
+    parts = {"context": "Dark clouds have come over the hills.", "question": "Rain?", "choices": ["Yes", "No"]}
+    prompt = "Read: {context}\n{question} Yes or No".format(**parts)
+    assert read_prompt(saved(tmp_path, {"prompt": prompt, **parts})) == prompt
+
+
 def test_a_chats_own_switches_win(tmp_path):
     chat = read_prompt(saved(tmp_path, {"messages": [ASK], "chat_template_kwargs": {"a": 1}}))
     assert render(with_template("{{ a }}{{ b }}"), chat, reply=True, a=2, b=3) == "13"
@@ -146,6 +152,7 @@ def test_without_a_template_tools_and_calls_are_json():
         ({"response_format": {"type": "json_object"}}, "has `response_format`"),
         ({"tools": TOOLS, "tool_choice": "required"}, "has `tool_choice`"),
         ({"choices": ["Yes", "No"]}, "has 'choices'"),
+        ({"input": "Clouds."}, "has 'input'"),
         ({"tools": ["weather"]}, "'tools' is not a list of objects"),
         ({"tools": "[{"}, "'tools'.* not valid JSON"),
         ({"context": {"a": 1}}, "'context' has content that is not text"),

@@ -14,10 +14,11 @@ from oscar_kv.texts.tables import Record, as_plain, csv_table, json_values, list
 
 REQUEST_FIELDS = ("tools", "functions", "documents", "chat_template_kwargs", "tool_choice", "response_format")
 
-_SYSTEM = ("system", "system_prompt")
+_SYSTEM = ("system", "system_prompt", "instructions")
 _CONTEXT = ("context", "document", "passage")
-_UNSEEN = ("choices", "options")
+_UNSEEN = ("choices", "options", "question", "instruction", "input")  # nothing says where in a prompt they belong
 _OTHERS = {*REQUEST_FIELDS, *_SYSTEM, *_CONTEXT, *_UNSEEN}
+_COPY = 32  # characters from which a field that a message also holds is a copy, and no coincidence
 _FIELDS = ("text", "prompt", "messages")
 _WANTED = "`text`, `prompt` or `messages`"
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -98,19 +99,21 @@ def _completed(document: Document, record: Record, where: str) -> Document:
     """With the record's other fields that belong to the prompt. A text with a system prompt or tools is a chat."""
     if not (others := {_name(name): as_plain(value) for name, value in record if value and _name(name) in _OTHERS}):
         return document
-    for name in _UNSEEN:
-        if isinstance(others.get(name), list) and isinstance(others[name][0], str):
-            raise OscarError(f"{where} has {name!r}, which the model would not see. Write them into the prompt.")
     chat = Chat(map(dict, as_messages(document)), request_fields(others, where) | fields_of(document))
     for name in (*_CONTEXT, *_SYSTEM):
         text = _content(others.get(name), f"{where}, {name!r}")
-        if not text or any(message["content"].startswith(text) for message in chat):  # a copy of what the chat says
+        if not text or any(text in m["content"] if len(text) >= _COPY else text == m["content"] for m in chat):
             continue
         if name in _SYSTEM:
             chat.insert(0, {"role": "system", "content": text})
         else:
             first = next((message for message in chat if message["role"] == "user"), chat[-1])
             first["content"] = f"{text}\n\n{first['content']}"
+    said = "".join("".join(message["content"].split()) for message in chat)
+    for name in _UNSEEN:
+        parts = others[name] if isinstance(others.get(name), list) else [others.get(name)]
+        if any(isinstance(part, str) and "".join(clean(part).split()) not in said for part in parts):
+            raise OscarError(f"{where} has {name!r}, which the model would not see. Write it into the prompt.")
     return chat[0]["content"] if isinstance(document, str) and len(chat) == 1 and not chat.fields else chat
 
 
