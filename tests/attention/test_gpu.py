@@ -89,7 +89,7 @@ def test_long_steps_of_other_shapes_match_pytorch_and_repeat_exactly(case, lengt
 
 
 def test_three_splits_in_a_block():
-    """A batch gets them from three segments a multiprocessor on."""
+    """A batch with at least three segments for each SM gets three splits in each block."""
     rows = -(-3 * torch.cuda.get_device_properties().multi_processor_count // 8)
     codec = random_layer_codec(128, 8, bits=((1, 1, 2, 2, 4, 4, 2, 1), (1, 4, 2, 1, 4, 2, 4, 2)))
     run = on_gpu(codec, heads=8, rows=rows, capacity=640, windows=Windows(5, 20))

@@ -107,7 +107,7 @@ def test_every_operation_fused(fused, case):
 
 @pytest.mark.parametrize("case", [SMALL_LATENT, LATENT, WIDE], ids=str)
 def test_wide_ragged_batch_with_split_histories(fused, case):
-    """Teams meet several pieces, the windows take several tiles, and prefill splits a history."""
+    """Splits have several chunks, the windows take several tiles, and prefill splits a history."""
     run = case.run(fused, rows=19, capacity=1536, windows=Windows(70, 66, spare=2), page_size=128)
     if run.store.pool.is_cpu:
         run.store.write = functools.partial(Store.write, run.store)  # the emulator's is slow
@@ -118,7 +118,7 @@ def test_wide_ragged_batch_with_split_histories(fused, case):
 
 @pytest.mark.parametrize("case", [SMALL_LATENT, LATENT, WIDE], ids=str)
 def test_wide_scores_that_keep_rising_and_a_nan(fused, case, monkeypatch):
-    """One team scans the whole history, whose scores rise by 40 bits, so it must rescale its sums on the way."""
+    """One split has the whole history, whose scores rise by 40 bits, so it must rescale its sums on the way."""
     run = case.run(fused, capacity=1536)
     monkeypatch.setattr(run.store._gpu, "card", dataclasses.replace(run.store._gpu.card, sm_count=1))
     if run.store.pool.is_cpu:

@@ -40,7 +40,7 @@ def skip_emulated(sequences, skipped):
 
 
 def check_rounding(codec, seen, written):
-    """A write must round as the codec does. With feedback, a near-tie changes the rest of a row, not its quality."""
+    """A write must round as the codec does. With feedback, a near-tie changes the rest of a vector, not its quality."""
     for side, exact, stored in zip((codec.key, codec.value), seen, written, strict=True):
         want = side.decode(*side.encode(exact)).double()
         same = (stored - want).norm(dim=-1) < 0.01 * want.norm(dim=-1)
@@ -106,7 +106,7 @@ def test_formats_with_widths_by_head(size, share, group_size, bits):
 
 @pytest.mark.parametrize("lengths", [(27,), (1100, 0, 90)])
 def test_ragged_batch_with_every_pair_of_widths(sequences, lengths):
-    """Heads take unequal times, so blocks' shares begin and end within pages."""
+    """Heads take unequal times, so splits begin and end within pages."""
     run = sequences(random_layer_codec(128, 9, bits=EVERY_PAIR), heads=9, capacity=1152, windows=SMALL)
     writer = Store.write if run.store.pool.is_cpu else type(run.store).write  # the emulator's write is slow
     run.store.write = functools.partial(writer, run.store)
@@ -231,7 +231,7 @@ def test_prefix_of_several_blocks(sequences, monkeypatch):
     assert run.prefill({1: 3, 0: 30}) < TOLERANCE
 
 
-def test_spans_of_several_tiles_among_single_tokens(sequences):
+def test_prefills_of_several_tiles_among_single_tokens(sequences):
     run = sequences(random_layer_codec(64, 1), heads=1, rows=5, windows=Windows(64, 100))
     run.write({0: 300, 1: 400, 2: 170, 3: 10, 4: 200})
     assert run.prefill({0: 1, 1: 270, 2: 1, 3: 70, 4: 1}) < TOLERANCE
@@ -239,7 +239,7 @@ def test_spans_of_several_tiles_among_single_tokens(sequences):
 
 
 @pytest.mark.parametrize("counts", [{0: 140, 1: 5}, {1: 1, 0: 140}])
-def test_a_span_goes_on_from_pages_that_another_writes_in_the_same_step(sequences, counts):
+def test_a_request_goes_on_from_pages_that_another_writes_in_the_same_step(sequences, counts):
     run = sequences(random_layer_codec(64, 1), heads=1, rows=2, windows=Windows(0, 20))
     run.table.first_slots[1, :2] = run.table.first_slots[0, :2]
     inputs, first = run.draw(sum(counts.values())), 0 if next(iter(counts)) == 0 else counts[1]
@@ -280,7 +280,7 @@ def test_the_output_may_be_given(sequences):
             run.decode([0, 1], run=functools.partial(run.store.decode, out=wrong))
 
 
-def test_drafts_need_spare_places(sequences):
+def test_speculative_tokens_need_spare_ring_entries(sequences):
     with pytest.raises(ValueError, match="this store takes 2"):
         sequences(random_layer_codec(64, 2), windows=Windows(spare=1)).decode([0], count=3)
 
@@ -312,7 +312,7 @@ def test_stepwise_prefill_goes_through_the_path_that_decodes(sequences):
 
 
 def test_small_shared_memory(emulated):
-    """Consumer cards have no copy engine, and 99 KiB a block, which takes fewer warps."""
+    """Consumer cards have no TMA, and 99 KiB a block, which takes fewer warps."""
     emulated.card = dataclasses.replace(emulated.card, architecture=86, shared_bytes=101376)
     codec = random_layer_codec(256, 2, bits=((1, 4), (2, 4)))
     run = Sequences(codec, path="fused", device="cpu", share=8, windows=Windows(5, 20, spare=1))

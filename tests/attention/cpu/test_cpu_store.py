@@ -27,7 +27,7 @@ F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 
 
 class Layer:
-    """Two KV heads and three rows, in buffers with gaps, on shuffled pages."""
+    """Two KV heads and three request slots, in buffers with gaps, on shuffled pages."""
 
     def __init__(self, codec, share=4, inputs=F32, windows=F32, page_size=PAGE, capacity=512):
         self.random, self.share, self.inputs = torch.Generator().manual_seed(0), share, inputs
@@ -122,7 +122,7 @@ def test_half_floats_are_read_exactly():
 
 @pytest.fixture
 def long():
-    """Rows of several pieces, of one, and of none."""
+    """Requests with several splits, with one, and with none."""
     layer = Layer(random_layer_codec(32, 2, bits=((1, 4), (2, 2))), capacity=2 * tables.SPLIT + 512)
     layer.store.write(*layer.draw(4700)[1:], layer.spans((0, 0, 4400), (1, 0, 300)))
     return layer
@@ -157,7 +157,7 @@ def test_bits_depend_on_neither_threads_nor_the_batch_nor_the_pages(long):
 
 
 @pytest.mark.parametrize("count", [100, 200], ids=["short", "long"])
-def test_a_span_reads_the_pages_that_a_later_one_writes(count):
+def test_a_request_reads_the_pages_that_a_later_one_writes(count):
     layer = Layer(random_layer_codec(32, 2))
     layer.table.first_slots[1, 0] = layer.table.first_slots[0, 0]
     for side in layer.store.exact:

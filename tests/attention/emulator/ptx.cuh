@@ -156,7 +156,7 @@ template <int PENDING> void cp_async_wait() {
     for (const Copy& what : groups.front()) memcpy(what.to, what.from, what.size);
 }
 
-// A signal's gate opens once a phase. The copies that arrive at it land when the first thread has waited for them.
+// An mbarrier's gate opens once a phase. The copies that arrive at it land when the first thread has waited for them.
 struct Mbarrier { Gate gate; int count; std::vector<Copy> coming, landed; };
 static std::map<i64*, Mbarrier> all_mbarriers;
 inline void mbarrier_init(i64* mbarrier, int count) { all_mbarriers[mbarrier] = {{}, count}; }

@@ -38,14 +38,8 @@ Layer = _structure(
 Table = _structure("BlockTable", first_slots=c_void_p, request_stride=c_int64, page_stride=c_int64, page_shift=c_int)
 Tokens = _structure("Tokens", data=c_void_p, token_stride=c_int64, head_stride=c_int64)
 Scoring = _structure("Scoring", sink_logits=c_void_p, scale=c_float, softcap=c_float)
-_ATTENDING = {
-    "layer": Layer,
-    "block_table": Table,
-    "queries": Tokens,
-    "inputs": Tokens * 2,
-    "output": Tokens,
-}
-_ATTENDING |= {"scoring": Scoring, **_all(c_void_p, "partials lse")}
+_ATTENDING = {"layer": Layer, "block_table": Table, "queries": Tokens, "inputs": Tokens * 2}
+_ATTENDING |= {"output": Tokens, "scoring": Scoring, **_all(c_void_p, "partials lse")}
 Decode = _structure(
     "Decode",
     **_ATTENDING,
@@ -55,12 +49,7 @@ Decode = _structure(
 )
 Prefill = _structure("Prefill", **_ATTENDING, jobs=c_void_p, **_all(c_int, "job_count blocks"))
 Write = _structure(
-    "Write",
-    layer=Layer,
-    block_table=Table,
-    inputs=Tokens * 2,
-    tokens=c_void_p,
-    **_all(c_int, "count with_rings"),
+    "Write", layer=Layer, block_table=Table, inputs=Tokens * 2, tokens=c_void_p, **_all(c_int, "count with_rings")
 )
 Probe = _structure("Probe", sums=c_void_p)
 

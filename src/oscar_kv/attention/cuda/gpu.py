@@ -80,7 +80,7 @@ class Gpu:
 
 
 def require_card(device: torch.device | int) -> None:
-    """Refuse a device that the kernels cannot run on. This creates no CUDA context, so it is safe before a fork."""
+    """Refuse a device that the kernels cannot run on. This creates no CUDA context, so a launcher may call it."""
     device = torch.device("cuda", device) if isinstance(device, int) else device
     if device.type != "cuda" or torch.version.cuda is None or torch.cuda.get_device_capability(device) < (8, 0):
         name = f"GPU {device.index} is {torch.cuda.get_device_name(device)}" if device.type == "cuda" else None

@@ -11,6 +11,7 @@ import torch
 
 from oscar_kv.attention.spec import KERNEL_ROUNDINGS, PAGE
 from oscar_kv.codec import LayerCodec
+from oscar_kv.codec.rounding import QUANTIZERS
 from oscar_kv.errors import OscarError
 
 PASS_QUERIES, WIDE_PASS_QUERIES = 16, 32  # the most queries that one pass of decode over a cache serves
@@ -18,7 +19,6 @@ WINDOW_TILE = 64  # as in decode_windows.cuh
 APPEND_WARPS = 4  # the warp group that quantizes a decode step's new tokens
 MAX_NARROW = 256  # the largest head size whose accumulators fit one warp
 LATENTS, MAX_ROTARY = (128, 256, 512), 64  # MLA's kv_lora_rank, and its largest qk_rope_head_dim
-ALL_WIDTHS = frozenset({1, 2, 4})
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
 PAGE_OVERHEAD = 12  # a page costs this plus its key and value bits; on an H100, 8 to 40 do equally well
 START_PAGES = 32  # the cost of a segment's prologue and epilogue, in pages
@@ -166,7 +166,7 @@ class Decode:
     stages: int  # pages in each warp's pipeline
     slices: int  # tiles of 16 tokens that a warp works on at once
     tma: bool
-    widths: frozenset[int] = ALL_WIDTHS  # the bit widths that it supports, if they vary by head
+    widths: frozenset[int] = frozenset(QUANTIZERS["feedback"].widths)  # compiled in, if bit widths vary by head
 
     @classmethod
     def choose(
