@@ -47,7 +47,8 @@ class Overlay:
 
 _NOBODY = Interceptor()
 _lock = threading.Lock()
-_active: dict[tuple[int, int, Interceptor], int] = {}  # from (thread, model, interceptor) to the config, oldest first
+# From (thread, model's id, interceptor's class) to the config's id and the interceptor, oldest first.
+_active: dict[tuple[int, int, type], tuple[int, Interceptor]] = {}
 
 
 def eager_of(module: Any) -> Callable[..., Any] | None:
@@ -65,25 +66,25 @@ def intercepting(model: Any, interceptor: Interceptor) -> Iterator[None]:
         start(model, interceptor)
         yield
     finally:
-        stop(model, interceptor)
+        stop(model, type(interceptor))
 
 
 def start(model: Any, interceptor: Interceptor) -> None:
     """Send this thread's attention in `model` to the interceptor."""
-    config, key = _text_config(model), (threading.get_ident(), id(model), interceptor)
+    config, key = _text_config(model), (threading.get_ident(), id(model), type(interceptor))
     with _lock:
         _active.pop(key, None)
-        _active[key] = id(config)
+        _active[key] = id(config), interceptor
         _rename(config, _register(_stock(config)))
 
 
-def stop(model: Any, interceptor: Interceptor) -> None:
+def stop(model: Any, kind: type[Interceptor]) -> None:
     """Undo `start`, if there was one."""
     if _active:
         config = _text_config(model)
         with _lock:
-            _active.pop((threading.get_ident(), id(model), interceptor), None)
-            if id(config) not in _active.values():
+            _active.pop((threading.get_ident(), id(model), kind), None)
+            if all(used != id(config) for used, _ in _active.values()):
                 _rename(config, _stock(config))
 
 
@@ -114,7 +115,7 @@ def _register(stock: str) -> str:
 def _dispatch(method: str, stock: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
-        ours = [interceptor for owner, _, interceptor in list(_active) if owner == thread]
+        ours = [interceptor for (owner, *_), (_, interceptor) in _active.copy().items() if owner == thread]
         return getattr(ours[-1] if ours else _NOBODY, method)(stock, *args, **kwargs)
 
     return call

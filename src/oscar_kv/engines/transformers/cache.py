@@ -24,6 +24,7 @@ from oscar_kv.engines.transformers.checks import checked_profile, identity_of, r
 from oscar_kv.engines.transformers.exact import Prefix
 from oscar_kv.engines.transformers.graphs import Decoder
 from oscar_kv.engines.transformers.layer import NOT_ROUTED, PackedLayer
+from oscar_kv.engines.transformers.masks import padding_of
 from oscar_kv.engines.transformers.patches import attach
 from oscar_kv.engines.transformers.placement import layer_devices, named_device
 from oscar_kv.engines.transformers.reuse import columns_to_keep
@@ -317,6 +318,10 @@ class OscarCache(RoutedCache):
         if arguments.get("position_ids") is None:
             self._shift = positions.restored(self._shift, module, self._packed)
         self._running, self._arriving, self._undo = id(module), arguments.get("input_ids"), None
+
+    def _plan(self, batch_size: int, q_len: int, attention_mask: Tensor | None) -> None:
+        if (layout := self._packed.layout).step is None:  # a model may ask for several masks
+            self._packed.begin(q_len, padding_of(attention_mask, batch_size, layout.columns + q_len))
 
     def _exit(self, module: nn.Module, succeeded: bool) -> None:
         if self._running != id(module):

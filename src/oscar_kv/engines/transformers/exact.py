@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
 from oscar_kv.attention import Scoring
 from oscar_kv.attention.partial import Partial, attend
-from oscar_kv.engines.transformers.layer import PackedLength, hand_over
+from oscar_kv.engines.transformers.layer import hand_over
 from oscar_kv.engines.transformers.patches import attach
 from oscar_kv.engines.transformers.routing import RoutedCache
 from oscar_kv.engines.transformers.states import copied
@@ -85,7 +85,7 @@ class ExactLayer(CacheLayerMixin):
         return result.finish(scoring).to(queries.device, values.dtype).contiguous()[None]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return PackedLength(self.get_seq_length() + query_length), 0  # so that the mask is checked and never built
+        return self.get_seq_length() + query_length, 0
 
     def get_seq_length(self) -> int:
         return self.length + sum(block[0].shape[1] for block in self._later)
@@ -120,9 +120,3 @@ class ExactCache(RoutedCache):
         others = {index: copied(layer) for index, layer in enumerate(self.layers) if index not in rows}
         first = next(iter(self._exact.values()))
         return Prefix(first.length, rows, others, first.dtype)
-
-    def _enter(self, module: nn.Module, arguments: dict[str, Any]) -> None:
-        """Each layer counts its own tokens, so a pass needs no plan."""
-
-    def _exit(self, module: nn.Module, succeeded: bool) -> None:
-        """Nor is there one to commit."""

@@ -19,12 +19,6 @@ NOT_ROUTED = (
 )
 
 
-class PackedLength(int):
-    """A mask's number of keys. It tells the mask function, which never sees the cache, whose mask it is making."""
-
-    cache: GrowingCache | None = None
-
-
 class Attending(Protocol):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor: ...
 
@@ -133,9 +127,7 @@ class PackedLayer(CacheLayerMixin):
         self.cache.write(self.index, _by_token(keys).contiguous(), _by_token(values).contiguous())
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        length = PackedLength(self.cache.layout.columns + query_length)
-        length.cache = self.cache
-        return length, 0
+        return self.cache.layout.columns + query_length, 0
 
     def get_seq_length(self) -> int:
         columns, step = self.cache.layout.columns, self.cache.layout.step

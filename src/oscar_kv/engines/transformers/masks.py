@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from oscar_kv.cache.growing import GrowingCache
 from oscar_kv.cache.layout import Gaps
 from oscar_kv.errors import OscarError
 
@@ -17,22 +16,8 @@ NOT_CAUSAL = (
 _CHECKED_AT_ONCE = 2**24  # elements of a mask
 
 
-def plan_step(cache: GrowingCache | None, **mask: Any) -> Tensor | None:
-    """Take the arguments of a transformers mask function and plan the step that they describe.
-
-    The result is an empty 4D mask, which models pass to their layers untouched.
-    """
-    size, columns, length = mask["batch_size"], mask["q_length"], int(mask["kv_length"])
-    window = mask.get("local_size")
-    if window is not None and window < length and getattr(mask.get("config"), "layer_types", None):
-        return None  # some models make a sliding mask though no layer slides; a packed layer would refuse this one
-    _require_causal(mask)
-    if cache is not None and cache.layout.step is None:
-        cache.begin(columns, _gaps(mask.get("attention_mask"), size, length))
-    return torch.empty(size, 1, columns, 0, dtype=torch.bool, device=mask["device"])
-
-
-def _gaps(mask: Tensor | None, size: int, length: int) -> list[Gaps]:
+def padding_of(mask: Tensor | None, size: int, length: int) -> list[Gaps]:
+    """Each sequence's runs of padding, from a boolean `attention_mask` [size, length]."""
     if mask is None:
         return [()] * size
     if mask.ndim != 2 or len(mask) != size or mask.shape[1] < length:
@@ -46,7 +31,8 @@ def _gaps(mask: Tensor | None, size: int, length: int) -> list[Gaps]:
     return [tuple(zip(row[::2], row[1::2], strict=True)) for row in edges]
 
 
-def _require_causal(mask: dict[str, Any]) -> None:
+def require_causal(mask: dict[str, Any]) -> None:
+    """`mask` holds the arguments of a transformers mask function."""
     function, length = mask["mask_function"], int(mask["kv_length"])
     wide_window = (mask.get("local_size") or 0) >= length and mask.get("allow_is_causal_skip")
     if function is causal_mask_function or wide_window:

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
-from oscar_kv.engines.transformers.routing import ROUTER, RoutedCache, cache_among, refuse_compiling
+from oscar_kv.engines.transformers.routing import RoutedCache, Router, cache_among, refuse_compiling
 from oscar_kv.errors import OscarError
 from oscar_kv.models import cache_argument, intercept
 from oscar_kv.models.trial import require_plain_attention
@@ -70,7 +70,7 @@ def detach(model: Any) -> None:
     with _lock:
         for part in model.modules():
             if (attachment := vars(part).pop(_ATTACHMENT, None)) is not None:
-                intercept.stop(part, ROUTER)  # an interrupt skips `_after`
+                intercept.stop(part, Router)  # an interrupt skips `_after`
                 for hook in attachment.hooks:
                     hook.remove()
                 _unpatch_class(attachment)
@@ -128,14 +128,14 @@ def _before(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (cache := cache_among(args, kwargs)) is not None:
         refuse_compiling()
         cache._enter(module, kwargs | {"input_ids": args[0]} if args and isinstance(args[0], Tensor) else kwargs)
-        intercept.start(module, ROUTER)
+        intercept.start(module, Router(cache))
     elif not torch.compiler.is_compiling():
-        intercept.stop(module, ROUTER)  # an interrupt skips `_after`
+        intercept.stop(module, Router)  # an interrupt skips `_after`
 
 
 def _after(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
     if (cache := cache_among(args, kwargs)) is not None and not torch.compiler.is_compiling():
-        intercept.stop(module, ROUTER)
+        intercept.stop(module, Router)
         cache._exit(module, output is not None)
 
 

@@ -8,15 +8,24 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from oscar_kv.engines.transformers.layer import NOT_ROUTED, Handle, PackedLength, take_latent
-from oscar_kv.engines.transformers.masks import NOT_CAUSAL, plan_step
+from oscar_kv.engines.transformers.layer import NOT_ROUTED, Handle, take_latent
+from oscar_kv.engines.transformers.masks import NOT_CAUSAL, require_causal
 from oscar_kv.errors import OscarError
 from oscar_kv.models.intercept import Interceptor, scoring_of
 from oscar_kv.models.latent import Expansion
 
 
 class RoutedCache(Cache):
-    """A cache that needs the routing, and hears when a pass through one of the model's parts starts and ends."""
+    """A cache whose full-attention layers compute attention themselves.
+
+    A forward pass calls `_enter`, then `_plan` before its first layer, then `_exit`.
+    """
+
+    _masking_ours = False  # whether the mask that transformers is making is for those layers
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        self._masking_ours = layer_idx < len(self.layers) and hasattr(self.layers[layer_idx], "attend")
+        return super().get_mask_sizes(query_length, layer_idx)
 
     def _generating(self, model: Any, arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
         """Around a `generate` that goes on from this cache."""
@@ -27,10 +36,13 @@ class RoutedCache(Cache):
         return model
 
     def _enter(self, module: nn.Module, arguments: dict[str, Any]) -> None:
-        raise NotImplementedError
+        """The model, or one of its inner models, is about to run."""
+
+    def _plan(self, batch_size: int, q_len: int, attention_mask: Tensor | None) -> None:
+        """The pass adds `q_len` tokens to each sequence. The mask is [batch_size, cached tokens + q_len]."""
 
     def _exit(self, module: nn.Module, succeeded: bool) -> None:
-        raise NotImplementedError
+        """The module that `_enter` was given has returned or raised."""
 
 
 def cache_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> RoutedCache | None:
@@ -43,13 +55,24 @@ def refuse_compiling() -> None:
         raise OscarError("OscarCache does not run under torch.compile. Call the model that was not compiled.")
 
 
-class _Router(Interceptor):
+class Router(Interceptor):
+    """The attention and mask functions of one forward pass with this cache."""
+
+    def __init__(self, cache: RoutedCache) -> None:
+        self.cache = cache
+
     def mask(self, stock: str, **arguments: Any) -> Any:
+        """Full-attention layers get an empty 4D mask, which models pass on untouched."""
         take_latent()  # of a pass that failed
-        if isinstance(length := arguments["kv_length"], PackedLength):
-            return plan_step(length.cache, **arguments)
+        size, q_len, window = arguments["batch_size"], arguments["q_length"], arguments.get("local_size")
+        if vars(self.cache).pop("_masking_ours", False):
+            if window and window < arguments["kv_length"] and getattr(arguments.get("config"), "layer_types", None):
+                return None  # some models make a sliding mask though no layer slides
+            require_causal(arguments)
+            self.cache._plan(size, q_len, arguments.get("attention_mask"))
+            return torch.empty(size, 1, q_len, 0, dtype=torch.bool, device=arguments["device"])
         # Gemma 4 drops queries before its shared layers, and checks for a skipped mask only under the name "sdpa".
-        if arguments["q_length"] > 1 and getattr(arguments.get("config"), "num_kv_shared_layers", None):
+        if q_len > 1 and getattr(arguments.get("config"), "num_kv_shared_layers", None):
             arguments["allow_is_causal_skip"] = False
         return super().mask(stock, **arguments)
 
@@ -85,9 +108,6 @@ class _Router(Interceptor):
             output = key.layer.attend(query, key.new_keys, key.new_values, scoring)
         output = output if expansion is None else expansion.restore(output)
         return output[:, skipped:] if skipped > 0 else output, None
-
-
-ROUTER = _Router()
 
 
 class _WithoutGradient(torch.autograd.Function):
