@@ -1,5 +1,6 @@
 """Every model type that transformers generates text with is packed rightly, or refused with its true reason."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,8 @@ _TEXT_MODEL_ONLY = ("blip-2", "instructblip", "instructblipvideo")
 # transformers cannot build or run these from a default config, or needs timm for them. Only the config is tried.
 _UNBUILT = ("apertus1p5", "blip", "diffusion_gemma", "fast_vlm", "gemma3n", "kosmos-2", "muse_spark", "perception_lm")
 _UNBUILT += ("reformer",)
+# Calibration does not find their output projections, so it counts all their layers alike.
+_UNWEIGHTED = "".split()
 _WITHOUT_CONFIG = ("gemma4_assistant",)
 _PACKED = sorted(set(MODEL_TYPES).difference(_REFUSED, _UNBUILT, _WITHOUT_CONFIG))
 
@@ -71,7 +74,9 @@ def test_packed(model_type):
     subject.watch(ids[0], lambda seen: moments[seen.layer].add(seen), offset=5)
     for index, own in moments.items():
         assert own.keys.mean.shape == profile.identity.shape(index)[1:3]
-    assert all(gain >= 0 for gain in subject.gains(ids[0]).values())
+    gains = subject.gains(ids[0])
+    assert all(0 < gain < math.inf for gain in gains.values())
+    assert bool(gains) == (model_type not in _UNWEIGHTED) and (not gains or gains.keys() >= profile.layers.keys())
 
 
 @pytest.mark.parametrize("model_type", sorted(_REFUSED.keys() & set(MODEL_TYPES)))
