@@ -19,7 +19,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.tensor_file import PathLike, TensorFile
 
-CACHE_FILE = TensorFile("saved cache", "oscar_kv_cache", 1, 256 * 2**30, "oscar-kv generate --save-cache")
+CACHE_FILE = TensorFile("saved cache", "oscar_kv_cache", 2, 256 * 2**30, "oscar-kv generate --save-cache")
 
 _STATE = re.compile(r"states\.(\d{1,4}\.(?:keys|values|(?:convolution|recurrence)\.\d{1,2}))", re.ASCII)
 
@@ -61,10 +61,11 @@ class _Sequence(Struct, forbid_unknown_fields=True):
 
 
 class _Header(Struct, forbid_unknown_fields=True):
-    version: Literal[1]
+    version: Literal[1, 2]
     model: _Model
     spec: _Spec
     sequences: list[_Sequence]
+    digests: dict[str, list[str]] | None = None  # since version 2
 
 
 def write_snapshot(snapshot: Snapshot, path: PathLike) -> None:
@@ -73,6 +74,7 @@ def write_snapshot(snapshot: Snapshot, path: PathLike) -> None:
         "model": {name: getattr(snapshot.model, name) for name in _Model.__struct_fields__},
         "spec": snapshot.spec,
         "sequences": [{"exact_from": each.exact_from, "padding": each.gaps} for each in snapshot.sequences],
+        "digests": snapshot.digests,
     }
     table = torch.from_numpy(np.concatenate([sequence.pages for sequence in snapshot.sequences])).int()
     tensors = {"ids": snapshot.ids, "page_table": table} | {f"states.{name}": t for name, t in snapshot.states.items()}
@@ -122,7 +124,7 @@ def _assemble(source: str, described: dict[str, Any], tensors: dict[str, Tensor]
         _require(valid, f"it has the unknown tensor {name[:70]!r}")
     states = {name.removeprefix("states."): tensor for name, tensor in tensors.items()}
     model = ModelIdentity(**msgspec.structs.asdict(header.model))
-    return Snapshot(source, model, described["spec"], ids, sequences, layers, states)
+    return Snapshot(source, model, described["spec"], ids, sequences, layers, states, header.digests)
 
 
 def _take(tensors: dict[str, Tensor], name: str, dtype: str, axes: int) -> Tensor:

@@ -36,4 +36,4 @@ class CachedIds:
             return None
         prompts = prompts.to(held.device).repeat_interleave(len(held) // len(prompts), 0)[:, : held.shape[1]]
         held = held[:, : prompts.shape[1]]
-        return int(((held == prompts) | (held == UNKNOWN)).all(0).cumprod(0).sum())
+        return int((held == prompts).all(0).cumprod(0).sum())

@@ -41,13 +41,18 @@ class Snapshot:
     sequences: list[Sequence]
     layers: dict[int, Layer]
     states: dict[str, Tensor]  # the engine's, of the layers that are not packed
+    digests: dict[str, list[str]] | None = None  # of the model's weights, adapters and config; version 1 has none
 
     @property
     def windows(self) -> Windows:
         return Windows(self.spec["windows"]["sink"], self.spec["windows"]["recent"])
 
-    def require_model(self, model: ModelIdentity) -> None:
-        if differences := self.model.differences(model, "cache", _TOLERANCE):
+    def require_model(self, model: ModelIdentity, digests: Mapping[str, list[str]] | None = None) -> None:
+        """Only the parts that both sides have are compared."""
+        ours, theirs = self.digests or {}, digests or {}
+        changed = [part for part in ours if part in theirs and not set(ours[part]) & set(theirs[part])]
+        differences = self.model.differences(model, "cache", _TOLERANCE)
+        if differences := differences or (changed and [f"this model differs in its {', '.join(changed)}"]):
             raise OscarError(
                 f"{self.source} was saved with {self.model.name or 'another model'}: {'; '.join(differences)}. "
                 "Load it with that model, or read the text again with this one."
@@ -120,7 +125,7 @@ def restore(
             pool.buffers[index], rows[index] = spec.allocate(pool.pages, len(keys), device)
             pool.buffers[index][:stored] = pages
             if snapshot.spec["folded"] != cache.spec.folded:
-                values = _refolded(values, cache.spec.codecs[index].value, cache.spec.folded)
+                values = refolded(values, cache.spec.codecs[index].value, cache.spec.folded)
             for target, source in zip(spec.exact(rows[index]), (keys, values), strict=True):
                 target.copy_(source)
     sequences = []
@@ -130,7 +135,7 @@ def restore(
     cache.adopt(pool, rows, sequences, snapshot.ids.shape[1], CachedIds(snapshot.ids))
 
 
-def _refolded(values: Tensor, codec: Codec, fold: bool) -> Tensor:
+def refolded(values: Tensor, codec: Codec, fold: bool) -> Tensor:
     if codec.forward is None:
         return values
     forward = codec.forward.cpu()

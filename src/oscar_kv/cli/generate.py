@@ -54,8 +54,11 @@ def generate(
         Path | None, typer.Option(metavar="FILE", help="Keep the prompt and the answer, for --load-cache.")
     ] = None,
     load_cache: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Reuse a saved cache, or continue its conversation.")
+        Path | None, typer.Option(metavar="FILE", help="Continue the conversation in a saved cache.")
     ] = None,
+    whole_prompt: Annotated[
+        bool, typer.Option("--whole-prompt", help="The prompt replaces the loaded text, and reuses what they share.")
+    ] = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Answer a prompt on a 2-bit cache, and report its size and speed. The first run calibrates."""
@@ -88,6 +91,8 @@ def generate(
         CACHE_FILE.require_replaceable(save_cache)
     saved = None if load_cache is None else read_snapshot(load_cache)
     if saved is not None:
+        if len(saved.ids) > 1 or saved.sequences[0].gaps or saved.ids.min() < 0:
+            raise OscarError(f"{load_cache} holds a batch, padding or embeddings. Load it with OscarCache.load.")
         windows = saved.windows
         for name, asked, held in (("sink", sink, windows.sink), ("recent", recent, windows.recent)):
             if asked != held and getattr(context.get_parameter_source(name), "name", None) != "DEFAULT":
@@ -97,10 +102,10 @@ def generate(
     config, tokenizer = load_config(model), load_tokenizer(model)
     asked_for: dict[str, Any] = {"profile": profile, "method": method, "group_size": group_size}
     asked_for |= {"key_clip": key_clip, "value_clip": value_clip}
-    if saved is None:
-        ids, repeats = encode_prompt(tokenizer, config, document, raw=raw), False
+    if saved is None or whole_prompt:
+        ids = encode_prompt(tokenizer, config, document, raw=raw)
     else:
-        ids, repeats = encode_after(saved, tokenizer, config, document, raw=raw)
+        ids = encode_after(saved, tokenizer, config, document, raw=raw)
     recipe = find_profile(model, **asked_for)
     if saved is not None:
         require_fit(saved, config, ModelIdentity.from_config(config), recipe)
@@ -111,7 +116,7 @@ def generate(
     with explained(model):
         cache = open_cache(loaded[0], recipe, saved, windows, attention=attention, fold_values=fold_values)
         reused = reuse(loaded[0], cache, ids)
-        say(_reading(load_cache, repeats, reused, ids.shape[1]))
+        say(_reading(load_cache, whole_prompt, reused, ids.shape[1]))
         result = answer(
             *loaded,
             cache,
@@ -130,12 +135,11 @@ def generate(
         print("\n", *_report(result, recipe.method, windows.size), sep="\n")
 
 
-def _reading(source: Path | None, repeats: bool, reused: int, tokens: int) -> str:
+def _reading(source: Path | None, whole: bool, reused: int, tokens: int) -> str:
     if source is None:
         return f"Reading {tokens:,} tokens of prompt."
-    how = f"repeats the text in {source}" if repeats else f"continues {source}"
-    why = "" if reused else ", but the cache cannot go back to where they part"
-    return f"The prompt {how}{why}: reusing {reused:,} tokens and reading {tokens - reused:,}."
+    how = f"replaces the text in {source}" if whole else f"continues {source}"
+    return f"The prompt {how}: reusing {reused:,} tokens and reading {tokens - reused:,}."
 
 
 def _stream(text: str) -> None:

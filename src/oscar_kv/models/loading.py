@@ -1,6 +1,7 @@
 """Loading Hugging Face models, and passing them a cache."""
 
 import contextlib
+import contextvars
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from oscar_kv.profile.identity import SAME_MODELS
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # of a container
+is_evaluating = contextvars.ContextVar("is_evaluating", default=False)
 
 
 def load_config(name: str) -> Any:
@@ -123,13 +125,15 @@ def is_widened(model: Any) -> bool:
 
 @contextlib.contextmanager
 def evaluating(model: Any) -> Iterator[None]:
-    """No dropout and no gradients inside; afterwards each module has its own mode back."""
+    """For our own passes: no dropout, no gradients, and no cache from `enable`. Each module gets its mode back."""
+    token = is_evaluating.set(True)
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()
         with torch.no_grad():
             yield
     finally:
+        is_evaluating.reset(token)
         for module, training in modes:
             module.training = training
 

@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 
 from oscar_kv.profile import ModelIdentity, Profile
 
@@ -14,6 +14,7 @@ _MARK = "_oscar_kv_mark"
 class Fold:
     identity: ModelIdentity  # from before, since folding changes the fingerprint
     profile: Profile | None  # None while the weights are half folded
+    checksums: dict[Tensor, list[str]]  # of each folded parameter, from before
     token: str = field(default_factory=secrets.token_hex)  # the same in copies of the model
 
 

@@ -10,7 +10,7 @@ from oscar_kv.cache.file import read_snapshot
 from oscar_kv.cli import build_app
 from oscar_kv.cli import generate as command
 from oscar_kv.engines.transformers.answer import DEMO_PROMPT
-from oscar_kv.engines.transformers.prompts import encode_after, encode_prompt
+from oscar_kv.engines.transformers.prompts import encode_prompt
 from tests.engines.transformers.support import forward, generate, tokens
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model, tiny_tokenizer
 
@@ -102,9 +102,9 @@ def test_a_saved_cache_serves_another_question_or_the_next_turn(run, tmp_path, m
     assert len(saved) == len(_PROMPT) + 5 + 19 + 12  # the template, and the whole answer
 
     asked = ["--prompt", _PROMPT + " Why, and since when, if at all, and how?", "--json"]
-    report = json.loads(run(*asked, "--load-cache", first))
+    report = json.loads(run(*asked, "--load-cache", first, "--whole-prompt"))
     assert report["reused_tokens"] == (shared := 6 + len(_PROMPT + " Wh"))
-    assert f"repeats the text in {first}: reusing {shared} tokens" in lines[-1]
+    assert f"replaces the text in {first}: reusing {shared} tokens" in lines[-1]
     assert report["prompt_tokens"] == json.loads(run(*asked))["prompt_tokens"]
 
     for flags, added in [([], "</s>\n<s>user\nAnd?</s>\n<s>assistant\n"), (["--raw"], "And?")]:
@@ -113,14 +113,33 @@ def test_a_saved_cache_serves_another_question_or_the_next_turn(run, tmp_path, m
         assert tiny_tokenizer().decode(read_snapshot(second).ids[0, len(saved) : -12]) == added
 
 
-def test_a_document_is_recognized_after_the_templates_date_has_changed(model, tmp_path):
-    tokenizer, template = tiny_tokenizer(), tiny_tokenizer().chat_template
-    tokenizer.chat_template = "9 May. " + template
-    forward(model, cache := OscarCache(model, random_profile(model)), encode_prompt(tokenizer, model.config, _PROMPT))
-    cache.save(tmp_path / "cache")
-    tokenizer.chat_template = "10 May. " + template
-    ids, repeats = encode_after(read_snapshot(tmp_path / "cache"), tokenizer, model.config, _PROMPT + "?", raw=False)
-    assert repeats and tokenizer.decode(ids[0]) == f"9 May. <s>user\n{_PROMPT}?</s>\n<s>assistant\n"
+def test_a_prompt_that_opens_like_the_saved_one_is_still_the_next_turn(run, tmp_path):
+    first, second, instruction = (
+        tmp_path / "first",
+        tmp_path / "second",
+        "Answer briefly, and from the document alone. ",
+    )
+    run("--prompt", instruction + "The keeper is Ada.", "--save-cache", first)
+    run("--prompt", instruction + "Who?", "--load-cache", first, "--save-cache", second)
+    saved, ids = (read_snapshot(path).ids[0] for path in (first, second))
+    assert torch.equal(ids[: len(saved)], saved)
+    assert tiny_tokenizer().decode(ids[len(saved) : -12]) == f"</s>\n<s>user\n{instruction}Who?</s>\n<s>assistant\n"
+
+
+def test_a_chats_tools_system_prompt_and_context_reach_the_model(run, folder, tmp_path, monkeypatch):
+    tokenizer, saved, file = tiny_tokenizer(), tmp_path / "cache", tmp_path / "chat.json"
+    tokenizer.chat_template = (
+        "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + tokenizer.chat_template
+    )
+    monkeypatch.setattr(models, "load_tokenizer", lambda name: tokenizer)
+    tools = [{"type": "function", "function": {"name": "light_lamp"}}]
+    chat = {"messages": [{"role": "user", "content": "Who?"}], "system": "Be brief.", "context": "Ada keeps it."}
+    file.write_text(json.dumps(chat | {"tools": tools}))
+    run("--prompt-file", file, "--save-cache", saved)
+    text = tokenizer.decode(read_snapshot(saved).ids[0])
+    assert all(part in text for part in ("light_lamp", "Be brief.", "Ada keeps it.", "Who?"))
+    with pytest.raises(OscarError, match="--whole-prompt"):
+        run("--prompt-file", file, "--load-cache", saved)
 
 
 def test_bad_cache_files_and_flags_are_refused_before_the_weights_load(run, folder, model, tmp_path, monkeypatch):

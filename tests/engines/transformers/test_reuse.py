@@ -91,10 +91,32 @@ def test_layers_that_cannot_go_back_refuse_and_lose_nothing(family):
         assert torch.equal(*(generate(model, each, ids, 3).sequences for each in (cache, None)))
 
 
-def test_embeddings_that_add_nothing_are_refused(model, profile):
+@pytest.mark.parametrize("length", [50, 140])
+def test_embeddings_are_never_taken_for_the_cached_tokens(model, profile, length):
+    def logits(cache, **prompt):
+        prompt |= {} if cache is None else cache_argument(model, cache)
+        return model.generate(**prompt, max_new_tokens=1, output_logits=True, return_dict_in_generate=True).logits[0]
+
     forward(model, cache := OscarCache(model, profile), FIRST)
-    with pytest.raises(OscarError, match="adds nothing to the 100 tokens"):
-        model.generate(inputs_embeds=model.model.embed_tokens(OTHER[:, :50]), **cache_argument(model, cache))
+    for prompt in ({"inputs_embeds": model.model.embed_tokens(OTHER[:, :length])}, {"input_ids": FIRST}):
+        assert error(logits(cache, **prompt), logits(None, **prompt)) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_an_input_of_any_name_has_the_prompt_read_again(model, profile, dtype):
+    class Hearing(type(model)):
+        __module__ = type(model).__module__
+
+        def forward(self, input_ids=None, attention_mask=None, sound=None, **kwargs):
+            embeds, _ = self.model.embed_tokens(input_ids), kwargs.pop("inputs_embeds", None)
+            embeds[:, :1] += sound * (input_ids.shape[1] > 1)
+            return super().forward(inputs_embeds=embeds, attention_mask=attention_mask, **kwargs)
+
+    model.__class__ = Hearing
+    cache = OscarCache(model, profile)
+    for level in (1, -1):
+        settings = {"sound": torch.full((2, 1, 1), level, dtype=dtype), "output_logits": True}
+        assert error(*(generate(model, each, FIRST, 1, **settings).logits[0] for each in (cache, None))) < 1e-4
 
 
 def test_continuous_batching_is_refused():

@@ -211,9 +211,25 @@ def test_a_file_of_version_1_still_continues(file):
     cache = OscarCache.load(FIXTURES / "cache-v1.safetensors", model, profile)
     cache.save(file)
     (header, tensors), (old_header, old_tensors) = map(CACHE_FILE.read, (file, FIXTURES / "cache-v1.safetensors"))
-    assert header == old_header and tensors.keys() == old_tensors.keys()
+    assert header.pop("digests") and header == old_header | {"version": 2} and tensors.keys() == old_tensors.keys()
     assert all(torch.equal(tensor, old_tensors[name]) for name, tensor in tensors.items())
     assert error(forward(model, cache, step["ids"], step["mask"]), step["logits"]) < 1e-4
+
+
+def test_a_file_of_version_2_still_continues():
+    """It is that of version 1, saved again."""
+    model, profile = _fixture_model()
+    step = safetensors.torch.load_file(FIXTURES / "next.safetensors")
+    cache = OscarCache.load(FIXTURES / "cache-v2.safetensors", model, profile)
+    assert error(forward(model, cache, step["ids"], step["mask"]), step["logits"]) < 1e-4
+
+
+def test_a_saved_cache_is_private_and_keeps_its_mode(model, profile, file):
+    cache = _saved(model, profile, file)
+    assert file.stat().st_mode & 0o777 == 0o600
+    file.chmod(0o640)
+    cache.save(file)
+    assert file.stat().st_mode & 0o777 == 0o640
 
 
 def test_a_refused_load_folds_nothing(tmp_path):

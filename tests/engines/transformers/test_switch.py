@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig, G
 
 import oscar_kv
 from oscar_kv import OscarCache, OscarError, resolve
+from oscar_kv.calibration.subject import TransformersModel
 from oscar_kv.models import cache_argument
-from tests.engines.transformers.support import forward, generate, tokens
+from tests.engines.transformers.support import error, forward, generate, tokens
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model, tiny_tokenizer
 
 _WINDOWS = {"sink": 2, "recent": 4}
@@ -44,6 +45,56 @@ def test_generate_and_pipelines_get_a_new_cache_for_each_call(model, profile):
     assert run(prompt, **settings) == stock
 
 
+def test_a_checkpoint_that_turns_its_cache_off_still_gets_ours():
+    model = _own_class(tiny_model(use_cache=False))
+    profile, ids = random_profile(model), tokens(1, 30)
+    # Python finds `generate` before the cache is made, and so before anything is wrapped.
+    own = model.generate(ids, max_new_tokens=6, past_key_values=(cache := OscarCache(model, profile, **_WINDOWS)))
+    assert cache.get_seq_length() == 35
+    oscar_kv.enable(model, profile, **_WINDOWS)
+    assert torch.equal(model.generate(ids, max_new_tokens=6), own) and type(_cache_of(model)) is OscarCache
+    assert torch.equal(model.generate(ids, generation_config=GenerationConfig(use_cache=False, max_new_tokens=6)), own)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+def test_an_inference_pass_sees_the_cache_as_decoding_would(family):
+    model, ids = tiny_model(family), tokens(2, 24)
+    profile, stock = random_profile(model), model(ids, labels=ids)
+    cache = OscarCache(model, profile, **_WINDOWS)
+    decoded = torch.cat([forward(model, cache, token) for token in ids.split(1, 1)], 1)
+    oscar_kv.enable(model, profile, **_WINDOWS)
+    with torch.no_grad():
+        found = model(ids, labels=ids)
+        assert error(found.logits, decoded) < 0.1 * error(stock.logits.detach(), decoded) and found.loss != stock.loss
+        assert torch.equal(model.lm_head(model.model(ids)[0]), found.logits)
+        for form in ({}, {"return_dict": False}):
+            (logits,) = model(ids, None, None, None, use_cache=False, **form)[:]
+            assert torch.equal(logits, found.logits)
+        _, kept = model(ids[:, :-1], use_cache=True)[:]
+    assert isinstance(kept, OscarCache)
+    assert error(forward(model, kept, ids[:, -1:]), found.logits[:, -1:]) < 1e-2
+
+
+def test_training_and_calibration_never_see_the_cache(model, profile):
+    def gradient():
+        model.zero_grad()
+        model(tokens(1, 30), labels=tokens(1, 30)).loss.backward()
+        return model.model.layers[0].self_attn.k_proj.weight.grad
+
+    def gains():
+        return TransformersModel(model).gains(tokens(30))
+
+    expected, before = gradient(), gains()
+    oscar_kv.enable(model, profile, **_WINDOWS)
+    assert gains() == before
+    with pytest.raises(OscarError, match=r"Call model\.train\(\)"):
+        gradient()
+    with pytest.raises(OscarError, match="several sequences in one row"):
+        model(tokens(1, 8), position_ids=torch.arange(4).repeat(1, 2), use_cache=False)
+    model.train()
+    assert torch.equal(gradient(), expected)
+
+
 def test_a_callers_own_choice_of_cache_stands(model, profile, capsys):
     oscar_kv.enable(model, profile)
     assert _cache_of(model, cache=(own := DynamicCache(config=model.config))) is own
@@ -71,6 +122,16 @@ def test_disable_removes_every_hook_and_patch(model, profile):
     for _ in range(2):
         oscar_kv.disable(model)
         assert state() == before
+
+
+@pytest.mark.parametrize("settings", [{}, {"prompt_lookup_num_tokens": 3}], ids=str)
+def test_a_cache_that_is_loaded_inside_the_first_call_is_compared_too(model, profile, settings, tmp_path):
+    forward(model, cache := OscarCache(model, profile), tokens(1, 20))
+    cache.save(path := tmp_path / "cache")
+    other, ids = tiny_model(), torch.cat([tokens(1, 10), tokens(1, 20, seed=1)], 1)
+    stock = GenerationMixin.generate  # as Python finds it before anything is wrapped
+    found = stock(other, ids, max_new_tokens=6, past_key_values=OscarCache.load(path, other, profile), **settings)
+    assert torch.equal(found, model.generate(ids, max_new_tokens=6))
 
 
 def test_a_copy_stays_enabled_until_it_is_disabled_itself(model, profile):

@@ -2,15 +2,17 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache
 
 from oscar_kv import defaults
 from oscar_kv.attention import Windows
@@ -19,20 +21,21 @@ from oscar_kv.cache.file import read_snapshot, write_snapshot
 from oscar_kv.cache.growing import GrowingCache
 from oscar_kv.cache.layout import Step
 from oscar_kv.cache.spec import CacheSpec
-from oscar_kv.engines.transformers import generation, positions, states
+from oscar_kv.engines.transformers import checks, generation, positions, states
 from oscar_kv.engines.transformers.checks import checked_profile, identity_of, require_fit, require_pass, unwrapped
 from oscar_kv.engines.transformers.exact import Prefix
+from oscar_kv.engines.transformers.folding import fold_model, require_same_fold
 from oscar_kv.engines.transformers.graphs import Decoder
 from oscar_kv.engines.transformers.layer import NOT_ROUTED, PackedLayer
 from oscar_kv.engines.transformers.masks import padding_of
 from oscar_kv.engines.transformers.patches import attach
 from oscar_kv.engines.transformers.placement import layer_devices, named_device
-from oscar_kv.engines.transformers.reuse import columns_to_keep
+from oscar_kv.engines.transformers.reuse import OTHER_WEIGHTS, columns_to_keep
 from oscar_kv.engines.transformers.routing import RoutedCache
-from oscar_kv.engines.transformers.weights import fold_model, require_same_fold
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, readers
 from oscar_kv.models.marks import mark_of
+from oscar_kv.models.weights import WeightsRecord
 from oscar_kv.profile import Profile
 from oscar_kv.tensor_file import PathLike
 
@@ -86,7 +89,9 @@ class OscarCache(RoutedCache):
         self._running: int | None = None  # the outermost module of the pass under way
         self._arriving: Tensor | None = None  # the ids of the pass under way
         self._undo: Self | None = None  # the cache before `generate` rolled it back, until the first pass
-        self._moved = self._recorded = False
+        self._weights: WeightsRecord | None = None  # as they were in the first pass
+        self._source = weakref.ref(model)
+        self._moved = self._recorded = self._in_generate = False
         self._shift: positions.Shift | None = positions.Shift()
         super().__init__(layers=layers)
         self._hold(GrowingCache(spec.with_folded_values() if fold else spec, attention))
@@ -114,7 +119,10 @@ class OscarCache(RoutedCache):
             raise OscarError(
                 "This cache holds no tokens, so there is nothing to save. Let the model read a text first."
             )
-        write_snapshot(snapshot.export(self._packed, self._identity, states.export(self._stock())), path)
+        if (model := self._source()) is not None and not self._has_its_weights(model):
+            raise OscarError(OTHER_WEIGHTS)
+        saved = snapshot.export(self._packed, self._identity, states.export(self._stock()))
+        write_snapshot(dataclasses.replace(saved, digests=None if model is None else checks.digests_of(model)), path)
 
     def fork(self) -> Self:
         """A cache that goes on independently from the same tokens. The two share their packed history."""
@@ -175,7 +183,7 @@ class OscarCache(RoutedCache):
     def reset(self) -> None:
         """Forget every token and free the memory, but for pages that forks still use."""
         self._packed.clear()
-        self._running, self._shift = None, positions.Shift()
+        self._running, self._weights, self._shift = None, None, positions.Shift()
         for index, fresh in self._fresh.items():  # in transformers 5.17, their own `reset` keeps their tensors
             self.layers[index] = copy.deepcopy(fresh)
 
@@ -220,16 +228,17 @@ class OscarCache(RoutedCache):
     @classmethod
     def _restored(cls, saved: snapshot.Snapshot, model: Any, profile: Profile | None, **settings: Any) -> Self:
         identity, sink, recent = identity_of(model), saved.windows.sink, saved.windows.recent
-        if profile is None:  # before a calibration
-            require_fit(saved, model.config, identity, None)
+        saved.require_model(identity, saved.digests and checks.digests_of(model))  # before a calibration
         profile = checked_profile(model, profile, settings.pop("tokenizer", None), settings["attention"], sink, recent)
         require_fit(saved, model.config, identity, profile)
         stock = states.restore(model, saved)
+        if not saved.digests:
+            checks.require_same_values(saved, model, profile)
         cache = cls(model, profile, sink=sink, recent=recent, **settings)  # it may fold, so all refusals come first
         devices, dtype = layer_devices(model), None if model.dtype == torch.float32 else model.dtype
         snapshot.restore(saved, cache._packed, {index: devices[index] for index in cache._packed.spec.layers}, dtype)
         cache.layers = [stock.get(index, layer) for index, layer in enumerate(cache.layers)]
-        cache._shift = None
+        cache._shift, cache._weights = None, WeightsRecord(model)
         return cache
 
     def _hold(self, packed: GrowingCache) -> None:
@@ -237,10 +246,30 @@ class OscarCache(RoutedCache):
         for index in packed.spec.layers:
             self.layers[index] = PackedLayer(index, packed, self._identity.latent, self._stepwise, self._window_dtype)
 
+    def _write(self, size: int, count: int, dtype: torch.dtype, layers: Mapping[int, Sequence[Tensor]]) -> None:
+        """Add unpadded tokens without running the model: each layer's keys and values [size, KV heads, count, D]."""
+        step = self._packed.begin(count, [()] * size)
+        for index in self._packed.spec.layers:
+            self.layers[index].write(*(side.detach().to(dtype) for side in layers[index]))
+        self._packed.commit(step, None)
+
+    def _hold_prefix(self, prefix: Cache, dtype: torch.dtype) -> None:
+        if self._fold or self._identity.latent:
+            raise OscarError("Prefix tuning works with neither folded values nor MLA. Use another kind of adapter.")
+        self.reset()
+        layers = {index: (prefix.layers[index].keys, prefix.layers[index].values) for index in self._packed.spec.layers}
+        size, _, count, _ = layers[min(layers)][0].shape
+        self._write(size, count, dtype, layers)
+        for index in self._fresh:
+            self.layers[index] = prefix.layers[index]
+
+    def _has_its_weights(self, model: Any, *, quick: bool = False) -> bool:
+        return self._weights is None or not self._packed.layout.columns or self._weights.matches(model, quick=quick)
+
     def _twin(self, duplicate: Callable[[], GrowingCache]) -> Self:
         self._packed.require_whole()
         twin = object.__new__(type(self))
-        twin.__dict__ = self.__dict__ | {"_undo": None}
+        twin.__dict__ = self.__dict__ | {"_undo": None, "_in_generate": False}
         twin.layers = [
             states.copied(layer) if index in self._fresh else None for index, layer in enumerate(self.layers)
         ]
@@ -253,9 +282,13 @@ class OscarCache(RoutedCache):
     @contextlib.contextmanager
     def _generating(self, model: Any, arguments: dict[str, Any]) -> Iterator[None]:
         """transformers reads the length before it has checked all its arguments, so a refusal undoes the rollback."""
+        if self._in_generate:
+            yield
+            return
         self._require_model(model)
-        kept = columns_to_keep(self._packed, self._stock().values(), model, arguments)
+        kept = columns_to_keep(self._packed, self._stock().values(), model, arguments, self._has_its_weights(model))
         try:
+            self._in_generate = True
             if dropped := self._packed.layout.columns - kept:
                 self._undo = self.fork()
                 if kept:
@@ -266,10 +299,10 @@ class OscarCache(RoutedCache):
             yield
         except BaseException:
             if self._undo is not None:
-                self._packed, self.layers, self._shift = self._undo._packed, self._undo.layers, self._undo._shift
+                vars(self).update(vars(self._undo))
             raise
         finally:
-            self._undo = None
+            self._undo, self._in_generate = None, False
 
     def _stepper(self, model: Any, settings: Any, prompt: int, inputs: dict[str, Any]) -> Callable[..., Any]:
         eager, size = model, settings.prefill_chunk_size or generation.chunk_size(model, self)
@@ -314,10 +347,15 @@ class OscarCache(RoutedCache):
         if self._running not in (None, id(module)):
             return
         self._require_model(module)
-        require_pass(arguments, self._packed.layout.columns)
+        require_pass(arguments)
+        ids = arguments.get("input_ids")
+        if self._weights is None or not self._packed.layout.columns:
+            self._weights = WeightsRecord(module)
+        elif not (self._in_generate or self._has_its_weights(module, quick=ids is not None and ids.shape[-1] == 1)):
+            raise OscarError(OTHER_WEIGHTS)
         if arguments.get("position_ids") is None:
             self._shift = positions.restored(self._shift, module, self._packed)
-        self._running, self._arriving, self._undo = id(module), arguments.get("input_ids"), None
+        self._running, self._arriving, self._undo = id(module), ids, None
 
     def _plan(self, batch_size: int, q_len: int, attention_mask: Tensor | None) -> None:
         if (layout := self._packed.layout).step is None:  # a model may ask for several masks
@@ -341,11 +379,8 @@ class StepwiseCache(OscarCache):
 
     def fill(self, prefix: Prefix) -> None:
         """Hold `prefix` without running the model. Whatever the cache holds already must be the start of it."""
-        packed, first = self._packed, self._packed.layout.columns
-        if prefix.length != first:
-            step = packed.begin(prefix.length - first, [()])
-            for index in packed.spec.layers:
-                self.layers[index].write(*(side[None, :, first:].to(prefix.dtype) for side in prefix.rows[index]))
-            packed.commit(step, None)
+        if prefix.length != (first := self._packed.layout.columns):
+            layers = {index: [side[None, :, first:] for side in pair] for index, pair in prefix.rows.items()}
+            self._write(1, prefix.length - first, prefix.dtype, layers)
         for index, other in prefix.others.items():
             self.layers[index] = copy.deepcopy(other)

@@ -4,23 +4,21 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from oscar_kv.attention import Windows
 from oscar_kv.attention.cuda.variant import require_sizes
-from oscar_kv.cache.snapshot import Snapshot
+from oscar_kv.cache.ids import UNKNOWN
+from oscar_kv.cache.snapshot import Snapshot, refolded
 from oscar_kv.cache.spec import CacheSpec
+from oscar_kv.engines.transformers.generation import rope_switch
 from oscar_kv.engines.transformers.placement import require_attention
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers
+from oscar_kv.models import attention_layers, cache_argument, decoder_of, evaluating, input_device, is_latent
 from oscar_kv.models.marks import mark_of
+from oscar_kv.models.weights import digests
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.resolve import default_profile
-
-NOTHING_NEW = (
-    "The input adds nothing to the {} tokens in the cache. Pass them with at least one more, "
-    "or call cache.reset() for a new prompt."
-)
 
 
 def checked_profile(
@@ -45,6 +43,11 @@ def identity_of(model: Any) -> ModelIdentity:
     return fold.identity if (fold := mark_of(model).fold) else ModelIdentity.from_model(model)
 
 
+def digests_of(model: Any) -> dict[str, list[str]]:
+    """Folding leaves them as they were."""
+    return digests(model, fold.checksums if (fold := mark_of(model).fold) else {})
+
+
 def unwrapped(model: Any) -> Any:
     """The transformers model, which PEFT or `torch.compile` may have wrapped."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
@@ -63,20 +66,37 @@ def require_fit(saved: Snapshot, config: Any, identity: ModelIdentity, profile: 
         saved.require_spec(CacheSpec.of(profile, identity, layers, windows=saved.windows, dtype=torch.float32))
 
 
-def require_pass(arguments: dict[str, Any], columns: int) -> None:
-    """The arguments of a forward pass that follows this many cached tokens."""
-    inputs, positions, mask = map(arguments.get, ("input_ids", "position_ids", "attention_mask"))
+def require_same_values(saved: Snapshot, model: Any, profile: Profile) -> None:
+    """For a file without digests: the model must compute the values that the first sequence's sink holds."""
+    real = torch.ones_like(saved.ids[0], dtype=torch.bool)
+    for start, stop in saved.sequences[0].gaps:
+        real[start:stop] = False
+    ids, switch = saved.ids[:1, real][:, : min(saved.windows.sink, 64)].long(), rope_switch(model.config)
+    # The ids alone do not repeat a pass that had embeddings, images or the RoPE of a longer text.
+    if not ids.numel() or UNKNOWN in ids or model.config.sub_configs or (switch and len(real) > switch[1]):
+        return
+    probe, decoder, folded = DynamicCache(config=model.config), decoder_of(model), bool(mark_of(model).fold)
+    with evaluating(model):
+        decoder(ids.to(input_device(model)), use_cache=True, **cache_argument(decoder, probe))
+    for index, layer in saved.layers.items():
+        found = (probe.layers[index].keys if is_latent(model.config) else probe.layers[index].values)[0].float().cpu()
+        held = layer.values[0, :, : ids.shape[1]].float()
+        if saved.spec["folded"] != folded:
+            held = refolded(held, profile.layers[index].value, folded)
+        errors = (found - held).norm(dim=(0, 2)) / held.norm(dim=(0, 2))
+        if errors.median() > (0.01 if model.dtype == layer.values.dtype == torch.float32 else 0.1):
+            raise OscarError(
+                f"{saved.source} was saved with other weights or adapters: its values differ in layer {index}. "
+                "Load it with that model, or read the text again with this one."
+            )
+
+
+def require_pass(arguments: dict[str, Any]) -> None:
+    """Refuses the arguments of a forward pass that the cache cannot serve."""
+    mask = arguments.get("attention_mask")
     if mask is not None and getattr(mask, "ndim", None) != 2:
         raise OscarError("OscarCache cannot apply a prepared mask. Pass a 2D attention_mask of ones and zeros.")
     if arguments.get("use_cache") is False:  # `generate` would feed the cached tokens again at every step
         raise OscarError("A cache was passed with use_cache=False. Pass use_cache=True.")
     if arguments.get("output_attentions"):
         raise OscarError("OscarCache never forms attention weights. Use the stock cache for output_attentions.")
-    if not columns or inputs is None or positions is None:
-        return
-    # A `generate` that was not guarded, given no new tokens, passes on none or all of them again.
-    count = inputs.shape[-1]
-    # Only a length that is suspect already makes the host wait for the positions.
-    again = count == columns and (mask is None or mask.shape[1] == count) and int(positions.max()) < columns
-    if again or not count:
-        raise OscarError(NOTHING_NEW.format(columns))

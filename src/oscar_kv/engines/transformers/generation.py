@@ -1,9 +1,10 @@
 """How `generate` reads a prompt."""
 
+import inspect
 import itertools
 from typing import Any
 
-from transformers import Cache
+from transformers import Cache, GenerationMixin
 
 from oscar_kv import defaults
 from oscar_kv.cache.growing import GrowingCache
@@ -46,6 +47,13 @@ def extras(inputs: dict[str, Any]) -> list[str]:
         name for name, value in inputs.items() if not (value is None or value is False or isinstance(value, Cache))
     )
     return sorted(set(given) - _PLAIN - _LOOPS_OWN)
+
+
+def model_inputs(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of `generate`'s arguments that reach the model and may change a key, beside the tokens and the mask."""
+    own = {*inspect.signature(GenerationMixin.generate).parameters, *vars(model.generation_config), "tokenizer"}
+    names = (name for name in (*extras(arguments), "position_ids") if name not in own)
+    return {name: arguments[name] for name in names if arguments.get(name) is not None}
 
 
 def chunk_size(model: Any, cache: Any) -> int | None:

@@ -122,7 +122,7 @@ class PackedLayer(CacheLayerMixin):
         return output.to(values.dtype).view(size, columns, heads, -1)
 
     def write(self, keys: Tensor, values: Tensor) -> None:
-        """Store one unpadded sequence's new tokens [1, KV heads, tokens, D], from which nothing attends."""
+        """Store unpadded new tokens [batch, KV heads, tokens, D], from which nothing attends."""
         self._place(keys, values)
         self.cache.write(self.index, _by_token(keys).contiguous(), _by_token(values).contiguous())
 

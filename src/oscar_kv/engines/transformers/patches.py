@@ -16,15 +16,18 @@ import torch
 import transformers
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
+from oscar_kv.engines.transformers.prompt_learning import is_prefix
 from oscar_kv.engines.transformers.routing import RoutedCache, Router, cache_among, refuse_compiling
 from oscar_kv.errors import OscarError
-from oscar_kv.models import cache_argument, intercept
+from oscar_kv.models import cache_argument, decoder_of, intercept
+from oscar_kv.models.loading import is_evaluating
 from oscar_kv.models.trial import require_plain_attention
 from oscar_kv.printing import say
 
 Method = Callable[..., Any]
+NewCache = Callable[[Any, bool], RoutedCache]  # from a model, and whether a pass is to see it as decoding would
 
 _ATTACHMENT = "_oscar_kv_attachment"
 _lock = threading.RLock()
@@ -36,7 +39,7 @@ class _Attachment:
 
     kind: type
     hooks: list[RemovableHandle]
-    new_cache: Callable[[Any], RoutedCache] | None = None  # from `enable`
+    new_cache: NewCache | None = None  # from `enable`
 
     def __setstate__(self, state: dict[str, Any]) -> None:  # the model is being copied
         vars(self).update(state)
@@ -62,8 +65,11 @@ def attach(model: Any) -> None:
                 vars(part)[_ATTACHMENT] = attachment
 
 
-def set_default(model: Any, new_cache: Callable[[Any], RoutedCache]) -> None:
-    vars(model)[_ATTACHMENT].new_cache = new_cache
+def set_default(model: Any, new_cache: NewCache) -> None:
+    """For its inner models too, since PEFT calls the outer one's `forward` without its hooks."""
+    for part in (model, model.base_model, decoder_of(model)):
+        if _ATTACHMENT in vars(part):
+            vars(part)[_ATTACHMENT].new_cache = new_cache
 
 
 def detach(model: Any) -> None:
@@ -120,23 +126,55 @@ def _wrapper(patch: Method, stock: Method) -> Method:
     return wrapper
 
 
-def _default_of(model: Any) -> Callable[[Any], RoutedCache] | None:
+def _default_of(model: Any) -> NewCache | None:
     return getattr(vars(model).get(_ATTACHMENT), "new_cache", None)
 
 
-def _before(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _with_default_cache(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """For an enabled model's inference pass that brings no cache: all its arguments by name, and a new cache."""
+    new_cache = _default_of(module)
+    if new_cache is None or (module.training and (torch.is_grad_enabled() or not kwargs.get("use_cache"))):
+        return None
+    stock = next((value for value in (*kwargs.values(), *args) if isinstance(value, Cache)), None)
+    if stock is not None and (torch.compiler.is_compiling() or not is_prefix(stock, module)):
+        return None
+    refuse_compiling()
+    if is_evaluating.get():
+        return None
+    given = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
+    given = {name: value for name, value in given.items() if name not in ("cache", "past_key_values")}
+    cache, wanted = new_cache(module, True), given.get("use_cache")
+    if stock is not None:
+        cache._hold_prefix(stock, module.dtype)
+    elif not (getattr(decoder_of(module).config, "use_cache", True) if wanted is None else wanted):
+        cache._hidden_by, positions = id(module), given.get("position_ids")
+        # Without a cache or a mask, transformers takes positions that start again for several sequences in one row.
+        if given.get("attention_mask") is None and positions is not None and (positions.diff() < 0).any():
+            raise OscarError("OscarCache cannot hold several sequences in one row. Pad them, or call oscar_kv.disable.")
+    return given | {"use_cache": True} | cache_argument(module, cache)
+
+
+def _before(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if (named := _with_default_cache(module, args, kwargs)) is not None:
+        args, kwargs = (), named
     if (cache := cache_among(args, kwargs)) is not None:
         refuse_compiling()
         cache._enter(module, kwargs | {"input_ids": args[0]} if args and isinstance(args[0], Tensor) else kwargs)
         intercept.start(module, Router(cache))
     elif not torch.compiler.is_compiling():
         intercept.stop(module, Router)  # an interrupt skips `_after`
+    return args, kwargs
 
 
-def _after(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+def _after(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
     if (cache := cache_among(args, kwargs)) is not None and not torch.compiler.is_compiling():
         intercept.stop(module, Router)
         cache._exit(module, output is not None)
+        if cache._hidden_by == id(module) and isinstance(output, dict):
+            return type(output)(**{name: value for name, value in output.items() if value is not cache})
+        if cache._hidden_by == id(module) and isinstance(output, tuple):
+            return tuple(value for value in output if value is not cache)
+    return output
 
 
 def _generate(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -148,6 +186,14 @@ def _generate(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return stock(model, *args, **kwargs)
 
 
+def _prepare_config(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Many checkpoints keep `use_cache: false` from their training. Only the call's own argument turns ours off."""
+    settings, inputs = stock(model, *args, **kwargs)
+    if kwargs.get("use_cache") is None and (_default_of(model) or cache_among((), kwargs) is not None):
+        settings.use_cache = True
+    return settings, inputs
+
+
 def _prepare_cache(
     stock: Method, model: Any, /, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
@@ -156,7 +202,7 @@ def _prepare_cache(
     new_cache, (name,) = _default_of(model), cache_argument(model, None)
     if new_cache and inputs.get(name) is None and settings.use_cache is not False and not settings.is_assistant:
         if settings.cache_implementation in (None, "dynamic"):
-            inputs[name] = new_cache(model)
+            inputs[name] = new_cache(model, False)
             return None
         say(f"oscar-kv: this call asks for the {settings.cache_implementation!r} cache, so it is not packed.")
     return stock(model, settings, inputs, *args, **kwargs)
@@ -170,6 +216,11 @@ class _StandIn(intercept.Overlay):
         return type(self._base)
 
     def __call__(self, **inputs: Any) -> Any:
+        # PEFT's prefix tuning replaces an empty cache with a stock one that holds its learned keys and values.
+        for name, value in inputs.items():
+            if isinstance(value, Cache) and value is not self.routed:
+                self.routed._hold_prefix(value, self.dtype)
+                inputs[name] = self.routed
         return self.stepper(**inputs)
 
     def _prefill(self, *args: Any, **kwargs: Any) -> Any:
@@ -179,9 +230,25 @@ class _StandIn(intercept.Overlay):
 def _loop(stock: Method, model: Any, /, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The cache runs the steps, so that it can read a long prompt in chunks and decode from a graph."""
     cache = cache_among((), kwargs)
-    if cache is not None and type(model) is not _StandIn and "generation_config" in kwargs:
-        model = _StandIn(model, stepper=cache._stepper(model, kwargs["generation_config"], input_ids.shape[1], kwargs))
-    return stock(model, input_ids, *args, **kwargs)
+    if cache is None or type(model) is _StandIn or "generation_config" not in kwargs:
+        return stock(model, input_ids, *args, **kwargs)
+
+    def run(model: Any, *args: Any, **kwargs: Any) -> Any:
+        stepper = cache._stepper(model, kwargs["generation_config"], input_ids.shape[1], kwargs)
+        return stock(_StandIn(model, routed=cache, stepper=stepper), *args, **kwargs)
+
+    return _checked_loop(run, model, input_ids, *args, **kwargs)
+
+
+def _checked_loop(stock: Method, model: Any, /, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`model.generate(..., cache=OscarCache.load(...))` looks `generate` up before `_generate` wraps it."""
+    if (cache := cache_among((), kwargs)) is None:
+        return stock(model, input_ids, *args, **kwargs)
+    given = kwargs | {"input_ids": input_ids, "position_ids": None}  # by now `generate` has added its own
+    if (length := getattr(kwargs.get("generation_config"), "_mask_length", 0)) > input_ids.shape[1]:
+        given["attention_mask"] = input_ids.new_ones(1, length)  # and has dropped a mask without padding
+    with cache._generating(model, given):
+        return stock(model, input_ids, *args, **kwargs)
 
 
 def _prepare_inputs(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -219,9 +286,11 @@ _LOOP = (_loop, "input_ids", "logits_processor", "stopping_criteria", "generatio
 # By method: its patch, then the first parameters that the patch counts on.
 _TARGETS: dict[str, tuple[Any, ...]] = {
     "generate": (_generate,),
+    "_prepare_generation_config": (_prepare_config, "generation_config"),
     "_prepare_cache_for_generation": (_prepare_cache, "generation_config", "model_kwargs"),
     "_sample": _LOOP,
     "_beam_search": _LOOP,
+    "_assisted_decoding": (_checked_loop, "input_ids"),
     "prepare_inputs_for_generation": (_prepare_inputs,),
     "init_continuous_batching": (_start_batching,),
 }

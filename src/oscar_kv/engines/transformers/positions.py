@@ -25,7 +25,7 @@ def noted(shift: Shift | None, model: Any, cache: GrowingCache) -> Shift | None:
     deltas = getattr(model.base_model, "rope_deltas", None)
     if deltas is None or shift is None or deltas is shift.deltas:
         return shift
-    end = _media_end(model.config, cache) if deltas.any() else 0
+    end = media_end(model.config, cache) if deltas.any() else 0
     return Shift(deltas, end) if end > shift.end or not shift.end else shift
 
 
@@ -35,7 +35,7 @@ def restored(shift: Shift | None, model: Any, cache: GrowingCache) -> Shift | No
         return shift
     if not cache.layout.columns:
         return Shift()
-    if shift is None and _media_end(model.config, cache):
+    if shift is None and media_end(model.config, cache):
         raise OscarError(
             "The positions after this cache's images are not known. Give generate the whole prompt with its images."
         )
@@ -44,7 +44,8 @@ def restored(shift: Shift | None, model: Any, cache: GrowingCache) -> Shift | No
     return shift
 
 
-def _media_end(config: Any, cache: GrowingCache) -> int:
+def media_end(config: Any, cache: GrowingCache) -> int:
+    """The column after the last cached token of an image or a video, or 0."""
     ids = cache.ids.whole()
     marks = [mark for name in ("image_token_id", "video_token_id") if (mark := getattr(config, name, None)) is not None]
     columns = torch.isin(ids, ids.new_tensor(marks)).any(0).nonzero()

@@ -22,6 +22,8 @@ class RoutedCache(Cache):
     """
 
     _masking_ours = False  # whether the mask that transformers is making is for those layers
+    _hidden_by: int | None = None  # the id of the module that leaves it out of its output
+    max_cache_len = -1  # no limit; PEFT asks every cache but a DynamicCache
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         self._masking_ours = layer_idx < len(self.layers) and hasattr(self.layers[layer_idx], "attend")
@@ -34,6 +36,10 @@ class RoutedCache(Cache):
     def _stepper(self, model: Any, settings: Any, prompt: int, inputs: dict[str, Any]) -> Callable[..., Any]:
         """What `generate`'s loop should call in place of the model."""
         return model
+
+    def _hold_prefix(self, prefix: Cache, dtype: torch.dtype) -> None:
+        """Start with the content of a stock cache."""
+        raise OscarError(f"A {type(self).__name__} cannot take the keys and values of another cache.")
 
     def _enter(self, module: nn.Module, arguments: dict[str, Any]) -> None:
         """The model, or one of its inner models, is about to run."""
@@ -119,4 +125,4 @@ class _WithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        raise OscarError("No gradient flows through OscarCache. Train without it.")
+        raise OscarError("No gradient flows through OscarCache. Call model.train(), and pass no such cache.")

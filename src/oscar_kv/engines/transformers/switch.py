@@ -5,7 +5,7 @@ from typing import Any
 
 from oscar_kv import defaults
 from oscar_kv.engines.transformers import patches
-from oscar_kv.engines.transformers.cache import OscarCache
+from oscar_kv.engines.transformers.cache import OscarCache, StepwiseCache
 from oscar_kv.engines.transformers.checks import checked_profile, unwrapped
 from oscar_kv.errors import OscarError
 from oscar_kv.models.marks import unmark
@@ -22,14 +22,21 @@ def enable(
     attention: str = "auto",
     fold_values: bool = False,
 ) -> None:
-    """From now on, each `generate` or pipeline call without a cache gets a new `OscarCache` of these arguments."""
+    """From now on, each `generate`, pipeline call or inference pass without a cache gets a new `OscarCache`.
+
+    In a plain pass each token sees the cache as it would while decoding. A model in training mode stays as it is.
+    """
     model = unwrapped(model)
     if not model.can_generate():
         raise OscarError(f"A {type(model).__name__} cannot generate. Pass the model with its language-model head.")
     profile = checked_profile(model, profile, tokenizer, attention, sink, recent)
-    new_cache = functools.partial(OscarCache, profile=profile, sink=sink, recent=recent, attention=attention)
-    new_cache(model, fold_values=fold_values)  # whatever it refuses, it refuses now
-    patches.set_default(model, new_cache)
+    settings: dict[str, Any] = {"profile": profile, "sink": sink, "recent": recent, "attention": attention}
+    OscarCache(model, **settings, fold_values=fold_values)  # so that any refusal comes now
+    patches.set_default(model, functools.partial(_new_cache, **settings))
+
+
+def _new_cache(model: Any, stepwise: bool, **settings: Any) -> OscarCache:
+    return (StepwiseCache if stepwise else OscarCache)(model, **settings)
 
 
 def disable(model: Any) -> None:

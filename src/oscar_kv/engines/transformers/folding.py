@@ -1,16 +1,21 @@
 """Folding a profile's value matrices into a transformers model."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
 
 from oscar_kv.cache.folding import fold_output_projection, fold_value_projection
+from oscar_kv.engines.transformers.routing import RoutedCache
 from oscar_kv.errors import OscarError
+from oscar_kv.models import decoder_of
 from oscar_kv.models.marks import Fold, mark_of
+from oscar_kv.models.weights import checksums, same_samples, sample
 from oscar_kv.profile import ModelIdentity, Profile, Shape
 from oscar_kv.profile.identity import attention_modules, is_plain
 
+_TOKENS = ("input_ids", "inputs_embeds")
 _OUTPUTS = ("o_proj", "dense", "out_proj")
 # Whatever else an attention module holds might act on the values, so it rules folding out.
 _HARMLESS = {"q_proj", "k_proj", "v_proj", "qkv_proj", *_OUTPUTS, "q_norm", "k_norm", "q_layernorm", "k_layernorm"}
@@ -21,7 +26,10 @@ def fold_model(model: Any, identity: ModelIdentity, profile: Profile) -> Fold:
     """Change the weights in place, after checking every layer."""
     modules, mark = attention_modules(model), mark_of(model)
     targets = {index: _targets(modules.get(index), identity.shape(index)) for index in profile.layers}
-    mark.fold = Fold(identity, None)  # matches no profile, so a model left half folded is refused
+    names = ("v_proj", "qkv_proj", *_OUTPUTS)
+    linears = [(modules[index], name) for index in targets for name in names if hasattr(modules[index], name)]
+    before = {weight: checksums(weight) for owner, name in linears for weight in getattr(owner, name).parameters()}
+    mark.fold = Fold(identity, None, before)  # matches no profile, so a model left half folded is refused
     with torch.inference_mode():  # may change weights that were made in either mode
         for index, (values, output) in targets.items():
             codec = profile.layers[index].value
@@ -31,8 +39,60 @@ def fold_model(model: Any, identity: ModelIdentity, profile: Profile) -> Fold:
             ]
             for tensor, new in zip((*values, output), folded, strict=True):
                 tensor.copy_(new)
-    mark.fold = Fold(identity, profile)
+    mark.fold = Fold(identity, profile, before)
+    guard = _Guard(linears, mark.fold.token)
+    decoder_of(model).register_forward_pre_hook(guard.before, with_kwargs=True)
+    decoder_of(model).register_forward_hook(guard.after, with_kwargs=True)
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            vars(part)["save_pretrained"] = _refuse_saving
     return mark.fold
+
+
+class _Guard:
+    """Hooks that refuse adapters, weights and stock caches that were made for the unfolded values.
+
+    They stay after `disable`, as the fold does.
+    """
+
+    def __init__(self, linears: list[tuple[nn.Module, str]], token: str) -> None:
+        self._linears, self._token = linears, token
+        self._samples = self._sample()
+
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling():
+            return
+        cache = next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
+        tokens = next(value for value in (*args, *map(kwargs.get, _TOKENS), torch.empty(0, 0)) if value is not None)
+        known = getattr(cache, "_oscar_kv_fold", None) == self._token
+        decoding = known and tokens.shape[1] == 1  # sampling the weights would make each step wait for the GPU
+        wrapped = any(type(getattr(owner, name)) is not nn.Linear for owner, name in self._linears)
+        if wrapped or not (decoding or same_samples(self._samples, self._sample())):
+            raise OscarError(
+                "An adapter or new weights reached v_proj or o_proj after the values were folded into them. "
+                "Load the model again, and leave fold_values off or merge the adapter first."
+            )
+        if not (known or cache is None or isinstance(cache, RoutedCache)) and cache.get_seq_length():
+            raise OscarError(
+                "This cache was not filled by the model with its values folded. Start a new one, or load the model "
+                "again and leave fold_values off."
+            )
+
+    def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        for value in (*args, *kwargs.values(), *(output.values() if isinstance(output, dict) else output)):
+            if isinstance(value, Cache):
+                value._oscar_kv_fold = self._token
+
+    def _sample(self) -> Tensor:
+        weights = (weight for owner, name in self._linears for weight in getattr(owner, name).parameters())
+        return sample(weight for weight in weights if not weight.is_meta)
+
+
+def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
+    raise OscarError(
+        "This model's values are folded, so its weights fit neither its profile nor its adapters. "
+        "Load the model again, and save it before you use fold_values."
+    )
 
 
 def require_same_fold(fold: Fold, profile: Profile) -> None:
