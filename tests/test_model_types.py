@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from oscar_kv import OscarCache, OscarError
+from oscar_kv import OscarCache, OscarError, enable
 from oscar_kv.calibration.moments import RefinedMoments
 from oscar_kv.calibration.subject import TransformersModel
 from oscar_kv.models import attention_layers
@@ -47,7 +47,8 @@ _TEXT_MODEL_ONLY = ("blip-2", "instructblip", "instructblipvideo")
 _UNBUILT = ("apertus1p5", "blip", "diffusion_gemma", "fast_vlm", "gemma3n", "kosmos-2", "muse_spark", "perception_lm")
 _UNBUILT += ("reformer",)
 # Calibration does not find their output projections, so it counts all their layers alike.
-_UNWEIGHTED = "".split()
+_UNWEIGHTED = ("ctrl", "dbrx", "falcon", "fuyu", "gpt-sw3", "gpt2", "gpt_bigcode", "gpt_neox", "modernbert-decoder")
+_UNWEIGHTED += ("nemotron_h_omni", "persimmon")
 _WITHOUT_CONFIG = ("gemma4_assistant",)
 _PACKED = sorted(set(MODEL_TYPES).difference(_REFUSED, _UNBUILT, _WITHOUT_CONFIG))
 
@@ -69,6 +70,13 @@ def test_packed(model_type):
     assert error(found, expected) < CPU.tolerance
     cache, reference = OscarCache(model, profile, sink=2, recent=4), Reference(model, profile, 2, 4)
     assert_follows_reference(CPU, model, cache, reference, tokens(29).split([20, 1, 8]))
+
+    with torch.no_grad():
+        stock = model(input_ids=ids).logits
+        enable(model, profile)
+        output = model(input_ids=ids, use_cache=True)
+    assert error(output.logits, stock) < CPU.tolerance
+    assert any(isinstance(value, OscarCache) for value in output.values())
 
     subject, moments = TransformersModel(model), {index: RefinedMoments() for index in profile.layers}
     subject.watch(ids[0], lambda seen: moments[seen.layer].add(seen), offset=5)

@@ -72,7 +72,8 @@ class Router(Interceptor):
         take_latent()  # of a pass that failed
         size, q_len, window = arguments["batch_size"], arguments["q_length"], arguments.get("local_size")
         if vars(self.cache).pop("_masking_ours", False):
-            if window and window < arguments["kv_length"] and getattr(arguments.get("config"), "layer_types", None):
+            slides = window is not None and window < arguments["kv_length"]
+            if slides and getattr(arguments.get("config"), "layer_types", None):
                 return None  # some models make a sliding mask though no layer slides
             require_causal(arguments)
             self.cache._plan(size, q_len, arguments.get("attention_mask"))
