@@ -1,15 +1,19 @@
 """Pages and sinks in host memory, and in files."""
 
+import os
 import random
+import shutil
+import stat
 from pathlib import Path
 
 import pytest
 import torch
 
+from oscar_kv import OscarError
 from oscar_kv.attention import LayerSpec, Windows
 from oscar_kv.cache import host, stored
 from oscar_kv.cache.spec import CacheSpec
-from oscar_kv.profile import ModelIdentity
+from oscar_kv.profile import ModelIdentity, load_profile
 from tests.cache.test_arena import small_arena, uneven_spec
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -77,6 +81,47 @@ def test_a_file_of_version_1_is_still_written_and_read():
     for at in range(len(file)):
         assert stored.unseal("name", file[:at]) is None
         assert stored.unseal("name", file ^ (torch.arange(len(file)) == at)) is None
+
+
+def test_every_byte_of_every_weight_is_in_the_digest(monkeypatch):
+    weights = {"mlp": torch.ones(6, 5).bfloat16().T, "fp8": torch.ones(7, 3).to(torch.float8_e4m3fn)}
+    weights |= {"scale": torch.tensor(0.5), "unused": torch.empty(0, 4)}
+    usual = stored.digest(weights, "config")
+    monkeypatch.setattr(stored, "_HASHED_BYTES", 8)
+    assert stored.digest({name: weights[name].contiguous() for name in reversed(weights)}, "config") == usual
+    others = {stored.digest(weights, "other"), stored.digest(weights | {"mlp": weights["mlp"].T}, "config")}
+    for name, weight in weights.items():
+        for at in range(weight.numel()):
+            changed = weight.float().flatten().index_fill(0, torch.tensor(at), 2).view(weight.shape).to(weight.dtype)
+            others.add(stored.digest(weights | {name: changed}, "config"))
+    assert len(others - {usual}) == 2 + 30 + 21 + 1
+
+
+def test_a_file_of_release_1_is_adopted_whole_and_only_by_its_own_format(tmp_path):
+    page = torch.arange(200, dtype=torch.uint8)
+    for name in ("key_oscar1-a_0_1", "key_oscar1-b_0_1", "key_oscar1-a-older_0_1"):
+        (tmp_path / f"{name}.bin").write_bytes(stored.seal(name, page).numpy().tobytes())
+    shutil.copy(FIXTURES / "stored-v1.bin", tmp_path / "renamed_oscar1-a_0_1.bin")
+    before, new = {path.stem for path in tmp_path.iterdir()}, "key_oscar1-a-new_0_1"
+    assert stored.adopt(tmp_path, "oscar1-a-new") == 1
+    assert {path.stem for path in tmp_path.iterdir()} ^ before == {"key_oscar1-a_0_1", new}
+    file = torch.frombuffer(bytearray((path := tmp_path / f"{new}.bin").read_bytes()), dtype=torch.uint8)
+    assert torch.equal(stored.unseal(new, file), page) and stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+def test_the_default_folder_is_the_users_own(empty_cache):
+    (folder := empty_cache / f"pages-{os.getuid()}").mkdir(0o755, parents=True)
+    assert stored.open_folder(None) == folder and stat.S_IMODE(folder.stat().st_mode) == 0o700
+    (folder / "file").touch()
+    with pytest.raises(OscarError, match="Change --file-storage-path"):
+        stored.open_folder(str(folder / "file"))
+
+
+def test_the_namespace_is_release_1s():
+    """Or its files could not be adopted."""
+    profile = load_profile(FIXTURES.parents[1] / "profile/fixtures/profile-v3.safetensors")
+    spec = CacheSpec.of(profile, profile.identity, profile.layers, windows=Windows(8, 24), dtype=torch.bfloat16)
+    assert stored.namespace(spec, profile.identity, page=64) == "oscar1-d2dfe45479ab76cd533b39f310ce94eb"
 
 
 def test_whatever_changes_the_bytes_changes_the_namespace(monkeypatch):

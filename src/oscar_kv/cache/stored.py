@@ -1,31 +1,99 @@
 """Pages and sinks outside their server, each in a file of its own.
 
 "OSCARKV" | the version, one byte | SHA-256 of the name and the contents | the contents, as the cache holds them
+
+A name holds the server's `namespace`, a hyphen, and a `digest` of its model. Release 0.1 wrote no digest, so its files
+are served only once `adopt` has renamed them.
 """
 
+import contextlib
 import hashlib
 import json
+import os
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from oscar_kv.cache.spec import CacheSpec
+from oscar_kv.errors import OscarError
+from oscar_kv.files import cache_dir
 from oscar_kv.profile import ModelIdentity
 
 VERSION = 1
 _MAGIC = b"OSCARKV" + bytes([VERSION])
 HEADER_BYTES = len(_MAGIC) + hashlib.sha256().digest_size
+_HASHED_BYTES = 2**26  # of a tensor at a time, which bounds the copies on the host
+_HASH_THREADS = 8
 
 
 def namespace(spec: CacheSpec, model: ModelIdentity, **layout: Any) -> str:
-    """Equal for two servers only if each can use the other's bytes. `layout` is whatever else shapes them."""
+    """Name the format of a server's pages. `layout` is whatever else shapes their bytes."""
     described = {"version": VERSION, "spec": spec.describe(), "model": model.describe() | {"name": None}, **layout}
     return f"oscar{VERSION}-{hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]}"
 
 
+def digest(weights: Mapping[str, Tensor], settings: str) -> str:
+    """Hash `settings` and every byte of `weights`, which may have any shape, dtype and device."""
+
+    def of_weight(name: str) -> bytes:
+        weight = weights[name].detach()
+        sha = hashlib.sha256(f"{name} {weight.dtype} {list(weight.shape)}".encode())
+        rows = max(1, _HASHED_BYTES * len(weight := torch.atleast_1d(weight)) // max(1, weight.nbytes))
+        for part in weight.split(rows) if weight.numel() else ():
+            sha.update(torch.empty(part.shape, dtype=part.dtype).copy_(part).view(-1).view(torch.uint8).numpy().data)
+        return sha.digest()
+
+    with ThreadPoolExecutor(_HASH_THREADS) as threads:
+        return hashlib.sha256(b"".join([*threads.map(of_weight, sorted(weights)), settings.encode()])).hexdigest()[:32]
+
+
+def open_folder(given: str | None) -> Path:
+    """Create the folder of pages, closed to other users. Without `given` it is this user's own, in `cache_dir`."""
+    folder = Path(given) if given else cache_dir() / f"pages-{os.getuid()}"
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not given:
+            folder.chmod(0o700)  # also fails if another user made it
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OscarError(f"Cannot store pages in {folder}: {error.strerror}. Change --file-storage-path.") from None
+    return folder
+
+
+def write(path: Path, contents: Tensor) -> None:
+    """Seal `contents` [bytes] in a file that only its owner can read. No fsync: a torn file fails its checksum."""
+    handle, temporary = tempfile.mkstemp(".tmp", ".", path.parent)
+    try:
+        with open(handle, "wb") as file:
+            file.write(seal(path.stem, contents).numpy().data)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def adopt(folder: Path, namespace: str) -> int:
+    """Add the digest that ends `namespace` to the sound files that lack one, and count them.
+
+    Nothing in such a file shows which weights made it. Only the operator can know that they are today's.
+    """
+    old, count = f"_{namespace.rpartition('-')[0]}_", 0
+    for path in folder.glob(f"*{old}*.bin"):
+        with contextlib.suppress(FileNotFoundError):  # another data-parallel group has taken it
+            if (contents := unseal(path.stem, torch.from_numpy(np.fromfile(path, np.uint8)))) is not None:
+                write(path.with_name(path.name.replace(old, f"_{namespace}_")), contents)
+                path.unlink()
+                count += 1
+    return count
+
+
 def seal(name: str, contents: Tensor) -> Tensor:
-    """Both tensors are bytes on the host."""
+    """Put the header before `contents` [bytes], a uint8 tensor on the host."""
     return torch.cat([torch.frombuffer(bytearray(_header(name, contents)), dtype=torch.uint8), contents])
 
 
@@ -36,6 +104,6 @@ def unseal(name: str, file: Tensor) -> Tensor | None:
 
 
 def _header(name: str, contents: Tensor) -> bytes:
-    digest = hashlib.sha256(name.encode() + b"\0")
-    digest.update(contents.numpy().data)
-    return _MAGIC + digest.digest()
+    sha = hashlib.sha256(name.encode() + b"\0")
+    sha.update(contents.numpy().data)
+    return _MAGIC + sha.digest()

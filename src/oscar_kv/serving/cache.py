@@ -21,7 +21,7 @@ from oscar_kv.serving.weights import Attention
 
 class ServerCache:
     table: PageTable  # of places, which the layers read
-    namespace: str  # under which its bytes may be stored or sent
+    namespace: str | None = None  # names its format and its model, if its pages may be stored or sent
 
     def __init__(
         self, profile: Profile, spec: CacheSpec, layers: Mapping[int, Attention], budget: Budget, device: torch.device

@@ -74,7 +74,8 @@ class Worker(Loaded):
     stock: budget.Stock | None = None
     offloads: bool = False  # pages also go to host memory, and the sinks are kept there
     transfers: bool = False  # other processes read and write the pages and rows, so none may move
-    variant: str = ""  # whatever else changes the keys and values that the model computes
+    variant: str = ""  # the model's name and overrides, for `stored.namespace`
+    model_digest: str | None = None  # this rank's `stored.digest`, if pages are stored or sent
 
 
 def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
@@ -132,9 +133,11 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
 
     spec, folding = fold(worker, spec)
     cache = ServerCache(profile, spec, worker.layers, plan, worker.device)
-    identity = worker.gather(worker.identity)[0]  # only the first rank's has the embedding's fingerprint
-    layout = {"page": [plan.page_size, plan.page_bytes], "rank": [worker.rank, worker.ranks]}
-    cache.namespace = stored.namespace(spec, identity, variant=worker.variant, **layout)
+    if worker.model_digest is not None:
+        identity = worker.gather(worker.identity)[0]  # only the first rank's has the embedding's fingerprint
+        layout = {"page": [plan.page_size, plan.page_bytes], "rank": [worker.rank, worker.ranks]}
+        model = stored.digest({}, " ".join(worker.gather(worker.model_digest)))  # every rank's weights shape each key
+        cache.namespace = f"{stored.namespace(spec, identity, variant=worker.variant, **layout)}-{model}"
 
     room, memory = divide().tokens, worker.memory - divide().stock_bytes
     plain = max(memory // (cost.plain_token + cost.draft_token), 1)

@@ -73,9 +73,7 @@ class Family:
 
 
 def _override(**fields):
-    """For SGLang alone. Its transformers backend counts a window without the query's own token, and its MiMo-V2
-    cannot read the RoPE of transformers' own config class.
-    """
+    """For SGLang alone, whose MiMo-V2 cannot read the RoPE of transformers' own config class."""
     return "--json-model-override-args", json.dumps(fields)
 
 
@@ -87,7 +85,7 @@ FAMILIES = {
     "phi3": Family("phi3", "", {"hidden_size": 128}),
     "granite": Family("granite", "granite", {"attention_multiplier": 0.25, "residual_multiplier": 0.7}),
     "ministral3": Family("ministral3", "ministral3"),
-    "ministral": Family("ministral", "transformers", _SLIDING, states="sliding", flags=_override(sliding_window=79)),
+    "ministral": Family("ministral", "transformers", _SLIDING, states="sliding"),
     "qwen3_5": Family("qwen3_5", "qwen3_5_text", _LINEAR, folded=False, states="recurrent"),
     "qwen3_5_on_two": Family("qwen3_5", "qwen3_5_text", _LINEAR, False, "recurrent", ("--tp-size", 2), two_ranks()),
     "qwen3_next": Family(

@@ -35,6 +35,13 @@ def resolve(flags):
     return {name: getattr(resolving_view(arguments), name) for name in ("attention_backend", "page_size")}
 
 
+def prefill_graphs(flags):
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+
+    (arguments := prepare_server_args(flags)).resolve_once()
+    return resolving_view(arguments).cuda_graph_config.prefill.backend
+
+
 def resolve_without(flags, owner, name):
     delattr(pkgutil.resolve_name(f"sglang.srt.{owner}"), name)
     return resolve(flags)

@@ -116,9 +116,12 @@ if __name__ == "__main__":
     if os.environ.get("TEST_RECURRENT"):
         operators.install()
     if os.environ.get("TRITON_INTERPRET"):  # sliding layers then take the kernels that they have on a GPU
+        from sglang.srt.layers.quantization.fp8 import Fp8Config
+
         from oscar_kv.engines.sglang import local
 
         local.create_backend = local.triton_backend
+        Fp8Config.get_supported_act_dtypes = lambda _: [torch.float32]  # for FP8 scales beside plain weights
     if os.environ.get("TEST_MODELS") == "mllama4" and not torch.cuda.is_available():
         from sglang.srt.models import llama4
 

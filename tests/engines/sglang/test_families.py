@@ -1,15 +1,19 @@
 """Each family in a real server on the CPU. OSCAR_KV_TEST_LONG=1 adds those that CI has no time for."""
 
 import dataclasses
-import os
+import functools
+import itertools
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests.engines.sglang import families
 from tests.engines.sglang.families import FAMILIES, replay
-from tests.engines.sglang.servers import random_tokens
+from tests.engines.sglang.servers import LONG, random_tokens
 
 pytestmark = pytest.mark.sglang
 
@@ -80,6 +84,30 @@ def test_the_start_up_line(served, family):
     assert ("of stock states" in line) == bool(family.states)
 
 
+def with_fp8_scales(save, family, folder):
+    """Scales for an FP8 cache in a checkpoint whose weights stay unquantized, as a CPU has no FP8 products."""
+    model = save(family, folder)
+    weights = load_file(folder / "model.safetensors")
+    skipped = [name.removesuffix(".weight") for name in weights if name.endswith("_proj.weight")]
+    for layer, (side, scale) in itertools.product(range(4), {"k": 0.05, "v": 0.02}.items()):
+        weights[f"model.layers.{layer}.self_attn.{side}_scale"] = torch.tensor(scale)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    quantization = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": skipped}
+    fields = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(fields))
+    return model
+
+
+@pytest.mark.parametrize("name", ["gemma2", pytest.param("ministral", marks=LONG)])
+def test_tritons_sliding_layers_are_exact(name, tmp_path, monkeypatch):
+    """Gemma 2 brings FP8 scales. Ministral runs on the transformers backend, which counts its window otherwise."""
+    if name == "gemma2":
+        monkeypatch.setattr(families, "save", functools.partial(with_fp8_scales, families.save))
+    family = dataclasses.replace(FAMILIES[name], variables={"TRITON_INTERPRET": 1})
+    served = families.serve(family, tmp_path, converse=lambda ask: ask("inside", random_tokens(100, seed=1), 4))
+    assert error(served, "inside", packed=False) < EXACT
+
+
 def crowd(ask):
     def converse(number):
         prompt = random_tokens((40, 330, 700, 1500)[number % 4], number)
@@ -90,7 +118,7 @@ def crowd(ask):
         list(clients.map(converse, range(32)))
 
 
-@pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="slow: set OSCAR_KV_TEST_LONG=1")
+@LONG
 @pytest.mark.parametrize(
     ("name", "pool", "flag"),
     [

@@ -24,13 +24,12 @@ FLAGS += ["--prefill-decode-interval", 0]  # or Qwen3-VL's two requests would ne
 CARD = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
 NAMES = [name for name, family in FAMILIES.items() if not family.variables]
 CLOSE = 0.05  # for the median, as rounding to bfloat16 tips codes and experts
+CEILING = 0.1  # however noisy bfloat16 is: the worst family measured 0.063 (Qwen3-VL), and a wrong history gives 0.2
 
 
 @pytest.fixture(scope="module", params=families.chosen(NAMES, NAMES))
 def family(request):
     family = FAMILIES[request.param]
-    if request.param == "phi":  # SGLang's prefill graphs swap two of its arguments, with any cache
-        return dataclasses.replace(family, flags=("--cuda-graph-backend-prefill", "disabled"))
     # On a GPU, Llama 4 has its experts and its norms too, and its chunks are whole pages.
     more = {"interleave_moe_layer_step": 1, "num_local_experts": 4, "use_qk_norm": True, "attention_chunk_size": 128}
     return dataclasses.replace(family, config=family.config | more) if request.param == "llama4" else family
@@ -83,7 +82,7 @@ def errors(served, names, **options):
 
 def assert_close(served, names, **options):
     server, bfloat16 = errors(served, names, **options)
-    assert max(server) < max(CLOSE, 2 * max(bfloat16))
+    assert max(server) < min(max(CLOSE, 2 * max(bfloat16)), CEILING)
     return server
 
 

@@ -1,12 +1,18 @@
 """SGLang's hierarchical cache in real servers: prefixes come back from host memory, and from files."""
 
 import inspect
+import os
+import re
+import shutil
+import stat
 import statistics
 import time
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from oscar_kv.cache.stored import HEADER_BYTES, seal
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang.servers import (
@@ -117,6 +123,39 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(server, tiny, stored, dam
     assert path in files(tiny.folder, PAGES + 1)
     flush(server)
     assert server.generate(prompt, 1, cache_salt="a").tiers == (0, 0, HIT)
+
+
+def test_files_are_private(tiny, stored):
+    _, _, pages, sink = stored
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (*pages, sink)} == {0o600}
+    assert stat.S_IMODE(sink.parent.stat().st_mode) == 0o700
+
+
+def test_a_fine_tune_of_one_mlp_under_the_same_name_misses(tiny, stored, tmp_path):
+    shutil.copytree(tiny.name, tuned := tmp_path / "tuned")
+    weights = load_file(tuned / "model.safetensors")
+    weights["model.layers.0.mlp.down_proj.weight"][-1, -1] += 1
+    save_file(weights, tuned / "model.safetensors", {"format": "pt"})
+    with serve(tuned, tiny.path, tiny.folder, "--served-model-name", tiny.name) as other:
+        assert other.generate(stored[0], 1, cache_salt="a").cached == 0
+
+
+@LONG
+def test_files_of_release_1_are_served_only_once_adopted(server, tiny, stored, tmp_path):
+    """Also through a restart, in the default folder."""
+    prompt, hit, pages, sink = stored
+    (default := tmp_path / f"pages-{os.getuid()}").mkdir()
+    for path in (*pages, sink):
+        old = re.sub(r"(oscar1-[0-9a-f]{32})-[0-9a-f]{32}", r"\1", path.name)
+        file = seal(old.removesuffix(".bin"), torch.tensor(list(path.read_bytes()[HEADER_BYTES:]), dtype=torch.uint8))
+        path.rename(path.with_name(old)).write_bytes(file.numpy().tobytes())
+        shutil.copy(path.with_name(old), default)
+    assert server.generate(prompt, 1, cache_salt="a").cached == 0
+    command = [*FORKING, "--model-path", tiny.name, *SERVER, *HOST, *FILES]
+    command += ["--hicache-storage-backend-extra-config", '{"adopt_old_pages": true}']
+    with running(command, tmp_path, OSCAR_KV_PROFILE=tiny.path, OSCAR_KV_CACHE=tmp_path, HF_HUB_OFFLINE=1) as other:
+        back = other.generate(prompt, 8, cache_salt="a")
+    assert back.tiers == (0, 0, HIT) and same(back, hit) and stat.S_IMODE(default.stat().st_mode) == 0o700
 
 
 @LONG

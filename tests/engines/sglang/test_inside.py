@@ -37,6 +37,10 @@ REFUSED_FLAGS = {
     "--enable-hierarchical-cache --hicache-storage-backend sim": "Use --hicache-storage-backend file",
     "--enable-hierarchical-cache --hicache-host-memory-mode buffer_only": "host memory as a mere buffer",
     "--enable-hierarchical-cache --speculative-algorithm EAGLE": "the hierarchical cache with a draft model",
+    "--tp-size 2 --dwdp-size 2": "Start without --dwdp-size",
+    "--tp-size 2 --dense-dwdp-size 2": "Start without --dense-dwdp-size",
+    "--tp-size 2 --enable-layernorm-sp": "sequence parallelism",
+    "--disaggregation-mode prefill --offload-group-size 2": "only if it can hash all weights",
     "--enable-paged-experts": "Give --paged-experts-num-resident a number",
     "--pp-size 2 --enable-hierarchical-cache": "pipeline parallelism with the hierarchical cache",
     "--tp-size 2 --attn-dp-size 2 --speculative-algorithm NGRAM": "data-parallel attention with speculation",
@@ -85,6 +89,7 @@ def folder(tmp_path_factory):
     random_profile(tiny_model(), bits=WIDTHS).save(folder / "widths.profile")
     random_profile(tiny_model(seed=1)).save(folder / "weights.profile")
     tiny_config("minicpm3", architectures=["MiniCPM3ForCausalLM"]).save_pretrained(folder / "mla")
+    random_profile(families.save(families.FAMILIES["phi"], folder / "phi")).save(folder / "phi.profile")
     families.save(families.FAMILIES["llama4"], folder / "chunked")
     for family, config in (("gemma2", {}), ("qwen3_next", {"full_attention_interval": 2})):
         save_tiny_model(folder / family, family, **config)
@@ -122,6 +127,7 @@ def jobs(folder):
         "no hash": job("resolve_without", *INT2, owner="layers.sampler", name="murmur_hash32"),
         "no memory": job("generate", *INT2, "--max-running-requests", "100000000", prompt=PROMPT),
         "backend alone": job("resolve", "--attention-backend", "oscar"),
+        "phi": job("prefill_graphs", *INT2, "--cuda-graph-backend-prefill", "breakable", model="phi"),
         "yarn": job("resolve", *INT2, "--json-model-override-args", yarn),
         "released flags": job("resolve", *INT2, "--enable-dynamic-chunking", "--moe-a2a-backend", "deepep"),
         "stock": job("generate", "--attention-backend", "torch_native", prompt=PROMPT),
@@ -191,6 +197,10 @@ def test_without_the_flag_sglang_is_unchanged(results):
 
 def test_only_chunked_layers_need_flash_attention(results):
     assert (results["chunks"], results["unused chunk size"]) == ("fa3", "triton")
+
+
+def test_phi_gets_no_prefill_graphs(results):
+    assert results["phi"] == "disabled"
 
 
 def test_yarn_keeps_the_profile(results):

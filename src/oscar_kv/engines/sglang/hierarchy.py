@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import logging
 import os
+import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,10 +20,12 @@ from torch import Tensor
 
 from oscar_kv.cache import host, stored
 from oscar_kv.cache.budget import GIB
+from oscar_kv.errors import OscarError
 from oscar_kv.serving.cache import ServerCache
 from oscar_kv.serving.settings import read_settings
 
 log = logging.getLogger("sglang.oscar_kv")
+_KEPT_FREE = 0.05  # of the disk under the default folder, which is usually the home folder's
 
 
 class HostPool(HostKVCache):
@@ -93,7 +97,18 @@ class Files(HiCacheFile):
     """SGLang's keys are hashes of the tenant and all tokens so far. Its names add the rank, and our namespace."""
 
     def __init__(self, config: Any, pool: HostPool) -> None:
-        super().__init__(dataclasses.replace(config, model_name=pool.cache.namespace))
+        if (namespace := pool.cache.namespace) is None:
+            raise OscarError("The 2-bit cache hashes its weights at start-up. Restart with --hicache-storage-backend.")
+        extra = dict(config.extra_config or {})
+        given = os.environ.get("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR") or extra.get("file_storage_path")
+        extra["file_storage_path"] = str(folder := stored.open_folder(given))
+        if not given and "SGLANG_HICACHE_FILE_BACKEND_MIN_FREE_SPACE" not in os.environ:
+            extra.setdefault("min_free_space", int(_KEPT_FREE * shutil.disk_usage(folder).total))
+        if extra.get("adopt_old_pages") is True:
+            log.info("oscar-kv: adopted %d files of release 0.1 for these weights", stored.adopt(folder, namespace))
+        if config.tp_rank == 0:
+            log.info("oscar-kv: pages are stored in %s", folder)
+        super().__init__(dataclasses.replace(config, model_name=namespace, extra_config=extra))
 
     def get(self, key: str, target_location: Tensor, target_sizes: Any = None) -> Tensor | None:
         name, size = self._get_suffixed_key(key), stored.HEADER_BYTES + len(target_location)
@@ -112,9 +127,18 @@ class Files(HiCacheFile):
 
     def set(self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None) -> bool:
         name = self._get_suffixed_key(key)
-        if not self.exists(key):
-            return super().set(key, stored.seal(name, value))
-        self._evictor.touch(name, self._path(name))
+        if self.exists(key):
+            self._evictor.touch(name, self._path(name))
+            return True
+        if not self._evictor.reserve(name, stored.HEADER_BYTES + len(value), key=name):
+            return False
+        try:
+            stored.write(Path(self._path(name)), value)  # SGLang's own files are readable by everyone
+        except OSError as error:
+            log.error("oscar-kv: cannot write %s: %s", self._path(name), error.strerror)
+            self._evictor.abort(name)
+            return False
+        self._evictor.commit(name)
         return True
 
     def _path(self, name: str) -> str:

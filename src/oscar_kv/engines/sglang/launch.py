@@ -72,6 +72,8 @@ def check_model(server_args: Any) -> None:
     checks.require_model(config)
     if any(name.startswith("rope_") for name in overrides):
         log.warning("oscar-kv: RoPE is overridden. A profile that was calibrated without that may fit less well.")
+    if config.model_type == "phi":  # SGLang's prefill graphs would swap two of that model's arguments
+        declare_resolution(server_args, "oscar_kv", cuda_graph_backend_prefill="disabled")
     if given.device == "cpu":
         declare_resolution(server_args, "oscar_kv", **cpu.defaults(given, config))
 

@@ -151,6 +151,7 @@ def _open_cache(original: Hook, runner: Any, *arguments: Any) -> None:
     from oscar_kv.engines.sglang import worker
 
     global cache, _sizes, _images_are_causal
+    worker.correct_layers(runner)
     original(runner, *arguments)
     if not runner.is_draft_worker:
         if runner.device == "cpu":

@@ -34,6 +34,17 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "dcp_size": ("context parallelism", 1),
     "enable_prefill_cp": ("context parallelism", None),
     "enable_kv_cache_sharding": ("a cache sharded by pages", None),
+    "enable_cp_decode_attn_tp": ("context parallelism", None),
+    "enable_dsa_cache_layer_split": ("context parallelism", None),
+    "dwdp_size": ("weights that ranks fetch from each other", 1),
+    "dense_dwdp_size": ("weights that ranks fetch from each other", 1),
+    "shared_experts_dwdp_size": ("weights that ranks fetch from each other", 1),
+    "moe_dp_size": ("data-parallel experts", 1),
+    "enable_layernorm_sp": ("sequence parallelism", None),
+    "enable_attn_tp_input_scattered": ("sequence parallelism", None),
+    "decoupled_spec_role": ("drafts from another server", "null"),
+    "inkling2_loop_share_cache": ("looped layers", None),
+    "enable_linear_replayssm_spec": ("replayed recurrent states", None),
     "elastic_ep_backend": ("elastic expert parallelism", None),
     "dllm_algorithm": ("diffusion decoding", None),
     "training_free_loop": ("looped layers", None),
@@ -70,6 +81,14 @@ _WHEN_SPREAD: dict[str, tuple[str, Any]] = {
     "hicache_storage_key_scheme": ("stored pages that other parallel sizes can read", "rank-suffix"),
     "enable_dynamic_chunking": ("chunks of changing size", None),
     "moe_a2a_backend": ("all-to-all expert backends", "none"),
+}
+# With these, some weights are not in the model when `identity.model_digest` reads it.
+_UNHASHED_WEIGHTS: dict[str, Any] = {
+    "startup_weight_load_mode": "serial",
+    "offload_group_size": -1,
+    "enable_paged_experts": None,
+    "kt_weight_path": None,
+    "enable_hi_engram": None,
 }
 _TOGETHER = [{"enable_hierarchical_cache", other} for other in ("attn_dp_size", "disaggregation_mode")]
 
@@ -115,6 +134,12 @@ def _require_spreading(arguments: Any) -> None:
         require_one_place(arguments, "LoRA adapters")
     if arguments.enable_hierarchical_cache and arguments.hicache_storage_backend:
         require_storage(arguments.hicache_storage_backend)
+    for name, off in _UNHASHED_WEIGHTS.items() if exports_pages(arguments) else ():
+        if (value := getattr(arguments, name)) and value != off:
+            raise OscarError(
+                "The 2-bit cache stores or sends pages only if it can hash all weights at start-up. "
+                f"Start without --{name.replace('_', '-')}."
+            )
     if "attn_dp_size" in spread and arguments.device == "cpu" and not GROUPS_ON_CPU:
         raise OscarError("With the 2-bit cache, data-parallel attention needs GPUs. Leave out --attn-dp-size.")
     if arguments.disaggregation_mode == "decode":
@@ -132,6 +157,12 @@ def _require_spreading(arguments: Any) -> None:
                 "The 2-bit cache receives pages on the device only. "
                 "Start without --disaggregation-decode-host-receive-threshold."
             )
+
+
+def exports_pages(arguments: Any) -> bool:
+    """Whether pages leave the server, as files or in transfers."""
+    stores = arguments.enable_hierarchical_cache and arguments.hicache_storage_backend
+    return bool(stores) or arguments.disaggregation_mode != "null"
 
 
 def require_storage(backend: str) -> None:

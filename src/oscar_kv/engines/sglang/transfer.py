@@ -1,5 +1,6 @@
 """The cache in the shapes of SGLang's disaggregation: a request's pages, and its row of windows as its state."""
 
+import zlib
 from typing import Any
 
 import msgspec
@@ -11,13 +12,15 @@ from oscar_kv.serving.cache import ServerCache
 
 MISMATCH = (
     "The prefill and decode servers' 2-bit caches differ. "
-    "Give both the same profile, weights, --served-model-name, windows, --dtype, --tp-size and version of oscar-kv."
+    "Give both the same weights, config, profile, windows, --served-model-name, --dtype, --tp-size, "
+    "expert layout and version of oscar-kv."
 )
 
 
 def _region(items: Tensor, cache: ServerCache) -> Region:
     """Peers exchange the numbers of their layers. All of ours are one, whose number stands for the cache's format."""
-    number = int(cache.namespace[-8:], 16) >> 1
+    assert cache.namespace is not None
+    number = zlib.crc32(cache.namespace.encode()) >> 1
     return Region(ptrs=(items.data_ptr(),), lens=(items.nbytes,), item_lens=(items[0].nbytes,), layer_ids=(number,))
 
 

@@ -8,13 +8,15 @@ from typing import Any
 import msgspec
 import torch
 from sglang.srt import runtime_context as context
+from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 
 from oscar_kv.cache.budget import Stock
-from oscar_kv.engines.sglang import latent, local
+from oscar_kv.engines.sglang import latent, local, support
 from oscar_kv.engines.sglang.backend import Backend, SplitBackend, packed_pool
 from oscar_kv.engines.sglang.calibration import Engine
 from oscar_kv.engines.sglang.configs import plain_config, tokenizer_loader
+from oscar_kv.engines.sglang.identity import model_digest
 from oscar_kv.engines.sglang.layers import Layers, examine, weight_of
 from oscar_kv.engines.sglang.trial import Trial
 from oscar_kv.errors import OscarError
@@ -22,6 +24,22 @@ from oscar_kv.models import is_latent
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.serving import calibration, start, stock, weights
 from oscar_kv.serving.cache import ServerCache
+
+
+def correct_layers(runner: Any) -> None:
+    """Mend two settings of SGLang's attention layers that would make the 16-bit layers attend wrongly."""
+    for layer in (module for module in runner.model.modules() if isinstance(module, RadixAttention)):
+        # A checkpoint's scales are for an FP8 cache. Triton's backend would apply them to a 16-bit one on reading.
+        if not runner.kv_cache_dtype_str.startswith("fp8"):
+            layer.k_scale = layer.v_scale = layer.k_scale_float = layer.v_scale_float = None
+    # SGLang's windows leave out the query's own token, but its transformers backend takes the config's as they are.
+    sliding = [
+        each for each in getattr(runner.model, "attention_instances", {}).values() if each.sliding_window_size > 1
+    ]
+    for layer in sliding:
+        layer.sliding_window_size -= 1
+    if sliding:
+        runner.sliding_window_size = sliding[0].sliding_window_size
 
 
 def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
@@ -68,6 +86,7 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
         offloads=context.get_memory().enable_hierarchical_cache,
         transfers=context.get_disagg().disaggregation_mode != "null",
         variant=_variant(config),
+        model_digest=model_digest(runner) if support.exports_pages(context.get_server_args()) else None,
     )
     # One rank leads, however many groups attend side by side.
     everywhere = dataclasses.replace(worker, rank=world.rank_in_group, ranks=world.world_size)
@@ -91,7 +110,7 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
 
 
 def _variant(config: Any) -> str:
-    """What tells models apart beside a sample of their weights, which quantized ones barely have."""
+    """The model's served name and the flags that select its weights."""
     loading, quantized = context.get_model(), getattr(config, "quantization_config", None)
     flags = loading.revision, loading.quantization, loading.json_model_override_args
     return json.dumps([context.get_serving().served_model_name, *flags, quantized], sort_keys=True, default=str)
