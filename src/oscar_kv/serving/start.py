@@ -10,6 +10,7 @@ import torch
 
 from oscar_kv.attention import Windows
 from oscar_kv.cache import budget, host, stored
+from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.models import attention_layers, load_tokenizer, readers
 from oscar_kv.profile import ModelIdentity, Profile
@@ -61,7 +62,7 @@ class Loaded:
 
 @dataclass(frozen=True, kw_only=True)
 class Worker(Loaded):
-    """Also what an engine knows that leaves dividing the memory to us."""
+    """`Loaded`, and the limits by which `open_cache` divides the memory. vLLM divides it itself."""
 
     memory: int  # bytes for the cache; all ranks give the same
     context: int
@@ -139,20 +140,33 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
         model = stored.digest({}, " ".join(worker.gather(worker.model_digest)))  # every rank's weights shape each key
         cache.namespace = f"{stored.namespace(spec, identity, variant=worker.variant, **layout)}-{model}"
 
-    room, memory = divide().tokens, worker.memory - divide().stock_bytes
-    plain = max(memory // (cost.plain_token + cost.draft_token), 1)
-    paths = " and ".join(sorted({store.path for store in cache.arena.stores.values()}))
-    return cache, (
-        f"oscar-kv: {profile.method} cache at {profile.bits_per_element:.2f} bits an element: {room:,} tokens fit "
-        f"in {memory / budget.GIB:.1f} GiB, {room / plain:.2f}x BF16's {plain:,}"
-        + (f" (--max-total-tokens keeps {plan.tokens:,})" if worker.max_tokens else "")
-        + f"; up to {plan.requests} running requests with {windows.sink} + {windows.recent} exact tokens"
-        + (
-            f", which take {plan.row_pages * plan.page_size:,} of the pool's tokens each after {plan.own_rows}"
-            if plan.own_rows < plan.requests
-            else ""
-        )
-        + (f"; {plan.stock_bytes / budget.GIB:.2f} GiB of stock states" if plan.stock_bytes else "")
-        + ("" if worker.offloads else f"; {plan.sinks} shared sinks")
-        + f"; {paths} attention; {folding}"
+    memory, notes = worker.memory - divide().stock_bytes, []
+    if plan.own_rows < plan.requests:
+        each = plan.row_pages * plan.page_size
+        notes.append(f"their windows take {each:,} of the pool's tokens each after {plan.own_rows}")
+    notes += [f"--max-total-tokens keeps {plan.tokens:,}"] if worker.max_tokens else []
+    notes += [f"{plan.stock_bytes / budget.GIB:.2f} GiB of stock states"] if plan.stock_bytes else []
+    notes += [] if worker.offloads else [f"{plan.sinks} shared sinks"]
+    bf16_tokens = memory // (cost.plain_token + cost.draft_token)
+    return cache, startup_line(
+        profile, cache.arena, divide().tokens, memory, bf16_tokens, plan.requests, notes, folding
     )
+
+
+def startup_line(
+    profile: Profile,
+    cache: PackedCache,
+    tokens: int,
+    memory: int,
+    bf16_tokens: int,
+    requests: int,
+    notes: list[str],
+    folding: str,
+) -> str:
+    """The line that either server logs: the capacity of `memory` bytes, the engine's `notes`, and the path taken."""
+    windows, paths = cache.spec.windows, " and ".join(sorted({store.path for store in cache.stores.values()}))
+    return (
+        f"oscar-kv: {profile.method} cache at {profile.bits_per_element:.2f} bits an element: {tokens:,} tokens fit "
+        f"in {memory / budget.GIB:.1f} GiB, {tokens / max(bf16_tokens, 1):.2f}x BF16's {bf16_tokens:,}; "
+        f"up to {requests} running requests with {windows.sink} + {windows.recent} exact tokens; "
+    ) + "; ".join([*notes, f"{paths} attention", folding])

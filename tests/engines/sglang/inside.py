@@ -47,8 +47,13 @@ def resolve_without(flags, owner, name):
     return resolve(flags)
 
 
+def resolve_with_other_arguments(flags, owner, name):
+    setattr(pkgutil.resolve_name(f"sglang.srt.{owner}"), name, lambda self, renamed: None)
+    return resolve(flags)
+
+
 def resolve_with_drafts(flags):
-    support.DRAFTS_ON_CPU = True
+    support.require_gpu = lambda *_: None
     return resolve(flags)
 
 
@@ -146,7 +151,7 @@ def generate(flags, prompt):
         "tokens": [int(step.indices) for step in steps],
         "logprobs": [float(step.values) for step in steps],
         "folded": cache and cache.arena.stores[0].codec.value.forward is None,
-        "patched": model_batch.Req._compute_max_prefix_len.__module__.startswith("oscar_kv"),
+        "patched": hasattr(model_batch.Req._compute_max_prefix_len, "__wrapped__"),
     }
 
 

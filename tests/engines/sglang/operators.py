@@ -79,4 +79,4 @@ def install():
     fused_norm_gate.FusedRMSNormGated.forward = gated_norm
     torch.Tensor.pin_memory = lambda tensor: tensor
     mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
-    support.STATES_ON_CPU = True
+    support.require_gpu = lambda *_: None

@@ -89,7 +89,7 @@ def for_drafts():
     factory.create_decode_backend = lambda self: DraftSteps(self.draft_model_runner, self.speculative_num_steps)
     factory.create_draft_extend_backend = lambda self: self.draft_model_runner.attn_backend
     torch.cuda.synchronize = lambda *_: None
-    support.DRAFTS_ON_CPU = True
+    support.require_gpu = lambda *_: None
     if "nextn" in os.environ.get("TEST_MODELS", ""):  # that backend cannot take a latent's expanded keys
         from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 
@@ -104,7 +104,7 @@ def for_groups():
     dp_attention.memcpy_func = dp_attention.memcpy_cpu
     GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
     GroupCoordinator.reduce_scatter_tensor = GroupCoordinator._reduce_scatter_tensor
-    support.GROUPS_ON_CPU = True
+    support.require_gpu = lambda *_: None
 
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ def test_hits_aborts_and_retractions_leak_nothing(servers, trained, name):
 @pytest.mark.parametrize("name", ["plain"])
 def test_as_many_requests_run_as_the_budget_says(servers, name):
     log = servers[name].result().log
-    row = int(re.search(r"which take ([\d,]+)", log)[1].replace(",", ""))
+    row = int(re.search(r"windows take ([\d,]+)", log)[1].replace(",", ""))
     most = max(map(int, re.findall(r"Decode batch.*#running-req: (\d+)", log)))
     assert OWN_ROWS < most == (POOL - 128 + OWN_ROWS * row) // (2048 + row) < 12
 

@@ -40,7 +40,7 @@ REFUSED_FLAGS = {
     "--tp-size 2 --dwdp-size 2": "Start without --dwdp-size",
     "--tp-size 2 --dense-dwdp-size 2": "Start without --dense-dwdp-size",
     "--tp-size 2 --enable-layernorm-sp": "sequence parallelism",
-    "--disaggregation-mode prefill --offload-group-size 2": "only if it can hash all weights",
+    "--disaggregation-mode prefill --offload-group-size 2": "offloaded layers with pages in files or transfers",
     "--enable-paged-experts": "Give --paged-experts-num-resident a number",
     "--pp-size 2 --enable-hierarchical-cache": "pipeline parallelism with the hierarchical cache",
     "--tp-size 2 --attn-dp-size 2 --speculative-algorithm NGRAM": "data-parallel attention with speculation",
@@ -65,6 +65,7 @@ REFUSED = {
     "other rope": "RoPE's rope_theta",
     "no hook": "could not hook into sglang.srt.managers.req",
     "no guard on weights": "weight_updater._unsupported_derived_weight_cache_error",
+    "other arguments": "_compute_max_prefix_len: it takes (self, renamed)",
     "no hash": "sampler.murmur_hash32",
     "no memory": "Lower --max-running-requests",
     "backend alone": "Add --kv-cache-dtype int2",
@@ -124,12 +125,15 @@ def jobs(folder):
         "other weights": job("generate", *INT2, profile="weights", prompt=PROMPT),
         "no hook": job("resolve_without", *INT2, owner="managers.req:Req", name="_compute_max_prefix_len"),
         "no guard on weights": job("resolve_without", *INT2, owner=UPDATER, name=GUARD),
+        "other arguments": job(
+            "resolve_with_other_arguments", *INT2, owner="managers.req:Req", name="_compute_max_prefix_len"
+        ),
         "no hash": job("resolve_without", *INT2, owner="layers.sampler", name="murmur_hash32"),
         "no memory": job("generate", *INT2, "--max-running-requests", "100000000", prompt=PROMPT),
         "backend alone": job("resolve", "--attention-backend", "oscar"),
         "phi": job("prefill_graphs", *INT2, "--cuda-graph-backend-prefill", "breakable", model="phi"),
         "yarn": job("resolve", *INT2, "--json-model-override-args", yarn),
-        "released flags": job("resolve", *INT2, "--enable-dynamic-chunking", "--moe-a2a-backend", "deepep"),
+        "one pool's flags": job("resolve", *INT2, "--enable-dynamic-chunking", "--moe-a2a-backend", "deepep"),
         "stock": job("generate", "--attention-backend", "torch_native", prompt=PROMPT),
         "unfolded": job("generate", *INT2, variables={"SGLANG_OSCAR_ABSORB_V_ROTATION": "0"}, prompt=PROMPT),
         "lora": job("generate_with_lora", *INT2, prompt=PROMPT),
@@ -207,8 +211,8 @@ def test_yarn_keeps_the_profile(results):
     assert results["yarn"] == {"attention_backend": "oscar", "page_size": 64}
 
 
-def test_a_plain_server_takes_the_flags_that_release_1_took(results):
-    assert results["released flags"] == {"attention_backend": "oscar", "page_size": 64}
+def test_an_undistributed_cache_takes_all_to_all_backends_and_dynamic_chunks(results):
+    assert results["one pool's flags"] == {"attention_backend": "oscar", "page_size": 64}
 
 
 def test_a_padded_graph_replay_equals_the_eager_step(results):

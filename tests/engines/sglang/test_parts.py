@@ -1,6 +1,8 @@
 """The parts of the plugin that work without SGLang."""
 
+import re
 from array import array
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 
 from oscar_kv import OscarError
 from oscar_kv.engines.sglang import cpu, drafts, requests, support
+from oscar_kv.serving.refusals import require_version
 from tests.serving.configs import qwen3_8b
 from tests.tiny_models import tiny_config
 
@@ -50,9 +53,15 @@ def test_images_that_attend_ahead_are_told_apart(kind, setting, causal):
     assert requests.images_are_causal(SimpleNamespace(prepare_attn_masks=None), config) == causal
 
 
+def test_sglangs_internals_come_through_upstream():
+    files = Path(support.__file__).parent.glob("*.py")
+    importing = {path.name for path in files if re.search(r"(?m)^\s*(from|import) sglang\b", path.read_text())}
+    assert importing == {"patches.py"}  # for the plugin's registration; the rest goes through `upstream.py`
+
+
 def test_other_versions_are_refused():
     with pytest.raises(OscarError, match=r"this is 1\.0\.10"):
-        support.require_version("1.0.10")
+        require_version("SGLang", support.SGLANG_VERSION, "1.0.10")
 
 
 def test_cpu_defaults_fill_only_what_was_left_out():

@@ -1,25 +1,33 @@
-"""The cache in the shapes that SGLang expects: a KV pool, and an attention backend."""
+"""The cache behind SGLang's interfaces: a KV pool, and an attention backend."""
 
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
-from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
-from sglang.srt.layers.attention.verify_mask import TreeMaskMode, VerifyMask
-from sglang.srt.layers.radix_attention import AttentionType
-from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, KVCache, MHATokenToKVPool
-from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 
 from oscar_kv.cache.budget import GIB
+from oscar_kv.engines.sglang.upstream import (
+    HYBRID_POOLS,
+    AttentionBackend,
+    AttentionType,
+    KVCache,
+    MHATokenToKVPool,
+    ModelRunner,
+    RadixAttention,
+    SharedReadEnds,
+    overrides,
+    verify_mask,
+)
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.cache import ServerCache
 
 
+@overrides(KVCache, own=("__init__", "_of_request", "_refuse", "get_kv_size_bytes", "move_kv_cache"))
 class Pool(KVCache):
-    """Of the full-attention layers. A trial pass has one without a cache."""
+    """The full-attention layers' pool. In a dummy run it has no cache."""
 
-    head_num = 1  # to a transfer, which must not divide a page
+    head_num = 1  # so that a transfer never splits a page by heads
 
     def __init__(self, cache: ServerCache | None, size: int, page_size: int, layer_num: int, device: str) -> None:
         # SGLang's fused RoPE kernel writes keys straight into any pool that claims to be bfloat16.
@@ -33,20 +41,22 @@ class Pool(KVCache):
     def move_kv_cache(self, target: Tensor, source: Tensor) -> None:
         """SGLang moves accepted drafts to the front. Those of a chain are there already."""
 
-    def get_cpu_copy(self, slots: Tensor, mamba_indices: None = None, req_pool_index: int = 0) -> tuple[Tensor, ...]:
-        """A decode server cannot compute a retracted request again, so it keeps its pages and its row on the host."""
-        return tuple(memory[index].cpu() for memory, index in self._of_request(slots, req_pool_index))
+    def get_cpu_copy(self, indices: Tensor, mamba_indices: None = None, req_pool_index: int = 0) -> tuple[Tensor, ...]:
+        """Copy a retracted request's pages and windows to the host, as a decode server cannot compute them again."""
+        return tuple(memory[index].cpu() for memory, index in self._of_request(indices, req_pool_index))
 
-    def load_cpu_copy(self, kept: Any, slots: Tensor, mamba_indices: None = None, req_pool_index: int = 0) -> None:
-        for (memory, index), part in zip(self._of_request(slots, req_pool_index), kept, strict=True):
+    def load_cpu_copy(
+        self, kv_cache_cpu: Any, indices: Tensor, mamba_indices: None = None, req_pool_index: int = 0
+    ) -> None:
+        for (memory, index), part in zip(self._of_request(indices, req_pool_index), kv_cache_cpu, strict=True):
             memory[index] = part.to(memory.device)
 
-    def _of_request(self, slots: Tensor, row: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Parts that are small enough for the scratch."""
-        if slots.is_cuda:
-            torch.cuda.synchronize(slots.device)  # a step of the row's last owner may still be running
+    def _of_request(self, indices: Tensor, row: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield buffers and indices into them for the token slots `indices` [seq_len], in parts that fit in scratch."""
+        if indices.is_cuda:
+            torch.cuda.synchronize(indices.device)  # a step of the slot's last request may still be running
         pages, rows = self.cache.arena.fixed_memory()
-        numbers = slots[:: self.page_size].long() // self.page_size
+        numbers = indices[:: self.page_size].long() // self.page_size
         yield from ((pages, part) for part in numbers.split(self.cache.budget.row_pages))
         yield rows, numbers.new_tensor([row])
 
@@ -57,15 +67,15 @@ class Pool(KVCache):
 
 
 def create_pool(cache: ServerCache | None, model_dtype: torch.dtype, size: int, **options: Any) -> KVCache:
-    """In place of SGLang's class of pools, alone or inside a hybrid's."""
+    """Build a pool where SGLang would call its pool class. Sliding layers get its own, at 16 bits."""
     if options.get("allocation_label") == "SWA":
         return MHATokenToKVPool(size, **options | {"dtype": model_dtype})
     return Pool(cache, size, *(options[name] for name in ("page_size", "layer_num", "device")))
 
 
 def packed_pool(pool: KVCache) -> Pool:
-    """Ours, within a runner's."""
-    inner = pool.full_kv_pool if type(pool) in (SWAKVPool, HybridLinearKVPool) else pool
+    """Find our pool, which a hybrid model's pool wraps."""
+    inner = pool.full_kv_pool if type(pool) in HYBRID_POOLS else pool
     if not isinstance(inner, Pool):
         raise OscarError(
             f"SGLang keeps this model in its own {type(pool).__name__}, which holds more than keys and values. "
@@ -74,7 +84,7 @@ def packed_pool(pool: KVCache) -> Pool:
     return inner
 
 
-def require_plain_call(layer: Any, keys: Tensor | None, saves: bool, extra: dict[str, Any]) -> None:
+def require_plain_call(layer: RadixAttention, keys: Tensor | None, saves: bool, extra: dict[str, Any]) -> None:
     """Refuse whatever the cache would otherwise ignore."""
     found = {
         "is not causal": layer.attn_type != AttentionType.DECODER or layer.is_cross_attention,
@@ -92,20 +102,21 @@ def require_plain_call(layer: Any, keys: Tensor | None, saves: bool, extra: dict
         )
 
 
+@overrides(AttentionBackend, own=("__init__", "_attend", "get_cpu_graph_seq_len_fill_value"))
 class Backend(AttentionBackend):
     forward_metadata: Any  # the step's DecodeBatch or PrefillBatch
     extend_dummy_seqs_capped_by_req_pool = True
     needs_cpu_seq_lens = False
     verify_mask = None
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         pool, request_pool = packed_pool(runner.token_to_kv_pool), runner.req_to_token_pool
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, request_pool
         self.runner_ids, self._cache, self._is_latent = runner.runner_ids, pool.cache, runner.use_mla_backend
         self._drafts, rows = pool.cache.spec.windows.spare + 1, request_pool.size
         if self._drafts > 1:  # nobody reads it, but without one SGLang builds a mask as long as the context
             mask = torch.zeros(rows * self._drafts**2, dtype=torch.bool, device=pool.cache.device)
-            self.verify_mask = VerifyMask(mask, TreeMaskMode.QLEN_ONLY, rows, is_read=False)
+            self.verify_mask = verify_mask.VerifyMask(mask, verify_mask.TreeMaskMode.QLEN_ONLY, rows, is_read=False)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         self._cache.reserve(max_bs)
@@ -134,21 +145,30 @@ class Backend(AttentionBackend):
             self.forward_metadata = self._cache.decode_batch(rows, lengths + self._drafts, self._drafts)
 
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: RadixAttention,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        **extra: Any,
     ) -> Tensor:
+        """q and the result are [tokens, query heads·D], and k and v [tokens, KV heads, D]."""
         if save_kv_cache == (k is None) or any(value is not None for name, value in extra.items() if name != "sinks"):
             require_plain_call(layer, k, save_kv_cache, extra)
-        if self._is_latent:  # its one key begins with the latent
+        if self._is_latent:  # absorbed MLA's key is the latent, then the RoPE channels
             k = k[..., v.shape[2] :]
         return self._cache.attend(layer.layer_id, q, k, v, self.forward_metadata)
 
     forward_decode = forward_extend = _attend
 
 
+@overrides(AttentionBackend, own=("__init__", "_attend"))
 class SplitBackend(Backend):
     """For a model that also has sliding or chunked layers, which go to `local`."""
 
-    def __init__(self, runner: Any, local: AttentionBackend) -> None:
+    def __init__(self, runner: ModelRunner, local: AttentionBackend) -> None:
         super().__init__(runner)
         self._local, self.needs_cpu_seq_lens = local, local.needs_cpu_seq_lens
 
@@ -172,10 +192,10 @@ class SplitBackend(Backend):
     def on_after_cuda_graph_warmup(self) -> None:
         self._local.on_after_cuda_graph_warmup()
 
-    def shared_read_ends(self, mode: Any) -> SharedReadEnds:
-        return SharedReadEnds.max_of([super().shared_read_ends(mode), self._local.shared_read_ends(mode)])
+    def shared_read_ends(self, fm: Any) -> SharedReadEnds:
+        return SharedReadEnds.max_of([super().shared_read_ends(fm), self._local.shared_read_ends(fm)])
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Any, *more: Any, **extra: Any) -> Tensor:  # type: ignore[override]
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layer: RadixAttention, *more: Any, **extra: Any) -> Tensor:
         attend = super()._attend if layer.layer_id in self._cache.layers else self._local.forward
         return attend(q, k, v, layer, *more, **extra)
 

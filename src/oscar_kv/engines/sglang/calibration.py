@@ -5,27 +5,24 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt import runtime_context as context
-from sglang.srt.layers.logits_processor import LogitsProcessor
-from sglang.srt.model_executor.forward_batch_info import ForwardBatch
-from sglang.srt.model_executor.forward_mode import ForwardMode
 from torch import Tensor, nn
 
 from oscar_kv.calibration.capture import output_projection
+from oscar_kv.engines.sglang.dummy_run import AttentionCall, DummyRun, blocks_of
 from oscar_kv.engines.sglang.latent import Unabsorbed, is_latent
-from oscar_kv.engines.sglang.trial import Call, Trial, blocks_of
+from oscar_kv.engines.sglang.upstream import ForwardMode, LogitsProcessor, context, forward_batch_info
 from oscar_kv.serving.calibration import Heads
 from oscar_kv.serving.weights import without_lora
 
 
 class Engine:
-    def __init__(self, trial: Trial, model: Any, config: Any) -> None:
-        self._trial, self._model, self._blocks = trial, model, blocks_of(model)
+    def __init__(self, dummy_run: DummyRun, model: Any, config: Any) -> None:
+        self._dummy_run, self._model, self._blocks = dummy_run, model, blocks_of(model)
         self._latent = {index: block for index, (block, _) in self._blocks.items() if is_latent(block)}
         self._unabsorbed = Unabsorbed(config, self.project)
 
     def run(self, ids: list[int], offset: int, watch: Callable[[int, Heads], None], logits: bool) -> Tensor | None:
-        def show(call: Call) -> None:
+        def show(call: AttentionCall) -> None:
             output = call.output.view(*call.queries.shape[:2], -1)
             heads = Heads(call.queries, call.keys, call.values, output, call.scoring)
             if call.index in self._latent:
@@ -40,7 +37,7 @@ class Engine:
                 if isinstance(module, LogitsProcessor):
                     hooks.enter_context(module.register_forward_pre_hook(_for_every_token))
                     hooks.enter_context(module.register_forward_hook(lambda *io: found.append(io[2].next_token_logits)))
-            self._trial.run(ids, show, offset=offset)
+            self._dummy_run.run(ids, show, offset=offset)
         return found[-1] if found else None
 
     def projection(self, layer: int) -> nn.Module | None:
@@ -55,8 +52,10 @@ class Engine:
 
 
 def _for_every_token(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Of a decode step SGLang takes every token for the last of its request."""
+    """Pass the batch off as a decode step, for which SGLang computes every token's logits."""
     return tuple(
-        dataclasses.replace(each, forward_mode=ForwardMode.DECODE) if isinstance(each, ForwardBatch) else each
+        dataclasses.replace(each, forward_mode=ForwardMode.DECODE)
+        if isinstance(each, forward_batch_info.ForwardBatch)
+        else each
         for each in arguments
     )

@@ -6,28 +6,27 @@ from typing import Any
 
 import transformers
 
+from oscar_kv.engines.sglang.upstream import get_tokenizer
 from oscar_kv.models import config_of, explained, load_tokenizer
 
 
-def plain_config(arguments: Any, engines: Any) -> Any:
-    """With SGLang's overrides. Its own config, `engines`, stands in for a model that transformers does not know."""
+def plain_config(arguments: Any, sglang_config: Any) -> Any:
+    """Load the config with SGLang's overrides. `sglang_config` stands in if transformers cannot read it."""
     try:
         fields, _ = transformers.PreTrainedConfig.get_config_dict(arguments.model_path, revision=arguments.revision)
         config = config_of(fields, arguments.model_path)
     except (OSError, KeyError, ValueError):
-        return engines
+        return sglang_config
     if config is None:
-        return engines
+        return sglang_config
     _override(config, json.loads(arguments.json_model_override_args))
     return config
 
 
 def tokenizer_loader(path: str | None, trust_remote_code: bool) -> Callable[[str], Any]:
-    """For calibration: the server's own tokenizer, where it was told to find another or to run a repository's code."""
+    """Load calibration's tokenizer as the server does, if its flags name another or allow a repository's code."""
 
     def load(model: str) -> Any:
-        from sglang.srt.hf_transformers.tokenizer import get_tokenizer
-
         if path in (None, model) and not trust_remote_code:
             return load_tokenizer(model)
         with explained(path or model):

@@ -34,14 +34,14 @@ def defaults(given: Any, config: Any) -> dict[str, Any]:
 
 
 def _suits_float32(config: Any) -> bool:
-    """Most CPUs only emulate 16-bit arithmetic, many times more slowly."""
+    """Whether float32 weights fit. Most CPUs only emulate 16-bit arithmetic, many times more slowly."""
     if quantization_of(config) or not type(config).__module__.startswith("transformers."):
         return False
     return 3 * weight_bytes(config) < psutil.virtual_memory().available
 
 
 def token_hashes(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
-    """[requests, tokens], of the same four words as on a GPU."""
+    """Hash `seeds` and `positions` [requests] with `tokens` [vocabulary] into [requests, vocabulary], as a GPU does."""
     seeds = seeds.view(torch.int64)[:, None]
     return murmur3([seeds, seeds >> 32, positions.long()[:, None], tokens.long()])
 

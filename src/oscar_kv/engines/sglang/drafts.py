@@ -30,10 +30,10 @@ def defaults(given: Any) -> dict[str, Any]:
 
 
 def as_chains(tokens: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each tree's longest branch, and then its other tokens, which are only poor guesses there.
+    """Reorder each tree of drafts into a chain: its longest branch, and then its other tokens.
 
-    `mask` marks each token's ancestors. Even at a breadth of one, NGRAM branches where matches of different lengths
-    disagree, and hangs its padding on the root.
+    `tokens` is [requests·drafts], and `mask` [requests·drafts·drafts] marks each token's ancestors. Even at a breadth
+    of one, NGRAM branches where matches of different lengths disagree, and hangs its padding on the root.
     """
     count = len(mask) // len(tokens)
     trees = mask.reshape(-1, count, count)

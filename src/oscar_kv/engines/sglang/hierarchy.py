@@ -1,4 +1,4 @@
-"""The cache in the shapes of SGLang's hierarchical cache: a pool in host memory, and files."""
+"""The cache behind the interfaces of SGLang's hierarchical cache: a pool in host memory, and files."""
 
 import contextlib
 import dataclasses
@@ -9,17 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from sglang.srt import runtime_context as context
-from sglang.srt.mem_cache.hicache_storage import HiCacheFile, PoolName
-from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler
-from sglang.srt.mem_cache.pool_host.base import HostKVCache
-from sglang.srt.mem_cache.pool_host.common import alloc_with_host_register
-from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
-from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from torch import Tensor
 
 from oscar_kv.cache import host, stored
 from oscar_kv.cache.budget import GIB
+from oscar_kv.engines.sglang import upstream
+from oscar_kv.engines.sglang.upstream import HiCacheFile, HostKVCache, StackStrategy, context, overrides
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.cache import ServerCache
 from oscar_kv.serving.settings import read_settings
@@ -28,6 +23,7 @@ log = logging.getLogger("sglang.oscar_kv")
 _KEPT_FREE = 0.05  # of the disk under the default folder, which is usually the home folder's
 
 
+@overrides(HostKVCache, own=("__init__", "_sizes"))
 class HostPool(HostKVCache):
     """Whole pages, of all layers at once, and after them the sinks."""
 
@@ -70,18 +66,29 @@ class HostPool(HostKVCache):
         return [sum(self._sizes())]
 
     def init_kv_buffer(self) -> Tensor:
-        return alloc_with_host_register((sum(self._sizes()),), torch.uint8, "cpu", self.pin_memory, self.allocator)
+        return upstream.alloc_with_host_register(
+            (sum(self._sizes()),), torch.uint8, "cpu", self.pin_memory, self.allocator
+        )
 
-    def backup_from_device_all_layer(self, pool: Any, host_slots: Tensor, slots: Tensor, io_backend: str) -> None:
+    def backup_from_device_all_layer(
+        self, device_pool: Any, host_indices: Tensor, device_indices: Tensor, io_backend: str
+    ) -> None:
         with self.cache.between_steps():
-            self._pages.save(self._page_ids(slots), self._page_ids(host_slots))
+            self._pages.save(self._page_ids(device_indices), self._page_ids(host_indices))
 
     def load_to_device_per_layer(
-        self, pool: Any, host_slots: Tensor, slots: Tensor, layer: int, io_backend: str, *, is_draft: bool = False
+        self,
+        device_pool: Any,
+        host_indices: Tensor,
+        device_indices: Tensor,
+        layer_id: int,
+        io_backend: str,
+        *,
+        is_draft: bool = False,
     ) -> None:
-        if layer == 0:
+        if layer_id == 0:  # a page holds all layers
             with self.cache.between_steps():
-                self._pages.load(self._page_ids(slots), self._page_ids(host_slots))
+                self._pages.load(self._page_ids(device_indices), self._page_ids(host_indices))
 
     def get_data_page(self, index: int, flat: bool = True) -> Tensor:
         return self._memory[int(index) // self.page_size]
@@ -93,8 +100,9 @@ class HostPool(HostKVCache):
         self.get_data_page(index).copy_(data_page)
 
 
+@overrides(HiCacheFile, own=("__init__", "_path"))
 class Files(HiCacheFile):
-    """SGLang's keys are hashes of the tenant and all tokens so far. Its names add the rank, and our namespace."""
+    """One checksummed file a page. Its name is SGLang's hash of the tenant and tokens, our namespace, and the rank."""
 
     def __init__(self, config: Any, pool: HostPool) -> None:
         if (namespace := pool.cache.namespace) is None:
@@ -145,19 +153,20 @@ class Files(HiCacheFile):
         return os.path.join(self.file_path, f"{name}.bin")
 
 
-class Strategy(assembler.StackStrategy):
+@overrides(StackStrategy)
+class Strategy(StackStrategy):
     def build(self, *, cache: Any, kvcache: Any, params: Any, server_args: Any, **options: Any) -> Any:
         pool, layers = HostPool(kvcache), kvcache.layer_num
-        entry = assembler.build_pool_entry(
-            name=PoolName.KV,
+        entry = upstream.build_pool_entry(
+            name=upstream.PoolName.KV,
             host_pool=pool,
             device_pool=kvcache,
             layer_mapping={0: 0},
             transfer_layer_id_max=layers,
             is_anchor=True,
         )
-        group = HostPoolGroup([entry])
-        controller = assembler._build_cache_controller(
+        group = upstream.HostPoolGroup([entry])
+        controller = upstream.build_cache_controller(
             params=params, host_pool_group=group, transfer_layer_id_max=layers, **options
         )
 
@@ -167,7 +176,9 @@ class Strategy(assembler.StackStrategy):
 
         if pool.sinks is not None:
             pool.sinks.write = write_sink
-        return assembler.StackBuildResult(group, controller, {ComponentType.FULL: pool}, pools_desc="2-bit pages")
+        return upstream.StackBuildResult(
+            group, controller, {upstream.ComponentType.FULL: pool}, pools_desc="2-bit pages"
+        )
 
 
 def fetch_sink(cache: ServerCache, key: bytes | None, tree: Any) -> None:

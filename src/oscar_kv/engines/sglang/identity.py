@@ -5,9 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sglang.srt import runtime_context as context
-
 from oscar_kv.cache import stored
+from oscar_kv.engines.sglang.upstream import ModelRunner, context
 from oscar_kv.errors import OscarError
 
 # Flags that change the forward pass without changing a weight or the config.
@@ -15,7 +14,7 @@ _FLAGS = ("quantization", "inkling2_loop_num_passes", "forward_hooks", "enable_q
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")  # config fields that change no result
 
 
-def model_digest(runner: Any) -> str:
+def model_digest(runner: ModelRunner) -> str:
     """Hash this rank's weights as loaded, the config, the model's source code and `_FLAGS`. Call it before folding."""
     model, arguments = runner.model, context.get_server_args()
     weights = model.state_dict()

@@ -1,4 +1,4 @@
-"""SGLang's latent attention. It always takes the absorbed form, whose one key is the latent and then the rotary key."""
+"""SGLang's multi-head latent attention (MLA), always absorbed: its one key is the latent, then the RoPE key."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.engines.sglang.support import BACKEND
+from oscar_kv.engines.sglang.upstream import MLA_HANDLERS, resolve
 from oscar_kv.errors import OscarError
 from oscar_kv.models.latent import Expansion
 from oscar_kv.serving.calibration import Heads
@@ -20,31 +21,30 @@ def is_latent(block: Any) -> bool:
 
 
 def children(block: Any) -> Iterable[Any]:
-    """Without the twin of a latent layer that takes expanded keys."""
+    """List a block's modules. Of MLA's two attention layers, only the absorbed one runs."""
     return [block.attn_mqa] if is_latent(block) else block.children()
 
 
 def always_absorb(model: Any) -> None:
-    """SGLang would expand the keys of a prompt's first chunk, and write its latents into the pool by itself."""
+    """Force absorbed MLA. SGLang would expand a first chunk's keys, and write its latents into the pool itself."""
     if not any(map(is_latent, model.modules())):
         raise OscarError(
             "The 2-bit cache packs a latent only in SGLang's own latent attention. "
             "Start without --model-impl transformers."
         )
-    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
-
+    handlers = resolve(MLA_HANDLERS)
     handlers.AttentionBackendRegistry.register(BACKEND, lambda *_: handlers.AttnForwardMethod.MLA)
 
 
 def draft_elements(draft: Any, ranks: int) -> int:
-    """Of a token in one layer of a draft model's stock cache. `draft` is SGLang's `ModelConfig`."""
+    """Count a token's elements in one layer of a draft model's cache. `draft` is SGLang's `ModelConfig`."""
     if draft.attention_arch.name == "MLA":
         return draft.kv_lora_rank + draft.qk_rope_head_dim
     return draft.get_num_kv_heads(ranks) * (draft.head_dim + draft.v_head_dim)
 
 
 class Unabsorbed:
-    """Calibration weighs each head's own queries and outputs, which attention never sees."""
+    """Recovers each head's queries and outputs for calibration, as absorbed MLA passes neither through attention."""
 
     def __init__(self, config: Any, project: Callable[[Any, Tensor], Tensor]) -> None:
         self._config, self._project = config, project
@@ -58,15 +58,15 @@ class Unabsorbed:
             del block._split_q_nope_pe
 
     def _keep(self, split: Callable[..., tuple[Tensor, ...]], *arguments: Any) -> tuple[Tensor, ...]:
-        self._still, *_ = parts = split(*arguments)  # the queries' channels that do not turn
+        self._q_nope, *_ = parts = split(*arguments)  # the queries' channels without RoPE
         return parts
 
     def heads(self, block: Any, absorbed: Heads) -> Heads:
-        """For the call that the block is making."""
+        """Expand the call that `block` is making. `absorbed` has queries [tokens, heads, latent + RoPE channels]."""
         queries, keys, latent, mixed, scoring, _ = absorbed
         rank = latent.shape[2]
         weight = self._project(block.kv_b_proj, torch.eye(rank).to(latent)).T
         expansion = Expansion.from_weight(weight, queries.shape[1], block.v_head_dim)
-        turning, rotary = (in_profiles_order(each[..., rank:], self._config) for each in (queries, keys))
+        q_rope, k_rope = (in_profiles_order(each[..., rank:], self._config) for each in (queries, keys))
         output = expansion.restore(mixed[None])[0]
-        return Heads(torch.cat([self._still, turning], 2), rotary, latent, output, scoring, expansion)
+        return Heads(torch.cat([self._q_nope, q_rope], 2), k_rope, latent, output, scoring, expansion)

@@ -2,21 +2,23 @@
 
 import json
 import logging
-import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
-from sglang.srt.arg_groups.overrides import declare_resolution
-from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.configs.model_config import is_hybrid_swa_model
-from sglang.srt.hf_transformers.config import get_config
 
 from oscar_kv.attention import PAGE
 from oscar_kv.engines.sglang import cpu, drafts, support
 from oscar_kv.engines.sglang.configs import plain_config, tokenizer_loader
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS
+from oscar_kv.engines.sglang.upstream import (
+    declare_resolution,
+    get_config,
+    is_hybrid_swa_model,
+    mambaish_config,
+    model_config_of,
+    resolving_view,
+)
 from oscar_kv.errors import OscarError
 from oscar_kv.models import explained, quantization_of
 from oscar_kv.serving import checks, start
@@ -51,7 +53,7 @@ def check_flags(server_args: Any) -> None:
 
 
 def _device(given: Any) -> str | None:
-    """None leaves the choice to SGLang."""
+    """Check the cards, and choose the CPU if there is none. None leaves the choice to SGLang."""
     ranks = given.tp_size * given.dp_size * given.pp_size
     if (given.device or "").startswith("cuda") or (given.device is None and torch.cuda.is_available()):
         checks.require_cards(given.base_gpu_id, given.gpu_id_step, max(1, ranks // given.nnodes))
@@ -64,7 +66,7 @@ def _device(given: Any) -> str | None:
 
 
 def check_model(server_args: Any) -> None:
-    """Before SGLang's own rules for the model, whose complaints about an unknown backend would mislead."""
+    """Check the config before SGLang's rules for the model do: they would blame an unknown backend."""
     given = resolving_view(server_args)
     overrides = json.loads(given.json_model_override_args)
     with explained(given.model_path):
@@ -79,13 +81,13 @@ def check_model(server_args: Any) -> None:
 
 
 def apply_model_rules(server_args: Any, rules: Callable[[Any], None]) -> None:
-    """SGLang's rules for models with sliding layers ask for the backend that runs those."""
+    """Run SGLang's rules for the model. Those for sliding layers must see Triton, the backend that will run them."""
     model = model_config_of(server_args)
     is_recurrent = mambaish_config(model) is not None
     if is_recurrent or is_hybrid_swa_model(model.hf_config.architectures, model.hf_text_config):
         support.require_hybrid(resolving_view(server_args), is_recurrent)
     if model.is_multimodal:
-        support.require_one_place(resolving_view(server_args), "a model that takes images")
+        support.refuse_distribution(resolving_view(server_args), "a model that takes images")
     if model.is_hybrid_swa:
         declare_resolution(server_args, "oscar_kv", attention_backend="triton")
     rules(server_args)
@@ -99,13 +101,12 @@ def check_outcome(server_args: Any) -> None:
     support.require_features(final)
     support.require_chains(final)
     if final.dp_size > 1:  # until now it may have been an older way to say --attn-dp-size
-        support.require_one_place(final, "--dp-size")
+        support.refuse_distribution(final, "--dp-size")
     if final.kv_cache_dtype != DTYPE or {getattr(final, name) for name in BACKEND_ARGUMENTS} - {None} != {BACKEND}:
         raise OscarError("SGLang chose another cache or attention backend for these flags. Start with fewer of them.")
     if final.cuda_graph_config.prefill.backend not in ("disabled", "breakable"):
         raise OscarError("The 2-bit cache plans each prefill on the host. Use --cuda-graph-backend-prefill breakable.")
-    if os.environ.get("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING", "0").lower() not in ("0", "false", ""):
-        raise OscarError("The 2-bit cache cannot be resized later. Unset SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.")
+    support.refuse_variable("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING", "cannot be resized later")
     if final.device == "cuda" and (chunk := support.chunk_size(model)) % final.page_size:
         raise OscarError(
             f"SGLang's FlashAttention needs this model's attention chunks of {chunk} tokens to be whole pages of "

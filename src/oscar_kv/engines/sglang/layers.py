@@ -1,4 +1,4 @@
-"""What one trial pass shows of the model: that the cache would ignore nothing, and whether values may be folded."""
+"""What one dummy run shows of the model: that the cache would ignore nothing, and whether values may be folded."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
-from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from oscar_kv.calibration.capture import output_projection
+from oscar_kv.engines.sglang.dummy_run import AttentionCall, DummyRun, blocks_of
 from oscar_kv.engines.sglang.latent import is_latent
-from oscar_kv.engines.sglang.trial import Call, Trial, blocks_of
+from oscar_kv.engines.sglang.upstream import ModelRunner, UnquantizedLinearMethod, context
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, readers
 from oscar_kv.profile import ModelIdentity
@@ -21,7 +20,7 @@ from oscar_kv.profile.profile import spans
 from oscar_kv.serving.weights import Attention, without_lora
 
 _TOKENS = range(3, 19)
-_MARK = 64  # values are scaled by it, which is exact, and large enough that a clamp would show
+_PROBE_SCALE = 64  # values are scaled by it, which is exact, and large enough that a clamp would show
 _DROPPED = ("softcap", "s_aux", "position_bias", "alibi")  # by SGLang's transformers backend
 _FIX = "Use another --kv-cache-dtype."
 
@@ -33,14 +32,14 @@ class Layers:
     why_not_foldable: str | None
 
 
-def examine(trial: Trial, runner: Any, config: Any) -> Layers:
-    """`config` is transformers' own."""
-    stage, calls = range(runner.layer_info.start_layer, runner.layer_info.end_layer), list[Call]()
-    packed = [index for index in attention_layers(config) if index in stage or get_parallel().pp_size == 1]
+def examine(dummy_run: DummyRun, runner: ModelRunner, config: Any) -> Layers:
+    """Run a few tokens, refuse what the cache cannot serve, and describe the layers. `config` is transformers'."""
+    stage, calls = range(runner.layer_info.start_layer, runner.layer_info.end_layer), list[AttentionCall]()
+    packed = [index for index in attention_layers(config) if index in stage or context.get_parallel().pp_size == 1]
     blocks = blocks_of(runner.model)
-    paths = {index: _Path(*blocks.get(index, (None, None))) for index in packed}
+    paths = {index: _ValuePath(*blocks.get(index, (None, None))) for index in packed}
 
-    def watch(call: Call) -> None:
+    def watch(call: AttentionCall) -> None:
         calls.append(call)
         if call.index in paths:
             paths[call.index].see(call)
@@ -48,13 +47,13 @@ def examine(trial: Trial, runner: Any, config: Any) -> Layers:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_nothing_dropped())
         for path in paths.values():
-            stack.enter_context(path.marked())
-        trial.run(_TOKENS, watch)
+            stack.enter_context(path.scaled())
+        dummy_run.run(_TOKENS, watch)
     _require_layers(runner, packed, set(readers(config).values()), calls)
     owners = {call.index: call for call in calls if not call.is_reader}
-    if get_parallel().attn_dp_size > 1:
+    if context.get_parallel().attn_dp_size > 1:
         heads = ModelIdentity.from_config(config).shape(packed[0]).query_heads
-        if owners[packed[0]].queries.shape[1] * get_parallel().attn_tp_size != heads:
+        if owners[packed[0]].queries.shape[1] * context.get_parallel().attn_tp_size != heads:
             raise OscarError("SGLang's code for this model has no data-parallel attention. Leave out --attn-dp-size.")
     read = {call.index for call in calls if call.is_reader}
     blocked = [index for index, path in paths.items() if not path.is_direct or index in read]
@@ -65,7 +64,7 @@ def examine(trial: Trial, runner: Any, config: Any) -> Layers:
     )
 
 
-def _require_layers(runner: Any, packed: list[int], shared: set[int], calls: list[Call]) -> None:
+def _require_layers(runner: ModelRunner, packed: list[int], shared: set[int], calls: list[AttentionCall]) -> None:
     owners = [call.index for call in calls if not call.is_reader]
     if wrong := [index for index in packed if owners.count(index) != 1]:
         raise OscarError(f"In SGLang layers {spans(wrong)} do not attend exactly once through its cache. {_FIX}")
@@ -87,14 +86,14 @@ def _require_layers(runner: Any, packed: list[int], shared: set[int], calls: lis
         )
 
 
-def _settings(call: Call) -> tuple[Any, ...]:
+def _settings(call: AttentionCall) -> tuple[Any, ...]:
     scoring = call.scoring
     return call.queries.shape, scoring.scale, scoring.softcap, scoring.null_logits is None or id(scoring)
 
 
 @contextlib.contextmanager
 def _nothing_dropped() -> Iterator[None]:
-    """The transformers backend passes on only the queries, keys, values and scale."""
+    """Refuse arguments of attention that the transformers backend drops: it passes on only q, k, v and the scale."""
     if (original := ALL_ATTENTION_FUNCTIONS.get("sglang")) is None:
         yield
         return
@@ -114,8 +113,8 @@ def _nothing_dropped() -> Iterator[None]:
         ALL_ATTENTION_FUNCTIONS["sglang"] = original
 
 
-class _Path:
-    """A layer's values, from their projection to the output's. They may be folded if both stretches change no bit."""
+class _ValuePath:
+    """Follows values into attention, and its result into the output projection. Folding needs both unchanged."""
 
     def __init__(self, block: Any, layer: Any) -> None:
         def first(*names: str) -> Any:
@@ -133,7 +132,7 @@ class _Path:
         return self._arrived and self._left
 
     @contextlib.contextmanager
-    def marked(self) -> Iterator[None]:
+    def scaled(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             if self._values is not None and self._output is not None:
                 hooks.enter_context(self._values.register_forward_hook(self._after_values))
@@ -142,19 +141,21 @@ class _Path:
 
     def _after_values(self, module: Any, inputs: Any, output: Any) -> None:
         projected = output[0] if isinstance(output, tuple) else output
-        self._projected = projected[..., -self._layer.tp_v_head_num * self._layer.v_head_dim :].mul_(_MARK).clone()
+        self._projected = (
+            projected[..., -self._layer.tp_v_head_num * self._layer.v_head_dim :].mul_(_PROBE_SCALE).clone()
+        )
 
-    def see(self, call: Call) -> None:
+    def see(self, call: AttentionCall) -> None:
         if self._projected is not None and not call.is_reader:
             self._arrived = torch.equal(call.values.flatten(), self._projected.flatten())
-            self._attended = call.output.div_(_MARK).clone()
+            self._attended = call.output.div_(_PROBE_SCALE).clone()
 
     def _before_output(self, module: Any, inputs: Any) -> None:
         given = inputs[0] if inputs else None
         if self._attended is not None and isinstance(given, Tensor):
             self._left = torch.equal(given.flatten(), self._attended.flatten())
 
-    def describe(self, call: Call) -> Attention:
+    def describe(self, call: AttentionCall) -> Attention:
         keys, values, bias = weight_of(self._keys), weight_of(self._values), None
         key_rows, rows = call.keys[0].numel(), call.values[0].numel()
         if values is None or not self._arrived:  # which rows are whose is not known
@@ -170,7 +171,7 @@ class _Path:
 
 
 def weight_of(module: Any) -> Tensor | None:
-    """Of a projection or an embedding, unless it is quantized or packed."""
+    """A projection's or an embedding's weight [out, in], or None if it is quantized or packed."""
     module = without_lora(module)
     plain = hasattr(module, "num_embeddings") or type(getattr(module, "quant_method", None)) is UnquantizedLinearMethod
     usable = plain and hasattr(module, "weight") and not getattr(module, "use_intel_amx_backend", False)

@@ -4,19 +4,26 @@ import copy
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
-from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from torch import Tensor
 
 from oscar_kv.attention import Scoring
 from oscar_kv.attention.partial import attend
 from oscar_kv.engines.sglang.support import chunk_size
+from oscar_kv.engines.sglang.upstream import (
+    ATTENTION_BACKENDS,
+    TRITON_BACKEND,
+    AttentionBackend,
+    ModelRunner,
+    RadixAttention,
+    overrides,
+    resolve,
+)
 from oscar_kv.errors import OscarError
 
 _BAND = 512  # queries that share one mask
 
 
-def create_backend(runner: Any) -> AttentionBackend:
+def create_backend(runner: ModelRunner) -> AttentionBackend:
     if runner.device == "cpu":
         return Backend(runner)
     runner = copy.copy(runner)  # or FlashAttention would cast its queries to the packed pool's type
@@ -31,34 +38,38 @@ def create_backend(runner: Any) -> AttentionBackend:
     return ATTENTION_BACKENDS["fa3"](runner)
 
 
-def triton_backend(runner: Any) -> AttentionBackend:
-    from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+def triton_backend(runner: ModelRunner) -> AttentionBackend:
+    base: Any = resolve(TRITON_BACKEND)
 
-    class Sliding(TritonAttnBackend):
-        def _window_lengths(self, runner: Any) -> dict[str, int]:
-            """Its decode counts the query's own token, so it would see one less than its prefill or FlashAttention."""
-            return {name: length + 1 for name, length in super()._window_lengths(runner).items()}
+    @overrides(base)
+    class Sliding(base):
+        def _window_lengths(self, model_runner: ModelRunner) -> dict[str, int]:
+            """Add one: its decode counts the query's own token, unlike its prefill and FlashAttention."""
+            return {name: length + 1 for name, length in super()._window_lengths(model_runner).items()}
 
-        def _value_widths(self, runner: Any) -> tuple[int, tuple[int, ...]]:
+        def _value_widths(self, model_runner: ModelRunner) -> tuple[int, tuple[int, ...]]:
             """SGLang would look at the first layer's values, which may be packed."""
-            return runner.token_to_kv_pool.swa_kv_pool.v_head_dim, ()
+            return model_runner.token_to_kv_pool.swa_kv_pool.v_head_dim, ()
 
     return Sliding(runner)
 
 
-def scoring_of(layer: Any, sinks: Tensor | None) -> Scoring:
+def scoring_of(layer: RadixAttention, sinks: Tensor | None) -> Scoring:
     return Scoring(layer.scaling, layer.logit_cap or None, None if sinks is None else sinks.data)
 
 
-def first_visible(layer: Any, chunk: int | None, positions: Tensor) -> Tensor:
-    """SGLang's window counts the tokens before the query's own."""
+def first_visible(layer: RadixAttention, chunk: int | None, positions: Tensor) -> Tensor:
+    """The first key [tokens] that each of `positions` [tokens] sees. SGLang's window leaves out the query's own."""
     if layer.sliding_window_size > 0:
         return (positions - layer.sliding_window_size).clamp(min=0)
     return positions // chunk * chunk if layer.use_irope and chunk else torch.zeros_like(positions)
 
 
 def attend_exactly(queries: Tensor, keys: Tensor, values: Tensor, firsts: Tensor, scoring: Scoring) -> Tensor:
-    """All are [tokens, heads, D]. The queries are the last tokens, and each sees the keys from its `firsts` on."""
+    """Attend from the last tokens, each to the keys from its entry of `firsts` [queries] on.
+
+    Queries, keys and values are [tokens, heads, D], and the result is [queries, heads·D].
+    """
     bands, end = [], len(keys) - len(queries)
     for band, first in zip(queries.split(_BAND), firsts.split(_BAND), strict=True):
         start, end = int(first[0]), end + len(band)
@@ -69,17 +80,25 @@ def attend_exactly(queries: Tensor, keys: Tensor, values: Tensor, firsts: Tensor
     return torch.cat(bands).flatten(1).to(queries.dtype)
 
 
+@overrides(AttentionBackend, own=("__init__", "_attend"))
 class Backend(AttentionBackend):
-    """For the CPU, where SGLang's own knows no chunks, soft caps or learned sinks, and reads the whole context."""
+    """For a CPU, where SGLang's own lacks chunks, soft caps and learned sinks, and reads the whole context."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self.token_to_kv_pool, self._table = runner.token_to_kv_pool, runner.req_to_token_pool.req_to_token
         self._chunk = runner.model_config.attention_chunk_size
 
     def _attend(
-        self, q: Tensor, k: Any, v: Any, layer: Any, batch: Any, save_kv_cache: bool = True, sinks: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Any,
+        v: Any,
+        layer: RadixAttention,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        **extra: Any,
     ) -> Tensor:
-        slots_of = self.token_to_kv_pool.translate_loc_from_full_to_swa
+        batch, slots_of = forward_batch, self.token_to_kv_pool.translate_loc_from_full_to_swa
         keys, values = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
         if save_kv_cache:
             new = slots_of(batch.out_cache_loc)
@@ -88,7 +107,7 @@ class Backend(AttentionBackend):
         parts, outputs = q.reshape(len(q), layer.tp_q_head_num, -1).split(counts), []
         for queries, row, end in zip(parts, batch.req_pool_indices, batch.seq_lens.tolist(), strict=True):
             firsts = first_visible(layer, self._chunk, torch.arange(end - len(queries), end))
-            slots, scoring = slots_of(self._table[row, firsts[0] : end]), scoring_of(layer, sinks)
+            slots, scoring = slots_of(self._table[row, firsts[0] : end]), scoring_of(layer, extra.get("sinks"))
             outputs.append(attend_exactly(queries, keys[slots], values[slots], firsts - firsts[0], scoring))
         return torch.cat(outputs)
 

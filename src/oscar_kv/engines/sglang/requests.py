@@ -13,7 +13,7 @@ def key_of(request: Any, sink: int) -> Key:
 
 
 def _key(request: Any, sink: int) -> bytes | None:
-    """None while the sink's tokens are not known, or if they do not determine it. An abort may have replaced them."""
+    """Hash the sink's tokens. None if there are too few, embeddings replace them, or an abort may have."""
     tokens = [*request.origin_input_ids[:sink], *request.output_ids[:sink]][:sink]
     unknown = len(tokens) < sink or request.finished() or request.to_finish is not None
     embedded = request.input_embeds is not None or request.positional_embed_overrides is not None
@@ -23,7 +23,7 @@ def _key(request: Any, sink: int) -> bytes | None:
 
 
 def images_are_causal(model: Any, text_config: Any) -> bool:
-    """SGLang's models mask images otherwise only for backends that they know, and transformers' go by token types."""
+    """Whether image tokens attend causally. A model that would build another mask for them cannot be served."""
     if getattr(text_config, "use_bidirectional_attention", None):
         return False
     if hasattr(model, "attention_instances"):

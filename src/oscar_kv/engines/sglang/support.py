@@ -1,23 +1,18 @@
 """What the plugin can serve. Everything else stops the start, before any weights are loaded."""
 
 import os
-from collections.abc import Container
+from collections.abc import Iterable
 from typing import Any
 
 from oscar_kv.errors import OscarError
+from oscar_kv.serving.refusals import Features, refuse_features, turned_on
 
 SGLANG_VERSION = "1.0.1"
 BACKEND = "oscar"  # the value of --attention-backend
 BACKEND_ARGUMENTS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
-DRAFTS_ON_CPU = False  # SGLang's usual build has no operators for them there
-STATES_ON_CPU = False  # nor for recurrent layers
-GROUPS_ON_CPU = False  # nor for data-parallel attention
-
-_TRANSFER_BUFFERS = ("SGLANG_DISAGG_STAGING_BUFFER", "SGLANG_MOONCAKE_CUSTOM_MEM_POOL")
 _DRAFTERS = ("NGRAM", "EAGLE", "EAGLE3", "NEXTN")
 
-# Argument: the feature, and the value that leaves it off if that is not a false one.
-_FEATURES: dict[str, tuple[str, Any]] = {
+_UNSUPPORTED: Features = {
     "speculative_adaptive": ("adaptive speculation", None),
     "enable_multi_layer_eagle": ("multi-layer drafts", None),
     "enable_hisparse": ("sparse attention", None),
@@ -61,15 +56,6 @@ _FEATURES: dict[str, tuple[str, Any]] = {
     "enable_int8_mamba_checkpoint": ("a second pool of recurrent states", None),
     "enable_linear_replayssm": ("replayed recurrent states", None),
     "use_ray": ("Ray workers", None),
-}
-_SPREADING: dict[str, tuple[str, Any]] = {
-    "enable_hierarchical_cache": ("the hierarchical cache", False),
-    "pp_size": ("pipeline parallelism", 1),
-    "attn_dp_size": ("data-parallel attention", 1),
-    "disaggregation_mode": ("disaggregation", "null"),
-}
-# Refused only beside those. A plain server has always taken them.
-_WHEN_SPREAD: dict[str, tuple[str, Any]] = {
     "enable_pd_role_switch": ("changing between prefill and decode", None),
     "disaggregation_decode_enable_radix_cache": ("a decode server's own prefix cache", None),
     "disaggregation_decode_enable_offload_kvcache": ("offloading from a decode server", None),
@@ -79,36 +65,34 @@ _WHEN_SPREAD: dict[str, tuple[str, Any]] = {
     "optimistic_prefill_attempts": ("optimistic prefill", None),
     "hicache_host_memory_mode": ("host memory as a mere buffer", "cache"),
     "hicache_storage_key_scheme": ("stored pages that other parallel sizes can read", "rank-suffix"),
+}
+# The ways to distribute a cache beyond one tensor-parallel group's GPUs.
+_DISTRIBUTION: Features = {
+    "enable_hierarchical_cache": ("the hierarchical cache", False),
+    "pp_size": ("pipeline parallelism", 1),
+    "attn_dp_size": ("data-parallel attention", 1),
+    "disaggregation_mode": ("disaggregation", "null"),
+}
+_COMBINABLE = [{"enable_hierarchical_cache", other} for other in ("attn_dp_size", "disaggregation_mode")]
+_UNDISTRIBUTED_ONLY: Features = {
+    "enable_lora": ("LoRA adapters", None),  # nothing tells an adapter from one that was trained again
+    "lora_paths": ("LoRA adapters", None),
     "enable_dynamic_chunking": ("chunks of changing size", None),
     "moe_a2a_backend": ("all-to-all expert backends", "none"),
 }
 # With these, some weights are not in the model when `identity.model_digest` reads it.
-_UNHASHED_WEIGHTS: dict[str, Any] = {
-    "startup_weight_load_mode": "serial",
-    "offload_group_size": -1,
-    "enable_paged_experts": None,
-    "kt_weight_path": None,
-    "enable_hi_engram": None,
+_UNHASHED_WEIGHTS: Features = {
+    "startup_weight_load_mode": ("weights that load late", "serial"),
+    "offload_group_size": ("offloaded layers", -1),
+    "enable_paged_experts": ("paged experts", None),
+    "kt_weight_path": ("experts on the CPU", None),
+    "enable_hi_engram": ("external embedding tables", None),
 }
-_TOGETHER = [{"enable_hierarchical_cache", other} for other in ("attn_dp_size", "disaggregation_mode")]
-
-
-def require_version(version: str) -> None:
-    if version.split("+")[0].split(".post")[0] != SGLANG_VERSION:
-        raise OscarError(
-            f"The 2-bit cache hooks into the internals of SGLang {SGLANG_VERSION}, and this is {version}. "
-            f"Run `pip install sglang=={SGLANG_VERSION}`."
-        )
 
 
 def require_features(arguments: Any) -> None:
-    for name, (feature, off) in (_FEATURES | (_WHEN_SPREAD if _spreading(arguments) else {})).items():
-        if (value := getattr(arguments, name)) and value != off:
-            raise OscarError(
-                f"The 2-bit cache does not support {feature}. Start without --{name.replace('_', '-')}, "
-                "or with another --kv-cache-dtype."
-            )
-    _require_spreading(arguments)
+    refuse_features(arguments, _UNSUPPORTED)
+    _require_distribution(arguments)
     if arguments.device and arguments.device.split(":")[0] not in ("cuda", "cpu"):
         raise OscarError(f"The 2-bit cache does not run on --device {arguments.device}. Use an NVIDIA GPU or the CPU.")
     if arguments.enable_paged_experts and arguments.paged_experts_num_resident in (None, "auto"):
@@ -122,36 +106,31 @@ def require_features(arguments: Any) -> None:
         )
 
 
-def _require_spreading(arguments: Any) -> None:
-    for name in (spread := _spreading(arguments)):
-        others = {other for other in spread if other != name and {name, other} not in _TOGETHER}
-        require_one_place(arguments, _SPREADING[name][0], others)
+def _require_distribution(arguments: Any) -> None:
+    for name in (used := turned_on(arguments, _DISTRIBUTION)):
+        others = [other for other in used if other != name and {name, other} not in _COMBINABLE]
+        refuse_distribution(arguments, _DISTRIBUTION[name][0], others)
     if (algorithm := (arguments.speculative_algorithm or "").upper()) == "NGRAM":
-        require_one_place(arguments, "speculation", set(spread) - {"enable_hierarchical_cache"})
+        refuse_distribution(arguments, "speculation", [name for name in used if name != "enable_hierarchical_cache"])
     elif algorithm:
-        require_one_place(arguments, "a draft model")
-    if arguments.enable_lora or arguments.lora_paths:  # nothing tells an adapter from one that was trained again
-        require_one_place(arguments, "LoRA adapters")
+        refuse_distribution(arguments, "a draft model")
+    for name in turned_on(arguments, _UNDISTRIBUTED_ONLY):
+        refuse_distribution(arguments, _UNDISTRIBUTED_ONLY[name][0])
     if arguments.enable_hierarchical_cache and arguments.hicache_storage_backend:
         require_storage(arguments.hicache_storage_backend)
-    for name, off in _UNHASHED_WEIGHTS.items() if exports_pages(arguments) else ():
-        if (value := getattr(arguments, name)) and value != off:
-            raise OscarError(
-                "The 2-bit cache stores or sends pages only if it can hash all weights at start-up. "
-                f"Start without --{name.replace('_', '-')}."
-            )
-    if "attn_dp_size" in spread and arguments.device == "cpu" and not GROUPS_ON_CPU:
-        raise OscarError("With the 2-bit cache, data-parallel attention needs GPUs. Leave out --attn-dp-size.")
+    if exports_pages(arguments):
+        refuse_features(arguments, _UNHASHED_WEIGHTS, "pages in files or transfers")
+    if "attn_dp_size" in used:
+        require_gpu(arguments, "data-parallel attention needs GPUs. Leave out --attn-dp-size.")
     if arguments.disaggregation_mode == "decode":
-        require_one_place(arguments, "a decode server", {"enable_hierarchical_cache"})
-    if "disaggregation_mode" in spread:
+        refuse_distribution(arguments, "a decode server", ["enable_hierarchical_cache"])
+    if "disaggregation_mode" in used:
         if (backend := arguments.disaggregation_transfer_backend) not in ("mooncake", "mooncake_tcp"):
             raise OscarError(
                 f"The 2-bit cache cannot be sent through {backend}. Use --disaggregation-transfer-backend mooncake."
             )
-        for name in _TRANSFER_BUFFERS:
-            if os.environ.get(name, "0").lower() not in ("0", "false", ""):
-                raise OscarError(f"The 2-bit cache sends whole pages, from memory of its own. Unset {name}.")
+        for name in ("SGLANG_DISAGG_STAGING_BUFFER", "SGLANG_MOONCAKE_CUSTOM_MEM_POOL"):
+            refuse_variable(name, "sends whole pages, from memory of its own")
         if arguments.disaggregation_decode_host_receive_threshold < 1:
             raise OscarError(
                 "The 2-bit cache receives pages on the device only. "
@@ -170,21 +149,25 @@ def require_storage(backend: str) -> None:
         raise OscarError(f"The 2-bit cache cannot store its pages in {backend}. Use --hicache-storage-backend file.")
 
 
-def _spreading(arguments: Any) -> list[str]:
-    return [name for name, (_, off) in _SPREADING.items() if getattr(arguments, name) != off]
+def refuse_distribution(arguments: Any, beside: str, names: Iterable[str] = _DISTRIBUTION) -> None:
+    """Refuse the ways to distribute a cache that have never been run `beside` something else."""
+    refuse_features(arguments, {name: _DISTRIBUTION[name] for name in names}, beside)
 
 
-def require_one_place(arguments: Any, beside: str, refused: Container[str] = _SPREADING) -> None:
-    """Refuse the ways to spread a cache that have never been run `beside` something else."""
-    for name in _spreading(arguments):
-        if name in refused:
-            feature, flag = _SPREADING[name][0], name.replace("_", "-")
-            raise OscarError(f"The 2-bit cache does not support {feature} with {beside}. Start without --{flag}.")
+def refuse_variable(name: str, reason: str) -> None:
+    if os.environ.get(name, "0").lower() not in ("0", "false", ""):
+        raise OscarError(f"The 2-bit cache {reason}. Unset {name}.")
+
+
+def require_gpu(arguments: Any, message: str) -> None:
+    """For features whose operators SGLang's usual build lacks on a CPU."""
+    if arguments.device == "cpu":
+        raise OscarError(f"With the 2-bit cache, {message}")
 
 
 def require_hybrid(arguments: Any, is_recurrent: bool) -> None:
-    """For a model with layers that keep their stock state."""
-    require_one_place(arguments, "recurrent or sliding layers")
+    """Check the flags for a model with recurrent or sliding layers, which keep SGLang's own state."""
+    refuse_distribution(arguments, "recurrent or sliding layers")
     if arguments.speculative_algorithm:
         raise OscarError(
             "The 2-bit cache does not support speculation beside recurrent or sliding layers. "
@@ -194,12 +177,12 @@ def require_hybrid(arguments: Any, is_recurrent: bool) -> None:
         raise OscarError(
             "The 2-bit cache needs the sliding layers in a pool of their own. Leave out --disable-hybrid-swa-memory."
         )
-    if is_recurrent and arguments.device == "cpu" and not STATES_ON_CPU:
-        raise OscarError("With the 2-bit cache, SGLang's recurrent layers need a GPU. Use one, or `oscar-kv generate`.")
+    if is_recurrent:
+        require_gpu(arguments, "SGLang's recurrent layers need a GPU. Use one, or `oscar-kv generate`.")
 
 
 def require_chains(arguments: Any) -> None:
-    """The ring keeps one token for each position, so drafts must follow one another."""
+    """Refuse trees of drafts: the recent window keeps one token for each position."""
     from oscar_kv.attention import MAX_DRAFTS  # the command line reads this module, and starts without torch
 
     if not (algorithm := arguments.speculative_algorithm):
@@ -207,8 +190,7 @@ def require_chains(arguments: Any) -> None:
     if algorithm.upper() not in _DRAFTERS:
         names = ", ".join(_DRAFTERS)
         raise OscarError(f"The 2-bit cache does not support {algorithm} speculation. Use one of: {names}.")
-    if arguments.device == "cpu" and not DRAFTS_ON_CPU:
-        raise OscarError("With the 2-bit cache, speculative decoding needs a GPU. Leave out --speculative-algorithm.")
+    require_gpu(arguments, "speculative decoding needs a GPU. Leave out --speculative-algorithm.")
     width = "speculative_ngram_max_bfs_breadth" if algorithm.upper() == "NGRAM" else "speculative_eagle_topk"
     if getattr(arguments, width) != 1:
         raise OscarError(f"The 2-bit cache verifies chains of drafts, not trees. Use --{width.replace('_', '-')} 1.")
@@ -220,5 +202,5 @@ def require_chains(arguments: Any) -> None:
 
 
 def chunk_size(model: Any) -> int:
-    """`model` is SGLang's `ModelConfig`. 0 without chunked layers: MiMo-V2's names a size, though its layers slide."""
+    """The attention chunk of SGLang's `ModelConfig`, or 0. MiMo-V2's names a size, though its layers slide."""
     return model.attention_chunk_size if model.is_local_attention_model else 0

@@ -1,13 +1,12 @@
-"""The cache in the shapes of SGLang's disaggregation: a request's pages, and its row of windows as its state."""
+"""The cache as SGLang's disaggregation sends it: a request's pages, and its exact windows as its state."""
 
 import zlib
 from typing import Any
 
 import msgspec
-from sglang.srt.disaggregation.base.conn import StateType
-from sglang.srt.mem_cache.static_kv_storage import Region, WireEntry
 from torch import Tensor
 
+from oscar_kv.engines.sglang.upstream import STATE_TYPE, STATIC_KV_STORAGE, resolve
 from oscar_kv.serving.cache import ServerCache
 
 MISMATCH = (
@@ -17,19 +16,23 @@ MISMATCH = (
 )
 
 
-def _region(items: Tensor, cache: ServerCache) -> Region:
-    """Peers exchange the numbers of their layers. All of ours are one, whose number stands for the cache's format."""
+def _region(items: Tensor, cache: ServerCache) -> Any:
+    """Offer `items` [count, words] as one layer. Peers compare layer ids, so ours is a hash of the namespace."""
     assert cache.namespace is not None
     number = zlib.crc32(cache.namespace.encode()) >> 1
-    return Region(ptrs=(items.data_ptr(),), lens=(items.nbytes,), item_lens=(items[0].nbytes,), layer_ids=(number,))
+    return resolve(STATIC_KV_STORAGE).Region(
+        ptrs=(items.data_ptr(),), lens=(items.nbytes,), item_lens=(items[0].nbytes,), layer_ids=(number,)
+    )
 
 
-def pages(cache: ServerCache) -> Region:
+def pages(cache: ServerCache) -> Any:
     return _region(cache.arena.fixed_memory()[0], cache)
 
 
-def with_rows(states: Any, cache: ServerCache) -> Any:
-    """`states` are SGLang's own entries, of which a model with full attention only has none."""
-    entry = WireEntry(sub_pool="windows", part="", state_type=StateType.REQUEST_ROW)
+def with_windows(states: Any, cache: ServerCache) -> Any:
+    """Put the windows in SGLang's per-request `states`, which are empty for a model with only full attention."""
+    entry = resolve(STATIC_KV_STORAGE).WireEntry(
+        sub_pool="windows", part="", state_type=resolve(STATE_TYPE).REQUEST_ROW
+    )
     regions = {entry.sub_pool: _region(cache.arena.fixed_memory()[1], cache)}
     return msgspec.structs.replace(states, regions=regions, wire_entries=(entry,))

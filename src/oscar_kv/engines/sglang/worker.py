@@ -7,18 +7,16 @@ from typing import Any
 
 import msgspec
 import torch
-from sglang.srt import runtime_context as context
-from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 
 from oscar_kv.cache.budget import Stock
 from oscar_kv.engines.sglang import latent, local, support
 from oscar_kv.engines.sglang.backend import Backend, SplitBackend, packed_pool
 from oscar_kv.engines.sglang.calibration import Engine
 from oscar_kv.engines.sglang.configs import plain_config, tokenizer_loader
+from oscar_kv.engines.sglang.dummy_run import DummyRun
 from oscar_kv.engines.sglang.identity import model_digest
 from oscar_kv.engines.sglang.layers import Layers, examine, weight_of
-from oscar_kv.engines.sglang.trial import Trial
+from oscar_kv.engines.sglang.upstream import KVCacheConfigurator, MemoryPoolConfig, ModelRunner, RadixAttention, context
 from oscar_kv.errors import OscarError
 from oscar_kv.models import is_latent
 from oscar_kv.profile import ModelIdentity
@@ -26,50 +24,51 @@ from oscar_kv.serving import calibration, start, stock, weights
 from oscar_kv.serving.cache import ServerCache
 
 
-def correct_layers(runner: Any) -> None:
+def correct_layers(runner: ModelRunner) -> None:
     """Mend two settings of SGLang's attention layers that would make the 16-bit layers attend wrongly."""
     for layer in (module for module in runner.model.modules() if isinstance(module, RadixAttention)):
         # A checkpoint's scales are for an FP8 cache. Triton's backend would apply them to a 16-bit one on reading.
         if not runner.kv_cache_dtype_str.startswith("fp8"):
             layer.k_scale = layer.v_scale = layer.k_scale_float = layer.v_scale_float = None
     # SGLang's windows leave out the query's own token, but its transformers backend takes the config's as they are.
-    sliding = [
-        each for each in getattr(runner.model, "attention_instances", {}).values() if each.sliding_window_size > 1
-    ]
+    layers = getattr(runner.model, "attention_instances", {}).values()
+    sliding = [layer for layer in layers if layer.sliding_window_size > 1]
     for layer in sliding:
         layer.sliding_window_size -= 1
     if sliding:
         runner.sliding_window_size = sliding[0].sliding_window_size
 
 
-def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
-    """Also returns the sizes of SGLang's pools."""
+def open_cache(runner: ModelRunner) -> tuple[ServerCache, MemoryPoolConfig]:
+    """Examine the model, calibrate if need be, and allocate the cache. Also returns the sizes for SGLang's pools."""
     schedule, parallel, loading = context.get_schedule(), context.get_parallel(), context.get_model()
-    sizer, length = runner.kv_cache_configurator, runner.model_config.context_len
+    configurator, length = runner.kv_cache_configurator, runner.model_config.context_len
     config = plain_config(loading, runner.model_config.hf_config)
     if is_latent(config):
         latent.always_absorb(runner.model)
-    trial, world = Trial(runner), parallel.world_group
-    layers = examine(trial, runner, config)
+    dummy_run, world = DummyRun(runner), parallel.world_group
+    layers = examine(dummy_run, runner, config)
     chunk = schedule.chunked_prefill_size if schedule.chunked_prefill_size > 0 else length
-    states, unit, max_requests = _stock(sizer, layers, chunk)
-    arriving = sizer._req_pool_pre_alloc_size()  # a decode server's rows for requests that are still in transfer
+    states, unit, max_requests = _stock(configurator, layers, chunk)
+    arriving = configurator._req_pool_pre_alloc_size()  # a decode server's rows for requests that are still in transfer
     identity = ModelIdentity.from_config(config)
     if not (parallel.tp_rank or loading.load_format == "dummy" or loading.is_startup_weight_load_overlap):
         tables = (module for name, module in runner.model.named_modules() if name.endswith(".embed_tokens"))
         identity = weights.identify(config, weight_of(next(tables, None)), layers.packed)
     drafts, draft_token_bytes = context.get_spec().speculative_num_draft_tokens, 0
-    if (draft := sizer.spec_aux_config.draft_model_config) is not None:
-        elements = sizer.spec_aux_config.draft_kv_num_layers * latent.draft_elements(draft, parallel.attn_tp_size)
-        draft_token_bytes = elements * sizer.model_dtype.itemsize
+    if (draft := configurator.spec_aux_config.draft_model_config) is not None:
+        elements = configurator.spec_aux_config.draft_kv_num_layers * latent.draft_elements(
+            draft, parallel.attn_tp_size
+        )
+        draft_token_bytes = elements * configurator.model_dtype.itemsize
     worker = start.Worker(
         model=loading.model_path,
         config=config,
         identity=identity,
         layers=layers.packed,
         why_not_foldable=_why_not_foldable() or layers.why_not_foldable,
-        dtype=sizer.model_dtype,
-        device=torch.device("cuda", sizer.gpu_id) if sizer.device == "cuda" else torch.device("cpu"),
+        dtype=configurator.model_dtype,
+        device=torch.device("cuda", configurator.gpu_id) if configurator.device == "cuda" else torch.device("cpu"),
         rank=parallel.attn_tp_rank,
         ranks=parallel.attn_tp_size,
         gather=world.all_gather_object,
@@ -80,7 +79,7 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
         max_tokens=schedule.max_total_tokens,
         max_requests=max_requests and max_requests + arriving,
         caches_prefixes=not context.get_memory().disable_radix_cache,
-        drafts=1 if sizer.spec_algorithm.is_none() else drafts,
+        drafts=1 if configurator.spec_algorithm.is_none() else drafts,
         draft_token_bytes=draft_token_bytes,
         stock=states,
         offloads=context.get_memory().enable_hierarchical_cache,
@@ -91,8 +90,8 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
     # One rank leads, however many groups attend side by side.
     everywhere = dataclasses.replace(worker, rank=world.rank_in_group, ranks=world.world_size)
     tokenizer = tokenizer_loader(context.get_serving().tokenizer_path, loading.trust_remote_code)
-    calibration.calibrate(everywhere, Engine(trial, runner.model, config), tokenizer)
-    memory = sizer._profile_available_bytes(runner.pre_model_load_memory)
+    calibration.calibrate(everywhere, Engine(dummy_run, runner.model, config), tokenizer)
+    memory = configurator._profile_available_bytes(runner.pre_model_load_memory)
     cache, line = start.open_cache(dataclasses.replace(worker, memory=memory))
     if world.rank_in_group == 0:
         logging.getLogger("sglang.oscar_kv").info(line)
@@ -100,12 +99,14 @@ def open_cache(runner: Any) -> tuple[ServerCache, MemoryPoolConfig]:
     if plan.requests <= arriving:
         raise OscarError(f"The cache has rows for {plan.requests} requests. Lower --disaggregation-decode-extra-slots.")
     sizes = MemoryPoolConfig(plan.tokens, plan.requests - arriving, mem_fraction_static=schedule.mem_fraction_static)
-    if sizer.mambaish_config is not None:
+    if configurator.mambaish_config is not None:
         context.get_context().override("oscar_kv", max_mamba_cache_size=plan.stock_bytes // unit - 1)
-    elif sizer.is_hybrid_swa:
+    elif configurator.is_hybrid_swa:
         sizes.full_max_total_num_tokens = plan.tokens
         sizes.swa_max_total_num_tokens = plan.stock_bytes // unit - plan.page_size
-        sizer.layer_info = msgspec.structs.replace(sizer.layer_info, swa_attention_layer_ids=sorted(layers.local))
+        configurator.layer_info = msgspec.structs.replace(
+            configurator.layer_info, swa_attention_layer_ids=sorted(layers.local)
+        )
     return cache, sizes
 
 
@@ -116,15 +117,18 @@ def _variant(config: Any) -> str:
     return json.dumps([context.get_serving().served_model_name, *flags, quantized], sort_keys=True, default=str)
 
 
-def _stock(sizer: Any, layers: Layers, chunk: int) -> tuple[Stock, int, int | None]:
+def _stock(configurator: KVCacheConfigurator, layers: Layers, chunk: int) -> tuple[Stock, int, int | None]:
     """The other layers' memory, the bytes of one of their slots or tokens, and the cap on running requests."""
     schedule = context.get_schedule()
     requests, slots = schedule.max_running_requests, schedule.max_mamba_cache_size
     requests = requests and max(1, requests // context.get_parallel().attn_dp_size)
-    if sizer.mambaish_config is not None:
+    if configurator.mambaish_config is not None:
         if layers.local:
             raise OscarError(stock.BOTH_KINDS)
-        unit, each = sizer.mambaish_config.mamba2_cache_params.mamba_cache_per_req, sizer._calculate_mamba_ratio()
+        unit, each = (
+            configurator.mambaish_config.mamba2_cache_params.mamba_cache_per_req,
+            configurator._calculate_mamba_ratio(),
+        )
         if slots is None:
             return stock.recurrent(unit, each), unit, requests
         if slots < each:
@@ -132,12 +136,12 @@ def _stock(sizer: Any, layers: Layers, chunk: int) -> tuple[Stock, int, int | No
         return Stock(fixed=(slots + 1) * unit), unit, min(requests or slots, slots // each)
     if not layers.local:
         return Stock(), 0, requests
-    unit = sum(layers.local.values()) * sizer.model_dtype.itemsize
-    window, caches = min(sizer.sliding_window_size, sizer.model_config.context_len), context.get_memory()
+    unit = sum(layers.local.values()) * configurator.model_dtype.itemsize
+    window, caches = min(configurator.sliding_window_size, configurator.model_config.context_len), context.get_memory()
     return stock.sliding(unit, window, chunk, schedule.page_size, not caches.disable_radix_cache), unit, requests
 
 
-def create_backend(runner: Any) -> Backend:
+def create_backend(runner: ModelRunner) -> Backend:
     pool, table = packed_pool(runner.token_to_kv_pool), runner.req_to_token_pool.req_to_token
     if len(table) != pool.cache.budget.requests + 1:
         raise OscarError("SGLang built its own cache in place of the 2-bit one. Start without other SGLang plugins.")
@@ -151,7 +155,7 @@ def create_backend(runner: Any) -> Backend:
 
 
 def _why_not_foldable() -> str | None:
-    """Folding rewrites the value and output projections in place, so they must be this process's own."""
+    """Why the value and output projections may not be rewritten in place, if they may not."""
     offload, loading = context.get_exec().offload, context.get_model()
     if context.get_lora().enable_lora:
         return "LoRA adapters add to the projections"

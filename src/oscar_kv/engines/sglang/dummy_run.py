@@ -8,32 +8,31 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt import runtime_context as context
-from sglang.srt.layers import dp_attention
-from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
-from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch, PPProxyTensors
-from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.model_executor.forward_mode import ForwardMode
-from sglang.srt.model_executor.model_runner_components import attention_backend_setup
-from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 from torch import Tensor
 
 from oscar_kv.attention import Scoring
-from oscar_kv.engines.sglang import latent, local
+from oscar_kv.engines.sglang import latent, local, upstream
 from oscar_kv.engines.sglang.backend import packed_pool, require_plain_call
+from oscar_kv.engines.sglang.upstream import (
+    AttentionBackend,
+    ModelRunner,
+    RadixAttention,
+    context,
+    dp_attention,
+    forward_batch_info,
+    overrides,
+)
 from oscar_kv.errors import OscarError
 from oscar_kv.profile.identity import attention_modules
 from oscar_kv.serving.weights import Convention
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class AttentionCall:
     """One rank's part of a call of attention. The tensors are [tokens, heads, D], as transformers has them."""
 
     index: int  # of the layer whose keys and values these are
-    layer: Any  # SGLang's `RadixAttention`
+    layer: RadixAttention
     convention: Convention
     is_local: bool  # sliding or chunked
     is_reader: bool  # it brought no keys, and reads those of an earlier layer
@@ -44,17 +43,17 @@ class Call:
     output: Tensor  # exact, [tokens, query heads·D]; the model goes on with what the watcher leaves in it
 
 
-class Trial:
-    """On a copy of the runner with pools of one page, so nothing of it outlives this. All ranks must run it alike."""
+class DummyRun:
+    """Uses a copy of the runner with pools of one page, so it leaves no state. All ranks must run it together."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner = copy.copy(runner)
-        sizer, page = runner.kv_cache_configurator, runner.page_size
-        sizes = sizer._derive_pool_sizes(config=MemoryPoolConfig(page, 1, page, page))
+        configurator, page = runner.kv_cache_configurator, runner.page_size
+        sizes = configurator._derive_pool_sizes(config=upstream.MemoryPoolConfig(page, 1, page, page))
         logging.disable(logging.INFO)  # SGLang would announce these pools as the cache
         try:
             with context.get_schedule().override(max_mamba_cache_size=1):
-                pools = sizer._init_pools(sizes=sizes, req_to_token_pool=None, token_to_kv_pool_allocator=None)
+                pools = configurator._init_pools(sizes=sizes, req_to_token_pool=None, token_to_kv_pool_allocator=None)
             for name in ("req_to_token_pool", "token_to_kv_pool", "token_to_kv_pool_allocator"):
                 setattr(runner, name, getattr(pools, name))
             packed_pool(pools.token_to_kv_pool)
@@ -62,20 +61,20 @@ class Trial:
                 pools.state.bind_routes(pools.token_to_kv_pool.layer_router)
                 pools.token_to_kv_pool_allocator.state = pools.state
             runner.init_runner_ids()
-            self._watcher = _Watcher(runner)
-            self._backend = attention_backend_setup.attn_backend_wrapper(runner, self._watcher)
+            self._exact = _ExactBackend(runner)
+            self._backend = upstream.backend_setup.attn_backend_wrapper(runner, self._exact)
         finally:
             logging.disable(logging.NOTSET)
         self._states = pools.state
-        is_hybrid = isinstance(self._backend, HybridLinearAttnBackend)
-        if (self._backend.full_attn_backend if is_hybrid else self._backend) is not self._watcher:
+        is_hybrid = isinstance(self._backend, upstream.HybridLinearAttnBackend)
+        if (self._backend.full_attn_backend if is_hybrid else self._backend) is not self._exact:
             raise OscarError(
                 f"SGLang attends for this model with its own {type(self._backend).__name__}, which cannot read the "
                 "2-bit cache. Use another --kv-cache-dtype."
             )
 
     @torch.no_grad()
-    def run(self, tokens: Sequence[int], watch: Callable[[Call], None], *, offset: int = 0) -> None:
+    def run(self, tokens: Sequence[int], watch: Callable[[AttentionCall], None], *, offset: int = 0) -> None:
         """One prefill of one sequence, from an empty state. `offset` is its first position.
 
         Where ranks share out a step's tokens, padding follows them, so that all ranks get as many.
@@ -91,19 +90,19 @@ class Trial:
             runner.lora_manager.fetch_new_loras({None})
             runner.lora_manager.prepare_lora_batch(batch)
         stages = context.get_parallel().pp_group
-        handed = None if stages.is_first_rank else PPProxyTensors(stages.recv_tensor_dict())
-        self._watcher.watch = watch
+        handed = None if stages.is_first_rank else forward_batch_info.PPProxyTensors(stages.recv_tensor_dict())
+        self._exact.watch = watch
         with (
             runner.model_context(),
             context.get_forward().scoped(forward_batch=batch),
-            forward_context(ForwardContext(attn_backend=self._backend), forward_batch=batch),
+            upstream.forward_context(upstream.ForwardContext(attn_backend=self._backend), forward_batch=batch),
         ):
             self._backend.init_forward_metadata(batch)
             more = runner._extend_forward_kwargs(batch, handed)
             output = runner.model.forward(batch.input_ids, batch.positions, batch, **more)
         if not stages.is_last_rank:
             stages.send_tensor_dict(output.tensors)
-        self._watcher.written.clear()
+        self._exact.written.clear()
 
     def _batch(self, tokens: Sequence[int], offset: int) -> Any:
         runner, count = self._runner, len(tokens)
@@ -112,8 +111,8 @@ class Trial:
             return torch.tensor([value], dtype=dtype, device=runner.device)
 
         positions = torch.arange(offset, offset + count, device=runner.device)
-        batch = ForwardBatch(
-            forward_mode=ForwardMode.EXTEND,
+        batch = forward_batch_info.ForwardBatch(
+            forward_mode=upstream.ForwardMode.EXTEND,
             batch_size=1,
             input_ids=torch.tensor(tokens, device=runner.device),
             positions=positions,
@@ -130,16 +129,16 @@ class Trial:
             extend_prefix_lens_cpu=[0],
             extend_start_loc=one(0),
             spec_algorithm=runner.spec_algorithm,
-            capture_hidden_mode=CaptureHiddenMode.NULL,
+            capture_hidden_mode=forward_batch_info.CaptureHiddenMode.NULL,
         )
         if dp_attention.require_mlp_sync():
-            _beside_others(batch, count, runner.device)
+            _set_dp_token_counts(batch, count, runner.device)
         runner.runner_ids.bind_runner_slots(batch)
         return runner.prepare_dummy_forward_batch(batch)
 
 
-def _beside_others(batch: Any, count: int, device: str) -> None:
-    """Where ranks gather their tokens for the layers that they share. Every group brings the same ones."""
+def _set_dp_token_counts(batch: Any, count: int, device: str) -> None:
+    """Tell the layers that gather across data-parallel groups that each group brings `count` tokens."""
     counts = [count] * (context.get_parallel().attn_dp_size if dp_attention.require_mlp_tp_gather() else 1)
     batch.global_num_tokens_cpu = batch.global_num_tokens_for_logprob_cpu = batch.global_num_tokens_padded_cpu = counts
     batch.global_num_tokens_gpu = batch.global_num_tokens_for_logprob_gpu = torch.tensor(counts, device=device)
@@ -163,10 +162,13 @@ def _convention(model: Any, block: Any) -> Convention:
     return Convention(hasattr(model, "permute_qk_weight_for_rotary"), scale)
 
 
-class _Watcher(AttentionBackend):
-    watch: Callable[[Call], None]
+@overrides(AttentionBackend, own=("__init__",))
+class _ExactBackend(AttentionBackend):
+    """Attends without a cache, and shows each call to `watch`."""
 
-    def __init__(self, runner: Any) -> None:
+    watch: Callable[[AttentionCall], None]
+
+    def __init__(self, runner: ModelRunner) -> None:
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
         self.runner_ids, self._config = runner.runner_ids, runner.model_config
         self.written: dict[int, tuple[Tensor, Tensor]] = {}
@@ -175,7 +177,14 @@ class _Watcher(AttentionBackend):
         self._conventions = {index: _convention(runner.model, block) for index, (block, _) in blocks.items()}
 
     def forward_extend(
-        self, q: Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **extra: Any
+        self,
+        q: Tensor,
+        k: Any,
+        v: Any,
+        layer: RadixAttention,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        **extra: Any,
     ) -> Tensor:
         index, is_reader, chunk = layer.layer_id, k is None, self._config.attention_chunk_size
         require_plain_call(layer, k, save_kv_cache, extra)
@@ -189,5 +198,5 @@ class _Watcher(AttentionBackend):
         is_local = bool(local.first_visible(layer, chunk, torch.tensor(self._config.context_len - 1)))
         own = self._conventions.get(index, Convention())
         shown = own.in_order(q), own.in_order(k), v * own.value_scale
-        self.watch(Call(index, layer, own, is_local, is_reader, *shown, scoring, output))
+        self.watch(AttentionCall(index, layer, own, is_local, is_reader, *shown, scoring, output))
         return output
