@@ -1,11 +1,11 @@
-"""One buffer that the windows and the history of all layers share, as the traffic needs.
+"""One buffer that the exact windows and the packed history of all layers share, as the traffic needs.
 
-    place    0 .. k-1   k .. 2k-1   2k .. 3k-1  ...
-           |  row 0   |  history  |   row 2    | history ...      a place holds one page, of every layer
+    physical page    0 .. k-1    k .. 2k-1    2k .. 3k-1   ...
+                   |  slot 0   |   history  |   slot 2    | history ...
 
-A row has k fixed places, so the kernels find it by a stride. While no request holds it, they hold history. To hand it
-out, the engine's allocator gives up any k pages, and the history in the row's places moves to theirs. The engine never
-sees that: its page numbers are translated to places. If every row is the arena's own, nothing ever moves.
+Each request slot has k fixed physical pages for its windows, so the kernels find them by a stride. While the slot is
+free they hold history. When a request takes it, the engine's allocator gives up any k pages, and that history moves to
+them. The engine never sees this: its logical pages are translated to physical ones.
 """
 
 import functools
@@ -22,7 +22,7 @@ from oscar_kv.cache.spec import CacheSpec
 
 
 class Arena(PackedCache):
-    """The engine's pages are numbered from 1, and its page 0 and row 0 take padding.
+    """The engine's pages are numbered from 1, and its page 0 and request slot 0 take padding.
 
     `take`, `release` and `clear` only keep accounts, so a scheduler may call them while a step runs. `settle` moves
     the bytes.
@@ -35,19 +35,21 @@ class Arena(PackedCache):
         pages = engines + budget.own_rows * size
         memory = torch.zeros(size + pages, budget.page_bytes, dtype=torch.uint8, device=device)
         self._words = memory.view(torch.int64)  # indexing copies an element at a time
-        self._rows = memory[: (budget.requests + 1) * size].view(budget.requests + 1, -1)
-        pool, in_page, in_row = memory.view(len(memory) * self.page_size // PAGE, -1), 0, 0
+        self._windows = memory[: (budget.requests + 1) * size].view(budget.requests + 1, -1)
+        pool, in_page, in_windows = memory.view(len(memory) * self.page_size // PAGE, -1), 0, 0
         for index, layer in spec.layers.items():
-            self.lend(index, pool.narrow(1, in_page, layer.page_bytes), self._rows.narrow(1, in_row, layer.row_bytes))
-            in_page, in_row = in_page + layer.page_bytes, in_row + layer.row_bytes
+            self.lend(
+                index, pool.narrow(1, in_page, layer.page_bytes), self._windows.narrow(1, in_windows, layer.row_bytes)
+            )
+            in_page, in_windows = in_page + layer.page_bytes, in_windows + layer.row_bytes
 
         self._fixed = budget.own_rows >= budget.requests
         first = size * (budget.requests + 1 if self._fixed else 1)
-        self._places = torch.arange(first, size + pages, dtype=torch.int32, device=device)  # by page
-        self._pages = torch.arange(-size, pages, device=device)  # by place
+        self._physical = torch.arange(first, size + pages, dtype=torch.int32, device=device)  # by logical page
+        self._logical = torch.arange(-size, pages, device=device)  # by physical page
         self._own = list(torch.arange(engines, pages, device=device).view(-1, size))  # that the engine does not know
-        self._held: dict[int, Tensor] = {}  # each row's pages
-        self._borrowed: set[int] = set()  # rows whose pages are the engine's
+        self._held: dict[int, Tensor] = {}  # each request slot's logical pages
+        self._borrowed: set[int] = set()  # request slots whose pages are the engine's
         self._taken: set[int] = set()
         self._moves: list[functools.partial[None]] = []
 
@@ -64,30 +66,30 @@ class Arena(PackedCache):
         return len(self._borrowed) * self.row_pages * self.page_size
 
     def cost(self, ahead: int) -> int:
-        """The tokens that a row will borrow, if so many others are taken first."""
+        """The pool's tokens that a new request's windows will borrow, if `ahead` others are admitted first."""
         return 0 if self._fixed or ahead < len(self._own) else self.row_pages * self.page_size
 
-    def take(self, row: int, borrow: Callable[[int], Tensor]) -> None:
-        """`borrow` allocates a number of the engine's pages."""
-        self._taken.add(row)
+    def take(self, req_slot: int, borrow: Callable[[int], Tensor]) -> None:
+        """Find memory for a new request's windows. `borrow(n)` allocates n of the engine's pages."""
+        self._taken.add(req_slot)
         if self._fixed:
-            return self._moves.append(functools.partial(self._wipe, row))
+            return self._moves.append(functools.partial(self._wipe, req_slot))
         if not self._own:
-            self._borrowed.add(row)
-        self._held[row] = self._own.pop() if self._own else borrow(self.row_pages)
-        self._moves.append(functools.partial(self._vacate, row, self._held[row]))
+            self._borrowed.add(req_slot)
+        self._held[req_slot] = self._own.pop() if self._own else borrow(self.row_pages)
+        self._moves.append(functools.partial(self._vacate, req_slot, self._held[req_slot]))
 
-    def release(self, row: int) -> Tensor | None:
-        """The pages to give back to the engine. It gets its own first, so that a lone request has the whole pool.
+    def release(self, req_slot: int) -> Tensor | None:
+        """Free a request's windows, once its last step has begun. Returns the pages [k] that the engine gets back.
 
-        The last step that uses the row must have begun.
+        Borrowed pages go back before the arena's own are kept, so that a lone request has the whole pool.
         """
         if self._fixed:
             return None
-        pages = self._held.pop(row)
-        self._moves.append(functools.partial(self._wipe, row))
-        if row in self._borrowed:
-            self._borrowed.remove(row)
+        pages = self._held.pop(req_slot)
+        self._moves.append(functools.partial(self._wipe, req_slot))
+        if req_slot in self._borrowed:
+            self._borrowed.remove(req_slot)
             return pages
         if not self._borrowed:
             self._own.append(pages)
@@ -98,63 +100,63 @@ class Arena(PackedCache):
         return pages
 
     def clear(self) -> None:
-        """For when the engine has taken back all its rows and pages."""
-        for row in list(self._held):
-            self.release(row)
+        """Free all windows, once the engine has taken back all its request slots and pages."""
+        for req_slot in list(self._held):
+            self.release(req_slot)
 
     def settle(self) -> None:
-        """Call it before each step, and before `write`, on their stream."""
+        """Make the pending moves. Call it before each step, and before `write`, on their stream."""
         moves, self._moves = self._moves, []
         for move in moves:
             move()
 
-    def new_rows(self) -> set[int]:
-        """Those that have changed hands since the last call."""
+    def new_slots(self) -> set[int]:
+        """The request slots that have been taken since the last call."""
         taken, self._taken = self._taken, set()
         return taken
 
     def read(self, pages: Tensor, out: Tensor) -> None:
-        """The engine's `pages`, as 64-bit words."""
-        torch.index_select(self._words, 0, self._places[pages], out=out)
+        """Copy the logical `pages` [n] into `out` [n, page bytes / 8], of int64."""
+        torch.index_select(self._words, 0, self._physical[pages], out=out)
 
     def write(self, pages: Tensor, words: Tensor) -> None:
-        self._words.index_copy_(0, self._places[pages].long(), words)
+        self._words.index_copy_(0, self._physical[pages].long(), words)
 
     def translate(self, first_slots: Tensor) -> Tensor:
-        """From the first slots of the engine's pages to those of their places. A CUDA graph can hold this."""
-        return self._places[first_slots // self.page_size] * self.page_size
+        """Map a block table [..., pages] from logical to physical pages. It can be captured in a CUDA graph."""
+        return self._physical[first_slots // self.page_size] * self.page_size
 
     def fixed_memory(self) -> tuple[Tensor, Tensor]:
-        """The engine's pages and the rows, each by its number, as 64-bit words. Others may read and write them."""
+        """The int64 views [pages, words] and [request slots, words], which transfers read and write directly."""
         assert self._fixed
-        return self._words[len(self._rows) * self.row_pages :], self._rows.view(torch.int64)
+        return self._words[len(self._windows) * self.row_pages :], self._windows.view(torch.int64)
 
     def sinks(self) -> list[Tensor]:
-        return sink_views(self.spec, self._rows)
+        return sink_views(self.spec, self._windows)
 
-    def _vacate(self, row: int, pages: Tensor) -> None:
-        """Put `pages` in the row's places. Only the device knows which are where, so every shape here is fixed."""
+    def _vacate(self, req_slot: int, pages: Tensor) -> None:
+        """Swap the logical `pages` [k] into the slot's physical ones. Shapes are fixed, so the host never waits."""
         if pages.is_cuda:
             pages.record_stream(torch.cuda.current_stream(pages.device))  # the scheduler's stream made them
-        first = row * self.row_pages
+        first = req_slot * self.row_pages
         inside = torch.arange(first, first + self.row_pages, device=pages.device)
-        residents, free = self._pages[inside], self._places[pages].long()
-        # Those that must leave come first, as do the places outside. The rest are shuffled within the row.
+        residents, free = self._logical[inside], self._physical[pages].long()
+        # Those that must leave come first, as do the pages outside. The rest are shuffled within the slot.
         leaving = (residents[:, None] == pages).any(1).byte().argsort(stable=True)
-        free = free[(free // self.row_pages == row).byte().argsort(stable=True)]
+        free = free[(free // self.row_pages == req_slot).byte().argsort(stable=True)]
         self._words[free] = self._words[inside[leaving]]
         self._put(residents[leaving], free)
         self._put(pages, inside)
-        self._wipe(row)
+        self._wipe(req_slot)
 
-    def _wipe(self, row: int) -> None:
-        """Windows read as scales, or codes read as windows, may not be finite."""
-        self._rows[row].zero_()
+    def _wipe(self, req_slot: int) -> None:
+        """Zero a slot's memory: windows read as scales, or codes read as windows, may not be finite."""
+        self._windows[req_slot].zero_()
 
     def _exchange(self, first: Tensor, second: Tensor) -> None:
         if first.is_cuda:
             first.record_stream(torch.cuda.current_stream(first.device))
-        self._put(torch.cat([first, second]), self._places[torch.cat([second, first])].long())
+        self._put(torch.cat([first, second]), self._physical[torch.cat([second, first])].long())
 
-    def _put(self, pages: Tensor, places: Tensor) -> None:
-        self._places[pages], self._pages[places] = places.int(), pages
+    def _put(self, pages: Tensor, physical: Tensor) -> None:
+        self._physical[pages], self._logical[physical] = physical.int(), pages

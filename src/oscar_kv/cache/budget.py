@@ -37,7 +37,7 @@ class Costs:
     token: int  # packed
     plain_token: int  # at 16 bits
     row: int  # a request's exact windows
-    table: int  # a request's rows of the page tables
+    table: int  # a request's part of the block tables
     sink: int  # one entry of the shared sink store
     fixed: int  # the profile's matrices, and scratch
     draft_token: int = 0  # in a draft model's stock cache
@@ -47,7 +47,7 @@ class Costs:
     decode: int = 0  # a request's scratch in a decode step
 
     def with_scratch(self, requests: int) -> int:
-        """`fixed`, and what a decode step of so many requests needs beyond the prefill's scratch."""
+        """`fixed`, plus what a decode step of so many requests needs beyond the prefill's scratch."""
         return self.fixed + max(0, requests * self.decode - self.prefill)
 
 
@@ -76,7 +76,8 @@ class Budget:
 def decode_scratch(layer: LayerSpec, query_heads: int) -> int:
     """A bound on what one request adds to the memory of a decode step, with as many drafts as its ring has room for.
 
-    Each query has partial sums for every tile of the windows, and two more. Another two cover its output and rotation.
+    Each query has a partial output and LSE for every tile of the windows and two more splits. Another two cover its
+    output and rotation.
     """
     records, sizes = -(-layer.windows.size // WINDOW_TILE) + 4, [side.head_dim + 1 for side in layer.sides]
     rotated = layer.kv_heads * 2 * max(sizes)  # a new token's key and value
@@ -86,7 +87,7 @@ def decode_scratch(layer: LayerSpec, query_heads: int) -> int:
 def costs(
     spec: CacheSpec, *, query_heads: int, context: int, chunk: int, draft_token: int = 0, stock: Stock | None = None
 ) -> Costs:
-    """Heads are one rank's; `chunk` is the most tokens of one prefill step."""
+    """Count one rank's bytes. `query_heads` are that rank's, and `chunk` is the most tokens of one prefill step."""
     sides = [(layer, side.head_dim) for layer in spec.layers.values() for side in layer.sides]
     # A side has under four 16-bit matrices a head for the kernels. The drift sampler and the store's reader each have
     # up to three in float32.
@@ -108,7 +109,7 @@ def costs(
 
 
 def dearest(stages: Sequence[Costs]) -> Costs:
-    """The most of each part, among the stages of a pipeline."""
+    """Take the largest of each cost among the stages of a pipeline."""
     parts = ("token", "plain_token", "row", "sink", "fixed", "decode")
     most: dict[str, Any] = {part: max(getattr(cost, part) for cost in stages) for part in parts}
     return replace(stages[0], **most)
@@ -125,7 +126,7 @@ def divide(
     sinks: int | None = None,
     fixed_rows: bool = False,
 ) -> Budget:
-    """Divide `memory` bytes. What is not given is as much as the pool has a use for.
+    """Divide `memory` bytes. `requests` and `sinks` default to as many as the pool could use.
 
     With `fixed_rows` every request's windows are set aside, like stock states, and take no pages.
     """

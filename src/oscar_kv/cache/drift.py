@@ -1,4 +1,4 @@
-"""The rounding error of live traffic. A ring holds exact copies of tokens that the pool holds as codes."""
+"""The rounding error of live traffic. The recent window holds exact copies of tokens that the pool holds as codes."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class DriftSampler:
         self._tokens = max(1, min(TOKENS, self._safe))
         self._layers, self._turn = itertools.cycle(stores), itertools.count()
         self._credit = self._most_credit = INTERVAL * len(stores)  # so that every layer soon has a figure
-        self._due: list[tuple[int, int]] = []  # row, and the end of the tokens to sample
+        self._due: list[tuple[int, int]] = []  # request slot, and the end of the tokens to sample
         self._pending: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
         self._means: dict[int, tuple[int, Tensor]] = {}
         self._prefilled: dict[int, int] = {}
@@ -47,28 +47,30 @@ class DriftSampler:
 
     def before_prefill(self, requests: Sequence[Request]) -> None:
         self._earn(sum(request.end - request.start for request in requests) // _PREFILL_TOKENS)
-        self._prefilled |= {request.row: request.end for request in requests}
+        self._prefilled |= {request.req_slot: request.end for request in requests}
         self._choose([request[:3] for request in requests], self._credit // INTERVAL)
 
     def before_decode(self, requests: Sequence[Request]) -> None:
         self._earn(1)
         if self._credit >= INTERVAL and self._safe > 0:
             # Generated tokens only: the prefix cache may have swapped a prompt's pages for another request's.
-            self._choose([(row, self._prefilled.get(row, end), end) for row, _, end, _ in requests], 1)
+            self._choose([(req_slot, self._prefilled.get(req_slot, end), end) for req_slot, _, end, _ in requests], 1)
 
-    def measure(self, index: int, row: int, end: int) -> Tensor:
-        """The errors [2] of a layer's keys and values, over the tokens of `row` that end at `end`."""
+    def measure(self, index: int, req_slot: int, end: int) -> Tensor:
+        """The errors [2] of a layer's keys and values, over a request's tokens that end at `end`."""
         store, codec = self._stores[index], self._codecs[index]
         positions = torch.arange(end - self._tokens, end, device=self._device)
-        keys, values = (side[row].index_select(1, self._windows.place(positions)).float() for side in store.exact)
-        packed_keys, packed_values = store.read_packed(self._table.slots(row, positions))
+        keys, values = (side[req_slot].index_select(1, self._windows.place(positions)).float() for side in store.exact)
+        packed_keys, packed_values = store.read_packed(self._table.slots(req_slot, positions))
         if self._folded and codec.value.backward is not None:
             values, packed_values = values @ codec.value.backward, packed_values @ codec.value.backward
         errors = relative_error(keys, packed_keys), relative_error(values, packed_values)
         return torch.stack(errors)
 
     def _choose(self, written: list[tuple[int, int, int]], samples: int) -> None:
-        enough = [(row, end) for row, start, end in written if end - max(start, self._windows.sink) >= self._tokens]
+        enough = [
+            (req_slot, end) for req_slot, start, end in written if end - max(start, self._windows.sink) >= self._tokens
+        ]
         if enough:
             self._due = [enough[next(self._turn) % len(enough)] for _ in range(samples)]
             self._credit -= samples * INTERVAL
@@ -77,9 +79,9 @@ class DriftSampler:
         self._credit = min(self._credit + credit, self._most_credit)
 
     def settle(self) -> None:
-        for row, end in self._due:
+        for req_slot, end in self._due:
             index = next(self._layers)
-            errors, done = self.measure(index, row, end).to("cpu", non_blocking=True), None
+            errors, done = self.measure(index, req_slot, end).to("cpu", non_blocking=True), None
             if self._device.type == "cuda":
                 done = torch.cuda.Event()
                 done.record()

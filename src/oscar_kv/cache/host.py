@@ -15,12 +15,12 @@ _FEWEST = 8
 
 
 def sink_entries(page_bytes: int, sink_bytes: int) -> int:
-    """The sinks that are kept beside so many bytes of pages."""
+    """How many sinks the host keeps beside `page_bytes` of pages."""
     return max(_FEWEST, int(SINK_SHARE * page_bytes / sink_bytes)) if sink_bytes else 0
 
 
-def mark(device: torch.device) -> torch.cuda.Event | None:
-    """The end of what the current stream has been given."""
+def record_event(device: torch.device) -> torch.cuda.Event | None:
+    """Record an event after all work that is queued on the current stream."""
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
 
@@ -45,7 +45,7 @@ class HostPages:
             self._arena.write(part, staged)
 
     def _parts(self, pages: Tensor, host_pages: Tensor) -> Iterator[tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]]:
-        """As many pages as can be staged, their staging, and its runs of neighbours on the host."""
+        """Split `pages` and `host_pages` [n] to fit the staging buffer, pairing its runs with contiguous host pages."""
         host_pages, order = host_pages.sort()
         pages, size = pages[order], len(self._staging)
         if self._staging.is_cuda:
@@ -59,7 +59,7 @@ class HostPages:
 
 
 class HostSinks(SinkStore):
-    """Each sink that is published also goes to `write`, in another thread."""
+    """A sink store in host memory. Each published sink also goes to `write`, in another thread."""
 
     def __init__(self, sinks: Sequence[Tensor], memory: Tensor) -> None:
         """`memory` is [entries, sink bytes]."""
@@ -74,8 +74,8 @@ class HostSinks(SinkStore):
     def nbytes(self) -> int:
         return 0  # on the device
 
-    def publish(self, key: bytes, row: int, keep: Container[bytes | None] = ()) -> None:
-        super().publish(key, row, keep)
+    def publish(self, key: bytes, req_slot: int, keep: Container[bytes | None] = ()) -> None:
+        super().publish(key, req_slot, keep)
         self._due[key] = None  # even if it was held: the file may have been evicted
 
     def settle(self) -> None:
@@ -84,18 +84,18 @@ class HostSinks(SinkStore):
             self._finish_write(block)
         super().settle()
         if blocks:
-            self._copies |= dict.fromkeys(blocks, mark(self._device))
+            self._copies |= dict.fromkeys(blocks, record_event(self._device))
         for key in self._due:
             if self.write is not None and (block := self._held.get(key, -1)) >= 0:
                 self._writes[block] = self._writer.submit(self._write, self.write, key, block, self._copies.get(block))
         self._due.clear()
 
-    def restore(self, key: bytes, row: int) -> None:
-        super().restore(key, row)
-        self._copies[self._held[key]] = mark(self._device)
+    def restore(self, key: bytes, req_slot: int) -> None:
+        super().restore(key, req_slot)
+        self._copies[self._held[key]] = record_event(self._device)
 
     def adopt(self, key: bytes, sink: Tensor, keep: Container[bytes | None]) -> None:
-        """Hold one that was read back. Those in `keep` are not evicted for it."""
+        """Hold a `sink` [bytes] that was read from a file. Those in `keep` are not evicted for it."""
         if (block := self._claim(key, keep)) is not None:
             self._promised = [promise for promise in self._promised if promise[0] != block]
             self._finish_write(block)
@@ -111,6 +111,6 @@ class HostSinks(SinkStore):
         write(key, self._memory[block])
 
     def _finish_write(self, block: int) -> None:
-        """Before a block is overwritten. This waits only if the writer lags by the whole store."""
+        """Wait for a block's file before overwriting it. The writer would have to lag by the whole store."""
         if (write := self._writes.pop(block, None)) is not None:
             write.result()

@@ -31,9 +31,9 @@ def page_count(tokens: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Sequence:
-    """One of the batch. Padding is never stored, so its sink is its first real tokens."""
+    """One sequence of the batch. Padding is never stored, so its sink is its first real tokens."""
 
-    row: int  # of the exact windows and of the page table
+    row: int  # its request slot: the index of its exact windows and of its block table
     pages: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # never changed, as forks share it
     length: int = 0
     exact_from: int = 0
@@ -92,7 +92,7 @@ class Layout:
 
     @property
     def inputs(self) -> list[Tensor]:
-        """The buffers behind every decode batch. They stay while the batch's size and what `reserve` promised do."""
+        """The decode batch's buffers. They keep their addresses until the batch size or `reserve`'s limit changes."""
         return list(self._inputs.values())
 
     def begin(self, columns: int, gaps: list[Gaps]) -> Step:
@@ -134,7 +134,7 @@ class Layout:
         self._reserved, self._tables = max(wanted), {}
 
     def batch(self, step: Step, device: torch.device) -> tuple[Batch, Tensor | None]:
-        """The step as the stores on `device` take it, and its `real` there."""
+        """Upload the step to `device`, once. Returns its batch, and `step.real` on that device."""
         if device not in step.placed:
             if device not in self._tables:
                 width = max(self._reserved, *(len(sequence.pages) for sequence in step.after))
@@ -155,7 +155,7 @@ class Layout:
         self.columns += step.columns
 
     def crop(self, columns: int) -> None:
-        """Keep the first `columns`. The dropped tokens have taken older ones' places in the ring."""
+        """Keep the first `columns`. The dropped tokens have overwritten older ones in the recent window."""
         kept = []
         for sequence in self.sequences:
             gaps = _before(sequence.gaps, columns)
@@ -209,5 +209,5 @@ class Layout:
 
 
 def _send(source: Tensor, target: Tensor) -> Tensor:
-    """A copy from pageable memory would make the host wait for all queued GPU work."""
+    """Copy through pinned memory: a copy from pageable memory makes the host wait for all queued GPU work."""
     return target.copy_(source.pin_memory(), non_blocking=True) if target.is_cuda else target.copy_(source)

@@ -20,7 +20,7 @@ class PackedCache:
         return sum(store.nbytes for store in self.stores.values())
 
     def lend(self, index: int, pool: Tensor, rows: Tensor) -> Store:
-        """Let a layer work on these buffers from now on."""
+        """Give a layer its pages, `pool` [pages, bytes], and its windows, `rows` [request slots, bytes]."""
         store, spec = self.stores.get(index), self.spec.layers[index]
         if store is None or store.spec is not spec or store.pool.device != pool.device:
             store = self.stores[index] = open_store(spec, pool, rows, self.path)
@@ -40,12 +40,13 @@ class PackedCache:
     ) -> Tensor:
         """One layer's part of a step: store the new tokens and attend from them. All layers take the same batch.
 
+        Queries and the result are [tokens, query heads, D], and keys and values [tokens, KV heads, D].
         A layer that reads a shared one's keys and values runs that one again, with them and its own queries.
         """
         return self.ready(index, batch).attend(queries, keys, values, batch, scoring, out)
 
     def ready(self, index: int, batch: Batch) -> Store:
-        """A layer's store, with its rings as the step found them. A decode overwrites no place that it reads."""
+        """Return a layer's store. A shared layer runs twice in a prefill, so its windows are put back in between."""
         store = self.stores[index]
         if index in self.spec.shared and isinstance(batch, PrefillBatch):
             if (before := batch.plans.get(key := ("rows", index))) is None:

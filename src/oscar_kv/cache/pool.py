@@ -30,14 +30,14 @@ class Pool:
         self._references[pages] += 1
 
     def release(self, pages: np.ndarray) -> None:
-        """It takes no lock and only leaves a note, because the garbage collector may call it at any moment."""
+        """Queue the release without taking the lock, because the garbage collector may call this at any moment."""
         self._released.append(pages)
 
     def is_shared(self, page: int) -> bool:
         return bool(self._counted()[page] > 1)
 
     def reserve(self, count: int) -> None:
-        """Have this many pages free."""
+        """Grow until `count` pages are free."""
         if (short := count - int((self._counted() == 0).sum())) > 0:
             self._references = np.pad(self._references, (0, short + (self.pages + short) // _SPARE))
 

@@ -16,13 +16,13 @@ _REMEMBERED = 16  # evicted keys that are remembered for each entry, to tell a m
 def sink_key(tokens: Sequence[int], tenant: tuple[str | None, ...]) -> bytes:
     """What a sink is filed under. `tenant` is everything by which the engine's prefix cache keeps requests apart.
 
-    Slots would not do as a key, because that cache swaps them when it finds a duplicate.
+    Page numbers would not do as a key, because that cache swaps them when it finds a duplicate.
     """
     return hashlib.sha256(array("q", tokens).tobytes() + ascii(tenant).encode()).digest()
 
 
 def sink_views(spec: CacheSpec, rows: Tensor) -> list[Tensor]:
-    """Of `rows` [rows, row bytes]: a view [rows, heads, tokens, bytes] for each run of heads of one size."""
+    """View the sinks in `rows` [request slots, bytes]: [request slots, heads, tokens, bytes] for each head size."""
     windows, views, first = spec.windows, [], 0
     heads = [
         side.head_dim * layer.dtype.itemsize
@@ -41,7 +41,7 @@ class SinkStore:
     """The most recently used sinks. Tensor-parallel ranks make the same calls, so they all hit and miss alike."""
 
     def __init__(self, sinks: Sequence[Tensor], entries: int, memory: Tensor | None = None) -> None:
-        """`sinks` are views [rows, ...] that together cover every row's sink. `memory` has a line for each entry."""
+        """`sinks` is the result of `sink_views`. `memory` is [entries, sink bytes]."""
         sizes = [rows[0].numel() for rows in sinks]
         self._memory = sinks[0].new_zeros(entries, sum(sizes)) if memory is None else memory
         parts = zip(sinks, self._memory.split(sizes, 1), strict=True)
@@ -64,13 +64,13 @@ class SinkStore:
     def was_evicted(self, key: bytes | None) -> bool:
         return key in self._evicted
 
-    def publish(self, key: bytes, row: int, keep: Container[bytes | None] = ()) -> None:
-        """Take the sink of `row` as it will be at the next `settle`; the step that writes it may be yet to run.
+    def publish(self, key: bytes, req_slot: int, keep: Container[bytes | None] = ()) -> None:
+        """Take the slot's sink as it will be at the next `settle`; the step that writes it may be yet to run.
 
         Those in `keep` are not evicted for it.
         """
         if (block := self._claim(key, keep)) is not None:
-            self._promised.append((block, row))
+            self._promised.append((block, req_slot))
 
     def _claim(self, key: bytes, keep: Container[bytes | None]) -> int | None:
         """The block that a sink should be copied to, unless it is held already or there is none."""
@@ -90,16 +90,16 @@ class SinkStore:
         return block
 
     def settle(self) -> None:
-        """Make the promised copies. Call it before each step, while every row is as the last step left it."""
-        for block, row in self._promised:
+        """Make the promised copies. Call it before each step, while every slot is as the last step left it."""
+        for block, req_slot in self._promised:
             for rows, blocks in self._parts:
-                blocks[block].copy_(rows[row], non_blocking=True)
+                blocks[block].copy_(rows[req_slot], non_blocking=True)
         self._promised.clear()
 
-    def restore(self, key: bytes, row: int) -> None:
+    def restore(self, key: bytes, req_slot: int) -> None:
         self._held.move_to_end(key)
         for rows, blocks in self._parts:
-            rows[row].copy_(blocks[self._held[key]], non_blocking=True)
+            rows[req_slot].copy_(blocks[self._held[key]], non_blocking=True)
 
     def clear(self) -> None:
         self._held.clear()

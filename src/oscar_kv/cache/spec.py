@@ -42,7 +42,7 @@ class CacheSpec:
         ranks: int = 1,
         shared: Iterable[int] = (),
     ) -> CacheSpec:
-        """For one tensor-parallel rank, if the profile is this model's."""
+        """Build one tensor-parallel rank's spec, after checking that the profile is this model's."""
         layers = sorted(layers)
         profile.require_model(model)
         profile.require_layers(layers)
@@ -74,7 +74,7 @@ class CacheSpec:
         return sum(layer.elements for layer in self.layers.values())
 
     def only(self, layers: Iterable[int]) -> CacheSpec:
-        """For a stage of a pipeline."""
+        """Keep only `layers`, for a stage of a pipeline."""
         kept = {index: self.layers[index] for index in sorted(layers)}
         return dataclasses.replace(self, layers=kept, codecs={index: self.codecs[index] for index in kept})
 
@@ -116,7 +116,7 @@ def rank_heads(kv_heads: int, ranks: int, rank: int = 0) -> tuple[int, int]:
 
 
 def _describe(codec: Codec, heads: int) -> dict[str, Any]:
-    """What codes stand for. The clip, the step and the feedback only choose among them, so they are left out."""
+    """Describe how codes are decoded. The clip, step and feedback only affect encoding, so they are left out."""
     if codec not in _digests:
         digest = hashlib.sha256()
         for name, tensor in (("backward", codec.backward), ("mean", codec.mean)):

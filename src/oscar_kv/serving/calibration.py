@@ -1,6 +1,6 @@
 """Calibration on the weights as a server has loaded them: once in memory, in any format, over any number of ranks.
 
-The first rank calibrates as it would a whole model. It calls out each pass, and the others run it too and hand over
+The first rank calibrates as it would a whole model. It broadcasts each pass, and the others run it too and send
 their heads.
 """
 
@@ -53,10 +53,10 @@ class Engine(Protocol):
         """The module that takes a layer's attention output."""
 
     def project(self, projection: nn.Module, inputs: Tensor) -> Tensor:
-        """This rank's share of its result for inputs [n, heads·D], with no bias and no word to the other ranks."""
+        """This rank's share [n, hidden] of the projection of `inputs` [n, heads·D], without bias or all-reduce."""
 
     def join(self, part: Tensor) -> Tensor:
-        """All ranks' parts along the first axis."""
+        """All-gather `part` along its first axis."""
 
 
 def calibrate(loaded: Loaded, engine: Engine, tokenizer: profiles.TokenizerLoader) -> None:
@@ -146,14 +146,14 @@ class _Served:
         return self._engine.join(part.transpose(0, 1).contiguous()).float()
 
     def _disturb(self, ids: list[int], layer: int | None) -> tuple[Tensor | None, float]:
-        """The logits with one layer's output disturbed, and the energy of that."""
+        """The logits [tokens, vocabulary] with noise on one layer's output, and that noise's squared norm."""
         with self._disturbing(layer, len(ids)) as energies:
             logits = self._engine.run(ids, 0, lambda layer, heads: None, True)
         return None if logits is None else logits[: len(ids)], sum(energies)
 
     @contextlib.contextmanager
     def _disturbing(self, layer: int | None, count: int) -> Iterator[list[float]]:
-        """Before the projection, which is linear, as a rank's own result may be a part of the sum or all of it."""
+        """Add noise before the output projection: after it, a rank may hold a partial sum or the whole."""
         energies: list[float] = []
 
         def disturb(projection: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -20,7 +20,7 @@ def recurrent(slot_bytes: int, slots: int = SLOTS) -> Stock:
 
 
 def sliding(token_bytes: int, window: int, chunk: int, page_size: int = PAGE, caches_prefixes: bool = True) -> Stock:
-    """Each request has its own window, and the prefix cache one more.
+    """Size the sliding layers' pool: one window for each request, and one more for the prefix cache.
 
     A prefill holds its whole chunk, and without that cache also the one before.
     """
@@ -33,7 +33,7 @@ def sliding(token_bytes: int, window: int, chunk: int, page_size: int = PAGE, ca
 
 
 def of_model(model: Any, ranks: int, context: int, chunk: int) -> Stock:
-    """From a transformers model, which may be on the meta device, for one of `ranks` GPUs."""
+    """Size the stock states on one of `ranks` GPUs, from a transformers model that may be on the meta device."""
     from transformers import DynamicCache
 
     packed, blocks = attention_layers(model.config), attention_modules(model)

@@ -12,27 +12,27 @@ _GB = 10**9  # the unit of SGLang's --hicache-size, which is for one rank's page
 
 @dataclass(frozen=True)
 class Tier:
-    """Of prefixes of one length that share nothing."""
+    """What prefixes of one length cost outside the GPUs, if they share no pages."""
 
     transfer_bytes: int  # in SGLang from a prefill to a decode server, and in vLLM from the host
     host_prefixes: int | None = None
 
 
 def plain(token_bytes: int, context: int, ranks: int, copies: int, host_gib: float | None) -> Tier:
-    """A stock cache. `token_bytes` are one rank's, and the host keeps those of so many `copies`."""
+    """For a BF16 or FP8 cache. `token_bytes` are one rank's, and the host keeps them for `copies` ranks."""
     prefixes = None if host_gib is None else int(host_gib * GIB) // (copies * token_bytes * context)
     return Tier(ranks * token_bytes * context, prefixes)
 
 
 def in_vllm(cost: Costs, context: int, ranks: int, host_gib: float | None, copies: int) -> Tier:
-    """A sink takes whole blocks, on the host too."""
+    """For the 2-bit cache in vLLM, where a sink takes whole blocks, on the host too."""
     page = PAGE * cost.token
     size = page * (-(-context // PAGE) + -(-cost.sink // page))
     return Tier(ranks * size, None if host_gib is None else int(host_gib * GIB) // (copies * size))
 
 
 def in_sglang(cost: Costs, context: int, ranks: int, host_gib: float | None) -> Tier:
-    """A transfer takes the exact windows along, in whole pages. The host keeps only sinks, in a share of its own."""
+    """For the 2-bit cache in SGLang. A transfer adds both windows, in whole pages, and the host only the sink."""
     page, prefixes = PAGE * cost.token, None
     history = -(-context // PAGE) * page
     if host_gib is not None:

@@ -21,6 +21,7 @@ class Convention:
     value_scale: float = 1.0  # it has been moved from the values into the output projection
 
     def in_order(self, heads: Tensor) -> Tensor:
+        """Put the channels of `heads` [..., D] in transformers' order."""
         return heads.unflatten(-1, (2, -1)).mT.flatten(-2) if self.splits_pairs else heads
 
 
@@ -54,7 +55,7 @@ def without_lora(module: Any) -> Any:
 
 
 def identify(config: Any, embedding: Tensor | None, layers: Mapping[int, Attention]) -> ModelIdentity:
-    """With a fingerprint of the first rank's weights, before they are folded."""
+    """Fingerprint the first rank's weights, before they are folded. `embedding` is [vocabulary, hidden]."""
     # Engines pad the table. A rank with only part of a very small one has too few rows to sample.
     if embedding is not None:
         tokens = config.get_text_config(decoder=True).vocab_size

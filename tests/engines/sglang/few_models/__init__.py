@@ -36,7 +36,9 @@ if steps := os.environ.get("TEST_STEPS"):
             for request, step in zip(batch.reqs, found, strict=True):
                 print(request.rid, request.retraction_count, step.start, step.end, request.seqlen, file=file)
                 if folder := os.environ.get("TEST_PAGES"):
-                    record_pages(folder, batch.req_to_token_pool.req_to_token[step.row, : step.end : 64], request, step)
+                    record_pages(
+                        folder, batch.req_to_token_pool.req_to_token[step.req_slot, : step.end : 64], request, step
+                    )
         return found
 
     def record_pages(folder, slots, request, step):
