@@ -1,4 +1,4 @@
-"""vLLM in this very process, for `inside.py`."""
+"""vLLM in this very process, for `test_inside.py`."""
 
 import contextlib
 import dataclasses

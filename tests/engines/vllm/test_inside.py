@@ -1,28 +1,553 @@
-"""Runs `inside.py`, which needs vLLM's interpreter, and checks what loading the plugin costs."""
+"""`LLM(..., kv_cache_dtype="int2")` against `OscarCache`. Each test is relayed to vLLM's interpreter."""
+
+import dataclasses
+import functools
+import gc
+import json
+import os
+import types
+from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from tests.engines.sglang import patience
-from tests.engines.vllm.servers import ROOT, environment, vllm_python
+from oscar_kv import OscarCache, OscarError
+from tests.engines.latent_models import save_latent
+from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp
+from tests.engines.sglang.families import FAMILIES
+from tests.engines.sglang.servers import last_logprobs, random_tokens
+from tests.engines.sglang.test_soak import TOLERANCE, decode_errors
+from tests.engines.vllm.relay import INSIDE
+from tests.engines.vllm.servers import long
+from tests.serving.configs import qwen3_8b
+from tests.tiny_models import for_any_weights, random_profile, save_adapter, save_tiny_model, tiny_config, tiny_model
 
-pytestmark = pytest.mark.vllm
+if INSIDE:
+    from vllm import SamplingParams
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.lora.request import LoRARequest
+
+    from oscar_kv.engines.vllm import launch, patches
+    from tests.engines.vllm.engine import GRAPHS, OPTIONS, Tiny, engine, imitate_graphs
+    from tests.engines.vllm.on_cpu import stand_ins
+
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("relay")]
 
 
-def test_vllm_in_one_process():
-    command = [vllm_python(), "-m", "pytest", "-q", "-p", "no:cacheprovider", "--show-capture=no", "-W", "ignore"]
-    command += ["tests/engines/vllm/inside.py"]
-    result = patience.run(command, cwd=ROOT, env=environment(VLLM_ENABLE_V1_MULTIPROCESSING=0))
-    assert result.returncode == 0, result.stdout[-20000:] + result.stderr[-2000:]
+def outside_ci(*values):
+    return [pytest.param(value, marks=long) for value in values]
 
 
-def test_without_the_flag_the_plugin_imports_only_a_few_small_modules():
-    script = """
-import sys, vllm.v1.engine.llm_engine
-before = set(sys.modules)
-from oscar_kv.engines.vllm import register
-register()
-print("imported:", *sorted(set(sys.modules) - before))
-"""
-    result = patience.run([vllm_python(), "-c", script], env=environment())
-    imported = result.stdout.split("imported:")[1].split()
-    assert len(imported) <= 10 and all(name.startswith("oscar_kv") for name in imported), imported
+FIRST = random_tokens(700, seed=1)
+SECOND = FIRST[:400] + random_tokens(280, seed=2)
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+
+
+@pytest.fixture
+def tiny(tmp_path, monkeypatch):
+    if not INSIDE:
+        return None
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)  # half of an engine's start
+    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+    monkeypatch.setattr("transformers.DeepseekV3Config.model_type", "deepseek_v3")  # vLLM renames it for Kimi
+    stand_ins.install(monkeypatch)
+    return functools.partial(Tiny, tmp_path, monkeypatch)
+
+
+def check_cold_and_hits(tiny, vllm, first=FIRST, second=SECOND, cached=384, **options):
+    cold, same_step = vllm.generate([first, second], 4)
+    (later,) = vllm.generate([second], 4)
+    assert (cold.cached, same_step.cached, later.cached) == (0, cached, cached)
+    tiny.expect(first, cold, **options)
+    for hit in (same_step, later):
+        tiny.expect(second, hit, earlier=first, **options)
+
+
+def check_short(tiny, vllm, **options):
+    """For small windows. Stock attention is slow in Triton's interpreter."""
+    check_cold_and_hits(tiny, vllm, FIRST[:70], FIRST[:64] + SECOND[-20:], 64, **options)
+
+
+def test_layers_of_different_widths_waste_nothing(tiny):
+    tiny = tiny("qwen2")  # it has biases, which folding must turn too
+    narrow, wide = (random_profile(tiny.model, bits=bits).layers[0] for bits in ((1, 2), (4, 2)))
+    tiny.use(dataclasses.replace(tiny.profile, layers={0: narrow, 1: wide}))
+    with engine(tiny.name) as vllm:
+        assert vllm.cache.spec.folded and vllm.scheduler.scheduler_config.async_scheduling
+        assert vllm.pool.num_gpu_blocks == OPTIONS["kv_cache_memory_bytes"] // vllm.cache.spec.page_bytes
+        check_cold_and_hits(tiny, vllm)
+
+        prompts = [random_tokens(length, length) for length in (1, 63, 64, 65, 319, 320)]
+        for prompt, answer in zip(prompts, vllm.generate(prompts, 4), strict=True):
+            tiny.expect(prompt, answer)
+        assert [vllm.generate([FIRST], 1, salt=salt)[0].cached for salt in "abab"] == [0, 0, 384, 384]
+
+        prompt = random_tokens(318, seed=5)  # its sink is published by a decode step
+        longer = prompt + vllm.generate([prompt], 4)[0].tokens + random_tokens(100, seed=6)
+        (hit,) = vllm.generate([longer], 2)
+        assert hit.cached == 128
+        tiny.expect(longer, hit, earlier=prompt)
+
+        sink = next(block for block in vllm.pool.blocks if block.block_hash and block.block_hash[-1] == 1)
+        assert sink.block_hash_num_tokens == 64
+        vllm.pool.evict_blocks({block.block_id for block in vllm.pool.blocks if block.block_hash == sink.block_hash})
+        (miss,) = vllm.generate([FIRST], 2)
+        assert miss.cached == 0 and vllm.generate([FIRST], 1)[0].cached == 384
+        tiny.expect(FIRST, miss)
+        assert vllm.pool.get_num_free_blocks() == vllm.pool.num_gpu_blocks - 1
+
+        with pytest.raises(OscarError, match="Restart with the new ones"):
+            vllm.llm.collective_rpc("reload_weights")
+
+
+def test_a_hit_on_a_sink_that_is_half_written(tiny):
+    """The first request's sink begins in one step, and ends in the one that admits the second."""
+    tiny = tiny("llama", num_hidden_layers=1)
+    with engine(tiny.name, max_num_batched_tokens=1024) as vllm:
+        _, cold, hit = vllm.generate([random_tokens(1000, seed=3), FIRST, SECOND], 3)
+    assert hit.cached == 384
+    tiny.expect(FIRST, cold, chunks=[24])
+    tiny.expect(SECOND, hit, earlier=FIRST)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3_moe", "phi3"])
+def test_families(tiny, family):
+    tiny = tiny(family)
+    with engine(tiny.name) as vllm:
+        assert vllm.cache.spec.folded == (family != "phi3")
+        check_cold_and_hits(tiny, vllm)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v2", "kimi_k2", *outside_ci("deepseek_v3", "glm4_moe_lite", "kimi_k25")])
+def test_latent_attention(tiny, family, monkeypatch):
+    if family == "kimi_k25":  # vLLM expects this of the remote code that reads its images
+        monkeypatch.setattr("transformers.Kimi_K25ImageProcessor.media_tokens_calculator", None, raising=False)
+    tiny = tiny(family, save=save_latent)
+    with engine(tiny.name, language_model_only=True) as vllm:
+        assert vllm.cache.spec.elements == 2 * (64 + 32)
+        (inside,) = vllm.generate([FIRST[:250]], 8)
+        check_cold_and_hits(tiny, vllm)
+    exact = forced(tiny.model, None, FIRST[:250], inside.tokens)
+    torch.testing.assert_close(inside.logprobs, exact[range(8), inside.tokens], atol=2e-4, rtol=0)
+
+
+@long
+def test_latent_attention_with_drafts_in_graphs(tiny, monkeypatch):
+    tiny, replays = tiny("deepseek_v3", save=save_latent, num_hidden_layers=1), imitate_graphs(monkeypatch)
+    drafts = dict(NGRAM)
+    prompts = [FIRST, SECOND, random_tokens(310, seed=4)]
+    with engine(tiny.name, speculative_config=drafts, **GRAPHS) as vllm:
+        vllm.warm_up()
+        answers = vllm.generate(prompts, 30)
+        assert vllm.counted("spec_decode_num_accepted_tokens") > 0 and (4, 4) in replays
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert decode_errors(tiny.model, tiny.profile, prompt, answer, 4).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", *outside_ci("glm4_moe_lite")])
+def test_latent_attention_beside_its_own_draft_layer(tiny, family):
+    tiny = tiny(family, save=save_latent, mtp=True)
+    tiny.set_windows(4, 16)
+    with engine(tiny.name, speculative_config={"method": "mtp", "num_speculative_tokens": 2}) as vllm:
+        check_cold_and_hits(tiny, vllm, FIRST[:70], FIRST[:65] + SECOND[-20:], 64)
+        assert vllm.counted("spec_decode_num_draft_tokens") > 0
+
+
+@pytest.mark.parametrize("family", ["gemma3", *outside_ci("gemma2", "gpt_oss")])
+def test_sliding_layers_keep_their_stock_cache(tiny, family):
+    tiny = tiny(family)
+    tiny.set_windows(4, 16)
+    with engine(tiny.name) as vllm:
+        assert list(vllm.cache.stores) == [1] and vllm.cache.spec.folded
+        check_short(tiny, vllm)
+
+
+@pytest.mark.parametrize("strategy", ["tensor", "attn_head"])
+def test_a_checkpoints_fp8_kv_scales_leave_sliding_layers_in_16_bits(tiny, tmp_path, strategy):
+    tiny = tiny("gemma3")
+    tiny.set_windows(4, 16)
+    scheme = {"type": "float", "num_bits": 8, "strategy": strategy, "symmetric": True, "dynamic": False}
+    settings = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}, "kv_cache_scheme": scheme}
+    config, weights = tmp_path / "model/config.json", tmp_path / "model/model.safetensors"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": settings}))
+    names = [f"model.layers.{layer}.self_attn.{side}_scale" for layer in (0, 1) for side in "kv"]
+    scales = {name: torch.full((1,) if strategy == "tensor" else (2, 1, 1), 0.05) for name in names}
+    save_file({name: weight.clone() for name, weight in load_file(weights).items()} | scales, weights, {"format": "pt"})
+    with engine(tiny.name) as vllm:
+        sliding = vllm.runner.model.model.layers[0].self_attn.attn
+        assert (sliding.kv_cache.dtype, sliding._k_scale_float, sliding._v_scale.max()) == (torch.float32, 1, 1)
+        tiny.expect(FIRST[:40], vllm.generate([FIRST[:40]], 3)[0])
+
+
+def test_values_of_another_size_than_the_keys(tiny):
+    family = FAMILIES["mimo_v2"]
+    tiny = tiny(family.kind, **family.config)
+    tiny.set_windows(4, 16)
+    window = {"sliding_window_size": tiny.model.config.sliding_window}  # transformers adds the query to this field
+    with engine(tiny.name, kv_cache_memory_bytes=2**26, hf_overrides=window) as vllm:
+        assert list(vllm.cache.stores) == [1, 3]
+        check_short(tiny, vllm)
+
+
+def check_recurrent(tiny, vllm, prompt, cached):
+    """vLLM ends a chunk where it wants to keep a state: at the last block, and where a hit could have ended."""
+    last = len(prompt) // vllm.scheduler.block_size * vllm.scheduler.block_size
+    answers = [vllm.generate([prompt], 4)[0] for _ in range(3)]
+    assert [answer.cached for answer in answers] == [0, 0, cached]
+    for answer, chunks in zip(answers, ([last], [cached, last], [last]), strict=True):
+        tiny.expect(prompt, answer, earlier=prompt, chunks=chunks)
+
+
+def test_convolution_layers_keep_their_stock_state(tiny):
+    sizes = dict.fromkeys(["hidden_size", "conv_dim", "block_dim"], 128) | {"block_ff_dim": 64, "num_hidden_layers": 3}
+    tiny = tiny("lfm2", layer_types=["conv", "full_attention", "conv"], block_auto_adjust_ff_dim=False, **sizes)
+    with engine(tiny.name) as vllm:
+        check_recurrent(tiny, vllm, FIRST[:400], 128)
+
+
+def save_qwen3_5_with_mtp(folder, family, **config):
+    name = save_tiny_model(folder, family, mtp_num_hidden_layers=1, **config)
+    weights = load_file(folder / "model.safetensors")
+    own = {f"mtp.layers.0.{key.split('layers.1.')[1]}": weights[key].clone() for key in weights if "layers.1." in key}
+    own |= {f"mtp.{norm}.weight": torch.zeros(64) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    save_file(
+        weights | own | {"mtp.fc.weight": torch.eye(64).repeat(1, 2)}, folder / "model.safetensors", {"format": "pt"}
+    )
+    return name
+
+
+@pytest.mark.parametrize("method", [None, *outside_ci("mtp", "ngram")])
+def test_linear_layers_keep_their_stock_state(tiny, method):
+    """A state is larger than a page, so a block has several. Without a draft model, two states share a block."""
+    drafts = method and {"method": method, "num_speculative_tokens": 2}
+    layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    tiny = tiny("qwen3_5", save=save_qwen3_5_with_mtp, **layers)
+    tiny.set_windows(4, 16)
+    with engine(tiny.name, speculative_config=drafts) as vllm:
+        assert not vllm.cache.spec.folded  # a gate follows the attention
+        groups = [group.layer_names for group in vllm.scheduler.kv_cache_config.kv_cache_groups]
+        assert [len(names) for names in groups if "linear" in names[0]] == ([1, 1] if method == "mtp" else [2])
+        size = vllm.scheduler.block_size
+        prompt = FIRST[: size + 20]
+        cold, hit = (vllm.generate([prompt], 4)[0] for _ in range(2))
+    assert size == hit.cached > 64
+    for answer in (cold, hit):
+        tiny.expect(prompt, answer, earlier=prompt, chunks=[size] * (not answer.cached))
+
+
+def test_a_longer_block_holds_more_linear_states(tiny):
+    tiny = tiny("qwen3_5", num_hidden_layers=5, layer_types=[*["linear_attention"] * 4, "full_attention"])
+    tiny.set_windows(4, 16)
+    prompt = FIRST[:340]
+    with engine(tiny.name, block_size=320) as vllm:
+        groups = [group.layer_names for group in vllm.scheduler.kv_cache_config.kv_cache_groups]
+        assert [len(names) for names in groups if "linear" in names[0]] == [4]
+        cold, hit = (vllm.generate([prompt], 4)[0] for _ in range(2))
+    assert hit.cached == 320
+    tiny.expect(prompt, cold, chunks=[320])
+    tiny.expect(prompt, hit, earlier=prompt)
+
+
+@pytest.mark.parametrize(("sink", "recent"), [(0, 0), (100, 40)])
+def test_other_windows_and_blocks_of_several_pages(tiny, sink, recent):
+    tiny = tiny("qwen3")
+    tiny.set_windows(sink, recent)
+    with engine(tiny.name, block_size=192) as vllm:
+        check_cold_and_hits(tiny, vllm, second=SECOND[:500])
+
+
+def test_a_16_bit_model(tiny):
+    tiny = tiny("qwen3")
+    with engine(tiny.name, dtype="bfloat16") as vllm:
+        check_cold_and_hits(tiny, vllm, atol=0.15)  # the reference is in float32
+
+
+def test_without_a_prefix_cache_a_preempted_request_starts_again(tiny):
+    tiny = tiny("qwen3")
+    with engine(tiny.name, enable_prefix_caching=False, num_gpu_blocks_override=15, max_model_len=512) as vllm:
+        prompts = [random_tokens(440, seed=1), random_tokens(446, seed=2)]
+        first, second = vllm.generate(prompts, 6)
+        assert vllm.counted("num_preemptions") == 1
+    tiny.expect(prompts[0], first)
+    again = dataclasses.replace(second, tokens=second.tokens[3:], logprobs=second.logprobs[3:])
+    tiny.expect(prompts[1] + second.tokens[:3], again)
+
+
+@pytest.mark.parametrize(
+    ("options", "lost"), [({}, 1), ({"speculative_config": dict(NGRAM)}, 4), ({"async_scheduling_depth": 4}, 3)]
+)
+def test_streamed_input_goes_on_in_its_own_windows(tiny, options, lost):
+    """vLLM adds such a request again with each part. The steps that it drops at a stop cost the ring `lost` tokens."""
+    tiny = tiny("llama", num_hidden_layers=1)
+    with engine(tiny.name, **options) as vllm:
+        core, inputs = vllm.llm.llm_engine.engine_core, vllm.llm.llm_engine.input_processor
+
+        def send(name, part, **sampling):
+            sampling = SamplingParams(temperature=0, logprobs=0, ignore_eos=True, **sampling)
+            prompt, outputs = {"type": "token", "prompt_token_ids": list(part)}, []
+            core.add_request(inputs.process_inputs(name, prompt, sampling, ("generate",), resumable=True))
+            while not (outputs and outputs[-1].finish_reason is not None) or core.engine_core.batch_queue:
+                outputs += core.get_output().outputs
+            return [token for output in outputs for token in output.new_token_ids], outputs[-1].new_logprobs.logprobs
+
+        for seed in range(4):
+            first = random_tokens(580, seed) + [5] * 20
+            if "speculative_config" in options:  # every draft is accepted, and the stop falls on each in turn
+                stop = {"max_tokens": 8 + seed, "logit_bias": {5: 100}}
+            else:
+                stop = {"max_tokens": 50, "stop_token_ids": vllm.generate([first], 4, salt="other")[0].tokens[-1:]}
+            first += send(str(seed), first, **stop)[0][:-1]
+            (token,), scores = send(str(seed), [7, 8, 9], max_tokens=1)
+            cache = OscarCache(tiny.model, tiny.profile)
+            last_logprobs(tiny.model, cache, first)
+            sequences = cache._packed.layout.sequences
+            sequences[0] = dataclasses.replace(sequences[0], exact_from=len(first) - 256 + lost)
+            assert abs(scores[0, 0] - last_logprobs(tiny.model, cache, [7, 8, 9])[token]) < 1e-3
+            core.abort_requests([str(seed)])
+
+
+def test_a_repository_that_also_has_mistrals_own_layout(tiny, tmp_path):
+    tiny = tiny("mistral")
+    (tmp_path / "model/params.json").write_text("{}")
+    save_file({}, tmp_path / "model/consolidated.safetensors")
+    assert "--config-format hf" in refusal(tiny.name, config_format="mistral")
+    with engine(tiny.name) as vllm:
+        assert vllm.cache.spec.folded
+        tiny.expect(FIRST, vllm.generate([FIRST], 2)[0])
+
+
+def test_calibration_takes_only_the_servers_cards(tiny, monkeypatch):
+    tiny, seen = tiny("qwen3"), []
+    monkeypatch.setattr(launch.start, "prepare", lambda *_, **__: seen.append(os.environ["CUDA_VISIBLE_DEVICES"]))
+    EngineArgs(tiny.name, **OPTIONS, device_ids=[3]).create_engine_config()
+    assert (seen, os.environ["CUDA_VISIBLE_DEVICES"]) == (["3"], "")
+
+
+def test_the_default_cap_has_room_for_the_active_requests(tiny):
+    arguments = EngineArgs(tiny("qwen3").name, **OPTIONS | {"max_num_seqs": None, "max_num_active_seqs": 100})
+    assert arguments.create_engine_config().scheduler_config.max_num_seqs == 100
+
+
+def test_on_a_gpu_the_windows_take_a_small_share_of_the_memory(tmp_path, monkeypatch):
+    qwen3_8b().save_pretrained(tmp_path)
+    card = types.SimpleNamespace(is_cpu=lambda: False, get_device_total_memory=lambda: 80 * 2**30)
+    monkeypatch.setattr("oscar_kv.engines.vllm.launch.current_platform", card)
+    model = types.SimpleNamespace(hf_config=qwen3_8b(), max_model_len=40960)
+    assert [launch.most_requests(EngineArgs(str(tmp_path), tensor_parallel_size=n), model) for n in (1, 2)] == [79, 180]
+    assert launch.most_requests(EngineArgs(str(tmp_path), quantization="fp8"), model) == 88
+    model.hf_config = qwen3_8b(intermediate_size=2**17)  # it fits only once vLLM has quantized it
+    assert launch.most_requests(EngineArgs(str(tmp_path)), model) == 50
+
+
+def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):
+    tiny, replays = tiny("qwen3"), imitate_graphs(monkeypatch)
+    with engine(tiny.name, **GRAPHS) as vllm:
+        state = vllm.runner.model_state
+        state._metrics, state._drift = mock.Mock(), mock.Mock()
+        vllm.warm_up()
+        assert not state._drift.before_prefill.called, "made-up tokens would start the drift's figures"
+        prompts = [FIRST, SECOND, random_tokens(5, seed=3)]
+        vllm.submit(prompts, [8, 3, 5])
+        for _ in range(3):
+            vllm.llm.llm_engine.step()
+            before = vllm.cache.rows[:-1].clone()
+            vllm.runner._dummy_run(6, uniform_decode=True)  # as an idle data-parallel rank does
+            assert torch.equal(vllm.cache.rows[:-1], before)
+        for prompt, answer in zip(prompts, vllm.finish(), strict=True):
+            tiny.expect(prompt, answer, earlier=FIRST)
+    assert {(1, 1), (2, 1), (4, 1), (6, 1)} <= set(replays)
+
+
+def test_a_decode_step_sends_its_rows_and_pages_only_when_they_change(tiny):
+    tiny = tiny("qwen3")
+    with engine(tiny.name, enable_prefix_caching=False) as vllm:
+        vllm.cache._to_device = mock.Mock(wraps=vllm.cache._to_device)
+        (answer,) = vllm.generate([FIRST[:380]], 12)
+        assert vllm.cache._to_device.call_count == 3  # the prompt, the first decode, and the block that begins at 384
+    tiny.expect(FIRST[:380], answer)
+
+
+@pytest.mark.parametrize("latent", [False, *outside_ci(True)])
+def test_torch_compile(tiny, monkeypatch, tmp_path, latent):
+    """vLLM's own splitting of the model around attention. Inductor would compile only what lies between."""
+    tiny = tiny("deepseek_v3", save=save_latent, first_k_dense_replace=2) if latent else tiny("qwen3")
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "0")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    from vllm.compilation.counter import compilation_counter
+
+    compiled = {"mode": 3, "backend": "eager", "compile_sizes": []}
+    before = compilation_counter.num_piecewise_graphs_seen
+    with (
+        torch._dynamo.config.patch(disable=False),
+        engine(tiny.name, **GRAPHS | {"compilation_config": compiled}) as vllm,
+    ):
+        assert compilation_counter.num_piecewise_graphs_seen - before == 5
+        check_cold_and_hits(tiny, vllm)
+
+
+def test_lora_adapters_share_no_prefix(tiny, tmp_path):
+    tiny = tiny("qwen3")
+    merged = save_adapter(adapter := tmp_path / "adapter", tiny.model)
+    with engine(tiny.name, enable_lora=True, max_lora_rank=8) as vllm:
+        assert not vllm.cache.spec.folded
+        (plain,) = vllm.generate([FIRST], 3)
+        cold, hit = vllm.generate([FIRST, SECOND], 3, lora_request=LoRARequest("adapter", 1, str(adapter)))
+    assert (cold.cached, hit.cached) == (0, 384)
+    tiny.expect(FIRST, plain)
+    tiny.model, tiny.profile = merged, for_any_weights(tiny.profile)
+    tiny.expect(FIRST, cold)
+    tiny.expect(SECOND, hit, earlier=FIRST)
+
+
+@pytest.mark.parametrize(("method", "graphs"), [("ngram", True), pytest.param("ngram_gpu", False, marks=long)])
+def test_ngram_speculation(tiny, monkeypatch, method, graphs):
+    """With one layer, each token has one right answer for each place in a chain."""
+    tiny, replays = tiny("llama", num_hidden_layers=1), imitate_graphs(monkeypatch) if graphs else []
+    drafts = {"method": method, "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    prompts = [FIRST, SECOND, random_tokens(50, seed=3), random_tokens(310, seed=4)]
+    options = GRAPHS if graphs else {"max_num_batched_tokens": 190}
+    with engine(tiny.name, speculative_config=drafts, **options) as vllm:
+        if graphs:
+            vllm.warm_up()
+        answers = vllm.generate(prompts, [30, 20, 24, 28])
+        prompts.append(prompts[3] + answers[3].tokens + random_tokens(256, seed=5))
+        answers += vllm.generate(prompts[4:], 3)
+        accepted, drafted = (vllm.counted(f"spec_decode_num_{kind}_tokens") for kind in ("accepted", "draft"))
+    assert 5 < accepted < drafted - 5 and answers[4].cached == 320 and ((4, 4) in replays) == graphs
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert decode_errors(tiny.model, tiny.profile, prompt, answer, 4).max() < TOLERANCE
+
+
+def save_eagle(folder):
+    name = save_tiny_model(folder, "llama", num_hidden_layers=1)
+    weights = load_file(folder / "model.safetensors")
+    own = {key.removeprefix("model."): weights[key] for key in weights if "layers" in key and "input_layer" not in key}
+    save_file(own | {"fc.weight": torch.eye(64).repeat(1, 2)}, folder / "model.safetensors", {"format": "pt"})
+    return name
+
+
+@pytest.mark.parametrize("method", ["mtp", *outside_ci("eagle", "eagle3")])
+def test_a_draft_model_keeps_a_stock_cache_in_the_same_blocks(tiny, tmp_path, method):
+    """Its weights are random, so its drafts are rejected, and must leave no trace."""
+    drafts = {"method": method, "num_speculative_tokens": 2}
+    if method == "mtp":
+        tiny = tiny("glm4_moe", save=lambda folder, _: save_with_mtp(folder))
+    elif method == "eagle":
+        tiny, drafts["model"] = tiny("qwen3"), save_eagle(tmp_path / "draft")
+    else:
+        tiny = tiny("qwen3", num_hidden_layers=8)
+        config = tiny_config("llama", num_hidden_layers=8, architectures=["LlamaForCausalLM"])
+        drafts["model"] = str(save_eagle3(tmp_path / "draft", config))
+    tiny.set_windows(4, 16)
+    with engine(tiny.name, speculative_config=drafts) as vllm:
+        history, sinks = vllm.runner.kv_cache_config.kv_cache_groups
+        assert (len(history.layer_names), len(sinks.layer_names)) == (2, 1)
+        check_cold_and_hits(tiny, vllm, FIRST[:70], FIRST[:65] + SECOND[-20:], 64)  # a block's hash has the next token
+        assert vllm.counted("spec_decode_num_draft_tokens") > 0
+
+
+def evict(vllm, *groups, after=0):
+    """From the device: these groups' blocks beyond a number of tokens."""
+    blocks = [block for block in vllm.pool.blocks if block.block_hash and block.block_hash[-1] in groups]
+    vllm.pool.evict_blocks({block.block_id for block in blocks if block.block_hash_num_tokens > after})
+    for block in blocks:
+        if block.block_hash is None:
+            vllm.cache.stores[0].pool[block.block_id].fill_(255)
+
+
+@pytest.mark.parametrize("case", ["plain", "other windows", *outside_ci("no sink", "latent", "drafts")])
+def test_offloaded_prefixes_come_back_with_their_sinks(tiny, case):
+    tiny = tiny("deepseek_v3", save=save_latent) if case == "latent" else tiny("qwen3")
+    options = {"kv_offloading_size": 2**-6}
+    if case == "drafts":
+        options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 5}
+    elif case in ("other windows", "no sink"):
+        tiny.set_windows(100 if case == "other windows" else 0, 280)
+    with engine(tiny.name, **options) as vllm:
+        vllm.generate([FIRST], 1)
+        (ordinary,) = vllm.generate([SECOND], 4)
+        tiny.expect(SECOND, ordinary, earlier=FIRST)
+        for groups, after, loaded in (((0, 1), 0, 384), ((0,), 128, 256), ((1,), 0, 384 * (case != "no sink"))):
+            evict(vllm, *groups, after=after)
+            before = vllm.counted("external_prefix_cache_hits")
+            for answer in vllm.generate([SECOND] * 2, 4):  # the second waits for what the first is loading
+                assert answer.cached == 384 and answer.tokens == ordinary.tokens
+                torch.testing.assert_close(answer.logprobs, ordinary.logprobs, atol=1e-5, rtol=0)
+            assert vllm.counted("external_prefix_cache_hits") - before == loaded
+        assert vllm.generate([SECOND], 1, salt="another")[0].cached == 0
+        assert vllm.pool.get_num_free_blocks() == vllm.pool.num_gpu_blocks - 1
+
+
+@long
+def test_a_draft_layers_cache_is_offloaded_too(tiny):
+    tiny, drafts = tiny("deepseek_v3", save=save_latent, mtp=True), {"method": "mtp", "num_speculative_tokens": 2}
+    with engine(tiny.name, kv_offloading_size=2**-6, speculative_config=drafts) as vllm:
+        vllm.generate([FIRST], 1)
+        evict(vllm, 0, 1)
+        (hit,) = vllm.generate([SECOND], 4)
+        assert hit.cached == vllm.counted("external_prefix_cache_hits") == 384
+    tiny.expect(SECOND, hit, earlier=FIRST)
+
+
+def test_offloaded_history_without_its_sink_is_a_miss(tiny):
+    tiny = tiny("qwen3")
+    with engine(tiny.name, kv_offloading_size=2**-6) as vllm:
+        vllm.generate([FIRST], 2)
+        host = vllm.scheduler.connector.scheduler.manager._policy
+        host.remove(next(key for key in host.chunks if key[-1] == 1))
+        evict(vllm, 0, 1)
+        (miss,) = vllm.generate([FIRST], 2)
+        evict(vllm, 0, 1)
+        assert (miss.cached, vllm.generate([FIRST], 1)[0].cached) == (0, 384)
+    tiny.expect(FIRST, miss)
+
+
+def test_without_the_flag_vllm_is_stock_even_beside_a_packed_engine(tiny):
+    tiny = tiny("qwen3")
+    patches.install()
+    with engine(tiny.name, kv_cache_dtype="auto") as vllm:
+        assert vllm.cache is None
+        (answer,) = vllm.generate([FIRST[:40]], 3)
+    tiny.expect(FIRST[:40], answer, atol=1e-4)
+
+
+REFUSED = {
+    "pipeline parallelism": {"pipeline_parallel_size": 2},
+    "KV connectors": {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}},
+    "an external KV cache": {"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"},
+    "only with prefix caching": {"kv_offloading_size": 1, "enable_prefix_caching": False},
+    "without --disable-sliding-window": {"disable_sliding_window": True},
+    "a multiple of 64": {"block_size": 16},
+    "priority scheduling": {"scheduling_policy": "priority"},
+    "only models that generate": {"runner": "pooling"},
+    "suffix speculation": {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}},
+    "at most 7 drafts": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}},
+}
+
+
+def refusal(name, **options):
+    with pytest.raises(OscarError) as caught:
+        EngineArgs(name, **OPTIONS | options).create_engine_config()
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_refusals(tiny, tmp_path, monkeypatch):
+    tiny = tiny("qwen3")
+    for cause, options in REFUSED.items():
+        assert cause in refusal(tiny.name, **options)
+    experts = save_tiny_model(tmp_path / "experts", "qwen3_moe")
+    assert "with experts" in refusal(experts, data_parallel_size=2)
+    latent = save_latent(tmp_path / "latent", "deepseek_v3")
+    assert "no LoRA for latent" in refusal(latent, enable_lora=True)
+    assert "own latent attention" in refusal(latent, model_impl="transformers")
+    tiny.use(random_profile(tiny_model("qwen3", num_key_value_heads=1)))
+    assert "kv_heads is 1 in the profile" in refusal(tiny.name)
+    tiny.use(random_profile(tiny_model("qwen3", seed=1)))
+    with pytest.raises(OscarError, match="the weights differ"), engine(tiny.name):
+        pass
+    monkeypatch.delattr("vllm.v1.core.block_pool.BlockPool._insert_block_hash")
+    assert "could not hook into vllm.v1.core.block_pool" in refusal(tiny.name)
+    monkeypatch.setattr("vllm.__version__", "0.36.0")
+    assert "pip install vllm==0.35.0" in refusal(tiny.name)

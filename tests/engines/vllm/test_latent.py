@@ -1,4 +1,4 @@
-"""Latent attention in real servers. `inside.py` has each family on one rank, and drafts."""
+"""Latent attention in real servers. `test_inside.py` has each family on one rank, and drafts."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`--kv-offloading-size` in real servers. On a CPU the copies are the tests' own; `inside.py` has the corner cases."""
+"""`--kv-offloading-size` in real servers. On a CPU the copies are the tests' own; `test_inside.py` has the corner cases."""
 
 import inspect
 import os
