@@ -125,18 +125,29 @@ def _start_worker(original: Hook, worker: Any, *arguments: Any, **keywords: Any)
 
 @_patch(_in_workers, "model_executor.layers.attention.attention:Attention.__init__")
 def _choose_backend(original: Hook, *arguments: Any, **keywords: Any) -> None:
-    """Packed layers get ours. The others are built as they would be without the flag."""
+    """Packed layers get our backend. Sliding layers and a draft model's keep vLLM's, with a 16-bit cache."""
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.layers.attention.attention import _init_kv_cache_quant
+
     from oscar_kv.engines.vllm import backend, worker
 
     call = inspect.signature(original).bind(*arguments, **keywords)
-    given = call.arguments
-    if (cache := given.get("cache_config")) is not None and cache.cache_dtype == DTYPE:
-        if worker.is_packed(given):
-            given["attn_backend"] = backend.Backend
-            given["self"].get_kv_cache_config = lambda _: None  # `backend.Pages` asks for all of them at once
-        else:
-            given["cache_config"] = _stock(cache)
+    given, built = call.arguments, get_current_vllm_config().compilation_config.static_forward_context.values()
+    dtype = getattr(given.get("cache_config"), "cache_dtype", None)
+    is_draft = dtype == "auto" and any(isinstance(getattr(one, "impl", None), backend.Impl) for one in built)
+    if dtype != DTYPE and not is_draft:
+        return original(*arguments, **keywords)
+    if not is_draft and worker.is_packed(given):
+        given["attn_backend"] = backend.Backend
+        given["self"].get_kv_cache_config = lambda _: None  # `backend.Pages` asks for all of them at once
+    else:
+        given["cache_config"] = _stock(given["cache_config"])
+    # A checkpoint's FP8 KV scales would turn the layer's cache FP8. So they get parameters to load into, and no more:
+    # vLLM resets the scales of a layer that has no `quant_config`.
+    quant_config, given["quant_config"] = given.get("quant_config"), None
     original(*call.args, **call.kwargs)
+    if quant_config is not None:
+        _init_kv_cache_quant(given["self"], quant_config, given.get("prefix", ""))
 
 
 @_patch(_in_workers, "model_executor.layers.mla.MLAAttention")
