@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 import types
 
@@ -78,6 +79,17 @@ def test_a_stub_becomes_the_servers_own_and_may_omit_only_defaults(server, patch
     assert Pool is server.Pool
     with pytest.raises(OscarError, match="`tokens`"):
         patches.calls("pool:Pool.take")(lambda self, request: None)
+
+
+def test_a_stub_of_a_dataclass_names_fields_that_exist(server, patches):
+    class Batch:
+        seq_lens: list
+
+    server.Batch = dataclasses.make_dataclass("Batch", ["seq_lens", "more"])
+    assert patches.calls("pool:Batch")(Batch) is server.Batch
+    server.Batch = dataclasses.make_dataclass("Batch", ["lengths"])
+    with pytest.raises(OscarError, match="seq_lens: it is missing"):
+        patches.calls("pool:Batch")(Batch)
 
 
 def test_an_override_must_still_override(server, patches):

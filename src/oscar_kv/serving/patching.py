@@ -9,7 +9,7 @@ import functools
 import inspect
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from inspect import Parameter
 from typing import Any, TypeVar
 
@@ -54,12 +54,15 @@ class Patches:
     def calls(self, target: str) -> Callable[[_T], _T]:
         """Check a typed stub of a function or class that we call, and replace it with the server's own.
 
-        The stub may leave out parameters that have defaults.
+        The stub may leave out parameters that have defaults. Of a dataclass, its annotated fields must exist too.
         """
 
         def check(stub: _T) -> _T:
             theirs = self.resolve(target)
             if inspect.isclass(stub):
+                for name in inspect.get_annotations(stub) if is_dataclass(theirs) else ():
+                    if name not in theirs.__dataclass_fields__ and not hasattr(theirs, name):
+                        raise self.refusal(f"{target}.{name}", "it is missing")
                 self._compare_methods(target, stub, theirs, (), we_call=True)
             else:
                 self._compare(target, stub, theirs, we_call=True)

@@ -87,7 +87,7 @@ class Engine:
 
     def generate(self, prompts, count, **options):
         if self.cache is not None:
-            self.cache.rows[:-1].fill_(255)  # not finite, so a read of what no request wrote shows
+            self.cache.window_pool[:-1].fill_(255)  # not finite, so a read of what no request wrote shows
         self.submit(prompts, count, **options)
         return self.finish()
 

@@ -5,6 +5,7 @@ import functools
 import gc
 import json
 import os
+import sys
 import types
 from unittest import mock
 
@@ -351,9 +352,9 @@ def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):
         vllm.submit(prompts, [8, 3, 5])
         for _ in range(3):
             vllm.llm.llm_engine.step()
-            before = vllm.cache.rows[:-1].clone()
+            before = vllm.cache.window_pool[:-1].clone()
             vllm.runner._dummy_run(6, uniform_decode=True)  # as an idle data-parallel rank does
-            assert torch.equal(vllm.cache.rows[:-1], before)
+            assert torch.equal(vllm.cache.window_pool[:-1], before)
         for prompt, answer in zip(prompts, vllm.finish(), strict=True):
             tiny.expect(prompt, answer, earlier=FIRST)
     assert {(1, 1), (2, 1), (4, 1), (6, 1)} <= set(replays)
@@ -533,7 +534,7 @@ def refusal(name, **options):
     return str(caught.value)
 
 
-def test_refusals(tiny, tmp_path, monkeypatch):
+def test_refusals(tiny, tmp_path):
     tiny = tiny("qwen3")
     for cause, options in REFUSED.items():
         assert cause in refusal(tiny.name, **options)
@@ -547,7 +548,30 @@ def test_refusals(tiny, tmp_path, monkeypatch):
     tiny.use(random_profile(tiny_model("qwen3", seed=1)))
     with pytest.raises(OscarError, match="the weights differ"), engine(tiny.name):
         pass
-    monkeypatch.delattr("vllm.v1.core.block_pool.BlockPool._insert_block_hash")
-    assert "could not hook into vllm.v1.core.block_pool" in refusal(tiny.name)
-    monkeypatch.setattr("vllm.__version__", "0.36.0")
-    assert "pip install vllm==0.35.0" in refusal(tiny.name)
+
+
+CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector"
+CHANGES = {  # what another vLLM might have (None: nothing), and the refusal's words
+    "version": ("vllm.__version__", "0.36.0", "pip install vllm==0.35.0"),
+    "import": ("vllm.v1.kv_offload.base.StoreTrigger", None, "StoreTrigger"),
+    "call": ("vllm.v1.core.block_pool.BlockPool._insert_block_hash", None, "_insert_block_hash: it is missing"),
+    "hook": ("vllm.v1.worker.gpu.model_states.resolve_model_state_cls", lambda model, vllm_config: 0, "`vllm_config`"),
+    "override": (
+        f"{CONNECTOR}.OffloadingConnector._max_loadable_tokens",
+        lambda self, request, hit: 0,
+        "(self, request, hit)",
+    ),
+    "added": (f"{CONNECTOR}.OffloadingConnectorScheduler.on_new_request", lambda self, request, new=0: 0, "`new`"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_vllm_is_refused_in_one_line(tiny, monkeypatch, change):
+    tiny, (target, value, words) = tiny("qwen3"), CHANGES[change]
+    patches.install()
+    monkeypatch.setattr(patches, "install", patches.install.__wrapped__)
+    for module in ("upstream", "offload"):  # each checks vLLM as it is imported
+        monkeypatch.delitem(sys.modules, f"oscar_kv.engines.vllm.{module}")
+        monkeypatch.delattr(f"oscar_kv.engines.vllm.{module}")
+    monkeypatch.delattr(target) if value is None else monkeypatch.setattr(target, value)
+    assert words in refusal(tiny.name)

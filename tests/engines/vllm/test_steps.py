@@ -22,7 +22,7 @@ def new_cache(pages, beside):
     cache = BlockCache(spec, layers, ROWS, spec.page_bytes, torch.device("cpu"))
     memory = torch.zeros(1 + ROWS * BLOCKS, (pages + beside) * spec.page_bytes, dtype=torch.uint8)
     cache.bind_history(memory[:, : pages * spec.page_bytes])
-    cache.connect(torch.arange(ROWS * BLOCKS, 0, -1, dtype=torch.int32).view(ROWS, BLOCKS))
+    cache.bind_block_tables(torch.arange(ROWS * BLOCKS, 0, -1, dtype=torch.int32).view(ROWS, BLOCKS))
     for row in range(ROWS):
         cache.admit(row, 0, ())
     return cache, memory[:, pages * spec.page_bytes :]
@@ -56,7 +56,7 @@ def test_padding_leaves_the_null_block_clean_for_stock_layers():
     for cache.shares_null_block in (False, True):
         cache.attend(0, *inputs, torch.empty(2, 4, 32), cache.padding_step(2, 1))
         assert cache.stores[0].pool[0].any() != cache.shares_null_block
-        assert not (cache.rows[:ROWS].any() or cache.stores[0].pool[1:].any())
+        assert not (cache.window_pool[:ROWS].any() or cache.stores[0].pool[1:].any())
 
 
 @pytest.mark.parametrize("tokens", [1, 512])

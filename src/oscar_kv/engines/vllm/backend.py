@@ -1,7 +1,7 @@
-"""The cache in the shapes that vLLM expects: an attention backend, and layers that ask for memory.
+"""vLLM's attention backend for the packed layers, and the layers that ask vLLM for their memory.
 
-vLLM would pad every layer's page to the widest. So the packed layers ask for nothing, and one stand-in asks for all
-their pages together. A second asks for the blocks that hold sinks.
+vLLM would pad every layer's page to the widest. So the packed layers ask for nothing, and one `Pages` layer asks for
+all their pages together. A second asks for the blocks that hold sinks.
 """
 
 from collections.abc import Callable
@@ -10,21 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder
-from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from oscar_kv.attention import Scoring
+from oscar_kv.engines.vllm import upstream
+from oscar_kv.engines.vllm.steps import BlockCache, Step
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.settings import DTYPE
 
-HISTORY, SINKS = "oscar_kv.history", "oscar_kv.sinks"  # the stand-ins' names
+HISTORY, SINKS = "oscar_kv.history", "oscar_kv.sinks"  # the names of the two `Pages` layers
 
 
-class Impl(AttentionImpl):
-    attend: Callable[[Tensor, Tensor, Tensor, Tensor, Any], None]  # once the model is loaded
+@upstream.overrides(upstream.AttentionImpl)
+class Impl(upstream.AttentionImpl):
+    cache: BlockCache  # `State` sets both once the model is loaded
+    layer_index: int
 
     def __init__(
         self,
@@ -38,9 +37,9 @@ class Impl(AttentionImpl):
         logits_soft_cap: float | None,
         attn_type: str,
         kv_sharing_target_layer_name: str | None,
-        sinks: Tensor | None = None,
         **others: Any,
     ) -> None:
+        sinks = others.pop("sinks", None)  # learned attention sinks [heads], as in gpt-oss
         others |= {"alibi_slopes": alibi_slopes, "shared keys and values": kv_sharing_target_layer_name}
         if unknown := [name for name, value in others.items() if value is not None]:
             raise OscarError(f"The 2-bit cache does not support attention with {unknown[0]}. Use another cache dtype.")
@@ -50,22 +49,23 @@ class Impl(AttentionImpl):
     def forward(
         self,
         layer: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        kv_cache: Tensor,
-        step: Any,
-        output: Tensor,
+        query: Tensor,  # [num_tokens, heads, head_dim]
+        key: Tensor,  # [num_tokens, kv_heads, head_dim]
+        value: Tensor,  # [num_tokens, kv_heads, value_dim]
+        kv_cache: Tensor,  # empty: `Pages` has the memory
+        attn_metadata: Step | None,
+        output: Tensor,  # [num_tokens, heads, value_dim]
         **_: Any,
     ) -> Tensor:
-        self.attend(query, key, value, output, step)
+        self.cache.attend(self.layer_index, query, key, value, output, attn_metadata)
         return output
 
 
-class Builder(AttentionMetadataBuilder):
-    """Builds nothing: a step needs both groups' blocks and the requests' rows, so `State` makes it."""
+@upstream.overrides(upstream.AttentionMetadataBuilder)
+class Builder(upstream.AttentionMetadataBuilder):
+    """Builds nothing: a step needs request slots and both groups' block tables, so `State.prepare_attn` does."""
 
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    _cudagraph_support = upstream.AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -74,7 +74,8 @@ class Builder(AttentionMetadataBuilder):
         return None
 
 
-class Backend(AttentionBackend):
+@upstream.overrides(upstream.AttentionBackend)
+class Backend(upstream.AttentionBackend):
     supported_kv_cache_dtypes = (DTYPE,)
 
     @staticmethod
@@ -92,30 +93,32 @@ class Backend(AttentionBackend):
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
         """Blocks outermost, so that groups of any shapes can share them."""
-        return KVCacheLayout.BLNHC, KVCacheLayout.BLHNC
+        return upstream.KVCacheLayout.BLNHC, upstream.KVCacheLayout.BLHNC
 
     @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        """Beside linear layers, vLLM asks what a token takes, and makes a block long enough to hold one's state.
+    def customize_spec(cls, spec: upstream.AttentionSpec) -> upstream.AttentionSpec:
+        """Report the bytes of a token, from which vLLM makes a block long enough for a linear layer's state.
 
-        The layers that share a block are a group, and each group costs the host time in every step. So we answer with
-        half: a block then holds two states, at the price of coarser prefix hits. Beside a draft model's layer vLLM
-        would still put in only one, so the block stays short. If it is long already, we answer with less, or vLLM
-        would pad the states where more of them fit.
+        We report half, so that a block holds two states: fewer cache groups save host time in every step, at the price
+        of coarser prefix hits. Beside a draft model's layer vLLM puts in only one state, so we report all. If the user
+        chose a long block, we report less, or vLLM would pad the states where more of them fit.
         """
         if spec.state_content_bytes is not None:
             return spec
-        config = get_current_vllm_config()
+        config = upstream.get_current_vllm_config()
         layers, drafts = config.compilation_config.static_forward_context, config.speculative_config
         share = layers[HISTORY].token_bytes // (1 if drafts and drafts.uses_target_hidden_states else 2)
-        linear = [layer.get_kv_cache_config(config).spec for layer in layers.values() if isinstance(layer, MambaBase)]
+        linear = [
+            layer.get_kv_cache_config(config).spec for layer in layers.values() if isinstance(layer, upstream.MambaBase)
+        ]
         if state := max((own.page_size_bytes for own in linear), default=0):
             share = min(share, -(-state // config.cache_config.block_size))
         return replace(spec, num_head_slots=1, state_content_bytes=share)
 
 
-class Pages(AttentionLayerBase):
-    """A layer that computes nothing. `bind` gets its memory as [blocks, bytes], each time that vLLM moves it."""
+@upstream.overrides(upstream.AttentionLayerBase, own=("__init__",))
+class Pages(upstream.AttentionLayerBase):
+    """A layer that computes nothing. `bind` gets its memory as uint8 [num_blocks, bytes] whenever vLLM moves it."""
 
     def __init__(self, token_bytes: int, describe: Callable[[], Any], bind: Callable[[Tensor], None]) -> None:
         self.token_bytes, self._describe, self._bind = token_bytes, describe, bind
@@ -124,7 +127,7 @@ class Pages(AttentionLayerBase):
     def get_attn_backend(self) -> type[Backend]:
         return Backend
 
-    def get_kv_cache_config(self, _: Any) -> Any:
+    def get_kv_cache_config(self, vllm_config: upstream.VllmConfig) -> upstream.KVCacheLayerConfig:
         return self._describe()
 
     def bind_kv_cache(self, kv_cache: Tensor) -> None:

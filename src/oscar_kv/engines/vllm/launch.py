@@ -1,23 +1,14 @@
 """The checks and defaults that go with `--kv-cache-dtype int2`, at three points of vLLM's handling of its flags."""
 
-import atexit
 import contextlib
 import copy
-import os
-import shutil
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from vllm import envs
-from vllm.platforms import current_platform
-from vllm.transformers_utils.repo_utils import file_or_path_exists, is_mistral_model_repo
-from vllm.usage.usage_lib import UsageContext
-from vllm.utils.system_utils import set_env_var
-
 from oscar_kv.attention import PAGE, Windows
-from oscar_kv.engines.vllm import support
+from oscar_kv.engines.vllm import support, upstream
+from oscar_kv.engines.vllm.upstream import EngineArgs, ModelConfig, VllmConfig, current_platform, envs
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, is_latent, quantization_of, readers
 from oscar_kv.serving import checks, fixed_rows, plan, start
@@ -26,7 +17,7 @@ from oscar_kv.serving.settings import DTYPE, read_settings
 _CPU_REQUESTS = 16
 
 
-def check_flags(arguments: Any) -> None:
+def check_flags(arguments: EngineArgs) -> None:
     support.require_features(arguments)
     read_settings()
     if envs.VLLM_BATCH_INVARIANT:
@@ -44,20 +35,22 @@ def check_flags(arguments: Any) -> None:
         raise OscarError("In vLLM the 2-bit cache needs an NVIDIA GPU. Check the driver, or use --engine sglang.")
 
 
-def choose_format(arguments: Any) -> None:
+def choose_format(arguments: EngineArgs) -> None:
     """Mistral's repositories have the model twice. vLLM prefers their own layout, and a profile fits transformers'."""
     if arguments.config_format == "mistral":
         raise OscarError("The 2-bit cache needs the model in transformers' layout. Start with --config-format hf.")
     with contextlib.suppress(Exception):  # vLLM asks the same next, and explains a model that cannot be found
         name, revision = arguments.model, arguments.revision
-        if is_mistral_model_repo(name, revision) and file_or_path_exists(name, "config.json", revision):
+        if upstream.is_mistral_model_repo(name, revision) and upstream.file_or_path_exists(
+            name, "config.json", revision
+        ):
             for flag in ("config_format", "load_format"):
                 if getattr(arguments, flag) == "auto":
                     setattr(arguments, flag, "hf")
 
 
-def check_model(arguments: Any, model: Any) -> None:
-    """Before vLLM's own rules for the model, whose complaints about an unknown dtype would mislead."""
+def check_model(arguments: EngineArgs, model: ModelConfig) -> None:
+    """Refuse a model before vLLM's own rules run, whose complaints about an unknown dtype would mislead."""
     checks.require_model(model.hf_config)
     support.require_model(model, arguments.data_parallel_size)
     if is_latent(model.hf_config):
@@ -68,8 +61,8 @@ def check_model(arguments: Any, model: Any) -> None:
         )
 
 
-def most_requests(arguments: Any, model: Any) -> int:
-    """Each running request needs a row of windows, and vLLM's own cap would give them most of the memory."""
+def most_requests(arguments: EngineArgs, model: ModelConfig) -> int:
+    """The default of --max-num-seqs. Each request slot has exact windows, and vLLM's own default has too many."""
     if current_platform.is_cpu():
         return _CPU_REQUESTS
     settings, ranks = read_settings(), arguments.tensor_parallel_size
@@ -88,8 +81,8 @@ def most_requests(arguments: Any, model: Any) -> int:
     return fixed_rows.default_requests(model.hf_config, windows, int(memory), ranks, model.max_model_len)
 
 
-def check_outcome(arguments: Any, config: Any, usage: Any) -> None:
-    """vLLM derives some settings from others, so check what came out. Then see to the profile."""
+def check_outcome(arguments: EngineArgs, config: VllmConfig) -> None:
+    """vLLM derives some settings from others, so check what came out. Then find or calibrate the profile."""
     model, cache, drafts = config.model_config, config.cache_config, config.speculative_config
     if drafts is not None:
         support.require_drafts(drafts)
@@ -98,7 +91,7 @@ def check_outcome(arguments: Any, config: Any, usage: Any) -> None:
         drafts.kv_cache_dtype = drafts.kv_cache_dtype or "auto"
     if config.scheduler_config.disable_hybrid_kv_cache_manager or config.kernel_config.monokernel:
         raise OscarError("vLLM chose a single cache group or whole-model kernels for these flags. Start with fewer.")
-    # Otherwise a hit could begin with one token, which a decode graph would take beside the token that it follows.
+    # With fewer, a prefix hit's first chunk could be one token, and run in a decode graph that also writes its history.
     least = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens) + 1
     if config.compilation_config.cudagraph_mode.has_full_cudagraphs() and _step_tokens(config) < least:
         raise OscarError(f"The 2-bit cache needs --max-num-batched-tokens of at least {least}. Raise it.")
@@ -114,11 +107,9 @@ def check_outcome(arguments: Any, config: Any, usage: Any) -> None:
 
     where = {"revision": arguments.revision, "download_dir": arguments.download_dir}
     cards = ",".join(map(str, config.parallel_config.assigned_physical_gpu_ids or ()))  # from --device-ids
-    with set_env_var("CUDA_VISIBLE_DEVICES", cards) if cards else contextlib.nullcontext():
+    with upstream.set_env_var("CUDA_VISIBLE_DEVICES", cards) if cards else contextlib.nullcontext():
         on_gpu = current_platform.is_cuda()
         fork_safely(start.prepare, model.model, model.hf_config, model.dtype, on_gpu=on_gpu, **where)
-    if usage == UsageContext.OPENAI_API_SERVER:
-        _gather_metrics()
 
 
 def fork_safely(function: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
@@ -131,7 +122,7 @@ def fork_safely(function: Callable[..., None], *arguments: Any, **keywords: Any)
         thread.submit(function, *arguments, **keywords).result()
 
 
-def _offload(config: Any, has_stock_layers: bool) -> None:
+def _offload(config: VllmConfig, has_stock_layers: bool) -> None:
     if envs.VLLM_USE_SIMPLE_KV_OFFLOAD:
         raise OscarError("The 2-bit cache offloads through vLLM's usual connector. Unset VLLM_USE_SIMPLE_KV_OFFLOAD.")
     if has_stock_layers or not config.cache_config.enable_prefix_caching:
@@ -142,22 +133,5 @@ def _offload(config: Any, has_stock_layers: bool) -> None:
     config.kv_transfer_config.kv_connector_module_path = "oscar_kv.engines.vllm.offload"
 
 
-def _step_tokens(config: Any) -> int:
+def _step_tokens(config: VllmConfig) -> int:
     return config.scheduler_config.max_num_scheduled_tokens or config.scheduler_config.max_num_batched_tokens
-
-
-def _gather_metrics() -> None:
-    """Have /metrics read every process's series, as vLLM does when it runs several API servers."""
-    from prometheus_client import GC_COLLECTOR, PLATFORM_COLLECTOR, PROCESS_COLLECTOR, multiprocess, values
-
-    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:  # with a folder of its own making, vLLM logs an error as it stops
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder = tempfile.mkdtemp(prefix="oscar-kv-metrics-")
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        # A lone API server also reports on its own process, and those series are in no file.
-        own = PROCESS_COLLECTOR, PLATFORM_COLLECTOR, GC_COLLECTOR
-        gathered = multiprocess.MultiProcessCollector.collect
-        multiprocess.MultiProcessCollector.collect = lambda self: [  # type: ignore[method-assign]
-            *gathered(self),
-            *(series for collector in own for series in collector.collect()),
-        ]
-    values.ValueClass = values.get_value_class()  # it was chosen on import

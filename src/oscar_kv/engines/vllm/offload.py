@@ -11,21 +11,19 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from vllm.distributed.kv_transfer.kv_connector.v1 import offloading_connector as stock
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_offload.base import GPULoadStoreSpec, LookupResult, StoreTrigger, make_offload_key
 
+from oscar_kv.engines.vllm import upstream
 from oscar_kv.engines.vllm.managers import SinkManager, sink_keys
 from oscar_kv.errors import OscarError
 
 _HISTORY, _SINKS = 0, 1  # the cache groups, of which there are no others
 
 
-class OffloadingConnector(stock.OffloadingConnector):
+@upstream.overrides(upstream.OffloadingConnector)
+class OffloadingConnector(upstream.OffloadingConnector):
     """vLLM looks for this name."""
 
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+    def __init__(self, vllm_config: upstream.VllmConfig, role: Any, kv_cache_config: upstream.KVCacheConfig) -> None:
         history, *sinks = kv_cache_config.kv_cache_groups
         if any(group.manager_cls is not SinkManager for group in sinks):
             raise OscarError(
@@ -35,7 +33,7 @@ class OffloadingConnector(stock.OffloadingConnector):
         layout = copy.copy(kv_cache_config)  # it takes only the managers that it knows
         layout.kv_cache_groups = [
             history,
-            *(replace(one, manager_config=FullAttentionManager.config()) for one in sinks),
+            *(replace(one, manager_config=upstream.FullAttentionManager.config()) for one in sinks),
         ]
         super().__init__(vllm_config, role, layout)
         if sinks and self.connector_scheduler is not None:
@@ -43,41 +41,43 @@ class OffloadingConnector(stock.OffloadingConnector):
             self.connector_scheduler.keep_sinks(sinks[0].manager_config)
 
     @classmethod
-    def get_required_kvcache_layout(cls, _: Any) -> None:
+    def get_required_kvcache_layout(cls, vllm_config: upstream.VllmConfig) -> None:
         return None
 
-    def _max_loadable_tokens(self, request: Any, local: int) -> int:
+    def _max_loadable_tokens(self, request: upstream.Request, num_computed_tokens: int) -> int:
         size, recomputed = self._history.block_size, self._history.manager_config.params.recomputed
-        return max(0, (request.num_tokens - recomputed) // size * size - local)
+        return max(0, (request.num_tokens - recomputed) // size * size - num_computed_tokens)
 
 
-class _Scheduler(stock.OffloadingConnectorScheduler):
-    """`local` tokens were found on the GPU, and with any of them the sink."""
+@upstream.overrides(upstream.OffloadingConnectorScheduler, own=("keep_sinks",))
+class _Scheduler(upstream.OffloadingConnectorScheduler):
+    """Loads the sink too, unless some tokens were found on the GPU, and with them the sink."""
 
     config: Any
 
-    def keep_sinks(self, manager: Any) -> None:
+    def keep_sinks(self, manager: upstream.ManagerConfig) -> None:
         history, sinks = self.config.kv_group_configs
         self.config = self.config._replace(kv_group_configs=(history, sinks._replace(manager_config=manager)))
         self._lookup_groups = self._full_attention_groups = (_HISTORY,)
 
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: upstream.Request) -> None:
         super().on_new_request(request)
         self._req_status[request.request_id].__class__ = _Request
 
-    def _lookup(self, status: Any, most: int | None = None) -> int | None:
-        """None has vLLM ask again."""
-        if not (tokens := super()._lookup(status, most)) or status.num_locally_computed_tokens:
+    def _lookup(self, req_status: "_Request", max_num_new_tokens: int | None = None) -> int | None:
+        """How many tokens the host has. None has vLLM ask again."""
+        if not (tokens := super()._lookup(req_status, max_num_new_tokens)) or req_status.num_locally_computed_tokens:
             return tokens
-        found = {self.manager.lookup(key, status.req_context) for key in status.group_states[_SINKS].offload_keys}
-        if tokens < status.sinks.sink or LookupResult.MISS in found:
+        keys, results = req_status.group_states[_SINKS].offload_keys, upstream.LookupResult
+        found = {self.manager.lookup(key, req_status.req_context) for key in keys}
+        if tokens < req_status.sinks.sink or results.MISS in found:
             return 0
-        return tokens if found == {LookupResult.HIT} else None
+        return tokens if found == {results.HIT} else None
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, external: int) -> None:
+    def update_state_after_alloc(self, request: upstream.Request, blocks: Any, num_external_tokens: int) -> None:
         with _history_alone(self):
-            super().update_state_after_alloc(request, blocks, external)
-        if not external:
+            super().update_state_after_alloc(request, blocks, num_external_tokens)
+        if not num_external_tokens:
             return
         status = self._req_status[request.request_id]
         keys = [] if status.num_locally_computed_tokens else status.group_states[_SINKS].offload_keys
@@ -85,15 +85,16 @@ class _Scheduler(stock.OffloadingConnectorScheduler):
         job, places = self._current_batch_load_jobs[number], [block.block_id for block in blocks.blocks[_SINKS]]
         sources, history = self.manager.prepare_load(keys, status.req_context), job.dst_spec
         job.src_spec.block_ids = np.concatenate([job.src_spec.block_ids, sources.block_ids])
-        job.dst_spec = GPULoadStoreSpec(
+        job.dst_spec = upstream.GPULoadStoreSpec(
             [*history.block_ids, *places[: len(keys)]], [*history.group_sizes, len(keys)], [*history.block_indices, 0]
         )
         self._job_statuses[number].keys += tuple(keys)
         # Offered again with every request, so that the host keeps a sink for as long as any history that needs it.
-        self._store_handlers[StoreTrigger.ON_COMPUTE]._next_idxs(status)[_SINKS] = 0
+        self._store_handlers[upstream.StoreTrigger.ON_COMPUTE]._next_idxs(status)[_SINKS] = 0
 
 
-class _Request(RequestOffloadState):
+@upstream.overrides(upstream.RequestOffloadState)
+class _Request(upstream.RequestOffloadState):
     __slots__ = ()
 
     @property
@@ -106,16 +107,17 @@ class _Request(RequestOffloadState):
         own = self.group_states[_SINKS].offload_keys
         if not own:
             own += [
-                make_offload_key(key, _SINKS)
+                upstream.make_offload_key(key, _SINKS)
                 for key in sink_keys(self.req.block_hashes, self.sinks, self.config.tokens_per_hash)
             ]
             for key in own:
                 self.req_context.set_offload_key_position(key, 0)
 
-    def storable_chunks(self, group: Any, state: Any, tokens: int) -> int:
-        if group.group_idx == _HISTORY:
-            return super().storable_chunks(group, state, tokens)
-        return min(len(state.offload_keys), len(state.block_ids)) if tokens >= self.sinks.published_at else 0
+    def storable_chunks(self, group_config: Any, group_state: Any, num_offloadable_tokens: int) -> int:
+        if group_config.group_idx == _HISTORY:
+            return super().storable_chunks(group_config, group_state, num_offloadable_tokens)
+        is_published = num_offloadable_tokens >= self.sinks.published_at
+        return min(len(group_state.offload_keys), len(group_state.block_ids)) if is_published else 0
 
 
 @contextlib.contextmanager

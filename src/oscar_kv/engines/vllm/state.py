@@ -1,4 +1,11 @@
-"""Mixed into vLLM's `ModelState`, which is made once the weights are loaded and is told of every request and step."""
+"""Extends vLLM's `ModelState`, which is made once the weights are loaded and is told of every request and step.
+
+One decode step, from vLLM's model runner to the kernel:
+1. `prepare_attn` calls `BlockCache.begin_step`, which fills the request slots, seq_lens and block table on the device.
+2. Each packed layer's `backend.Impl.forward` gets that `Step` as its metadata, and calls `BlockCache.attend`.
+3. That gives a `DecodeBatch` to the layer's `Store.attend`, which launches the kernels of `oscar_kv.attention.cuda`.
+A full CUDA graph replays the launches of 2 and 3, so that only 1 runs in Python.
+"""
 
 import functools
 import logging
@@ -10,32 +17,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import CUDAGraphMode
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVQuantMode
 
 from oscar_kv.attention import PAGE
 from oscar_kv.cache.budget import GIB
 from oscar_kv.cache.drift import DriftSampler
 from oscar_kv.cache.rows import Request
-from oscar_kv.engines.vllm import worker
+from oscar_kv.engines.vllm import upstream, worker
 from oscar_kv.engines.vllm.backend import HISTORY, SINKS, Pages
 from oscar_kv.engines.vllm.managers import HistoryManager, SinkManager
 from oscar_kv.engines.vllm.steps import Scheduled, Step
+from oscar_kv.engines.vllm.upstream import InputBatch, KVCacheLayerConfig, VllmConfig
 from oscar_kv.serving.metrics import Metrics
 
 log = logging.getLogger("vllm.oscar_kv")
+_OWN = ("_spec", "_describe_history", "_beside_history", "_describe_sinks", "_bind_history", "_announce", "_observe")
 
 
-class State:
-    def __init__(self, config: Any, model: Any, encoder_cache: Any, device: torch.device) -> None:
-        super().__init__(config, model, encoder_cache, device)  # type: ignore[call-arg]
-        self._config, self._opened = config, worker.open_cache(config, model, device)
+@upstream.overrides(upstream.ModelState, own=_OWN)
+class State(upstream.ModelState):
+    def __init__(self, vllm_config: VllmConfig, model: Any, encoder_cache: Any, device: torch.device) -> None:
+        super().__init__(vllm_config, model, encoder_cache, device)
+        self._config = config = vllm_config
+        self._opened = worker.open_cache(config, model, device)
         self.cache = cache = self._opened.cache
         layers, token_bytes = config.compilation_config.static_forward_context, cache.page_bytes // PAGE
         for name, index in self._opened.names.items():
-            layers[name].impl.attend = functools.partial(cache.attend, index)
-        # One token alone could run in the very decode step that writes its history.
+            layers[name].impl.cache, layers[name].impl.layer_index = cache, index
+        # At least 2: a hit with one token left would run as a decode, perhaps in the step that writes its history.
         self._history = HistoryManager.config(recomputed=max(cache.spec.windows.recent, 2))
         for layer in layers.values():
             if getattr(layer, "is_draft_layer", False):
@@ -44,10 +52,10 @@ class State:
         layers[HISTORY] = Pages(token_bytes, self._describe_history, self._bind_history)
         if config.cache_config.enable_prefix_caching and cache.sink_bytes:
             layers[SINKS] = Pages(token_bytes, self._describe_sinks, cache.bind_sinks)
-        self._groups: dict[str, int] = {}  # by layer, once vLLM has allocated
+        self._groups: dict[str, int] = {}  # each layer's cache group, once vLLM has allocated
         self._running: set[str] = set()
         self._continues = self._serving = False
-        self._real: Any = None  # the batch of a step that has requests
+        self._real_batch: InputBatch | None = None
         self._drift: DriftSampler | None = None
         self._metrics: Metrics | None = None
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
@@ -57,29 +65,29 @@ class State:
 
     # Memory
 
-    def _spec(self, dtype: torch.dtype) -> Any:
+    def _spec(self, dtype: torch.dtype) -> upstream.AttentionSpec:
         tokens, page = math.lcm(PAGE, self._config.cache_config.block_size), self.cache.page_bytes
-        return AttentionSpec(
+        return upstream.AttentionSpec(
             block_size=tokens,
             num_kv_heads=1,
             head_size=page // PAGE,
             state_content_bytes=page // PAGE,
             dtype=dtype,
             max_tp_shards=1 if self._config.model_config.use_mla else None,  # so the host keeps one rank's latents
-            kv_quant_mode=KVQuantMode.CUSTOM,
+            kv_quant_mode=upstream.KVQuantMode.CUSTOM,
             block_stride_alignment=page if tokens > PAGE else worker.ALIGNMENT,
         )
 
-    def _describe_history(self) -> Any:
+    def _describe_history(self) -> KVCacheLayerConfig:
         return KVCacheLayerConfig(self._history, self._spec(torch.uint8))
 
-    def _beside_history(self, describe: Callable[[Any], Any], config: Any) -> Any:
-        """In a group of its own, a draft model's page would take a whole block."""
+    def _beside_history(self, describe: Callable[[VllmConfig], Any], config: VllmConfig) -> KVCacheLayerConfig:
+        """Put a draft model's layer in the history's group. In its own, each of its pages would take a whole block."""
         own = describe(config)
-        return replace(own, manager_config=self._history) if own.manager_cls is FullAttentionManager else own
+        return replace(own, manager_config=self._history) if own.manager_cls is upstream.FullAttentionManager else own
 
-    def _describe_sinks(self) -> Any:
-        # With two dtypes vLLM zeroes each block of history that it hands out. A sink read as scales may not be finite.
+    def _describe_sinks(self) -> KVCacheLayerConfig:
+        # A second dtype makes vLLM zero each new block of history. An old sink, read as scales, could be NaN.
         spec, windows = self._spec(torch.int8), self.cache.spec.windows
         return SinkManager.layer_config(
             spec,
@@ -94,89 +102,100 @@ class State:
         if self._groups and self._config.cache_config.enable_extensible_kv_cache:  # it has grown to its final size
             self._announce()
 
-    def initialize_kv_cache(self, layout: Any, tables: Any) -> None:
-        super().initialize_kv_cache(layout, tables)  # type: ignore[misc]
-        self._groups = {name: at for at, group in enumerate(layout.kv_cache_groups) for name in group.layer_names}
-        ours = [tables.block_tables[self._groups[name]].gpu for name in (HISTORY, SINKS) if name in self._groups]
-        self._tables = tables
-        self.cache.connect(*ours)
-        self.cache.shares_null_block = len(layout.kv_cache_groups) > len(ours)
+    def initialize_kv_cache(self, kv_cache_config: upstream.KVCacheConfig, block_tables: upstream.BlockTables) -> None:
+        super().initialize_kv_cache(kv_cache_config, block_tables)
+        groups, self._block_tables = kv_cache_config.kv_cache_groups, block_tables
+        self._groups = {name: at for at, group in enumerate(groups) for name in group.layer_names}
+        ours = [block_tables.block_tables[self._groups[name]].gpu for name in (HISTORY, SINKS) if name in self._groups]
+        self.cache.bind_block_tables(*ours)
+        self.cache.shares_null_block = len(groups) > len(ours)
         if self._metrics is not None:
             self._drift = DriftSampler(self.cache, self.cache.table, self._metrics.report_errors)
-        is_trial = layout.hash_block_size is None  # a few blocks, with which vLLM measures its graphs
-        if not (is_trial or self._config.cache_config.enable_extensible_kv_cache):
+        is_profiling = kv_cache_config.hash_block_size is None  # a few blocks, with which vLLM measures its graphs
+        if not (is_profiling or self._config.cache_config.enable_extensible_kv_cache):
             self._announce()
 
     def _announce(self) -> None:
         cache, profile, windows = self.cache, self._opened.profile, self.cache.spec.windows
         blocks, block_bytes, block_tokens = self._blocks
-        memory = blocks * block_bytes + cache.rows.nbytes
+        memory = blocks * block_bytes + cache.window_pool.nbytes
         room, plain = (blocks - 1) * block_tokens, memory // (2 * cache.spec.elements)
         paths = " and ".join(sorted({store.path for store in cache.stores.values()}))
         (log.debug if self._opened.rank else log.info)(
             f"oscar-kv: {profile.method} cache at {profile.bits_per_element:.2f} bits an element: {room:,} tokens fit "
-            f"in {memory / GIB:.1f} GiB, {room / plain:.2f}x BF16's {plain:,}; up to {cache.padding} running requests "
-            f"with {windows.sink} + {windows.recent} exact tokens, which take {cache.rows.nbytes / GIB:.1f} GiB of "
-            f"that; {paths} attention; {self._opened.folding}"
+            f"in {memory / GIB:.1f} GiB, {room / plain:.2f}x BF16's {plain:,}; up to {cache.max_num_seqs} running "
+            f"requests with {windows.sink} + {windows.recent} exact tokens, which take "
+            f"{cache.window_pool.nbytes / GIB:.1f} GiB of that; {paths} attention; {self._opened.folding}"
         )
 
     # Requests
 
-    def remove_request(self, name: str) -> None:
-        """vLLM also calls this just before each `add_request`. If that one is running, it only got more input."""
-        super().remove_request(name)  # type: ignore[misc]
-        self._continues = name in self._running
-        self._running.discard(name)
+    def remove_request(self, req_id: str) -> None:
+        """vLLM also calls this just before each `add_request`. If that request is running, it only got more input."""
+        super().remove_request(req_id)
+        self._continues = req_id in self._running
+        self._running.discard(req_id)
 
-    def add_request(self, row: int, request: Any) -> None:
-        super().add_request(row, request)  # type: ignore[misc]
-        self._running.add(request.req_id)
-        self._serving |= not (request.req_id.startswith("_") and "warmup" in request.req_id)  # vLLM's own are made up
+    def add_request(self, req_index: int, new_req_data: upstream.NewRequestData) -> None:
+        super().add_request(req_index, new_req_data)
+        req_id, num_computed = new_req_data.req_id, new_req_data.num_computed_tokens
+        self._running.add(req_id)
+        self._serving |= not (req_id.startswith("_") and "warmup" in req_id)  # warm-up must not count as drift
         if self._continues:
-            self.cache.resume(row, request.num_computed_tokens, self._config.max_concurrent_batches - 1)
+            self.cache.resume(req_index, num_computed, self._config.max_concurrent_batches - 1)
         else:
-            blocks = request.block_ids[self._groups[SINKS]] if SINKS in self._groups else ()
-            self.cache.admit(row, request.num_computed_tokens, tuple(blocks))
+            sink_blocks = new_req_data.block_ids[self._groups[SINKS]] if SINKS in self._groups else ()
+            self.cache.admit(req_index, num_computed, tuple(sink_blocks))
 
     # Steps
 
-    def preprocess_state(self, batch: Any, *rest: Any) -> None:
-        super().preprocess_state(batch, *rest)  # type: ignore[misc]
-        self._real = batch
+    def preprocess_state(self, input_batch: InputBatch, *rest: Any) -> None:
+        """vLLM calls this for real steps only, which tells them from its dummy runs."""
+        super().preprocess_state(input_batch, *rest)
+        self._real_batch = input_batch
 
-    def prepare_attn(self, batch: Any, graphs: Any, *rest: Any, for_capture: bool = False, **more: Any) -> Any:
-        metadata = super().prepare_attn(batch, graphs, *rest, for_capture=for_capture, **more)  # type: ignore[misc]
-        if batch is self._real:
-            self._real, counts = None, batch.num_scheduled_tokens  # a draft model may ask again, for its own layers
-            rows, starts = batch.idx_mapping_np, batch.num_computed_tokens_np
-            blocks = self._tables.num_blocks.np[self._groups[HISTORY], rows]
-            scheduled = Scheduled(rows, starts, counts, batch.is_prefilling_np, batch.seq_lens, blocks)
-            graph = batch.num_reqs_after_padding if graphs == CUDAGraphMode.FULL else None
-            step = self.cache.begin_step(scheduled, graph)
+    def prepare_attn(
+        self, input_batch: InputBatch, cudagraph_mode: Any, *rest: Any, for_capture: bool = False, **more: Any
+    ) -> dict[str, Any]:
+        """The attention metadata by layer name: vLLM's own, and one `Step` for all packed layers."""
+        metadata = super().prepare_attn(input_batch, cudagraph_mode, *rest, for_capture=for_capture, **more)
+        if input_batch is self._real_batch:
+            self._real_batch = None  # a draft model may call again with it, for its own layers
+            scheduled = Scheduled(
+                req_slots=input_batch.idx_mapping_np,
+                num_computed=input_batch.num_computed_tokens_np,
+                query_lens=input_batch.num_scheduled_tokens,
+                is_prefilling=input_batch.is_prefilling_np,
+                seq_lens=input_batch.seq_lens,
+                num_blocks=self._block_tables.num_blocks.np[self._groups[HISTORY], input_batch.idx_mapping_np],
+            )
+            in_graph = cudagraph_mode == upstream.CUDAGraphMode.FULL
+            step = self.cache.begin_step(scheduled, input_batch.num_reqs_after_padding if in_graph else None)
             self._observe(scheduled)
         elif for_capture:
-            step = self.cache.padding_step(batch.num_reqs, batch.num_tokens // batch.num_reqs)
+            step = self.cache.padding_step(input_batch.num_reqs, input_batch.num_tokens // input_batch.num_reqs)
         else:
             step = Step()
         return metadata | dict.fromkeys(self._opened.names, step)
 
     def postprocess_state(self, *arguments: Any) -> None:
-        super().postprocess_state(*arguments)  # type: ignore[misc]
+        super().postprocess_state(*arguments)
         self.cache.end_step()
         if self._drift is not None:
             self._drift.settle()
 
     def _observe(self, scheduled: Scheduled) -> None:
+        """Feed the metrics of hits and rounding error."""
         if not self._serving or self._metrics is None or self._drift is None:
             return
-        rows, starts, counts, prefilling, *_ = scheduled
-        if prefilling.any():
-            self._drift.before_prefill(_requests(rows[prefilling], starts[prefilling], (starts + counts)[prefilling]))
+        slots, starts, query_lens, prefills, *_ = scheduled
+        if prefills.any():
+            self._drift.before_prefill(_requests(slots[prefills], starts[prefills], (starts + query_lens)[prefills]))
             self._metrics.report_hits(self.cache.hits)
-        else:  # up to the last token that is surely no draft
-            self._drift.before_decode(_requests(rows, starts, starts + 1 - self.cache.spec.windows.spare))
+        else:  # up to the last token that cannot be speculative
+            self._drift.before_decode(_requests(slots, starts, starts + 1 - self.cache.spec.windows.spare))
 
 
 def _requests(*columns: Any) -> list[Request]:
     spans = zip(*(column.tolist() for column in columns), strict=True)
-    return [Request(row, start, end, lambda: None) for row, start, end in spans]
+    return [Request(slot, start, end, lambda: None) for slot, start, end in spans]

@@ -1,6 +1,6 @@
-"""A worker's cache on vLLM's blocks: the rows of exact windows, their sinks, and each step's batches.
+"""A worker's cache on vLLM's blocks: each request's exact windows, their sinks, and each step's kernel batches.
 
-A request's row is its index in vLLM's model runner. One more row takes padding, and its pages are vLLM's null block.
+A request's slot is its index in vLLM's model runner. One more slot takes padding, and its pages are vLLM's null block.
 """
 
 import itertools
@@ -21,185 +21,205 @@ from oscar_kv.serving.weights import Attention
 
 
 class Scheduled(NamedTuple):
-    """A step's requests, in the order of their tokens."""
+    """A step's requests, in the order of their tokens. Each field is [num_reqs]."""
 
-    rows: np.ndarray
-    starts: np.ndarray  # too high by any drafts of the last step that were rejected, as the host does not wait to know
-    counts: np.ndarray
-    prefilling: np.ndarray
-    lengths: Tensor  # on the device, and exact
-    blocks: np.ndarray  # of history; a running request's are only ever added to
+    req_slots: np.ndarray
+    num_computed: np.ndarray  # may include rejected speculative tokens, as the host does not wait to learn of them
+    query_lens: np.ndarray
+    is_prefilling: np.ndarray
+    seq_lens: Tensor  # on the device, and exact; padding may follow
+    num_blocks: np.ndarray  # of history. A running request only gains blocks, so this shows if its block table changed
+
+
+# For prefix hits on a sink that the same step computes: their slots, the sink's positions, and its tokens in the step.
+SinkCopy = tuple[Tensor, slice, slice]
 
 
 @dataclass
 class Step:
-    parts: list[tuple[Batch, slice | Tensor]] = field(default_factory=list)  # each with where its tokens are
-    # For hits on a sink that this very step computes: their rows, the places, and where those tokens are.
-    lent: list[tuple[Tensor, slice, slice]] = field(default_factory=list)
+    """The attention metadata of every packed layer."""
+
+    batches: list[tuple[Batch, slice | Tensor]] = field(default_factory=list)  # each with its tokens in the step
+    sink_copies: list[SinkCopy] = field(default_factory=list)
 
 
 class BlockCache(PackedCache):
     def __init__(
-        self, spec: CacheSpec, layers: Mapping[int, Attention], requests: int, page_bytes: int, device: torch.device
+        self, spec: CacheSpec, layers: Mapping[int, Attention], max_num_seqs: int, page_bytes: int, device: torch.device
     ) -> None:
-        """`page_bytes` is what vLLM gives a page of all layers, which on another rank may be more than they need."""
+        """`page_bytes` is the size of a page of all layers on the rank that needs the most."""
         super().__init__(spec)
-        self.layers, self.page_bytes, self.padding, self.hits = layers, page_bytes, requests, 0
-        self.shares_null_block = False
+        self.layers, self.page_bytes, self.hits, self.shares_null_block = layers, page_bytes, 0, False
+        self.max_num_seqs = self._padding_slot = max_num_seqs
         windows = spec.windows
-        # Shorter sequences are cheap to compute. And past this, the sink is final whatever drafts were rejected.
+        # From this length on a sink is shared. Shorter ones are cheap to compute, or may hold speculative tokens.
         self.published_at = windows.sink + max(windows.reach, 2 * windows.spare + 1)
-        self.rows = torch.zeros(requests + 1, spec.row_bytes, dtype=torch.uint8, device=device)
-        self._sinks = sink_views(spec, self.rows)
+        self.window_pool = torch.zeros(max_num_seqs + 1, spec.row_bytes, dtype=torch.uint8, device=device)
+        self._sinks = sink_views(spec, self.window_pool)
         self.sink_bytes = sum(view[0].numel() for view in self._sinks)
-        self._columns = torch.zeros(3, requests, dtype=torch.int32, device=device)  # a CUDA graph holds these
-        self._exact_from = np.zeros(requests, np.int32)
-        self._fresh = np.zeros(requests, bool)  # rows that have yet to see their request's first step
-        self._unpublished = np.zeros(requests, bool)
+        # The decode kernel's req_slots, seq_lens and exact_from. CUDA graphs hold the address, so it is never replaced.
+        self._decode_args = torch.zeros(3, max_num_seqs, dtype=torch.int32, device=device)
+        self._exact_from = np.zeros(max_num_seqs, np.int32)  # by slot: the recent window has nothing before this
+        self._is_new = np.zeros(max_num_seqs, bool)  # by slot: its request has not had a step
+        self._unpublished = np.zeros(max_num_seqs, bool)  # by slot: its sink is not yet in its sink blocks
         self._sink_blocks: dict[int, Sequence[int]] = {}
         self._publishing: list[int] = []
-        self._sent = b""  # what the columns and the page table on the device were made from
-        self.bind_history(self.rows.new_zeros(1, page_bytes))  # so that vLLM's profile of memory sees the stores
+        self._uploaded = b""  # the host data from which `_decode_args` and `table` were last filled
+        self.bind_history(self.window_pool.new_zeros(1, page_bytes))  # so that vLLM's memory profiling sees the stores
         for index, layer in layers.items():
             self.stores[index].warm_up(layer.query_heads, layer.scoring, windows.spare + 1)
 
     def bind_history(self, blocks: Tensor) -> None:
-        """`blocks` [blocks, bytes] have one page each, or several and a stride that is whole pages."""
-        self._inside = torch.arange(0, blocks.shape[1] // self.page_bytes * PAGE, PAGE, device=blocks.device).int()
-        stride = self.page_bytes if len(self._inside) > 1 else blocks.stride(0)
+        """Use vLLM's uint8 [num_blocks, bytes]. A block is one page, or several with a stride of whole pages."""
+        self._page_starts = torch.arange(0, blocks.shape[1] // self.page_bytes * PAGE, PAGE, device=blocks.device).int()
+        stride = self.page_bytes if len(self._page_starts) > 1 else blocks.stride(0)
         pages = blocks.stride(0) // stride
-        self._block_slots, self._sent = pages * PAGE, b""
-        pool = blocks.as_strided(((len(blocks) - 1) * pages + len(self._inside), self.page_bytes), (stride, 1))
-        in_page = in_row = 0
+        self._block_stride, self._uploaded = pages * PAGE, b""  # in tokens
+        pool = blocks.as_strided(((len(blocks) - 1) * pages + len(self._page_starts), self.page_bytes), (stride, 1))
+        in_page = in_slot = 0
         for index, layer in self.spec.layers.items():
-            self.lend(index, pool.narrow(1, in_page, layer.page_bytes), self.rows.narrow(1, in_row, layer.row_bytes))
-            in_page, in_row = in_page + layer.page_bytes, in_row + layer.row_bytes
+            exact = self.window_pool.narrow(1, in_slot, layer.row_bytes)
+            self.lend(index, pool.narrow(1, in_page, layer.page_bytes), exact)
+            in_page, in_slot = in_page + layer.page_bytes, in_slot + layer.row_bytes
 
     def bind_sinks(self, blocks: Tensor) -> None:
         self._sink_pool = blocks
 
-    def connect(self, history: Tensor, sinks: Tensor | None = None) -> None:
-        """vLLM's tables [rows, blocks] of the two groups. Without a prefix cache or a sink there is no second."""
-        self._history_table, self._sink_table, self._sent = history, sinks, b""
-        self._slots = history.new_zeros(len(self.rows), history.shape[1], len(self._inside))
-        self.table = PageTable(self._slots.flatten(1), PAGE)
+    def bind_block_tables(self, history: Tensor, sinks: Tensor | None = None) -> None:
+        """Use vLLM's int32 [max_num_seqs, max_blocks]. Sinks have one only with prefix caching."""
+        self._history_table, self._sink_table, self._uploaded = history, sinks, b""
+        # The kernels' block table: for each request slot, block and page in it, the page's first token in the pool.
+        self._page_table = history.new_zeros(len(self.window_pool), history.shape[1], len(self._page_starts))
+        self.table = PageTable(self._page_table.flatten(1), PAGE)
 
-    def admit(self, row: int, cached: int, sink_blocks: Sequence[int]) -> None:
-        """A request that was preempted comes back as a new one."""
-        self._exact_from[row], self._sink_blocks[row], self._fresh[row] = cached, sink_blocks, True
-        self._unpublished[row] = bool(sink_blocks) and not cached
-        self.hits += cached > 0
+    def admit(self, slot: int, num_cached: int, sink_blocks: Sequence[int]) -> None:
+        """Start a request, or a preempted one again, after a prefix hit of `num_cached` tokens."""
+        self._exact_from[slot], self._sink_blocks[slot], self._is_new[slot] = num_cached, sink_blocks, True
+        self._unpublished[slot] = bool(sink_blocks) and not num_cached
+        self.hits += num_cached > 0
 
-    def resume(self, row: int, length: int, dropped: int) -> None:
-        """With more input. As the last part stopped, vLLM dropped so many steps that had already written the ring."""
+    def resume(self, slot: int, seq_len: int, dropped_steps: int) -> None:
+        """Continue with streamed input. The steps that vLLM dropped at the stop overwrote the oldest recent tokens."""
         windows = self.spec.windows
-        intact = length - windows.recent + dropped * (1 + windows.spare)
-        self._exact_from[row] = max(self._exact_from[row], min(intact, length))
+        intact = seq_len - windows.recent + dropped_steps * (1 + windows.spare)
+        self._exact_from[slot] = max(self._exact_from[slot], min(intact, seq_len))
 
-    def padding_step(self, requests: int, count: int) -> Step:
-        """For capturing a graph, or replaying one without requests. Whatever vLLM makes up, no row is touched."""
-        columns, self._sent = self._columns[:, :requests], b""
-        columns.copy_(self._to_device([[self.padding], [count], [0]]))
-        return Step([(DecodeBatch(self.table, columns[0], columns[1], columns[2], count), slice(requests * count))])
+    def padding_step(self, num_reqs: int, query_len: int) -> Step:
+        """A decode step on the padding slot alone, to capture a CUDA graph or to replay one without requests."""
+        args, self._uploaded = self._decode_args[:, :num_reqs], b""
+        args.copy_(self._to_device([[self._padding_slot], [query_len], [0]]))
+        return Step([(self._decode_batch(args, query_len), slice(num_reqs * query_len))])
 
-    def begin_step(self, scheduled: Scheduled, graph: int | None) -> Step:
-        """`graph` is the number of requests of the decode graph that will run the step, if one does."""
-        rows, starts, counts, prefilling, lengths, blocks = scheduled
-        real, offsets, fresh = len(rows), [0, *np.cumsum(counts).tolist()], self._fresh[rows]
-        host = np.tile(np.array([[self.padding], [counts[0]], [0]], np.int32), graph or real)
-        host[0, :real], host[2, :real] = rows, self._exact_from[rows]
-        columns, sent = self._columns[:, : host.shape[1]], host.tobytes() + blocks.tobytes()
-        if sent != self._sent or prefilling.any() or fresh.any():  # most decode steps change only the lengths
-            own, self._sent = columns.copy_(self._to_device(host))[0, :real], sent
-            self._slots[own] = self._history_table[own][..., None] * self._block_slots + self._inside
-        columns[1, :real] = lengths[:real]
+    def begin_step(self, scheduled: Scheduled, graph_reqs: int | None) -> Step:
+        """Fill the kernels' arguments, and split the step into decode batches and one prefill batch.
 
-        publishing = np.flatnonzero(self._unpublished[rows] & (starts + counts >= self.published_at))
-        self._publishing = rows[publishing].tolist()
+        If a full CUDA graph replays the step, `graph_reqs` is its number of requests, padding included.
+        """
+        slots, num_computed, query_lens, is_prefilling, seq_lens, num_blocks = scheduled
+        num_reqs, query_start_loc, is_new = len(slots), [0, *np.cumsum(query_lens).tolist()], self._is_new[slots]
+        host = np.tile(np.array([[self._padding_slot], [query_lens[0]], [0]], np.int32), graph_reqs or num_reqs)
+        host[0, :num_reqs], host[2, :num_reqs] = slots, self._exact_from[slots]
+        args, upload = self._decode_args[:, : host.shape[1]], host.tobytes() + num_blocks.tobytes()
+        if upload != self._uploaded or is_prefilling.any() or is_new.any():  # most decode steps change only seq_lens
+            own, self._uploaded = args.copy_(self._to_device(host))[0, :num_reqs], upload
+            self._page_table[own] = self._history_table[own][..., None] * self._block_stride + self._page_starts
+        args[1, :num_reqs] = seq_lens[:num_reqs]
+
+        publishing = np.flatnonzero(self._unpublished[slots] & (num_computed + query_lens >= self.published_at))
+        self._publishing = slots[publishing].tolist()
         step = Step()
-        if fresh.any():
-            writers = {int(rows[at]): (int(starts[at]), offsets[at]) for at in publishing}
-            step.lent = self._open_rows(rows[fresh].tolist(), writers)
+        if is_new.any():
+            writers = {int(slots[at]): (int(num_computed[at]), query_start_loc[at]) for at in publishing}
+            step.sink_copies = self._open_slots(slots[is_new].tolist(), writers)
 
-        # A hit may read pages that this step writes. Decodes never do, and go first; prefills are one batch.
-        decoding = np.full(real, True) if graph else ~prefilling | ((counts == 1) & ~fresh)
+        # A prefix hit may read pages that this step writes, so all prefills are one batch. Decodes never do.
+        is_decode = np.full(num_reqs, True) if graph_reqs else ~is_prefilling | ((query_lens == 1) & ~is_new)
         first = 0
-        for count, alike in itertools.groupby((counts * decoding).tolist()):
-            last = graph or first + len(list(alike))
-            if count:
-                batch = DecodeBatch(self.table, *columns[:, first:last], count)  # type: ignore[call-arg]
-                step.parts.append((batch, slice(offsets[first], offsets[first] + (last - first) * count)))
+        for query_len, alike in itertools.groupby((query_lens * is_decode).tolist()):
+            last = graph_reqs or first + len(list(alike))
+            if query_len:
+                tokens: Any = slice(query_start_loc[first], query_start_loc[first] + (last - first) * query_len)
+                step.batches.append((self._decode_batch(args[:, first:last], query_len), tokens))
             first = last
-        if len(others := np.flatnonzero(~decoding)):
-            spans = np.stack([rows, starts, counts, host[2]], 1)[others].tolist()
-            where: Any = slice(offsets[others[0]], offsets[others[-1] + 1])
-            if others[-1] - others[0] >= len(others):
-                where = self._to_device(np.flatnonzero(np.repeat(~decoding, counts)))
-            step.parts.append((PrefillBatch(self.table, tuple(Span(*span) for span in spans)), where))
+        if len(prefills := np.flatnonzero(~is_decode)):
+            query_ranges = np.stack([slots, num_computed, query_lens, host[2]], 1)[prefills].tolist()
+            tokens = slice(query_start_loc[prefills[0]], query_start_loc[prefills[-1] + 1])
+            if prefills[-1] - prefills[0] >= len(prefills):  # decodes lie between them
+                tokens = self._to_device(np.flatnonzero(np.repeat(~is_decode, query_lens)))
+            step.batches.append((PrefillBatch(self.table, tuple(Span(*one) for one in query_ranges)), tokens))
         return step
 
-    def attend(
-        self, index: int, queries: Tensor, keys: Tensor, values: Tensor, output: Tensor, step: Step | None
-    ) -> None:
-        if step is None:  # vLLM measures how much memory a step takes
-            decode = self.padding * decode_scratch(self.spec.layers[index], queries.shape[1])
-            queries.new_empty(max(QUERY_COPIES * queries.nbytes, decode), dtype=torch.uint8)
-        if step is None or not step.parts:
+    def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, output: Tensor, step: Step | None) -> None:
+        """Store layer `index`'s new keys and values and attend, with one call of its store for each batch.
+
+        `query` and `output` are [num_tokens, heads, head_dim], `key` and `value` [num_tokens, kv_heads, head_dim].
+        """
+        if step is None:  # vLLM is profiling memory, so take what a real step would
+            decode = self.max_num_seqs * decode_scratch(self.spec.layers[index], query.shape[1])
+            query.new_empty(max(QUERY_COPIES * query.nbytes, decode), dtype=torch.uint8)
+        if step is None or not step.batches:
             output.zero_()
             return
-        for rows, places, where in step.lent:
-            for exact, new in zip(self.stores[index].exact, (keys, values), strict=True):
-                exact[rows, :, places] = new[where].transpose(0, 1).to(exact.dtype)
-        for batch, tokens in step.parts:
-            inputs = queries[tokens], keys[tokens], values[tokens]
+        for slots, positions, source in step.sink_copies:
+            for exact, new in zip(self.stores[index].exact, (key, value), strict=True):
+                exact[slots, :, positions] = new[source].transpose(0, 1).to(exact.dtype)
+        for batch, tokens in step.batches:
+            inputs = query[tokens], key[tokens], value[tokens]
             if isinstance(tokens, slice) and output.is_contiguous():
                 self.run(index, *inputs, batch, self.layers[index].scoring, output[tokens])
             else:
                 output[tokens] = self.run(index, *inputs, batch, self.layers[index].scoring)
-        if self.shares_null_block:  # stock layers read it, under a mask that does not hide what is not finite
+        if self.shares_null_block:  # padding wrote codes there, which vLLM's own layers could read as NaN
             self.stores[index].pool[0].zero_()
 
     def end_step(self) -> None:
-        """Call it before vLLM can hand the step's blocks to anyone else."""
-        for row in self._publishing:
-            blocks = self._blocks_of(row)
-            flat = self.rows.new_empty(len(blocks), self._sink_pool.shape[1])
-            for view, part in self._split(flat):
-                part.copy_(view[row])
+        """Copy the sinks that this step finished to their blocks, before vLLM can give those to another request."""
+        for slot in self._publishing:
+            blocks = self._sink_block_ids(slot)
+            flat = self.window_pool.new_empty(len(blocks), self._sink_pool.shape[1])
+            for view, part in self._sink_parts(flat):
+                part.copy_(view[slot])
             self._sink_pool.view(torch.int64)[blocks] = flat.view(torch.int64)  # indexing copies an element at a time
-            self._unpublished[row] = False
+            self._unpublished[slot] = False
         self._publishing = []
 
-    def _open_rows(self, rows: list[int], writers: dict[int, tuple[int, int]]) -> list[tuple[Tensor, slice, slice]]:
-        """Give each hit its sink. `writers` are the rows that publish theirs after this step, with start and offset."""
-        self._fresh[rows] = False
-        writer_of = {block: row for row in writers for block in self._sink_blocks[row]}
-        followers: dict[int, list[int]] = {}
-        for row in rows:
-            self.rows[row].zero_()  # the last request may have left what is not finite
-        for row in rows:
-            if not (self._exact_from[row] and self._sink_blocks[row]):
+    def _decode_batch(self, args: Tensor, query_len: int) -> DecodeBatch:
+        req_slots, seq_lens, exact_from = args
+        return DecodeBatch(self.table, req_slots, seq_lens, exact_from, query_len)
+
+    def _open_slots(self, slots: list[int], writers: dict[int, tuple[int, int]]) -> list[SinkCopy]:
+        """Clear new requests' windows, and give each prefix hit its sink.
+
+        `writers` has the first position and query offset of each slot that finishes a sink in this step.
+        """
+        self._is_new[slots] = False
+        writer_of = {block: slot for slot in writers for block in self._sink_blocks[slot]}
+        readers: dict[int, list[int]] = {}
+        for slot in slots:
+            self.window_pool[slot].zero_()  # the last request may have left NaN
+        for slot in slots:
+            if not (self._exact_from[slot] and self._sink_blocks[slot]):
                 continue
-            if (writer := next((writer_of[b] for b in self._sink_blocks[row] if b in writer_of), None)) is None:
-                for view, part in self._split(self._sink_pool.view(torch.int64)[self._blocks_of(row)]):
-                    view[row] = part
+            if (writer := next((writer_of[b] for b in self._sink_blocks[slot] if b in writer_of), None)) is None:
+                for view, part in self._sink_parts(self._sink_pool.view(torch.int64)[self._sink_block_ids(slot)]):
+                    view[slot] = part
                 continue
-            followers.setdefault(writer, []).append(row)
+            readers.setdefault(writer, []).append(slot)
             for view in self._sinks:
-                view[row] = view[writer]
+                view[slot] = view[writer]
         sink = self.spec.windows.sink
         return [
-            (self._to_device(followers[row]), slice(start, sink), slice(offset, offset + sink - start))
-            for row, (start, offset) in writers.items()
-            if row in followers and start < sink
+            (self._to_device(readers[slot]), slice(start, sink), slice(offset, offset + sink - start))
+            for slot, (start, offset) in writers.items()
+            if slot in readers and start < sink
         ]
 
-    def _blocks_of(self, row: int) -> Tensor:
+    def _sink_block_ids(self, slot: int) -> Tensor:
         assert self._sink_table is not None
-        return self._sink_table[row, : -(-self.sink_bytes // self._sink_pool.shape[1])]
+        return self._sink_table[slot, : -(-self.sink_bytes // self._sink_pool.shape[1])]
 
-    def _split(self, blocks: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each view of the sinks, and its part of one sink's blocks."""
+    def _sink_parts(self, blocks: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Pair each view of the sinks [slots, heads, sink, bytes] with its part of one sink's `blocks`."""
         parts = blocks.view(torch.uint8).view(-1)[: self.sink_bytes].split([view[0].numel() for view in self._sinks])
         return [(view, part.view(view.shape[1:])) for view, part in zip(self._sinks, parts, strict=True)]
 

@@ -5,6 +5,7 @@ from typing import Any
 from oscar_kv.errors import OscarError
 
 VLLM_VERSION = "0.35.0"
+RELEASE = f"vLLM {VLLM_VERSION}"
 DRAFTERS = ("ngram", "ngram_gpu", "eagle", "eagle3", "mtp")
 
 _OTHER = "or with another --kv-cache-dtype."
@@ -36,7 +37,7 @@ _FEATURES: dict[str, tuple[str, Any]] = {
 def require_version(version: str) -> None:
     if version.split("+")[0].split(".post")[0] != VLLM_VERSION:
         raise OscarError(
-            f"The 2-bit cache hooks into the internals of vLLM {VLLM_VERSION}, and this is {version}. "
+            f"The 2-bit cache hooks into the internals of {RELEASE}, and this is {version}. "
             f"Run `pip install vllm=={VLLM_VERSION}`."
         )
 

@@ -5,12 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config
-from vllm.distributed import get_tp_group
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from vllm.model_executor.models.utils import extract_layer_index
 
+from oscar_kv.engines.vllm import upstream
 from oscar_kv.engines.vllm.backend import Impl
 from oscar_kv.engines.vllm.steps import BlockCache
 from oscar_kv.errors import OscarError
@@ -27,29 +23,29 @@ _FOLDABLE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "glm4_moe", "gem
 class Opened:
     cache: BlockCache
     profile: Profile
-    names: dict[str, int]  # vLLM's, of the packed layers
+    names: dict[str, int]  # each packed layer's index, by vLLM's name for it
     rank: int
     folding: str  # for the log
 
 
 def is_packed(layer: dict[str, Any]) -> bool:
-    """From the arguments of vLLM's attention layer. `open_cache` checks that all the packed ones were found."""
+    """Decide from the arguments of vLLM's attention layer. `open_cache` checks that all the packed ones were found."""
     own = layer.get("attn_backend")  # DiffKV is plain attention, with values of another size than the keys
     if layer.get("attn_type", "decoder") != "decoder" or not (own is None or own.get_name().endswith("_DIFFKV")):
         return False
-    model = get_current_vllm_config().model_config
+    model = upstream.get_current_vllm_config().model_config
     window = layer.get("per_layer_sliding_window") or layer["cache_config"].sliding_window
     if window and window < model.max_model_len:
         return False
-    return extract_layer_index(layer["prefix"]) in attention_layers(model.hf_config)
+    return upstream.extract_layer_index(layer["prefix"]) in attention_layers(model.hf_config)
 
 
 @checks.with_a_servers_fix()
-def open_cache(config: Any, model: Any, device: torch.device) -> Opened:
+def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torch.device) -> Opened:
     """Check the profile, fold, and allocate the windows."""
-    own, group = config.model_config, get_tp_group()
+    own, group = config.model_config, upstream.get_tp_group()
     blocks = {layer: block for block in model.modules() if (layer := _packed_layer(block)) is not None}
-    names = {layer.layer_name: extract_layer_index(layer.layer_name) for layer in blocks}
+    names = {layer.layer_name: upstream.extract_layer_index(layer.layer_name) for layer in blocks}
     if sorted(names.values()) != attention_layers(own.hf_config):
         raise OscarError("vLLM builds this model's attention in a way of its own. Use another --kv-cache-dtype.")
     layers = {names[layer.layer_name]: _attention(block, layer) for layer, block in blocks.items()}
@@ -92,12 +88,12 @@ def open_cache(config: Any, model: Any, device: torch.device) -> Opened:
     return Opened(cache, profile, names, loaded.rank, folding)
 
 
-def _packed_layer(block: Any) -> Any:
+def _packed_layer(block: torch.nn.Module) -> upstream.Attention | None:
     layer = getattr(block, "attn", getattr(block, "mla_attn", None))
     return layer if isinstance(getattr(layer, "impl", None), Impl) else None
 
 
-def _attention(block: Any, layer: Any) -> weights.Attention:
+def _attention(block: torch.nn.Module, layer: upstream.Attention) -> weights.Attention:
     keys, values, bias = _weight(getattr(block, "kv_b_proj", None)), None, None
     rows, projection = layer.num_kv_heads * layer.head_size, getattr(block, "qkv_proj", None)
     if (qkv := _weight(projection)) is not None and layer.head_size == layer.head_size_v:
@@ -108,21 +104,21 @@ def _attention(block: Any, layer: Any) -> weights.Attention:
 
 
 def _weight(projection: Any) -> Tensor | None:
-    """Unless it is quantized or packed."""
+    """The matrix [out, in], or None if it is quantized or packed."""
     module = weights.without_lora(projection)
-    if type(getattr(module, "quant_method", None)) is not UnquantizedLinearMethod:
+    if type(getattr(module, "quant_method", None)) is not upstream.UnquantizedLinearMethod:
         return None
     shape = module.output_size_per_partition, module.input_size_per_partition
     return module.weight.data if module.weight.shape == shape else None
 
 
-def _embedding(model: Any) -> Tensor | None:
-    tables = [one for one in model.modules() if isinstance(one, VocabParallelEmbedding)]
-    tables = [one for one in tables if not isinstance(one, ParallelLMHead)]
+def _embedding(model: torch.nn.Module) -> Tensor | None:
+    tables = [one for one in model.modules() if isinstance(one, upstream.VocabParallelEmbedding)]
+    tables = [one for one in tables if not isinstance(one, upstream.ParallelLMHead)]
     return tables[0].weight.data if len(tables) == 1 and hasattr(tables[0], "weight") else None
 
 
-def _why_not_foldable(config: Any) -> str | None:
+def _why_not_foldable(config: upstream.VllmConfig) -> str | None:
     """Folding rewrites the value and output projections in place, so they must be this process's own."""
     if config.model_config.use_mla:
         return "the latent serves as keys too"
