@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from oscar_kv import OscarCache, OscarError
+from oscar_kv.serving import profiles
 from tests.engines.latent_models import save_latent
 from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp
 from tests.engines.sglang.families import FAMILIES
@@ -330,15 +331,53 @@ def test_the_default_cap_has_room_for_the_active_requests(tiny):
     assert arguments.create_engine_config().scheduler_config.max_num_seqs == 100
 
 
+def test_calibration_and_the_worker_get_the_hf_token(tiny, monkeypatch):
+    tiny, seen, find = tiny("qwen3"), [], profiles.find_profile
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr(profiles, "find_profile", lambda *given: seen.append(os.getenv("HF_TOKEN")) or find(*given))
+    with engine(tiny.name, hf_token="made-up"):
+        assert seen == ["made-up"] * 2 and "HF_TOKEN" not in os.environ
+
+
+def imitate_gpus(monkeypatch, *gpus):
+    """Each is a physical index, a compute capability and GiB, in the order of CUDA_VISIBLE_DEVICES."""
+    platform = types.SimpleNamespace(
+        is_cuda=lambda: True,
+        is_cpu=lambda: False,
+        device_count=lambda: len(gpus),
+        visible_device_id_to_physical_device_id=lambda gpu: gpus[gpu][0],
+        has_device_capability=lambda least, gpu=0: gpus[gpu][1] >= least,
+        get_device_name=lambda gpu=0: f"SM{gpus[gpu][1]}",
+        get_device_total_memory=lambda gpu=0: gpus[gpu][2] * 2**30,
+    )
+    monkeypatch.setattr(launch, "current_platform", platform)
+
+
+def test_the_launcher_asks_only_about_the_gpus_that_it_will_use(tiny, monkeypatch):
+    def cap(**options):
+        options = OPTIONS | {"max_num_seqs": None, "kv_cache_memory_bytes": None} | options
+        return EngineArgs(tiny.name, **options).create_engine_config().scheduler_config.max_num_seqs
+
+    tiny = tiny("qwen3")
+    monkeypatch.setattr(launch.start, "prepare", lambda *_, **__: None)
+    imitate_gpus(monkeypatch, (5, 75, 16), (2, 90, 1 / 64), (7, 90, 1 / 32))
+    assert "GPU 0 is SM75" in refusal(tiny.name)
+    assert "GPU 0 is SM75" in refusal(tiny.name, device_ids=[7, 5], tensor_parallel_size=2)
+    assert "GPU 0 is SM75" in refusal(tiny.name, device_ids=[7, 5], data_parallel_size=2)
+    assert "no GPU to use" in refusal(tiny.name, device_ids=[0])
+    assert cap(device_ids=[7, 2], data_parallel_size=2) == cap(device_ids=[2]) < cap(device_ids=[7, 5])
+
+
 def test_on_a_gpu_the_windows_take_a_small_share_of_the_memory(tmp_path, monkeypatch):
+    def cap(**options):
+        return launch.most_requests(EngineArgs(str(tmp_path), **options), model, [0])
+
     qwen3_8b().save_pretrained(tmp_path)
-    card = types.SimpleNamespace(is_cpu=lambda: False, get_device_total_memory=lambda: 80 * 2**30)
-    monkeypatch.setattr("oscar_kv.engines.vllm.launch.current_platform", card)
+    imitate_gpus(monkeypatch, (0, 90, 80))
     model = types.SimpleNamespace(hf_config=qwen3_8b(), max_model_len=40960)
-    assert [launch.most_requests(EngineArgs(str(tmp_path), tensor_parallel_size=n), model) for n in (1, 2)] == [79, 180]
-    assert launch.most_requests(EngineArgs(str(tmp_path), quantization="fp8"), model) == 88
+    assert (cap(), cap(tensor_parallel_size=2), cap(quantization="fp8")) == (79, 180, 88)
     model.hf_config = qwen3_8b(intermediate_size=2**17)  # it fits only once vLLM has quantized it
-    assert launch.most_requests(EngineArgs(str(tmp_path)), model) == 50
+    assert cap() == 50
 
 
 def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):

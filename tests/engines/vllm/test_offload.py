@@ -1,4 +1,4 @@
-"""`--kv-offloading-size` in real servers. On a CPU the copies are the tests' own; `test_inside.py` has the corner cases."""
+"""`--kv-offloading-size` in real servers, with the tests' own copies on a CPU. `test_inside.py` has corner cases."""
 
 import inspect
 import os

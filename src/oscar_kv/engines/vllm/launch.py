@@ -26,12 +26,8 @@ def check_flags(arguments: EngineArgs) -> None:
         raise OscarError("The 2-bit cache keeps all layers of a block together. Unset VLLM_KV_CACHE_LAYOUT.")
     if arguments.block_size is not None and arguments.block_size % PAGE:
         raise OscarError(f"The 2-bit cache cannot use --block-size {arguments.block_size}. Use a multiple of {PAGE}.")
-    if current_platform.is_cuda():
-        # Not through PyTorch: vLLM could then no longer fork its engine, and scripts would need a main guard.
-        if not current_platform.has_device_capability(80):
-            name = current_platform.get_device_name()
-            raise OscarError(f"The 2-bit cache needs an NVIDIA GPU from Ampere on, and this is {name}. Use another.")
-    elif not current_platform.is_cpu() or current_platform.uses_standalone_cpu_model_runner():
+    on_cpu = current_platform.is_cpu() and not current_platform.uses_standalone_cpu_model_runner()
+    if not (current_platform.is_cuda() or on_cpu):
         raise OscarError("In vLLM the 2-bit cache needs an NVIDIA GPU. Check the driver, or use --engine sglang.")
 
 
@@ -61,13 +57,34 @@ def check_model(arguments: EngineArgs, model: ModelConfig) -> None:
         )
 
 
-def most_requests(arguments: EngineArgs, model: ModelConfig) -> int:
+def require_gpus(parallel: upstream.ParallelConfig) -> list[int]:
+    """Check the GPUs that this machine's workers will take, and return their indices in CUDA_VISIBLE_DEVICES.
+
+    It asks vLLM, which asks NVML. PyTorch would initialize CUDA, and vLLM could then no longer fork its engine.
+    """
+    if not current_platform.is_cuda():
+        return []
+    gpus = list(range(current_platform.device_count()))
+    if chosen := parallel.assigned_physical_gpu_ids:  # from --device-ids
+        visible = {current_platform.visible_device_id_to_physical_device_id(gpu): gpu for gpu in gpus}
+        gpus = [visible[physical] for physical in chosen if physical in visible]
+    if not (gpus := gpus[: parallel.local_world_size * max(1, parallel.data_parallel_size_local)]):
+        raise OscarError("vLLM has no GPU to use. Check CUDA_VISIBLE_DEVICES and --device-ids.")
+    for gpu in gpus:
+        if not current_platform.has_device_capability(80, gpu):
+            name = current_platform.get_device_name(gpu)
+            raise OscarError(f"The 2-bit cache needs NVIDIA GPUs from Ampere on, and GPU {gpu} is {name}. Use another.")
+    return gpus
+
+
+def most_requests(arguments: EngineArgs, model: ModelConfig, gpus: list[int]) -> int:
     """The default of --max-num-seqs. Each request slot has exact windows, and vLLM's own default has too many."""
-    if current_platform.is_cpu():
+    if not gpus:
         return _CPU_REQUESTS
     settings, ranks = read_settings(), arguments.tensor_parallel_size
     if not (memory := arguments.kv_cache_memory_bytes):
-        memory = current_platform.get_device_total_memory() * (arguments.gpu_memory_utilization or fixed_rows.FRACTION)
+        smallest = min(map(current_platform.get_device_total_memory, gpus))
+        memory = smallest * (arguments.gpu_memory_utilization or fixed_rows.FRACTION)
         config = copy.deepcopy(model.hf_config)
         if arguments.quantization and not quantization_of(config):  # vLLM will quantize it, to 8 bits or fewer
             config.quantization_config = {"quant_method": arguments.quantization, "load_in_8bit": True}

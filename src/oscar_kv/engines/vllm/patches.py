@@ -78,9 +78,10 @@ def _configure(original: Hook, arguments: "EngineArgs", usage_context: Any = Non
         from oscar_kv.engines.vllm import launch, upstream
 
         launch.check_flags(arguments)
-        launch.choose_format(arguments)
-        config = original(arguments, usage_context, *rest, **more)
-        launch.check_outcome(arguments, config)
+        with upstream.hub_token(arguments.hf_token):
+            launch.choose_format(arguments)
+            config = original(arguments, usage_context, *rest, **more)
+            launch.check_outcome(arguments, config)
     if usage_context == upstream.UsageContext.OPENAI_API_SERVER:
         _gather_metrics()
     return config
@@ -94,14 +95,15 @@ def _cap_requests(
     model_config: "ModelConfig",
     parallel_config: "ParallelConfig",
 ) -> None:
-    """Also checks the model, because this is the first call that has its config."""
+    """Also checks the model and the GPUs, because this is the first call that knows them."""
     given = arguments.max_num_seqs
     original(arguments, usage_context, model_config, parallel_config)
     if arguments.kv_cache_dtype == DTYPE:
         from oscar_kv.engines.vllm import launch
 
         launch.check_model(arguments, model_config)
-        wanted = given or max(launch.most_requests(arguments, model_config), arguments.max_num_active_seqs or 0)
+        gpus = launch.require_gpus(parallel_config)
+        wanted = given or max(launch.most_requests(arguments, model_config, gpus), arguments.max_num_active_seqs or 0)
         arguments.max_num_seqs = min(arguments.max_num_seqs, wanted)
 
 

@@ -38,7 +38,8 @@ class State(upstream.ModelState):
     def __init__(self, vllm_config: VllmConfig, model: Any, encoder_cache: Any, device: torch.device) -> None:
         super().__init__(vllm_config, model, encoder_cache, device)
         self._config = config = vllm_config
-        self._opened = worker.open_cache(config, model, device)
+        with upstream.hub_token(config.model_config.hf_token):
+            self._opened = worker.open_cache(config, model, device)
         self.cache = cache = self._opened.cache
         layers, token_bytes = config.compilation_config.static_forward_context, cache.page_bytes // PAGE
         for name, index in self._opened.names.items():

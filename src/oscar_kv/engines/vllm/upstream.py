@@ -6,7 +6,7 @@ Each stub is compared with vLLM's signature on import, and then replaced by vLLM
 compared with their bases through `overrides`.
 """
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -111,3 +111,8 @@ def encode_layer_name(layer_name: str) -> Any: ...
 def make_block_hash_with_group_id(block_hash: bytes, group_id: int) -> bytes: ...
 @calls("v1.kv_offload.base.make_offload_key")
 def make_offload_key(block_hash: bytes, group_idx: int) -> bytes: ...
+
+
+def hub_token(hf_token: bool | str | None) -> AbstractContextManager[None]:
+    """Let our own downloads, and calibration's process, use vLLM's --hf-token."""
+    return set_env_var("HF_TOKEN", hf_token) if isinstance(hf_token, str) else nullcontext()
