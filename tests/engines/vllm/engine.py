@@ -15,6 +15,7 @@ from vllm.v1.worker.gpu.warmup import warmup_kernels
 from oscar_kv import OscarCache
 from oscar_kv.models import load_model
 from tests.engines.sglang.servers import Answer, last_logprobs
+from tests.engines.vllm.servers import CLOSE
 from tests.tiny_models import random_profile, save_tiny_model
 
 OPTIONS = {"kv_cache_dtype": "int2", "dtype": "float32", "kv_cache_memory_bytes": 2**23, "max_model_len": 2048}
@@ -45,7 +46,7 @@ class Tiny:
         self._monkeypatch.setenv("OSCAR_KV_SINK", str(sink))
         self._monkeypatch.setenv("OSCAR_KV_RECENT", str(recent))
 
-    def expect(self, prompt, answer, *, earlier=(), chunks=(), atol=0.02):
+    def expect(self, prompt, answer, *, earlier=(), chunks=(), atol=CLOSE["atol"]):
         """The answer is `OscarCache`'s. A hit was on the prompt `earlier`; the prefill was cut at `chunks`."""
         cache = OscarCache(self.model, self.profile, **self.windows)
         if answer.cached:  # the codes and the sink, and nothing of the ring
@@ -87,7 +88,7 @@ class Engine:
 
     def generate(self, prompts, count, **options):
         if self.cache is not None:
-            self.cache.window_pool[:-1].fill_(255)  # not finite, so a read of what no request wrote shows
+            self.cache.window_buffer[:-1].fill_(255)  # not finite, so a read of what no request wrote shows
         self.submit(prompts, count, **options)
         return self.finish()
 

@@ -14,6 +14,8 @@ from tests.engines.sglang.servers import CHUNK, ROOT, Answer, launched
 _NEVER = 1800  # seconds, for a request or a step that takes one or two
 LONG = bool(os.environ.get("OSCAR_KV_TEST_LONG"))
 long = pytest.mark.skipif(not LONG, reason="too long for CI: set OSCAR_KV_TEST_LONG=1")
+# In float32 the servers agree with `OscarCache` to about 1e-6. A window that is one token short is off by 1e-3 or more.
+CLOSE = {"atol": 1e-4, "rtol": 0}
 CPU = ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", 2**26]
 SERVER = [*CPU, "--max-num-batched-tokens", CHUNK, "--max-model-len", 1280, "--enable-prompt-tokens-details"]
 

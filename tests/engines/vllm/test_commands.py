@@ -13,14 +13,13 @@ from oscar_kv.profile import load_profile
 from oscar_kv.resolve import cached_profile_path
 from tests.engines.sglang import patience
 from tests.engines.sglang.servers import after_a_hit, random_tokens, replay
-from tests.engines.vllm.servers import CPU, SERVER, environment, long, running, vllm_python
+from tests.engines.vllm.servers import CLOSE, CPU, SERVER, environment, long, running, vllm_python
 from tests.evaluation.tasks.conftest import run_eval  # noqa: F401
 from tests.evaluation.tasks.helpers import events
-from tests.tiny_models import random_profile, save_tiny_model
+from tests.tiny_models import random_profile, save_tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.vllm
 
-CLOSE = {"atol": 0.02, "rtol": 0}
 FIRST = random_tokens(768, seed=20)
 SECOND = FIRST[:500] + random_tokens(280, seed=21)
 
@@ -42,14 +41,45 @@ def check_cold_and_hit(model, profile, cold, hit):
     torch.testing.assert_close(hit.logprobs, replay(model, profile, SECOND, hit, cache=cache), **CLOSE)
 
 
-def test_two_ranks_whose_heads_differ_in_width(name, model, tmp_path):
-    (profile := random_profile(model, bits=(1, 4))).save(path := tmp_path / "widths.safetensors")
-    with running(["oscar_kv", "serve", name, "--profile", path, *SERVER, "-tp", 2], tmp_path) as server:
-        check_cold_and_hit(model, profile, server.generate(FIRST, 6), server.generate(SECOND, 6))
-        assert len(server.metric("oscar_kv:error", tp_rank=1)) == 4
+@pytest.fixture(scope="module")
+def profile(model):
+    return random_profile(model, bits=(1, 4))
+
+
+@pytest.fixture(scope="module")
+def server(name, profile, tmp_path_factory):
+    profile.save(path := tmp_path_factory.mktemp("server") / "widths.safetensors")
+    flags = ["-tp", 2, "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    with running(["oscar_kv", "serve", name, "--profile", path, *SERVER, *flags], path.parent) as server:
+        yield server
         server.process.terminate()
         server.process.wait()
     assert "Application shutdown complete" in server.log and "metrics cleanup" not in server.log
+
+
+def test_two_ranks_whose_heads_differ_in_width(server, model, profile):
+    check_cold_and_hit(model, profile, server.generate(FIRST, 6), server.generate(SECOND, 6))
+    assert len(server.metric("oscar_kv:error", tp_rank=1)) == 4
+    assert "process_resident_memory_bytes" in server.http.get("/metrics", follow_redirects=True).text
+
+
+def test_structured_output_and_a_tool_call(server):
+    """The weights are random, so only vLLM's grammar makes these replies valid. The prompt is beyond the windows."""
+
+    def reply(**fields):
+        messages = [{"role": "user", "content": "Which unit? " * 40}]
+        whitespace = dict.fromkeys(tiny_tokenizer().encode(" \t\r\n"), -100)  # of which JSON allows any amount
+        body = {"messages": messages, "temperature": 0, "max_tokens": 80, "logit_bias": whitespace, **fields}
+        return server.http.post("/v1/chat/completions", json=body).raise_for_status().json()["choices"][0]["message"]
+
+    schema = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
+    schema["additionalProperties"] = False
+    valid = ({"unit": "C"}, {"unit": "F"})
+    message = reply(response_format={"type": "json_schema", "json_schema": {"name": "unit", "schema": schema}})
+    assert json.loads(message["content"]) in valid
+    tool = {"type": "function", "function": {"name": "set_unit", "parameters": schema}}
+    (call,) = reply(tools=[tool], tool_choice={"type": "function", "function": {"name": "set_unit"}})["tool_calls"]
+    assert call["function"]["name"] == "set_unit" and json.loads(call["function"]["arguments"]) in valid
 
 
 def test_a_refusal_is_one_line(name):

@@ -182,14 +182,18 @@ def test_a_checkpoints_fp8_kv_scales_leave_sliding_layers_in_16_bits(tiny, tmp_p
         tiny.expect(FIRST[:40], vllm.generate([FIRST[:40]], 3)[0])
 
 
-def test_values_of_another_size_than_the_keys(tiny):
+@pytest.mark.parametrize("hits", [False, *outside_ci(True)])
+def test_values_of_another_size_than_the_keys(tiny, hits):
     family = FAMILIES["mimo_v2"]
     tiny = tiny(family.kind, **family.config)
     tiny.set_windows(4, 16)
     window = {"sliding_window_size": tiny.model.config.sliding_window}  # transformers adds the query to this field
     with engine(tiny.name, kv_cache_memory_bytes=2**26, hf_overrides=window) as vllm:
         assert list(vllm.cache.stores) == [1, 3]
-        check_short(tiny, vllm)
+        if hits:
+            check_short(tiny, vllm)
+        else:
+            tiny.expect(FIRST[:24], vllm.generate([FIRST[:24]], 3)[0])
 
 
 def check_recurrent(tiny, vllm, prompt, cached):
@@ -305,7 +309,7 @@ def test_streamed_input_goes_on_in_its_own_windows(tiny, options, lost):
             last_logprobs(tiny.model, cache, first)
             sequences = cache._packed.layout.sequences
             sequences[0] = dataclasses.replace(sequences[0], exact_from=len(first) - 256 + lost)
-            assert abs(scores[0, 0] - last_logprobs(tiny.model, cache, [7, 8, 9])[token]) < 1e-3
+            assert abs(scores[0, 0] - last_logprobs(tiny.model, cache, [7, 8, 9])[token]) < 1e-4
             core.abort_requests([str(seed)])
 
 
@@ -391,9 +395,9 @@ def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):
         vllm.submit(prompts, [8, 3, 5])
         for _ in range(3):
             vllm.llm.llm_engine.step()
-            before = vllm.cache.window_pool[:-1].clone()
+            before = vllm.cache.window_buffer[:-1].clone()
             vllm.runner._dummy_run(6, uniform_decode=True)  # as an idle data-parallel rank does
-            assert torch.equal(vllm.cache.window_pool[:-1], before)
+            assert torch.equal(vllm.cache.window_buffer[:-1], before)
         for prompt, answer in zip(prompts, vllm.finish(), strict=True):
             tiny.expect(prompt, answer, earlier=FIRST)
     assert {(1, 1), (2, 1), (4, 1), (6, 1)} <= set(replays)
@@ -549,7 +553,7 @@ def test_without_the_flag_vllm_is_stock_even_beside_a_packed_engine(tiny):
     with engine(tiny.name, kv_cache_dtype="auto") as vllm:
         assert vllm.cache is None
         (answer,) = vllm.generate([FIRST[:40]], 3)
-    tiny.expect(FIRST[:40], answer, atol=1e-4)
+    tiny.expect(FIRST[:40], answer)
 
 
 REFUSED = {

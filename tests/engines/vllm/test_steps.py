@@ -56,7 +56,7 @@ def test_padding_leaves_the_null_block_clean_for_stock_layers():
     for cache.shares_null_block in (False, True):
         cache.attend(0, *inputs, torch.empty(2, 4, 32), cache.padding_step(2, 1))
         assert cache.stores[0].pool[0].any() != cache.shares_null_block
-        assert not (cache.window_pool[:ROWS].any() or cache.stores[0].pool[1:].any())
+        assert not (cache.window_buffer[:ROWS].any() or cache.stores[0].pool[1:].any())
 
 
 @pytest.mark.parametrize("tokens", [1, 512])

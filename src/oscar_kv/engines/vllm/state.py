@@ -119,14 +119,14 @@ class State(upstream.ModelState):
     def _announce(self) -> None:
         cache, profile, windows = self.cache, self._opened.profile, self.cache.spec.windows
         blocks, block_bytes, block_tokens = self._blocks
-        memory = blocks * block_bytes + cache.window_pool.nbytes
+        memory = blocks * block_bytes + cache.window_buffer.nbytes
         room, plain = (blocks - 1) * block_tokens, memory // (2 * cache.spec.elements)
         paths = " and ".join(sorted({store.path for store in cache.stores.values()}))
         (log.debug if self._opened.rank else log.info)(
             f"oscar-kv: {profile.method} cache at {profile.bits_per_element:.2f} bits an element: {room:,} tokens fit "
             f"in {memory / GIB:.1f} GiB, {room / plain:.2f}x BF16's {plain:,}; up to {cache.max_num_seqs} running "
             f"requests with {windows.sink} + {windows.recent} exact tokens, which take "
-            f"{cache.window_pool.nbytes / GIB:.1f} GiB of that; {paths} attention; {self._opened.folding}"
+            f"{cache.window_buffer.nbytes / GIB:.1f} GiB of that; {paths} attention; {self._opened.folding}"
         )
 
     # Requests

@@ -54,8 +54,8 @@ class BlockCache(PackedCache):
         windows = spec.windows
         # From this length on a sink is shared. Shorter ones are cheap to compute, or may hold speculative tokens.
         self.published_at = windows.sink + max(windows.reach, 2 * windows.spare + 1)
-        self.window_pool = torch.zeros(max_num_seqs + 1, spec.row_bytes, dtype=torch.uint8, device=device)
-        self._sinks = sink_views(spec, self.window_pool)
+        self.window_buffer = torch.zeros(max_num_seqs + 1, spec.row_bytes, dtype=torch.uint8, device=device)
+        self._sinks = sink_views(spec, self.window_buffer)
         self.sink_bytes = sum(view[0].numel() for view in self._sinks)
         # The decode kernel's req_slots, seq_lens and exact_from. CUDA graphs hold the address, so it is never replaced.
         self._decode_args = torch.zeros(3, max_num_seqs, dtype=torch.int32, device=device)
@@ -65,7 +65,9 @@ class BlockCache(PackedCache):
         self._sink_blocks: dict[int, Sequence[int]] = {}
         self._publishing: list[int] = []
         self._uploaded = b""  # the host data from which `_decode_args` and `table` were last filled
-        self.bind_history(self.window_pool.new_zeros(1, page_bytes))  # so that vLLM's memory profiling sees the stores
+        self.bind_history(
+            self.window_buffer.new_zeros(1, page_bytes)
+        )  # so that vLLM's memory profiling sees the stores
         for index, layer in layers.items():
             self.stores[index].warm_up(layer.query_heads, layer.scoring, windows.spare + 1)
 
@@ -78,7 +80,7 @@ class BlockCache(PackedCache):
         pool = blocks.as_strided(((len(blocks) - 1) * pages + len(self._page_starts), self.page_bytes), (stride, 1))
         in_page = in_slot = 0
         for index, layer in self.spec.layers.items():
-            exact = self.window_pool.narrow(1, in_slot, layer.row_bytes)
+            exact = self.window_buffer.narrow(1, in_slot, layer.row_bytes)
             self.lend(index, pool.narrow(1, in_page, layer.page_bytes), exact)
             in_page, in_slot = in_page + layer.page_bytes, in_slot + layer.row_bytes
 
@@ -89,8 +91,8 @@ class BlockCache(PackedCache):
         """Use vLLM's int32 [max_num_seqs, max_blocks]. Sinks have one only with prefix caching."""
         self._history_table, self._sink_table, self._uploaded = history, sinks, b""
         # The kernels' block table: for each request slot, block and page in it, the page's first token in the pool.
-        self._page_table = history.new_zeros(len(self.window_pool), history.shape[1], len(self._page_starts))
-        self.table = PageTable(self._page_table.flatten(1), PAGE)
+        self._block_table = history.new_zeros(len(self.window_buffer), history.shape[1], len(self._page_starts))
+        self.table = PageTable(self._block_table.flatten(1), PAGE)
 
     def admit(self, slot: int, num_cached: int, sink_blocks: Sequence[int]) -> None:
         """Start a request, or a preempted one again, after a prefix hit of `num_cached` tokens."""
@@ -122,7 +124,7 @@ class BlockCache(PackedCache):
         args, upload = self._decode_args[:, : host.shape[1]], host.tobytes() + num_blocks.tobytes()
         if upload != self._uploaded or is_prefilling.any() or is_new.any():  # most decode steps change only seq_lens
             own, self._uploaded = args.copy_(self._to_device(host))[0, :num_reqs], upload
-            self._page_table[own] = self._history_table[own][..., None] * self._block_stride + self._page_starts
+            self._block_table[own] = self._history_table[own][..., None] * self._block_stride + self._page_starts
         args[1, :num_reqs] = seq_lens[:num_reqs]
 
         publishing = np.flatnonzero(self._unpublished[slots] & (num_computed + query_lens >= self.published_at))
@@ -176,7 +178,7 @@ class BlockCache(PackedCache):
         """Copy the sinks that this step finished to their blocks, before vLLM can give those to another request."""
         for slot in self._publishing:
             blocks = self._sink_block_ids(slot)
-            flat = self.window_pool.new_empty(len(blocks), self._sink_pool.shape[1])
+            flat = self.window_buffer.new_empty(len(blocks), self._sink_pool.shape[1])
             for view, part in self._sink_parts(flat):
                 part.copy_(view[slot])
             self._sink_pool.view(torch.int64)[blocks] = flat.view(torch.int64)  # indexing copies an element at a time
@@ -196,7 +198,7 @@ class BlockCache(PackedCache):
         writer_of = {block: slot for slot in writers for block in self._sink_blocks[slot]}
         readers: dict[int, list[int]] = {}
         for slot in slots:
-            self.window_pool[slot].zero_()  # the last request may have left NaN
+            self.window_buffer[slot].zero_()  # the last request may have left NaN
         for slot in slots:
             if not (self._exact_from[slot] and self._sink_blocks[slot]):
                 continue
