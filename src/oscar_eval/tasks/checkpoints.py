@@ -1,6 +1,9 @@
 """What a run must know of a model's files: whether they are still the same, and whether they ask for an FP8 cache."""
 
 import contextlib
+import hashlib
+import itertools
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +19,7 @@ from oscar_kv.resolve import model_revision
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # With the weights, these decide a reply: the config, the tokenizer and the chat template.
 _SETTINGS = re.compile(r".*\.(json|jinja|model|tiktoken)|(merges|vocab)\.txt")
+_LOCAL_SETTINGS = ("*config.json", "tokenizer.*", "chat_template.*", "vocab.*", "merges.txt")
 _MODELOPT_FILE = "hf_quant_config.json"
 _QUANTIZED_CACHE = re.compile(r'"kv_cache_(scheme|quant_algo)"\s*:\s*(\{\s*"|"[^"])')
 
@@ -30,6 +34,14 @@ def weights_digest(model: str, stored: str | None) -> str:
                 if digest([model, then.name]) == stored and (then == now or _are_alike(model, then, now)):
                     return stored
     return digest(model_revision(model))
+
+
+def files_digest(model: str, server_flags: Sequence[str]) -> str:
+    """Of the local files beside the weights that decide a reply: configs, the tokenizer, and a flag's template."""
+    files = sorted(file for pattern in _LOCAL_SETTINGS for file in user_path(model).glob(pattern))
+    flags = [part for flag in server_flags for part in flag.split("=", 1)]
+    files += [Path(value) for flag, value in itertools.pairwise(flags) if flag.replace("_", "-") == "--chat-template"]
+    return digest([hashlib.sha256(file.read_bytes()).hexdigest() for file in files if os.path.isfile(file)])
 
 
 def _are_alike(model: str, *snapshots: Path) -> bool:

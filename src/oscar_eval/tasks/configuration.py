@@ -65,7 +65,7 @@ def make_runner(engine: str, options: Options, tokenizer: Any, folder: Path, say
     if engine == "base-url":
         from oscar_eval.tasks.runners.http import UrlRunner
 
-        return UrlRunner(options, tokenizer)
+        return UrlRunner(options, tokenizer, say)
     if engine in servers.SERVERS:
         return ServerRunner(servers.SERVERS[engine], options, tokenizer, folder, say)
     from oscar_eval.tasks.runners.local import LocalRunner
@@ -104,18 +104,24 @@ def default_folder(options: Options, engine: str) -> Path:
 
 
 def stored_settings(
-    options: Options, engine: str, before: dict[str, Any]
+    options: Options, engine: str, tokenizer: Any, before: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """What decides the replies: for the whole run, and for each method. `before` is what the folder holds."""
     shared = {"model": options.model, "engine": engine, "sink": options.sink, "recent": options.recent}
+    if tokenizer is not None:  # the template's text, since what it writes may hold the date
+        shared["chat_template"] = digest(tokenizer.chat_template)
     if engine == "base-url":
         return shared, {method: {"base_url": options.api_root} for method in options.methods}
-    from oscar_eval.tasks.checkpoints import weights_digest
+    from oscar_eval.tasks.checkpoints import files_digest, weights_digest
     from oscar_eval.tasks.runners.profiles import profile_source
 
     flags = "vllm_args" if engine == "vllm" else "sglang_args"
     shared |= {"weights": weights_digest(options.model, before.get("weights")), flags: options.server_flags}
-    shared |= {"dtype": options.dtype, "device": options.device}
+    shared |= {
+        "dtype": options.dtype,
+        "device": options.device,
+        "model_files": files_digest(options.model, options.server_flags),
+    }
     methods: dict[str, dict[str, Any]] = {method: {} for method in options.methods}
     for method, settings in methods.items():
         if method in CALIBRATED:

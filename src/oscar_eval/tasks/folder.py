@@ -18,9 +18,14 @@ from oscar_kv.errors import OscarError
 from oscar_kv.files import write_atomically
 from oscar_kv.methods import traits
 
-FORMAT_VERSION = 2  # 2 adds the times of replies, and `exact_windows`
+FORMAT_VERSION = 2  # 2 adds the times of replies, and the settings that `_upgrade` fills in
 _FORMAT = "oscar-kv eval"
 _EVENTS: dict[str, Any] = {"reply": Reply, "failure": Failure, "verdict": Verdict}
+
+
+def open_private(path: str, flags: int) -> int:
+    """An opener for `open`: only its owner can read a new file. Replies and logs quote users' prompts."""
+    return os.open(path, flags, 0o600)
 
 
 class Key(NamedTuple):
@@ -42,7 +47,7 @@ class Run:
     """What a folder holds. `settings` apply to all of it; each task and each method adds its own."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.version = path, FORMAT_VERSION
         self.settings: dict[str, Any] = {}
         self.tasks: dict[str, dict[str, Any]] = {}  # "settings", "source", "problems", and maybe "grader" and "grading"
         self.methods: dict[str, dict[str, Any]] = {}
@@ -76,9 +81,9 @@ class Run:
                     f"{self.path} is a run of format {stored['version']}, newer than this. Upgrade oscar-kv."
                 )
             self.settings, self.tasks, self.methods = (dict(stored[part]) for part in ("settings", "tasks", "methods"))
-            if stored["version"] == 1:  # then even a simulated FP8 cache had the exact windows
-                for name, method in self.methods.items():
-                    method |= {"exact_windows": True} if "bits" in method and not traits(name).windows else {}
+            if (version := stored["version"]) == 1:
+                self._upgrade()
+            self.version = version
             self.seeds = {(cell["task"], cell["method"]): int(cell["seeds"]) for cell in stored["plan"]}
             if not all(self.tasks[task]["problems"] and method in self.methods for task, method in self.seeds):
                 raise ValueError(self.seeds)
@@ -95,6 +100,14 @@ class Run:
             raise OscarError(f"Cannot read {error.filename}: {error.strerror}. Name a run's folder.") from error
         except (ValueError, TypeError, KeyError) as error:
             raise OscarError(f"{manifest} is damaged, or not from `oscar-kv eval`. Use another folder.") from error
+
+    def _upgrade(self) -> None:
+        """State what format 1 took for granted, so that a resume never mixes its replies with different ones."""
+        for task in self.tasks.values():
+            task["settings"]["thinking_switch"] = False
+        for name, method in self.methods.items():
+            if not traits(name).windows and self.settings["engine"] == "transformers":
+                method["exact_windows"] = True
 
     def _apply(self, key: Key, event: Reply | Failure | Verdict) -> None:
         if isinstance(event, Reply):
@@ -115,7 +128,7 @@ class OpenRun(Run):
     def locked(cls, path: Path) -> Iterator["OpenRun"]:
         lock, run = filelock.FileLock(path / ".lock"), cls(path)
         try:
-            path.mkdir(parents=True, exist_ok=True)
+            path.mkdir(0o700, parents=True, exist_ok=True)
             if not (path / "run.json").exists() and any(not entry.name.startswith(".") for entry in path.iterdir()):
                 raise OscarError(f"{path} holds other files, and no run. Choose a new or empty --output.")
             lock.acquire(timeout=0)
@@ -128,6 +141,10 @@ class OpenRun(Run):
         try:
             if (path / "run.json").exists():
                 run._load()
+            if run.version == 1:  # its files were readable by everyone
+                for file in path.iterdir():
+                    with contextlib.suppress(OSError):
+                        file.chmod(file.stat().st_mode & 0o700)
             yield run
         finally:
             lock.release()
@@ -183,7 +200,7 @@ class OpenRun(Run):
         grader = {"grader": self.grader(key.task)} if kind == "verdict" else {}
         line = json.dumps({"event": kind, **key._asdict(), **dataclasses.asdict(event), **grader}).encode() + b"\n"
         try:
-            with (self.path / "results.jsonl").open("a+b") as file:
+            with open(self.path / "results.jsonl", "a+b", opener=open_private) as file:
                 if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
                     line = b"\n" + line
                 file.write(line)

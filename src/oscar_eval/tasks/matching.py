@@ -18,12 +18,19 @@ MEANINGS = {
 
 # A letter or digit of a script that puts spaces around its words: not Thai, Lao, Chinese, Japanese or Korean.
 _LETTER = r"[^\W_\u0e00-\u0eff\u2e80-\ud7ff]"
+# One value, of which no part is an answer: 2025-03-10, \frac{1}{2}, -1.5e-3, 1/2, 10:30, 2^8.
+_NUMBER = re.compile(r"\d+(-\d+){2,}|\\[dt]?frac\{\d+\}\{\d+\}|((?<!\w)-[$€£]?)?\d+(([.:/⁄^]|e[-+]?)\d+)*")
 _TYPOGRAPHY = str.maketrans("‘’“”−–", "''\"\"--")
 
 
 def match_contains(answer: str, expected: Sequence[str]) -> bool:
     text = _normal(answer)
-    return any(re.search(_whole(_normal(wanted)), text) for wanted in expected)
+    inside_numbers = {at for number in _NUMBER.finditer(text) for at in range(number.start() + 1, number.end())}
+    return any(
+        inside_numbers.isdisjoint(found.span(1))
+        for wanted in expected
+        for found in re.finditer(f"(?=({_whole_words(_normal(wanted))}))", text)
+    )
 
 
 def match_exact(answer: str, expected: Sequence[str]) -> bool:
@@ -71,16 +78,16 @@ MATCHERS: dict[str, Callable[[str, Sequence[str]], bool | None]] = {
 
 
 def _normal(text: str) -> str:
-    """Without letter case, typography, Markdown's bold and code, commas between thousands, and the zeros of 42.00."""
+    """Without letter case, typography, Markdown's bold and code, and commas between thousands. 12.50 becomes 12.5."""
     text = re.sub(r"(\*\*|`)([^*`\n]+)\1", lambda marked: marked[2].strip() or marked[0], text)
     text = " ".join(unicodedata.normalize("NFC", text).casefold().translate(_TYPOGRAPHY).split())
-    return re.sub(r"(?<=\d)(,(?=\d{3}(?!\d))|\.0+(?!\w|\.\d))", "", text)
+    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)
+    # A version or an address, such as 1.2.10 or v3.10, keeps its zeros.
+    decimal = rf"(?<!{_LETTER})(?<!\.)(\d*)\.(\d+)(?!\.?\d)"
+    return re.sub(decimal, lambda found: f"{found[1] or 0}.{found[2].rstrip('0')}".rstrip("."), text)
 
 
-def _whole(text: str) -> str:
-    """A pattern that finds 42 in "(42)." but not in "142", "42.5" or "-42"."""
-    before = rf"(?<!{_LETTER})" if re.match(_LETTER, text) else ""
-    after = rf"(?!{_LETTER})" if re.match(_LETTER, text[-1]) else ""
-    if text[0].isdigit():
-        before += r"(?<!\d\.)(?<!(?<!\w)-)"
-    return before + re.escape(text) + after + (r"(?!\.\d)" if text[-1].isdigit() else "")
+def _whole_words(text: str) -> str:
+    """A pattern that finds "york" in "(york)." but not in "yorker", and -42 not in "40-42"."""
+    before = rf"(?<!{_LETTER})" if re.match(rf"{_LETTER}|-\d", text) else ""
+    return before + re.escape(text) + (rf"(?!{_LETTER})" if re.match(_LETTER, text[-1]) else "")

@@ -3,8 +3,17 @@
 import re
 import textwrap
 
-_OPENINGS = ("<think>", "[THINK]", "<seed:think>", "<|channel|>analysis")
-_CLOSINGS = ("</think>", "[/THINK]", "</seed:think>", "<|channel|>final<|message|>")
+_THINKING_TAGS = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",  # Mistral
+    "<seed:think>": "</seed:think>",
+    "<mm:think>": "</mm:think>",  # MiniMax
+    "◁think▷": "◁/think▷",  # Kimi
+    "<|START_THINKING|>": "<|END_THINKING|>",  # Cohere
+    "<|channel|>analysis": "<|channel|>final<|message|>",  # gpt-oss
+    "<|channel>thought": "<channel|>",  # Gemma 4
+}
+_OPENINGS, _CLOSINGS = tuple(_THINKING_TAGS), tuple(_THINKING_TAGS.values())
 _FENCE = re.compile(r"(`{3,})[ \t]*([\w+#.-]*)[ \t]*$")
 _PYTHON = ("", "python", "python3", "py", "py3")
 

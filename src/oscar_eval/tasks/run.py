@@ -33,12 +33,12 @@ def run_benchmarks(options: Options, progress: Progress, finish: Callable[[Run],
     tokenizer, context = configuration.tokenizer_and_context(options)
     path = options.output or configuration.default_folder(options, engine)
     runner = configuration.make_runner(engine, options, tokenizer, path, progress.say)
-    tasks = load_tasks(options, tokenizer, context, progress.say)
+    tasks = load_tasks(options, engine, tokenizer, context, progress.say)
     # Generated tasks are always graded: that needs only the tokenizer, which may not travel with the replies.
     graded = [task for task in tasks if not (options.no_grade and isinstance(task, DatasetTask))]
     _require_packages(graded)
     with OpenRun.locked(path) as run:
-        settings, methods = configuration.stored_settings(options, engine, run.settings)
+        settings, methods = configuration.stored_settings(options, engine, tokenizer, run.settings)
         run.plan(settings, {task.name: _planned(task, options, tokenizer) for task in tasks}, methods, options.seeds)
         progress.say(f"Running with {engine}. Replies are saved in {path}, and the same command resumes.")
         requests = [
@@ -48,6 +48,8 @@ def run_benchmarks(options: Options, progress: Progress, finish: Callable[[Run],
             for problem in task.problems
         ]
         wanted = {m: {r for r in requests if not run.result(_key(r, m)).reply} for m in options.methods}
+        for method in options.methods:
+            run.describe(method, runner.verify(method, run.methods[method], bool(wanted[method])))
         for method in filter(wanted.get, options.methods):
             run.describe(method, runner.prepare(method, run.profile_path(method)))
         try:
@@ -155,5 +157,6 @@ def _planned(task: Task, options: Options, tokenizer: Any) -> dict[str, Any]:
         "problem_count": len(task.problems),
         "data_digest": task.fingerprint(),
         "starts_thinking": None if tokenizer is None else opens_thinking(chat.render(tokenizer, task, ".")),
+        "thinking_switch": tokenizer is not None and "thinking" in chat.template_switches(tokenizer),
     }
     return {"settings": settings, "source": task.source, **_grading(task), "problems": list(task.problems)}

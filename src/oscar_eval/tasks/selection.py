@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from oscar_eval.tasks.options import Options, plain_name, require_package
+from oscar_eval.tasks.options import Options, plain_name
 from oscar_eval.tasks.runners.chat import encode, render
 from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Lookups, Niah, Prompts, Task, lookups, niah
 from oscar_kv.errors import OscarError
@@ -14,7 +14,9 @@ from oscar_kv.files import user_path
 from oscar_kv.texts.documents import read_texts
 
 
-def load_tasks(options: Options, tokenizer: Any, context: int | None, say: Callable[[str], None]) -> list[Task]:
+def load_tasks(
+    options: Options, engine: str, tokenizer: Any, context: int | None, say: Callable[[str], None]
+) -> list[Task]:
     """`context` is the model's, if it is known to be the limit."""
     tasks: list[Task] = []
     for name, files in data_files(options).items():
@@ -24,20 +26,21 @@ def load_tasks(options: Options, tokenizer: Any, context: int | None, say: Calla
             tasks.append(_lookups(options, files, tokenizer, context))
         else:
             tasks.append(load_dataset(name, files, options.limit, options, tokenizer))
+            if engine == "transformers" and isinstance(task := tasks[-1], Prompts) and task.server_fields:
+                raise OscarError(
+                    f"{task.source} has {task.server_fields[0]!r}, which only a server applies. "
+                    "Use --engine vllm or sglang, or --base-url."
+                )
     return tasks
 
 
 def load_dataset(name: str, files: list[Path], limit: int | None, options: Options, tokenizer: Any = None) -> Task:
-    try:
-        if name == LiveCodeBench.name:
-            options.refuse_unless(not files, "data from Hugging Face", "lcb_version")
-            return LiveCodeBench(files, limit, options.lcb_version or "v6", options.lcb_dates)
-        if name == Prompts.name:
-            return _prompts(files, limit, options.match, tokenizer)
-        return TASKS[name](files, limit)  # type: ignore[call-arg]
-    except ModuleNotFoundError:
-        require_package("pyarrow", f"The Parquet file of {name}", ", or pass JSON Lines with --data")
-        raise
+    if name == LiveCodeBench.name:
+        options.refuse_unless(not files, "data from Hugging Face", "lcb_version")
+        return LiveCodeBench(files, limit, options.lcb_version or "v6", options.lcb_dates)
+    if name == Prompts.name:
+        return _prompts(files, limit, options.match, tokenizer)
+    return TASKS[name](files, limit)  # type: ignore[call-arg]
 
 
 def data_files(options: Options) -> dict[str, list[Path]]:
@@ -61,11 +64,8 @@ def _prompts(files: list[Path], limit: int | None, rule: str | None, tokenizer: 
     for problem in task.problems if tokenizer is not None else ():
         try:
             render(tokenizer, task, task.prompt(problem, 0))
-        except Exception as error:  # templates raise whatever their authors chose
-            raise OscarError(
-                f"The model's chat template refuses the prompt {problem[:40]!r} of {task.source}: {error!s:.200}. "
-                "Change its messages."
-            ) from error
+        except OscarError as error:
+            raise OscarError(f"{task.source}, the prompt {problem[:40]!r}: {error}") from error
     return task
 
 

@@ -10,15 +10,21 @@ import time
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from oscar_eval.tasks.runners.identity import PAGES, PROBE
+
 
 @contextlib.contextmanager
-def serving(respond, port=0):
-    """Yield the URL of a server that answers with `respond(path, body, headers) -> (status, content, headers)`."""
+def serving(respond, port=0, identify=None):
+    """Yield the URL of a server that answers with `respond(path, body, headers) -> (status, content, headers)`.
+
+    The requests by which a run tells servers apart go to `identify`, which by default always says the same.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, content, headers = respond(self.path, json.loads(body or "null"), self.headers)
+            handle = (identify or same_server) if self.path in PAGES or PROBE.encode() in body else respond
+            status, content, headers = handle(self.path, json.loads(body or "null"), self.headers)
             if status is None:
                 return  # hang up
             content = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -48,6 +54,10 @@ def serving(respond, port=0):
 def completion(text, ending="stop", tokens=(400, 20), **message):
     body = {"choices": [{"message": {"content": text, **message}, "finish_reason": ending}]}
     return 200, body | ({"usage": {"prompt_tokens": tokens[0], "completion_tokens": tokens[1]}} if tokens else {}), {}
+
+
+def same_server(path, *_):
+    return (404, b"", {}) if path in PAGES else completion("Red")
 
 
 def prompt_of(body):

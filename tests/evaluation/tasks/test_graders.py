@@ -19,6 +19,8 @@ from tests.evaluation.tasks.helpers import HUMANEVAL_ROW, encoded, gpqa_rows, lc
         ("<|channel|>analysis<|message|>1<|end|><|channel|>final<|message|>2", False, False, "2"),
         ("<think>1</think>2<think>3", True, False, "2"),
         ("<think>1", False, False, ""),
+        ("<|channel>thought\n1<channel|>2", False, False, "2"),
+        ("<|channel>thought\n1", True, False, ""),
         ("1", True, True, ""),
         ("1", True, None, ""),
         ("1", True, False, "1"),

@@ -5,7 +5,16 @@ import threading
 import pytest
 
 from oscar_eval.tasks.runners import http
-from tests.evaluation.tasks.helpers import completion, events, gpqa_rows, question_number, right_choice, saved, serving
+from tests.evaluation.tasks.helpers import (
+    completion,
+    events,
+    gpqa_rows,
+    question_number,
+    right_choice,
+    same_server,
+    saved,
+    serving,
+)
 from tests.evaluation.tasks.test_niah import asked
 from tests.tiny_models import tiny_tokenizer
 
@@ -125,13 +134,68 @@ def test_a_slow_reply_times_out(ask):
     assert result.row["failed"] == 1 and "--timeout" in result.stderr
 
 
-def test_a_server_that_is_down_ends_the_run_early(run_eval, tmp_path):
+def test_a_server_that_is_down_ends_the_run_at_once(run_eval, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        url, data = f"http://127.0.0.1:{closed.getsockname()[1]}", saved(tmp_path, gpqa_rows(100))
-        result = run_eval("gpqa", "--model", "m", "--data", data, "--base-url", url, "--concurrency", 1, "--retries", 1)
-    assert "in a row" in result.error
-    assert (result.report["results"][0]["failed"], result.report["results"][0]["score"]) == (http.GIVE_UP_AFTER, None)
+        url, data = f"http://127.0.0.1:{closed.getsockname()[1]}", saved(tmp_path, gpqa_rows(1))
+        assert "the connection failed" in run_eval("gpqa", "--model", "m", "--data", data, "--base-url", url).error
+
+
+def test_a_server_that_keeps_failing_ends_the_run_early(ask):
+    result = ask(lambda *_: (500, b"", {}), "--concurrency", 1, "--retries", 1, count=100)
+    assert "in a row" in result.error and (result.row["failed"], result.row["score"]) == (http.GIVE_UP_AFTER, None)
+
+
+def test_a_finished_reply_that_the_server_took_for_thinking_is_graded(ask):
+    assert ask(lambda body, *_: completion(None, reasoning_content=right_choice(body))).row["score"]["mean"] == 100
+
+
+@pytest.mark.parametrize("takes_extras", [True, False])
+def test_thinking_and_its_tags_are_asked_for_where_the_server_allows(run_eval, tmp_path, takes_extras):
+    seen, extras = [], {"skip_special_tokens": False, "top_k": -1}
+    extras["chat_template_kwargs"] = {"enable_thinking": True, "thinking": True}
+
+    def identify(path, body, _):
+        return (400, b"Unknown field", {}) if not takes_extras and extras.keys() & (body or {}) else same_server(path)
+
+    with serving(lambda _, body, __: seen.append(body) or right(body), identify=identify) as url:
+        run_eval("gpqa", "--model", "m", "--data", saved(tmp_path, gpqa_rows(1)), "--base-url", url, "--top-k", 0)
+    assert [{name: body[name] for name in extras if name in body} for body in seen] == [extras if takes_extras else {}]
+
+
+SERVER = {"token": "Red", "logprob": -0.1, "tokens": 9, "fingerprint": "vllm-1", "cache": "auto", "bits": 2.25}
+
+
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ({"logprob": -0.12}, None),
+        ({"logprob": -0.5}, "answer"),
+        ({"token": "Blue"}, "answer"),
+        ({"tokens": 12}, "chat template"),
+        ({"fingerprint": "vllm-2"}, "configuration"),
+        ({"cache": "int2"}, "configuration"),
+        ({"bits": 3.0}, "profile"),
+    ],
+)
+def test_another_server_at_the_same_address_never_gets_the_saved_replies(run_eval, tmp_path, change, part):
+    now = dict(SERVER)
+
+    def identify(path, *_):
+        _, body, _ = completion(now["token"], tokens=(now["tokens"], 1))
+        body["choices"][0]["logprobs"] = {"content": [now]}
+        pages = {
+            "/server_info": {"kv_cache_dtype": now["cache"]},
+            "/metrics": f'oscar_kv:bits_per_element{{tp_rank="0"}} {now["bits"]}\n'.encode(),
+        }
+        return 200, pages.get(path, body | {"system_fingerprint": now["fingerprint"]}), {}
+
+    with serving(lambda _, body, __: right(body), identify=identify) as url:
+        command = ("gpqa", "--model", "m", "--data", saved(tmp_path, gpqa_rows(1)), "--base-url", url)
+        first = run_eval(*command).report
+        now |= change
+        again = run_eval(*command)
+    assert first["complete"] and (f"its {part}" in again.error if part else again.report == first)
 
 
 def test_requests_run_side_by_side_up_to_the_limit(ask):
@@ -147,10 +211,10 @@ def test_requests_run_side_by_side_up_to_the_limit(ask):
     assert ask(respond, "--concurrency", 3, count=9).row["graded"] == 9 and not refused
 
 
-@pytest.mark.parametrize("has_prefix_cache", [True, False])
-def test_a_haystack_is_sent_twice_so_that_the_question_reads_the_cache(run_eval, tmp_path, has_prefix_cache):
+@pytest.mark.parametrize(("has_prefix_cache", "switch"), [(True, "enable_thinking"), (False, "thinking")])
+def test_a_haystack_is_sent_twice_so_that_the_question_reads_the_cache(run_eval, tmp_path, has_prefix_cache, switch):
     tokenizer, seen = tiny_tokenizer(), []
-    tokenizer.chat_template += "{% if enable_thinking %}<think>{% endif %}"
+    tokenizer.chat_template += "{% if " + switch + " %}<think>{% endif %}"
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     (tmp_path / "tokenizer" / "config.json").write_text('{"model_type": "llama"}')
 
@@ -164,6 +228,6 @@ def test_a_haystack_is_sent_twice_so_that_the_question_reads_the_cache(run_eval,
         arguments = ("--base-url", url, "--tokenizer", "tokenizer", "--lengths", "2k", "--limit", 1)
         report = run_eval("niah", "--model", "m", *arguments).report
     assert [body["max_tokens"] for body in seen] == [1, 128] and seen[0]["messages"] == seen[1]["messages"]
-    assert (seen[1]["temperature"], seen[1]["chat_template_kwargs"]) == (0, {"enable_thinking": False})
+    assert (seen[1]["temperature"], seen[1]["chat_template_kwargs"]) == (0, {switch: False})
     assert report["needles"] == [{"method": "served", "length": 2048, "depth": 0, "samples": 1, "score": 100}]
     assert any("prefix hit" in note for note in report["notes"]) != has_prefix_cache

@@ -143,12 +143,19 @@ def test_a_users_chat_goes_through_the_models_template(run_eval, tmp_path):
     assert report["complete"] and report["methods"]["fp8"]["bits"] == 8 and report["results"][1]["pairs"] == 1
     assert {(r["prompt_tokens"], r["cached_tokens"]) for r in replies(tmp_path / "run").values()} == {(410, 282)}
     data = saved(tmp_path, [{"messages": [*chat, {"role": "tool", "content": "{}"}], "answer": "Paris"}])
-    assert "refuses the prompt '1' of data.jsonl: no tools" in run_eval(*command, "--data", data).error
+    assert "data.jsonl, the prompt '1': The model's chat template refuses" in run_eval(*command, "--data", data).error
+    data = saved(tmp_path, [{"messages": chat, "answer": "Paris", "response_format": {"type": "json_object"}}])
+    assert "'response_format', which only a server applies" in run_eval(*command, "--data", data).error
+    assert report["results"][1]["inside_windows"] == 0 and report["methods"]["fp8"]["exact_windows"] is False
 
 
-def test_changed_weights_never_mix(run_eval, command, tmp_path):
+def test_changed_weights_and_templates_never_mix(run_eval, command, tmp_path):
     command = [*command, "--model", save_tiny_model(tmp_path / "own"), "--method", "bf16", "--limit", 1, "-o", "run"]
     assert run_eval(*command).report["complete"]
+    for name, setting in (("generation_config.json", "model_files"), ("chat_template.jinja", "chat_template")):
+        with (tmp_path / "own" / name).open("a") as file:
+            file.write("  ")
+        assert f"{setting} was" in run_eval(*command).error
     save_tiny_model(tmp_path / "own", seed=1)
     assert "weights was" in run_eval(*command).error
     assert json.loads((tmp_path / "run" / "report.json").read_text())["complete"]

@@ -44,6 +44,12 @@ def test_every_form_gives_the_same_chat_and_answer(tmp_path, content):
     [
         ("contains", "New  York", ["in new\nyork.", "New York's"], ["New Yorker", "York"]),
         ("contains", 42, ["(42).", "$42.00", "40-42"], ["142", "42.5", "1.42", "-42", "42,000"]),
+        ("contains", 12.5, ["It costs $12.50.", "12.500 kg"], ["12.55", "112.5", "12.5.1", "-$12.50"]),
+        ("contains", "0.50", ["about .5", "0.5"], ["0.05", "5"]),
+        ("contains", 2, ["2.0", "Total: 2/day", "1, 2"], ["1/2", "2/3", "\\frac{1}{2}", "2^8", "10^2", ".2", "1e-2"]),
+        ("contains", 10, ["at 10: go", "10-12"], ["10:30", "9:10", "2025-10-03", "100"]),
+        ("contains", "1/2", ["1/2 cup"], ["11/2", "1/2/2025"]),
+        ("contains", "1.2.1", ["1.2.1."], ["1.2.10"]),
         ("contains", "1,250", ["1250 units", "1,250"], ["11,250", "1.250"]),
         ("contains", "l'été", ["L’e\u0301te\u0301"], ["l'ete"]),
         ("contains", "北京", ["首都是北京市"], ["南京"]),
@@ -91,6 +97,20 @@ def test_a_bad_row_is_named(tmp_path, monkeypatch, row, cause):
     monkeypatch.setattr(base, "MAX_PROMPT", 200)
     with pytest.raises(OscarError, match=f"mine, line 2.*{cause}"):
         load(tmp_path, [{"prompt": "Fine?", "answer": "yes"}, row])
+
+
+def test_a_requests_other_fields_reach_the_server(run_eval, tmp_path):
+    fields = {
+        "response_format": {"type": "json_object"},
+        "tools": [{"type": "function", "function": {"name": "find"}}],
+        "stop": ["\n"],
+    }
+    data = saved(tmp_path, [{"messages": CHAT, "answer": "Paris", "chat_template_kwargs": {"thinking": True}} | fields])
+    asked, calls = [], [{"function": {"name": "find", "arguments": '{"city": "Paris"}'}}]
+    with serving(lambda _, body, __: asked.append(body) or completion(None, tool_calls=calls)) as url:
+        report = run_eval("prompts", "--model", "m", "--data", data, "--base-url", url).report
+    assert {name: asked[-1][name] for name in fields} == fields and report["results"][0]["score"]["mean"] == 100
+    assert asked[-1]["chat_template_kwargs"] == {"enable_thinking": False, "thinking": True}
 
 
 def test_caches_are_compared_and_new_answers_need_no_new_replies(run_eval, tmp_path):

@@ -153,6 +153,7 @@ def test_a_run_of_format_1_opens_and_resumes(run_eval, tmp_path):
         arguments = ("--base-url", url, "--data", saved(tmp_path, gpqa_rows(4)), "--method", "bf16", "-o", "copy")
         assert run_eval("gpqa", "--model", "m", *arguments).report["complete"]
     assert model.asked == [3]
+    assert not any(file.stat().st_mode & 0o077 for file in (tmp_path / "copy").glob("r*"))
 
 
 def test_a_resumed_run_grades_old_replies_again_for_every_method(run_eval, tmp_path):

@@ -58,6 +58,7 @@ def test_each_method_gets_its_own_server_on_loopback(run_eval, command, monkeypa
     assert all("--tp-size 2 --host 127.0.0.1" in flags for flags in (stock, packed))
     assert load_profile(starts()[1]["settings"]["OSCAR_KV_PROFILE"]).method == "paper"
     assert "SGLANG_OSCAR_K_CLIP_RATIO" not in starts()[1]["settings"]
+    assert not any(file.stat().st_mode & 0o077 for file in [Path("run"), *Path("run").glob("[rs]*")])
     wait_for_all_to_stop()
     assert run_eval(*command).report == report and len(starts()) == 2
 

@@ -67,7 +67,11 @@ def _legend(summary: dict[str, Any]) -> str:
 
 
 def _listed(settings: dict[str, Any]) -> str:
-    given = {name: " ".join(value) if isinstance(value, list) else value for name, value in settings.items()}
+    given = {
+        name: " ".join(value) if isinstance(value, list) else value
+        for name, value in settings.items()
+        if name != "server"
+    }
     return "; ".join(f"{name.replace('_', ' ')} {value}" for name, value in given.items() if value not in (None, ""))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from oscar_eval.tasks.suites.base import Task, digest
-from oscar_kv.texts.records import Document
+from oscar_kv.texts.chat import Document
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,10 @@ def timed(result: Reply | Failure, asked_at: float) -> Reply | Failure:
 
 
 class Runner(Protocol):
+    def verify(self, method: str, stored: dict[str, Any], has_work: bool) -> dict[str, Any]:
+        """Refuse if what answers has changed behind the method's `stored` settings. Returns more settings to store."""
+        return {}
+
     def prepare(self, method: str, profile: Path) -> dict[str, Any]:
         """Check a method before any work starts, and return the settings that decide its replies, as JSON values.
 

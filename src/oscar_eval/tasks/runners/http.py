@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -17,9 +18,11 @@ import openai
 
 from oscar_eval.tasks.options import Options
 from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, by_prefix, timed
-from oscar_eval.tasks.runners.chat import as_messages, template_switches
+from oscar_eval.tasks.runners.chat import THINKING_SWITCHES, template_switches
+from oscar_eval.tasks.runners.identity import PAGES, PROBE, changed_part, describe_server
 from oscar_kv.errors import OscarError
 from oscar_kv.printing import printable
+from oscar_kv.texts.chat import as_messages, fields_of
 
 CONCURRENCY = 32  # for a server of someone else's, which may have other users
 GIVE_UP_AFTER = 10  # requests in a row that failed through all their retries
@@ -32,7 +35,9 @@ class Client:
     def __init__(
         self, root: str, options: Options, tokenizer: Any, key: str = "", watch: Callable[[], None] = lambda: None
     ) -> None:
-        self._root, self._options, self._tokenizer, self._key, self._watch = root, options, tokenizer, key, watch
+        self._root, self._options, self._key, self._watch = root, options, key, watch
+        self._switches = template_switches(tokenizer) if getattr(tokenizer, "chat_template", None) else None
+        self._takes_extras = True  # until `probe` finds otherwise
         self._failed_in_a_row, self._tls = 0, ssl.create_default_context()
 
     def answer(self, requests: Sequence[Request], deliver: Deliver, default_concurrency: int) -> None:
@@ -45,6 +50,39 @@ class Client:
         except ExceptionGroup as group:
             error = group.exceptions[0]
             raise (error.exceptions[0] if isinstance(error, ExceptionGroup) else error) from None
+
+    def probe(self, *, retry: bool = True) -> dict[str, Any] | Failure:
+        """Describe the server, and find out whether it takes the fields that vLLM and SGLang add to OpenAI's API."""
+        return asyncio.run(self._probe(self._options.retries if retry else 0))
+
+    async def _probe(self, retries: int) -> dict[str, Any] | Failure:
+        body = {"model": self._options.model, "messages": as_messages(PROBE), "temperature": 0, "max_tokens": 8}
+        async with self._connection() as connection:
+            api, pages = connection.with_options(max_retries=retries), dict.fromkeys(PAGES, "")
+            for self._takes_extras, logprobs in itertools.product((True, False), ({"logprobs": True}, {})):
+                try:
+                    answer = await api.post(
+                        "/chat/completions", body=body | self._extras(False) | logprobs, cast_to=bytes
+                    )
+                    break
+                except openai.APIConnectionError as error:
+                    return Failure(f"the connection failed ({error.__cause__!r})")
+                except openai.APIStatusError as error:
+                    failure = Failure(self._reason(error, body))
+                    if error.status_code not in (400, 422):
+                        return failure
+            else:
+                return failure
+            for page in pages:
+                with contextlib.suppress(openai.APIError):
+                    url = self._root.removesuffix("/v1") + page
+                    pages[page] = (await api.get(url, cast_to=bytes, options={"max_retries": 0})).decode(
+                        errors="replace"
+                    )
+        try:
+            return describe_server(json.loads(answer), pages)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return Failure("the response is no chat completion")
 
     def _connection(self) -> openai.AsyncOpenAI:
         """Each request in flight has its own, because a shared pool takes time quadratic in its connections."""
@@ -91,19 +129,28 @@ class Client:
             for group in by_prefix(requests):
                 groups.create_task(ask_after_prefill(group) if group[0].task.retrieval else ask(group[0]))
 
+    def _extras(self, thinking: bool) -> dict[str, Any]:
+        """Some models' thinking tags are special tokens. Where the template is unknown, either switch may be its."""
+        switches = self._switches if self._switches is not None else THINKING_SWITCHES * self._takes_extras
+        extras = {"chat_template_kwargs": dict.fromkeys(switches, thinking)} if switches else {}
+        # Without a top_k, the server would use the one in the model's generation config.
+        return extras | ({"skip_special_tokens": False, "top_k": -1} if self._takes_extras else {})
+
     def _body(self, request: Request) -> dict[str, Any]:
-        sampling = request.sampling
+        sampling, prompt, extras = request.sampling, request.prompt, self._extras(not request.task.retrieval)
         body = {
             "model": self._options.model,
-            "messages": as_messages(request.prompt),
+            "messages": as_messages(prompt),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "max_tokens": sampling.max_tokens,
             "seed": request.sampling_seed,
+            **extras,
+            **fields_of(prompt),
         }
-        # OpenAI's own API has neither of these, so they are sent only when they matter.
-        optional = {"top_k": sampling.top_k, "chat_template_kwargs": template_switches(self._tokenizer, request.task)}
-        return body | {name: value for name, value in optional.items() if value}
+        if "chat_template_kwargs" in extras:
+            body["chat_template_kwargs"] = extras["chat_template_kwargs"] | body["chat_template_kwargs"]
+        return body | ({"top_k": sampling.top_k} if sampling.top_k else {})
 
     async def _ask(self, api: openai.AsyncOpenAI, body: dict[str, Any]) -> Reply | Failure:
         """`api` retries the errors of HTTP. The loop here retries a response that holds no usable reply."""
@@ -145,7 +192,7 @@ class Client:
             raise OscarError(f"{self._root} refuses access (HTTP {status}). Set OPENAI_API_KEY to its key.")
         if status in (404, 405) or status < 400:
             raise OscarError(f"{self._root} does not serve {self._options.model} ({reason}). Check it and --model.")
-        if status in (400, 422) and "top_k" in body and "top_k" in reason:
+        if status in (400, 422) and body.get("top_k", 0) > 0 and "top_k" in reason:
             raise OscarError(f"{self._root} does not take top_k ({reason}). Pass --top-k 0.")
         return reason
 
@@ -158,8 +205,10 @@ def _parse(response: bytes) -> Reply | Failure:
         text = message.get("content") or ""
         if isinstance(text, list):
             text = "".join(part.get("text", "") for part in text)
+        text += "".join("\n{name}({arguments})".format(**call["function"]) for call in message.get("tool_calls") or ())
         if thinking := message.get("reasoning_content") or message.get("reasoning"):
-            text = f"<think>{thinking}</think>{text}"
+            # A server's parser takes a whole reply for thinking if it has no closing tag. One that ended is an answer.
+            text = f"<think>{thinking}</think>{text}" if text.strip() or ending == "length" else thinking
         text = text.encode(errors="replace").decode()
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         counts = usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
@@ -173,14 +222,28 @@ def _parse(response: bytes) -> Reply | Failure:
 class UrlRunner:
     """Someone else's server. Its cache is whatever the user calls it."""
 
-    def __init__(self, options: Options, tokenizer: Any) -> None:
+    def __init__(self, options: Options, tokenizer: Any, say: Callable[[str], None]) -> None:
         key = os.environ.get("OPENAI_API_KEY", "").strip()
         if not (key.isascii() and key.isprintable()):
             raise OscarError("OPENAI_API_KEY has characters that no key has. Copy it again.")
-        self._client = Client(options.api_root, options, tokenizer, key)
+        self._root, self._client, self._say = options.api_root, Client(options.api_root, options, tokenizer, key), say
 
     def prepare(self, method: str, profile: Path) -> dict[str, Any]:
         return {}
+
+    def verify(self, method: str, stored: dict[str, Any], has_work: bool) -> dict[str, Any]:
+        server = self._client.probe(retry=has_work)
+        if isinstance(server, Failure):
+            if has_work:
+                raise OscarError(f"Cannot ask {self._root}: {server.reason}. Check the server.")
+            self._say(f"{self._root} does not answer. The report is of the saved replies.")
+            return {}
+        if "server" in stored and (part := changed_part(stored["server"], server)):
+            raise OscarError(
+                f"The server at {self._root} is not the one that gave the saved replies of {method}: its {part} "
+                "has changed. Give this one another --method name, or choose another --output."
+            )
+        return {"server": stored.get("server", server)}
 
     def answer(self, method: str, requests: Sequence[Request], wanted: Collection[Request], deliver: Deliver) -> None:
         self._client.answer([request for request in requests if request in wanted], deliver, CONCURRENCY)

@@ -14,7 +14,7 @@ import torch
 from transformers import DynamicCache
 
 from oscar_eval.tasks.options import BF16, Options
-from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, by_prefix, timed
+from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, Runner, by_prefix, timed
 from oscar_eval.tasks.runners.chat import encode
 from oscar_eval.tasks.runners.profiles import pinned_profile
 from oscar_eval.tasks.runners.sampling import sample
@@ -31,7 +31,7 @@ PREFILL_CHUNK = 2048
 _Batch = list[tuple[Request, list[int]]]
 
 
-class LocalRunner:
+class LocalRunner(Runner):
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
         self._options, self._say = options, say
         self._caches: dict[str, Callable[[], Any]] = {}

@@ -12,8 +12,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from oscar_eval.tasks.folder import open_private
 from oscar_eval.tasks.options import BF16, MAX_CONCURRENCY, SERVER_DTYPES, Options
-from oscar_eval.tasks.runners.base import Deliver, Request
+from oscar_eval.tasks.runners.base import Deliver, Request, Runner
 from oscar_kv.engines.servers import Server, flag_name
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import CALIBRATED, traits
@@ -36,7 +37,7 @@ def can_serve(method: str) -> bool:
     return method in SERVER_DTYPES or traits(method).fused
 
 
-class ServerRunner:
+class ServerRunner(Runner):
     """`bf16` and `fp8` are the server's own caches, and every other method is `oscar-kv serve`. Logs go to `folder`."""
 
     def __init__(
@@ -87,6 +88,8 @@ class ServerRunner:
                     )
                 time.sleep(0.5)
             client = Client(f"{root}/v1", self._options, self._tokenizer, watch=watch)
+            if not self._tokenizer.chat_template:  # the server then has its own, and may refuse its switches
+                client.probe()
             client.answer([request for request in requests if request in wanted], deliver, MAX_CONCURRENCY)
 
     def command(self, method: str, port: int) -> list[str]:
@@ -119,7 +122,7 @@ class ServerRunner:
 def running(command: Sequence[str], log: Path) -> Iterator[Callable[[], None]]:
     """Run a server with all its children for the length of the block. Yields a check that raises once it has died."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_OWN_VARIABLES)}
-    with log.open("ab") as output:
+    with open(log, "ab", opener=open_private) as output:
         server = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
         )

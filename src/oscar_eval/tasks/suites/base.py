@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from oscar_eval.tasks.datasets import Columns, Row, download, read_rows
 from oscar_eval.tasks.sandbox import Sandbox
 from oscar_kv.errors import OscarError
-from oscar_kv.texts.records import Document
+from oscar_kv.texts.chat import Document
 
 MAX_PROMPT = 4 * 2**20  # characters; a tokenizer takes over a hundred bytes of memory for each
 MAX_PROMPTS = 128 * 2**20
@@ -40,7 +40,7 @@ class Task(ABC):
     retrieval: ClassVar[bool] = False  # the answer is in the prompt: no thinking, and it must come from the cache
     prefixes_in_flight: ClassVar[int] = 32  # of a retrieval task: a server must keep each until it is asked about
     # Stands for how replies are graded. Change it with that: a run that resumes then grades its replies again.
-    grader: int | str = 1
+    grader: int | str = 2
 
     problems: dict[str, Any]  # by id
     source: str  # for reports

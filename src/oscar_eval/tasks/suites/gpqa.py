@@ -17,7 +17,7 @@ class Gpqa(DatasetTask):
     files = ("gpqa_diamond.csv",)
     columns = tuple((name,) for name in ("Question", *_CHOICE_COLUMNS))
     id_columns = ("Record ID", "id")
-    grader = 2
+    grader = 3
 
     def read(self, row: Row) -> dict[str, Any]:
         return {"question": row.text("Question").strip(), "choices": [row.text(c).strip() for c in _CHOICE_COLUMNS]}

@@ -46,7 +46,7 @@ class LiveCodeBench(DatasetTask):
     repository = "livecodebench/code_generation_lite"
     columns = (("question_content",), ("public_test_cases", "private_test_cases"))
     id_columns = ("question_id", "id")
-    grader = 2
+    grader = 3
 
     def __init__(
         self, data: Sequence[Path] = (), limit: int | None = None, version: str = "v6", dates: str | None = None

@@ -18,7 +18,7 @@ class Mathematics(DatasetTask):
     files = ("test.jsonl",)
     columns = (_PROBLEM, _ANSWER)
     id_columns = ("unique_id", "id")
-    grader = 3
+    grader = 4
 
     def __init__(self, data: Sequence[Path] = (), limit: int | None = None) -> None:
         self._answers: dict[str, list[str]] = {}

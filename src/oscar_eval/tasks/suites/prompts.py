@@ -12,13 +12,17 @@ from oscar_eval.tasks.options import RULES
 from oscar_eval.tasks.sandbox import Sandbox
 from oscar_eval.tasks.suites.base import DatasetTask, Verdict, digest
 from oscar_kv.errors import OscarError
-from oscar_kv.texts.records import Document, clean, field_documents
+from oscar_kv.texts.chat import Chat, Document
+from oscar_kv.texts.records import REQUEST_FIELDS, clean, field_documents, request_fields
 from oscar_kv.texts.tables import as_records, listed
 
 _PROMPT = ("prompt", "messages", "question", "problem", "input", "instruction", "text")
 _ANSWER = ("answer", "answers", "expected", "expected_answer", "expected_output", "target", "reference", "ideal")
 _CONTEXT = ("context", "document", "passage")
-_UNSENT = ("tools", "choices", "options")  # without them a prompt would silently be another
+_DECODING = ("stop", "logit_bias", "structured_outputs", "reasoning_effort", "parallel_tool_calls")  # sent as they are
+_TEMPLATE_FIELDS = ("tools", "documents", "chat_template_kwargs")
+# Without these a prompt would silently be another.
+_UNSENT = ("choices", "options", "extra_body", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 
 class Prompts(DatasetTask):
@@ -34,13 +38,15 @@ class Prompts(DatasetTask):
         self._rule = rule
         self._expected: dict[str, tuple[str, list[str]]] = {}  # by id: the rule and the answers
         super().__init__(data, limit)
-        version = 2 if any(rule == "math" for rule, _ in self._expected.values()) else 1
-        self.grader = digest(version, self._expected)
+        self.grader = digest(3, self._expected)
+        fields = {name for problem in self.problems.values() for name in problem.get("fields", ())}
+        self.server_fields = sorted(fields.difference(_TEMPLATE_FIELDS))  # a chat template cannot apply these
 
     def read(self, row: Row) -> dict[str, Any]:
         if unsent := [name for name, value in row.filled(*_UNSENT).items() if value]:
             raise OscarError(
-                f"{row.where} has {unsent[0]!r}, which the model would not see. Write them into the prompt instead."
+                f"{row.where} has {unsent[0]!r}, which the model would not see. "
+                "Write it into the prompt, or use `response_format`."
             )
         messages = _chat(row)
         if messages[-1]["role"] == "assistant":  # its text is the expected answer
@@ -56,7 +62,8 @@ class Prompts(DatasetTask):
             first["content"] = f"{clean(row.text(context))}\n\n{first['content']}"
         if system := clean(row.text("system", "system_prompt", default="")):
             messages.insert(0, {"role": "system", "content": system})
-        return {"messages": messages}
+        fields = request_fields(row.filled(*REQUEST_FIELDS), row.where) | row.filled(*_DECODING)
+        return {"messages": messages} | ({"fields": fields} if fields else {})
 
     def read_answers(self, problem: str, row: Row) -> None:
         if column := _only(row, _ANSWER):
@@ -75,7 +82,7 @@ class Prompts(DatasetTask):
         self._expected[problem] = rule, [reading for answer in answers for reading in _for_rule(rule, answer, row)]
 
     def prompt(self, problem: str, seed: int) -> Document:
-        return self.problems[problem]["messages"]
+        return Chat(self.problems[problem]["messages"], self.problems[problem].get("fields"))
 
     def grade(self, problem: str, seed: int, answer: str, sandbox: Sandbox | None) -> Verdict:
         rule, answers = self._expected[problem]
