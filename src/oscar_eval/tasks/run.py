@@ -104,9 +104,11 @@ def _ask(
     run: OpenRun, method: str, runner: Runner, requests: Sequence[Request], wanted: set[Request], progress: Progress
 ) -> None:
     def deliver(request: Request, result: Reply | Failure) -> None:
-        run.record(_key(request, method), result)
+        run.record(key := _key(request, method), result)
         if isinstance(result, Failure):
             progress.say(f"{request.task.name} {request.problem}, seed {request.seed} failed: {result.reason}")
+        elif not isinstance(request.task, DatasetTask):  # instant, so an interrupted run has its scores too
+            run.record(key, _verdict(run, request.task, key, None))
         advance()
 
     if wanted:
@@ -114,13 +116,14 @@ def _ask(
             runner.answer(method, requests, wanted, deliver)
 
 
-def _grade(run: OpenRun, method: str, tasks: Sequence[Task], sandbox: Sandbox | None, progress: Progress) -> None:
-    def grade(task: Task, key: Key) -> Verdict:
-        reply, starts_thinking = run.results[key].reply, run.tasks[task.name]["settings"]["starts_thinking"]
-        assert reply is not None
-        answer = final_answer(reply.text, cut_off=reply.cut_off, starts_thinking=starts_thinking)
-        return task.grade(key.problem, key.seed, answer, sandbox) if answer.strip() else Verdict(0, "no answer")
+def _verdict(run: Run, task: Task, key: Key, sandbox: Sandbox | None) -> Verdict:
+    reply, starts_thinking = run.results[key].reply, run.tasks[task.name]["settings"]["starts_thinking"]
+    assert reply is not None
+    answer = final_answer(reply.text, cut_off=reply.cut_off, starts_thinking=starts_thinking)
+    return task.grade(key.problem, key.seed, answer, sandbox) if answer.strip() else Verdict(0, "no answer")
 
+
+def _grade(run: OpenRun, method: str, tasks: Sequence[Task], sandbox: Sandbox | None, progress: Progress) -> None:
     for task in (task for task in tasks if (task.name, method) in run.seeds):
         keys = [key for key in run.keys(task.name, method) if run.result(key).reply and not run.result(key).verdict]
         if not keys:
@@ -129,10 +132,10 @@ def _grade(run: OpenRun, method: str, tasks: Sequence[Task], sandbox: Sandbox | 
         with progress.step(f"{method}: grading {task.name}", len(keys)) as advance, contextlib.ExitStack() as stack:
             stack.callback(pool.shutdown, cancel_futures=True)
             if task.runs_code:
-                futures = {pool.submit(grade, task, key): key for key in keys}
+                futures = {pool.submit(_verdict, run, task, key, sandbox): key for key in keys}
                 verdicts = ((futures[future], future.result()) for future in as_completed(futures))
             else:
-                verdicts = ((key, grade(task, key)) for key in keys)
+                verdicts = ((key, _verdict(run, task, key, sandbox)) for key in keys)
             for key, verdict in verdicts:
                 run.record(key, verdict)
                 advance()
