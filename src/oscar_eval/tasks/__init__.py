@@ -1,1 +1,1 @@
-"""The paper's benchmarks. `run` asks a model through `runners`, grades with `tasks` and keeps all in a `folder`."""
+"""The paper's benchmarks. `run` asks a model through `runners`, grades with `suites` and keeps all in a `folder`."""

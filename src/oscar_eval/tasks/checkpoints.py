@@ -25,7 +25,7 @@ _QUANTIZED_CACHE = re.compile(r'"kv_cache_(scheme|quant_algo)"\s*:\s*(\{\s*"|"[^
 
 
 def weights_digest(model: str, stored: str | None) -> str:
-    """Stands for the model's revision. It stays `stored` through Hub commits that change nothing that a run reads."""
+    """A hash of the model's revision. It stays `stored` through Hub commits that change no file that a run reads."""
     if stored and not user_path(model).is_dir():
         config = huggingface_hub.try_to_load_from_cache(model, "config.json")
         if isinstance(config, str):
@@ -56,13 +56,13 @@ def _are_alike(model: str, *snapshots: Path) -> bool:
 
 
 def _agree(then: dict[str, str], now: dict[str, str]) -> bool:
-    """Of two commits' hashes by file name."""
+    """Whether two commits, given as hashes by file name, have the same weights and settings."""
     names = [name for name in then | now if name.endswith(_WEIGHTS) or _SETTINGS.fullmatch(name)]
     return any(name.endswith(_WEIGHTS) for name in names) and all(then.get(name) == now.get(name) for name in names)
 
 
 def asks_for_a_quantized_cache(model: str, server_flags: Sequence[str]) -> bool:
-    """Some quantized checkpoints do. Left to itself, SGLang would then serve an FP8 cache as the reference.
+    """Whether the checkpoint asks for an FP8 KV cache, which a server would then use in place of the BF16 reference.
 
     The request may stand at any depth of the config, in a flag that overrides the config, or in ModelOpt's own file.
     """

@@ -74,7 +74,7 @@ def make_runner(engine: str, options: Options, tokenizer: Any, folder: Path, say
 
 
 def tokenizer_and_context(options: Options) -> tuple[Any, int | None]:
-    """Each is None where only the server knows it. A served model's name need not be one that can be loaded."""
+    """The model's tokenizer and context length. Behind --base-url either may be unknown, and is None."""
     if options.base_url is not None and options.tokenizer is None and not options.has_lengths:
         return None, None
     from oscar_kv.models import load_config, load_tokenizer
@@ -93,7 +93,7 @@ def tokenizer_and_context(options: Options) -> tuple[Any, int | None]:
 
 
 def default_folder(options: Options, engine: str) -> Path:
-    """Only options that differ from their defaults count, so that a later release's new options move no run."""
+    """Named by the model and a hash of the options. Defaults are left out, so that a new option moves no run."""
     chosen = {
         field.name: value
         for field in dataclasses.fields(options)

@@ -16,7 +16,7 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 def expected_answers(row: Row, *names: str) -> list[str]:
-    """From the first of these columns that is filled: one answer, or those of a list."""
+    """The answer, or list of answers, in the first of these columns that is filled."""
     value = row.get(*names)
     if isinstance(value, str) and (texts := _listed_texts(value.strip())):
         value = texts
@@ -57,7 +57,7 @@ def _is_fraction(value: Any) -> bool:
 
 
 def _listed_texts(cell: str) -> list[str]:
-    """Those of a list that was saved as text, by JSON or by pandas. Numbers in brackets are an interval or a vector."""
+    """The strings of a list that JSON or pandas saved as text. Numbers in brackets are one answer, not a list."""
     for parse in (json.loads, ast.literal_eval) if re.match(r"""\[\s*["']""", cell) else ():
         # Python would read the LaTeX in '\frac' as an escape; what it wrote itself has the backslash doubled.
         with contextlib.suppress(ValueError, SyntaxError, TypeError):

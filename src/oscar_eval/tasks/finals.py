@@ -79,13 +79,13 @@ def final_expression(answer: str) -> str:
 
 
 def last_boxes(answer: str, count: int) -> str:
-    """As one box; empty if there is none."""
+    """The last `count` boxes joined into one; empty if there is none."""
     contents = dict.fromkeys(content for _, _, content in _boxes(answer[-_GRADED_CHARACTERS:])[-count:])
     return f"\\boxed{{{', '.join(contents)}}}" if contents else ""
 
 
 def _replacement(rest: str) -> str | None:
-    """In what follows the last answer, as in "Wait, it is 42." Within a check, "it is 12" is only a step."""
+    """The value in a closing correction such as "Wait, it is 42." Without a retraction, "it is 12" is a step."""
     if (found := _REPLACEMENT.search(rest)) is None:
         return None
     before = rest[: found.start(1)][-200:]

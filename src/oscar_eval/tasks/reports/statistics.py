@@ -17,7 +17,7 @@ class Estimate:
 
 
 def score(samples: Sequence[float]) -> Estimate:
-    """With Wilson's interval, which stays honest at 0 and at 1. For scores in between it is on the wide side."""
+    """The mean, with Wilson's interval, which holds at 0 and 1 too. For fractional samples it is conservative."""
     count, mean = len(samples), statistics.fmean(samples)
     centre = (count * mean + _Z**2 / 2) / (count + _Z**2)
     half = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4) / (count + _Z**2)
@@ -25,8 +25,9 @@ def score(samples: Sequence[float]) -> Estimate:
 
 
 def difference(samples: Sequence[float]) -> Estimate:
-    """Of paired differences. As in Bonett and Price's interval for paired proportions, one made-up sample of each
-    sign joins them, so that a few ties cannot claim a difference of exactly zero.
+    """The mean of paired differences, with Bonett and Price's interval.
+
+    It adds one pseudo-sample of each sign, so that a few ties cannot claim a difference of exactly zero.
     """
     padded = [*samples, -1, 1]
     centre, half = statistics.fmean(padded), _Z * statistics.pstdev(padded) / math.sqrt(len(padded))
@@ -69,7 +70,7 @@ def _student(degrees: int) -> float:
 
 
 def average(parts: Sequence[Estimate]) -> Estimate:
-    """Of independent estimates with equal weights; the distances to the bounds add in squares."""
+    """The mean of independent estimates. Their distances to the bounds add in squares."""
     mean, count = statistics.fmean(part.mean for part in parts), len(parts)
     errors = [part.standard_error for part in parts if part.standard_error is not None]
     return Estimate(

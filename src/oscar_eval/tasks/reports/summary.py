@@ -112,7 +112,7 @@ def _row(run: Run, task: str, method: str) -> _Row:
 
 
 def _near_misses(run: Run, task: str, method: str) -> int | None:
-    """None where the grader did not look for them."""
+    """Programs that are wrong only by the rounding of decimals. None where the grader did not look for them."""
     if task != LiveCodeBench.name or run.grader(task) == 1:
         return None
     verdicts = (run.result(key).verdict for key in run.keys(task, method))
@@ -120,7 +120,7 @@ def _near_misses(run: Run, task: str, method: str) -> int | None:
 
 
 def _is_inside_windows(run: Run, reply: Reply) -> bool:
-    """The last token of a reply is never fed back, so it takes no place."""
+    """Whether no token was quantized. A reply's last token never enters the cache."""
     cached = (reply.prompt_tokens or 0) + (reply.reply_tokens or 0) - 1
     return bool(cached <= run.settings["sink"] + run.settings["recent"])
 
@@ -130,7 +130,7 @@ def _share(flags: list[bool]) -> float | None:
 
 
 def _mean(run: Run, method: str, rows: list[_Row]) -> _Row | None:
-    """Over the paper's five tasks, where all have a score."""
+    """The method's mean over the paper's five tasks, if all have a score."""
     own = [row for row in rows if row["method"] == method and row["task"] in paper.PROBLEMS and row["score"]]
     if len(own) < len(paper.PROBLEMS):
         return None
@@ -205,25 +205,25 @@ def _notes(run: Run, rows: list[_Row]) -> Iterator[str]:
     windows = run.settings["sink"] + run.settings["recent"]
     for task in run.tasks:
         own = [row for row in rows if row["task"] == task and row["graded"]]
-        packed = [row for row in own if row["method"] != BF16]
-        if exact := [row for row in packed if row["inside_windows"] == 100]:
+        quantized = [row for row in own if row["method"] != BF16]
+        if exact := [row for row in quantized if row["inside_windows"] == 100]:
             yield (
                 f"{task}: every reply of {_names(exact)} stayed inside the {windows} exact tokens, "
                 "so that score does not test the cache."
             )
-        if partly := [row for row in packed if 10 <= (row["inside_windows"] or 0) < 100]:
+        if partly := [row for row in quantized if 10 <= (row["inside_windows"] or 0) < 100]:
             yield (
                 f"{task}: {_names(partly, 'inside_windows')} of the replies stayed inside the {windows} exact tokens; "
                 "that part of the score does not test the cache."
             )
-        if unknown := [row for row in packed if row["inside_windows"] is None]:
+        if unknown := [row for row in quantized if row["inside_windows"] is None]:
             yield f"{task}: the server gave no token counts for {_names(unknown)}; the cache may be untested."
         if short := [row for row in own if row["cut_off"] >= 10]:
             yield f"{task}: {_names(short, 'cut_off')} of the replies were cut off by --max-tokens or the context."
         if empty := sum(row["empty"] for row in own):
             yield f"{task}: replies in which the model stopped without a word count as wrong ({empty:,})."
         retrieves = task in TASKS and TASKS[task].retrieval
-        if retrieves and (unsure := [row for row in packed if not _read_the_cache(run, task, row["method"])]):
+        if retrieves and (unsure := [row for row in quantized if not _read_the_cache(run, task, row["method"])]):
             yield (
                 f"{task}: the server did not report a prefix hit for every prompt of {_names(unsure)}. Without one, "
                 "the question may see its answer in an exact prefill; the reply's later tokens still read the cache."
@@ -231,7 +231,7 @@ def _notes(run: Run, rows: list[_Row]) -> Iterator[str]:
         if task == Lookups.name:
             yield f"{task}: standard errors and intervals treat the questions on one prefix as a cluster."
         if task == Prompts.name:
-            yield from _prompt_notes(run, packed)
+            yield from _prompt_notes(run, quantized)
         if near := [f"{row['near_misses']:,} ({row['method']})" for row in own if row["near_misses"]]:
             yield (
                 f"{task}: near misses, which pass every test if decimals may be off by {TOLERANCE:g}: "
@@ -260,7 +260,7 @@ def _names(rows: list[_Row], share: str | None = None) -> str:
 
 
 def _read_the_cache(run: Run, task: str, method: str) -> bool:
-    """Whether the last chunk of each prompt was too short to hold a needle."""
+    """Whether each prompt was a prefix hit up to its question, so that the answer was read from the cache."""
     replies = [reply for key in run.keys(task, method) if (reply := run.result(key).reply)]
     margin = Niah.margin(run.settings["recent"])
     return all(reply.prompt_tokens and reply.prompt_tokens - (reply.cached_tokens or 0) <= margin for reply in replies)

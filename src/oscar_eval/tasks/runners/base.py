@@ -31,7 +31,7 @@ class Request:
 
     @property
     def sampling_seed(self) -> int:
-        """Its own for each problem and seed, whatever the method and whatever else is asked. It fits an int32."""
+        """An int32 that depends on the task, problem and seed alone, so every method draws the same numbers."""
         return int(digest(self.task.name, self.problem, self.seed), 16) % 2**31
 
 

@@ -56,7 +56,7 @@ class LocalRunner(Runner):
         return settings | described
 
     def answer(self, method: str, requests: Sequence[Request], wanted: Collection[Request], deliver: Deliver) -> None:
-        """Rounding depends on a row's batch. So batches ignore what is answered, and one that was cut runs again."""
+        """A resume forms the same batches as the first run, because floating-point results depend on the batch."""
 
         def deliver_wanted(request: Request, result: Reply | Failure) -> None:
             if request in wanted:
@@ -139,7 +139,7 @@ class LocalRunner(Runner):
         ids = torch.tensor([[0] * (width - len(row)) + row for _, row in batch], device=model.device)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for _, row in batch], device=model.device)
 
-        # A chunk sees itself exactly, so a retrieval question gets one of its own and must read the haystack's codes.
+        # A prefill chunk attends to itself unquantized, so a retrieval question gets its own chunk.
         # Chunks are counted from the end, where the rows line up: each row is then cut as it would be alone.
         last = QUESTION_TOKENS if first.task.retrieval else PREFILL_CHUNK
         for start, end in itertools.pairwise(

@@ -14,7 +14,7 @@ from oscar_kv.resolve import resolve_profile
 
 
 def pinned_profile(options: Options, method: str, path: Path, loaded: Any = None) -> tuple[Profile, dict[str, Any]]:
-    """The profile at `path`, resolved into it first if need be, and the settings that stand for it."""
+    """The run's copy of the method's profile, saved to `path` if it is missing, and settings that identify it."""
     if not path.exists():
         source = options.profile if method in CALIBRATED else None
         resolve_profile(options.model, profile=source, method=method, loaded=loaded).save(path)
@@ -23,7 +23,7 @@ def pinned_profile(options: Options, method: str, path: Path, loaded: Any = None
 
 
 def profile_source(options: Options) -> str:
-    """Stands for `--profile` by its content: the same path may hold another profile tomorrow."""
+    """Identify `--profile` by its content, since a path may later hold another profile."""
     if not options.profile or options.profile == "zoo":
         return options.profile or "calibrated"
     path = user_path(options.profile)

@@ -29,7 +29,7 @@ _OWN_FLAGS = (
 )
 # A run stores its servers' flags, and its report shows them. A file of flags would escape that and the check above.
 _UNSTORABLE_FLAGS = ("--config", "--admin-api-key", "--ssl-keyfile-password", "--watermark-config", "--hf-token")
-# Left in a shell by the original's launch line, these would change the cache behind the run's settings.
+# The variables of the OSCAR authors' SGLang fork would change the cache without showing in the run's settings.
 _OWN_VARIABLES = ("SGLANG_OSCAR_", "SGLANG_MIXED_KV_", "SGLANG_ENABLE_MIXED_KV_WINDOWS")
 
 

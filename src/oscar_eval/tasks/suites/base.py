@@ -26,7 +26,7 @@ class Verdict:
 
 
 def digest(*values: Any) -> str:
-    """Of JSON values; the same in every process and release."""
+    """A hash of JSON values that is the same in every process and release."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -39,7 +39,7 @@ class Task(ABC):
     runs_code: ClassVar[bool] = False
     retrieval: ClassVar[bool] = False  # the answer is in the prompt: no thinking, and it must come from the cache
     prefixes_in_flight: ClassVar[int] = 32  # of a retrieval task: a server must keep each until it is asked about
-    # Stands for how replies are graded. Change it with that: a run that resumes then grades its replies again.
+    # The version of the grading. When it changes, a resumed run grades its saved replies again.
     grader: int | str = 2
 
     problems: dict[str, Any]  # by id
@@ -98,7 +98,7 @@ class DatasetTask(Task):
         """What `prompt` and `grade` need of a row, as JSON values."""
 
     def read_answers(self, problem: str, row: Row) -> None:
-        """Keep what is no part of the fingerprint: what only grading needs, and may read otherwise one day."""
+        """Keep the expected answers. They are outside the fingerprint, so correcting one needs no new replies."""
 
     def fingerprint(self) -> str:
         return digest(1, [digest(name, problem, self.prompt(name, 0)) for name, problem in self.problems.items()])

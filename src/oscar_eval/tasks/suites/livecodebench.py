@@ -2,16 +2,15 @@
 
 import base64
 import datetime
-import io
 import json
 import math
-import pickle
+import pickletools
 import re
 import zlib
 from collections.abc import Iterable, Sequence
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from oscar_eval.tasks.datasets import Row
 from oscar_eval.tasks.replies import extract_code
@@ -81,7 +80,7 @@ class LiveCodeBench(DatasetTask):
             problem["function"] = (named or (started and started[1])) if "functional" in kinds else None
             if "functional" in kinds and not problem["function"]:
                 raise ValueError("neither metadata.func_name nor starter_code names the function")
-        except (ValueError, AttributeError, EOFError, pickle.UnpicklingError, zlib.error) as error:
+        except (ValueError, AttributeError, zlib.error) as error:
             raise OscarError(f"{row.where} has unusable tests ({error!s:.200}). Use LiveCodeBench's files.") from error
         return problem
 
@@ -112,11 +111,6 @@ class LiveCodeBench(DatasetTask):
         return Verdict(0, f"test {missed}: {NEAR_MISS}") if missed else Verdict(1)
 
 
-class _TextUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError("the pickle holds more than text")
-
-
 def decode_tests(stored: Any) -> list[dict[str, str]]:
     """A list, its JSON, or base64 of zlib of that JSON as a pickled string."""
     if isinstance(stored, str) and not stored.lstrip().startswith("["):
@@ -124,7 +118,11 @@ def decode_tests(stored: Any) -> list[dict[str, str]]:
         pickled = inflater.decompress(base64.b64decode(stored), MAX_VALUE)
         if inflater.unconsumed_tail:
             raise ValueError(f"they take more than {MAX_VALUE:,} bytes")
-        stored = _TextUnpickler(io.BytesIO(pickled)).load()
+        # The pickle is only parsed, never run.
+        texts = [text for code, text, _ in pickletools.genops(pickled) if "UNICODE" in code.name]
+        if len(texts) != 1:
+            raise ValueError("the pickle holds more than text")
+        stored = texts[0]
     tests = json.loads(stored) if isinstance(stored, str) else stored
     if not isinstance(tests, list) or not all(
         isinstance(test.get("input"), str)

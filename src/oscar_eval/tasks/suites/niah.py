@@ -38,7 +38,7 @@ class _Needles:
 class Niah(Task):
     """`count` gives a text's tokens, and `overhead` those of the chat template. A seed draws new needles and text.
 
-    Depth runs over the part of the prompt that the question and the reply can only read as packed history.
+    Depth runs over the part of the prompt that the question and the reply can only read as quantized history.
     """
 
     name = "niah"
