@@ -62,7 +62,7 @@ class GrowingCache(PackedCache):
         return {index: rows.device for index, rows in self.rows.items()}
 
     def store(self, index: int) -> Store:
-        """Opened only when it is needed, so that a cache can wait on a device where its path does not run."""
+        """A layer's store. It opens on first use, so a cache can rest on a device where its kernels do not run."""
         with self.pool.lock:
             return self.stores.get(index) or self._open(index)
 
@@ -139,7 +139,7 @@ class GrowingCache(PackedCache):
         return max(kept, 0)
 
     def select(self, indices: list[int]) -> None:
-        """Make the batch these sequences."""
+        """Keep, reorder or repeat the batch's sequences, as beam search does."""
         with self.pool.lock:
             moves = self.layout.select(indices)
             self._grow()
@@ -157,7 +157,7 @@ class GrowingCache(PackedCache):
         return twin
 
     def copy(self) -> GrowingCache:
-        """One that shares nothing."""
+        """A cache with the same tokens and a pool of its own."""
         twin = self.fork()
         twin.move(self.devices)
         return twin
@@ -189,7 +189,7 @@ class GrowingCache(PackedCache):
         return step
 
     def _grow(self) -> None:
-        """A layer at a time, and all its users let go at once, so that only one layer is ever held twice."""
+        """Enlarge the buffers layer by layer, reopening every fork's store, so that only one layer is held twice."""
         pool = self.pool
         for index in self.rows:
             if len(pool.buffers[index]) < pool.pages or len(self.rows[index]) < self.layout.rows:

@@ -32,7 +32,7 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """Pages that lie wholly inside the sink are never read, so neither the layers nor the sequences have them."""
+    """What a saved cache holds. It leaves out the pages that lie wholly inside the sink, as they are never read."""
 
     source: str  # for messages
     model: ModelIdentity
@@ -82,7 +82,7 @@ def sink_pages(windows: Windows, length: int) -> int:
 
 @torch.inference_mode()
 def export(cache: GrowingCache, model: ModelIdentity, states: Mapping[str, Tensor]) -> Snapshot:
-    """Slots and places that no sequence uses are zeroed: they may hold cropped tokens, or those of other forks."""
+    """Copy a cache to the CPU. Unused slots are zeroed, as they may hold cropped tokens or those of other forks."""
     windows, sequences = cache.spec.windows, cache.layout.sequences
     lists = [sequence.pages[sink_pages(windows, sequence.length) :] for sequence in sequences]
     live = np.unique(np.concatenate(lists))

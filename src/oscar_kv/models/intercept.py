@@ -1,4 +1,4 @@
-"""Standing between a transformers model and its attention.
+"""Replacing a transformers model's attention and mask functions, for one thread at a time.
 
 transformers picks the attention and mask functions by a name in the model's config. That name is swapped only while
 some thread intercepts, and every other thread's calls go on to the implementation that the model had.
@@ -23,7 +23,7 @@ _PREFIX = "oscar_kv|"
 
 
 class Interceptor:
-    """This one changes nothing. `stock` names the model's own implementation."""
+    """The base class passes every call on. `stock` names the model's own implementation."""
 
     def attention(self, stock: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
         """`args` start with the queries, keys and values [batch, heads, tokens, D] and the mask."""

@@ -84,7 +84,7 @@ def load_model(
         if dtype != "auto" and dtype not in DTYPES:
             raise OscarError(f"There is no dtype {dtype!r}. Use one of: {', '.join(DTYPES)}.")
         dtype = DTYPES.get(dtype)
-    placement = _placement(device)
+    placement = "auto" if device in (None, "auto") else named_device(device)
     attention_layers(config := load_config(name))  # refuse before downloading the weights
     _require_known_format(name, config)
     tokenizer = load_tokenizer(name)
@@ -149,6 +149,14 @@ def input_device(model: Any) -> torch.device:
     return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
+def named_device(device: Any) -> torch.device:
+    """A device that exists here, with its index, so that it compares equal to a tensor's."""
+    with contextlib.suppress(RuntimeError, AssertionError, ImportError):
+        if isinstance(device, str | int | torch.device) and not (probe := torch.empty(0, device=device)).is_meta:
+            return probe.device
+    raise OscarError(f"There is no device {device!r} here. Use cpu, or a GPU such as cuda:0.")
+
+
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
     """The keyword that passes a cache. Newer transformers warn about the old name, and older ones ignore the new."""
     renamed = "cache" in inspect.signature(model.forward).parameters
@@ -174,7 +182,7 @@ def _loading(name: str, part: str) -> Iterator[None]:
 
 
 def _require_known_format(name: str, config: Any) -> None:
-    """transformers only warns of an unknown one, and takes the codes for the weights."""
+    """Refuse an unknown quantization. transformers only warns, and then takes the codes for the weights."""
     from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
     method = (quantization_of(config) or {}).get("quant_method")
@@ -187,17 +195,6 @@ def _unreadable(name: str, kind: str) -> OscarError:
         f"transformers cannot read the {kind} weights of {name}. Use the unquantized model, whose profile serves this "
         "one too, or let `oscar-kv serve` calibrate it in SGLang."
     )
-
-
-def _placement(device: str | None) -> Any:
-    if device in (None, "auto"):
-        return "auto"
-    try:
-        probe = torch.zeros(1, device=device)
-        probe.item()
-        return probe.device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise OscarError(f"There is no device {device!r} here. Use auto, cpu, or a GPU such as cuda:0.") from error
 
 
 def _has_bfloat16_instructions() -> bool:

@@ -1,4 +1,4 @@
-"""What caches and calibration know a loaded model by, and whether a profile's values are folded into it."""
+"""The state that we keep on a loaded model: an id that caches recognize it by, and its folded profile if any."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from oscar_kv.profile import ModelIdentity, Profile
 
-_MARK = "_oscar_kv_mark"
+_STATE = "_oscar_kv_state"
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,28 +19,28 @@ class Fold:
 
 
 @dataclass(eq=False)
-class Mark:
+class ModelState:
     """A model's inner models share it, since each can be called or given to a cache."""
 
     token: str = field(default_factory=secrets.token_hex)  # the same in copies of the model
     fold: Fold | None = None
 
 
-def mark_of(model: nn.Module) -> Mark:
-    if _MARK not in model.__dict__:
+def state_of(model: nn.Module) -> ModelState:
+    if _STATE not in model.__dict__:
         parts = [module.__dict__ for module in model.modules() if hasattr(module, "get_decoder")]
-        mark = next((part[_MARK] for part in parts if _MARK in part), Mark())
+        state = next((part[_STATE] for part in parts if _STATE in part), ModelState())
         for part in (model.__dict__, *parts):
-            part.setdefault(_MARK, mark)
-    return model.__dict__[_MARK]
+            part.setdefault(_STATE, state)
+    return model.__dict__[_STATE]
 
 
 def is_folded(model: nn.Module) -> bool:
-    return any(_MARK in vars(module) and mark_of(module).fold for module in model.modules())
+    return any(_STATE in vars(module) and state_of(module).fold for module in model.modules())
 
 
-def unmark(model: nn.Module) -> None:
-    """A folded model keeps its mark, as its weights stay changed."""
+def clear_state(model: nn.Module) -> None:
+    """Remove the state. A folded model keeps it, as its weights stay changed."""
     if not is_folded(model):
         for module in model.modules():
-            vars(module).pop(_MARK, None)
+            vars(module).pop(_STATE, None)

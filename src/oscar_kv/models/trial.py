@@ -25,21 +25,21 @@ def require_plain_attention(model: Any) -> None:
     """Each packed layer must give its cached keys and values, untouched, to causal softmax attention, once."""
     if (decoder := decoder_of(model)) in _passed:
         return
-    trial = _Trial(model)
+    check = _AttentionCheck(model)
     ids = torch.arange(_TOKENS, device=input_device(model))[None]
     try:
-        with evaluating(decoder), intercepting(decoder, trial):
-            decoder(input_ids=ids, use_cache=True, **cache_argument(decoder, trial.cache))
+        with evaluating(decoder), intercepting(decoder, check):
+            decoder(input_ids=ids, use_cache=True, **cache_argument(decoder, check.cache))
     except (OscarError, ImportError, torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # a model that wants other inputs, or a cache of its own, fails with any type
         cause = " ".join(str(error).split())[:200].rstrip(".")
-        raise trial.refusal(f"it does not read plain text into transformers' own cache ({cause})") from error
-    if trial.waiting:
-        index = min(trial.waiting)
-        if index in trial.cache.returned or not trial.cache.returned:
-            raise trial.refusal(f"layer {index} does not use transformers' attention interface")
-        raise trial.refusal(f"layer {index} does not attend to the text")
+        raise check.refusal(f"it does not read plain text into transformers' own cache ({cause})") from error
+    if check.waiting:
+        index = min(check.waiting)
+        if index in check.cache.returned or not check.cache.returned:
+            raise check.refusal(f"layer {index} does not use transformers' attention interface")
+        raise check.refusal(f"layer {index} does not attend to the text")
     _passed.add(decoder)
 
 
@@ -53,7 +53,7 @@ class _Cache(DynamicCache):
         return self.returned[layer_idx]
 
 
-class _Trial(Interceptor):
+class _AttentionCheck(Interceptor):
     def __init__(self, model: Any) -> None:
         config, self._name = model.config, type(model).__name__
         self._sources = {index: index for index in attention_layers(config)} | readers(config)

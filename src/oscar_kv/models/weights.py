@@ -14,8 +14,16 @@ _SAMPLES = 64  # of each tensor
 _ROUNDING = 0.0045  # relative, of a cast to bfloat16 plus one to float16
 _CHUNK = 2**24  # elements that are cast at once
 # Endings of the config's fields that cannot change a key or a value.
-_INERT = ("name_or_path", "_version", "dtype", "use_cache", "architectures", "_token_id", "return_dict", "id2label")
-_INERT += ("label2id", "_hidden_states", "_attentions", "dropout", "initializer_range", "tie_word_embeddings")
+_INERT: tuple[str, ...] = ("name_or_path", "_version", "dtype", "use_cache", "architectures", "_token_id", "id2label")
+_INERT += (
+    "label2id",
+    "return_dict",
+    "_hidden_states",
+    "_attentions",
+    "dropout",
+    "initializer_range",
+    "tie_word_embeddings",
+)
 
 
 class _Weight(NamedTuple):

@@ -147,8 +147,10 @@ def test_a_copy_stays_enabled_until_it_is_disabled_itself(model, profile):
 @pytest.mark.parametrize("name", ["_prepare_cache_for_generation", "_sample", "_prefill"])
 def test_a_missing_or_changed_target_is_named_and_nothing_is_patched(model, profile, name, monkeypatch):
     _own_class(model)
-    monkeypatch.setattr(GenerationMixin, name, None if name == "_prefill" else lambda self, other: None)
-    with pytest.raises(OscarError, match=rf"transformers 5\.\d+.* has no GenerationMixin\.{name}\("):
+    monkeypatch.setattr(GenerationMixin, name, lambda self, other: None)
+    if name == "_prefill":
+        monkeypatch.delattr(GenerationMixin, name)
+    with pytest.raises(OscarError, match=rf"could not hook into transformers.*GenerationMixin\.{name}: "):
         OscarCache(model, profile)
     assert "generate" not in vars(type(model)) and not model._forward_pre_hooks
 

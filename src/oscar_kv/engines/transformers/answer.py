@@ -90,7 +90,6 @@ def answer(
             pad_token_id=ends[0] if ends else None,
             streamer=streamer,
             # A model's generation config may ask for something else.
-            use_cache=True,
             cache_implementation=None,
             num_beams=1,
             **settings,
@@ -114,7 +113,7 @@ def answer(
 
 
 def usable_temperature(temperature: float) -> float:
-    """Logits cannot be divided by extreme ones. The coldest are greedy, and the hottest all but uniform anyway."""
+    """Clamp a temperature that would overflow the logits: a tiny one becomes greedy, and a huge one 1e6."""
     return 0.0 if temperature < 1e-5 else min(temperature, 1e6)
 
 

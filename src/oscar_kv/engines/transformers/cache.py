@@ -34,12 +34,12 @@ from oscar_kv.engines.transformers.reuse import OTHER_WEIGHTS, columns_to_keep
 from oscar_kv.engines.transformers.routing import RoutedCache
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, readers
-from oscar_kv.models.marks import mark_of
+from oscar_kv.models.marks import state_of
 from oscar_kv.models.weights import WeightsRecord
 from oscar_kv.profile import Profile
 from oscar_kv.tensor_file import PathLike
 
-_readying = threading.Lock()  # or two threads could each fold one model
+_setup_lock = threading.Lock()  # so that two threads cannot both fold one model
 
 
 class OscarCache(RoutedCache):
@@ -72,8 +72,8 @@ class OscarCache(RoutedCache):
     ) -> None:
         model = unwrapped(model)
         profile = checked_profile(model, profile, tokenizer, attention, sink, recent)
-        with _readying:
-            self._model, fold, self._identity = mark_of(model).token, mark_of(model).fold, identity_of(model)
+        with _setup_lock:
+            self._model, fold, self._identity = state_of(model).token, state_of(model).fold, identity_of(model)
             indices, shared = attention_layers(model.config), readers(model.config).values()
             spec = CacheSpec.of(
                 profile, self._identity, indices, windows=Windows(sink, recent), dtype=model.dtype, shared=shared
@@ -108,9 +108,10 @@ class OscarCache(RoutedCache):
         fold_values: bool = False,
     ) -> Self:
         """A cache from `save`, on the model's devices. It needs the weights and the profile that filled it."""
-        settings: dict[str, Any] = {"tokenizer": tokenizer, "attention": attention, "fold_values": fold_values}
         model = unwrapped(model)
-        return cls._restored(read_snapshot(path), model, profile, **settings)
+        return cls._restored(
+            read_snapshot(path), model, profile, tokenizer, attention=attention, fold_values=fold_values
+        )
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically."""
@@ -226,10 +227,12 @@ class OscarCache(RoutedCache):
             self.reorder_cache(torch.arange(len(self._packed.layout.sequences))[torch.as_tensor(indices).cpu()])
 
     @classmethod
-    def _restored(cls, saved: snapshot.Snapshot, model: Any, profile: Profile | None, **settings: Any) -> Self:
+    def _restored(
+        cls, saved: snapshot.Snapshot, model: Any, profile: Profile | None, tokenizer: Any = None, **settings: Any
+    ) -> Self:
         identity, sink, recent = identity_of(model), saved.windows.sink, saved.windows.recent
         saved.require_model(identity, saved.digests and checks.digests_of(model))  # before a calibration
-        profile = checked_profile(model, profile, settings.pop("tokenizer", None), settings["attention"], sink, recent)
+        profile = checked_profile(model, profile, tokenizer, settings["attention"], sink, recent)
         require_fit(saved, model.config, identity, profile)
         stock = states.restore(model, saved)
         if not saved.digests:
@@ -281,7 +284,7 @@ class OscarCache(RoutedCache):
 
     @contextlib.contextmanager
     def _generating(self, model: Any, arguments: dict[str, Any]) -> Iterator[None]:
-        """transformers reads the length before it has checked all its arguments, so a refusal undoes the rollback."""
+        """Roll back to what the prompt shares with the cache. Undo that if `generate` fails before its first pass."""
         if self._in_generate:
             yield
             return
@@ -299,7 +302,7 @@ class OscarCache(RoutedCache):
             yield
         except BaseException:
             if self._undo is not None:
-                vars(self).update(vars(self._undo))
+                self.__dict__.update(vars(self._undo))
             raise
         finally:
             self._undo, self._in_generate = None, False
@@ -313,7 +316,7 @@ class OscarCache(RoutedCache):
 
     @contextlib.contextmanager
     def _own_step(self, ids: Tensor) -> Iterator[Step]:
-        """One more token for each sequence, in a step that the model's hooks leave alone."""
+        """Plan and commit one decode step for ids [batch, 1]. A CUDA graph's replay runs no hook that could."""
         self._packed.require_whole()
         self._running = id(self)
         try:
@@ -324,7 +327,7 @@ class OscarCache(RoutedCache):
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
-        """A graph would keep the length that the model reads now, so it may not read it."""
+        """During a CUDA graph's capture, refuse to give the length: the graph would keep it as a constant."""
         self._recorded = True
         try:
             yield
@@ -332,12 +335,12 @@ class OscarCache(RoutedCache):
             self._recorded = False
 
     def _require_model(self, model: Any) -> None:
-        """Before any layer runs, so that nothing is lost."""
+        """Refuse another model, or one on other devices, before any layer has changed the cache."""
         self._packed.require_whole()
-        mark = mark_of(model)
-        if mark.token != self._model:
+        state = state_of(model)
+        if state.token != self._model:
             raise OscarError("This model is not the one that the cache was made for. Make a new OscarCache for it.")
-        if (mark.fold and mark.fold.token) != self._fold:
+        if (state.fold and state.fold.token) != self._fold:
             raise OscarError("The model's values were folded after this cache was made. Make a new OscarCache.")
         if self._moved and not self._packed.devices.items() <= layer_devices(model).items():
             raise OscarError("The cache is not on the model's devices. Call cache.to(model).")
@@ -373,7 +376,7 @@ class OscarCache(RoutedCache):
 
 
 class StepwiseCache(OscarCache):
-    """Gives for a forward pass of many tokens what decoding them one by one gives. Fidelity is measured with this."""
+    """A pass of many tokens gives the logits of decoding them one by one. Perplexity and fidelity need this."""
 
     _stepwise = True
 

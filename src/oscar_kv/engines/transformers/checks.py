@@ -15,7 +15,7 @@ from oscar_kv.engines.transformers.generation import rope_switch
 from oscar_kv.engines.transformers.placement import require_attention
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, cache_argument, decoder_of, evaluating, input_device, is_latent
-from oscar_kv.models.marks import mark_of
+from oscar_kv.models.marks import state_of
 from oscar_kv.models.weights import digests
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.resolve import default_profile
@@ -32,7 +32,7 @@ def checked_profile(
         for index in attention_layers(model.config):
             require_sizes(*identity.shape(index)[2:])
     if profile is None:
-        fold = mark_of(model).fold
+        fold = state_of(model).fold
         return (fold and fold.profile) or default_profile(model, tokenizer)
     if not isinstance(profile, Profile):
         raise OscarError(f"Expected a profile, not a {type(profile).__name__}. Use oscar_kv.load_profile(path).")
@@ -40,12 +40,12 @@ def checked_profile(
 
 
 def identity_of(model: Any) -> ModelIdentity:
-    return fold.identity if (fold := mark_of(model).fold) else ModelIdentity.from_model(model)
+    return fold.identity if (fold := state_of(model).fold) else ModelIdentity.from_model(model)
 
 
 def digests_of(model: Any) -> dict[str, list[str]]:
     """Folding leaves them as they were."""
-    return digests(model, fold.checksums if (fold := mark_of(model).fold) else {})
+    return digests(model, fold.checksums if (fold := state_of(model).fold) else {})
 
 
 def unwrapped(model: Any) -> Any:
@@ -75,7 +75,7 @@ def require_same_values(saved: Snapshot, model: Any, profile: Profile) -> None:
     # The ids alone do not repeat a pass that had embeddings, images or the RoPE of a longer text.
     if not ids.numel() or UNKNOWN in ids or model.config.sub_configs or (switch and len(real) > switch[1]):
         return
-    probe, decoder, folded = DynamicCache(config=model.config), decoder_of(model), bool(mark_of(model).fold)
+    probe, decoder, folded = DynamicCache(config=model.config), decoder_of(model), bool(state_of(model).fold)
     with evaluating(model):
         decoder(ids.to(input_device(model)), use_cache=True, **cache_argument(decoder, probe))
     for index, layer in saved.layers.items():

@@ -10,7 +10,7 @@ from oscar_kv.cache.folding import fold_output_projection, fold_value_projection
 from oscar_kv.engines.transformers.routing import RoutedCache
 from oscar_kv.errors import OscarError
 from oscar_kv.models import decoder_of
-from oscar_kv.models.marks import Fold, mark_of
+from oscar_kv.models.marks import Fold, state_of
 from oscar_kv.models.weights import checksums, same_samples, sample
 from oscar_kv.profile import ModelIdentity, Profile, Shape
 from oscar_kv.profile.identity import attention_modules, is_plain
@@ -24,12 +24,12 @@ _HARMLESS |= {"sinks", "rotary_fn", "rotary_emb", "resid_dropout", "qk_norm"}
 
 def fold_model(model: Any, identity: ModelIdentity, profile: Profile) -> Fold:
     """Change the weights in place, after checking every layer."""
-    modules, mark = attention_modules(model), mark_of(model)
+    modules, state = attention_modules(model), state_of(model)
     targets = {index: _targets(modules.get(index), identity.shape(index)) for index in profile.layers}
     names = ("v_proj", "qkv_proj", *_OUTPUTS)
     linears = [(modules[index], name) for index in targets for name in names if hasattr(modules[index], name)]
     before = {weight: checksums(weight) for owner, name in linears for weight in getattr(owner, name).parameters()}
-    mark.fold = Fold(identity, None, before)  # matches no profile, so a model left half folded is refused
+    state.fold = Fold(identity, None, before)  # matches no profile, so a model left half folded is refused
     with torch.inference_mode():  # may change weights that were made in either mode
         for index, (values, output) in targets.items():
             codec = profile.layers[index].value
@@ -39,14 +39,14 @@ def fold_model(model: Any, identity: ModelIdentity, profile: Profile) -> Fold:
             ]
             for tensor, new in zip((*values, output), folded, strict=True):
                 tensor.copy_(new)
-    mark.fold = Fold(identity, profile, before)
-    guard = _Guard(linears, mark.fold.token)
+    state.fold = Fold(identity, profile, before)
+    guard = _Guard(linears, state.fold.token)
     decoder_of(model).register_forward_pre_hook(guard.before, with_kwargs=True)
     decoder_of(model).register_forward_hook(guard.after, with_kwargs=True)
     for part in model.modules():
         if isinstance(part, PreTrainedModel):
             vars(part)["save_pretrained"] = _refuse_saving
-    return mark.fold
+    return state.fold
 
 
 class _Guard:

@@ -36,7 +36,7 @@ def rope_switch(config: Any) -> tuple[str, int] | None:
 
 
 def changes_rope(config: Any, cached: int, prompt: int) -> bool:
-    """Whether keys cached at the first length were turned by other frequencies than a prompt of the second gets."""
+    """Whether RoPE used other frequencies for `cached` tokens than it will for a prompt of `prompt` tokens."""
     kind, limit = rope_switch(config) or (None, cached)
     return cached > limit and (kind == "dynamic" or prompt <= limit)
 
@@ -57,7 +57,7 @@ def model_inputs(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def chunk_size(model: Any, cache: Any) -> int | None:
-    """Of a long prompt, unless the caller has chosen one."""
+    """The default size for chunked prefill, or None if the model cannot resume between chunks."""
     linear = any(hasattr(layer, "recurrent_states") for layer in cache.layers)
     if linear and not model.config.model_type.startswith(_RESUMING):
         return None
@@ -65,7 +65,7 @@ def chunk_size(model: Any, cache: Any) -> int | None:
 
 
 def in_chunks(model: Any, cache: GrowingCache, size: int, /, **inputs: Any) -> Any:
-    """The last chunk's output. Unlike transformers 5.17's chunks, these can follow cached tokens."""
+    """Chunked prefill, which returns the last chunk's output. transformers 5.17's cannot follow cached tokens."""
     count = next(inputs[name] for name in _BY_TOKEN if inputs.get(name) is not None).shape[1]
     cached, first = cache.layout.columns, size
     if count > size and (switch := rope_switch(model.config)) and cached + count > switch[1]:

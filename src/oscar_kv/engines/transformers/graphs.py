@@ -108,7 +108,7 @@ def on_gpu(packed: GrowingCache) -> bool:
 
 
 def _obstacle(model: Any, cache: Any, inputs: dict[str, Any], output: Any) -> str | None:
-    """What a graph would get wrong or leave out. Whatever waits for the GPU shows when it is recorded."""
+    """Why a CUDA graph would be wrong for this model, if it would. A host sync shows only during capture."""
     packed, modules = cache._packed, list(model.modules())
     devices = {*packed.devices.values(), *(weight.device for weight in model.parameters())}
     hooks = [hook for part in modules for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values())]

@@ -53,7 +53,7 @@ class _Waiting(threading.local):
 
 
 def hand_over(layer: Attending, first: Tensor, second: Tensor, latent: bool) -> tuple[Any, Any]:
-    """What `update` returns. A latent and its rotary key go back as they are, since the model expands them."""
+    """The result of `update`. With MLA the model expands the tensors, so the handle waits for `take_latent`."""
     if not latent:
         return (handle := Handle(layer, first, second)), handle
     _waiting.handle = Handle(layer, second, first)
@@ -122,7 +122,7 @@ class PackedLayer(CacheLayerMixin):
         return output.to(values.dtype).view(size, columns, heads, -1)
 
     def write(self, keys: Tensor, values: Tensor) -> None:
-        """Store unpadded new tokens [batch, KV heads, tokens, D], from which nothing attends."""
+        """Store unpadded new tokens [batch, KV heads, tokens, D] without computing attention."""
         self._place(keys, values)
         self.cache.write(self.index, _by_token(keys).contiguous(), _by_token(values).contiguous())
 
@@ -153,4 +153,5 @@ class PackedLayer(CacheLayerMixin):
 
 
 def _by_token(states: Tensor) -> Tensor:
+    """[batch, heads, tokens, D] to [batch·tokens, heads, D]."""
     return states.squeeze(2) if states.shape[2] == 1 else states.transpose(1, 2).flatten(0, 1)

@@ -25,17 +25,20 @@ from oscar_kv.models import cache_argument, decoder_of, intercept
 from oscar_kv.models.loading import is_evaluating
 from oscar_kv.models.trial import require_plain_attention
 from oscar_kv.printing import say
+from oscar_kv.serving.patching import Patches
 
 Method = Callable[..., Any]
 NewCache = Callable[[Any, bool], RoutedCache]  # from a model, and whether a pass is to see it as decoding would
 
+_PATCHES = Patches("transformers", "transformers of a version that oscar-kv supports")
+_MIXIN = "generation.utils:GenerationMixin."
 _ATTACHMENT = "_oscar_kv_attachment"
 _lock = threading.RLock()
 
 
 @dataclass(eq=False)
 class _Attachment:
-    """What one model, or inner model, was given. Its class stays patched until the last of these is removed."""
+    """The hooks of one model or inner model. Its class stays patched until no instance has any."""
 
     kind: type
     hooks: list[RemovableHandle]
@@ -51,7 +54,7 @@ _patched: dict[type, dict[str, tuple[Method, Method | None]]] = {}  # each wrapp
 
 
 def attach(model: Any) -> None:
-    """Hook the model, once. Its inner models too, as callers skip the language-model head."""
+    """Hook the model and its inner models, once. Callers may run an inner one without the language-model head."""
     if _ATTACHMENT in vars(model):
         return
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
@@ -86,11 +89,11 @@ def _patch_class(attachment: _Attachment) -> None:
     with _lock:
         kind = attachment.kind
         if kind not in _patched and issubclass(kind, transformers.GenerationMixin):
-            for name, (_, *parameters) in _TARGETS.items():  # all of them first, so that a refusal changes nothing
-                _require_method(transformers.GenerationMixin, name, *parameters)  # a subclass may take *args
-            _require_method(transformers.GenerationMixin, "_prefill")
+            _PATCHES.check()  # against the base class, as a subclass may take *args
+            _PATCHES.resolve(_MIXIN + "_prefill")
             _patched[kind] = {}
-            for name, (patch, *_) in _TARGETS.items():
+            for target, patch in _PATCHES.hooks.items():
+                name = target.removeprefix(_MIXIN)
                 _patched[kind][name] = _wrapper(patch, getattr(kind, name)), vars(kind).get(name)
                 setattr(kind, name, _patched[kind][name][0])
         _users[kind].add(attachment)
@@ -106,16 +109,6 @@ def _unpatch_class(attachment: _Attachment) -> None:
             delattr(kind, name)
         else:
             setattr(kind, name, own)
-
-
-def _require_method(kind: type, name: str, *parameters: str) -> None:
-    """`parameters` are those that must follow `self`."""
-    method = getattr(kind, name, None)
-    if not callable(method) or tuple(inspect.signature(method).parameters)[1 : 1 + len(parameters)] != parameters:
-        raise OscarError(
-            f"transformers {transformers.__version__} has no {kind.__name__}.{name}({', '.join(parameters)}), which "
-            "OscarCache needs. Install a version that oscar-kv supports, or upgrade oscar-kv."
-        )
 
 
 def _wrapper(patch: Method, stock: Method) -> Method:
@@ -177,8 +170,9 @@ def _after(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: A
     return output
 
 
+@_PATCHES.around(_MIXIN + "generate")
 def _generate(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`generate` takes a cache for the start of its prompt without looking."""
+    """Roll a used cache back to what it shares with the prompt. `generate` assumes that it is a prefix."""
     if (cache := cache_among((), kwargs)) is None:
         return stock(model, *args, **kwargs)
     given = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
@@ -186,6 +180,7 @@ def _generate(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return stock(model, *args, **kwargs)
 
 
+@_PATCHES.around(_MIXIN + "_prepare_generation_config")
 def _prepare_config(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Many checkpoints keep `use_cache: false` from their training. Only the call's own argument turns ours off."""
     settings, inputs = stock(model, *args, **kwargs)
@@ -194,6 +189,7 @@ def _prepare_config(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> 
     return settings, inputs
 
 
+@_PATCHES.around(_MIXIN + "_prepare_cache_for_generation")
 def _prepare_cache(
     stock: Method, model: Any, /, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
@@ -227,6 +223,8 @@ class _StandIn(intercept.Overlay):
         return type(self._base)._prefill(self, *args, **kwargs)
 
 
+@_PATCHES.around(_MIXIN + "_sample")
+@_PATCHES.around(_MIXIN + "_beam_search")
 def _loop(stock: Method, model: Any, /, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The cache runs the steps, so that it can read a long prompt in chunks and decode from a graph."""
     cache = cache_among((), kwargs)
@@ -240,6 +238,7 @@ def _loop(stock: Method, model: Any, /, input_ids: Tensor, *args: Any, **kwargs:
     return _checked_loop(run, model, input_ids, *args, **kwargs)
 
 
+@_PATCHES.around(_MIXIN + "_assisted_decoding")
 def _checked_loop(stock: Method, model: Any, /, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`model.generate(..., cache=OscarCache.load(...))` looks `generate` up before `_generate` wraps it."""
     if (cache := cache_among((), kwargs)) is None:
@@ -251,6 +250,7 @@ def _checked_loop(stock: Method, model: Any, /, input_ids: Tensor, *args: Any, *
         return stock(model, input_ids, *args, **kwargs)
 
 
+@_PATCHES.around(_MIXIN + "prepare_inputs_for_generation")
 def _prepare_inputs(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
     """Phi-3 drops its cache where its RoPE changes, to start over on a stock one. Start over on ours instead."""
     inputs = stock(model, *args, **kwargs)
@@ -265,8 +265,9 @@ def _prepare_inputs(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> 
     return inputs | {name: kwargs[name]}
 
 
+@_PATCHES.around(_MIXIN + "init_continuous_batching")
 def _start_batching(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Continuous batching drops a cache in silence."""
+    """Refuse continuous batching, which would ignore our cache without a word."""
     # The cache is in a caller's arguments. `model.generate_batch(..., past_key_values=OscarCache(model, ...))`
     # has looked its method up before any wrapper exists, so only this later call can be caught.
     frame, ours = inspect.currentframe(), _default_of(model) is not None
@@ -280,17 +281,3 @@ def _start_batching(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> 
             "Use model.generate with a padded batch, or `oscar-kv serve`."
         )
     return stock(model, *args, **kwargs)
-
-
-_LOOP = (_loop, "input_ids", "logits_processor", "stopping_criteria", "generation_config")
-# By method: its patch, then the first parameters that the patch counts on.
-_TARGETS: dict[str, tuple[Any, ...]] = {
-    "generate": (_generate,),
-    "_prepare_generation_config": (_prepare_config, "generation_config"),
-    "_prepare_cache_for_generation": (_prepare_cache, "generation_config", "model_kwargs"),
-    "_sample": _LOOP,
-    "_beam_search": _LOOP,
-    "_assisted_decoding": (_checked_loop, "input_ids"),
-    "prepare_inputs_for_generation": (_prepare_inputs,),
-    "init_continuous_batching": (_start_batching,),
-}

@@ -14,14 +14,14 @@ from oscar_kv.errors import OscarError
 
 
 class Shift(NamedTuple):
-    """A cache has None in its place once it is loaded from a file, or cropped to before `end`."""
+    """M-RoPE's position offsets. A cache has None once it is loaded from a file, or cropped to before `end`."""
 
     deltas: Tensor | None = None
     end: int = 0  # the column after the last image that it accounts for
 
 
 def noted(shift: Shift | None, model: Any, cache: GrowingCache) -> Shift | None:
-    """After a pass."""
+    """The cache's offsets after a pass, which may have read an image."""
     deltas = getattr(model.base_model, "rope_deltas", None)
     if deltas is None or shift is None or deltas is shift.deltas:
         return shift
@@ -30,7 +30,7 @@ def noted(shift: Shift | None, model: Any, cache: GrowingCache) -> Shift | None:
 
 
 def restored(shift: Shift | None, model: Any, cache: GrowingCache) -> Shift | None:
-    """Before the model goes on from the cache."""
+    """Put the cache's offsets back on the model, before it goes on from that cache."""
     if not hasattr(model.base_model, "rope_deltas"):
         return shift
     if not cache.layout.columns:
@@ -47,6 +47,8 @@ def restored(shift: Shift | None, model: Any, cache: GrowingCache) -> Shift | No
 def media_end(config: Any, cache: GrowingCache) -> int:
     """The column after the last cached token of an image or a video, or 0."""
     ids = cache.ids.whole()
-    marks = [mark for name in ("image_token_id", "video_token_id") if (mark := getattr(config, name, None)) is not None]
-    columns = torch.isin(ids, ids.new_tensor(marks)).any(0).nonzero()
+    media_ids = [
+        token for name in ("image_token_id", "video_token_id") if (token := getattr(config, name, None)) is not None
+    ]
+    columns = torch.isin(ids, ids.new_tensor(media_ids)).any(0).nonzero()
     return int(columns[-1]) + 1 if len(columns) else 0

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import DynamicCache
 
-from oscar_kv.models.marks import mark_of
+from oscar_kv.models.marks import state_of
 
 
 def is_called_by_learner(model: Any) -> bool:
@@ -15,7 +15,7 @@ def is_called_by_learner(model: Any) -> bool:
     while frame is not None:
         if frame.f_globals.get("__name__") == "peft.peft_model" and frame.f_code.co_name in ("forward", "generate"):
             wrapper = frame.f_locals["self"]
-            return wrapper.active_peft_config.is_prompt_learning and mark_of(wrapper.base_model) is mark_of(model)
+            return wrapper.active_peft_config.is_prompt_learning and state_of(wrapper.base_model) is state_of(model)
         frame = frame.f_back
     return False
 

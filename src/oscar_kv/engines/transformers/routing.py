@@ -71,7 +71,8 @@ class Router(Interceptor):
         """Full-attention layers get an empty 4D mask, which models pass on untouched."""
         take_latent()  # of a pass that failed
         size, q_len, window = arguments["batch_size"], arguments["q_length"], arguments.get("local_size")
-        if vars(self.cache).pop("_masking_ours", False):
+        if self.cache._masking_ours:
+            self.cache._masking_ours = False
             slides = window is not None and window < arguments["kv_length"]
             if slides and getattr(arguments.get("config"), "layer_types", None):
                 return None  # some models make a sliding mask though no layer slides

@@ -37,7 +37,7 @@ def held_bytes(layers: Iterable[Any], *buffers: Tensor) -> int:
 
 
 def copied(layer: Any, device: torch.device | None = None) -> Any:
-    """A plain deep copy would keep all that a window views, and refuse states that were made outside `no_grad`."""
+    """A copy with compact, detached tensors. `deepcopy` would keep a view's whole storage, and refuse gradients."""
     with torch.inference_mode(False):
         states = {id(state): state.detach().to(device or state.device, copy=True) for state in tensors_in(vars(layer))}
         twin = copy.deepcopy(layer, states)
@@ -47,7 +47,7 @@ def copied(layer: Any, device: torch.device | None = None) -> Any:
 
 
 def can_drop(layer: Any, count: int, columns: int) -> bool:
-    """Whether it still has what it held `count` tokens ago. Its own `crop` cuts without looking."""
+    """Whether the layer can go back by `count` tokens. Its own `crop` does not check that."""
     left, sliding = columns - count, getattr(layer, "is_sliding", False) and layer.is_initialized
     if sliding and layer.keys.shape[2] - count < min(left, layer.sliding_window - 1):
         return False
@@ -72,7 +72,7 @@ def can_drop(layer: Any, count: int, columns: int) -> bool:
 
 
 def export(layers: Mapping[int, Any]) -> dict[str, Tensor]:
-    """By our own names, and without what was recorded for taking drafts back."""
+    """The layers' states under the file's names, without what was recorded to roll speculative tokens back."""
     if other := {type(layer).__name__ for layer in layers.values()} - _KNOWN:
         raise OscarError(f"A saved cache cannot hold this model's {min(other)}. Keep a cache.fork() in memory instead.")
     return {f"{index}.{name}": state for index, layer in layers.items() for name, state in _states(layer).items()}
