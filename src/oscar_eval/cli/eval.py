@@ -133,7 +133,8 @@ def evaluate(
         ready = tuple(name for name in saved.tasks if name in TASKS and issubclass(TASKS[name], DatasetTask))
         if not ready or set(given["tasks"]) - set(ready):
             raise OscarError(f"The tasks to grade in {grade} are: {', '.join(ready) or 'none'}. Name no other.")
-        options = Options(**given | {"tasks": given["tasks"] or ready, "model": saved.settings["model"]})
+        given.update(tasks=given["tasks"] or ready, model=saved.settings["model"])
+        options = Options(**given)
         options.refuse_unless(False, "runs that ask a model", *(name for name in given if name not in _GRADING))
         with _interruptible():
             grade_saved(options, saved.path, progress, report)
