@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from transformers import Cache
+from transformers.cache_utils import CacheLayerMixin
 
 from oscar_kv.engines.transformers.layer import NOT_ROUTED, Handle, take_latent
 from oscar_kv.engines.transformers.masks import NOT_CAUSAL, require_causal
@@ -26,7 +27,9 @@ class RoutedCache(Cache):
     max_cache_len = -1  # no limit; PEFT asks every cache but a DynamicCache
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        self._masking_ours = layer_idx < len(self.layers) and hasattr(self.layers[layer_idx], "attend")
+        # transformers 5.17 asks for layer 0 even if that is linear, and means the first attention layer.
+        layer = next((layer for layer in self.layers[layer_idx:] if isinstance(layer, CacheLayerMixin)), None)
+        self._masking_ours = hasattr(layer, "attend")
         return super().get_mask_sizes(query_length, layer_idx)
 
     def _generating(self, model: Any, arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
