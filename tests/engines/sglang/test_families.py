@@ -46,6 +46,11 @@ def test_outside_them_it_is_oscar_cache(served):
     assert error(served, "outside") < CLOSE < error(served, "outside", packed=False)
 
 
+def test_the_closest_turn_is_exact(served):
+    """A tipped code moves only some turns. A window that is one token short moves all, but by less than `CLOSE`."""
+    assert min(error(served, name) for name in ("outside", "crowded-5", "crowded-6")) < EXACT / 4
+
+
 def test_the_next_turn_hits(served, family):
     """Beside stock states a hit takes every whole page of the last turn, and otherwise leaves the ring to compute."""
     assert served.turns["hit"].answer.cached == (640 if family.states else 448)
