@@ -9,7 +9,7 @@ import transformers
 
 from oscar_kv import OscarCache, OscarError, enable
 from oscar_kv.calibration.moments import RefinedMoments
-from oscar_kv.calibration.subject import TransformersModel
+from oscar_kv.calibration.observed import TransformersModel
 from oscar_kv.models import attention_layers
 from tests.engines.transformers.support import CPU, Reference, assert_follows_reference, error, generate, tokens
 from tests.shrinking import MODEL_TYPES, default_config, random_model, shrunk

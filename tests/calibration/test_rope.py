@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from oscar_kv.calibration.capture import watch
+from oscar_kv.calibration.observed import TransformersModel
 from oscar_kv.calibration.rope import Rope, layer_rope
 from oscar_kv.calibration.run import _measured_ropes
-from oscar_kv.calibration.subject import TransformersModel
 from tests.tiny_models import FAMILIES, tiny_model
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}

@@ -1,13 +1,17 @@
 """The original's files name no model, so whether they fit one is measured."""
 
+from types import SimpleNamespace
+
 import pytest
 from typer.testing import CliRunner
 
-from oscar_kv import OscarError, calibrate, load_profile
+from oscar_kv import OscarCache, OscarError, calibrate, load_profile
 from oscar_kv.calibration.rotation_check import needs_check, require_matching_weights
 from oscar_kv.cli import build_app
 from oscar_kv.profile.original import write_original
 from oscar_kv.resolve import resolve_profile
+from oscar_kv.serving import start
+from oscar_kv.serving.weights import Attention, identify
 from tests.profile.helpers import rotation_states, write_pair
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
@@ -43,3 +47,18 @@ def test_a_rank_without_readable_weights_judges_by_the_others(folder, capsys):
 def test_rotations_of_another_form_are_not_judged(tmp_path):
     states = [state | {"objective": "hadamard"} for state in rotation_states()]
     assert not needs_check(load_profile(write_pair(tmp_path, states)))
+
+
+def _start_server(model, profile):
+    blocks = {index: layer.self_attn for index, layer in enumerate(model.model.layers)}
+    layers = {i: Attention(4, None, each.k_proj.weight, each.v_proj.weight, None, None) for i, each in blocks.items()}
+    loaded = {"config": model.config, "identity": identify(model.config, None, layers), "dtype": model.dtype}
+    start.rank_specs(SimpleNamespace(model="tiny", layers=layers, ranks=1, drafts=1, gather=lambda x: [x], **loaded))
+
+
+@pytest.mark.parametrize("use", [OscarCache, _start_server])
+def test_every_engine_measures_them(folder, monkeypatch, use):
+    monkeypatch.setenv("OSCAR_KV_PROFILE", str(folder))
+    use(tiny_model(**_SIZES), profile := load_profile(folder))
+    with pytest.raises(OscarError, match="rotations are for another model"):
+        use(tiny_model(seed=1, **_SIZES), profile)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import AutoConfig, DynamicCache
 from typer.testing import CliRunner
 
 from oscar_kv import OscarError, calibrate
@@ -199,3 +199,10 @@ def test_each_module_counts_at_its_own_width(tmp_path, in_config, in_file, atten
     config = qwen3_8b(quantization_config=in_config, name_or_path=str(tmp_path))
     saved = (_ATTENTION * (16 - attention_bits) + _MLP * (16 - mlp_bits)) / 8
     assert weight_bytes(config) == weight_bytes(qwen3_8b()) - saved
+
+
+def test_a_context_of_millions_does_not_cap_the_requests():
+    scout = AutoConfig.for_model("llama4", text_config={"max_position_embeddings": 10 * 2**20})
+    result = make_plan(scout, gpu_gib=80, tp_size=8)
+    bf16, _, ours = (cache.requests for cache in result.caches)
+    assert bf16 == 79 and ours >= 0.95 * result.most_requests > bf16

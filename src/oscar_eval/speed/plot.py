@@ -29,4 +29,4 @@ def save(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     figure.suptitle(f"{title}, {rows[0]['card']}")
     picture = io.BytesIO()
     figure.savefig(picture, format=path.suffix.lower()[1:], dpi=110)
-    write_atomically(path, picture.getvalue())
+    write_atomically(path, picture.getvalue(), shared=True)

@@ -18,7 +18,7 @@ def compiled(inputs: object, compile: Callable[[], bytes]) -> bytes:
             return stored[32:]
     image = compile()
     try:
-        write_atomically(path, hashlib.sha256(image).digest() + image)
+        write_atomically(path, hashlib.sha256(image).digest() + image, shared=True)
     except OscarError:
         warnings.warn(f"Cannot cache kernels in {path.parent}; set OSCAR_KV_CACHE to a writable folder.", stacklevel=1)
     return image

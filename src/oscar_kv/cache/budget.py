@@ -137,7 +137,9 @@ def divide(
     if requests is None:
         shortest = -(-windows.size // page_size)  # in pages: less saves nothing
         useful = min(most_pages // shortest, memory // ((row_pages + shortest) * page))
-        affordable = int(min(_SHARE * memory / cost.table, (_SHARE * memory + cost.prefill) / max(cost.decode, 1)))
+        # With a context of millions the tables outgrow their share. They must not leave most of the pool idle.
+        tables = max(_SHARE * memory / cost.table, memory / (cost.table + row + cost.typical * page // page_size))
+        affordable = int(min(tables, (_SHARE * memory + cost.prefill) / max(cost.decode, 1)))
         requests = max(_FEWEST, min(useful, affordable, _MOST))
         if cost.stock.request or fixed_rows:
             shared = (1 - _SHARE) * memory - cost.fixed - cost.stock.fixed

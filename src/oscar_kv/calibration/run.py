@@ -18,12 +18,12 @@ from oscar_kv.calibration.capture import Activations, Observer
 from oscar_kv.calibration.dumps import read_dumps
 from oscar_kv.calibration.fit import FittedCodecs, fit
 from oscar_kv.calibration.lookups import with_lookups
+from oscar_kv.calibration.observed import ObservedModel, TransformersModel
 from oscar_kv.calibration.progress import track
 from oscar_kv.calibration.replay import fitting_windows
 from oscar_kv.calibration.rope import Rope, layer_rope, model_rope
 from oscar_kv.calibration.sequences import as_texts, default_texts, pieces, sequences
 from oscar_kv.calibration.settings import MIN_TOKENS, Settings
-from oscar_kv.calibration.subject import ObservedModel, TransformersModel
 from oscar_kv.codec import LayerCodec
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, is_latent

@@ -6,8 +6,8 @@ from typing import Any
 from oscar_kv import resolve
 from oscar_kv.calibration import rotation_check
 from oscar_kv.calibration.baselines import baseline_profile
+from oscar_kv.calibration.observed import ObservedModel
 from oscar_kv.calibration.run import calibrate_served
-from oscar_kv.calibration.subject import ObservedModel
 from oscar_kv.errors import OscarError
 from oscar_kv.files import require_writable, write_atomically
 from oscar_kv.models import load_tokenizer

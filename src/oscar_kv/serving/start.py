@@ -86,7 +86,9 @@ def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
     layers, shared = attention_layers(worker.config), readers(worker.config).values()
     windows = Windows(settings.sink, settings.recent, spare=worker.drafts - 1)
     spec = functools.partial(CacheSpec.of, profile, worker.identity, layers, windows=windows, dtype=worker.dtype)
-    return profile, [spec(rank=rank, ranks=worker.ranks, shared=shared) for rank in range(worker.ranks)]
+    specs = [spec(rank=rank, ranks=worker.ranks, shared=shared) for rank in range(worker.ranks)]
+    profiles.require_own_rotations(profile, worker.identity, worker.layers, worker.gather)
+    return profile, specs
 
 
 def fold(worker: Loaded, spec: CacheSpec) -> tuple[CacheSpec, str]:

@@ -12,6 +12,7 @@ from oscar_kv.cache.ids import UNKNOWN
 from oscar_kv.cache.snapshot import Snapshot, refolded
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.engines.transformers.generation import rope_switch
+from oscar_kv.calibration.rotation_check import require_own_rotations
 from oscar_kv.engines.transformers.placement import require_attention
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, cache_argument, decoder_of, evaluating, input_device, is_latent
@@ -36,6 +37,7 @@ def checked_profile(
         return (fold and fold.profile) or default_profile(model, tokenizer)
     if not isinstance(profile, Profile):
         raise OscarError(f"Expected a profile, not a {type(profile).__name__}. Use oscar_kv.load_profile(path).")
+    require_own_rotations(profile, model)
     return profile
 
 
