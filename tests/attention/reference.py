@@ -3,7 +3,17 @@
 import numpy as np
 import torch
 
-from oscar_kv.attention import PAGE, DecodeBatch, LayerSpec, PageTable, PrefillBatch, Scoring, Span, Windows, open_store
+from oscar_kv.attention import (
+    PAGE,
+    BlockTable,
+    DecodeBatch,
+    LayerSpec,
+    PrefillBatch,
+    QueryRange,
+    Scoring,
+    Windows,
+    open_store,
+)
 
 
 def decode_page_bytes(pool, codec, heads, slots):
@@ -51,7 +61,7 @@ def softmax_attention(queries, keys, values, visible, scoring):
         scores = queries[:, head] @ keys[head // share].T * scoring.scale
         if scoring.softcap:
             scores = np.tanh(scores / scoring.softcap) * scoring.softcap
-        sink = -np.inf if scoring.null_logits is None else float(scoring.null_logits[head])
+        sink = -np.inf if scoring.sink_logits is None else float(scoring.sink_logits[head])
         scores = np.where(visible, scores, -np.inf)
         top = np.maximum(scores.max(1, keepdims=True), sink)
         weights = np.exp(scores - top)
@@ -77,12 +87,12 @@ class Sequences:
         self.sizes, self.latent = (codec.key.head_dim, codec.value.head_dim), latent
         pages = -(-capacity // page_size)
         spec = LayerSpec(codec, heads, self.windows, dtype)
-        sizes = ((spare_slots + rows * pages * page_size) // PAGE, spec.page_bytes), (rows, spec.row_bytes)
+        sizes = ((spare_slots + rows * pages * page_size) // PAGE, spec.page_bytes), (rows, spec.window_bytes)
         # Strided, as when an engine keeps all layers in one buffer.
         buffers = (torch.empty(count, size + 48, dtype=torch.uint8, device=device)[:, 16:-32] for count, size in sizes)
         self.store = open_store(spec, *(buffer.fill_(255) for buffer in buffers), path)  # NaN until written
         first_slots = torch.randperm(rows * pages, generator=self.random).view(pages, rows) * page_size + spare_slots
-        self.table = PageTable(first_slots.to(device, torch.int32).T, page_size)
+        self.table = BlockTable(first_slots.to(device, torch.int32).T, page_size)
         learned = (2 + torch.randn(heads * share, generator=self.random)).to(device) if sinks else None
         self.scoring = Scoring(1.5 * sum(self.sizes[: 1 + latent]) ** -0.5, softcap, learned)
         self.seen = [torch.empty(2, heads, 0, max(self.sizes), dtype=dtype) for _ in range(rows)]
@@ -111,12 +121,16 @@ class Sequences:
     def stepwise(self, counts):
         batch, inputs = self._advance(counts, None)
         output = self.store.prefill_stepwise(*inputs, batch, self.scoring)
-        steps = [Span(s.row, s.start + i, 1, s.exact_from) for s in batch.spans for i in range(s.count)]
+        steps = [
+            QueryRange(s.request_slot, s.start + i, 1, s.exact_from) for s in batch.ranges for i in range(s.query_len)
+        ]
         return self.error(output, inputs[0], PrefillBatch(self.table, tuple(steps)))
 
     def decode(self, rows, inputs=None, run=None, count=1):
         batch, inputs = self._advance(dict.fromkeys(rows, count), inputs)
-        columns = torch.tensor([(s.row, s.start + count, s.exact_from) for s in batch.spans], dtype=torch.int32)
+        columns = torch.tensor(
+            [(s.request_slot, s.start + count, s.exact_from) for s in batch.ranges], dtype=torch.int32
+        )
         step = DecodeBatch(self.table, *columns.T.contiguous().to(self.store.pool.device), count)
         return self.error((run or self.store.decode)(*inputs, step, self.scoring), inputs[0], batch)
 
@@ -131,10 +145,10 @@ class Sequences:
         assert (output.dtype, output.is_contiguous()) == (queries.dtype, True)
         wanted = []
         for span, where in batch.pieces():
-            position = torch.arange(span.start + span.count)
+            position = torch.arange(span.start + span.query_len)
             exact = (position > span.start - self.windows.recent) & (position >= span.exact_from)
             exact |= (position < self.windows.sink) | (position >= span.start)
-            kept, packed = self.seen[span.row][:, :, position], self.stored(span.row)[:, :, position]
+            kept, packed = self.seen[span.request_slot][:, :, position], self.stored(span.request_slot)[:, :, position]
             keys, values = torch.where(exact[:, None], kept.double(), packed)
             keys, values = keys[..., : self.sizes[0]], values[..., : self.sizes[1]]
             keys = torch.cat([values, keys], 2) if self.latent else keys
@@ -143,10 +157,10 @@ class Sequences:
         return worst_error(output, torch.cat(wanted))
 
     def _advance(self, counts, inputs):
-        spans = tuple(Span(row, self.seen[row].shape[2], n, self.exact_from[row]) for row, n in counts.items())
+        spans = tuple(QueryRange(row, self.seen[row].shape[2], n, self.exact_from[row]) for row, n in counts.items())
         batch, inputs = PrefillBatch(self.table, spans), inputs or self.draw(sum(counts.values()))
         for span, where in batch.pieces():
             sides = [torch.nn.functional.pad(side[where], (0, max(self.sizes) - side.shape[2])) for side in inputs[1:]]
             new = torch.stack(sides).transpose(1, 2).cpu()
-            self.seen[span.row] = torch.cat([self.seen[span.row], new], 2)
+            self.seen[span.request_slot] = torch.cat([self.seen[span.request_slot], new], 2)
         return batch, inputs

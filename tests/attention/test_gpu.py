@@ -9,7 +9,7 @@ import torch
 import oscar_kv
 from oscar_eval.speed.inputs import filled_store, normal
 from oscar_kv import models
-from oscar_kv.attention import DecodeBatch, PrefillBatch, Scoring, Span, Store, Windows
+from oscar_kv.attention import DecodeBatch, PrefillBatch, QueryRange, Scoring, Store, Windows
 from oscar_kv.attention.cuda.variant import Card, Decode, Prefill, WideDecode
 from oscar_kv.calibration.capture import watch
 from oscar_kv.codec.synthetic import random_layer_codec
@@ -23,7 +23,7 @@ USUAL = Case("128", (128, 128), ((1, 4), (2, 4)), heads=2)
 
 
 def in_pytorch(store):
-    return Store(store.spec, store.pool.clone(), store.rows.clone())
+    return Store(store.spec, store.pool.clone(), store.window_buffer.clone())
 
 
 @pytest.mark.parametrize(("case", "count"), [(USUAL, 1), (USUAL, 4), (UNEQUAL, 8), (WIDE, 4), (LATENT, 8)], ids=str)
@@ -39,7 +39,7 @@ def test_a_graph_replays_with_other_rows_and_lengths(case, count):
     def replay(queries, keys, values, batch, scoring):
         for static, new in zip(inputs, (queries, keys, values), strict=True):
             static.copy_(new)
-        columns.copy_(torch.stack([batch.rows, batch.lengths, batch.exact_from]))
+        columns.copy_(torch.stack([batch.request_slots, batch.seq_lens, batch.exact_from]))
         graph.replay()
         return output
 
@@ -67,7 +67,7 @@ def test_long_decode_matches_pytorch_and_repeats_exactly(lengths, sharpness, bit
     output = store.decode(*step)
     assert worst_error(output, plain.decode(*step).double().cpu()) < 1e-2
     assert all(torch.equal(store.decode(*step), output) for _ in range(20))
-    assert torch.equal(store.rows, plain.rows)
+    assert torch.equal(store.window_buffer, plain.window_buffer)
 
 
 @pytest.mark.parametrize("lengths", [[102400], [32768] * 15 + [90], [102400] * 40, [700] * 300], ids=len)
@@ -77,13 +77,13 @@ def test_long_steps_of_other_shapes_match_pytorch_and_repeat_exactly(case, lengt
     store, table = filled_store(case.codec, case.heads, lengths)
     plain, size = in_pytorch(store), sum(case.sizes[: 1 + case.latent])
     columns = torch.tensor([range(len(lengths)), lengths, [0] * len(lengths)], dtype=torch.int32).cuda()
-    chunk = PrefillBatch(table, (Span(0, lengths[0] - 300, 300),))
+    chunk = PrefillBatch(table, (QueryRange(0, lengths[0] - 300, 300),))
     for batch, count, sharpness in ((DecodeBatch(table, *columns), len(lengths), 0.1), (chunk, 300, 3.0)):
         queries = normal(count, case.heads * case.share, size)
         step = (*(normal(count, case.heads, own) for own in case.sizes), batch, Scoring(sharpness / size**0.5))
         output = store.attend(queries, *step)
         assert worst_error(output, plain.attend(queries.float(), *step).double().cpu()) < 1e-2
-        assert torch.equal(store.rows, plain.rows)
+        assert torch.equal(store.window_buffer, plain.window_buffer)
         for _ in range(10 if batch is not chunk else 0):  # a chunk replaces the ring that it reads
             assert torch.equal(store.attend(queries, *step), output)
 
@@ -102,11 +102,11 @@ def test_three_splits_in_a_block():
 def test_long_prefill_matches_pytorch(start, count):
     torch.manual_seed(0)
     store, table = filled_store(random_layer_codec(128, 2), 2, [start + count])
-    plain, batch = in_pytorch(store), PrefillBatch(table, (Span(0, start, count),))
+    plain, batch = in_pytorch(store), PrefillBatch(table, (QueryRange(0, start, count),))
     queries, *step = (*normal(count, 12, 128).split([8, 2, 2], 1), batch, Scoring(128**-0.5))
     got, want = store.prefill(queries, *step), plain.prefill(queries.float(), *step).double().cpu()
     assert worst_error(got, want) < 1e-2
-    assert torch.equal(store.rows, plain.rows)
+    assert torch.equal(store.window_buffer, plain.window_buffer)
 
 
 def test_scratch_does_not_grow_with_the_prefix():
@@ -115,7 +115,7 @@ def test_scratch_does_not_grow_with_the_prefix():
     for start in (102_400, 397_312):
         held = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        store.prefill(*inputs, PrefillBatch(table, (Span(0, start, 8192),)), Scoring(0.1))
+        store.prefill(*inputs, PrefillBatch(table, (QueryRange(0, start, 8192),)), Scoring(0.1))
         peaks.append(torch.cuda.max_memory_allocated() - held)
     assert peaks[1] <= 1.01 * peaks[0] < 2**28
 

@@ -6,12 +6,12 @@ import random
 import pytest
 import torch
 
-from oscar_kv.attention import PageTable, PrefillBatch, Span, Windows
+from oscar_kv.attention import BlockTable, PrefillBatch, QueryRange, Windows
 from oscar_kv.attention.cuda.schedule import MAX_BLOCK_JOBS, schedule
 from oscar_kv.attention.cuda.variant import Card, Format, Prefill, Shape
 
 CARD = Card(90, 132, 232448)
-TABLE = PageTable(torch.zeros(1, 1, dtype=torch.int32), 64)
+TABLE = BlockTable(torch.zeros(1, 1, dtype=torch.int32), 64)
 
 
 def planned(spans, gqa_group=4, heads=8):
@@ -24,17 +24,19 @@ def test_every_query_meets_every_tile_once(seed):
     choose = random.Random(seed)
     gqa_group, heads = choose.choice([1, 4, 7, 40]), choose.choice([1, 8])
     starts = [choose.choice([0, 30, 330, choose.randrange(200_000)]) for _ in range(choose.randint(1, 4))]
-    spans = [Span(row, start, choose.randint(2, 300)) for row, start in enumerate(starts)]
+    spans = [QueryRange(row, start, choose.randint(2, 300)) for row, start in enumerate(starts)]
     plan, runs = planned(spans, gqa_group, heads), collections.defaultdict(list)
     for job in plan.jobs.tolist():
         runs[job[1], job[6]].append(job[7:])
-    assert sorted(runs) == [(span.row, query) for span in spans for query in range(0, span.count * gqa_group, 128)]
+    assert sorted(runs) == [
+        (span.request_slot, query) for span in spans for query in range(0, span.query_len * gqa_group, 128)
+    ]
     for (row, query), jobs in runs.items():
         packed = Windows().packed_range(starts[row], 0)
         first, history, exact, records, parts = zip(*sorted(jobs), strict=True)
         tiles = [tile for at, count in zip(first, history, strict=True) for tile in range(at, at + count)]
         assert tiles == list(range(-(-len(packed) // 128)))
-        seen = starts[row] - len(packed) + min(spans[row].count, (query + 127) // gqa_group + 1)
+        seen = starts[row] - len(packed) + min(spans[row].query_len, (query + 127) // gqa_group + 1)
         assert exact == (0,) * (len(jobs) - 1) + (-(-seen // 128),) and all(history[:-1])
         assert set(parts) == {len(jobs)}
         assert list(records) == (list(range(records[0], records[0] + len(jobs))) if len(jobs) > 1 else [-1])
@@ -43,5 +45,5 @@ def test_every_query_meets_every_tile_once(seed):
 
 
 def test_only_a_step_with_few_jobs_is_split():
-    assert len(planned([Span(0, 100_000, 20)]).jobs) * 8 > 0.9 * CARD.sm_count
-    assert planned([Span(0, 100_000, 8192)]).partial_count == 0
+    assert len(planned([QueryRange(0, 100_000, 20)]).jobs) * 8 > 0.9 * CARD.sm_count
+    assert planned([QueryRange(0, 100_000, 8192)]).partial_count == 0

@@ -45,7 +45,7 @@ def check_traffic(seed, page_size, own_rows, device):
         return [store.pool[first : first + page_size // PAGE] for store in arena.stores.values()]
 
     def row(number):
-        return [store.rows[number] for store in arena.stores.values()]
+        return [store.window_buffer[number] for store in arena.stores.values()]
 
     def borrow(count):
         return torch.tensor([free.pop(choose.randrange(len(free))) for _ in range(count)], device=device)
@@ -101,6 +101,10 @@ def test_the_sinks_are_the_first_places_of_every_head():
     for view in arena.sinks():
         view[2] = 255
     for store in arena.stores.values():
-        assert (store.pool.stride(0) % 128, store.pool.data_ptr() % 16, store.rows.data_ptr() % 16) == (0, 0, 0)
+        assert (store.pool.stride(0) % 128, store.pool.data_ptr() % 16, store.window_buffer.data_ptr() % 16) == (
+            0,
+            0,
+            0,
+        )
         for side in store.exact:
             assert side[2, :, :8].isnan().all() and side.isnan().sum() == side[2, :, :8].numel()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from oscar_kv.attention import LayerSpec, PageTable, PrefillBatch, Span, Windows
+from oscar_kv.attention import BlockTable, LayerSpec, PrefillBatch, QueryRange, Windows
 from oscar_kv.cache import drift
 from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.rows import Request
@@ -18,12 +18,12 @@ def test_drift_is_the_error_of_the_latest_tokens_at_a_steady_rate(folded):
     spec = CacheSpec({0: LayerSpec(codec, 2, Windows(), torch.float32)}, {0: codec})
     cache = PackedCache(spec.with_folded_values() if folded else spec)
     store = cache.lend(0, *spec.layers[0].allocate(8, 2, "cpu"))
-    table = PageTable(64 * torch.arange(8, dtype=torch.int32).flip(0).repeat(2, 1), 64)
+    table = BlockTable(64 * torch.arange(8, dtype=torch.int32).flip(0).repeat(2, 1), 64)
     sampler = drift.DriftSampler(cache, table, lambda *report: reports.append(report))
     rows = torch.randn(2, 2, 500, 32, generator=torch.Generator().manual_seed(0))
     keys, values = rows[0], rows[1] @ codec.value.forward if folded else rows[1]
     sampler.before_prefill([Request(1, 0, 400, None)])
-    store.write(keys.transpose(0, 1), values.transpose(0, 1), PrefillBatch(table, (Span(1, 0, 500),)))
+    store.write(keys.transpose(0, 1), values.transpose(0, 1), PrefillBatch(table, (QueryRange(1, 0, 500),)))
 
     for _ in range(3 * drift.INTERVAL):
         sampler.settle()

@@ -41,7 +41,7 @@ def test_forks_copies_and_files_go_on_as_an_untouched_cache_does(tmp_path):
     _step(cache, 300, 1)
     write_snapshot(snapshot.export(fork, ModelIdentity(), {}), tmp_path / "cache")
     snapshot.restore(read_snapshot(tmp_path / "cache"), loaded, dict.fromkeys(_SHAPES, _CPU), None)
-    assert loaded.nbytes == copy.nbytes == 3 * cache.spec.page_bytes + cache.spec.row_bytes
+    assert loaded.nbytes == copy.nbytes == 3 * cache.spec.page_bytes + cache.spec.window_bytes
     for count in (1, 100, 1):
         expected = _step(untouched, count, count)
         assert all(torch.equal(_step(each, count, count), expected) for each in (fork, copy, loaded))

@@ -28,7 +28,7 @@ class Case:
     head_dim: int = 128
     group_size: int = defaults.GROUP_SIZE
     other_value_dim: int | None = None  # one above `head_dim` is a latent, beside its rotary key
-    null_logits: bool = False
+    sink_logits: bool = False
 
     @property
     def value_dim(self) -> int:
@@ -95,7 +95,7 @@ CASES = (
     Case("32 × 32K, head size 256", (32 * K,) * 32, head_dim=256),
     Case("32 × 32K, groups of 64", (32 * K,) * 32, group_size=64),
     *(Case(f"{n} × 100K, Qwen3.5's 16/4 of 256", (100 * K,) * n, 16, 4, 256) for n in (1, 16)),
-    *(Case(f"{n} × 100K, gpt-oss's 64/8 of 64", (100 * K,) * n, 64, 8, 64, null_logits=True) for n in (1, 16)),
+    *(Case(f"{n} × 100K, gpt-oss's 64/8 of 64", (100 * K,) * n, 64, 8, 64, sink_logits=True) for n in (1, 16)),
     *(Case(f"{n} × 100K, Gemma 4's 32/4 of 512", (100 * K,) * n, 32, 4, 512) for n in (1, 8)),
     Case("16 × 32K, MiMo-V2's 64/4 of 192 and 128", (32 * K,) * 16, 64, 4, 192, other_value_dim=128),
     *(Case(f"16 × 32K, latent, {n} heads", (32 * K,) * 16, n, 1, 64, other_value_dim=512) for n in (16, 64, 128)),
@@ -104,8 +104,8 @@ CASES = (
 
 def oscar_steps(case: Case, codecs: list[LayerCodec], device: str, cold_bytes: int) -> list[timing.Call]:
     """Each call rotates the queries, packs the new token, and attends over the windows and the history."""
-    count, null_logits = len(case.lengths), normal(case.query_heads) if case.null_logits else None
-    scoring = Scoring(case.query_dim**-0.5, None, null_logits)
+    count, sink_logits = len(case.lengths), normal(case.query_heads) if case.sink_logits else None
+    scoring = Scoring(case.query_dim**-0.5, None, sink_logits)
     columns = torch.tensor([range(count), case.lengths, [0] * count], dtype=torch.int32, device=device)
 
     def layer(codec: LayerCodec) -> timing.Call:

@@ -54,5 +54,5 @@ def run(name: str, context: int, profile: str | None, device: str) -> dict[str, 
             "cache_bytes": cache.nbytes,
             "forks": _FORKS,
             "fork_bytes": Footprint.together([cache, *forks]) - cache.nbytes,
-            "window_bytes": _FORKS * cache._packed.spec.row_bytes,
+            "window_bytes": _FORKS * cache._packed.spec.window_bytes,
         }

@@ -43,7 +43,7 @@ class Client:
         body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
         body |= {"ignore_eos": True, "temperature": 0} if exactly else {}
         self.requests.append(request := Request(time.perf_counter(), len(prompt)))
-        count, usage, last = 0, {}, b""
+        count, usage, last = 0, dict[str, Any](), b""
         async with self._http.post("/v1/completions", json=body) as reply:
             async for line in reply.content:
                 last = line if b"{" in line else last

@@ -9,7 +9,7 @@ import torch
 
 from oscar_eval.speed import timing
 from oscar_eval.speed.inputs import filled_store, layer_codecs, normal
-from oscar_kv.attention import MAX_DRAFTS, Batch, DecodeBatch, PrefillBatch, Scoring, Span
+from oscar_kv.attention import MAX_DECODE_LEN, Batch, DecodeBatch, PrefillBatch, QueryRange, Scoring
 
 K = 1024
 QUERY_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
@@ -31,7 +31,7 @@ class Case:
 
     @property
     def is_draft(self) -> bool:
-        return self.new_tokens <= MAX_DRAFTS
+        return self.new_tokens <= MAX_DECODE_LEN
 
     @property
     def bf16_bytes(self) -> int:
@@ -67,7 +67,7 @@ def oscar_step(case: Case, method: str) -> timing.Call:
         for start in case.starts:
             batch: Batch = DecodeBatch(tables[0], rows, ends, exact_from, count)
             if not case.is_draft:
-                batch = PrefillBatch(tables[0], tuple(Span(row, start, count) for row in range(case.batch)))
+                batch = PrefillBatch(tables[0], tuple(QueryRange(row, start, count) for row in range(case.batch)))
             for store in stores:
                 store.attend(queries, keys, values, batch, Scoring(HEAD_DIM**-0.5))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv import defaults, methods
-from oscar_kv.attention import PAGE, LayerSpec, PageTable, Store, Windows, open_store
+from oscar_kv.attention import PAGE, BlockTable, LayerSpec, Store, Windows, open_store
 from oscar_kv.codec import Codec, LayerCodec
 from oscar_kv.codec.synthetic import random_codec
 from oscar_kv.models import attention_layers
@@ -55,7 +55,7 @@ def normal(*shape: int, device: str = "cuda") -> Tensor:
 
 def filled_store(
     codec: LayerCodec, kv_heads: int, lengths: list[int], spare: int = 0, device: str = "cuda"
-) -> tuple[Store, PageTable]:
+) -> tuple[Store, BlockTable]:
     """A store of random codes with plausible scales, for requests of these lengths. Their pages are shuffled."""
     pages = [-(-length // PAGE) for length in lengths]
     # A layer of its own, so that its matrices are as cold as its pages.
@@ -69,4 +69,4 @@ def filled_store(
     for side in store.exact:
         side.normal_()
     first_slots = (torch.randperm(sum(pages), dtype=torch.int32) * PAGE).split(pages)
-    return store, PageTable(torch.nn.utils.rnn.pad_sequence(list(first_slots), batch_first=True).to(device), PAGE)
+    return store, BlockTable(torch.nn.utils.rnn.pad_sequence(list(first_slots), batch_first=True).to(device), PAGE)

@@ -43,7 +43,8 @@ def bench_model(setup: Setup, vocabulary: int, contexts: Sequence[int], steps: i
     triton = "--attention-backend=triton"
     bf16 = {f"triton, {n} splits": (BF16, [triton, f"--triton-attention-num-kv-splits={n}"]) for n in splits}
     on_gpu = torch.cuda.is_available() and "cpu" not in (word.removeprefix("--device=") for word in setup.flags)
-    settings = {OURS: (OURS, []), **(bf16 or {"default": (BF16, [])}), **({FP8: (FP8, [])} if on_gpu else {})}
+    settings: dict[str, tuple[str, list[str]]] = {OURS: (OURS, []), **(bf16 or {"default": (BF16, [])})}
+    settings |= {FP8: (FP8, [])} if on_gpu else {}
     load, runs = traffic.Load(2**12, 1, max(contexts), vocabulary), {}
     draw, reply = traffic.Draw(load, "model"), 1 + 3 * steps
     with contextlib.closing(each_server(setup, settings)) as started:

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from oscar_kv.attention.batch import Batch, DecodeBatch, PageTable, PrefillBatch, Scoring, Span, Windows
+from oscar_kv.attention.batch import Batch, BlockTable, DecodeBatch, PrefillBatch, QueryRange, Scoring, Windows
 from oscar_kv.attention.spec import PAGE, LayerSpec
-from oscar_kv.attention.store import MAX_DRAFTS, Store
+from oscar_kv.attention.store import MAX_DECODE_LEN, Store
 from oscar_kv.errors import OscarError
 
-__all__ = ["MAX_DRAFTS", "PAGE", "PATHS", "Batch", "DecodeBatch", "LayerSpec", "PageTable", "PrefillBatch"]
-__all__ += ["Scoring", "Span", "Store", "Windows", "open_store", "require_path"]
+__all__ = ["MAX_DECODE_LEN", "PAGE", "PATHS", "Batch", "BlockTable", "DecodeBatch", "LayerSpec", "PrefillBatch"]
+__all__ += ["QueryRange", "Scoring", "Store", "Windows", "open_store", "require_path"]
 
 PATHS = ("auto", "fused", "torch")
 

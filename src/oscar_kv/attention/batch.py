@@ -54,7 +54,7 @@ class Windows:
 
 
 @dataclass(frozen=True, eq=False)
-class PageTable:
+class BlockTable:
     """Maps a request's positions to slots in the pool. It holds each block's first slot, where vLLM's has its id."""
 
     first_slots: Tensor  # int32 [request slots, blocks], with any strides
@@ -66,12 +66,12 @@ class PageTable:
 
 
 @dataclass(frozen=True)
-class Span:
+class QueryRange:
     """One request's new tokens in a step: `query_len` of them, from sequence position `start` on."""
 
-    row: int
+    request_slot: int
     start: int
-    count: int
+    query_len: int
     exact_from: int = 0  # the ring is valid from this position on; it is above 0 after a crop or a prefix hit
 
 
@@ -82,19 +82,19 @@ class PrefillBatch:
     A request's history may be in pages that another writes in this step, if that one has more than one new token.
     """
 
-    table: PageTable
-    spans: tuple[Span, ...]
+    table: BlockTable
+    ranges: tuple[QueryRange, ...]
     plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # backends' plans, for all layers
 
     @cached_property
     def offsets(self) -> list[int]:
-        return [0, *itertools.accumulate(seq.count for seq in self.spans)]
+        return [0, *itertools.accumulate(seq.query_len for seq in self.ranges)]
 
-    def pieces(self) -> Iterator[tuple[Span, slice]]:
+    def pieces(self) -> Iterator[tuple[QueryRange, slice]]:
         """Each request that has new tokens, with its slice of the step's tensors."""
-        for seq, offset in zip(self.spans, self.offsets, strict=False):
-            if seq.count:
-                yield seq, slice(offset, offset + seq.count)
+        for seq, offset in zip(self.ranges, self.offsets, strict=False):
+            if seq.query_len:
+                yield seq, slice(offset, offset + seq.query_len)
 
     @cached_property
     def parts(self) -> list[tuple[Batch, slice]]:
@@ -102,8 +102,8 @@ class PrefillBatch:
 
         The prefill comes first in the list, as a single token's history may be in pages that the prefill writes.
         """
-        ranges = [seq for seq in self.spans if seq.count]
-        longer = [index for index, seq in enumerate(ranges) if seq.count > 1] or [len(ranges)]
+        ranges = [seq for seq in self.ranges if seq.query_len]
+        longer = [index for index, seq in enumerate(ranges) if seq.query_len > 1] or [len(ranges)]
         groups = ranges[: longer[0]], ranges[longer[0] : longer[-1] + 1], ranges[longer[-1] + 1 :]
         found: list[tuple[Batch, slice]] = []
         first = 0
@@ -111,19 +111,19 @@ class PrefillBatch:
             if group is groups[1]:
                 part: Batch = PrefillBatch(self.table, tuple(group))
             else:
-                columns = np.array([(seq.row, seq.start + 1, seq.exact_from) for seq in group])
+                columns = np.array([(seq.request_slot, seq.start + 1, seq.exact_from) for seq in group])
                 request_slots, seq_lens, exact_from = self.to_device(columns.T)
                 part = DecodeBatch(self.table, request_slots, seq_lens, exact_from)
-            found.append((part, slice(first, first := first + sum(seq.count for seq in group))))
+            found.append((part, slice(first, first := first + sum(seq.query_len for seq in group))))
         return sorted(found, key=lambda part: isinstance(part[0], DecodeBatch))
 
     @cached_property
     def tokens(self) -> Tensor:
         """int32 [3, tokens] on the device: each token's request slot, its position, and its request's seq_len."""
-        fields = [(seq.row, seq.start, seq.start + seq.count) for seq in self.spans]
+        fields = [(seq.request_slot, seq.start, seq.start + seq.query_len) for seq in self.ranges]
         ranges = np.array(fields, np.int32).reshape(-1, 3)
         ranges[:, 1] -= np.array(self.offsets[:-1], np.int32)
-        tokens = ranges.T.repeat([seq.count for seq in self.spans], 1)
+        tokens = ranges.T.repeat([seq.query_len for seq in self.ranges], 1)
         tokens[1] += np.arange(self.offsets[-1], dtype=np.int32)
         return self.to_device(tokens)
 
@@ -137,16 +137,16 @@ class PrefillBatch:
 class DecodeBatch:
     """`query_len` new tokens a request. The tensors are int32 [batch] on the device, so a CUDA graph can replay it."""
 
-    table: PageTable
-    rows: Tensor
-    lengths: Tensor  # the new tokens included
+    table: BlockTable
+    request_slots: Tensor
+    seq_lens: Tensor  # the new tokens included
     exact_from: Tensor  # as in QueryRange
-    count: int = 1  # at most MAX_DECODE_LEN, and at most the windows' `spare` + 1
+    query_len: int = 1  # at most MAX_DECODE_LEN, and at most the windows' `spare` + 1
 
     def as_prefill(self) -> PrefillBatch:
-        starts = [seq_len - self.count for seq_len in self.lengths.tolist()]
-        columns = zip(self.rows.tolist(), starts, self.exact_from.tolist(), strict=True)
-        ranges = tuple(Span(slot, start, self.count, exact_from) for slot, start, exact_from in columns)
+        starts = [seq_len - self.query_len for seq_len in self.seq_lens.tolist()]
+        columns = zip(self.request_slots.tolist(), starts, self.exact_from.tolist(), strict=True)
+        ranges = tuple(QueryRange(slot, start, self.query_len, exact_from) for slot, start, exact_from in columns)
         return PrefillBatch(self.table, ranges)
 
 
@@ -159,4 +159,4 @@ class Scoring:
 
     scale: float
     softcap: float | None = None
-    null_logits: Tensor | None = None  # learned attention sinks [query heads]: softmax weight with no value
+    sink_logits: Tensor | None = None  # learned attention sinks [query heads]: softmax weight with no value

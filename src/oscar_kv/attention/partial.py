@@ -29,8 +29,8 @@ class Partial:
 
     def finish(self, scoring: Scoring) -> Tensor:
         """Apply the attention sinks in place, and return the output as [queries, query heads, D]."""
-        if scoring.null_logits is not None:
-            self.output.mul_(torch.sigmoid(self.lse - scoring.null_logits.float()[:, None])[..., None])
+        if scoring.sink_logits is not None:
+            self.output.mul_(torch.sigmoid(self.lse - scoring.sink_logits.float()[:, None])[..., None])
         return self.output.transpose(0, 1)
 
 

@@ -60,13 +60,13 @@ class LayerSpec:
         return PAGE * self.codec.token_bytes(self.kv_heads)
 
     @cached_property
-    def row_bytes(self) -> int:
+    def window_bytes(self) -> int:
         return self.windows.size * self.elements * self.dtype.itemsize
 
     def allocate(self, pages: int, requests: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
         """Allocate a pool and a window buffer, both zeroed."""
         pool = torch.zeros(pages, self.page_bytes, dtype=torch.uint8, device=device)
-        return pool, pool.new_zeros(requests, self.row_bytes)
+        return pool, pool.new_zeros(requests, self.window_bytes)
 
     def exact(self, window_buffer: Tensor) -> tuple[Tensor, Tensor]:
         """View a window buffer as keys and values [request slots, KV heads, windows.size, D], unrotated."""

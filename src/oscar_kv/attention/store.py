@@ -5,12 +5,12 @@ import functools
 import torch
 from torch import Tensor
 
-from oscar_kv.attention.batch import Batch, DecodeBatch, PageTable, PrefillBatch, Scoring, Span
+from oscar_kv.attention.batch import Batch, BlockTable, DecodeBatch, PrefillBatch, QueryRange, Scoring
 from oscar_kv.attention.partial import Partial, attend
 from oscar_kv.attention.spec import LayerSpec, gather, scatter
 from oscar_kv.codec import LayerCodec
 
-MAX_DRAFTS = 8  # tokens a request in one decode step: the sampled one and the speculative ones
+MAX_DECODE_LEN = 8  # tokens a request in one decode step: the sampled one and the speculative ones
 BLOCK = 4096  # the most tokens that are quantized or dequantized at once, which bounds memory
 _BAND = 128  # queries that share one mask in `prefill_stepwise`
 
@@ -31,15 +31,15 @@ class Store:
 
     def borrow(self, pool: Tensor, window_buffer: Tensor) -> None:
         """Switch to these buffers, which must be on the same device as the first ones."""
-        for buffer, size in ((pool, self.spec.page_bytes), (window_buffer, self.spec.row_bytes)):
+        for buffer, size in ((pool, self.spec.page_bytes), (window_buffer, self.spec.window_bytes)):
             if (buffer.dtype, buffer.shape[1:], buffer.stride(-1)) != (torch.uint8, (size,), 1):
                 raise ValueError(f"Expected uint8 entries of {size} adjacent bytes, got {list(buffer.shape)}")
-        self.pool, self.rows = pool, window_buffer
+        self.pool, self.window_buffer = pool, window_buffer
         self.exact, self.sections = self.spec.exact(window_buffer), self.spec.sections(pool)
 
     @property
     def nbytes(self) -> int:
-        return self.pool.nbytes + self.rows.nbytes
+        return self.pool.nbytes + self.window_buffer.nbytes
 
     @functools.cached_property
     def _codec(self) -> LayerCodec:
@@ -86,8 +86,8 @@ class Store:
 
         The result goes to `out` if given, which must be contiguous, have the queries' dtype, and overlap no input.
         """
-        if not 1 <= batch.count <= (most := min(MAX_DRAFTS, self.windows.spare + 1)):
-            raise ValueError(f"Cannot decode {batch.count} tokens a request in one step; this store takes {most}")
+        if not 1 <= batch.query_len <= (most := min(MAX_DECODE_LEN, self.windows.spare + 1)):
+            raise ValueError(f"Cannot decode {batch.query_len} tokens a request in one step; this store takes {most}")
         self._require_output(out, queries, values)
         output = self._decoded(queries, keys, values, batch, scoring, out)
         return output if out is None or output is out else out.copy_(output)
@@ -109,7 +109,7 @@ class Store:
         self.write(keys, values, batch)  # first, as one request's history may be in pages that another writes
         for (seq, where), (positions, exact) in zip(batch.pieces(), prefixes, strict=True):
             own, *new = (tensor[where].transpose(0, 1).float() for tensor in (queries, keys, values))
-            result = attend(own, new[0], new[1], scoring, causal=seq.count > 1)
+            result = attend(own, new[0], new[1], scoring, causal=seq.query_len > 1)
             if len(positions):
                 result.absorb(attend(own, exact[0], exact[1], scoring))
             self._add_history(result, own, batch.table, seq, scoring)
@@ -126,7 +126,7 @@ class Store:
         self.write(keys, values, batch)
         output = queries.new_empty(*queries.shape[:2], values.shape[2])
         for (seq, where), (before, exact) in zip(batch.pieces(), prefixes, strict=True):
-            own, end = queries[where].transpose(0, 1).float(), seq.start + seq.count
+            own, end = queries[where].transpose(0, 1).float(), seq.start + seq.query_len
             new = torch.arange(seq.start, end, device=own.device)
             positions = torch.cat([before, new])
             exact = [
@@ -167,25 +167,25 @@ class Store:
         )
         return keys, values
 
-    def _exact_prefix(self, seq: Span) -> tuple[Tensor, list[Tensor]]:
+    def _exact_prefix(self, seq: QueryRange) -> tuple[Tensor, list[Tensor]]:
         """The earlier positions [n] that the first new token reads exactly, and their keys and values [heads, n, D]."""
         packed = self.windows.packed_range(seq.start, seq.exact_from)
         positions = torch.cat([torch.arange(packed.start), torch.arange(packed.stop, seq.start)]).to(self.pool.device)
         kept = self.windows.place(positions)
-        return positions, [side[seq.row].index_select(1, kept) for side in self.exact]
+        return positions, [side[seq.request_slot].index_select(1, kept) for side in self.exact]
 
-    def _add_history(self, to: Partial, queries: Tensor, table: PageTable, seq: Span, scoring: Scoring) -> None:
+    def _add_history(self, to: Partial, queries: Tensor, table: BlockTable, seq: QueryRange, scoring: Scoring) -> None:
         packed = self.windows.packed_range(seq.start, seq.exact_from)
         for first in range(0, len(packed), BLOCK):
             to.absorb(self._attend_packed(queries, table, seq, packed[first : first + BLOCK], scoring, False))
 
     def _attend_packed(
-        self, queries: Tensor, table: PageTable, seq: Span, tokens: range, scoring: Scoring, causal: bool
+        self, queries: Tensor, table: BlockTable, seq: QueryRange, tokens: range, scoring: Scoring, causal: bool
     ) -> Partial:
         """Attend from queries [query heads, n, D] over codes. It rotates the queries and outputs, not the history."""
         key, value, shape = self._codec.key, self._codec.value, queries.shape
         positions = torch.arange(tokens.start, tokens.stop, device=queries.device)
-        keys, values = self._dequantize(table.slots(seq.row, positions))
+        keys, values = self._dequantize(table.slots(seq.request_slot, positions))
         grouped = queries.reshape(self.kv_heads, -1, shape[2])
         sides = (value, key) if self.is_mla(queries) else (key,)
         parts = list(zip(sides, grouped.split([side.head_dim for side in sides], 2), strict=True))

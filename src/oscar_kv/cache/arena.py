@@ -39,9 +39,11 @@ class Arena(PackedCache):
         pool, in_page, in_windows = memory.view(len(memory) * self.page_size // PAGE, -1), 0, 0
         for index, layer in spec.layers.items():
             self.lend(
-                index, pool.narrow(1, in_page, layer.page_bytes), self._windows.narrow(1, in_windows, layer.row_bytes)
+                index,
+                pool.narrow(1, in_page, layer.page_bytes),
+                self._windows.narrow(1, in_windows, layer.window_bytes),
             )
-            in_page, in_windows = in_page + layer.page_bytes, in_windows + layer.row_bytes
+            in_page, in_windows = in_page + layer.page_bytes, in_windows + layer.window_bytes
 
         self._fixed = budget.own_rows >= budget.requests
         first = size * (budget.requests + 1 if self._fixed else 1)
@@ -59,7 +61,7 @@ class Arena(PackedCache):
 
     @property
     def sink_bytes(self) -> int:
-        return self.spec.row_bytes // self.spec.windows.size * self.spec.windows.sink
+        return self.spec.window_bytes // self.spec.windows.size * self.spec.windows.sink
 
     @property
     def borrowed_tokens(self) -> int:

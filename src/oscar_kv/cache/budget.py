@@ -96,10 +96,10 @@ def costs(
     return Costs(
         token=spec.page_bytes // PAGE,
         plain_token=2 * spec.elements,
-        row=spec.row_bytes,
+        row=spec.window_bytes,
         table=4 * (context + context // PAGE),
-        sink=spec.row_bytes // spec.windows.size * spec.windows.sink,
-        fixed=matrices + QUERY_COPIES * queries + spec.row_bytes,  # the arena moves a row's worth at a time
+        sink=spec.window_bytes // spec.windows.size * spec.windows.sink,
+        fixed=matrices + QUERY_COPIES * queries + spec.window_bytes,  # the arena moves a row's worth at a time
         draft_token=draft_token,
         stock=stock or Stock(),
         typical=min(context, TYPICAL_CONTEXT),

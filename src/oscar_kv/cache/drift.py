@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from oscar_kv.attention import PageTable
+from oscar_kv.attention import BlockTable
 from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.rows import Request
 from oscar_kv.codec.error import relative_error
@@ -27,7 +27,7 @@ class DriftSampler:
     overwritten or moved them, even if their request has ended.
     """
 
-    def __init__(self, cache: PackedCache, table: PageTable, report: Callable[[int, float, float], None]) -> None:
+    def __init__(self, cache: PackedCache, table: BlockTable, report: Callable[[int, float, float], None]) -> None:
         """`report` gets a layer and its key and value errors."""
         stores, self._windows, self._folded = cache.stores, cache.spec.windows, cache.spec.folded
         self._stores, self._table, self._report = stores, table, report

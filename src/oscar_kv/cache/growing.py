@@ -101,7 +101,7 @@ class GrowingCache(PackedCache):
     ) -> Tensor:
         """One layer's part of the step, on tensors [sequences·columns, heads, D]. Padding gets zeros."""
         step, count = self._step_for(index), len(queries)
-        if not step.spans:
+        if not step.ranges:
             return values.new_zeros(count, queries.shape[1], values.shape[2])
         batch, real = self.layout.batch(step, values.device)
         if real is not None:

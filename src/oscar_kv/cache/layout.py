@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oscar_kv.attention import PAGE, Batch, DecodeBatch, PageTable, PrefillBatch, Span, Windows
+from oscar_kv.attention import PAGE, Batch, BlockTable, DecodeBatch, PrefillBatch, QueryRange, Windows
 from oscar_kv.cache.pool import Pool
 from oscar_kv.errors import OscarError
 
@@ -61,7 +61,7 @@ class Step:
     """One forward pass over `columns` new columns of the batch."""
 
     columns: int
-    spans: tuple[Span, ...]
+    ranges: tuple[QueryRange, ...]
     after: list[Sequence]
     page_moves: Moves
     real: Tensor | None  # the new tokens that are not padding, as indices into [batch·columns]; None for all
@@ -82,7 +82,7 @@ class Layout:
         self.step: Step | None = None
         self._reserved = 0  # the page table's least width
         self._inputs: dict[tuple[str, torch.device], Tensor] = {}  # written in place, so that a graph can hold them
-        self._tables: dict[torch.device, PageTable] = {}  # those that are up to date
+        self._tables: dict[torch.device, BlockTable] = {}  # those that are up to date
         self._hold([dataclasses.replace(sequence, row=row) for row, sequence in enumerate(sequences)])
         self.rows = len(self.sequences)
 
@@ -109,21 +109,21 @@ class Layout:
                 "attention_mask changes which cached tokens are padding. "
                 "Extend the mask of the earlier calls, or call cache.reset()."
             )
-        spans, after, moves = [], [], []
+        ranges, after, moves = [], [], []
         for index, padding in enumerate(gaps):
             length, old = real_tokens(padding, self.columns + columns), self.sequences[index]
             if length > old.length:
-                spans.append(Span(old.row, old.length, length - old.length, old.exact_from))
+                ranges.append(QueryRange(old.row, old.length, length - old.length, old.exact_from))
                 moves += self._make_room(index, length)
             after.append(Sequence(old.row, self.sequences[index].pages, length, old.exact_from, padding))
         real = None
-        if sum(span.count for span in spans) < columns * len(gaps):
+        if sum(seq.query_len for seq in ranges) < columns * len(gaps):
             kept = torch.ones(len(gaps), columns, dtype=torch.bool)
             for index, padding in enumerate(gaps):
                 for start, stop in padding:
                     kept[index, max(start - self.columns, 0) : max(stop - self.columns, 0)] = False
             real = kept.flatten().nonzero()[:, 0]
-        self.step = Step(columns, tuple(spans), after, Moves(moves), real)
+        self.step = Step(columns, tuple(ranges), after, Moves(moves), real)
         return self.step
 
     def reserve(self, tokens: int) -> None:
@@ -141,11 +141,11 @@ class Layout:
                 table = np.zeros((self.rows, width), np.int32)
                 for sequence in step.after:
                     table[sequence.row, : len(sequence.pages)] = sequence.pages * PAGE
-                self._tables[device] = PageTable(self._upload("table", table, device), PAGE)
-            batch: Batch = PrefillBatch(self._tables[device], step.spans)
+                self._tables[device] = BlockTable(self._upload("table", table, device), PAGE)
+            batch: Batch = PrefillBatch(self._tables[device], step.ranges)
             if step.columns == 1:
-                fields = np.array([(span.row, span.start + 1, span.exact_from) for span in step.spans], np.int32)
-                rows, lengths, exact_from = self._upload("spans", fields.T.copy(), device)
+                fields = np.array([(seq.request_slot, seq.start + 1, seq.exact_from) for seq in step.ranges], np.int32)
+                rows, lengths, exact_from = self._upload("ranges", fields.T.copy(), device)
                 batch = DecodeBatch(batch.table, rows, lengths, exact_from)
             step.placed[device] = batch, None if step.real is None else step.real.to(device)
         return step.placed[device]

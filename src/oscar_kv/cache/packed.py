@@ -24,7 +24,7 @@ class PackedCache:
         store, spec = self.stores.get(index), self.spec.layers[index]
         if store is None or store.spec is not spec or store.pool.device != pool.device:
             store = self.stores[index] = open_store(spec, pool, rows, self.path)
-        elif store.pool is not pool or store.rows is not rows:
+        elif store.pool is not pool or store.window_buffer is not rows:
             store.borrow(pool, rows)
         return store
 
@@ -50,8 +50,8 @@ class PackedCache:
         store = self.stores[index]
         if index in self.spec.shared and isinstance(batch, PrefillBatch):
             if (before := batch.plans.get(key := ("rows", index))) is None:
-                rows = batch.to_device(np.array([span.row for span in batch.spans]))
-                batch.plans[key] = rows, store.rows[rows]
+                rows = batch.to_device(np.array([seq.request_slot for seq in batch.ranges]))
+                batch.plans[key] = rows, store.window_buffer[rows]
             else:
-                store.rows[before[0]] = before[1]
+                store.window_buffer[before[0]] = before[1]
         return store

@@ -62,12 +62,12 @@ class CacheSpec:
 
     @property
     def page_bytes(self) -> int:
-        """Of all layers, like `row_bytes` and `elements`."""
+        """Of all layers, like `window_bytes` and `elements`."""
         return sum(layer.page_bytes for layer in self.layers.values())
 
     @property
-    def row_bytes(self) -> int:
-        return sum(layer.row_bytes for layer in self.layers.values())
+    def window_bytes(self) -> int:
+        return sum(layer.window_bytes for layer in self.layers.values())
 
     @property
     def elements(self) -> int:

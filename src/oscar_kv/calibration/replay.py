@@ -44,7 +44,7 @@ class AttentionTile:
         return moved
 
     def _softmax(self, products: Tensor) -> Tensor:
-        scores, cap, sinks = products * self._scoring.scale, self._scoring.softcap, self._scoring.null_logits
+        scores, cap, sinks = products * self._scoring.scale, self._scoring.softcap, self._scoring.sink_logits
         if cap is not None:
             scores.div_(cap).tanh_().mul_(cap)
         top = scores.masked_fill_(self._future, -torch.inf).amax(-1, keepdim=True)

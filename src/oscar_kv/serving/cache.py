@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from oscar_kv.attention import Batch, DecodeBatch, PageTable, PrefillBatch, Span
+from oscar_kv.attention import Batch, BlockTable, DecodeBatch, PrefillBatch, QueryRange
 from oscar_kv.cache.arena import Arena
 from oscar_kv.cache.budget import Budget
 from oscar_kv.cache.drift import DriftSampler
@@ -20,7 +20,7 @@ from oscar_kv.serving.weights import Attention
 
 
 class ServerCache:
-    table: PageTable  # the block table that the layers read, of physical pages
+    table: BlockTable  # the block table that the layers read, of physical pages
     namespace: str | None = None  # names its format and its model, if its pages may be stored or sent
 
     def __init__(
@@ -46,7 +46,7 @@ class ServerCache:
     def connect(self, first_slots: Tensor, labels: dict[str, str] | None) -> None:
         """Attach the engine's block table, `first_slots` [request slots, pages]. `labels` turn the metrics on."""
         self._engine_table = first_slots
-        self.table = PageTable(first_slots.new_zeros(first_slots.shape), self.budget.page_size)
+        self.table = BlockTable(first_slots.new_zeros(first_slots.shape), self.budget.page_size)
         if labels is not None:
             self._metrics = Metrics(self.profile, labels)
             self._drift = DriftSampler(self.arena, self.table, self._metrics.report_errors)
@@ -102,9 +102,9 @@ class ServerCache:
         room, pieces = self.table.first_slots.shape[1] * self.table.page_size, []
         for req_slot, start, count in spans:
             while not req_slot and count > room:
-                pieces.append(Span(0, 0, room, 0))
+                pieces.append(QueryRange(0, 0, room, 0))
                 count -= room
-            pieces.append(Span(req_slot, start, count, self.rows.exact_from(req_slot)))
+            pieces.append(QueryRange(req_slot, start, count, self.rows.exact_from(req_slot)))
         return PrefillBatch(self.table, tuple(pieces))
 
     def decode_batch(self, rows: Tensor, lengths: Tensor, count: int) -> DecodeBatch:

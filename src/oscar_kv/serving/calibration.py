@@ -131,8 +131,8 @@ class _Served:
         index, scoring = self._sources[layer], heads.scoring
         queries, keys, values, output = map(self._join, heads[:4])
         copies = len(keys) // self.identity.shape(index).kv_heads  # with few KV heads, neighbouring ranks share one
-        if scoring.null_logits is not None:
-            scoring = dataclasses.replace(scoring, null_logits=self._engine.join(scoring.null_logits))
+        if scoring.sink_logits is not None:
+            scoring = dataclasses.replace(scoring, sink_logits=self._engine.join(scoring.sink_logits))
         cached = keys[::copies], values[::copies]
         seen = Activations(index, queries, *cached, scoring, output.transpose(0, 1)[None])
         if (own := heads.expansion) is not None:

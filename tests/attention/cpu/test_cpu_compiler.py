@@ -42,7 +42,7 @@ assert "llvmlite" not in sys.modules
 torch.set_num_threads(2)
 spec = LayerSpec(random_layer_codec(32, 2), 2, Windows(1, 1), torch.float32)
 store, tokens = open_store(spec, *spec.allocate(1, 1, "cpu")), torch.randn(3, 9, 2, 32)
-batch = PrefillBatch(PageTable(torch.zeros(1, 1, dtype=torch.int32), 64), (Span(0, 0, 9),))
+batch = PrefillBatch(BlockTable(torch.zeros(1, 1, dtype=torch.int32), 64), (QueryRange(0, 0, 9),))
 want = store.prefill(*tokens, batch, Scoring(1.0))
 if not os.fork():
     signal.alarm(60)

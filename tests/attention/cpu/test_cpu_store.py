@@ -9,12 +9,12 @@ import torch
 
 from oscar_kv.attention import (
     PAGE,
+    BlockTable,
     DecodeBatch,
     LayerSpec,
-    PageTable,
     PrefillBatch,
+    QueryRange,
     Scoring,
-    Span,
     Store,
     Windows,
     open_store,
@@ -34,11 +34,11 @@ class Layer:
         spec, pages = LayerSpec(codec, 2, Windows(5, 70, spare=7), windows), capacity // page_size
         self.buffers = [
             torch.full((count, size + 64), 255, dtype=torch.uint8)
-            for count, size in ((3 * capacity // PAGE, spec.page_bytes), (3, spec.row_bytes))
+            for count, size in ((3 * capacity // PAGE, spec.page_bytes), (3, spec.window_bytes))
         ]
         self.store = open_store(spec, *(buffer[:, 32:-32] for buffer in self.buffers))
         order = torch.randperm(3 * pages, generator=self.random, dtype=torch.int32)
-        self.table, self.scoring = PageTable(order.view(pages, 3).T * page_size, page_size), Scoring(0.15)
+        self.table, self.scoring = BlockTable(order.view(pages, 3).T * page_size, page_size), Scoring(0.15)
 
     def draw(self, count):
         key, value = (side.head_dim for side in self.store.spec.sides)
@@ -48,18 +48,21 @@ class Layer:
         ]
 
     def spans(self, *spans):
-        return PrefillBatch(self.table, tuple(Span(*span) for span in spans))
+        return PrefillBatch(self.table, tuple(QueryRange(*span) for span in spans))
 
     def step(self, lengths, count=1):
         columns = torch.tensor([range(len(lengths)), lengths, [0] * len(lengths)], dtype=torch.int32)
         return DecodeBatch(self.table, *columns, count)
 
     def check(self, batch, count):
-        twin, inputs = Store(self.store.spec, self.store.pool.clone(), self.store.rows.clone()), self.draw(count)
+        twin, inputs = (
+            Store(self.store.spec, self.store.pool.clone(), self.store.window_buffer.clone()),
+            self.draw(count),
+        )
         inputs[0] = inputs[0].float()  # so that the output is not rounded
         got, want = (store.attend(*inputs, batch, self.scoring) for store in (self.store, twin))
         assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).max() < 2e-5
-        assert torch.equal(self.store.rows, twin.rows)
+        assert torch.equal(self.store.window_buffer, twin.window_buffer)
         differing = (self.store.pool != twin.pool).sum()  # near-ties may round the other way
         assert differing <= 0.01 * count * self.store.spec.page_bytes / PAGE + 16
         assert all((buffer[:, :32] == 255).all() and (buffer[:, -32:] == 255).all() for buffer in self.buffers)
@@ -132,7 +135,7 @@ def test_several_splits_and_a_batch_that_changes_in_place(long):
     step = long.step([4401, 301, 1])
     for _ in range(2):
         long.check(step, 3)
-        step.lengths.add_(1)
+        step.seq_lens.add_(1)
 
 
 def test_bits_depend_on_neither_threads_nor_the_batch_nor_the_pages(long):
@@ -141,7 +144,7 @@ def test_bits_depend_on_neither_threads_nor_the_batch_nor_the_pages(long):
     def decode(threads, rows=3, table=long.table, order=slice(None)):
         torch.set_num_threads(threads)
         store = copy.deepcopy(long.store)
-        store.borrow(store.pool[order], store.rows)
+        store.borrow(store.pool[order], store.window_buffer)
         step = dataclasses.replace(long.step([4401, 301, 1][:rows]), table=table)
         return store.decode(*(tensor[:rows] for tensor in inputs), step, long.scoring), store.pool
 
@@ -150,7 +153,7 @@ def test_bits_depend_on_neither_threads_nor_the_batch_nor_the_pages(long):
         with concurrent.futures.ThreadPoolExecutor(3) as threads:
             assert all(got.equal(want) and own.equal(pool) for got, own in threads.map(decode, [2, 3, 2, 5]))
         assert decode(2, rows=1)[0].equal(want[:1])
-        mirrored = PageTable((len(pool) - 1) * PAGE - long.table.first_slots, PAGE)
+        mirrored = BlockTable((len(pool) - 1) * PAGE - long.table.first_slots, PAGE)
         assert decode(2, table=mirrored, order=torch.arange(len(pool)).flip(0))[0].equal(want)
     finally:
         torch.set_num_threads(before)

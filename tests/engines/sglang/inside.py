@@ -206,7 +206,9 @@ def padded_step(flags, prompts, size):
     def step(end):
         part = SimpleNamespace(forward_mode=ForwardMode.DECODE, req_pool_indices=rows[:end], seq_lens=lengths[:end])
         backend.init_forward_metadata(part)
-        return backend.forward(q[:end], k[:end], v[:end], layer, part)[:count], backend.forward_metadata.rows.data_ptr()
+        return backend.forward(q[:end], k[:end], v[:end], layer, part)[
+            :count
+        ], backend.forward_metadata.request_slots.data_ptr()
 
     (plain, before), (padded, _), (_, after) = step(count), step(size), step(count)
     return {"difference": float((plain - padded).abs().max()), "buffer_kept": before == after}

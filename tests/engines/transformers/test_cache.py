@@ -221,7 +221,7 @@ def test_memory_grows_by_pages_and_forks_share_them(model, profile):
     for step in range(20):
         forward(model, cache, tokens(4, 1, seed=step))
         cache.reorder_cache(torch.tensor([1, 1, 0, 1]))
-    assert (len(store.pool), len(store.rows)) == (10 + 4, 4)
+    assert (len(store.pool), len(store.window_buffer)) == (10 + 4, 4)
 
 
 def _held_bytes(root):

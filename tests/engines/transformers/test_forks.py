@@ -58,7 +58,7 @@ def test_forks_add_only_their_windows_and_give_their_pages_back(model):
     original = _filled(model)
     spec, before = original._packed.spec, original.nbytes
     forks = [original.fork() for _ in range(8)]
-    assert Footprint.together([original, *forks]) == before + 8 * spec.row_bytes
+    assert Footprint.together([original, *forks]) == before + 8 * spec.window_bytes
     assert {fork.nbytes for fork in forks} == {before}
     for leave in (lambda: forks.pop(0), lambda: forks[0].reset(), lambda: None):
         forward(model, forks[0] if forks[0].get_seq_length() else forks[1], tokens(1, 2 * PAGE))

@@ -23,7 +23,7 @@ class _Rehearsal:
 
         def record(cache, index, queries, keys, values, batch, scoring):
             store = cache.stores[index]
-            self._stores[index] = type(store)(store.spec, store.pool, store.rows), batch
+            self._stores[index] = type(store)(store.spec, store.pool, store.window_buffer), batch
             self._cache = cache
             return queries
 

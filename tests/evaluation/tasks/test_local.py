@@ -116,7 +116,7 @@ def test_the_question_and_the_reply_read_the_needle_as_codes(run_eval, model, tm
         )
         report = run_eval("niah", "--model", model, "--method", "turboquant", *arguments).report
         digits = [at for at, token in enumerate(prompts[-1]) if token.isdigit()]
-        answering = [packed for span, packed in steps if span.start + span.count >= len(prompts[-1])]
+        answering = [packed for span, packed in steps if span.start + span.query_len >= len(prompts[-1])]
         assert len(digits) == 7 and answering and all(at in packed for at in digits for packed in answering)
         assert report["results"][0]["inside_windows"] == 0 and not any("prefix" in note for note in report["notes"])
 

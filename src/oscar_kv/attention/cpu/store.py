@@ -5,7 +5,7 @@ from ctypes import addressof
 import torch
 from torch import Tensor
 
-from oscar_kv.attention.batch import PageTable, PrefillBatch, Scoring
+from oscar_kv.attention.batch import BlockTable, PrefillBatch, Scoring
 from oscar_kv.attention.cpu import compiler, tables
 from oscar_kv.attention.cpu.arguments import FORMATS, PARTIAL, Step
 from oscar_kv.attention.spec import KERNEL_ROUNDINGS, PAGE, LayerSpec
@@ -30,7 +30,7 @@ class CpuStore(Store):
 
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         # MLA has so many query heads that even one token is a large matrix product, where PyTorch is faster.
-        short = [seq.count <= SHORT and not self.is_mla(queries) for seq in batch.spans]
+        short = [seq.query_len <= SHORT and not self.is_mla(queries) for seq in batch.ranges]
         if all(short):
             return self._attend(queries, keys, values, batch, scoring)
         if not any(short):
@@ -40,19 +40,19 @@ class CpuStore(Store):
         return torch.cat([self.prefill(queries[at], keys[at], values[at], own, scoring) for own, at in alone])
 
     def _write(self, keys: Tensor, values: Tensor, batch: PrefillBatch, *kernels: str) -> None:
-        plan, held = tables.plan(batch.spans, self.windows, 0), list[Tensor]()
+        plan, held = tables.plan(batch.ranges, self.windows, 0), list[Tensor]()
         step = self._step(keys, values, batch.table, plan, held)
         for name in kernels:
             _run(name, step, step.write_tasks)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         heads, gqa_group = self.kv_heads, max(queries.shape[1] // self.kv_heads, 1)
-        plan, held = tables.plan(batch.spans, self.windows, gqa_group), list[Tensor]()
+        plan, held = tables.plan(batch.ranges, self.windows, gqa_group), list[Tensor]()
         step = self._step(keys, values, batch.table, plan, held)
         step.queries = _tokens(queries, (plan.tokens, heads * gqa_group, self.codec.key.head_dim), held)
         step.gqa_group, step.scale, step.softcap = gqa_group, scoring.scale, scoring.softcap or 0.0
-        if scoring.null_logits is not None:
-            held.append(scoring.null_logits.to("cpu", torch.float32).expand(heads * gqa_group).contiguous())
+        if scoring.sink_logits is not None:
+            held.append(scoring.sink_logits.to("cpu", torch.float32).expand(heads * gqa_group).contiguous())
             step.sink_logits = held[-1].data_ptr()
         partials = self.pool.new_empty(len(plan.splits) * heads * PARTIAL, dtype=torch.float32)
         output = partials.new_empty(plan.tokens, heads * gqa_group, self.codec.value.head_dim)
@@ -63,9 +63,9 @@ class CpuStore(Store):
         _run("finish", step, step.write_tasks + len(plan.blocks) * heads)
         return output.to(queries.dtype)
 
-    def _step(self, keys: Tensor, values: Tensor, table: PageTable, plan: tables.Plan, held: list[Tensor]) -> Step:
+    def _step(self, keys: Tensor, values: Tensor, table: BlockTable, plan: tables.Plan, held: list[Tensor]) -> Step:
         """Build and check the arguments of a write, which the kernels trust. `held` keeps converted tensors alive."""
-        spec, pool, window_buffer, slots = self.spec, self.pool, self.rows, table.first_slots.int()
+        spec, pool, window_buffer, slots = self.spec, self.pool, self.window_buffer, table.first_slots.int()
         if not (pool.is_cpu and window_buffer.is_cpu and slots.is_cpu):
             raise ValueError("The buffers and the block table must be on the CPU")
         pages, requests = len(pool), min(len(window_buffer), len(slots))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oscar_kv.attention.batch import Span, Windows
+from oscar_kv.attention.batch import QueryRange, Windows
 from oscar_kv.attention.cpu.arguments import BLOCK, STRIP, Chunk, QueryBlock, Side, Split, Write
 from oscar_kv.attention.cpu.language import LANES
 from oscar_kv.attention.spec import KERNEL_ROUNDINGS, LayerSpec
@@ -88,13 +88,13 @@ def _array(structure: Any, entries: list[Any]) -> Any:
 class Plan:
     """A step's tasks in one KV head. With a `gqa_group` of 0 there are only writes."""
 
-    def __init__(self, ranges: tuple[Span, ...], windows: Windows, gqa_group: int) -> None:
+    def __init__(self, ranges: tuple[QueryRange, ...], windows: Windows, gqa_group: int) -> None:
         writes: list[tuple[int, ...]] = []
         blocks: list[tuple[int, ...]] = []
         splits: list[tuple[int, ...]] = []
         self.tokens = self.requests = self.length = 0  # the sizes that the tensors and the block table must have
-        for seq in (seq for seq in ranges if seq.count):
-            slot, start, count = seq.row, seq.start, seq.count
+        for seq in (seq for seq in ranges if seq.query_len):
+            slot, start, count = seq.request_slot, seq.start, seq.query_len
             if min(slot, start, count) < 0:
                 raise ValueError(f"There are no {count} tokens from position {start} in request slot {slot}")
             token, stop = self.tokens, start + count

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from oscar_kv.attention.batch import PageTable
+from oscar_kv.attention.batch import BlockTable
 from oscar_kv.attention.cuda.variant import MAX_MIXED_HEADS
 from oscar_kv.attention.spec import PAGE
 from oscar_kv.errors import OscarError
@@ -68,7 +68,7 @@ def tokens(tensor: Tensor) -> Any:
     return Tokens(tensor.data_ptr(), 2 * token_stride, 2 * head_stride)
 
 
-def table(pages: PageTable) -> Any:
+def table(pages: BlockTable) -> Any:
     if pages.page_size < PAGE or pages.page_size.bit_count() != 1:
         raise OscarError(f"The GPU kernels cannot use pages of {pages.page_size} tokens. Use 64, 128 or 256.")
     return Table(pages.first_slots.data_ptr(), *pages.first_slots.stride(), pages.page_size.bit_length() - 1)

@@ -26,7 +26,7 @@ def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, 
     ranges = []
     for seq, where in batch.pieces():
         packed = windows.packed_range(seq.start, seq.exact_from)
-        ranges.append((where.start, seq.row, seq.start, seq.count, packed.start, packed.stop))
+        ranges.append((where.start, seq.request_slot, seq.start, seq.query_len, packed.start, packed.stop))
     # From here on, arrays have an entry for each tile of queries.
     owner, rank = _expand(cdiv(np.array(ranges)[:, 3] * build.gqa_group, build.queries))
     runs, first_query = np.array(ranges)[owner], rank * build.queries

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oscar_kv.attention.batch import DecodeBatch, PageTable, PrefillBatch, Scoring
+from oscar_kv.attention.batch import BlockTable, DecodeBatch, PrefillBatch, Scoring
 from oscar_kv.attention.cuda import arguments, gpu
 from oscar_kv.attention.cuda.arguments import aligned, tokens
 from oscar_kv.attention.cuda.matrices import Matrices
@@ -82,7 +82,7 @@ class CudaStore(Store):
     def _decoded(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
     ) -> Tensor:
-        count = len(batch.rows) * batch.count
+        count = len(batch.request_slots) * batch.query_len
         keys, values, queries = self._checked(count, batch.table, keys, values, queries)
         if out is None or out.dtype != queries.dtype or out.data_ptr() % 16:
             out = queries.new_empty(*queries.shape[:2], values.shape[2])
@@ -106,7 +106,7 @@ class CudaStore(Store):
         """Decode token by token, so that fidelity is measured on the kernels that serve."""
         outputs = [queries.new_empty(0, queries.shape[1], values.shape[2])]
         for seq, where in batch.pieces():
-            steps = [(seq.row, seq.start + 1 + index, seq.exact_from) for index in range(seq.count)]
+            steps = [(seq.request_slot, seq.start + 1 + index, seq.exact_from) for index in range(seq.query_len)]
             columns = torch.tensor(steps, dtype=torch.int32).to(self.pool.device).T.contiguous()
             parts = [part.split(1) for part in (queries[where], keys[where], values[where], *columns)]
             for query, key, value, request_slot, seq_len, exact_from in zip(*parts, strict=True):
@@ -116,17 +116,17 @@ class CudaStore(Store):
 
     def _decode(self, tensors: _Operands, batch: DecodeBatch, scoring: Scoring) -> None:
         """Launch the two kernels of decode.cu, or the four of wide_decode.cu, which fill the output."""
-        requests, query_heads, device = len(batch.rows), tensors[1].shape[1], self.pool.device
-        columns = [column.contiguous() for column in (batch.rows, batch.lengths, batch.exact_from)]
+        requests, query_heads, device = len(batch.request_slots), tensors[1].shape[1], self.pool.device
+        columns = [column.contiguous() for column in (batch.request_slots, batch.seq_lens, batch.exact_from)]
         if any((column.dtype, column.shape, column.device) != (torch.int32, (requests,), device) for column in columns):
             raise ValueError(f"A decode batch needs int32 tensors of {requests} entries on {device}")
         if not requests:
             return
-        if WideDecode.serves(self._format, query_heads // self.kv_heads * batch.count):
+        if WideDecode.serves(self._format, query_heads // self.kv_heads * batch.query_len):
             return self._decode_wide(tensors, batch, scoring, columns)
         blocks, tiles = self._gpu.card.sm_count, cdiv(self.windows.size, WINDOW_TILE)
         many_segments = requests * self.kv_heads >= 3 * blocks  # with fewer, small splits lose on ragged batches
-        build, attend, combine = self._build(Decode, query_heads, scoring, batch.count, many_segments)
+        build, attend, combine = self._build(Decode, query_heads, scoring, batch.query_len, many_segments)
         segments, per_pass = requests * build.passes * self.kv_heads, build.queries
         partial_count = segments * (tiles + 1) + blocks * build.block_splits
         _held, shared = self._shared_arguments(tensors, batch.table, scoring, partial_count * per_pass)
@@ -140,8 +140,8 @@ class CudaStore(Store):
 
     def _decode_wide(self, tensors: _Operands, batch: DecodeBatch, scoring: Scoring, columns: list[Tensor]) -> None:
         _, queries, keys, _ = tensors
-        format, card, launch, requests = self._format, self._gpu.card, self._gpu.launch, len(batch.rows)
-        build, rotate, attend, combine, finish = self._build(WideDecode, queries.shape[1], scoring, batch.count)
+        format, card, launch, requests = self._format, self._gpu.card, self._gpu.launch, len(batch.request_slots)
+        build, rotate, attend, combine, finish = self._build(WideDecode, queries.shape[1], scoring, batch.query_len)
         blocks_per_sm, shared_bytes = build.occupancy(self._widths, card)
         blocks = max(3, blocks_per_sm * card.sm_count)  # one for each kind of work
         tiles = cdiv(self.windows.size, WINDOW_TILE)
@@ -195,10 +195,10 @@ class CudaStore(Store):
         grid = (cdiv(len(keys), 16 * runs), self.kv_heads, 2)
         self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, _THREADS, shared, write)
 
-    def _shared_arguments(self, tensors: _Operands, table: PageTable, scoring: Scoring, partials: int) -> Any:
+    def _shared_arguments(self, tensors: _Operands, table: BlockTable, scoring: Scoring, partials: int) -> Any:
         """Return the tensors to keep alive until the launch, and the leading fields of `Decode` and `Prefill`."""
         floats = partials * self._format.value.size  # of the outputs, which the LSEs follow
-        scratch, logits = tensors[0].new_empty(floats + partials, dtype=torch.float32), scoring.null_logits
+        scratch, logits = tensors[0].new_empty(floats + partials, dtype=torch.float32), scoring.sink_logits
         logits = None if logits is None else logits.to(scratch.device, torch.float32).contiguous()
         sinks = None if logits is None else logits.data_ptr()
         scores = arguments.Scoring(sinks, scoring.scale * _LOG2E, (scoring.softcap or 0) * _LOG2E)
@@ -216,7 +216,7 @@ class CudaStore(Store):
             found = self._builds[shape] = (build, *kernels)
         return found
 
-    def _checked(self, count: int, table: PageTable, *tensors: Tensor) -> list[Tensor]:
+    def _checked(self, count: int, table: BlockTable, *tensors: Tensor) -> list[Tensor]:
         """Check keys, values and optionally queries, which the kernels trust. Return them aligned, in `spec.dtype`."""
         device, dtype = self.pool.device, self.spec.dtype
         if (table.first_slots.dtype, table.first_slots.device) != (torch.int32, device):

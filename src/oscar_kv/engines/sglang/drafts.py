@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from oscar_kv.attention import MAX_DRAFTS
+from oscar_kv.attention import MAX_DECODE_LEN
 
 _STEPS = 3  # of a draft model, as SGLang chooses for most
 _BREADTH = 10  # SGLang's default, which cannot be told from a flag that gives it
@@ -16,7 +16,7 @@ def defaults(given: Any) -> dict[str, Any]:
     if given.speculative_algorithm.upper() == "NGRAM":
         return {
             "speculative_ngram_max_bfs_breadth": 1 if breadth == _BREADTH else breadth,
-            "speculative_num_draft_tokens": MAX_DRAFTS if tokens is None else tokens,
+            "speculative_num_draft_tokens": MAX_DECODE_LEN if tokens is None else tokens,
         }
     if (steps := given.speculative_num_steps) is None:
         steps = _STEPS if tokens is None else tokens - 1

@@ -88,7 +88,7 @@ def _require_layers(runner: ModelRunner, packed: list[int], shared: set[int], ca
 
 def _settings(call: AttentionCall) -> tuple[Any, ...]:
     scoring = call.scoring
-    return call.queries.shape, scoring.scale, scoring.softcap, scoring.null_logits is None or id(scoring)
+    return call.queries.shape, scoring.scale, scoring.softcap, scoring.sink_logits is None or id(scoring)
 
 
 @contextlib.contextmanager

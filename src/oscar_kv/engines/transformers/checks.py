@@ -11,8 +11,8 @@ from oscar_kv.attention.cuda.variant import require_sizes
 from oscar_kv.cache.ids import UNKNOWN
 from oscar_kv.cache.snapshot import Snapshot, refolded
 from oscar_kv.cache.spec import CacheSpec
-from oscar_kv.engines.transformers.generation import rope_switch
 from oscar_kv.calibration.rotation_check import require_own_rotations
+from oscar_kv.engines.transformers.generation import rope_switch
 from oscar_kv.engines.transformers.placement import require_attention
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, cache_argument, decoder_of, evaluating, input_device, is_latent

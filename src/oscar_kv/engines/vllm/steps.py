@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oscar_kv.attention import PAGE, Batch, DecodeBatch, PageTable, PrefillBatch, Span
+from oscar_kv.attention import PAGE, Batch, BlockTable, DecodeBatch, PrefillBatch, QueryRange
 from oscar_kv.cache.budget import QUERY_COPIES, decode_scratch
 from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.sinks import sink_views
@@ -54,7 +54,7 @@ class BlockCache(PackedCache):
         windows = spec.windows
         # From this length on a sink is shared. Shorter ones are cheap to compute, or may hold speculative tokens.
         self.published_at = windows.sink + max(windows.reach, 2 * windows.spare + 1)
-        self.window_buffer = torch.zeros(max_num_seqs + 1, spec.row_bytes, dtype=torch.uint8, device=device)
+        self.window_buffer = torch.zeros(max_num_seqs + 1, spec.window_bytes, dtype=torch.uint8, device=device)
         self._sinks = sink_views(spec, self.window_buffer)
         self.sink_bytes = sum(view[0].numel() for view in self._sinks)
         # The decode kernel's req_slots, seq_lens and exact_from. CUDA graphs hold the address, so it is never replaced.
@@ -80,9 +80,9 @@ class BlockCache(PackedCache):
         pool = blocks.as_strided(((len(blocks) - 1) * pages + len(self._page_starts), self.page_bytes), (stride, 1))
         in_page = in_slot = 0
         for index, layer in self.spec.layers.items():
-            exact = self.window_buffer.narrow(1, in_slot, layer.row_bytes)
+            exact = self.window_buffer.narrow(1, in_slot, layer.window_bytes)
             self.lend(index, pool.narrow(1, in_page, layer.page_bytes), exact)
-            in_page, in_slot = in_page + layer.page_bytes, in_slot + layer.row_bytes
+            in_page, in_slot = in_page + layer.page_bytes, in_slot + layer.window_bytes
 
     def bind_sinks(self, blocks: Tensor) -> None:
         self._sink_pool = blocks
@@ -92,7 +92,7 @@ class BlockCache(PackedCache):
         self._history_table, self._sink_table, self._uploaded = history, sinks, b""
         # The kernels' block table: for each request slot, block and page in it, the page's first token in the pool.
         self._block_table = history.new_zeros(len(self.window_buffer), history.shape[1], len(self._page_starts))
-        self.table = PageTable(self._block_table.flatten(1), PAGE)
+        self.table = BlockTable(self._block_table.flatten(1), PAGE)
 
     def admit(self, slot: int, num_cached: int, sink_blocks: Sequence[int]) -> None:
         """Start a request, or a preempted one again, after a prefix hit of `num_cached` tokens."""
@@ -148,7 +148,7 @@ class BlockCache(PackedCache):
             tokens = slice(query_start_loc[prefills[0]], query_start_loc[prefills[-1] + 1])
             if prefills[-1] - prefills[0] >= len(prefills):  # decodes lie between them
                 tokens = self._to_device(np.flatnonzero(np.repeat(~is_decode, query_lens)))
-            step.batches.append((PrefillBatch(self.table, tuple(Span(*one) for one in query_ranges)), tokens))
+            step.batches.append((PrefillBatch(self.table, tuple(QueryRange(*one) for one in query_ranges)), tokens))
         return step
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, output: Tensor, step: Step | None) -> None:

@@ -80,14 +80,14 @@ def require_latent(model: Any, has_adapters: bool) -> None:
 
 def require_drafts(drafts: Any) -> None:
     """`drafts` is vLLM's `SpeculativeConfig`."""
-    from oscar_kv.attention import MAX_DRAFTS  # every start of vLLM reads this module
+    from oscar_kv.attention import MAX_DECODE_LEN  # every start of vLLM reads this module
 
     if (method := drafts.custom_method or drafts.method) not in DRAFTERS:
         raise OscarError(f"The 2-bit cache does not support {method} speculation. Use one of: {', '.join(DRAFTERS)}.")
-    if drafts.num_speculative_tokens >= MAX_DRAFTS:
+    if drafts.num_speculative_tokens >= MAX_DECODE_LEN:
         raise OscarError(
-            f"The 2-bit cache verifies at most {MAX_DRAFTS - 1} drafts a step, not {drafts.num_speculative_tokens}. "
-            "Lower num_speculative_tokens."
+            f"The 2-bit cache verifies at most {MAX_DECODE_LEN - 1} drafts a step, "
+            f"not {drafts.num_speculative_tokens}. Lower num_speculative_tokens."
         )
     for name in ("enable_adaptive_verification", "parallel_drafting", "num_speculative_tokens_per_batch_size"):
         if getattr(drafts, name):
