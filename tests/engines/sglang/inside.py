@@ -19,12 +19,18 @@ from sglang.srt.layers.quantization import unquant
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import prepare_server_args
+from sglang.srt.server_args import PortArgs, prepare_server_args
 
-from oscar_eval.speed import model_worker
 from oscar_kv.engines.sglang import support, worker  # noqa: F401 (before `generate_quantized` changes what it imports)
 from oscar_kv.errors import OscarError
 from tests.engines.sglang.patience import wait_for
+
+
+def load_runner(flags):
+    """SGLang's model runner alone, as its own one-batch benchmark loads it."""
+    (arguments := prepare_server_args(flags)).resolve_once()
+    model_batch._set_envs_and_config(arguments)
+    return model_batch._load_rank_model(arguments, PortArgs.init_new(arguments), 0, 0, False)[0].torch_runner
 
 
 def resolve(flags):
@@ -74,7 +80,7 @@ def start_with(flags, fault):
         return original(layer, q, *arguments, **options)
 
     RadixAttention.forward = forward
-    model_worker.load_runner(flags)
+    load_runner(flags)
     return {}
 
 
@@ -140,7 +146,7 @@ def generate_with_lora(flags, prompt):
 
 
 def generate(flags, prompt):
-    runner = model_worker.load_runner(flags)
+    runner = load_runner(flags)
     token, logits, batch = prefill(runner, [prompt])
     steps = [logits.log_softmax(-1)[0].max(0)]
     for _ in range(5):
@@ -160,7 +166,7 @@ def graph_replay(flags, prompts):
 
     A graph keeps the tensors that it saw at capture, so a replay here goes back to the metadata of the capture.
     """
-    runner = model_worker.load_runner(flags)
+    runner = load_runner(flags)
     backend, padded = runner.attn_backend, len(prompts) + 1
     backend.init_cuda_graph_state(2 * runner.max_running_requests, 2 * runner.max_running_requests)
     lengths = torch.full((padded,), backend.get_cuda_graph_seq_len_fill_value())
@@ -193,7 +199,7 @@ def graph_replay(flags, prompts):
 
 def padded_step(flags, prompts, size):
     """The largest difference between a decode step and the same one padded to `size` requests, as for many ranks."""
-    runner = model_worker.load_runner(flags)
+    runner = load_runner(flags)
     backend, layer, count = runner.attn_backend, runner.model.model.layers[0].self_attn.attn, len(prompts)
     _, _, batch = prefill(runner, prompts)
     batch.input_ids = torch.ones(count, dtype=torch.int64)

@@ -1,15 +1,11 @@
 """Prefill and decode servers, Mooncake over TCP between them, and SGLang's router. Every address is 127.0.0.1."""
 
 import contextlib
-import functools
-import os
 import socket
 import time
 
 import psutil
-import pytest
 
-from tests.engines.sglang import patience
 from tests.engines.sglang.patience import wait_for
 from tests.engines.sglang.servers import (
     FORKING,
@@ -18,6 +14,7 @@ from tests.engines.sglang.servers import (
     Server,
     environment,
     launched,
+    require_loading,
     running,
     sglang_python,
 )
@@ -30,19 +27,6 @@ _VARIABLES |= {
 }
 
 
-@functools.cache
-def why_no_mooncake():
-    """The last line of the error with which Mooncake fails to load, if it does."""
-    ended = patience.run([sglang_python(), "-c", "import mooncake.engine"], env=environment())
-    return ended.stderr.strip().rpartition("\n")[2] or "it crashed" if ended.returncode else None
-
-
-def require_mooncake():
-    if error := why_no_mooncake():
-        reason = f"Mooncake cannot load ({error}): install libibverbs, libnuma and libcurl, or run scripts/test"
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
-
-
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -52,7 +36,7 @@ def free_port():
 @contextlib.contextmanager
 def side(mode, model, profile, folder, *flags, **variables):
     """With SGLang's warm-up, which takes a path of its own here."""
-    require_mooncake()
+    require_loading("Mooncake", "import mooncake.engine", "libibverbs, libnuma and libcurl")
     command = [*FORKING, "--model-path", model, *(flag for flag in SERVER if flag != "--skip-server-warmup")]
     command += ["--disaggregation-mode", mode, "--disaggregation-transfer-backend", "mooncake_tcp", "--enable-metrics"]
     command += ["--disaggregation-bootstrap-port", port := free_port(), "--max-running-requests", 4, *flags]

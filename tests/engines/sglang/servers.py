@@ -1,6 +1,7 @@
 """Real SGLang servers on the CPU, in an environment of their own, reached over loopback."""
 
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -16,6 +17,7 @@ import torch
 
 from oscar_kv import OscarCache
 from oscar_kv.models import cache_argument
+from tests.engines.sglang import patience
 from tests.engines.sglang.patience import wait_for
 
 ROOT = Path(__file__).parents[3]
@@ -40,12 +42,32 @@ CLOSE = {"atol": 0.02, "rtol": 0}
 LONG = pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="slow: set OSCAR_KV_TEST_LONG=1")
 
 
+def _skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
 def sglang_python():
     python = Path(os.environ.get("OSCAR_KV_SGLANG_PYTHON") or ROOT / ".venv-sglang/bin/python")
     if not python.exists():
-        reason = f"{python} does not exist: run scripts/sglang-cpu-env.sh, or set OSCAR_KV_SGLANG_PYTHON"
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+        _skip_outside_ci(f"{python} does not exist: run scripts/sglang-cpu-env.sh, or set OSCAR_KV_SGLANG_PYTHON")
     return str(python)
+
+
+@functools.cache
+def _last_error(code):
+    ended = patience.run([sglang_python(), "-c", code], env=environment())
+    return ended.stderr.strip().rpartition("\n")[2] or "it crashed" if ended.returncode else None
+
+
+def require_loading(what, code, packages):
+    """Skip if `code`, which loads a native part of SGLang's and none of ours, fails."""
+    if error := _last_error(code):
+        _skip_outside_ci(f"{what} cannot load ({error}): install {packages}, or run scripts/test")
+
+
+def require_file_storage():
+    code = "from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash; ensure_native_hash()"
+    require_loading("The hash of SGLang's file storage", code, "g++, ninja and OpenSSL's headers")
 
 
 def environment(**more):
@@ -114,6 +136,8 @@ class Server:
 
 def running(arguments, folder, **variables):
     """`arguments` follow `python -m`."""
+    if "--hicache-storage-backend" in arguments:
+        require_file_storage()
     command = [sglang_python(), "-m", *map(str, arguments)]
     return launched(Server, command, environment(**variables), folder, ("ready to roll", "Uvicorn running"))
 

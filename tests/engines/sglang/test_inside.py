@@ -10,7 +10,7 @@ from oscar_kv import OscarCache
 from oscar_kv.models import load_model
 from oscar_kv.serving import cards
 from tests.engines.sglang import families, patience
-from tests.engines.sglang.servers import CPU, Answer, environment, random_tokens, replay, sglang_python
+from tests.engines.sglang.servers import CPU, NO_WATCHDOG, Answer, environment, random_tokens, replay, sglang_python
 from tests.released.interface import require_fields
 from tests.tiny_models import random_profile, save_tiny_model, tiny_config, tiny_model
 
@@ -236,16 +236,15 @@ def test_a_refusal_ends_the_command_with_one_line(folder):
     )
 
 
+@pytest.mark.slow
 def test_bench_model(folder):
     command = [sglang_python(), "-m", "oscar_kv", "bench", "model", folder / "llama", "--json", *CPU]
-    command += ["--context", "100", "--context", "600", "--steps", "2", "--max-total-tokens", "2112"]
-    command += ["--attention-backend", "torch_native"]
+    command += ["--context", "100", "--context", "600", "--steps", "12", "--max-total-tokens", "2112"]
+    command += ["--attention-backend", "torch_native", "--grammar-backend", "none", *NO_WATCHDOG]
     ended = patience.run(command, env=environment())
     assert ended.returncode == 0, ended.stderr
     require_fields("bench model", result := json.loads(ended.stdout))
-    assert [(row["context"], row["batch"], row["bf16_batch"]) for row in result["rows"]] == [
-        (100, 1, 1),
-        (600, 1, 1),
-        (600, 3, 3),
-    ]
-    assert result["tokens"] == 2112 and result["drift_share"] > 0
+    cases = [(row["case"], row["context"], row["batch"], row["bf16_batch"]) for row in result["rows"]]
+    assert cases == [("batch 1", 100, 1, 1), ("batch 1", 600, 1, 1), ("full", 600, 3, 3)]
+    assert result["tokens"] == result["bf16_tokens"] == 2112
+    assert all(row["milliseconds"] > 0 < row["bf16_milliseconds"] for row in result["rows"])

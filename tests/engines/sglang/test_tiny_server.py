@@ -100,7 +100,8 @@ def test_an_evicted_sink_is_a_counted_miss(server):
 
 
 def test_the_traffic_of_bench_serve(server):
-    rows = list(traffic.run(server.http, "2-bit", traffic.Load(1, 1, 1024, 259, answer=4)))
+    root = str(server.http.base_url).rstrip("/")
+    rows = traffic.run(root, "2-bit", traffic.Load(1, 1, 1024, 259, answer=4), traffic.QUICK)
     assert {row.traffic: row.requests for row in rows} == {"answer": 1, "chats": 1, "read": 1, "turns": 6, "short": 1}
     assert all(0 < row.first_token_seconds < row.seconds for row in rows)
     assert rows[1].cached_share == 0 and rows[3].cached_share > 0.7
