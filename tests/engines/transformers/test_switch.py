@@ -6,11 +6,11 @@ import warnings
 
 import pytest
 import torch
-from oscar_kv.calibration.subject import TransformersModel
 from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig, GenerationMixin, pipeline
 
 import oscar_kv
 from oscar_kv import OscarCache, OscarError, resolve
+from oscar_kv.calibration.observed import TransformersModel
 from oscar_kv.models import cache_argument
 from tests.engines.transformers.support import error, forward, generate, tokens
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model, tiny_tokenizer
