@@ -30,7 +30,7 @@ def test_the_public_names():
 def test_the_command_starts_without_the_heavy_libraries():
     code = "import sys, oscar_kv.cli as c; c.build_app(); print({'torch', 'transformers'} & set(sys.modules))"
     assert python("-c", code).strip() == "set()"
-    assert python("-m", "oscar_kv", "--version").startswith("oscar-kv 0.")
+    assert python("-m", "oscar_kv", "--version") == f"oscar-kv {oscar_kv.__version__}\n"
 
 
 def test_serving_never_imports_what_measures():
@@ -40,6 +40,6 @@ def test_serving_never_imports_what_measures():
 
 def test_a_wheel_holds_the_kernels_and_the_texts(tmp_path):
     python("-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
-    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    (wheel,) = tmp_path.glob(f"oscar_kv-{oscar_kv.__version__}-py3-none-any.whl")
     files = (path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc")
     assert {path.relative_to(ROOT / "src").as_posix() for path in files} <= set(zipfile.ZipFile(wheel).namelist())

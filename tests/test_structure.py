@@ -47,7 +47,8 @@ def imported(module):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), home)
-            yield from (own if (own := f"{base}.{alias.name}") in TREES else base for alias in node.names)
+            names = [f"{base}.{alias.name}" for alias in node.names if alias.name != "__version__"]  # it loads nothing
+            yield from (name if name in TREES else base for name in names)
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +91,13 @@ def test_no_modules_import_each_other_in_a_circle(imports):
 def test_what_servers_share_never_imports_sglang():
     below = [module for module in TREES if RANKS[package(module)] < RANKS["engines"]]
     assert [module for module in below if any(other.split(".")[0] == "sglang" for other in imported(module))] == []
+
+
+def test_only_the_command_line_names_oscar_eval(imports):
+    """So no import of a server reaches it, not even one inside a function or by a name in a string."""
+    cache = [module for module in TREES if package(module) != "oscar_eval"]
+    assert {(module, other) for module, other in imports if module in cache and package(other) == "oscar_eval"} == set()
+    assert [module for module in cache if "oscar_eval" in ast.unparse(TREES[module])] == ["oscar_kv.cli"]
 
 
 def test_no_method_is_told_by_its_name():

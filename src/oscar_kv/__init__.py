@@ -1,4 +1,4 @@
-"""A 2-bit KV cache for language models. The names in `__all__` are the whole public interface."""
+"""A 2-bit KV cache for language models. `__version__` and the names in `__all__` are the whole public interface."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from oscar_kv.engines.transformers import OscarCache, disable, enable
     from oscar_kv.profile import Profile, load_profile
 
+__version__ = "0.2.0"
 __all__ = ["OscarCache", "OscarError", "Profile", "calibrate", "disable", "enable", "load_profile"]
 
 # Imported on first use: `oscar-kv --help` and SGLang's plugin scan should not pay for torch and transformers.

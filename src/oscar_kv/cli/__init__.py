@@ -1,12 +1,12 @@
 """The `oscar-kv` command. Each module here parses arguments and prints; it imports its machinery when it runs."""
 
 import importlib
-import importlib.metadata
 import sys
 from typing import Annotated
 
 import typer
 
+from oscar_kv import __version__
 from oscar_kv.errors import OscarError
 from oscar_kv.printing import printable
 
@@ -17,7 +17,7 @@ _IN_OSCAR_EVAL = ("check", "eval", "bench")
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print("oscar-kv", importlib.metadata.version("oscar-kv"))
+        print("oscar-kv", __version__)
         raise typer.Exit
 
 
