@@ -23,20 +23,22 @@ def uneven_spec(windows):
     )
 
 
-def small_arena(page_size=PAGE, own_rows=1, device="cpu"):
+def small_arena(page_size=PAGE, reserved_windows=1, device="cpu"):
     spec = uneven_spec(Windows(8, 24, 3))
     cost = budget.costs(spec, query_heads=2, context=64, chunk=64)
     plan = budget.divide(2**30, cost, spec.windows, page_size=page_size, max_tokens=16 * page_size, requests=ROWS)
-    return Arena(spec, budget.Budget(**vars(plan) | {"own_rows": own_rows}), torch.device(device))
+    return Arena(spec, budget.Budget(**vars(plan) | {"reserved_windows": reserved_windows}), torch.device(device))
 
 
-@pytest.mark.parametrize(("seed", "page_size", "own_rows"), [(0, 64, 1), (1, 64, 2), (2, 128, 1), (3, 64, ROWS)])
-def test_nothing_is_lost_or_shared_or_left_behind(seed, page_size, own_rows):
-    check_traffic(seed, page_size, own_rows, "cpu")
+@pytest.mark.parametrize(
+    ("seed", "page_size", "reserved_windows"), [(0, 64, 1), (1, 64, 2), (2, 128, 1), (3, 64, ROWS)]
+)
+def test_nothing_is_lost_or_shared_or_left_behind(seed, page_size, reserved_windows):
+    check_traffic(seed, page_size, reserved_windows, "cpu")
 
 
-def check_traffic(seed, page_size, own_rows, device):
-    choose, arena = random.Random(seed), small_arena(page_size, own_rows, device)
+def check_traffic(seed, page_size, reserved_windows, device):
+    choose, arena = random.Random(seed), small_arena(page_size, reserved_windows, device)
     free, history, rows = list(range(1, 17)), {0: 0}, {0: 0}
     fresh, borrowings = set(), 0
 
@@ -84,12 +86,12 @@ def check_traffic(seed, page_size, own_rows, device):
             rows[number] = 128 + number
             [part.fill_(128 + number) for part in row(number)]
         assert (len(free) + len(history) - 1) * page_size + arena.borrowed_tokens == 16 * page_size
-        assert arena.borrowed_tokens == max(0, len(rows) - 1 - own_rows) * arena.row_pages * page_size
-    assert borrowings > 20 or own_rows == ROWS
+        assert arena.borrowed_tokens == max(0, len(rows) - 1 - reserved_windows) * arena.window_pages * page_size
+    assert borrowings > 20 or reserved_windows == ROWS
     arena.clear()
-    assert arena.borrowed_tokens == 0 and not arena.cost(own_rows - 1)
-    if own_rows < ROWS:
-        assert arena.cost(own_rows)
+    assert arena.borrowed_tokens == 0 and not arena.cost(reserved_windows - 1)
+    if reserved_windows < ROWS:
+        assert arena.cost(reserved_windows)
     else:  # nothing has moved
         pages, windows = (part.view(torch.uint8) for part in arena.fixed_memory())
         assert len(pages) == 17 and all(pages[number, 0] == mark for number, mark in history.items())

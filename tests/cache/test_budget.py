@@ -34,8 +34,8 @@ def test_heads_of_each_rank(heads, ranks, firsts, count):
 def test_the_budget_is_spent_and_not_exceeded(spec, gib, page_size, draft):
     cost = budget.costs(spec, query_heads=32, context=40960, chunk=8192, draft_token=draft)
     plan = budget.divide(gib * GIB, cost, spec.windows, page_size=page_size)
-    assert (cost.row, cost.sink, plan.own_rows) == (45 * 2**20, 9 * 2**20, 1)
-    spent = (plan.tokens + page_size) * (cost.token + draft) + 2 * plan.row_pages * plan.page_bytes
+    assert (cost.windows, cost.sink, plan.reserved_windows) == (45 * 2**20, 9 * 2**20, 1)
+    spent = (plan.tokens + page_size) * (cost.token + draft) + 2 * plan.window_pages * plan.page_bytes
     spent += (plan.requests + 1) * cost.table + plan.sinks * cost.sink + cost.with_scratch(plan.requests)
     assert 0 <= gib * GIB - spent < page_size * (cost.token + draft) + 16 * cost.table
     assert plan.running(plan.longest) == 1 and plan.running(plan.longest + 1) == 0
@@ -44,27 +44,27 @@ def test_the_budget_is_spent_and_not_exceeded(spec, gib, page_size, draft):
 def test_a_cap_on_tokens_leaves_the_other_memory_to_windows(spec):
     cost = budget.costs(spec, query_heads=32, context=40960, chunk=8192)
     small, large = (budget.divide(50 * GIB, cost, spec.windows, max_tokens=cap) for cap in (64_000, 2_400_000))
-    assert (small.tokens, small.requests, small.own_rows, small.running(640)) == (64_000, 200, 200, 99)
-    assert large.tokens == 2_400_000 and 32 < large.own_rows < large.requests
+    assert (small.tokens, small.requests, small.reserved_windows, small.running(640)) == (64_000, 200, 200, 99)
+    assert large.tokens == 2_400_000 and 32 < large.reserved_windows < large.requests
 
 
 def test_a_pool_without_room_for_a_request_is_refused():
-    cost = budget.Costs(token=100, plain_token=800, row=1000, table=10, sink=100, fixed=0)
+    cost = budget.Costs(token=100, bf16_token=800, windows=1000, table=10, sink=100, fixed=0)
     assert budget.divide(GIB, cost, Windows(), max_tokens=192).tokens == 192
     with pytest.raises(OscarError, match="at least 192"):
         budget.divide(GIB, cost, Windows(), max_tokens=191)
 
 
 @pytest.mark.parametrize("megabytes", [30, 2000])
-def test_stock_states_are_kept_for_as_many_requests_as_the_pool_holds(spec, megabytes):
-    stock = budget.Stock(request=megabytes * 2**20, fixed=GIB)
-    cost = budget.costs(spec, query_heads=32, context=40960, chunk=8192, stock=stock)
+def test_native_states_are_kept_for_as_many_requests_as_the_pool_holds(spec, megabytes):
+    native = budget.NativeStates(request=megabytes * 2**20, fixed=GIB)
+    cost = budget.costs(spec, query_heads=32, context=40960, chunk=8192, native=native)
     plan = budget.divide(50 * GIB, cost, spec.windows)
-    assert plan.stock_bytes == GIB + plan.requests * stock.request
-    assert 0.96 * 50 * GIB < plan.stock_bytes + plan.tokens * cost.token + cost.fixed < 50 * GIB
+    assert plan.native_bytes == GIB + plan.requests * native.request
+    assert 0.96 * 50 * GIB < plan.native_bytes + plan.tokens * cost.token + cost.fixed < 50 * GIB
     assert plan.running(32768) >= 0.95 * plan.requests
     assert plan.tokens < 32768 * 1.2 * (plan.requests + 1)
-    with pytest.raises(OscarError, match=r"stock states of 2000 requests.*Lower --max-running-requests"):
+    with pytest.raises(OscarError, match=r"native states of 2000 requests.*Lower --max-running-requests"):
         budget.divide(50 * GIB, cost, spec.windows, requests=2000)
 
 

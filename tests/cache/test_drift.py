@@ -6,7 +6,7 @@ import torch
 from oscar_kv.attention import BlockTable, LayerSpec, PrefillBatch, QueryRange, Windows
 from oscar_kv.cache import drift
 from oscar_kv.cache.packed import PackedCache
-from oscar_kv.cache.rows import Request
+from oscar_kv.cache.slots import Request
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.codec.error import relative_error
 from oscar_kv.codec.synthetic import random_layer_codec

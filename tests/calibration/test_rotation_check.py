@@ -53,7 +53,9 @@ def _start_server(model, profile):
     blocks = {index: layer.self_attn for index, layer in enumerate(model.model.layers)}
     layers = {i: Attention(4, None, each.k_proj.weight, each.v_proj.weight, None, None) for i, each in blocks.items()}
     loaded = {"config": model.config, "identity": identify(model.config, None, layers), "dtype": model.dtype}
-    start.rank_specs(SimpleNamespace(model="tiny", layers=layers, ranks=1, drafts=1, gather=lambda x: [x], **loaded))
+    start.rank_specs(
+        SimpleNamespace(model="tiny", layers=layers, ranks=1, decode_len=1, gather=lambda x: [x], **loaded)
+    )
 
 
 @pytest.mark.parametrize("use", [OscarCache, _start_server])

@@ -4,12 +4,14 @@ import pytest
 
 from oscar_kv import OscarError
 from oscar_kv.attention import Windows
-from oscar_kv.cache.budget import GIB, Costs, Stock
+from oscar_kv.cache.budget import GIB, Costs, NativeStates
 from oscar_kv.serving import fixed_rows
 from tests.serving.configs import qwen3_8b
 
 BF16 = 36 * 8 * 256 * 2
-QWEN3_8B = Costs(token=BF16 * 9 // 64, plain_token=BF16, row=320 * BF16, table=0, sink=64 * BF16, fixed=GIB * 7 // 10)
+QWEN3_8B = Costs(
+    token=BF16 * 9 // 64, bf16_token=BF16, windows=320 * BF16, table=0, sink=64 * BF16, fixed=GIB * 7 // 10
+)
 
 
 @pytest.mark.parametrize("gib", [40, 58, 115])
@@ -26,7 +28,7 @@ def test_a_short_limit_on_the_context_runs_more_requests_than_bf16(longest):
 
 
 def test_the_windows_never_take_more_than_half():
-    assert fixed_rows.default_requests(qwen3_8b(), Windows(), 58 * GIB, 1, 64) == 29 * GIB // QWEN3_8B.row
+    assert fixed_rows.default_requests(qwen3_8b(), Windows(), 58 * GIB, 1, 64) == 29 * GIB // QWEN3_8B.windows
 
 
 @pytest.mark.parametrize("decode", [0, 2**17, 2**22])
@@ -41,4 +43,4 @@ def test_what_cannot_be_planned():
     with pytest.raises(OscarError, match="windows of 1024 requests would fill"):
         fixed_rows.capacity(40 * GIB, QWEN3_8B, 1024, 2048)
     with pytest.raises(OscarError, match="full attention in every layer"):
-        fixed_rows.capacity(40 * GIB, Costs(1, 1, 1, 1, 1, 1, stock=Stock(1)), 8, 2048)
+        fixed_rows.capacity(40 * GIB, Costs(1, 1, 1, 1, 1, 1, native=NativeStates(1)), 8, 2048)

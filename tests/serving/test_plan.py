@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from oscar_kv import OscarError, calibrate
 from oscar_kv.cli import build_app
-from oscar_kv.serving import stock
+from oscar_kv.serving import native
 from oscar_kv.serving.plan import make_plan, weight_bytes
 from tests.serving.configs import gpt_oss_120b, qwen3_5_9b, qwen3_8b
 from tests.tiny_models import tiny_config, tiny_model, tiny_tokenizer
@@ -118,7 +118,7 @@ def test_sliding_layers_cost_what_their_stock_cache_holds(family):
     elements = sum(
         layer.keys.numel() + layer.values.numel() for layer in cache.layers if hasattr(layer, "sliding_window")
     )
-    assert stock.of_model(model, 1, 4096, 512) == stock.sliding(2 * elements, 16, 512)
+    assert native.of_model(model, 1, 4096, 512) == native.sliding(2 * elements, 16, 512)
 
 
 def test_stock_states_leave_the_gain():

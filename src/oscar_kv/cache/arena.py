@@ -30,9 +30,9 @@ class Arena(PackedCache):
 
     def __init__(self, spec: CacheSpec, budget: Budget, device: torch.device) -> None:
         super().__init__(spec)
-        self.page_size, self.row_pages, self.device = budget.page_size, budget.row_pages, device
-        size, engines = self.row_pages, budget.tokens // budget.page_size + 1
-        pages = engines + budget.own_rows * size
+        self.page_size, self.window_pages, self.device = budget.page_size, budget.window_pages, device
+        size, engines = self.window_pages, budget.tokens // budget.page_size + 1
+        pages = engines + budget.reserved_windows * size
         memory = torch.zeros(size + pages, budget.page_bytes, dtype=torch.uint8, device=device)
         self._words = memory.view(torch.int64)  # indexing copies an element at a time
         self._windows = memory[: (budget.requests + 1) * size].view(budget.requests + 1, -1)
@@ -45,7 +45,7 @@ class Arena(PackedCache):
             )
             in_page, in_windows = in_page + layer.page_bytes, in_windows + layer.window_bytes
 
-        self._fixed = budget.own_rows >= budget.requests
+        self._fixed = budget.reserved_windows >= budget.requests
         first = size * (budget.requests + 1 if self._fixed else 1)
         self._physical = torch.arange(first, size + pages, dtype=torch.int32, device=device)  # by logical page
         self._logical = torch.arange(-size, pages, device=device)  # by physical page
@@ -65,11 +65,11 @@ class Arena(PackedCache):
 
     @property
     def borrowed_tokens(self) -> int:
-        return len(self._borrowed) * self.row_pages * self.page_size
+        return len(self._borrowed) * self.window_pages * self.page_size
 
     def cost(self, ahead: int) -> int:
         """The pool's tokens that a new request's windows will borrow, if `ahead` others are admitted first."""
-        return 0 if self._fixed or ahead < len(self._own) else self.row_pages * self.page_size
+        return 0 if self._fixed or ahead < len(self._own) else self.window_pages * self.page_size
 
     def take(self, req_slot: int, borrow: Callable[[int], Tensor]) -> None:
         """Find memory for a new request's windows. `borrow(n)` allocates n of the engine's pages."""
@@ -78,7 +78,7 @@ class Arena(PackedCache):
             return self._moves.append(functools.partial(self._wipe, req_slot))
         if not self._own:
             self._borrowed.add(req_slot)
-        self._held[req_slot] = self._own.pop() if self._own else borrow(self.row_pages)
+        self._held[req_slot] = self._own.pop() if self._own else borrow(self.window_pages)
         self._moves.append(functools.partial(self._vacate, req_slot, self._held[req_slot]))
 
     def release(self, req_slot: int) -> Tensor | None:
@@ -131,7 +131,7 @@ class Arena(PackedCache):
     def fixed_memory(self) -> tuple[Tensor, Tensor]:
         """The int64 views [pages, words] and [request slots, words], which transfers read and write directly."""
         assert self._fixed
-        return self._words[len(self._windows) * self.row_pages :], self._windows.view(torch.int64)
+        return self._words[len(self._windows) * self.window_pages :], self._windows.view(torch.int64)
 
     def sinks(self) -> list[Tensor]:
         return sink_views(self.spec, self._windows)
@@ -140,12 +140,12 @@ class Arena(PackedCache):
         """Swap the logical `pages` [k] into the slot's physical ones. Shapes are fixed, so the host never waits."""
         if pages.is_cuda:
             pages.record_stream(torch.cuda.current_stream(pages.device))  # the scheduler's stream made them
-        first = req_slot * self.row_pages
-        inside = torch.arange(first, first + self.row_pages, device=pages.device)
+        first = req_slot * self.window_pages
+        inside = torch.arange(first, first + self.window_pages, device=pages.device)
         residents, free = self._logical[inside], self._physical[pages].long()
         # Those that must leave come first, as do the pages outside. The rest are shuffled within the slot.
         leaving = (residents[:, None] == pages).any(1).byte().argsort(stable=True)
-        free = free[(free // self.row_pages == req_slot).byte().argsort(stable=True)]
+        free = free[(free // self.window_pages == req_slot).byte().argsort(stable=True)]
         self._words[free] = self._words[inside[leaving]]
         self._put(residents[leaving], free)
         self._put(pages, inside)

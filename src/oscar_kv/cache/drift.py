@@ -11,7 +11,7 @@ from torch import Tensor
 
 from oscar_kv.attention import BlockTable
 from oscar_kv.cache.packed import PackedCache
-from oscar_kv.cache.rows import Request
+from oscar_kv.cache.slots import Request
 from oscar_kv.codec.error import relative_error
 
 INTERVAL = 64  # decode steps for each sample of one layer

@@ -11,8 +11,8 @@ from oscar_kv.cache.arena import Arena
 from oscar_kv.cache.budget import Budget
 from oscar_kv.cache.drift import DriftSampler
 from oscar_kv.cache.host import record_event
-from oscar_kv.cache.rows import Request, Rows
 from oscar_kv.cache.sinks import SinkStore
+from oscar_kv.cache.slots import Request, RequestSlots
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.profile import Profile
 from oscar_kv.serving.metrics import Metrics
@@ -29,7 +29,7 @@ class ServerCache:
         self.profile, self.spec, self.layers, self.budget, self.device = profile, spec, layers, budget, device
         self.arena = Arena(spec, budget, device)
         sinks = SinkStore(self.arena.sinks(), budget.sinks) if budget.sinks else None
-        self.rows = Rows(budget.requests + 1, spec.windows, sinks, refills=not budget.stock_bytes)
+        self.slots = RequestSlots(budget.requests + 1, spec.windows, sinks, refills=not budget.native_bytes)
         self._copied: torch.cuda.Event | None = None
         self._metrics: Metrics | None = None
         self._drift: DriftSampler | None = None
@@ -41,7 +41,7 @@ class ServerCache:
 
     @property
     def nbytes(self) -> int:
-        return self.arena.nbytes + (0 if self.rows.sinks is None else self.rows.sinks.nbytes)
+        return self.arena.nbytes + (0 if self.slots.sinks is None else self.slots.sinks.nbytes)
 
     def connect(self, first_slots: Tensor, labels: dict[str, str] | None) -> None:
         """Attach the engine's block table, `first_slots` [request slots, pages]. `labels` turn the metrics on."""
@@ -58,24 +58,24 @@ class ServerCache:
 
     def clear(self) -> None:
         self.arena.clear()
-        self.rows.clear()
+        self.slots.clear()
 
     def release(self, req_slot: int) -> Tensor | None:
         """Free a request slot. Returns the pages that the engine gets back, if any."""
-        self.rows.release(req_slot)
+        self.slots.release(req_slot)
         return self.arena.release(req_slot)
 
     def begin_step(self, requests: Sequence[Request], decoding: bool) -> None:
         """Move pages and sinks for the step's requests. Call it just before each step, on its stream."""
         self._settle()
         self._copied = None
-        self.rows.before_step(requests, new := self.arena.new_slots())
-        for req_slot in () if self.rows.refills else new:
-            self._exact_from[req_slot].fill_(self.rows.exact_from(req_slot))
+        self.slots.before_step(requests, new := self.arena.new_slots())
+        for req_slot in () if self.slots.refills else new:
+            self._exact_from[req_slot].fill_(self.slots.exact_from(req_slot))
         if self._drift is not None:
             (self._drift.before_decode if decoding else self._drift.before_prefill)(requests)
         if self._metrics is not None and not decoding:
-            self._metrics.report_sinks(self.rows)
+            self._metrics.report_hits(self.slots.hits, self.slots.misses)
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -88,7 +88,7 @@ class ServerCache:
         """Read the last step's sinks and drift samples, and only then let the arena move pages."""
         if self._copied is not None:
             self._copied.wait(torch.cuda.current_stream(self.device))
-        self.rows.settle()
+        self.slots.settle()
         if self._drift is not None:
             self._drift.settle()
         self.arena.settle()
@@ -104,7 +104,7 @@ class ServerCache:
             while not req_slot and count > room:
                 pieces.append(QueryRange(0, 0, room, 0))
                 count -= room
-            pieces.append(QueryRange(req_slot, start, count, self.rows.exact_from(req_slot)))
+            pieces.append(QueryRange(req_slot, start, count, self.slots.exact_from(req_slot)))
         return PrefillBatch(self.table, tuple(pieces))
 
     def decode_batch(self, rows: Tensor, lengths: Tensor, count: int) -> DecodeBatch:
@@ -112,7 +112,7 @@ class ServerCache:
         columns = self._decode_inputs[:, : len(rows)]
         if columns.shape[1] < len(rows):  # an eager step, padded for its ranks; graphs still hold the old buffer
             columns = columns.new_zeros(3, len(rows))
-        if not self.rows.refills:  # else it stays zero: a request has filled its ring by the end of its prefill
+        if not self.slots.refills:  # else it stays zero: a request has filled its ring by the end of its prefill
             columns[2].copy_(self._exact_from[rows])
         return DecodeBatch(self.table, columns[0].copy_(rows), columns[1].copy_(lengths), columns[2], count)
 

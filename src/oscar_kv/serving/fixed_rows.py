@@ -28,15 +28,16 @@ def default_requests(config: Any, windows: Windows, memory: int, ranks: int, lon
 
 def capacity(memory: int, cost: Costs, requests: int, context: int) -> tuple[int, int, int]:
     """With a cap of `requests`: the tokens, and how many requests of `context` run. Then the best cap for those."""
-    if cost.stock.request:
+    if cost.native.request:
         raise OscarError("For vLLM, plan knows only models with full attention in every layer. Its log has the rest.")
     page = PAGE * cost.token
-    free, each = memory - cost.row - page, -(-context // PAGE) + -(-cost.sink // page)  # padding takes a row and a page
-    if (pages := (free - cost.with_scratch(requests) - requests * cost.row) // page) <= 0:
+    free = memory - cost.windows - page  # padding takes a request slot and a page
+    each = -(-context // PAGE) + -(-cost.sink // page)
+    if (pages := (free - cost.with_scratch(requests) - requests * cost.windows) // page) <= 0:
         raise OscarError(
             f"The cache has {memory / GIB:.2f} GiB, which the exact windows of {requests} requests would fill. "
             "Allow fewer, or use more GPUs."
         )
-    free, request = free - cost.fixed, cost.row + each * page
+    free, request = free - cost.fixed, cost.windows + each * page
     best = min(free // request, (free + cost.prefill) // (request + cost.decode))
     return pages * PAGE, min(requests, pages // each), best

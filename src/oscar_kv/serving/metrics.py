@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from oscar_kv.cache.rows import Rows
 from oscar_kv.profile import Profile
 
 _SIDES = ("key", "value")
@@ -42,9 +41,6 @@ class Metrics:
             self._error.labels(**self._labels, layer=index, side=side).set(error)
             if calibrated := self._calibrated.get((index, side)):
                 self._drift.labels(**self._labels, layer=index, side=side).set(error / calibrated)
-
-    def report_sinks(self, rows: Rows) -> None:
-        self.report_hits(rows.hits, rows.misses)
 
     def report_hits(self, hits: int, misses: int = 0) -> None:
         """The totals so far."""

@@ -20,7 +20,7 @@ from oscar_kv.codec.synthetic import random_codec
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, is_latent, model_class
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.serving import cards, checks, fixed_rows, stock, tiers
+from oscar_kv.serving import cards, checks, fixed_rows, native, tiers
 from oscar_kv.serving.weight_size import stored_bytes
 
 _LARGEST_GIB = 10**6
@@ -76,8 +76,8 @@ def make_plan(
     windows, context = windows or Windows(), context or min(budget.TYPICAL_CONTEXT, longest)
     chunk, weights = cards.prefill_chunk(gpu_gib), stored_bytes(model, config) / tp_size
     cost = _costs(config, windows, bits, tp_size, max(context, longest), chunk)
-    cost = dataclasses.replace(cost, stock=stock.of_model(model, tp_size, max(context, longest), chunk))
-    if host_gib and cost.stock.request:
+    cost = dataclasses.replace(cost, native=native.of_model(model, tp_size, max(context, longest), chunk))
+    if host_gib and cost.native.request:
         raise OscarError("Only a model with full attention in every layer is offloaded. Leave out --host-memory.")
     divide = functools.partial(budget.divide, cost=cost, windows=windows)
     if host_gib:  # SGLang then keeps its sinks there
@@ -102,17 +102,17 @@ def make_plan(
         )
     if for_vllm:
         cap = max_requests or fixed_rows.default_requests(config, windows, memory, tp_size, max(context, longest))
-        (tokens, running, most), stock_bytes = fixed_rows.capacity(memory, cost, cap, context), 0
+        (tokens, running, most), native_bytes = fixed_rows.capacity(memory, cost, cap, context), 0
     else:
         ours = divide(memory, requests=max_requests)
-        tokens, running, stock_bytes = ours.tokens, ours.running(context), ours.stock_bytes
-        most = bisect.bisect_left(range(1, int(gpu_gib * GIB) // cost.row), True, key=too_many)
+        tokens, running, native_bytes = ours.tokens, ours.running(context), ours.native_bytes
+        most = bisect.bisect_left(range(1, int(gpu_gib * GIB) // cost.windows), True, key=too_many)
     caches = [_plain(name, width, memory, cost, context) for name, width in (("BF16", 16), ("FP8", 8))]
-    caches.append(Capacity("2-bit", 16 * cost.token / cost.plain_token, tokens, running))
+    caches.append(Capacity("2-bit", 16 * cost.token / cost.bf16_token, tokens, running))
     sizes, flags = (weights / GIB, memory / GIB), None
-    if not cost.stock.request:
+    if not cost.native.request:
         copies = 1 if for_vllm and is_latent(config) else tp_size  # vLLM knows that its ranks hold the same
-        moved = [tiers.plain(cost.plain_token // part, context, tp_size, copies, host_gib) for part in (1, 2)]
+        moved = [tiers.plain(cost.bf16_token // part, context, tp_size, copies, host_gib) for part in (1, 2)]
         packed = functools.partial(tiers.in_vllm, copies=copies) if for_vllm else tiers.in_sglang
         moved.append(packed(cost, context, tp_size, host_gib))
         caches = [dataclasses.replace(cache, **vars(tier)) for cache, tier in zip(caches, moved, strict=True)]
@@ -120,14 +120,14 @@ def make_plan(
         flags = f"--kv-offloading-size {host_gib:g}"
     elif host_gib:
         flags = f"--enable-hierarchical-cache --hicache-size {tiers.hicache_size(cost, tp_size, host_gib)}"
-    return Plan(context, *sizes, caches, max(most, running), share(max_requests), chunk, stock_bytes / GIB, flags)
+    return Plan(context, *sizes, caches, max(most, running), share(max_requests), chunk, native_bytes / GIB, flags)
 
 
 def _plain(name: str, bits: int, memory: int, cost: budget.Costs, context: int) -> Capacity:
     """The capacity of a BF16 or FP8 cache, beside 16-bit sliding or recurrent states for the requests that fit."""
-    token = cost.plain_token * bits // 16
-    requests = max(0, memory - cost.stock.fixed) // (context * token + cost.stock.request)
-    return Capacity(name, bits, max(0, memory - cost.stock.size(requests)) // token, requests)
+    token = cost.bf16_token * bits // 16
+    requests = max(0, memory - cost.native.fixed) // (context * token + cost.native.request)
+    return Capacity(name, bits, max(0, memory - cost.native.size(requests)) // token, requests)
 
 
 def _costs(config: Any, windows: Windows, bits: float | None, tp_size: int, context: int, chunk: int) -> budget.Costs:

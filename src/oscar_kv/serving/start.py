@@ -57,7 +57,7 @@ class Loaded:
     rank: int
     ranks: int
     gather: Callable[[Any], list[Any]]  # every rank's value, through all stages of a pipeline
-    drafts: int  # tokens a request in one decode step
+    decode_len: int  # tokens a request in one decode step, speculative ones included
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,9 +72,9 @@ class Worker(Loaded):
     max_requests: int | None
     caches_prefixes: bool
     draft_token_bytes: int
-    stock: budget.Stock | None = None
+    native: budget.NativeStates = budget.NONE
     offloads: bool = False  # pages also go to host memory, and the sinks are kept there
-    transfers: bool = False  # other processes read and write the pages and rows, so none may move
+    transfers: bool = False  # other processes read and write the pages and windows, so none may move
     variant: str = ""  # the model's name and overrides, for `stored.namespace`
     model_digest: str | None = None  # this rank's `stored.digest`, if pages are stored or sent
 
@@ -84,7 +84,7 @@ def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
     settings = read_settings()
     profile = profiles.require_profile(worker.model, worker.config, settings)
     layers, shared = attention_layers(worker.config), readers(worker.config).values()
-    windows = Windows(settings.sink, settings.recent, spare=worker.drafts - 1)
+    windows = Windows(settings.sink, settings.recent, spare=worker.decode_len - 1)
     spec = functools.partial(CacheSpec.of, profile, worker.identity, layers, windows=windows, dtype=worker.dtype)
     specs = [spec(rank=rank, ranks=worker.ranks, shared=shared) for rank in range(worker.ranks)]
     profiles.require_own_rotations(profile, worker.identity, worker.layers, worker.gather)
@@ -115,9 +115,9 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
         context=worker.context,
         chunk=worker.chunk,
         draft_token=worker.draft_token_bytes,
-        stock=worker.stock,
+        native=worker.native,
     )
-    cost = budget.dearest(worker.gather(cost))  # every rank's pages and rows are as large, so that all count alike
+    cost = budget.largest(worker.gather(cost))  # every rank's pages and windows are as large, so that all count alike
     sinks = settings.sink_entries if worker.caches_prefixes and not worker.offloads else 0
     if worker.offloads:
         cost = dataclasses.replace(cost, fixed=cost.fixed + host.STAGING_BYTES)
@@ -129,7 +129,7 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
         page_size=worker.page_size,
         requests=worker.max_requests,
         sinks=sinks,
-        fixed_rows=worker.transfers,
+        fixed_windows=worker.transfers,
     )
     plan, spec = divide(max_tokens=worker.max_tokens), specs[worker.rank]
     checks.require_agreement(worker.gather(f"{profile.method}, {profile.bits_per_element:.3f} bits, {windows}, {plan}"))
@@ -142,14 +142,14 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
         model = stored.digest({}, " ".join(worker.gather(worker.model_digest)))  # every rank's weights shape each key
         cache.namespace = f"{stored.namespace(spec, identity, variant=worker.variant, **layout)}-{model}"
 
-    memory, notes = worker.memory - divide().stock_bytes, []
-    if plan.own_rows < plan.requests:
-        each = plan.row_pages * plan.page_size
-        notes.append(f"their windows take {each:,} of the pool's tokens each after {plan.own_rows}")
+    memory, notes = worker.memory - divide().native_bytes, []
+    if plan.reserved_windows < plan.requests:
+        each = plan.window_pages * plan.page_size
+        notes.append(f"their windows take {each:,} of the pool's tokens each after {plan.reserved_windows}")
     notes += [f"--max-total-tokens keeps {plan.tokens:,}"] if worker.max_tokens else []
-    notes += [f"{plan.stock_bytes / budget.GIB:.2f} GiB of stock states"] if plan.stock_bytes else []
+    notes += [f"{plan.native_bytes / budget.GIB:.2f} GiB of native states"] if plan.native_bytes else []
     notes += [] if worker.offloads else [f"{plan.sinks} shared sinks"]
-    bf16_tokens = memory // (cost.plain_token + cost.draft_token)
+    bf16_tokens = memory // (cost.bf16_token + cost.draft_token)
     return cache, startup_line(
         profile, cache.arena, divide().tokens, memory, bf16_tokens, plan.requests, notes, folding
     )

@@ -38,7 +38,7 @@ def in_sglang(cost: Costs, context: int, ranks: int, host_gib: float | None) -> 
     if host_gib is not None:
         pages = hicache_size(cost, ranks, host_gib) * _GB
         prefixes = min(pages // history, host.sink_entries(pages, cost.sink) or pages)
-    return Tier(ranks * (history + -(-cost.row // page) * page), prefixes)
+    return Tier(ranks * (history + -(-cost.windows // page) * page), prefixes)
 
 
 def hicache_size(cost: Costs, ranks: int, host_gib: float) -> int:

@@ -168,7 +168,7 @@ def serve(family, folder, flags=SERVER, converse=None, **variables):
     model = save(family, folder / "model")
     (profile := random_profile(model)).save(folder / "profile")
     variables |= LEAK_CHECKS
-    variables = {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 5, "TEST_OWN_ROWS": 1} | variables
+    variables = {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 5, "TEST_RESERVED_WINDOWS": 1} | variables
     variables |= {"TEST_MODELS": family.modules, "TEST_STEPS": folder / "steps", "OSCAR_KV_PROFILE": folder / "profile"}
     if family.states == "recurrent" and "cpu" in flags:
         variables = {"TEST_RECURRENT": 1, "SGLANG_MAMBA_CONV_DTYPE": "float32"} | variables

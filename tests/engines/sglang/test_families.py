@@ -52,7 +52,7 @@ def test_the_closest_turn_is_exact(served):
 
 
 def test_the_next_turn_hits(served, family):
-    """Beside stock states a hit takes every whole page of the last turn, and otherwise leaves the ring to compute."""
+    """Beside native states a hit takes every whole page of the last turn, and otherwise leaves the ring to compute."""
     assert served.turns["hit"].answer.cached == (640 if family.states else 448)
     assert error(served, "hit", earlier=served.turns["outside"]) < CLOSE
 
@@ -86,7 +86,7 @@ def test_images(served, family):
 def test_the_start_up_line(served, family):
     (line,) = [line for line in served.log.splitlines() if "bits an element" in line]
     assert line.endswith("values folded") == family.folded
-    assert ("of stock states" in line) == bool(family.states)
+    assert ("of native states" in line) == bool(family.states)
 
 
 def with_fp8_scales(save, family, folder):
@@ -133,7 +133,7 @@ def crowd(ask):
     ],
 )
 def test_a_crowd_in_small_pools(name, pool, flag, tmp_path):
-    """Rows evict cached pages, and stock states run out. SGLang stops if anything is unaccounted for."""
+    """Rows evict cached pages, and native states run out. SGLang stops if anything is unaccounted for."""
     family = dataclasses.replace(FAMILIES[name], flags=("--max-total-tokens", pool, flag))
     served = families.serve(family, tmp_path, converse=crowd, SGLANG_TEST_RETRACT_INTERVAL=23, TEST_PAGES=tmp_path)
     fresh = [name for name, turn in served.turns.items() if not any(life[0][0] for life in turn.lives)]

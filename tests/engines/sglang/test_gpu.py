@@ -27,7 +27,7 @@ from tests.tiny_models import random_profile
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang, pytest.mark.model]
 
 MODEL = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-POOL, OWN_ROWS = 32768, 2
+POOL, RESERVED_WINDOWS = 32768, 2
 FLAGS = ["--chunked-prefill-size", CHUNK, "--max-total-tokens", POOL, "--max-running-requests", 12, "--enable-metrics"]
 FLAGS += ["--mem-fraction-static", 0.9, "--sampling-backend", "pytorch", "--grammar-backend", "none"]
 FLAGS += ["--decode-log-interval", 1, "--dtype", "bfloat16", "--skip-server-warmup"]
@@ -85,7 +85,10 @@ def servers(request, trained, tmp_path_factory):
 
     def start(name):
         variables = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
-        variables |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0), "TEST_OWN_ROWS": OWN_ROWS}
+        variables |= {
+            "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0),
+            "TEST_RESERVED_WINDOWS": RESERVED_WINDOWS,
+        }
         variables |= {"TEST_EXPERTS": 1} if name == "MTP" else {}
         variables |= {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 7} if name != "plain" else {}
         with running(["oscar_kv", "serve", *commands[name], *FLAGS], folder, **variables) as server:
@@ -135,7 +138,7 @@ def test_as_many_requests_run_as_the_budget_says(servers, name):
     log = servers[name].result().log
     row = int(re.search(r"windows take ([\d,]+)", log)[1].replace(",", ""))
     most = max(map(int, re.findall(r"Decode batch.*#running-req: (\d+)", log)))
-    assert OWN_ROWS < most == (POOL - 128 + OWN_ROWS * row) // (2048 + row) < 12
+    assert RESERVED_WINDOWS < most == (POOL - 128 + RESERVED_WINDOWS * row) // (2048 + row) < 12
 
 
 @pytest.mark.parametrize("name", ["MTP"])

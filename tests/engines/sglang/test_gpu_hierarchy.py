@@ -27,7 +27,10 @@ def test_a_crowd_gets_its_prefixes_back_from_the_host(tmp_path):
     command += ["--chunked-prefill-size", CHUNK, "--max-total-tokens", 8192, "--max-running-requests", 4]
     command += ["--sampling-backend", "pytorch", "--grammar-backend", "none", "--skip-server-warmup"]
     command += ["--mem-fraction-static", 0.9, "--enable-hierarchical-cache", "--hicache-ratio", 8]
-    variables = LEAK_CHECKS | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0), "TEST_OWN_ROWS": 1}
+    variables = LEAK_CHECKS | {
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0),
+        "TEST_RESERVED_WINDOWS": 1,
+    }
     prompts = [random_tokens(1500, seed) for seed in range(16)]
     with running(command, tmp_path, OSCAR_KV_SINK_ENTRIES=32, **variables) as server, ThreadPoolExecutor(6) as clients:
         hits = [[server.generate(part, 4) for part in (prompt[:1216], prompt)][1] for prompt in prompts]

@@ -46,7 +46,7 @@ def test_long_soak(tmp_path):
     command += ["--speculative-ngram-capacity", 20000]  # or the drafts' own memory would grow for the whole run
     command += ["--enable-hierarchical-cache", "--hicache-ratio", 1.5, "--hicache-storage-backend", "file"]
     command += ["--file-storage-path", tmp_path / "files", "--schedule-conservativeness", 0.1]
-    variables = LEAK_CHECKS | {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_OWN_ROWS": 2}
+    variables = LEAK_CHECKS | {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_RESERVED_WINDOWS": 2}
     variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_SINK_ENTRIES": 24}
     variables |= {"SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": FILE_BYTES}
     choose, counts = random.Random(0), collections.Counter()

@@ -75,7 +75,9 @@ def test_two_ranks_give_one_ranks_answers(family, flags, variables, tmp_path):
     command = [*FORKING, "--model-path", name, *SERVER, "--max-running-requests", 4, "--enable-metrics", *flags]
     command += ["--max-total-tokens", 32768]
     variables = variables | {"TEST_MODELS": {"qwen3_moe": family, "deepseek_v3": "deepseek_v2"}.get(family, "")}
-    with running(command, tmp_path, OSCAR_KV_PROFILE=path, TEST_OWN_ROWS=1, **variables, **LEAK_CHECKS) as server:
+    with running(
+        command, tmp_path, OSCAR_KV_PROFILE=path, TEST_RESERVED_WINDOWS=1, **variables, **LEAK_CHECKS
+    ) as server:
         require_one_ranks_answers(server, model, profile, 2 if "--attn-dp-size" in flags else 1)
         assert set(server.metric("oscar_kv:sink_hits_total")) == {1}
         assert server.log.count("bits an element") == 1 and ("values folded" in server.log or family in LATENT)

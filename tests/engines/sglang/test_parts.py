@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from oscar_kv import OscarError
-from oscar_kv.engines.sglang import cpu, drafts, requests, support
+from oscar_kv.engines.sglang import cpu, requests, speculation, support
 from oscar_kv.serving.refusals import require_version
 from tests.serving.configs import qwen3_8b
 from tests.tiny_models import tiny_config
@@ -85,18 +85,18 @@ def test_murmur3_gives_the_known_hashes():
     assert cpu.murmur3([torch.tensor([0, -1, 0x87654321])]).tolist() == [0x2362F9DE, 0x76293B50, 0xF55B516B]
 
 
-def speculation(algorithm, **given):
+def with_defaults(algorithm, **given):
     """The arguments after the plugin's defaults."""
     names = ("num_steps", "num_draft_tokens", "eagle_topk", "draft_kv_cache_dtype", "draft_attention_backend")
     values = dict.fromkeys(names) | {"algorithm": algorithm, "ngram_max_bfs_breadth": 10} | given
     arguments = SimpleNamespace(device="cuda", **{f"speculative_{name}": value for name, value in values.items()})
-    vars(arguments).update(drafts.defaults(arguments))
+    vars(arguments).update(speculation.defaults(arguments))
     support.require_chains(arguments)
     return arguments
 
 
 def test_drafts_are_chains_unless_told_otherwise():
-    cases = [speculation("ngram"), speculation("EAGLE3"), speculation("NEXTN", num_draft_tokens=2)]
+    cases = [with_defaults("ngram"), with_defaults("EAGLE3"), with_defaults("NEXTN", num_draft_tokens=2)]
     assert [case.speculative_num_draft_tokens for case in cases] == [8, 4, 2]
     assert [case.speculative_draft_kv_cache_dtype for case in cases[1:]] == ["auto", "auto"]
 
@@ -113,7 +113,7 @@ def test_drafts_are_chains_unless_told_otherwise():
 )
 def test_other_drafts_are_refused(algorithm, given, words):
     with pytest.raises(OscarError, match=words):
-        speculation(algorithm, **given)
+        with_defaults(algorithm, **given)
 
 
 def test_a_tree_of_ngrams_becomes_its_longest_branch():
@@ -122,6 +122,6 @@ def test_a_tree_of_ngrams_becomes_its_longest_branch():
         masks.append(mask := np.eye(5, dtype=np.int64))
         for token, parent in enumerate(parents, 1):
             mask[token] |= mask[parent]
-    tokens, mask = drafts.as_chains(np.tile(np.arange(5), 3), np.stack(masks).ravel())
+    tokens, mask = speculation.as_chains(np.tile(np.arange(5), 3), np.stack(masks).ravel())
     assert tokens.reshape(3, 5).tolist() == [[0, 2, 3, 4, 1], [0, 1, 2, 3, 4], [0, 1, 2, 3, 4]]
     assert (mask.reshape(3, 5, 5) == masks[2]).all()

@@ -21,8 +21,8 @@ from tests.tiny_models import random_profile, save_tiny_model
 
 pytestmark = pytest.mark.sglang
 
-ROW_PAGES = 54  # the windows of one request, in pages of history
-POOL, CLIENTS = 64 * (4 * ROW_PAGES + 32), 12
+WINDOW_PAGES = 54  # the windows of one request, in pages of history
+POOL, CLIENTS = 64 * (4 * WINDOW_PAGES + 32), 12
 LENGTHS = [1, 20, 62, 63, 64, 65, 128, 300, 318, 319, 320, 321, 384, 385, 500, 700]
 TOLERANCE = 5e-3
 
@@ -73,7 +73,7 @@ def test_soak(tmp_path, drafts, conversations):
         command += ["--speculative-num-draft-tokens", drafts]
     command += [*SERVER, "--enable-metrics", "--max-total-tokens", POOL, "--max-running-requests", 6]
     command += ["--schedule-conservativeness", 0.1]
-    variables = LEAK_CHECKS | {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_OWN_ROWS": 2}
+    variables = LEAK_CHECKS | {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_RESERVED_WINDOWS": 2}
     variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_SINK_ENTRIES": 3}
     with running(command, tmp_path, **variables) as server, ThreadPoolExecutor(CLIENTS) as clients:
         results = []
@@ -86,9 +86,9 @@ def test_soak(tmp_path, drafts, conversations):
             seen = len(server.log)
             list(clients.map(lambda seed: server.generate(random_tokens(1848, seed), 200), range(5)))
             most = max(map(int, re.findall(r"Decode batch, #running-req: (\d+)", server.log[seen:])))
-            assert most == Budget(POOL, 6, 0, 2, ROW_PAGES, 64, 0).running(2048) == 4
+            assert most == Budget(POOL, 6, 0, 2, WINDOW_PAGES, 64, 0).running(2048) == 4
         assert server.process.poll() is None and "hit an exception" not in server.log
-        assert f"take {64 * ROW_PAGES:,} of the pool's tokens each after 2" in server.log
+        assert f"take {64 * WINDOW_PAGES:,} of the pool's tokens each after 2" in server.log
 
     turns = [turn for turns, _ in results for turn in turns]
     aborts, retractions = sum(aborts for _, aborts in results), sum(answer.retractions for _, answer in turns)

@@ -57,7 +57,7 @@ class Pool(KVCache):
             torch.cuda.synchronize(indices.device)  # a step of the slot's last request may still be running
         pages, rows = self.cache.arena.fixed_memory()
         numbers = indices[:: self.page_size].long() // self.page_size
-        yield from ((pages, part) for part in numbers.split(self.cache.budget.row_pages))
+        yield from ((pages, part) for part in numbers.split(self.cache.budget.window_pages))
         yield rows, numbers.new_tensor([row])
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -49,7 +49,7 @@ class HostPool(HostKVCache):
         self._pages, self.sinks = host.HostPages(self.cache.arena, self._memory), None
         if len(sinks):
             sinks = sinks.view(-1, self.cache.arena.sink_bytes)
-            self.sinks = self.cache.rows.sinks = host.HostSinks(self.cache.arena.sinks(), sinks)
+            self.sinks = self.cache.slots.sinks = host.HostSinks(self.cache.arena.sinks(), sinks)
         if context.get_parallel().tp_rank == 0:
             sizes = f"{self.size:,} tokens and {len(sinks):,} shared sinks in {self.kv_buffer.nbytes / GIB:.2f} GiB"
             log.info("oscar-kv: the host keeps %s for each rank", sizes)
@@ -183,7 +183,7 @@ class Strategy(StackStrategy):
 
 def fetch_sink(cache: ServerCache, key: bytes | None, tree: Any) -> None:
     """Read a sink that only the files have. All ranks call this alike, and all keep it or none does."""
-    sinks, files = cache.rows.sinks, tree.cache_controller.storage_backend
+    sinks, files = cache.slots.sinks, tree.cache_controller.storage_backend
     if not isinstance(sinks, host.HostSinks) or key is None or key in sinks:
         return
     name, sink = _sink_name(key), None
@@ -192,7 +192,7 @@ def fetch_sink(cache: ServerCache, key: bytes | None, tree: Any) -> None:
     found = torch.tensor([int(sink is not None)])
     tree._all_reduce_attn_groups(found, torch.distributed.ReduceOp.MIN)
     if found and sink is not None:
-        sinks.adopt(key, sink, cache.rows.offered)
+        sinks.adopt(key, sink, cache.slots.offered)
 
 
 def _sink_name(key: bytes) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from oscar_kv.attention import PAGE
-from oscar_kv.engines.sglang import cpu, drafts, support
+from oscar_kv.engines.sglang import cpu, speculation, support
 from oscar_kv.engines.sglang.configs import plain_config, tokenizer_loader
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS
 from oscar_kv.engines.sglang.upstream import (
@@ -47,7 +47,7 @@ def check_flags(server_args: Any) -> None:
     if given.enable_hierarchical_cache:  # whole pages, whose numbers SGLang then hands over on the host
         chosen |= {"hicache_io_backend": "direct", "hicache_mem_layout": "page_first_direct"}
     if given.speculative_algorithm:
-        chosen |= drafts.defaults(given)
+        chosen |= speculation.defaults(given)
     declare_resolution(server_args, "oscar_kv", page_size=page_size, device=_device(given), **chosen)
     support.require_chains(resolving_view(server_args))
 

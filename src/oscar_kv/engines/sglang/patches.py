@@ -17,7 +17,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-from oscar_kv.engines.sglang import drafts, requests
+from oscar_kv.engines.sglang import requests, speculation
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS, SGLANG_VERSION, require_storage
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.patching import Hook, Patches
@@ -257,7 +257,7 @@ def _refuse_images(original: Hook, req: Any, *arguments: Any, **options: Any) ->
 @_workers.around("managers.req:Req._compute_max_prefix_len")
 def _cap_prefix(original: Hook, self: Any, input_len: int) -> int:
     key = requests.key_of(self, cache.spec.windows.sink)
-    return min(original(self, input_len), cache.rows.longest_prefix(key, input_len))
+    return min(original(self, input_len), cache.slots.longest_prefix(key, input_len))
 
 
 # The hierarchical cache
@@ -337,7 +337,7 @@ def _begin_step(original: Hook, batch: Any, model_runner: Any, **options: Any) -
 
 @_workers.around("speculative.cpp_ngram.ngram_corpus:NgramCorpus.batch_get")
 def _draft_chains(original: Hook, *arguments: Any) -> Any:
-    return drafts.as_chains(*original(*arguments))
+    return speculation.as_chains(*original(*arguments))
 
 
 @_workers.around("layers.sampler.murmur_hash32")

@@ -4,8 +4,8 @@ import functools
 import inspect
 from typing import Any
 
-from oscar_kv.cache.rows import Key, Request
 from oscar_kv.cache.sinks import sink_key
+from oscar_kv.cache.slots import Key, Request
 
 
 def key_of(request: Any, sink: int) -> Key:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import torch
 
-from oscar_kv.cache.budget import Stock
+from oscar_kv.cache.budget import NativeStates
 from oscar_kv.engines.sglang import latent, local, support
 from oscar_kv.engines.sglang.backend import Backend, SplitBackend, packed_pool
 from oscar_kv.engines.sglang.calibration import Engine
@@ -20,7 +20,7 @@ from oscar_kv.engines.sglang.upstream import KVCacheConfigurator, MemoryPoolConf
 from oscar_kv.errors import OscarError
 from oscar_kv.models import is_latent
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.serving import calibration, start, stock, weights
+from oscar_kv.serving import calibration, native, start, weights
 from oscar_kv.serving.cache import ServerCache
 
 
@@ -79,9 +79,9 @@ def open_cache(runner: ModelRunner) -> tuple[ServerCache, MemoryPoolConfig]:
         max_tokens=schedule.max_total_tokens,
         max_requests=max_requests and max_requests + arriving,
         caches_prefixes=not context.get_memory().disable_radix_cache,
-        drafts=1 if configurator.spec_algorithm.is_none() else drafts,
+        decode_len=1 if configurator.spec_algorithm.is_none() else drafts,
         draft_token_bytes=draft_token_bytes,
-        stock=states,
+        native=states,
         offloads=context.get_memory().enable_hierarchical_cache,
         transfers=context.get_disagg().disaggregation_mode != "null",
         variant=_variant(config),
@@ -100,10 +100,10 @@ def open_cache(runner: ModelRunner) -> tuple[ServerCache, MemoryPoolConfig]:
         raise OscarError(f"The cache has rows for {plan.requests} requests. Lower --disaggregation-decode-extra-slots.")
     sizes = MemoryPoolConfig(plan.tokens, plan.requests - arriving, mem_fraction_static=schedule.mem_fraction_static)
     if configurator.mambaish_config is not None:
-        context.get_context().override("oscar_kv", max_mamba_cache_size=plan.stock_bytes // unit - 1)
+        context.get_context().override("oscar_kv", max_mamba_cache_size=plan.native_bytes // unit - 1)
     elif configurator.is_hybrid_swa:
         sizes.full_max_total_num_tokens = plan.tokens
-        sizes.swa_max_total_num_tokens = plan.stock_bytes // unit - plan.page_size
+        sizes.swa_max_total_num_tokens = plan.native_bytes // unit - plan.page_size
         configurator.layer_info = msgspec.structs.replace(
             configurator.layer_info, swa_attention_layer_ids=sorted(layers.local)
         )
@@ -117,28 +117,28 @@ def _variant(config: Any) -> str:
     return json.dumps([context.get_serving().served_model_name, *flags, quantized], sort_keys=True, default=str)
 
 
-def _stock(configurator: KVCacheConfigurator, layers: Layers, chunk: int) -> tuple[Stock, int, int | None]:
+def _stock(configurator: KVCacheConfigurator, layers: Layers, chunk: int) -> tuple[NativeStates, int, int | None]:
     """The other layers' memory, the bytes of one of their slots or tokens, and the cap on running requests."""
     schedule = context.get_schedule()
     requests, slots = schedule.max_running_requests, schedule.max_mamba_cache_size
     requests = requests and max(1, requests // context.get_parallel().attn_dp_size)
     if configurator.mambaish_config is not None:
         if layers.local:
-            raise OscarError(stock.BOTH_KINDS)
+            raise OscarError(native.BOTH_KINDS)
         unit, each = (
             configurator.mambaish_config.mamba2_cache_params.mamba_cache_per_req,
             configurator._calculate_mamba_ratio(),
         )
         if slots is None:
-            return stock.recurrent(unit, each), unit, requests
+            return native.recurrent(unit, each), unit, requests
         if slots < each:
             raise OscarError(f"--max-mamba-cache-size {slots} leaves no room for a request. Use at least {each}.")
-        return Stock(fixed=(slots + 1) * unit), unit, min(requests or slots, slots // each)
+        return NativeStates(fixed=(slots + 1) * unit), unit, min(requests or slots, slots // each)
     if not layers.local:
-        return Stock(), 0, requests
+        return NativeStates(), 0, requests
     unit = sum(layers.local.values()) * configurator.model_dtype.itemsize
     window, caches = min(configurator.sliding_window_size, configurator.model_config.context_len), context.get_memory()
-    return stock.sliding(unit, window, chunk, schedule.page_size, not caches.disable_radix_cache), unit, requests
+    return native.sliding(unit, window, chunk, schedule.page_size, not caches.disable_radix_cache), unit, requests
 
 
 def create_backend(runner: ModelRunner) -> Backend:

@@ -21,7 +21,7 @@ from torch import Tensor
 from oscar_kv.attention import PAGE
 from oscar_kv.cache.budget import GIB
 from oscar_kv.cache.drift import DriftSampler
-from oscar_kv.cache.rows import Request
+from oscar_kv.cache.slots import Request
 from oscar_kv.engines.vllm import upstream, worker
 from oscar_kv.engines.vllm.backend import HISTORY, SINKS, Pages
 from oscar_kv.engines.vllm.managers import HistoryManager, SinkManager

@@ -69,7 +69,7 @@ def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torc
         rank=group.rank_in_group,
         ranks=group.world_size,
         gather=gather,
-        drafts=1 + config.num_speculative_tokens,
+        decode_len=1 + config.num_speculative_tokens,
     )
     profile, specs = start.rank_specs(loaded)
     spec = specs[loaded.rank]

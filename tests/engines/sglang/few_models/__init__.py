@@ -18,9 +18,11 @@ model_runner.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: mode
 base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # SGLang would leave 10 GiB free
 
 # A test's pool is small beside the machine's memory, so no row would ever take pages from it.
-if own_rows := int(os.environ.get("TEST_OWN_ROWS", 0)):
+if reserved_windows := int(os.environ.get("TEST_RESERVED_WINDOWS", 0)):
     divide = budget.divide
-    budget.divide = lambda *given, **more: dataclasses.replace(divide(*given, **more), own_rows=own_rows)
+    budget.divide = lambda *given, **more: dataclasses.replace(
+        divide(*given, **more), reserved_windows=reserved_windows
+    )
 
 # As under prefill graphs: idle ranks invent a request, and decoding ones run theirs as prefills of one token.
 if os.environ.get("TEST_EVEN_RANKS"):

@@ -1,39 +1,39 @@
-"""The memory of the layers that keep their stock state, as SGLang spends it."""
+"""The memory of the layers that keep the engine's own state, as SGLang spends it."""
 
 from typing import Any
 
 from oscar_kv.attention import PAGE
-from oscar_kv.cache.budget import Stock
+from oscar_kv.cache.budget import NativeStates
 from oscar_kv.cache.spec import rank_heads
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.profile.identity import attention_modules
 
 SLOTS = 5  # of recurrent state for each request, with the prefix cache and the overlap scheduler
-BOTH_KINDS = "In a server the 2-bit cache cannot stand beside both recurrent and sliding layers. Use a stock cache."
-_UNKNOWN = "The size of this model's stock states is not known. Start a server, whose log gives it."
+BOTH_KINDS = "In a server the 2-bit cache cannot stand beside both recurrent and sliding layers. Use a native cache."
+_UNKNOWN = "The size of this model's native states is not known. Start a server, whose log gives it."
 _RETIRED_EVERY = 128  # tokens that pass out of a window before their pages are freed
 
 
-def recurrent(slot_bytes: int, slots: int = SLOTS) -> Stock:
-    return Stock(request=slots * slot_bytes, fixed=slot_bytes)  # padding takes a slot
+def recurrent(slot_bytes: int, slots: int = SLOTS) -> NativeStates:
+    return NativeStates(request=slots * slot_bytes, fixed=slot_bytes)  # padding takes a slot
 
 
-def sliding(token_bytes: int, window: int, chunk: int, page_size: int = PAGE, caches_prefixes: bool = True) -> Stock:
-    """Size the sliding layers' pool: one window for each request, and one more for the prefix cache.
+def sliding(token_bytes: int, window: int, chunk: int, page_size: int = PAGE, prefixes: bool = True) -> NativeStates:
+    """Size the sliding layers' pool: one window for each request, and one more if `prefixes` are cached.
 
-    A prefill holds its whole chunk, and without that cache also the one before.
+    A prefill holds its whole chunk, and without the prefix cache also the one before.
     """
 
     def size(tokens: int) -> int:
         return (-(-tokens // page_size) + 1) * page_size * token_bytes
 
     own, kept, chunks = size(window + _RETIRED_EVERY), size(window), size(chunk + page_size)
-    return Stock(own + kept, chunks) if caches_prefixes else Stock(own, 2 * chunks)
+    return NativeStates(own + kept, chunks) if prefixes else NativeStates(own, 2 * chunks)
 
 
-def of_model(model: Any, ranks: int, context: int, chunk: int) -> Stock:
-    """Size the stock states on one of `ranks` GPUs, from a transformers model that may be on the meta device."""
+def of_model(model: Any, ranks: int, context: int, chunk: int) -> NativeStates:
+    """Size the native states on one of `ranks` GPUs, from a transformers model that may be on the meta device."""
     from transformers import DynamicCache
 
     packed, blocks = attention_layers(model.config), attention_modules(model)

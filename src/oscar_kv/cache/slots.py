@@ -33,7 +33,7 @@ class _Slot:
     published: bool = False
 
 
-class Rows:
+class RequestSlots:
     def __init__(self, count: int, windows: Windows, sinks: SinkStore | None, refills: bool = True) -> None:
         """`sinks` is None where there is no sink, or no prefix cache."""
         self.windows, self.sinks, self.refills = windows, sinks, refills
