@@ -3,21 +3,18 @@
 import contextlib
 import re
 import shutil
-import socket
-import sys
 import tempfile
-import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
 
+from oscar_eval.launch import launched
 from oscar_eval.speed import traffic
 from oscar_eval.speed.inputs import synthetic_profile
 from oscar_eval.speed.traffic import DRAFTS
-from oscar_eval.tasks.runners.server import running
 from oscar_kv.engines.servers import SGLANG, VLLM, Server
 from oscar_kv.errors import OscarError
 from oscar_kv.models import load_config, load_tokenizer
@@ -107,13 +104,14 @@ def each_server(
     for group in [list(settings)] if setup.together else [[name] for name in settings]:
         with contextlib.ExitStack() as stack:
             say(f"Starting: {', '.join(group)}")
-            waits = []
+            servers = {}
             for name in group:
                 cache, own = settings[name]
                 line = command(setup.server, cache, setup.model, profile, [*flags, *own])
-                waits.append(stack.enter_context(_server(line, folder / f"{name}.log")))
-            for name, root in zip(group, [wait() for wait in waits], strict=True):
-                yield name, root, _facts(setup.server, root, folder / f"{name}.log")
+                servers[name] = stack.enter_context(launched(line, folder / f"{name}.log"))
+            roots = {name: server.wait(_PATIENCE) for name, server in servers.items()}
+            for name, root in roots.items():
+                yield name, root, _facts(setup.server, root, servers[name].log)
     shutil.rmtree(folder)  # after a failure the logs stay
 
 
@@ -153,23 +151,3 @@ def _facts(server: Server, root: str, log: Path) -> dict[str, Any]:
     drafts = re.search(r"num_spec_tokens=(\d+)", text)
     facts = " and ".join(backends).replace("CUSTOM", "oscar"), int(tokens), drafts and int(drafts[1]) + 1
     return dict(zip(names, facts, strict=True))
-
-
-@contextlib.contextmanager
-def _server(arguments: list[str], log: Path) -> Iterator[Callable[[], str]]:
-    """Starts it on loopback, and yields a function that waits until it is ready and returns its URL."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with running([sys.executable, "-m", *arguments, "--host", "127.0.0.1", "--port", str(port)], log) as watch:
-
-        def wait() -> str:
-            for _ in range(_PATIENCE):
-                watch()
-                with contextlib.suppress(httpx.TransportError):
-                    if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False, timeout=None).is_success:
-                        return f"http://127.0.0.1:{port}"
-                time.sleep(1)
-            raise OscarError(f"The server was not ready within an hour. See {log}.")
-
-        yield wait

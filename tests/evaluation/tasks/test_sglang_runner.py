@@ -86,14 +86,14 @@ def test_fp8_is_the_servers_own_cache(server, monkeypatch, tmp_path):
     monkeypatch.setattr(Server, "is_installed", True)
     runner = ServerRunner(server, Options(("gpqa",), "m", ("fp8",)), None, tmp_path, print)
     assert runner.prepare("fp8", tmp_path / "profile") == {}
-    assert f"-m {' '.join(server.launcher)} m --kv-cache-dtype fp8_e4m3 " in " ".join(runner.command("fp8", 1))
+    assert runner.command("fp8")[:-1] == [*server.launcher, "m", "--kv-cache-dtype", "fp8_e4m3"]
 
 
 def test_the_server_stops_when_the_run_is_killed(command):
     script = """
-import pathlib, sys, time
-from oscar_eval.tasks.runners.server import running
-with running([sys.executable, "-m", "sglang.launch_server", "--port", "0"], pathlib.Path("log")):
+import pathlib, time
+from oscar_eval.launch import launched
+with launched(["sglang.launch_server"], pathlib.Path("log")):
     print(flush=True)
     time.sleep(600)
 """

@@ -1,27 +1,16 @@
-"""Starts an SGLang or a vLLM server on loopback for each method, and always stops it."""
+"""Runs each method in an SGLang or a vLLM server of its own."""
 
-import contextlib
-import http.client
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from oscar_eval.tasks.folder import open_private
+from oscar_eval.launch import launched
 from oscar_eval.tasks.options import BF16, MAX_CONCURRENCY, SERVER_DTYPES, Options
 from oscar_eval.tasks.runners.base import Deliver, Request, Runner
 from oscar_kv.engines.servers import Server, flag_name
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import CALIBRATED, traits
-from oscar_kv.printing import printable
 
-_HOST = "127.0.0.1"
-_STOP_SECONDS = 20
 _OWN_FLAGS = (
     *("--host", "--port", "--model-path", "--served-model-name", "--api-key", "--allow-auto-truncate"),
     *("--kv-cache-dtype", "--kv-cache-quant-group-size", "--profile", "--method", "--sink", "--recent"),
@@ -29,8 +18,6 @@ _OWN_FLAGS = (
 )
 # A run stores its servers' flags, and its report shows them. A file of flags would escape that and the check above.
 _UNSTORABLE_FLAGS = ("--config", "--admin-api-key", "--ssl-keyfile-password", "--watermark-config", "--hf-token")
-# The variables of the OSCAR authors' SGLang fork would change the cache without showing in the run's settings.
-_OWN_VARIABLES = ("SGLANG_OSCAR_", "SGLANG_MIXED_KV_", "SGLANG_ENABLE_MIXED_KV_WINDOWS")
 
 
 def can_serve(method: str) -> bool:
@@ -73,26 +60,17 @@ class ServerRunner(Runner):
     def answer(self, method: str, requests: Sequence[Request], wanted: Collection[Request], deliver: Deliver) -> None:
         from oscar_eval.tasks.runners.http import Client
 
-        with socket.socket() as probe:
-            probe.bind((_HOST, 0))
-            port = probe.getsockname()[1]
-        root, log = f"http://{_HOST}:{port}", self._folder / f"server-{method}.log"
+        log = self._folder / f"server-{method}.log"
         self._say(f"Starting {self._server.title} for {method}; its log is {log}")
-        with running(self.command(method, port), log) as watch:
-            deadline = time.monotonic() + self._options.timeout
-            while not _is_healthy(port):
-                watch()
-                if time.monotonic() > deadline:
-                    raise OscarError(
-                        f"The server was not ready within --timeout {self._options.timeout:g} s. See {log}."
-                    )
-                time.sleep(0.5)
-            client = Client(f"{root}/v1", self._options, self._tokenizer, watch=watch)
+        with launched(self.command(method), log) as server:
+            root = server.wait(self._options.timeout)
+            client = Client(f"{root}/v1", self._options, self._tokenizer, watch=server.require_alive)
             if not self._tokenizer.chat_template:  # the server then has its own, and may refuse its switches
                 client.probe()
             client.answer([request for request in requests if request in wanted], deliver, MAX_CONCURRENCY)
 
-    def command(self, method: str, port: int) -> list[str]:
+    def command(self, method: str) -> list[str]:
+        """What follows `python -m`."""
         options, server = self._options, self._server
         if method == BF16:
             from oscar_eval.tasks.checkpoints import asks_for_a_quantized_cache
@@ -104,64 +82,6 @@ class ServerRunner(Runner):
             start = [*server.launcher, options.model, "--kv-cache-dtype", SERVER_DTYPES[method]]
         else:
             start = ["oscar_kv", "serve", options.model, "--profile", str(self._profiles[method])]
-            start += [
-                "--engine",
-                server.name,
-                "--method",
-                method,
-                "--sink",
-                str(options.sink),
-                "--recent",
-                str(options.recent),
-            ]
-        ours = ["--host", _HOST, "--port", str(port), server.reports_hits]
-        return [sys.executable, "-m", *start, *options.server_flags, *ours]
-
-
-@contextlib.contextmanager
-def running(command: Sequence[str], log: Path) -> Iterator[Callable[[], None]]:
-    """Run a server with all its children for the length of the block. Yields a check that raises once it has died."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OWN_VARIABLES)}
-    with open(log, "ab", opener=open_private) as output:
-        server = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
-        )
-    # Its pipe closes when this process ends, by SIGKILL too. A server left behind would hold the GPUs.
-    guard = subprocess.Popen(
-        ["/bin/sh", "-c", 'read -r _; kill -s KILL -- "-$0"', str(server.pid)],
-        stdin=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-
-    def watch() -> None:
-        if server.poll() is not None:
-            raise OscarError(f"The server ended with status {server.returncode}{_last_complaint(log)}. See {log}.")
-
-    try:
-        yield watch
-    finally:
-        try:
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(server.pid, signal.SIGTERM)
-                server.wait(_STOP_SECONDS)
-        finally:
-            guard.communicate()
-            server.wait()
-
-
-def _is_healthy(port: int) -> bool:
-    try:
-        with contextlib.closing(http.client.HTTPConnection(_HOST, port, timeout=30)) as connection:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-    except (OSError, http.client.HTTPException):
-        return False
-
-
-def _last_complaint(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - 20_000))
-        lines = file.read().decode(errors="replace").splitlines()
-    found = [line.strip() for line in lines if "Error:" in line or "error:" in line or line.startswith("oscar-kv:")]
-    return f" ({printable(found[-1]):.300})" if found else ""
+            start += ["--engine", server.name, "--method", method]
+            start += ["--sink", str(options.sink), "--recent", str(options.recent)]
+        return [*start, server.reports_hits, *options.server_flags]
