@@ -3,16 +3,19 @@
 import ctypes
 import itertools
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
 from oscar_kv import OscarError
-from oscar_kv.attention import LayerSpec, Windows, open_store
+from oscar_kv.attention import LayerSpec, Scoring, Windows, open_store
 from oscar_kv.attention.cuda import compiler
 from oscar_kv.attention.cuda.variant import Card, Decode, Format, Prefill, Shape, WideDecode
+from oscar_kv.cache.packed import PackedCache
 from oscar_kv.codec.synthetic import random_layer_codec
 from tests.attention.reference import Sequences
 
@@ -122,3 +125,20 @@ def test_a_card_that_drops_subnormals_is_refused(emulated, monkeypatch):
     monkeypatch.setattr(emulated, "launch", lambda *call: ctypes.memset(call[-1].sums, 0, 8))
     with pytest.raises(OscarError, match="drop subnormal"):
         Sequences(random_layer_codec(64, 2), path="fused", device="cpu")
+
+
+def test_warming_up_compiles_side_by_side_and_once_for_like_layers(emulated, monkeypatch):
+    layer = LayerSpec(random_layer_codec(64, 1), 1, Windows(spare=3), torch.bfloat16)
+    cache = PackedCache(SimpleNamespace(layers=[layer, layer]), "fused")
+    for index in (0, 1):
+        cache.lend(index, *layer.allocate(1, 1, "cpu"))
+    compiled, together = [], threading.Barrier(5, timeout=60)  # prefill, and decode of 1 or 4 tokens in two sizes
+
+    def kernel(source, defines, name):
+        if name.endswith("attend"):
+            compiled.append((source, defines))
+            together.wait()
+
+    monkeypatch.setattr(emulated, "kernel", kernel)
+    cache.warm_up(dict.fromkeys((0, 1), (4, Scoring(1.0))))
+    assert len(compiled) == len(set(compiled)) == 5

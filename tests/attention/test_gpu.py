@@ -31,7 +31,8 @@ def test_a_graph_replays_with_other_rows_and_lengths(case, count):
     run = case.run(on_gpu, rows=4, capacity=4096, windows=Windows(spare=count - 1))
     run.write({1: 3000, 2: 318, 3: 900})
     inputs, columns = run.draw(2 * count), torch.tensor([[0, 0], [1, 1], [0, 0]], dtype=torch.int32).cuda()
-    run.store.warm_up(case.heads * case.share, run.scoring, count)
+    for build in run.store.builds(case.heads * case.share, run.scoring).values():
+        build()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = run.store.decode(*inputs, DecodeBatch(run.table, *columns, count), run.scoring)

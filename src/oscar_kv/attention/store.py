@@ -1,6 +1,7 @@
 """One layer's paged store. This is the PyTorch reference for any device, which the CUDA and CPU kernels subclass."""
 
 import functools
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -48,8 +49,9 @@ class Store:
     def is_mla(self, queries: Tensor) -> bool:
         return queries.shape[-1] == self.codec.key.head_dim + self.codec.value.head_dim
 
-    def warm_up(self, query_heads: int, scoring: Scoring, query_len: int = 1) -> None:
-        """Compile the kernels for prefill and for decoding `query_len` tokens a request. No buffer changes."""
+    def builds(self, query_heads: int, scoring: Scoring) -> dict[Hashable, Callable[[], object]]:
+        """A function that compiles and loads each variant of the kernels that a step may need, keyed by the variant."""
+        return {}
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring, out: Tensor | None = None

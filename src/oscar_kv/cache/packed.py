@@ -1,5 +1,9 @@
 """The stores of all layers."""
 
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 from torch import Tensor
 
@@ -27,6 +31,14 @@ class PackedCache:
         elif store.pool is not pool or store.window_buffer is not rows:
             store.borrow(pool, rows)
         return store
+
+    def warm_up(self, layers: Mapping[int, tuple[int, Scoring]]) -> None:
+        """Compile every kernel that layers with these query heads need, side by side: each takes a few seconds."""
+        builds: dict[Hashable, Callable[[], object]] = {}
+        for index, (query_heads, scoring) in layers.items():
+            builds |= self.stores[index].builds(query_heads, scoring)
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(operator.call, builds.values()))
 
     def run(
         self,

@@ -36,8 +36,7 @@ class ServerCache:
         self._decode_inputs = torch.zeros(3, budget.requests + 1, dtype=torch.int32, device=device)
         self._new: dict[int, tuple[Tensor, Tensor]] = {}  # this step's keys and values of the shared layers
         self._exact_from = torch.zeros_like(self._decode_inputs[0])  # by request slot
-        for index, layer in layers.items():
-            self.arena.stores[index].warm_up(layer.query_heads, layer.scoring, spec.windows.spare + 1)
+        self.arena.warm_up({index: (layer.query_heads, layer.scoring) for index, layer in layers.items()})
 
     @property
     def nbytes(self) -> int:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -65,15 +66,16 @@ class CudaStore(Store):
         counts = self.kv_heads, self.windows.sink, self.windows.reach, self.windows.ring
         self._layer = arguments.Layer(self._matrices.sides, *memory, *counts, self._matrices.bits_before)
 
-    def warm_up(self, query_heads: int, scoring: Scoring, query_len: int = 1) -> None:
-        for own_len, many_segments in itertools.product({1, query_len}, (False, True)):
-            if WideDecode.serves(self._format, query_heads // self.kv_heads * own_len):
-                self._build(WideDecode, query_heads, scoring, own_len)
-            else:
-                self._build(Decode, query_heads, scoring, own_len, many_segments)
-        self._build(Prefill, query_heads, scoring)
-        for name in ("write_tokens", "write_rings"):
+    def builds(self, query_heads: int, scoring: Scoring) -> dict[Hashable, Callable[[], object]]:
+        for name in ("write_tokens", "write_rings"):  # compiled already, with the probe
             self._gpu.kernel("write.cu", self._format.defines, name)
+        variants = [self._variant(Prefill, query_heads, scoring)]
+        for query_len, many_segments in itertools.product({1, self.windows.spare + 1}, (False, True)):
+            if WideDecode.serves(self._format, query_heads // self.kv_heads * query_len):
+                variants.append(self._variant(WideDecode, query_heads, scoring, query_len))
+            else:
+                variants.append(self._variant(Decode, query_heads, scoring, query_len, many_segments))
+        return {variant: functools.partial(self._load, variant) for variant in variants}
 
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
         keys, values = self._checked(batch.offsets[-1], batch.table, keys, values)
@@ -207,14 +209,20 @@ class CudaStore(Store):
         return [scratch, logits], (*fields, scratch.data_ptr(), scratch.data_ptr() + floats * scratch.itemsize)
 
     def _build(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, ...]:
-        """Choose and compile a `Decode`, `WideDecode` or `Prefill` variant, once. Returns (variant, *kernels)."""
-        shape = (query_heads // self.kv_heads, scoring.softcap is not None, *shape)
-        if (found := self._builds.get(shape)) is None:
-            build = kind.choose(self._format, *shape, self._gpu.card)
-            build = build.trimmed(self._widths) if kind is Decode else build
-            kernels = (self._gpu.kernel(build.source, build.defines, name) for name in build.kernels)
-            found = self._builds[shape] = (build, *kernels)
+        """The variant for a step and its kernels, as (variant, *kernels). Choosing is too slow for every step."""
+        if (found := self._builds.get(key := (query_heads, scoring.softcap is not None, *shape))) is None:
+            variant = self._variant(kind, query_heads, scoring, *shape)
+            found = self._builds[key] = (variant, *self._load(variant))
         return found
+
+    def _variant(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> Any:
+        """Choose a variant of `Decode`, `WideDecode` or `Prefill`."""
+        gqa_group, softcap = query_heads // self.kv_heads, scoring.softcap is not None
+        variant = kind.choose(self._format, gqa_group, softcap, *shape, self._gpu.card)
+        return variant.trimmed(self._widths) if kind is Decode else variant
+
+    def _load(self, variant: Any) -> list[Any]:
+        return [self._gpu.kernel(variant.source, variant.defines, name) for name in variant.kernels]
 
     def _checked(self, count: int, table: BlockTable, *tensors: Tensor) -> list[Tensor]:
         """Check keys, values and optionally queries, which the kernels trust. Return them aligned, in `spec.dtype`."""

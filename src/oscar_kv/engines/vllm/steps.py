@@ -68,8 +68,7 @@ class BlockCache(PackedCache):
         self.bind_history(
             self.window_buffer.new_zeros(1, page_bytes)
         )  # so that vLLM's memory profiling sees the stores
-        for index, layer in layers.items():
-            self.stores[index].warm_up(layer.query_heads, layer.scoring, windows.spare + 1)
+        self.warm_up({index: (layer.query_heads, layer.scoring) for index, layer in layers.items()})
 
     def bind_history(self, blocks: Tensor) -> None:
         """Use vLLM's uint8 [num_blocks, bytes]. A block is one page, or several with a stride of whole pages."""
