@@ -1,65 +1,54 @@
-"""A program that was written against a release keeps working. `released/` has what each release offered."""
+"""A program that was written against the last release keeps working. `released/` has what that offered."""
 
 import json
 import math
-from pathlib import Path
 
 import pytest
 
 from tests.released import interface
-
-ROOT = Path(__file__).parents[1]
-# `plan` predicts what SGLang will do, and SGLang's own fraction depends on the card's size.
-DEPARTURES = {"oscar-kv plan --mem-fraction-static was {'kind': 'float', 'default': 0.83} and is {'kind': 'float'}"}
+from tests.released.interface import DEPARTURES, RELEASE
 
 
-@pytest.fixture(params=interface.RELEASES)
-def release(request):
-    return interface.RELEASES[request.param]
-
-
-def breaks(old, new, is_kept):
+def breaks(old, new):
     """Between two tables of commands or functions, each with its parameters."""
-    found = [f"{name} is gone" for name in old if name not in new]
+    found = {f"{name} is gone" for name in old if name not in new}
     for name in old.keys() & new.keys():
         for parameter, was in old[name].items():
-            if (now := new[name].get(parameter)) is None or not is_kept(was, now):
-                found.append(f"{name} {parameter} was {was} and is {now}")
+            changes = narrowed(was, new[name][parameter]) if parameter in new[name] else ["is gone"]
+            found |= {f"{name} {parameter} {change}" for change in changes}
         added = new[name].keys() - old[name].keys()
-        found += [f"{name} now needs {parameter}" for parameter in added if new[name][parameter].get("required")]
-    return sorted(found)
+        found |= {f"{name} now needs {parameter}" for parameter in added if new[name][parameter].get("required")}
+    return found
 
 
-def keeps_argument(was, now):
-    same_default = was.get("required") or (not now.get("required") and now.get("default") == was.get("default"))
-    return same_default and ("place" not in was or now.get("place") == was["place"])
+def narrowed(was, now):
+    """The properties in which a flag or an argument no longer takes what it took, or means something else."""
+    kept = {
+        "default": was.get("required") or (not now.get("required") and now.get("default") == was.get("default")),
+        "place": "place" not in was or now.get("place") == was["place"],
+        "kind": now.get("kind") == was.get("kind") or (now.get("kind") == "str" and was.get("kind") != "switch"),
+        "min": now.get("min", -math.inf) <= was.get("min", -math.inf),
+        "max": now.get("max", math.inf) >= was.get("max", math.inf),
+        "many": now.get("many") or not was.get("many"),
+    }
+    return [name for name, is_kept in kept.items() if not is_kept]
 
 
-def keeps_flag(was, now):
-    """It takes every value that it took."""
-    kind = now.get("kind") == was.get("kind") or (now.get("kind") == "str" and was.get("kind") != "switch")
-    low, high = (
-        now.get("min", -math.inf) <= was.get("min", -math.inf),
-        now.get("max", math.inf) >= was.get("max", math.inf),
-    )
-    return keeps_argument(was, now) and kind and low and high and (now.get("many") or not was.get("many"))
+def test_flags():
+    assert breaks(RELEASE["flags"], interface.flags()) <= DEPARTURES
 
 
-def test_flags(release):
-    assert set(breaks(release["flags"], interface.flags(), keeps_flag)) <= DEPARTURES
+def test_python_names_and_arguments():
+    assert breaks(RELEASE["python"], interface.python()) == set()
 
 
-def test_python_names_and_arguments(release):
-    assert breaks(release["python"], interface.python(), keeps_argument) == []
+def test_variables():
+    assert set(RELEASE["variables"]) <= set(interface.variables())
 
 
-def test_variables(release):
-    assert set(release["variables"]) <= set(interface.variables(ROOT))
-
-
-def test_metrics_stay_in_the_manual(release):
+def test_metrics_stay_in_the_manual():
     """A test of SGLang looks for them in a real server."""
-    assert release["metrics"].items() <= interface.metrics(ROOT).items()
+    assert RELEASE["metrics"].items() <= interface.metrics().items()
 
 
 def test_json_fields(tmp_path, monkeypatch):
@@ -71,11 +60,10 @@ def test_json_fields(tmp_path, monkeypatch):
         interface.require_fields(line, json.loads(result.stdout))
 
 
-def test_json_fields_of_the_speed_benchmarks(release):
+def test_json_fields_of_the_speed_benchmarks():
     """Their own tests, which need a GPU or SGLang, check the real output."""
     for line, paths in interface.declared_fields().items():
-        assert any(line in one["json"] for one in interface.RELEASES.values()), f"No release has a record of `{line}`."
-        assert release["json"].get(line, {}).keys() <= set(paths), line
+        assert {f"{line} {path}" for path in RELEASE["json"][line] if path not in paths} <= DEPARTURES
 
 
 @pytest.mark.parametrize(
@@ -90,4 +78,4 @@ def test_json_fields_of_the_speed_benchmarks(release):
     ],
 )
 def test_a_change_that_would_break_a_program_is_seen(now):
-    assert len(breaks({"run": {"--n": {"kind": "int", "default": 1, "min": 0}}}, {"run": now}, keeps_flag)) == 1
+    assert len(breaks({"run": {"--n": {"kind": "int", "default": 1, "min": 0}}}, {"run": now})) == 1

@@ -1,8 +1,8 @@
 """What a program may rely on, as data: flags, JSON fields, Python arguments, variables and metrics.
 
-To record a release, check it out in a folder and run this file against it. Never record one again:
+`RELEASE` is the record of the last release. To record the next, replace it with the output of this, at its commit:
 
-    PYTHONPATH=FOLDER/src:FOLDER python tests/released/interface.py FOLDER > tests/released/COMMIT.json
+    PYTHONPATH=src:. python tests/released/interface.py
 """
 
 import ast
@@ -13,7 +13,6 @@ import json
 import os
 import re
 import shlex
-import sys
 import tempfile
 import typing
 from pathlib import Path
@@ -26,7 +25,15 @@ import oscar_kv
 from oscar_kv.cli import build_app
 from tests.tiny_models import save_tiny_model
 
-RELEASES = {path.stem: json.loads(path.read_text() or "{}") for path in sorted(Path(__file__).parent.glob("*.json"))}
+ROOT = Path(__file__).resolve().parents[2]
+RELEASE = json.loads(Path(__file__).with_name("a1178a5.json").read_text())
+# Changes made on purpose. CHANGELOG.md has the upgrade step of each.
+DEPARTURES = {
+    "bench model .drift_share",  # it measures real servers, whose times include the sampling
+    # These two are as before without --traffic. With it, they are large enough to fill a card.
+    "oscar-kv bench serve --chats default",
+    "oscar-kv bench serve --agents default",
+}
 
 _MEMBERS = (
     *("OscarCache.nbytes", "OscarCache.reset", "OscarCache.crop", "OscarCache.reorder_cache"),
@@ -35,7 +42,7 @@ _MEMBERS = (
 )
 _WINDOWS = "--sink 4 --recent 16 --device cpu"
 _EVAL = f"--model model --method bf16 --method naive --engine transformers --max-tokens 2 {_WINDOWS}"
-# In the folder that `prepare` fills, and in this order. A release's record has those that it could run.
+# In the folder that `prepare` fills, and in this order.
 LINES = (
     "calibrate model --tokens 512 --device cpu -o refined",
     "profile show refined",
@@ -80,15 +87,10 @@ def fields(value, path=""):
 
 
 def require_fields(line, output):
-    """The parsed `output` of `oscar-kv LINE --json` has every field that it had in any release, of the same kind."""
-    today, recorded = (
-        fields(output),
-        [release["json"][line] for release in RELEASES.values() if line in release["json"]],
-    )
-    assert recorded, f"No release has a record of `{line}`."
-    for old in recorded:
-        lost = [path for path, kinds in old.items() if path not in today or not set(kinds) - {"null"} <= today[path]]
-        assert not lost, f"`{line}` has lost or changed {lost}"
+    """The parsed `output` of `oscar-kv LINE --json` has every field that it had in the release, of the same kind."""
+    today, old = fields(output), RELEASE["json"][line]
+    lost = [path for path, kinds in old.items() if path not in today or not set(kinds) - {"null"} <= today[path]]
+    assert {f"{line} {path}" for path in lost} <= DEPARTURES, f"`{line}` has lost or changed {lost}"
 
 
 def declared_fields():
@@ -164,48 +166,37 @@ def _text(folder, pattern):
     return "\n".join(path.read_text() for path in sorted(folder.rglob(pattern)))
 
 
-def variables(root):
+def variables():
     """Those that the manual names and the product's code spells."""
     names = r"\b(?:OSCAR_KV|SGLANG|OPENAI|XDG)_[A-Z_]*[A-Z]\b"
     return sorted(
-        set(re.findall(names, _text(root / "docs", "*.md")))
-        & set(re.findall(f'"({names})"', _text(root / "src", "*.py")))
+        set(re.findall(names, _text(ROOT / "docs", "*.md")))
+        & set(re.findall(f'"({names})"', _text(ROOT / "src", "*.py")))
     )
 
 
-def metrics(root):
+def metrics():
     """As the manual's table has them, each with its own labels."""
-    rows = re.findall(r"^\| `(oscar_kv:\w+)(?:\{(.*?)\})?` \|", _text(root / "docs", "*.md"), re.MULTILINE)
+    rows = re.findall(r"^\| `(oscar_kv:\w+)(?:\{(.*?)\})?` \|", _text(ROOT / "docs", "*.md"), re.MULTILINE)
     return {name: labels.split(",") if labels else [] for name, labels in rows}
 
 
 def require_metrics(page):
-    """A server's /metrics, once it has sampled the drift, has every series of every release."""
-    for release in RELEASES.values():
-        for name, labels in release["metrics"].items():
-            series = re.search(rf"^{name}\{{(.*)\}} ", page, re.MULTILINE)
-            assert series and all(f'{label}="' in series[1] for label in labels), f"{name} is gone or has other labels"
+    """A server's /metrics, once it has sampled the drift, has every series of the release."""
+    for name, labels in RELEASE["metrics"].items():
+        series = re.search(rf"^{name}\{{(.*)\}} ", page, re.MULTILINE)
+        assert series and all(f'{label}="' in series[1] for label in labels), f"{name} is gone or has other labels"
 
 
-def _record(root):
+def _record():
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["OSCAR_KV_CACHE"] = f"{folder}/cache"
         prepare(Path(folder))
-        outputs = {}
-        for line in LINES:
-            if (result := run(line)).exit_code:
-                print(f"Left out `{line}`: {result.exception!r}", file=sys.stderr)
-            else:
-                outputs[line] = {path: sorted(kinds) for path, kinds in fields(json.loads(result.stdout)).items()}
+        found = {line: fields(json.loads(run(line).stdout)) for line in LINES}
+    outputs = {line: {path: sorted(kinds) for path, kinds in own.items()} for line, own in found.items()}
     outputs |= {line: {path: [] for path in paths} for line, paths in declared_fields().items()}
-    return {
-        "flags": flags(),
-        "python": python(),
-        "json": outputs,
-        "variables": variables(root),
-        "metrics": metrics(root),
-    }
+    return {"flags": flags(), "python": python(), "json": outputs, "variables": variables(), "metrics": metrics()}
 
 
 def _lines(value, depth=0):
@@ -217,4 +208,4 @@ def _lines(value, depth=0):
 
 
 if __name__ == "__main__":
-    print(_lines(_record(Path(sys.argv[1]).resolve())))
+    print(_lines(_record()))
