@@ -101,5 +101,5 @@ def test_the_config_alone(model_type):
 
 @pytest.mark.skipif(not transformers.__version__.startswith("5.27."), reason="the count is that of transformers 5.27")
 def test_the_manual_gives_the_count():
-    page = " ".join((Path(__file__).parents[1] / "docs/models.md").read_text().split())
+    page = " ".join((Path(__file__).parents[1] / "docs/support.md").read_text().split())
     assert f"{len(MODEL_TYPES)} model types, {len(_PACKED)} are packed and {len(_REFUSED)} refused" in page

@@ -1,4 +1,4 @@
-"""A saved cache's file. docs/transformers.md describes the format; a new field or tensor needs a new version."""
+"""A saved cache's file. docs/design.md describes the format; a new field or tensor needs a new version."""
 
 import re
 from typing import Annotated, Any, Literal
