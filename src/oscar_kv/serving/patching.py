@@ -47,7 +47,7 @@ class Patches:
         originals = {target: self.resolve(target) for target in self.hooks}
         for target, original in originals.items():
             path, name = f"{self.package}.{target}".rsplit(".", 1)
-            owner, wrapped = pkgutil.resolve_name(path), _wrap(original, self.hooks[target])
+            owner, wrapped = pkgutil.resolve_name(path), wrap(original, self.hooks[target])
             is_unbound = isinstance(inspect.getattr_static(owner, name), classmethod | staticmethod)
             setattr(owner, name, staticmethod(wrapped) if is_unbound else wrapped)
 
@@ -124,7 +124,7 @@ def _first_difference(ours: list[Parameter], theirs: list[Parameter], we_call: b
     return None
 
 
-def _wrap(original: Hook, hook: Hook) -> Hook:
+def wrap(original: Hook, hook: Hook) -> Hook:
     @functools.wraps(original, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)
