@@ -37,7 +37,8 @@ def test_forks_copies_and_files_go_on_as_an_untouched_cache_does(tmp_path):
     for each in (untouched, cache):
         _step(each, 200, 0)
         each.crop(150)
-    fork, copy = cache.fork(), cache.copy()
+    fork, copy = cache.fork(), cache.fork()
+    copy.move(copy.devices)
     _step(cache, 300, 1)
     write_snapshot(snapshot.export(fork, ModelIdentity(), {}), tmp_path / "cache")
     snapshot.restore(read_snapshot(tmp_path / "cache"), loaded, dict.fromkeys(_SHAPES, _CPU), None)

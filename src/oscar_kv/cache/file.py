@@ -12,7 +12,7 @@ from torch import Tensor
 from oscar_kv.attention import Windows
 from oscar_kv.attention.batch import MAX_WINDOW
 from oscar_kv.cache import spec
-from oscar_kv.cache.ids import UNKNOWN
+from oscar_kv.cache.growing import UNKNOWN
 from oscar_kv.cache.layout import Sequence, page_count, real_tokens
 from oscar_kv.cache.snapshot import Layer, Snapshot, sink_pages
 from oscar_kv.errors import OscarError
@@ -22,17 +22,7 @@ from oscar_kv.tensor_file import PathLike, TensorFile
 CACHE_FILE = TensorFile("saved cache", "oscar_kv_cache", 2, 256 * 2**30, "oscar-kv generate --save-cache")
 
 _STATE = re.compile(r"states\.(\d{1,4}\.(?:keys|values|(?:convolution|recurrence)\.\d{1,2}))", re.ASCII)
-
-
-class _Model(Struct, forbid_unknown_fields=True):
-    name: str | None
-    model_type: str | None
-    layer_count: int | None
-    query_heads: int | None
-    kv_heads: int | None
-    head_dim: int | None
-    rope: dict[str, Any] | None
-    fingerprint: dict[str, list[float]] | None
+_MODEL_FIELDS = ("name", "model_type", "layer_count", "query_heads", "kv_heads", "head_dim", "rope", "fingerprint")
 
 
 class _Windows(Struct, forbid_unknown_fields=True):
@@ -62,7 +52,7 @@ class _Sequence(Struct, forbid_unknown_fields=True):
 
 class _Header(Struct, forbid_unknown_fields=True):
     version: Literal[1, 2]
-    model: _Model
+    model: ModelIdentity
     spec: _Spec
     sequences: list[_Sequence]
     digests: dict[str, list[str]] | None = None  # since version 2
@@ -71,7 +61,7 @@ class _Header(Struct, forbid_unknown_fields=True):
 def write_snapshot(snapshot: Snapshot, path: PathLike) -> None:
     header = {
         "version": CACHE_FILE.version,
-        "model": {name: getattr(snapshot.model, name) for name in _Model.__struct_fields__},
+        "model": {name: getattr(snapshot.model, name) for name in _MODEL_FIELDS},
         "spec": snapshot.spec,
         "sequences": [{"exact_from": each.exact_from, "padding": each.gaps} for each in snapshot.sequences],
         "digests": snapshot.digests,
@@ -94,6 +84,7 @@ def read_snapshot(path: PathLike) -> Snapshot:
 
 def _assemble(source: str, described: dict[str, Any], tensors: dict[str, Tensor]) -> Snapshot:
     header = msgspec.convert(described, _Header, str_keys=True)
+    _require(described["model"].keys() == set(_MODEL_FIELDS), "its model has missing or unknown fields")
     windows = Windows(header.spec.windows.sink, header.spec.windows.recent)
     ids, table = _take(tensors, "ids", "int32", 2), _take(tensors, "page_table", "int32", 1).long().numpy()
     _require(ids.numel() and len(ids) == len(header.sequences) and ids.min() >= UNKNOWN, "its ids are not valid")
@@ -123,8 +114,7 @@ def _assemble(source: str, described: dict[str, Any], tensors: dict[str, Tensor]
         valid = _STATE.fullmatch(name) and tensor.is_floating_point() and tensor.itemsize > 1
         _require(valid, f"it has the unknown tensor {name[:70]!r}")
     states = {name.removeprefix("states."): tensor for name, tensor in tensors.items()}
-    model = ModelIdentity(**msgspec.structs.asdict(header.model))
-    return Snapshot(source, model, described["spec"], ids, sequences, layers, states, header.digests)
+    return Snapshot(source, header.model, described["spec"], ids, sequences, layers, states, header.digests)
 
 
 def _take(tensors: dict[str, Tensor], name: str, dtype: str, axes: int) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import weakref
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -11,12 +10,13 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention import DecodeBatch, Scoring, Store
-from oscar_kv.cache.ids import UNKNOWN, CachedIds
 from oscar_kv.cache.layout import Gaps, Layout, Sequence, Step
 from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.pool import Pool
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.errors import OscarError
+
+UNKNOWN = -1  # the id of a token that came as an embedding
 
 
 class GrowingCache(PackedCache):
@@ -25,28 +25,25 @@ class GrowingCache(PackedCache):
     A layer gets its buffers from `place`, as only its first tokens show where an offloaded layer computes.
     """
 
-    pool: Pool
+    ids: Tensor  # int32 [sequences, columns], padding included; never written in place, as forks share it
 
     def __init__(self, spec: CacheSpec, path: str = "auto") -> None:
         super().__init__(spec, path)
-        self._relatives: weakref.WeakSet[GrowingCache] = weakref.WeakSet()  # all that share the pool
+        self.pool = Pool()
         self.clear()
 
     def clear(self) -> None:
         """Forget every token, and leave the pool to the forks."""
-        self.adopt(Pool(), {}, (), 0, CachedIds())
+        self.adopt(Pool(), {}, (), torch.empty(0, 0, dtype=torch.int32))
 
-    def adopt(
-        self, pool: Pool, rows: dict[int, Tensor], sequences: Iterable[Sequence], columns: int, ids: CachedIds
-    ) -> None:
+    def adopt(self, pool: Pool, rows: dict[int, Tensor], sequences: Iterable[Sequence], ids: Tensor) -> None:
         """Hold these sequences in place of all others. Each layer's `rows` are in their order."""
-        if self._relatives:
-            with self.pool.lock:
-                self._relatives.discard(self)
+        with self.pool.lock:
+            self.pool.caches.discard(self)
         with pool.lock:
-            self.layout = Layout(self.spec.windows, pool, sequences, columns)
-        self.pool, self.rows, self.ids, self.stores = pool, rows, ids, {}
-        self._relatives = weakref.WeakSet([self])
+            self.layout = Layout(self.spec.windows, pool, sequences, ids.shape[1])
+            self.pool, self.rows, self.ids, self.stores = pool, rows, ids, {}
+            pool.caches.add(self)
 
     @property
     def buffers(self) -> list[Tensor]:
@@ -122,14 +119,23 @@ class GrowingCache(PackedCache):
 
     def commit(self, step: Step, ids: Tensor | None) -> None:
         shape = (len(step.after), step.columns)
-        self.ids = self.ids.plus(ids if ids is not None and ids.shape == shape else torch.full(shape, UNKNOWN))
+        new = ids if ids is not None and ids.shape == shape else self.ids.new_full(shape, UNKNOWN)
+        self.ids = torch.cat([self.ids.to(new.device).reshape(shape[0], self.layout.columns), new.int()], 1)
         self.layout.commit(step)
 
     def crop(self, columns: int) -> None:
         """Keep the first `columns`."""
         with self.pool.lock:
             self.layout.crop(columns)
-        self.ids = self.ids.only(columns=columns)
+        self.ids = self.ids[:, :columns]
+
+    def shared_with(self, prompts: Tensor) -> int | None:
+        """How many columns all sequences share with `prompts` [batch, tokens], which beams and samples repeat."""
+        repeats, unmatched = divmod(len(self.ids), len(prompts))
+        if unmatched:
+            return None
+        prompts = prompts.to(self.ids.device).repeat_interleave(repeats, 0)[:, : self.layout.columns]
+        return int((self.ids[:, : prompts.shape[1]] == prompts).all(0).cumprod(0).sum())
 
     def reusable(self, shared: int, prompt: int) -> int:
         """How many columns to keep for a prompt of this length that starts with `shared` of them."""
@@ -143,23 +149,14 @@ class GrowingCache(PackedCache):
         with self.pool.lock:
             moves = self.layout.select(indices)
             self._grow()
-        self.ids = self.ids.only(indices)
+        self.ids = self.ids[indices]
         for rows in self.rows.values():
             moves.apply(rows)
 
     def fork(self) -> GrowingCache:
         """A cache with the same tokens, which shares their pages and has windows of its own."""
-        twin, layout = GrowingCache(self.spec, self.path), self.layout
-        with self.pool.lock:
-            twin.adopt(self.pool, self._live_rows(self.devices), layout.sequences, layout.columns, self.ids)
-            twin._relatives = self._relatives
-            self._relatives.add(twin)
-        return twin
-
-    def copy(self) -> GrowingCache:
-        """A cache with the same tokens and a pool of its own."""
-        twin = self.fork()
-        twin.move(self.devices)
+        twin = GrowingCache(self.spec, self.path)
+        twin.adopt(self.pool, self._live_rows(self.devices), self.layout.sequences, self.ids)
         return twin
 
     def move(self, devices: Mapping[int, torch.device]) -> None:
@@ -171,7 +168,7 @@ class GrowingCache(PackedCache):
         with self.pool.lock, torch.inference_mode(False):
             pool.buffers = {index: buffer[chosen].to(devices[index]) for index, buffer in self.pool.buffers.items()}
         sequences = [dataclasses.replace(old, pages=np.searchsorted(live, old.pages)) for old in sequences]
-        self.adopt(pool, self._live_rows(devices), sequences, self.layout.columns, self.ids.to(devices[min(devices)]))
+        self.adopt(pool, self._live_rows(devices), sequences, self.ids.to(devices[min(devices)]))
 
     def _open(self, index: int) -> Store:
         with torch.inference_mode(False):  # for the store's views
@@ -195,7 +192,7 @@ class GrowingCache(PackedCache):
             if len(pool.buffers[index]) < pool.pages or len(self.rows[index]) < self.layout.rows:
                 pool.buffers[index] = _grown(pool.buffers[index], pool.pages)
                 self.rows[index] = _grown(self.rows[index], self.layout.rows)
-                for cache in self._relatives:
+                for cache in pool.caches:
                     if index in cache.stores:
                         cache._open(index)
 

@@ -2,6 +2,8 @@
 
 import collections
 import threading
+import weakref
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -19,6 +21,7 @@ class Pool:
     def __init__(self, pages: int = 0) -> None:
         self.lock = threading.RLock()
         self.buffers: dict[int, Tensor] = {}  # by layer; their users grow them to `pages`
+        self.caches: weakref.WeakSet[Any] = weakref.WeakSet()  # the `GrowingCache`s that use it
         self._references = np.zeros(pages, np.int32)
         self._released: collections.deque[np.ndarray] = collections.deque()
 

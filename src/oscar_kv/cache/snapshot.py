@@ -12,7 +12,6 @@ from torch import Tensor
 
 from oscar_kv.attention import PAGE, Windows
 from oscar_kv.cache.growing import GrowingCache
-from oscar_kv.cache.ids import CachedIds
 from oscar_kv.cache.layout import Sequence, page_count
 from oscar_kv.cache.pool import Pool
 from oscar_kv.cache.spec import CacheSpec
@@ -106,7 +105,7 @@ def export(cache: GrowingCache, model: ModelIdentity, states: Mapping[str, Tenso
                 section.scales[:, page, used[page] :] = 0
         rows = cache.rows[index][[sequence.row for sequence in sequences]].cpu()
         layers[index] = Layer(pool, *(side.masked_fill_(unused, 0) for side in spec.exact(rows)))
-    return Snapshot("The cache", model, cache.spec.describe(), cache.ids.whole().cpu(), listed, layers, dict(states))
+    return Snapshot("The cache", model, cache.spec.describe(), cache.ids.cpu(), listed, layers, dict(states))
 
 
 def restore(
@@ -132,7 +131,7 @@ def restore(
     for old in snapshot.sequences:
         own = np.concatenate([stored + np.arange(sink_pages(windows, old.length)), old.pages])
         sequences.append(Sequence(old.row, own, old.length, old.exact_from, old.gaps))
-    cache.adopt(pool, rows, sequences, snapshot.ids.shape[1], CachedIds(snapshot.ids))
+    cache.adopt(pool, rows, sequences, snapshot.ids)
 
 
 def refolded(values: Tensor, codec: Codec, fold: bool) -> Tensor:

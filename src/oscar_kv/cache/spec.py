@@ -53,9 +53,6 @@ class CacheSpec:
             specs[index] = LayerSpec(codec.for_heads(first, heads) if ranks > 1 else codec, heads, windows, dtype)
         return cls(specs, {index: spec.codec for index, spec in specs.items()}, shared=frozenset(shared))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> CacheSpec:
-        return self
-
     @property
     def windows(self) -> Windows:
         return next(iter(self.layers.values())).windows

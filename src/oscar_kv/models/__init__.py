@@ -3,7 +3,6 @@
 from oscar_kv.models.failures import explained
 from oscar_kv.models.layers import attention_layers, readers
 from oscar_kv.models.loading import (
-    DTYPES,
     cache_argument,
     config_of,
     decoder_of,
@@ -19,7 +18,6 @@ from oscar_kv.models.loading import (
 from oscar_kv.profile.identity import is_latent
 
 __all__ = [
-    "DTYPES",
     "attention_layers",
     "cache_argument",
     "config_of",

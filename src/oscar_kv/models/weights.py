@@ -9,21 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from oscar_kv.models.loading import decoder_of
+from oscar_kv.profile.identity import fetched
 
 _SAMPLES = 64  # of each tensor
 _ROUNDING = 0.0045  # relative, of a cast to bfloat16 plus one to float16
 _CHUNK = 2**24  # elements that are cast at once
 # Endings of the config's fields that cannot change a key or a value.
-_INERT: tuple[str, ...] = ("name_or_path", "_version", "dtype", "use_cache", "architectures", "_token_id", "id2label")
-_INERT += (
-    "label2id",
-    "return_dict",
-    "_hidden_states",
-    "_attentions",
-    "dropout",
-    "initializer_range",
-    "tie_word_embeddings",
-)
+_INERT: tuple[str, ...] = ("name_or_path", "_version", "dtype", "use_cache", "architectures", "_token_id")
+_INERT += ("id2label", "label2id", "return_dict", "_hidden_states", "_attentions", "dropout")
+_INERT += ("initializer_range", "tie_word_embeddings")
 
 
 class _Weight(NamedTuple):
@@ -70,7 +64,7 @@ def digests(model: Any, known: Mapping[Tensor, list[str]]) -> dict[str, list[str
     encoders = [weight for weight in _in_use(model.base_model, []) if weight.module not in inside]
     found = {"adapters": [_hash(adapters)]}
     for part, weights in (("weights", text), ("encoders' weights", encoders)):
-        sums = [(weight.layer, known.get(weight.tensor) or checksums(_fetched(weight))) for weight in weights]
+        sums = [(layer, known.get(tensor) or checksums(fetched(owner, name))) for layer, owner, name, tensor in weights]
         if sums:
             found[part] = [_hash(sorted((layer, pair[kind]) for layer, pair in sums)) for kind in (0, 1)]
     config = model.config.get_text_config(decoder=True).to_dict()
@@ -115,11 +109,6 @@ def _in_use(
         if isinstance(child, nn.Module) and (only is None or name in only):
             place = f"{layer}.{name}" if name.isdigit() and only is None else layer
             yield from _in_use(child, adapters, place, active if type(child).__name__.endswith("Dict") else None)
-
-
-def _fetched(weight: _Weight) -> Tensor:
-    """An offloaded weight is kept by accelerate's hook."""
-    return weight.module._hf_hook.weights_map[weight.name] if weight.tensor.is_meta else weight.tensor
 
 
 def _plain(tensor: Any) -> list[Tensor]:

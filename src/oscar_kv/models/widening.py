@@ -34,18 +34,14 @@ def widen_at_use(model: Any) -> None:
         part.register_parameter("activations", nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False))
 
 
-def product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """inputs·weightᵀ in float32."""
-    return torch.cat([nn.functional.linear(inputs, tile.float()) for tile in weight.split(_rows(inputs, weight))], -1)
-
-
 class _Product(torch.autograd.Function):
-    """Autograd would keep every widened weight until the backward pass. The weights get no gradient."""
+    """inputs·weightᵀ in float32, with no gradient for the weight. Autograd would keep every widened weight."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
-        return product(inputs, weight)
+        tiles = weight.split(_rows(inputs, weight))
+        return torch.cat([nn.functional.linear(inputs, tile.float()) for tile in tiles], -1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, None]:

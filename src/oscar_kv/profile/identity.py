@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,7 +76,7 @@ class ModelIdentity:
         order = sorted(modules)
         chosen = {order[place] for place in (0, len(order) // 2, -1)} if order else set()
         projections = {index: _projections(modules[index], identity.shape(index)) for index in sorted(chosen)}
-        return identity.with_weights(_weight(model.get_input_embeddings()), projections)
+        return identity.with_weights(fetched(model.get_input_embeddings()), projections)
 
     def shape(self, index: int) -> Shape:
         """Of a full-attention layer. What is unknown is 0."""
@@ -103,24 +103,21 @@ class ModelIdentity:
         return dataclasses.replace(self, fingerprint={part: sample for part, sample in parts.items() if sample} or None)
 
     def differences(self, model: ModelIdentity, holder: str = "profile", tolerance: float = _TOLERANCE) -> list[str]:
+        names = "model_type", "layer_count", "query_heads", "kv_heads", "head_dim"
+        pairs = {name: (getattr(self, name), getattr(model, name)) for name in names}
+        if self.rope is not None and model.rope is not None:
+            for name in sorted(self.rope.keys() | model.rope.keys()):
+                pairs[f"RoPE's {name}"] = self.rope.get(name, "unset"), model.rope.get(name, "unset")
         found = [
             f"{name} is {ours} in the {holder} and {theirs} in the model"
-            for name, ours, theirs in self._settings(model)
-            if ours != theirs
+            for name, (ours, theirs) in pairs.items()
+            if ours != theirs and None not in (ours, theirs)
         ]
         ours, theirs = self.fingerprint or {}, model.fingerprint or {}
         changed = [part for part in ours if part in theirs and not _close(ours[part], theirs[part], tolerance)]
         if changed and not found:  # other shapes imply other weights
             found.append(f"the shapes match, but the weights differ ({', '.join(changed)})")
         return found
-
-    def _settings(self, model: ModelIdentity) -> Iterator[tuple[str, Any, Any]]:
-        for name in ("model_type", "layer_count", "query_heads", "kv_heads", "head_dim"):
-            if None not in (pair := (getattr(self, name), getattr(model, name))):
-                yield name, *pair
-        if self.rope is not None and model.rope is not None:
-            for name in sorted(self.rope.keys() | model.rope.keys()):
-                yield f"RoPE's {name}", self.rope.get(name, "unset"), model.rope.get(name, "unset")
 
 
 def layer_config(text: Any, index: int) -> Any:
@@ -142,6 +139,13 @@ def attention_modules(model: Any) -> dict[int, Any]:
         if isinstance(getattr(module, "layer_idx", None), int)
         and any(hasattr(module, name) for name in ("v_proj", "qkv_proj", "kv_b_proj"))
     }
+
+
+def fetched(module: Any, name: str = "weight") -> Any:
+    """A module's tensor, if it has one. accelerate's hook keeps those that are offloaded."""
+    weight = getattr(module, name, None)
+    offloaded = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
+    return offloaded[name] if offloaded is not None and getattr(weight, "is_meta", False) else weight
 
 
 def is_plain(weight: Any) -> bool:
@@ -169,20 +173,12 @@ def _rope(config: Any) -> dict[str, Any]:
     return json.loads(json.dumps(kept, default=str))
 
 
-def _weight(module: Any) -> Any:
-    weight = getattr(module, "weight", None)
-    if isinstance(weight, Tensor) and weight.is_meta:
-        offloaded = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
-        return None if offloaded is None else offloaded["weight"]
-    return weight
-
-
 def _projections(attention: Any, shape: Shape) -> tuple[Tensor | None, Tensor | None]:
     if hasattr(attention, "v_proj"):
-        return _weight(getattr(attention, "k_proj", None)), _weight(attention.v_proj)
+        return fetched(getattr(attention, "k_proj", None)), fetched(attention.v_proj)
     if hasattr(attention, "kv_b_proj"):
-        return _weight(attention.kv_b_proj), None  # it begins with the first head's keys
-    weight = _weight(attention.qkv_proj)
+        return fetched(attention.kv_b_proj), None  # it begins with the first head's keys
+    weight = fetched(attention.qkv_proj)
     queries, keys = shape.query_heads * shape.key_dim, shape.kv_heads * shape.key_dim
     if not is_plain(weight) or len(weight) != queries + keys + shape.kv_heads * shape.value_dim:
         return None, None

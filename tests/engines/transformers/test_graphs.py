@@ -68,7 +68,7 @@ def _assert_as_eager(model, cache, ids, count, **settings):
         torch.manual_seed(0)
         results.append(generate(model, each, ids, count, output_logits=True, disable_compile=eager, **settings))
     assert torch.equal(*(torch.stack(result.logits) for result in results))
-    assert torch.equal(cache._packed.ids.whole()[:, : ids.shape[1]][0].cpu(), ids[0].int())
+    assert torch.equal(cache._packed.ids[:, : ids.shape[1]][0].cpu(), ids[0].int())
     return results[-1].sequences.cpu()
 
 

@@ -19,7 +19,6 @@ from oscar_kv.attention import Windows
 from oscar_kv.cache import snapshot
 from oscar_kv.cache.file import read_snapshot, write_snapshot
 from oscar_kv.cache.growing import GrowingCache
-from oscar_kv.cache.layout import Step
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.engines.transformers import checks, generation, positions, states
 from oscar_kv.engines.transformers.checks import checked_profile, identity_of, require_fit, require_pass, unwrapped
@@ -91,7 +90,8 @@ class OscarCache(RoutedCache):
         self._undo: Self | None = None  # the cache before `generate` rolled it back, until the first pass
         self._weights: WeightsRecord | None = None  # as they were in the first pass
         self._source = weakref.ref(model)
-        self._moved = self._recorded = self._in_generate = False
+        self._moved = self._in_generate = False
+        self._recorded = False  # during a CUDA graph's capture, which would keep the length as a constant
         self._shift: positions.Shift | None = positions.Shift()
         super().__init__(layers=layers)
         self._hold(GrowingCache(spec.with_folded_values() if fold else spec, attention))
@@ -127,7 +127,12 @@ class OscarCache(RoutedCache):
 
     def fork(self) -> Self:
         """A cache that goes on independently from the same tokens. The two share their packed history."""
-        return self._twin(self._packed.fork)
+        self._packed.require_whole()
+        twin = object.__new__(type(self))
+        twin.__dict__ = self.__dict__ | {"_undo": None, "_in_generate": False}
+        twin.layers = [states.copied(old) if index in self._fresh else None for index, old in enumerate(self.layers)]
+        twin._hold(self._packed.fork())
+        return twin
 
     def to(self, device: Any) -> Self:
         """Move this cache, and none of its forks. Given a model, each layer goes where that model computes it."""
@@ -152,7 +157,9 @@ class OscarCache(RoutedCache):
         return f"{type(self).__name__}(length={self._packed.layout.columns}, nbytes={self.nbytes})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self._twin(self._packed.copy)
+        twin = self.fork()
+        twin._packed.move(self._packed.devices)  # to a pool of its own
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         # Its layout may change between releases, and on a GPU it holds addresses.
@@ -269,16 +276,6 @@ class OscarCache(RoutedCache):
     def _has_its_weights(self, model: Any, *, quick: bool = False) -> bool:
         return self._weights is None or not self._packed.layout.columns or self._weights.matches(model, quick=quick)
 
-    def _twin(self, duplicate: Callable[[], GrowingCache]) -> Self:
-        self._packed.require_whole()
-        twin = object.__new__(type(self))
-        twin.__dict__ = self.__dict__ | {"_undo": None, "_in_generate": False}
-        twin.layers = [
-            states.copied(layer) if index in self._fresh else None for index, layer in enumerate(self.layers)
-        ]
-        twin._hold(duplicate())
-        return twin
-
     def _stock(self) -> dict[int, Any]:
         return {index: self.layers[index] for index in self._fresh}
 
@@ -313,26 +310,6 @@ class OscarCache(RoutedCache):
             settings.prefill_chunk_size = None  # these settings are this call's own copy
             eager = functools.partial(generation.in_chunks, model, self._packed, size)
         return eager if settings.disable_compile else Decoder(model, self, eager, settings.max_length - prompt)
-
-    @contextlib.contextmanager
-    def _own_step(self, ids: Tensor) -> Iterator[Step]:
-        """Plan and commit one decode step for ids [batch, 1]. A CUDA graph's replay runs no hook that could."""
-        self._packed.require_whole()
-        self._running = id(self)
-        try:
-            yield (step := self._packed.begin(1, [sequence.gaps for sequence in self._packed.layout.sequences]))
-            self._packed.commit(step, ids)
-        finally:
-            self._running = None
-
-    @contextlib.contextmanager
-    def _recording(self) -> Iterator[None]:
-        """During a CUDA graph's capture, refuse to give the length: the graph would keep it as a constant."""
-        self._recorded = True
-        try:
-            yield
-        finally:
-            self._recorded = False
 
     def _require_model(self, model: Any) -> None:
         """Refuse another model, or one on other devices, before any layer has changed the cache."""

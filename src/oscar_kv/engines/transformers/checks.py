@@ -8,7 +8,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from oscar_kv.attention import Windows
 from oscar_kv.attention.cuda.variant import require_sizes
-from oscar_kv.cache.ids import UNKNOWN
+from oscar_kv.cache.growing import UNKNOWN
 from oscar_kv.cache.snapshot import Snapshot, refolded
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.calibration.rotation_check import require_own_rotations

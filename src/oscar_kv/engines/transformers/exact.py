@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.cache_utils import CacheLayerMixin
 
 from oscar_kv.attention import Scoring
 from oscar_kv.attention.partial import Partial, attend
-from oscar_kv.engines.transformers.layer import hand_over
+from oscar_kv.engines.transformers.layer import RoutedLayer
 from oscar_kv.engines.transformers.patches import attach
 from oscar_kv.engines.transformers.routing import RoutedCache
 from oscar_kv.engines.transformers.states import copied
@@ -35,16 +34,13 @@ class Prefix:
     dtype: torch.dtype  # in which the model made `rows`
 
 
-class ExactLayer(CacheLayerMixin):
+class ExactLayer(RoutedLayer):
     """Its first `capacity` tokens go into one buffer of `kept` dtype, and any later ones stay as they come."""
 
-    is_sliding = False
-    supports_early_init = False
-
     def __init__(self, capacity: int, kept: torch.dtype | None, latent: bool) -> None:
-        super().__init__()
+        super().__init__(latent)
         self.rows: Pair = ()
-        self.length, self._capacity, self._kept, self._latent = 0, capacity, kept, latent
+        self.length, self._capacity, self._kept = 0, capacity, kept
         self._later: list[Pair] = []
         self._past: list[Pair] = []  # what came before the newest tokens
 
@@ -58,7 +54,7 @@ class ExactLayer(CacheLayerMixin):
         self.is_initialized, self.dtype = True, value_states.dtype
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        result = hand_over(self, key_states, value_states, self._latent)
+        result = super().update(key_states, value_states)
         if self._latent:
             key_states, value_states = value_states, key_states
         blocks = zip(*(side.split(_BLOCK, 1) for side in self.held), strict=True) if self.length else ()
@@ -74,7 +70,6 @@ class ExactLayer(CacheLayerMixin):
         return result
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """From the newest tokens: [1, heads, tokens, D] to [1, tokens, heads, D]."""
         own = queries[0].to(keys.device, torch.float32)
         result = attend(own, keys[0], values[0], scoring, causal=True)
         # No mask tells one query of the past from another, so a KV head's query heads are simply more queries.
@@ -89,9 +84,6 @@ class ExactLayer(CacheLayerMixin):
 
     def get_seq_length(self) -> int:
         return self.length + sum(block[0].shape[1] for block in self._later)
-
-    def get_max_length(self) -> int:
-        return -1
 
 
 class ExactCache(RoutedCache):

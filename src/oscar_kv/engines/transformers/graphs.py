@@ -61,9 +61,15 @@ class Decoder:
                 tokens = min(self._left + 1, _AHEAD)
                 self._room = packed.layout.columns + tokens
                 packed.reserve(tokens)
-            # `generate` adds only ones to its mask, so there is no need to wait for it.
-            with self._cache._own_step(inputs["input_ids"]) as step:
+            packed.require_whole()
+            # A replay runs no hook that could plan the step. `generate` adds no padding, so its mask is not read.
+            step = packed.begin(1, [sequence.gaps for sequence in packed.layout.sequences])
+            self._cache._running = id(self)
+            try:
                 logits = self._run(step, inputs)
+            finally:
+                self._cache._running = None
+            packed.commit(step, inputs["input_ids"])
         return self._output(logits=logits, **self._cache_argument)
 
     def _run(self, step: Step, inputs: dict[str, Any]) -> Tensor:
@@ -85,14 +91,16 @@ class Decoder:
             if again:  # the allocator cannot give back its cached blocks during a recording
                 torch.cuda.empty_cache()
             try:
-                with self._cache._recording():
-                    return Graph(device, lambda: self._model(**self._inputs).logits)
+                self._cache._recorded = True
+                return Graph(device, lambda: self._model(**self._inputs).logits)
             except (RuntimeError, OscarError) as error:  # nothing has run, and a fault that is not the graph's recurs
                 step.attended.clear()
                 cause = str(error).strip().partition("\n")[0][:120].rstrip(".")
                 if not isinstance(error, torch.OutOfMemoryError):
                     break
                 cause = "too little GPU memory is free"
+            finally:
+                self._cache._recorded = False
         self._possible = self._allows(f"its step cannot be recorded ({cause})")
         return None
 

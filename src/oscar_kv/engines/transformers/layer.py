@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 import threading
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,16 +20,12 @@ NOT_ROUTED = (
 )
 
 
-class Attending(Protocol):
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor: ...
-
-
 class Handle:
     """What `update` returns for both keys and values: the new tokens, and the layer that has the rest."""
 
     __slots__ = ("layer", "new_keys", "new_values")
 
-    def __init__(self, layer: Attending, keys: Tensor, values: Tensor) -> None:
+    def __init__(self, layer: RoutedLayer, keys: Tensor, values: Tensor) -> None:
         self.layer, self.new_keys, self.new_values = layer, keys, values
 
     def to(self, device: Any, non_blocking: bool = False) -> Handle:
@@ -52,14 +49,6 @@ class _Waiting(threading.local):
     handle: Handle | None = None
 
 
-def hand_over(layer: Attending, first: Tensor, second: Tensor, latent: bool) -> tuple[Any, Any]:
-    """The result of `update`. With MLA the model expands the tensors, so the handle waits for `take_latent`."""
-    if not latent:
-        return (handle := Handle(layer, first, second)), handle
-    _waiting.handle = Handle(layer, second, first)
-    return first, second
-
-
 def take_latent() -> Handle | None:
     """The latent that this thread's last `update` was given."""
     handle, _waiting.handle = _waiting.handle, None
@@ -69,18 +58,41 @@ def take_latent() -> Handle | None:
 _waiting = _Waiting()
 
 
-class PackedLayer(CacheLayerMixin):
+class RoutedLayer(CacheLayerMixin):
+    """A cache layer that computes attention itself, so `update` hands the model no cached keys and values."""
+
     is_sliding = False
-    is_croppable = True
     supports_early_init = False
+
+    def __init__(self, latent: bool) -> None:
+        super().__init__()
+        self._latent = latent
+
+    @abc.abstractmethod
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """Attend from the new tokens: [batch, heads, tokens, D] to [batch, tokens, heads, D]."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """With MLA the model expands the returned tensors, so the handle waits for `take_latent`."""
+        if not self._latent:
+            return (handle := Handle(self, key_states, value_states)), handle
+        _waiting.handle = Handle(self, value_states, key_states)
+        return key_states, value_states
+
+    def get_max_length(self) -> int:
+        return -1
+
+
+class PackedLayer(RoutedLayer):
+    is_croppable = True
 
     def __init__(
         self, index: int, cache: GrowingCache, latent: bool, stepwise: bool, window_dtype: torch.dtype | None
     ) -> None:
         """Without `window_dtype`, the windows take that of the values."""
-        super().__init__()
+        super().__init__(latent)
         self.index, self.cache = index, cache
-        self._latent, self._stepwise, self._window_dtype = latent, stepwise, window_dtype
+        self._stepwise, self._window_dtype = stepwise, window_dtype
 
     @property
     def store(self) -> Store:
@@ -98,11 +110,8 @@ class PackedLayer(CacheLayerMixin):
         self.cache.place(self.index, value_states.device, self._window_dtype or value_states.dtype)
         self.is_initialized = True
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        return hand_over(self, key_states, value_states, self._latent)
-
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Store the new tokens and attend from them: [batch, heads, tokens, D] to [batch, tokens, heads, D]."""
+        """It stores the new tokens too."""
         if torch.is_autocast_enabled(kind := values.device.type):
             with torch.autocast(kind, enabled=False):  # the store chooses its own precision
                 return self.attend(queries, keys, values, scoring)
@@ -133,9 +142,6 @@ class PackedLayer(CacheLayerMixin):
         columns, step = self.cache.layout.columns, self.cache.layout.step
         return columns + (step.columns if step is not None and self.index in step.attended else 0)
 
-    def get_max_length(self) -> int:
-        return -1
-
     def offload(self) -> NoReturn:
         raise OscarError('OscarCache cannot be offloaded layer by layer. Use cache.to("cpu") between calls.')
 
@@ -143,12 +149,9 @@ class PackedLayer(CacheLayerMixin):
 
     def _place(self, keys: Tensor, values: Tensor) -> None:
         if (rows := self.cache.rows.get(self.index)) is None:
-            self.lazy_initialization(keys, values)
-        # Any windows serve a float32 model, as those of a cache that was saved in 16 bits.
-        elif rows.device != values.device or values.dtype not in (
-            self.cache.spec.layers[self.index].dtype,
-            torch.float32,
-        ):
+            return self.lazy_initialization(keys, values)
+        served = self.cache.spec.layers[self.index].dtype, torch.float32  # a float32 model reads any saved windows
+        if rows.device != values.device or values.dtype not in served:
             raise OscarError("The model's device or dtype changed after the cache was filled. Call cache.reset().")
 
 

@@ -4,7 +4,6 @@ The wrappers stand on the class, so they keep no model alive. They pass on every
 """
 
 import collections
-import functools
 import inspect
 import threading
 import weakref
@@ -25,7 +24,7 @@ from oscar_kv.models import cache_argument, decoder_of, intercept
 from oscar_kv.models.loading import is_evaluating
 from oscar_kv.models.trial import require_plain_attention
 from oscar_kv.printing import say
-from oscar_kv.serving.patching import Patches
+from oscar_kv.serving.patching import Patches, wrap
 
 Method = Callable[..., Any]
 NewCache = Callable[[Any, bool], RoutedCache]  # from a model, and whether a pass is to see it as decoding would
@@ -94,7 +93,7 @@ def _patch_class(attachment: _Attachment) -> None:
             _patched[kind] = {}
             for target, patch in _PATCHES.hooks.items():
                 name = target.removeprefix(_MIXIN)
-                _patched[kind][name] = _wrapper(patch, getattr(kind, name)), vars(kind).get(name)
+                _patched[kind][name] = wrap(getattr(kind, name), patch), vars(kind).get(name)
                 setattr(kind, name, _patched[kind][name][0])
         _users[kind].add(attachment)
 
@@ -109,14 +108,6 @@ def _unpatch_class(attachment: _Attachment) -> None:
             delattr(kind, name)
         else:
             setattr(kind, name, own)
-
-
-def _wrapper(patch: Method, stock: Method) -> Method:
-    @functools.wraps(stock)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return patch(stock, *args, **kwargs)
-
-    return wrapper
 
 
 def _default_of(model: Any) -> NewCache | None:

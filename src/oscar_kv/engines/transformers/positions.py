@@ -46,7 +46,7 @@ def restored(shift: Shift | None, model: Any, cache: GrowingCache) -> Shift | No
 
 def media_end(config: Any, cache: GrowingCache) -> int:
     """The column after the last cached token of an image or a video, or 0."""
-    ids = cache.ids.whole()
+    ids = cache.ids
     media_ids = [
         token for name in ("image_token_id", "video_token_id") if (token := getattr(config, name, None)) is not None
     ]

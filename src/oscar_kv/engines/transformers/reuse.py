@@ -42,7 +42,7 @@ def columns_to_keep(
             raise OscarError(OTHER_WEIGHTS)
     if others or not same_weights or generation.drafts(model, arguments) or is_called_by_learner(model):
         return 0
-    shared = packed.ids.shared_with(ids)
+    shared = packed.shared_with(ids)
     if shared is None or (kept := packed.reusable(shared, ids.shape[1])) == columns:
         return columns
     if not kept or generation.changes_rope(model.config, columns, ids.shape[1]):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 
-from oscar_kv.engines.transformers.layer import NOT_ROUTED, Handle, take_latent
+from oscar_kv.engines.transformers.layer import NOT_ROUTED, Handle, RoutedLayer, take_latent
 from oscar_kv.engines.transformers.masks import NOT_CAUSAL, require_causal
 from oscar_kv.errors import OscarError
 from oscar_kv.models.intercept import Interceptor, scoring_of
@@ -29,7 +29,7 @@ class RoutedCache(Cache):
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         # transformers 5.17 asks for layer 0 even if that is linear, and means the first attention layer.
         layer = next((layer for layer in self.layers[layer_idx:] if isinstance(layer, CacheLayerMixin)), None)
-        self._masking_ours = hasattr(layer, "attend")
+        self._masking_ours = isinstance(layer, RoutedLayer)
         return super().get_mask_sizes(query_length, layer_idx)
 
     def _generating(self, model: Any, arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
