@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 
 from oscar_kv.engines.sglang.support import SGLANG_VERSION
-from oscar_kv.engines.vllm.support import VLLM_VERSION
+from oscar_kv.engines.vllm import VLLM_VERSION
 from oscar_kv.errors import OscarError
 
 

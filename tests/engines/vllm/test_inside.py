@@ -336,9 +336,9 @@ def test_the_default_cap_has_room_for_the_active_requests(tiny):
 
 
 def test_calibration_and_the_worker_get_the_hf_token(tiny, monkeypatch):
-    tiny, seen, find = tiny("qwen3"), [], profiles.find_profile
+    tiny, seen, find = tiny("qwen3"), [], profiles.request_of
     monkeypatch.delenv("HF_TOKEN", raising=False)
-    monkeypatch.setattr(profiles, "find_profile", lambda *given: seen.append(os.getenv("HF_TOKEN")) or find(*given))
+    monkeypatch.setattr(profiles, "request_of", lambda *given: seen.append(os.getenv("HF_TOKEN")) or find(*given))
     with engine(tiny.name, hf_token="made-up"):
         assert seen == ["made-up"] * 2 and "HF_TOKEN" not in os.environ
 
@@ -566,7 +566,7 @@ REFUSED = {
     "priority scheduling": {"scheduling_policy": "priority"},
     "only models that generate": {"runner": "pooling"},
     "suffix speculation": {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}},
-    "at most 7 drafts": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}},
+    "at most 7 speculative tokens": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}},
 }
 
 
@@ -584,8 +584,8 @@ def test_refusals(tiny, tmp_path):
     experts = save_tiny_model(tmp_path / "experts", "qwen3_moe")
     assert "with experts" in refusal(experts, data_parallel_size=2)
     latent = save_latent(tmp_path / "latent", "deepseek_v3")
-    assert "no LoRA for latent" in refusal(latent, enable_lora=True)
-    assert "own latent attention" in refusal(latent, model_impl="transformers")
+    assert "no LoRA for MLA" in refusal(latent, enable_lora=True)
+    assert "own MLA layers" in refusal(latent, model_impl="transformers")
     tiny.use(random_profile(tiny_model("qwen3", num_key_value_heads=1)))
     assert "kv_heads is 1 in the profile" in refusal(tiny.name)
     tiny.use(random_profile(tiny_model("qwen3", seed=1)))

@@ -1,7 +1,7 @@
-"""The vLLM plugin. vLLM pages the history and keeps the sinks; the exact windows are rows of our own.
+"""The vLLM plugin. vLLM pages the history and keeps the sinks; the exact windows are in a buffer of our own."""
 
-`steps` and `support` can be imported without vLLM.
-"""
+VLLM_VERSION = "0.35.0"
+RELEASE = f"vLLM {VLLM_VERSION}"
 
 
 def register() -> None:

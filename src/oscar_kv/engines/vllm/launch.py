@@ -1,34 +1,18 @@
-"""The checks and defaults that go with `--kv-cache-dtype int2`, at three points of vLLM's handling of its flags."""
+"""What the launcher does for `--kv-cache-dtype int2`: it sets the defaults of other flags, and sees to the profile."""
 
 import contextlib
 import copy
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from oscar_kv.attention import PAGE, Windows
 from oscar_kv.engines.vllm import support, upstream
-from oscar_kv.engines.vllm.upstream import EngineArgs, ModelConfig, VllmConfig, current_platform, envs
+from oscar_kv.engines.vllm.upstream import EngineArgs, ModelConfig, VllmConfig, current_platform
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers, is_latent, quantization_of, readers
-from oscar_kv.serving import checks, fixed_rows, plan, start
-from oscar_kv.serving.settings import DTYPE, read_settings
+from oscar_kv.models import quantization_of
+from oscar_kv.serving import fixed_rows, plan, start
+from oscar_kv.serving.settings import read_settings
 
 _CPU_REQUESTS = 16
-
-
-def check_flags(arguments: EngineArgs) -> None:
-    support.require_features(arguments)
-    read_settings()
-    if envs.VLLM_BATCH_INVARIANT:
-        raise OscarError("The 2-bit cache is not batch-invariant. Unset VLLM_BATCH_INVARIANT.")
-    if envs.VLLM_KV_CACHE_LAYOUT not in (None, "BLHNC", "BLNHC"):
-        raise OscarError("The 2-bit cache keeps all layers of a block together. Unset VLLM_KV_CACHE_LAYOUT.")
-    if arguments.block_size is not None and arguments.block_size % PAGE:
-        raise OscarError(f"The 2-bit cache cannot use --block-size {arguments.block_size}. Use a multiple of {PAGE}.")
-    on_cpu = current_platform.is_cpu() and not current_platform.uses_standalone_cpu_model_runner()
-    if not (current_platform.is_cuda() or on_cpu):
-        raise OscarError("In vLLM the 2-bit cache needs an NVIDIA GPU. Check the driver, or use --engine sglang.")
 
 
 def choose_format(arguments: EngineArgs) -> None:
@@ -36,25 +20,11 @@ def choose_format(arguments: EngineArgs) -> None:
     if arguments.config_format == "mistral":
         raise OscarError("The 2-bit cache needs the model in transformers' layout. Start with --config-format hf.")
     with contextlib.suppress(Exception):  # vLLM asks the same next, and explains a model that cannot be found
-        name, revision = arguments.model, arguments.revision
-        if upstream.is_mistral_model_repo(name, revision) and upstream.file_or_path_exists(
-            name, "config.json", revision
-        ):
+        name, at = arguments.model, arguments.revision
+        if upstream.is_mistral_model_repo(name, at) and upstream.file_or_path_exists(name, "config.json", at):
             for flag in ("config_format", "load_format"):
                 if getattr(arguments, flag) == "auto":
                     setattr(arguments, flag, "hf")
-
-
-def check_model(arguments: EngineArgs, model: ModelConfig) -> None:
-    """Refuse a model before vLLM's own rules run, whose complaints about an unknown dtype would mislead."""
-    checks.require_model(model.hf_config)
-    support.require_model(model, arguments.data_parallel_size)
-    if is_latent(model.hf_config):
-        support.require_latent(model, arguments.enable_lora)
-    if readers(model.hf_config):
-        raise OscarError(
-            "In vLLM the 2-bit cache does not support layers that share keys. Use another --kv-cache-dtype."
-        )
 
 
 def require_gpus(parallel: upstream.ParallelConfig) -> list[int]:
@@ -98,57 +68,28 @@ def most_requests(arguments: EngineArgs, model: ModelConfig, gpus: list[int]) ->
     return fixed_rows.default_requests(model.hf_config, windows, int(memory), ranks, model.max_model_len)
 
 
-def check_outcome(arguments: EngineArgs, config: VllmConfig) -> None:
-    """vLLM derives some settings from others, so check what came out. Then find or calibrate the profile."""
-    model, cache, drafts = config.model_config, config.cache_config, config.speculative_config
+def set_defaults(config: VllmConfig) -> None:
+    cache, drafts, has_native = config.cache_config, config.speculative_config, support.has_native_layers(config)
     if drafts is not None:
-        support.require_drafts(drafts)
-        if drafts.kv_cache_dtype == DTYPE:
-            raise OscarError("A draft model keeps a stock cache. Leave kv_cache_dtype out of --speculative-config.")
         drafts.kv_cache_dtype = drafts.kv_cache_dtype or "auto"
-    if config.scheduler_config.disable_hybrid_kv_cache_manager or config.kernel_config.monokernel:
-        raise OscarError("vLLM chose a single cache group or whole-model kernels for these flags. Start with fewer.")
-    # With fewer, a prefix hit's first chunk could be one token, and run in a decode graph that also writes its history.
-    least = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens) + 1
-    if config.compilation_config.cudagraph_mode.has_full_cudagraphs() and _step_tokens(config) < least:
-        raise OscarError(f"The 2-bit cache needs --max-num-batched-tokens of at least {least}. Raise it.")
-
-    others = len(attention_layers(model.hf_config)) < model.hf_text_config.num_hidden_layers
     if cache.kv_offloading_size is not None:
-        _offload(config, others)
+        config.kv_transfer_config.kv_connector_module_path = "oscar_kv.engines.vllm.offload"
     # A draft model's layers and linear states share our blocks. Sliding layers fit them better with small ones.
-    if not cache.user_specified_block_size and (model.is_hybrid or drafts is not None or not others):
+    if not cache.user_specified_block_size and (config.model_config.is_hybrid or drafts is not None or not has_native):
         cache.block_size, cache.user_specified_block_size = PAGE, True
-    if others and cache.prefix_cache_retention_interval == 0:
+    if has_native and cache.prefix_cache_retention_interval == 0:
         cache.prefix_cache_retention_interval = None  # vLLM would keep only the ends of prompts, where no hit can stop
 
-    where = {"revision": arguments.revision, "download_dir": arguments.download_dir}
-    cards = ",".join(map(str, config.parallel_config.assigned_physical_gpu_ids or ()))  # from --device-ids
-    with upstream.set_env_var("CUDA_VISIBLE_DEVICES", cards) if cards else contextlib.nullcontext():
-        on_gpu = current_platform.is_cuda()
-        fork_safely(start.prepare, model.model, model.hf_config, model.dtype, on_gpu=on_gpu, **where)
 
-
-def fork_safely(function: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-    """Run tensor code in a thread of its own, so that vLLM can still fork its engine from this one.
+def prepare_profile(arguments: EngineArgs, config: VllmConfig) -> None:
+    """Find or calibrate the profile in a thread of its own, so that vLLM can still fork its engine from this one.
 
     OpenMP's workers belong to the thread that started them, and a child forked from that thread hangs waiting for
     them. `torch.set_num_threads(1)` is no way out: after any call of it, a child can die with "Invalid thread pool".
     """
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(function, *arguments, **keywords).result()
-
-
-def _offload(config: VllmConfig, has_stock_layers: bool) -> None:
-    if envs.VLLM_USE_SIMPLE_KV_OFFLOAD:
-        raise OscarError("The 2-bit cache offloads through vLLM's usual connector. Unset VLLM_USE_SIMPLE_KV_OFFLOAD.")
-    if has_stock_layers or not config.cache_config.enable_prefix_caching:
-        raise OscarError(
-            "The 2-bit cache is offloaded only with prefix caching, and full attention in every layer. "
-            "Leave out --kv-offloading-size."
-        )
-    config.kv_transfer_config.kv_connector_module_path = "oscar_kv.engines.vllm.offload"
-
-
-def _step_tokens(config: VllmConfig) -> int:
-    return config.scheduler_config.max_num_scheduled_tokens or config.scheduler_config.max_num_batched_tokens
+    model, on_gpu = config.model_config, current_platform.is_cuda()
+    where = {"revision": arguments.revision, "download_dir": arguments.download_dir}
+    gpus = ",".join(map(str, config.parallel_config.assigned_physical_gpu_ids or ()))  # from --device-ids
+    visible = upstream.set_env_var("CUDA_VISIBLE_DEVICES", gpus) if gpus else contextlib.nullcontext()
+    with visible, ThreadPoolExecutor(1) as thread:
+        thread.submit(start.prepare, model.model, model.hf_config, model.dtype, on_gpu=on_gpu, **where).result()

@@ -18,9 +18,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 import vllm
 
-from oscar_kv.engines.vllm.support import RELEASE, require_version
+from oscar_kv.engines.vllm import RELEASE, VLLM_VERSION
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.patching import Hook, Patches
+from oscar_kv.serving.refusals import in_one_line, require_version
 from oscar_kv.serving.settings import DTYPE
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def register() -> None:
 @functools.cache
 def install() -> None:
     """Compare our hooks, stubs and overrides with vLLM, then patch. Stubs and overrides are compared on import."""
-    require_version(vllm.__version__)
+    require_version("vLLM", VLLM_VERSION, vllm.__version__)
     try:
         for module in ("upstream", "state", "latent", "offload"):
             importlib.import_module(f"{__package__}.{module}")
@@ -71,17 +72,17 @@ def install() -> None:
 def _configure(original: Hook, arguments: "EngineArgs", usage_context: Any = None, *rest: Any, **more: Any) -> Any:
     if arguments.kv_cache_dtype != DTYPE:
         return original(arguments, usage_context, *rest, **more)
-    from oscar_kv.serving.refusals import in_one_line
-
     with in_one_line():
         install()
-        from oscar_kv.engines.vllm import launch, upstream
+        from oscar_kv.engines.vllm import launch, support, upstream
 
-        launch.check_flags(arguments)
+        support.require_flags(arguments)
         with upstream.hub_token(arguments.hf_token):
             launch.choose_format(arguments)
             config = original(arguments, usage_context, *rest, **more)
-            launch.check_outcome(arguments, config)
+            support.require_config(config)
+            launch.set_defaults(config)
+            launch.prepare_profile(arguments, config)
     if usage_context == upstream.UsageContext.OPENAI_API_SERVER:
         _gather_metrics()
     return config
@@ -99,9 +100,9 @@ def _cap_requests(
     given = arguments.max_num_seqs
     original(arguments, usage_context, model_config, parallel_config)
     if arguments.kv_cache_dtype == DTYPE:
-        from oscar_kv.engines.vllm import launch
+        from oscar_kv.engines.vllm import launch, support
 
-        launch.check_model(arguments, model_config)
+        support.require_model(arguments, model_config)
         gpus = launch.require_gpus(parallel_config)
         wanted = given or max(launch.most_requests(arguments, model_config, gpus), arguments.max_num_active_seqs or 0)
         arguments.max_num_seqs = min(arguments.max_num_seqs, wanted)

@@ -28,6 +28,7 @@ from oscar_kv.engines.vllm.managers import HistoryManager, SinkManager
 from oscar_kv.engines.vllm.steps import Scheduled, Step
 from oscar_kv.engines.vllm.upstream import InputBatch, KVCacheLayerConfig, VllmConfig
 from oscar_kv.serving.metrics import Metrics
+from oscar_kv.serving.start import startup_line
 
 log = logging.getLogger("vllm.oscar_kv")
 _OWN = ("_spec", "_describe_history", "_beside_history", "_describe_sinks", "_bind_history", "_announce", "_observe")
@@ -117,17 +118,12 @@ class State(upstream.ModelState):
             self._announce()
 
     def _announce(self) -> None:
-        cache, profile, windows = self.cache, self._opened.profile, self.cache.spec.windows
-        blocks, block_bytes, block_tokens = self._blocks
-        memory = blocks * block_bytes + cache.window_buffer.nbytes
-        room, plain = (blocks - 1) * block_tokens, memory // (2 * cache.spec.elements)
-        paths = " and ".join(sorted({store.path for store in cache.stores.values()}))
-        (log.debug if self._opened.rank else log.info)(
-            f"oscar-kv: {profile.method} cache at {profile.bits_per_element:.2f} bits an element: {room:,} tokens fit "
-            f"in {memory / GIB:.1f} GiB, {room / plain:.2f}x BF16's {plain:,}; up to {cache.max_num_seqs} running "
-            f"requests with {windows.sink} + {windows.recent} exact tokens, which take "
-            f"{cache.window_buffer.nbytes / GIB:.1f} GiB of that; {paths} attention; {self._opened.folding}"
-        )
+        """Log the start-up line."""
+        cache, opened, (blocks, block_bytes, block_tokens) = self.cache, self._opened, self._blocks
+        tokens, memory = (blocks - 1) * block_tokens, blocks * block_bytes + cache.window_buffer.nbytes
+        capacity = tokens, memory, memory // (2 * cache.spec.elements), cache.max_num_seqs
+        notes = [f"their windows take {cache.window_buffer.nbytes / GIB:.1f} GiB of that"]
+        (log.debug if opened.rank else log.info)(startup_line(opened.profile, cache, *capacity, notes, opened.folding))
 
     # Requests
 

@@ -65,9 +65,7 @@ class BlockCache(PackedCache):
         self._sink_blocks: dict[int, Sequence[int]] = {}
         self._publishing: list[int] = []
         self._uploaded = b""  # the host data from which `_decode_args` and `table` were last filled
-        self.bind_history(
-            self.window_buffer.new_zeros(1, page_bytes)
-        )  # so that vLLM's memory profiling sees the stores
+        self.bind_history(self.window_buffer.new_zeros(1, page_bytes))  # so that memory profiling sees the stores
         self.warm_up({index: (layer.query_heads, layer.scoring) for index, layer in layers.items()})
 
     def bind_history(self, blocks: Tensor) -> None:

@@ -2,15 +2,17 @@
 
 from typing import Any
 
+from oscar_kv.attention import MAX_DECODE_LEN, PAGE
+from oscar_kv.engines.vllm.upstream import EngineArgs, ModelConfig, VllmConfig, current_platform, envs
 from oscar_kv.errors import OscarError
+from oscar_kv.models import attention_layers, is_latent, readers
+from oscar_kv.serving import checks
+from oscar_kv.serving.refusals import Features, refuse_features
+from oscar_kv.serving.settings import DTYPE, read_settings
 
-VLLM_VERSION = "0.35.0"
-RELEASE = f"vLLM {VLLM_VERSION}"
-DRAFTERS = ("ngram", "ngram_gpu", "eagle", "eagle3", "mtp")
-
+_DRAFTERS = ("ngram", "ngram_gpu", "eagle", "eagle3", "mtp")
 _OTHER = "or with another --kv-cache-dtype."
-# Argument: the feature, and the value that leaves it off if that is not a false one.
-_FEATURES: dict[str, tuple[str, Any]] = {
+_UNSUPPORTED: Features = {
     "pipeline_parallel_size": ("pipeline parallelism", 1),
     "prefill_context_parallel_size": ("context parallelism", 1),
     "decode_context_parallel_size": ("context parallelism", 1),
@@ -34,61 +36,83 @@ _FEATURES: dict[str, tuple[str, Any]] = {
 }
 
 
-def require_version(version: str) -> None:
-    if version.split("+")[0].split(".post")[0] != VLLM_VERSION:
-        raise OscarError(
-            f"The 2-bit cache hooks into the internals of {RELEASE}, and this is {version}. "
-            f"Run `pip install vllm=={VLLM_VERSION}`."
-        )
-
-
-def require_features(arguments: Any) -> None:
-    """`arguments` are vLLM's `EngineArgs`."""
-    for name, (feature, off) in _FEATURES.items():
-        if (value := getattr(arguments, name)) and value != off:
-            flag = name.replace("_", "-")
-            raise OscarError(f"The 2-bit cache does not support {feature}. Start without --{flag}, {_OTHER}")
+def require_flags(arguments: EngineArgs) -> None:
+    refuse_features(arguments, _UNSUPPORTED)
     if "ray" in (arguments.distributed_executor_backend, arguments.data_parallel_backend):
         raise OscarError(f"The 2-bit cache does not support Ray workers. Start with the `mp` backend, {_OTHER}")
+    read_settings()
+    if envs.VLLM_BATCH_INVARIANT:
+        raise OscarError("The 2-bit cache is not batch-invariant. Unset VLLM_BATCH_INVARIANT.")
+    if envs.VLLM_KV_CACHE_LAYOUT not in (None, "BLHNC", "BLNHC"):
+        raise OscarError("The 2-bit cache keeps all layers of a block together. Unset VLLM_KV_CACHE_LAYOUT.")
+    if arguments.block_size is not None and arguments.block_size % PAGE:
+        raise OscarError(f"The 2-bit cache cannot use --block-size {arguments.block_size}. Use a multiple of {PAGE}.")
+    on_cpu = current_platform.is_cpu() and not current_platform.uses_standalone_cpu_model_runner()
+    if not (current_platform.is_cuda() or on_cpu):
+        raise OscarError("In vLLM the 2-bit cache needs an NVIDIA GPU. Check the driver, or use --engine sglang.")
 
 
-def require_model(model: Any, replicas: int) -> None:
-    """`model` is vLLM's `ModelConfig`."""
+def require_model(arguments: EngineArgs, model: ModelConfig) -> None:
+    """Refuse a model before vLLM's own rules run, whose complaints about an unknown dtype would mislead."""
+    checks.require_model(model.hf_config)
     if model.runner_type != "generate":
         raise OscarError(f"The 2-bit cache serves only models that generate. Start with --runner generate, {_OTHER}")
     # MiMo-V2 names a chunk size, and has no chunks.
     slides = getattr(model.hf_text_config, "hybrid_layer_pattern", None)
     if model.attention_chunk_size and not slides:
         raise OscarError("In vLLM the 2-bit cache does not support chunked attention. Use another --kv-cache-dtype.")
-    if model.is_moe and replicas > 1:
+    if model.is_moe and arguments.data_parallel_size > 1:
         raise OscarError("The 2-bit cache does not support --data-parallel-size with experts. Start separate servers.")
     if model.supports_multimodal_inputs:
         raise OscarError(f"In vLLM the 2-bit cache serves text only. Start with --language-model-only, {_OTHER}")
-
-
-def require_latent(model: Any, has_adapters: bool) -> None:
-    if not model.use_mla or model.using_transformers_backend():
+    if is_latent(model.hf_config) and (not model.use_mla or model.using_transformers_backend()):
         raise OscarError(
-            "The 2-bit cache packs a latent only in vLLM's own latent attention. "
+            "The 2-bit cache packs MLA only in vLLM's own MLA layers. "
             "Start without VLLM_MLA_DISABLE and --model-impl transformers."
         )
-    if has_adapters:
+    if is_latent(model.hf_config) and arguments.enable_lora:
+        raise OscarError(f"In vLLM the 2-bit cache has no LoRA for MLA. Start without --enable-lora, {_OTHER}")
+    if readers(model.hf_config):
+        raise OscarError("In vLLM the 2-bit cache does not support KV sharing. Use another --kv-cache-dtype.")
+
+
+def require_config(config: VllmConfig) -> None:
+    """vLLM derives some settings from others, so check what came out."""
+    scheduler, cache = config.scheduler_config, config.cache_config
+    if config.speculative_config is not None:
+        _require_speculation(config.speculative_config)
+    if scheduler.disable_hybrid_kv_cache_manager or config.kernel_config.monokernel:
+        raise OscarError("vLLM chose a single cache group or whole-model kernels for these flags. Start with fewer.")
+    # With fewer, a prefix hit's first chunk could be one token, and run in a decode graph that also writes its history.
+    least = scheduler.max_num_seqs * (1 + config.num_speculative_tokens) + 1
+    step_tokens = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
+    if config.compilation_config.cudagraph_mode.has_full_cudagraphs() and step_tokens < least:
+        raise OscarError(f"The 2-bit cache needs --max-num-batched-tokens of at least {least}. Raise it.")
+    if cache.kv_offloading_size is not None and envs.VLLM_USE_SIMPLE_KV_OFFLOAD:
+        raise OscarError("The 2-bit cache offloads through vLLM's usual connector. Unset VLLM_USE_SIMPLE_KV_OFFLOAD.")
+    if cache.kv_offloading_size is not None and (has_native_layers(config) or not cache.enable_prefix_caching):
         raise OscarError(
-            f"In vLLM the 2-bit cache has no LoRA for latent attention. Start without --enable-lora, {_OTHER}"
+            "The 2-bit cache is offloaded only with prefix caching, and full attention in every layer. "
+            "Leave out --kv-offloading-size."
         )
 
 
-def require_drafts(drafts: Any) -> None:
-    """`drafts` is vLLM's `SpeculativeConfig`."""
-    from oscar_kv.attention import MAX_DECODE_LEN  # every start of vLLM reads this module
+def has_native_layers(config: VllmConfig) -> bool:
+    """Whether sliding or recurrent layers keep vLLM's own cache."""
+    return len(attention_layers(config.model_config.hf_config)) < config.model_config.hf_text_config.num_hidden_layers
 
-    if (method := drafts.custom_method or drafts.method) not in DRAFTERS:
-        raise OscarError(f"The 2-bit cache does not support {method} speculation. Use one of: {', '.join(DRAFTERS)}.")
-    if drafts.num_speculative_tokens >= MAX_DECODE_LEN:
+
+def _require_speculation(given: Any) -> None:
+    """`given` is vLLM's `SpeculativeConfig`."""
+    if (method := given.custom_method or given.method) not in _DRAFTERS:
+        raise OscarError(f"The 2-bit cache does not support {method} speculation. Use one of: {', '.join(_DRAFTERS)}.")
+    if given.num_speculative_tokens >= MAX_DECODE_LEN:
         raise OscarError(
-            f"The 2-bit cache verifies at most {MAX_DECODE_LEN - 1} drafts a step, "
-            f"not {drafts.num_speculative_tokens}. Lower num_speculative_tokens."
+            f"The 2-bit cache verifies at most {MAX_DECODE_LEN - 1} speculative tokens a step, "
+            f"not {given.num_speculative_tokens}. Lower num_speculative_tokens."
         )
     for name in ("enable_adaptive_verification", "parallel_drafting", "num_speculative_tokens_per_batch_size"):
-        if getattr(drafts, name):
+        if getattr(given, name):
             raise OscarError(f"The 2-bit cache does not support {name}. Leave it out of --speculative-config.")
+    if given.kv_cache_dtype == DTYPE:
+        raise OscarError("A draft model keeps a 16-bit cache. Leave kv_cache_dtype out of --speculative-config.")

@@ -37,7 +37,7 @@ from vllm.v1.request import Request
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.model_states.interface import ModelState
 
-from oscar_kv.engines.vllm.support import RELEASE
+from oscar_kv.engines.vllm import RELEASE
 from oscar_kv.serving.patching import Patches
 
 _vllm = Patches("vllm", RELEASE)

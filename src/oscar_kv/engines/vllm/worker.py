@@ -75,10 +75,8 @@ def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torc
     spec = specs[loaded.rank]
     for layer in blocks:
         packed = spec.layers[names[layer.layer_name]]
-        if (layer.num_kv_heads, layer.head_size, layer.head_size_v) != (
-            packed.kv_heads,
-            *(s.head_dim for s in packed.sides),
-        ):
+        expected = packed.kv_heads, *(side.head_dim for side in packed.sides)
+        if (layer.num_kv_heads, layer.head_size, layer.head_size_v) != expected:
             raise OscarError(f"vLLM reshapes the heads of {layer.layer_name}. Use another --kv-cache-dtype.")
     if loaded.ranks > 1:
         checks.require_agreement(gather(f"{profile.method}, {profile.bits_per_element:.3f} bits, {spec.windows}"))
