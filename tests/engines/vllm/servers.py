@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.engines.sglang import servers
-from tests.engines.sglang.servers import CHUNK, ROOT, Answer, launched
+from tests.engines.sglang.servers import CHUNK, ROOT, Answer, after_a_hit, launched, random_tokens, replay
 
 _NEVER = 1800  # seconds, for a request or a step that takes one or two
 LONG = bool(os.environ.get("OSCAR_KV_TEST_LONG"))
@@ -18,6 +18,13 @@ long = pytest.mark.skipif(not LONG, reason="too long for CI: set OSCAR_KV_TEST_L
 CLOSE = {"atol": 1e-4, "rtol": 0}
 CPU = ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", 2**26]
 SERVER = [*CPU, "--max-num-batched-tokens", CHUNK, "--max-model-len", 1280, "--enable-prompt-tokens-details"]
+# With its cache's size given, vLLM measures no memory, so a server can share its GPU with others.
+SHARED_GPU = ["--kv-cache-memory-bytes", 2**29, "--gpu-memory-utilization", 0.03]
+GPU_SERVER = [*SHARED_GPU, "--engine", "vllm", "--dtype", "bfloat16", "--enable-prompt-tokens-details"]
+GPU_SERVER += ["--max-num-batched-tokens", CHUNK, "--max-model-len", 1280]
+
+FIRST = random_tokens(768, seed=20)
+SECOND = FIRST[:500] + random_tokens(280, seed=21)
 
 
 def vllm_python():
@@ -31,11 +38,12 @@ def vllm_python():
 def environment(on_gpu=False, **more):
     own = {"VLLM_NO_USAGE_STATS": 1, "VLLM_HOST_IP": "127.0.0.1"}
     own |= dict.fromkeys(["VLLM_ENGINE_READY_TIMEOUT_S", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"], _NEVER)
+    paths = [ROOT / "src", ROOT, Path(__file__).parent]
     if on_gpu:
+        paths += filter(None, [os.environ.get("PYTHONPATH")])  # vLLM may be installed there
         own["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     else:
         own |= {"TRITON_INTERPRET": 1, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": 1}
-    paths = ROOT / "src", ROOT, Path(__file__).parent
     return servers.environment(**own | more) | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
@@ -61,6 +69,13 @@ class Server(servers.Server):
         """By hanging up after the first token."""
         with self.http.stream("POST", "/v1/completions", json=completion(prompt, 200, stream=True, **fields)) as reply:
             assert json.loads(next(reply.iter_lines()).removeprefix("data:"))["choices"]
+
+
+def check_cold_and_hit(model, profile, cold, hit):
+    assert (cold.cached, hit.cached) == (0, 448)
+    torch.testing.assert_close(cold.logprobs, replay(model, profile, FIRST, cold), **CLOSE)
+    cache = after_a_hit(model, profile, FIRST, 448)
+    torch.testing.assert_close(hit.logprobs, replay(model, profile, SECOND, hit, cache=cache), **CLOSE)
 
 
 def running(arguments, folder, **variables):

@@ -4,7 +4,6 @@ import json
 import sys
 
 import pytest
-import torch
 
 from oscar_eval.speed import traffic
 from oscar_kv.engines.servers import VLLM, Server
@@ -12,16 +11,22 @@ from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from oscar_kv.resolve import cached_profile_path
 from tests.engines.sglang import patience
-from tests.engines.sglang.servers import after_a_hit, random_tokens, replay
-from tests.engines.vllm.servers import CLOSE, CPU, SERVER, environment, long, running, vllm_python
+from tests.engines.vllm.servers import (
+    CPU,
+    FIRST,
+    SECOND,
+    SERVER,
+    check_cold_and_hit,
+    environment,
+    long,
+    running,
+    vllm_python,
+)
 from tests.evaluation.tasks.conftest import run_eval  # noqa: F401
 from tests.evaluation.tasks.helpers import events
 from tests.tiny_models import random_profile, save_tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.vllm
-
-FIRST = random_tokens(768, seed=20)
-SECOND = FIRST[:500] + random_tokens(280, seed=21)
 
 
 @pytest.fixture(scope="module")
@@ -32,13 +37,6 @@ def name(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(name):
     return load_model(name, dtype="float32", device="cpu")[0]
-
-
-def check_cold_and_hit(model, profile, cold, hit):
-    assert (cold.cached, hit.cached) == (0, 448)
-    torch.testing.assert_close(cold.logprobs, replay(model, profile, FIRST, cold), **CLOSE)
-    cache = after_a_hit(model, profile, FIRST, 448)
-    torch.testing.assert_close(hit.logprobs, replay(model, profile, SECOND, hit, cache=cache), **CLOSE)
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +67,7 @@ def test_structured_output_and_a_tool_call(server):
     def reply(**fields):
         messages = [{"role": "user", "content": "Which unit? " * 40}]
         whitespace = dict.fromkeys(tiny_tokenizer().encode(" \t\r\n"), -100)  # of which JSON allows any amount
-        body = {"messages": messages, "temperature": 0, "max_tokens": 80, "logit_bias": whitespace, **fields}
+        body = {"messages": messages, "temperature": 0, "max_tokens": 120, "logit_bias": whitespace, **fields}
         return server.http.post("/v1/chat/completions", json=body).raise_for_status().json()["choices"][0]["message"]
 
     schema = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
@@ -77,25 +75,15 @@ def test_structured_output_and_a_tool_call(server):
     valid = ({"unit": "C"}, {"unit": "F"})
     message = reply(response_format={"type": "json_schema", "json_schema": {"name": "unit", "schema": schema}})
     assert json.loads(message["content"]) in valid
-    tool = {"type": "function", "function": {"name": "set_unit", "parameters": schema}}
+    # vLLM holds a call's arguments to the schema only if the tool is strict.
+    tool = {"type": "function", "function": {"name": "set_unit", "parameters": schema, "strict": True}}
     (call,) = reply(tools=[tool], tool_choice={"type": "function", "function": {"name": "set_unit"}})["tool_calls"]
     assert call["function"]["name"] == "set_unit" and json.loads(call["function"]["arguments"]) in valid
 
 
 def test_a_refusal_is_one_line(name):
-    command = [
-        vllm_python(),
-        "-m",
-        *VLLM.launcher,
-        name,
-        "--kv-cache-dtype",
-        "int2",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        "0",
-    ]
-    result = patience.run([*command, "--enable-sleep-mode"], env=environment())
+    command = [vllm_python(), "-m", *VLLM.launcher, name, "--kv-cache-dtype", "int2", "--host", "127.0.0.1"]
+    result = patience.run([*command, "--port", "0", "--enable-sleep-mode"], env=environment())
     assert result.returncode == 1 and "OscarError" not in result.stdout + result.stderr
     assert "oscar-kv: The 2-bit cache does not support sleep mode" in result.stderr.splitlines()[-1]
 

@@ -1,6 +1,7 @@
 """vLLM on a GPU with its own defaults: the fused kernels, torch.compile, CUDA graphs and asynchronous scheduling.
 
 OSCAR_KV_VLLM_PYTHON must name an interpreter whose vLLM runs there. OSCAR_KV_TEST_MODEL may name a copy of the model.
+Only `test_capacity_with_no_other_flag` needs the GPU to itself.
 """
 
 import inspect
@@ -13,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from oscar_eval.speed.model import synthetic_profile
+from oscar_eval.speed.inputs import synthetic_profile
 from oscar_kv import load_profile
 from oscar_kv.engines.servers import VLLM
 from oscar_kv.engines.transformers import StepwiseCache
@@ -21,16 +22,15 @@ from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang.drafting import forced, save_eagle3, shortfall
 from tests.engines.sglang.families import FAMILIES
-from tests.engines.sglang.servers import CHUNK, after_a_hit, random_tokens, replay
-from tests.engines.vllm.servers import running
+from tests.engines.sglang.servers import after_a_hit, random_tokens, replay
+from tests.engines.vllm.servers import GPU_SERVER, SHARED_GPU, running
 from tests.serving.configs import qwen3_8b
 from tests.tiny_models import for_any_weights, random_profile, save_adapter, save_tiny_model, tiny_tokenizer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
 MODEL = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-FLAGS = ["--engine", "vllm", "--dtype", "bfloat16", "--max-model-len", 1280, "--enable-prompt-tokens-details"]
-FLAGS += ["--max-num-batched-tokens", CHUNK, "--max-num-seqs", 12]
+FLAGS = [*GPU_SERVER, "--max-num-seqs", 12]
 MEAN_ERROR = 0.15  # of bfloat16 log-probabilities against float32, as for SGLang
 MEDIAN_ERROR = 0.05  # the same for random weights, where rounding tips codes and experts
 
@@ -60,7 +60,7 @@ def median_error(model, profile, prompt, answer):
 def test_vllms_own_command_calibrates_on_first_use(trained, tmp_path, monkeypatch):
     monkeypatch.delenv("OSCAR_KV_PROFILE", raising=False)
     model, _, text = trained
-    command, prompt = [*VLLM.launcher, MODEL, "--kv-cache-dtype", "int2"], text[:640] + text[100:130]
+    command, prompt = [*VLLM.launcher, MODEL, "--kv-cache-dtype", "int2", *SHARED_GPU], text[:640] + text[100:130]
     with running(command, tmp_path, on_gpu=True, OSCAR_KV_CACHE=tmp_path) as server:
         answer = server.generate(prompt, 32)
         assert "fused attention" in server.log
@@ -156,4 +156,4 @@ def test_capacity_with_no_other_flag(tmp_path):
         with running(command, tmp_path, on_gpu=True, OSCAR_KV_PROFILE=path) as server:
             tokens.append(int(re.findall(r"KV cache size: ([\d,]+) tokens", server.log)[-1].replace(",", "")))
     print(f"{tokens[1]:,} tokens against BF16's {tokens[0]:,}")
-    assert tokens[1] >= 6.5 * tokens[0]
+    assert tokens[1] >= 6.5 * tokens[0] and "fused attention" in server.log

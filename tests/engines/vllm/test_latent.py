@@ -9,9 +9,8 @@ from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from tests.engines.latent_models import FULL_SIZE, LATENT, save_latent
 from tests.engines.sglang.drafting import forced
-from tests.engines.sglang.servers import CHUNK, after_a_hit, replay
-from tests.engines.vllm.servers import SERVER, long, running
-from tests.engines.vllm.test_commands import FIRST, SECOND, check_cold_and_hit
+from tests.engines.sglang.servers import after_a_hit, replay
+from tests.engines.vllm.servers import FIRST, GPU_SERVER, SECOND, SERVER, check_cold_and_hit, long, running
 from tests.tiny_models import random_profile
 
 pytestmark = pytest.mark.vllm
@@ -43,9 +42,7 @@ def test_on_a_gpu_under_graphs_and_with_drafts(tmp_path):
     name = save_latent(tmp_path / "model", "deepseek_v3", mtp=True, **FULL_SIZE)
     model, _ = load_model(name, dtype="float32", device="cpu")
     (profile := random_profile(model, bits=4)).save(path := tmp_path / "profile")
-    command = ["oscar_kv", "serve", name, "--profile", path, "--engine", "vllm", "--dtype", "bfloat16"]
-    command += ["--max-model-len", 1280, "--max-num-batched-tokens", CHUNK, "--max-num-seqs", 4]
-    command += ["--gpu-memory-utilization", 0.2, "--enable-prompt-tokens-details"]
+    command = ["oscar_kv", "serve", name, "--profile", path, *GPU_SERVER, "--max-num-seqs", 4]
     command += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 2})]
     short = [SECOND[-count:] for count in (250, 70, 3)]  # three requests, in a graph for four
     with running(command, tmp_path, on_gpu=True) as server:

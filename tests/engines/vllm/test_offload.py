@@ -9,17 +9,15 @@ import torch
 
 from oscar_kv.models import load_model, load_tokenizer
 from tests.engines.latent_models import save_latent
-from tests.engines.sglang.servers import CHUNK, random_tokens
-from tests.engines.vllm.servers import SERVER, long, running
-from tests.engines.vllm.test_commands import FIRST, SECOND, check_cold_and_hit
+from tests.engines.sglang.servers import random_tokens
+from tests.engines.vllm.servers import FIRST, GPU_SERVER, SECOND, SERVER, check_cold_and_hit, long, running
 from tests.tiny_models import random_profile, save_tiny_model
 
 pytestmark = pytest.mark.vllm
 
 MODEL = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SMALL = ["--kv-offloading-size", 0.25, "--num-gpu-blocks-override", 40]
-ON_GPU = ["--engine", "vllm", "--dtype", "bfloat16", "--max-model-len", 1280, "--max-num-batched-tokens", CHUNK]
-ON_GPU += ["--max-num-seqs", 4, "--gpu-memory-utilization", 0.2, "--enable-prompt-tokens-details"]
+ON_GPU = [*GPU_SERVER, "--max-num-seqs", 4]
 
 
 def from_the_host(server):

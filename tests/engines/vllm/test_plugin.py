@@ -24,14 +24,14 @@ print("imported:", *sorted(set(sys.modules) - before))
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_a_plain_script_starts_under_vllms_default_fork(tmp_path, on_gpu):
-    """It has no main guard, so it fails if vLLM has to spawn. On a GPU nothing is set, and it calibrates first."""
+    """It has no main guard, so it fails if vLLM has to spawn. On a GPU it calibrates first, and compiles."""
     name = save_tiny_model(tmp_path / "model", "qwen3", head_dim=64)
     variables = environment(on_gpu, OSCAR_KV_CACHE=tmp_path, OMP_NUM_THREADS=4)
     for variable in ("VLLM_WORKER_MULTIPROC_METHOD", "VLLM_ENABLE_V1_MULTIPROCESSING", "OSCAR_KV_PROFILE"):
         variables.pop(variable, None)
-    options = {}
     if on_gpu:
         del variables["OMP_NUM_THREADS"]
+        options = {"kv_cache_memory_bytes": 2**28, "gpu_memory_utilization": 0.03}  # so that it can share the GPU
     else:
         random_profile(tiny_model("qwen3", head_dim=64)).save(tmp_path / "profile")
         variables["OSCAR_KV_PROFILE"] = str(tmp_path / "profile")
