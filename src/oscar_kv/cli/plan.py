@@ -96,7 +96,7 @@ def plan(
         gain = row.tokens / max(result.caches[0].tokens, 1)
         print(f"{row.cache:<8}{row.bits_per_element:>6.2f}{row.tokens:>14,}{gain:>8.1f}x  {row.requests:,}")
     if result.stock_gib:
-        print(f"Beside the 2-bit cache, the other layers keep their stock state in {result.stock_gib:.1f} GiB.")
+        print(f"Beside the 2-bit cache, the other layers keep their native state in {result.stock_gib:.1f} GiB.")
     if result.most_requests > result.caches[-1].requests:
         print(f"With --{cap} {result.most_requests}, that many fit in the 2-bit cache.")
     if result.host_flags:

@@ -1,4 +1,4 @@
-"""Latent attention in a server. Every rank keeps the whole latent, and attends to it with its own query heads.
+"""MLA in a server. Every rank keeps the whole latent, and attends to it with its own query heads.
 
 Both servers leave the two channels of a rotary pair side by side, as the weights have them. For most of these models
 transformers moves them half a key apart, and a profile is always in transformers' order.

@@ -20,7 +20,7 @@ from oscar_kv.codec.synthetic import random_codec
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, is_latent, model_class
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.serving import cards, checks, fixed_rows, native, tiers
+from oscar_kv.serving import cards, checks, fixed_slots, native, tiers
 from oscar_kv.serving.weight_size import stored_bytes
 
 _LARGEST_GIB = 10**6
@@ -32,7 +32,7 @@ class Capacity:
     bits_per_element: float
     tokens: int
     requests: int
-    transfer_bytes: int | None = None  # as in `tiers.Tier`, unless some layers keep their stock state
+    transfer_bytes: int | None = None  # as in `tiers.Tier`, unless some layers keep their native state
     host_prefixes: int | None = None
 
 
@@ -45,7 +45,7 @@ class Plan:
     most_requests: int  # in the 2-bit cache, with the cap on running requests set to this
     mem_fraction_static: float
     chunked_prefill_size: int
-    stock_gib: float = 0.0  # of cache_gib, for the layers that keep their stock state beside the 2-bit cache
+    stock_gib: float = 0.0  # of cache_gib, for the layers that keep their native state beside the 2-bit cache
     host_flags: str | None = None  # that give the server the host's memory
 
 
@@ -71,7 +71,7 @@ def make_plan(
     if not (host_gib is None or 0 < host_gib < _LARGEST_GIB):
         raise OscarError(f"--host-memory must be above 0 and below {_LARGEST_GIB:,} GiB. Correct it.")
     checks.require_model(config)
-    fraction = fraction or (fixed_rows.FRACTION if for_vllm else None)
+    fraction = fraction or (fixed_slots.FRACTION if for_vllm else None)
     model, longest = _skeleton(config), longest_context(config)
     windows, context = windows or Windows(), context or min(budget.TYPICAL_CONTEXT, longest)
     chunk, weights = cards.prefill_chunk(gpu_gib), stored_bytes(model, config) / tp_size
@@ -101,8 +101,8 @@ def make_plan(
             "weights and cache. Raise --tp or --gpu-memory."
         )
     if for_vllm:
-        cap = max_requests or fixed_rows.default_requests(config, windows, memory, tp_size, max(context, longest))
-        (tokens, running, most), native_bytes = fixed_rows.capacity(memory, cost, cap, context), 0
+        cap = max_requests or fixed_slots.default_requests(config, windows, memory, tp_size, max(context, longest))
+        (tokens, running, most), native_bytes = fixed_slots.capacity(memory, cost, cap, context), 0
     else:
         ours = divide(memory, requests=max_requests)
         tokens, running, native_bytes = ours.tokens, ours.running(context), ours.native_bytes

@@ -9,7 +9,7 @@ from oscar_kv.engines.vllm import support, upstream
 from oscar_kv.engines.vllm.upstream import EngineArgs, ModelConfig, VllmConfig, current_platform
 from oscar_kv.errors import OscarError
 from oscar_kv.models import quantization_of
-from oscar_kv.serving import fixed_rows, plan, start
+from oscar_kv.serving import fixed_slots, plan, start
 from oscar_kv.serving.settings import read_settings
 
 _CPU_REQUESTS = 16
@@ -54,7 +54,7 @@ def most_requests(arguments: EngineArgs, model: ModelConfig, gpus: list[int]) ->
     settings, ranks = read_settings(), arguments.tensor_parallel_size
     if not (memory := arguments.kv_cache_memory_bytes):
         smallest = min(map(current_platform.get_device_total_memory, gpus))
-        memory = smallest * (arguments.gpu_memory_utilization or fixed_rows.FRACTION)
+        memory = smallest * (arguments.gpu_memory_utilization or fixed_slots.FRACTION)
         config = copy.deepcopy(model.hf_config)
         if arguments.quantization and not quantization_of(config):  # vLLM will quantize it, to 8 bits or fewer
             config.quantization_config = {"quant_method": arguments.quantization, "load_in_8bit": True}
@@ -65,7 +65,7 @@ def most_requests(arguments: EngineArgs, model: ModelConfig, gpus: list[int]) ->
         # Weights that do not fit as they are will be quantized or offloaded, and what that leaves is a guess.
         memory -= weights if weights < memory else memory / 2
     windows = Windows(settings.sink, settings.recent)
-    return fixed_rows.default_requests(model.hf_config, windows, int(memory), ranks, model.max_model_len)
+    return fixed_slots.default_requests(model.hf_config, windows, int(memory), ranks, model.max_model_len)
 
 
 def set_defaults(config: VllmConfig) -> None:

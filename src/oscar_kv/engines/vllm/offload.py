@@ -82,11 +82,11 @@ class _Scheduler(upstream.OffloadingConnectorScheduler):
         status = self._req_status[request.request_id]
         keys = [] if status.num_locally_computed_tokens else status.group_states[_SINKS].offload_keys
         (number,) = status.transfer_jobs
-        job, places = self._current_batch_load_jobs[number], [block.block_id for block in blocks.blocks[_SINKS]]
+        job, targets = self._current_batch_load_jobs[number], [block.block_id for block in blocks.blocks[_SINKS]]
         sources, history = self.manager.prepare_load(keys, status.req_context), job.dst_spec
         job.src_spec.block_ids = np.concatenate([job.src_spec.block_ids, sources.block_ids])
         job.dst_spec = upstream.GPULoadStoreSpec(
-            [*history.block_ids, *places[: len(keys)]], [*history.group_sizes, len(keys)], [*history.block_indices, 0]
+            [*history.block_ids, *targets[: len(keys)]], [*history.group_sizes, len(keys)], [*history.block_indices, 0]
         )
         self._job_statuses[number].keys += tuple(keys)
         # Offered again with every request, so that the host keeps a sink for as long as any history that needs it.

@@ -56,7 +56,7 @@ def install() -> None:
     """Compare our hooks, stubs and overrides with vLLM, then patch. Stubs and overrides are compared on import."""
     require_version("vLLM", VLLM_VERSION, vllm.__version__)
     try:
-        for module in ("upstream", "state", "latent", "offload"):
+        for module in ("upstream", "state", "mla", "offload"):
             importlib.import_module(f"{__package__}.{module}")
     except ImportError as error:
         raise OscarError(f"The 2-bit cache could not load: {error}. Install an unmodified {RELEASE}.") from error
@@ -161,12 +161,12 @@ def _choose_backend(original: Hook, layer: "Attention", *arguments: Any, **keywo
 
 @_with_flag.around("model_executor.layers.mla.MLAAttention")
 def _absorb_mla(original: Hook, **given: Any) -> Any:
-    from oscar_kv.engines.vllm import latent, worker
+    from oscar_kv.engines.vllm import mla, worker
 
     if (cache := given["cache_config"]) is None or cache.cache_dtype != DTYPE:
         return original(**given)
     if worker.is_packed(given):
-        return latent.LatentAttention(**given)
+        return mla.AbsorbedMLA(**given)
     return original(**given | {"cache_config": _native(cache)})
 
 

@@ -76,7 +76,7 @@ class GPULoadStoreSpec:
     def __init__(self, block_ids: list[int], group_sizes: list[int], block_indices: list[int]) -> None: ...
 
 
-# The arguments of `Attention` that `patches`, `worker` and `latent` read or set by name.
+# The arguments of `Attention` that `patches`, `worker` and `mla` read or set by name.
 calls("model_executor.layers.attention.attention:Attention")(
     lambda *, num_heads, head_size, head_size_v, scale, num_kv_heads, cache_config, quant_config, prefix: None
 )

@@ -9,7 +9,7 @@ from oscar_kv.engines.vllm import upstream
 
 
 @upstream.overrides(upstream.MLAAttention)
-class LatentAttention(upstream.Attention):
+class AbsorbedMLA(upstream.Attention):
     """MLA in its absorbed form: ordinary attention on one KV head, which is the rotary key and the latent."""
 
     def __init__(

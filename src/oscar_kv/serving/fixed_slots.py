@@ -1,4 +1,4 @@
-"""How vLLM's memory is divided: it sets a row of windows aside for each request that may run."""
+"""How vLLM's memory is divided: it sets exact windows aside for each request slot."""
 
 from typing import Any
 
@@ -22,12 +22,12 @@ def default_requests(config: Any, windows: Windows, memory: int, ranks: int, lon
     """
     shapes = map(ModelIdentity.from_config(config).shape, attention_layers(config))
     elements = sum(rank_heads(shape.kv_heads, ranks)[1] * (shape.key_dim + shape.value_dim) for shape in shapes)
-    row, sink, history = 2 * elements * windows.size, 2 * elements * windows.sink, longest * elements * BITS / 8
-    return max(_FEWEST, int(_SHARE * memory / row), int(memory / (row + max(row, sink + history))))
+    slot, sink, history = 2 * elements * windows.size, 2 * elements * windows.sink, longest * elements * BITS / 8
+    return max(_FEWEST, int(_SHARE * memory / slot), int(memory / (slot + max(slot, sink + history))))
 
 
 def capacity(memory: int, cost: Costs, requests: int, context: int) -> tuple[int, int, int]:
-    """With a cap of `requests`: the tokens, and how many requests of `context` run. Then the best cap for those."""
+    """Return the tokens that fit beside `requests` slots, how many requests of `context` run, and the best cap."""
     if cost.native.request:
         raise OscarError("For vLLM, plan knows only models with full attention in every layer. Its log has the rest.")
     page = PAGE * cost.token
