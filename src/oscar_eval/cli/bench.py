@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from oscar_eval.arguments import require_packages
 from oscar_eval.cli import bench_cache, bench_serve
-from oscar_eval.cli.report import Columns, report, require_packages
+from oscar_eval.cli.report import Columns, report
 from oscar_kv import methods
 from oscar_kv.cli.options import JsonOption
 from oscar_kv.errors import OscarError

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from oscar_eval.cli.report import Columns, report, require_packages
+from oscar_eval.arguments import require_packages
+from oscar_eval.cli.report import Columns, report
 from oscar_kv.cli.options import JsonOption, ModelArgument, ProfileOption
 from oscar_kv.cli.serve import PASS_FLAGS_ON, EngineOption, require_server
 from oscar_kv.errors import OscarError

@@ -1,7 +1,6 @@
 """`oscar-kv check`: what the packed cache costs on a model and a text."""
 
 import dataclasses
-import importlib.util
 import json
 import math
 import sys
@@ -10,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from oscar_eval.arguments import parse_numbers, require_packages
 from oscar_kv import defaults
 from oscar_kv.cli import options
 from oscar_kv.errors import OscarError
@@ -71,13 +71,12 @@ def check(
     for flag, limit, example in (("--max-kl", max_kl, 0.05), ("--max-recall-loss", max_recall_loss, 5)):
         if limit is not None and not math.isfinite(limit):
             raise OscarError(f"{flag} must be finite. Give a number such as {example}.")
-    contexts = [] if context is None else _contexts(context)
+    contexts = [] if context is None else sorted(set(parse_numbers("--context", context, "2048 or 4K,32K")))
     # A list, a K or --sequences 0 asks for the figures by length. Only then are they required, and gated by --max-kl.
     by_length = sequences == 0 or any(sign in (context or "").upper() for sign in ",K")
     if report is not None:
         report = require_writable(report, inputs=[*(text or ()), *map(Path, profile or ())])
-        if importlib.util.find_spec("matplotlib") is None:
-            raise OscarError("The report's plots need matplotlib. Run `pip install matplotlib`.")
+        require_packages("--report", "matplotlib")
 
     from oscar_eval.fidelity.candidates import candidates, requests
     from oscar_eval.fidelity.gate import gate
@@ -128,15 +127,3 @@ def check(
         print(verdict, file=sys.stderr)
     if passed is False:
         raise typer.Exit(_GATE_FAILED)
-
-
-def _contexts(given: str) -> list[int]:
-    """The lengths in ascending order."""
-    parts = [part.strip().upper() for part in given.split(",")]
-    try:
-        lengths = [int(part.removesuffix("K")) * (1024 if part.endswith("K") else 1) for part in parts]
-    except ValueError:
-        lengths = [0]
-    if min(lengths) < 1:
-        raise OscarError(f"--context {given!r} is no list of lengths. Give whole numbers, such as 2048 or 4K,32K.")
-    return sorted(set(lengths))

@@ -1,12 +1,9 @@
 """How every `bench` command prints: its result as JSON, or its rows as a table."""
 
 import dataclasses
-import importlib.util
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
-
-from oscar_kv.errors import OscarError
 
 Columns = Mapping[str, str]  # for each heading, a format string over a row's fields
 
@@ -28,8 +25,3 @@ def report(
             *("" if any(name in cell for name in empty) else cell.format(**fields) for cell in columns.values())
         )
     Console(markup=False, highlight=False, width=140).print(table, *notes, sep="\n")
-
-
-def require_packages(command: str, *names: str) -> None:
-    if missing := [name for name in names if importlib.util.find_spec(name) is None]:
-        raise OscarError(f"{command} needs {' and '.join(missing)}. Run `pip install {' '.join(missing)}`.")
