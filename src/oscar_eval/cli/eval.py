@@ -9,11 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from oscar_eval.tasks.options import BF16, RULES, Options, plain_name, token_limits
+from oscar_eval.tasks.matching import RULES
+from oscar_eval.tasks.options import BF16, Options, plain_name, token_limits
 from oscar_kv.cli.options import JsonOption, ProfileOption, RecentOption, SinkOption
 from oscar_kv.errors import OscarError
 from oscar_kv.files import user_path
 from oscar_kv.methods import ALL
+from oscar_kv.printing import say
 
 _GRADING = ("tasks", "model", "data", "match", "lcb_version", "lcb_dates", "allow_unsandboxed")
 _SAMPLING, _ENGINE, _TASKS = "Sampling", "Where the model runs", "For single tasks"
@@ -100,14 +102,13 @@ def evaluate(
     """Run the paper's benchmarks or your prompts on a model, with each cache. The same command resumes a run."""
     given = {name: value for name, value in locals().items() if name in Options.__dataclass_fields__}
     from oscar_eval.tasks.folder import Run
-    from oscar_eval.tasks.progress import Progress
     from oscar_eval.tasks.reports import text, write_reports
     from oscar_eval.tasks.reports.summary import summarize
     from oscar_eval.tasks.run import grade_saved, run_benchmarks
     from oscar_eval.tasks.suites import TASKS
     from oscar_eval.tasks.suites.base import DatasetTask
 
-    progress, summary = Progress(), {}
+    summary: dict[str, Any] = {}
 
     def report(run: Run) -> None:
         summary.update(summarize(run))
@@ -116,7 +117,7 @@ def evaluate(
         else:
             text.show(summary)
         if show is None:
-            progress.say(f"Wrote {', '.join(map(str, write_reports(summary, run.path)))}")
+            say(f"Wrote {', '.join(map(str, write_reports(summary, run.path)))}")
 
     if show is not None:
         if tasks or model or grade:
@@ -137,12 +138,12 @@ def evaluate(
         options = Options(**given)
         options.refuse_unless(False, "runs that ask a model", *(name for name in given if name not in _GRADING))
         with _interruptible():
-            grade_saved(options, saved.path, progress, report)
+            grade_saved(options, saved.path, report)
     elif not tasks or not model:
         raise OscarError("Name at least one task and a model, as in `oscar-kv eval math500 --model Qwen/Qwen3-8B`.")
     else:
         with _interruptible():
-            run_benchmarks(Options(**given), progress, report)
+            run_benchmarks(Options(**given), report)
     if any(row["replied"] < row["planned"] for row in summary["results"]):
         raise OscarError("The run is partial. Repeat its command for the missing replies; the rest is kept.")
 

@@ -3,11 +3,11 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from oscar_eval.tasks.options import BF16, SERVER_DTYPES, Options, require_package
+from oscar_eval.arguments import require_packages
+from oscar_eval.tasks.options import BF16, SERVER_DTYPES, Options
 from oscar_eval.tasks.runners.base import Runner
 from oscar_eval.tasks.runners.server import ServerRunner, can_serve
 from oscar_eval.tasks.suites.base import digest
@@ -15,6 +15,7 @@ from oscar_kv import defaults
 from oscar_kv.engines import servers
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import CALIBRATED, traits
+from oscar_kv.printing import say
 
 # These add to a run, or leave its replies alone. Changing any other option names another default folder.
 _SAME_RUN = (
@@ -59,18 +60,18 @@ def choose_engine(options: Options) -> str:
     return engine
 
 
-def make_runner(engine: str, options: Options, tokenizer: Any, folder: Path, say: Callable[[str], None]) -> Runner:
+def make_runner(engine: str, options: Options, tokenizer: Any, folder: Path) -> Runner:
     if engine != "transformers":
-        require_package("openai", "Asking a server")
+        require_packages("Asking a server", "openai")
     if engine == "base-url":
         from oscar_eval.tasks.runners.http import UrlRunner
 
-        return UrlRunner(options, tokenizer, say)
+        return UrlRunner(options, tokenizer)
     if engine in servers.SERVERS:
         return ServerRunner(servers.SERVERS[engine], options, tokenizer, folder, say)
     from oscar_eval.tasks.runners.local import LocalRunner
 
-    return LocalRunner(options, say)
+    return LocalRunner(options)
 
 
 def tokenizer_and_context(options: Options) -> tuple[Any, int | None]:
@@ -117,11 +118,8 @@ def stored_settings(
 
     flags = "vllm_args" if engine == "vllm" else "sglang_args"
     shared |= {"weights": weights_digest(options.model, before.get("weights")), flags: options.server_flags}
-    shared |= {
-        "dtype": options.dtype,
-        "device": options.device,
-        "model_files": files_digest(options.model, options.server_flags),
-    }
+    shared |= {"dtype": options.dtype, "device": options.device}
+    shared["model_files"] = files_digest(options.model, options.server_flags)
     methods: dict[str, dict[str, Any]] = {method: {} for method in options.methods}
     for method, settings in methods.items():
         if method in CALIBRATED:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oscar_eval.arguments import require_packages
 from oscar_kv.errors import OscarError
 from oscar_kv.texts.decoding import PARQUET, lines, opened
 from oscar_kv.texts.tables import Record, as_plain, as_records, csv_table, json_values, listed
@@ -127,20 +128,19 @@ def _rows(path: Path, columns: Columns) -> Iterator[Row]:
             return
         text = itertools.chain(start, rest)
         if _JSON.match(start[-1]):
-            for place, value in json_values(text, where):
-                yield from _unwrapped(value, place, columns)
+            for location, value in json_values(text, where):
+                yield from _unwrapped(value, location, columns)
         elif table := csv_table(text, where, lambda cells: all(_present(cells, columns))):
-            yield from (Row(record, place, table.delimiter) for place, record in table.rows)
+            yield from (Row(record, location, table.delimiter) for location, record in table.rows)
         else:  # the message quotes nothing of the file, which may be GPQA
             wanted = listed([names[0] for names in columns])
             raise OscarError(f"{path} has no header with the columns {wanted}. Name them in its first row.")
 
 
 def _parquet_rows(stream: Any, where: str) -> Iterator[Row]:
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise OscarError(f"{where} is a Parquet file, which needs pyarrow. Run `pip install pyarrow`.") from error
+    require_packages(f"{where} is a Parquet file, which", "pyarrow")
+    import pyarrow.parquet
+
     try:
         batches = pyarrow.parquet.ParquetFile(stream).iter_batches(16)
         for number, values in enumerate((values for batch in batches for values in batch.to_pylist()), 1):
@@ -164,8 +164,8 @@ def _unwrapped(value: Any, where: str, columns: Columns) -> Iterator[Row]:
             value = inner
     is_list = type(value) is list
     for number, item in enumerate(value if is_list else [value], 1):
-        place = f"{where}, item {number}" if is_list else where
+        location = f"{where}, item {number}" if is_list else where
         if not isinstance(item, Record | None):
-            raise OscarError(f"{place} has no named columns. Save one object a problem.")
+            raise OscarError(f"{location} has no named columns. Save one object a problem.")
         if item and not all(_is_blank(cell) for _, cell in item):
-            yield Row(item, place)
+            yield Row(item, location)

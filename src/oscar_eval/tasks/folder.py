@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import time
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import filelock
 
 from oscar_eval.tasks.runners.base import Failure, Reply
-from oscar_eval.tasks.suites import Verdict
+from oscar_eval.tasks.suites.base import Verdict
 from oscar_kv.errors import OscarError
 from oscar_kv.files import write_atomically
 from oscar_kv.methods import traits
@@ -60,9 +61,10 @@ class Run:
         run._load()
         return run
 
-    def keys(self, task: str, method: str) -> list[Key]:
-        problems = self.tasks[task]["problems"]
-        return [Key(task, method, problem, seed) for seed in range(self.seeds[task, method]) for problem in problems]
+    def planned(self, task: str, method: str) -> dict[Key, Result]:
+        """What there is so far of each planned request, by seed and then by problem."""
+        grid = itertools.product(range(self.seeds.get((task, method), 0)), self.tasks.get(task, {}).get("problems", ()))
+        return {(key := Key(task, method, problem, seed)): self.result(key) for seed, problem in grid}
 
     def result(self, key: Key) -> Result:
         return self.results.get(key) or Result()

@@ -4,17 +4,12 @@ import logging
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from oscar_eval.tasks.finals import final_choice, final_expression, last_boxes
 
 CHOICES = "ABCDEFGHIJ"
-MEANINGS = {
-    "contains": "it holds an expected answer as whole words or numbers, in any letter case and spacing",
-    "exact": "it is an expected answer, apart from letter case, spacing, and quotes or a full stop around it",
-    "regex": "an expected pattern matches somewhere in it",
-    "choice": "the letter that it ends on is an expected one",
-    "math": "math-verify finds its final answer equal to an expected one",
-}
+DEFAULT_RULE = "contains"
 
 # A letter or digit of a script that puts spaces around its words: not Thai, Lao, Chinese, Japanese or Korean.
 _LETTER = r"[^\W_\u0e00-\u0eff\u2e80-\ud7ff]"
@@ -67,13 +62,21 @@ def match_mathematics(answer: str, expected: Sequence[str]) -> bool | None:
     return False
 
 
-# None says that the reply has no answer of the rule's kind.
-MATCHERS: dict[str, Callable[[str, Sequence[str]], bool | None]] = {
-    "contains": match_contains,
-    "exact": match_exact,
-    "regex": match_regex,
-    "choice": match_choice,
-    "math": match_mathematics,
+class Rule(NamedTuple):
+    match: Callable[[str, Sequence[str]], bool | None]  # None if the reply has no answer of the rule's kind
+    meaning: str  # ends the sentence "A reply is right if"
+
+
+RULES = {
+    "contains": Rule(
+        match_contains, "it holds an expected answer as whole words or numbers, in any letter case and spacing"
+    ),
+    "exact": Rule(
+        match_exact, "it is an expected answer, apart from letter case, spacing, and quotes or a full stop around it"
+    ),
+    "regex": Rule(match_regex, "an expected pattern matches somewhere in it"),
+    "choice": Rule(match_choice, "the letter that it ends on is an expected one"),
+    "math": Rule(match_mathematics, "math-verify finds its final answer equal to an expected one"),
 }
 
 

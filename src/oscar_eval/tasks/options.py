@@ -1,7 +1,5 @@
 """What the user asks of a run. Importing this loads nothing heavy."""
 
-import importlib.util
-import math
 import re
 import shlex
 from dataclasses import dataclass
@@ -9,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from oscar_eval.tasks.matching import RULES
 from oscar_kv import defaults
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import ALL, CALIBRATED
@@ -16,7 +15,6 @@ from oscar_kv.methods import ALL, CALIBRATED
 BF16 = "bf16"
 SERVER_DTYPES = {"fp8": "fp8_e4m3"}  # by method: the caches that vLLM and SGLang have themselves
 ENGINES = ("auto", "sglang", "vllm", "transformers")
-RULES = ("contains", "exact", "regex", "choice", "math")  # of --match; the first is the default
 MAX_SEEDS = 1000
 MAX_CONCURRENCY = 1024
 LABEL = re.compile(r"[a-z0-9][a-z0-9_.+-]{0,39}")  # a method's name is also part of file names
@@ -76,7 +74,7 @@ class Options:
         given = [(name, getattr(self, name)) for name in ranges] + [("max_tokens", n) for _, n in self.task_max_tokens]
         for name, value in given:
             low, high = ranges[name]
-            if value is not None and (math.isnan(value) or not low <= value <= high):
+            if value is not None and not low <= value <= high:  # NaN too
                 raise OscarError(f"{flag(name)} {value} is out of range. Use a value from {low} to {high:,}.")
         if absent := [task for task, _ in self.task_max_tokens if task not in self.tasks]:
             raise OscarError(f"--max-tokens names {absent[0]}, a task that is not asked for. Add it, or leave it out.")
@@ -154,11 +152,6 @@ def token_limits(entries: list[str]) -> dict[str, Any]:
         except ValueError:
             raise OscarError(f"Cannot read --max-tokens {entry}. Write it like 8192, or math500=8192.") from None
     return {"max_tokens": limits.pop("", None), "task_max_tokens": tuple(sorted(limits.items()))}
-
-
-def require_package(name: str, purpose: str, alternative: str = "") -> None:
-    if importlib.util.find_spec(name) is None:
-        raise OscarError(f"{purpose} needs a package. Run `pip install {name.replace('_', '-')}`{alternative}.")
 
 
 def flag(name: str) -> str:

@@ -1,27 +1,26 @@
 """From a command's options to its tasks, with their data."""
 
-import functools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from oscar_eval.arguments import parse_numbers
 from oscar_eval.tasks.options import Options, plain_name
 from oscar_eval.tasks.runners.chat import encode, render
-from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Lookups, Niah, Prompts, Task, lookups, niah
+from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Lookups, Niah, Prompts, lookups, niah
+from oscar_eval.tasks.suites.base import Layout, Task
 from oscar_kv.errors import OscarError
 from oscar_kv.files import user_path
+from oscar_kv.printing import say
 from oscar_kv.texts.documents import read_texts
 
 
-def load_tasks(
-    options: Options, engine: str, tokenizer: Any, context: int | None, say: Callable[[str], None]
-) -> list[Task]:
+def load_tasks(options: Options, engine: str, tokenizer: Any, context: int | None) -> list[Task]:
     """`context` is the model's, if it is known to be the limit."""
     tasks: list[Task] = []
     for name, files in data_files(options).items():
         if name == Niah.name:
-            tasks.append(_niah(options, files, tokenizer, context, say))
+            tasks.append(_niah(options, files, tokenizer, context))
         elif name == Lookups.name:
             tasks.append(_lookups(options, files, tokenizer, context))
         else:
@@ -73,7 +72,7 @@ def _lengths(options: Options, usual: Sequence[int], context: int | None) -> lis
     """Those of --lengths, else the usual ones that fit the model's context, else that context."""
     if options.lengths is None:
         return [length for length in usual if length <= (context or length)] or [context or 0]
-    lengths = _numbers(options.lengths, "--lengths 4K,32K,128K")
+    lengths = parse_numbers("--lengths", options.lengths, "4K,32K")
     if context and max(lengths) > context:
         raise OscarError(
             f"A prompt of {max(lengths):,} tokens is past the model's context of {context:,}. "
@@ -82,46 +81,29 @@ def _lengths(options: Options, usual: Sequence[int], context: int | None) -> lis
     return lengths
 
 
+def _layout(options: Options, task: type[Task], tokenizer: Any) -> Layout:
+    def count(texts: list[str]) -> list[int]:
+        return [len(ids) for ids in tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]]
+
+    return Layout(count, len(encode(tokenizer, task, ".")), options.sink, options.recent)
+
+
+def _kinds(given: str | None, known: Iterable[str]) -> list[str]:
+    return list(map(plain_name, known if given is None else given.split(",")))
+
+
 def _lookups(options: Options, files: list[Path], tokenizer: Any, context: int | None) -> Lookups:
     if files:
         raise OscarError("The task lookups generates its own text. Leave out its --data.")
-    tokenize = functools.partial(tokenizer, add_special_tokens=False, verbose=False)
-    return Lookups(
-        lambda texts: [len(ids) for ids in tokenize(texts)["input_ids"]],
-        len(encode(tokenizer, Lookups, ".")),
-        lengths=_lengths(options, lookups.LENGTHS if context else lookups.LENGTHS[:1], context),
-        kinds=[plain_name(kind) for kind in options.kinds.split(",")] if options.kinds else tuple(lookups.KINDS),
-        sink=options.sink,
-        recent=options.recent,
-        limit=options.limit,
-    )
+    lengths = _lengths(options, lookups.LENGTHS if context else lookups.LENGTHS[:1], context)
+    return Lookups(_layout(options, Lookups, tokenizer), lengths, _kinds(options.kinds, lookups.KINDS), options.limit)
 
 
-def _niah(options: Options, files: list[Path], tokenizer: Any, context: int | None, say: Callable[[str], None]) -> Niah:
-    lengths = _lengths(options, niah.LENGTHS, context)
+def _niah(options: Options, files: list[Path], tokenizer: Any, context: int | None) -> Niah:
+    lengths, kinds = _lengths(options, niah.LENGTHS, context), _kinds(options.needles, niah.KINDS)
     if options.lengths is None and max(lengths) < max(niah.LENGTHS):
         say(f"niah goes up to {max(lengths):,} tokens, as the model's context is {context:,}.")
+    depths = niah.DEPTHS if options.depths is None else parse_numbers("--depths", options.depths, "0,50,100", least=0)
     documents = [document for file in files for document in read_texts(file)]
     texts = [text if isinstance(text, str) else " ".join(str(turn["content"]) for turn in text) for text in documents]
-    return Niah(
-        lambda text: len(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]),
-        len(encode(tokenizer, Niah, ".")),
-        lengths=lengths,
-        depths=niah.DEPTHS if options.depths is None else _numbers(options.depths, "--depths 0,50,100"),
-        kinds=tuple(niah.KINDS)
-        if options.needles is None
-        else [plain_name(kind) for kind in options.needles.split(",")],
-        sink=options.sink,
-        recent=options.recent,
-        haystack=" ".join(texts),
-        limit=options.limit,
-    )
-
-
-def _numbers(listed: str, example: str) -> list[int]:
-    numbers = []
-    for item in listed.split(","):
-        if not (match := re.fullmatch(r"([0-9]{1,9})([kK%]?)", item.strip())):
-            raise OscarError(f"Cannot read {listed!r} as a list of numbers. Write it like {example}.")
-        numbers.append(int(match[1]) * (1024 if match[2] in ("k", "K") else 1))
-    return numbers
+    return Niah(_layout(options, Niah, tokenizer), lengths, depths, kinds, " ".join(texts), options.limit)

@@ -7,7 +7,7 @@ from oscar_eval.tasks.options import Options
 from oscar_eval.tasks.runners import local
 from oscar_eval.tasks.runners.base import Request, Sampling
 from oscar_eval.tasks.runners.chat import encode
-from oscar_eval.tasks.runners.sampling import sample
+from oscar_eval.tasks.runners.local import sample
 from oscar_eval.tasks.suites import Gpqa
 from oscar_kv.attention import Store
 from oscar_kv.models import load_model
@@ -162,12 +162,13 @@ def test_changed_weights_and_templates_never_mix(run_eval, command, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_every_kind_of_method_runs_and_a_slow_path_is_announced(tmp_path, device):
+def test_every_kind_of_method_runs_and_a_slow_path_is_announced(tmp_path, monkeypatch, device):
     name = save_tiny_model(tmp_path / "wide", head_dim=64, eos_token_id=STOPS)
     rows = [row | {"Question": "x" * (200 + 70 * n)} for n, row in enumerate(gpqa_rows(4))]
     task, said = Gpqa([saved(tmp_path, rows)]), []
     requests = [Request(task, problem, 0, Sampling(1, 0.95, 40, 24)) for problem in task.problems]
-    runner = local.LocalRunner(Options(("gpqa",), name, dtype="bfloat16", device=device), said.append)
+    monkeypatch.setattr(local, "say", said.append)
+    runner = local.LocalRunner(Options(("gpqa",), name, dtype="bfloat16", device=device))
     for method in ("bf16", "quarot", "turboquant", "fp8"):
         assert runner.prepare(method, tmp_path / method)["device"] == device
         results = {}

@@ -7,6 +7,7 @@ import pytest
 
 from oscar_eval.tasks.runners import local
 from oscar_eval.tasks.suites import Lookups, lookups
+from oscar_eval.tasks.suites.base import Layout
 from oscar_kv.errors import OscarError
 from tests.evaluation.tasks.helpers import completion, events, prompt_of, serving
 from tests.tiny_models import save_tiny_model
@@ -35,7 +36,7 @@ def solve(prompt):
 
 @pytest.mark.parametrize("kind", lookups.KINDS)
 def test_each_question_has_one_answer_outside_the_exact_windows(kind):
-    task = Lookups(thirds, 20, lengths=[4096, 32768], kinds=[kind], sink=200, recent=300, limit=37)
+    task = Lookups(Layout(thirds, 20, sink=200, recent=300), [4096, 32768], [kind], limit=37)
     for name, (length, *_) in task.problems.items():
         reply, found = solve(prompt := task.prompt(name, 1))
         assert 0.97 * length - 500 < len(prompt) / 3 + 20 <= length - task.max_tokens
@@ -49,7 +50,7 @@ def test_each_question_has_one_answer_outside_the_exact_windows(kind):
 
 
 def test_a_call_needs_the_right_tool_in_any_syntax():
-    task = Lookups(thirds, 0, kinds=["tools"], limit=1)
+    task = Lookups(Layout(thirds), [32768], kinds=["tools"], limit=1)
     (name,) = task.problems
     call = json.loads(solve(task.prompt(name, 0))[0])
     scores = {tool: task.grade(name, 0, f"{tool}(**{call['arguments']})", None).score for tool in lookups._TOOLS}
@@ -58,22 +59,22 @@ def test_a_call_needs_the_right_tool_in_any_syntax():
 
 def test_the_default_is_a_thousand_questions_on_forty_prefixes_that_are_counted_once():
     counted = []
-    task = Lookups(lambda texts: counted.extend(texts) or thirds(texts), 0)
+    task = Lookups(Layout(lambda texts: counted.extend(texts) or thirds(texts)), lookups.LENGTHS[:1])
     assert collections.Counter(map(task.shared_prefix, task.problems)).most_common()[-1][1] == 25
     assert len(task.problems) == 1000
     prompts = [task.prompt(name, 0) for name in list(task.problems)[:50]]
     assert sum(map(len, counted)) < 2.3 * len(prompts[0])
-    assert {kind for _, kind, *_ in Lookups(thirds, 0, limit=4).problems.values()} == set(lookups.KINDS)
+    assert {kind for _, kind, *_ in Lookups(Layout(thirds), [32768], limit=4).problems.values()} == set(lookups.KINDS)
 
 
 def test_prompts_are_the_same_in_every_release():
-    assert Lookups(thirds, 0, lengths=[4096]).fingerprint() == "ec39fbb5fc6022a3"
+    assert Lookups(Layout(thirds), [4096]).fingerprint() == "ec39fbb5fc6022a3"
 
 
-@pytest.mark.parametrize("wrong", [{"lengths": [512]}, {"kinds": ["x"]}, {"lengths": [4096], "recent": 4096}])
-def test_settings_out_of_range(wrong):
+@pytest.mark.parametrize(("length", "kind", "recent"), [(512, "json", 256), (4096, "x", 256), (4096, "json", 4096)])
+def test_settings_out_of_range(length, kind, recent):
     with pytest.raises(OscarError):
-        Lookups(thirds, 0, **wrong).fingerprint()
+        Lookups(Layout(thirds, recent=recent), [length], [kind]).fingerprint()
 
 
 def test_a_server_reads_each_prefix_once_and_holds_few_at_a_time(run_eval, tmp_path):

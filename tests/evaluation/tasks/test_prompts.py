@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from oscar_eval.tasks.matching import MATCHERS, MEANINGS
-from oscar_eval.tasks.options import RULES
+from oscar_eval.tasks.matching import RULES
 from oscar_eval.tasks.suites import Prompts, base
 from oscar_kv.errors import OscarError
 from tests.evaluation.tasks.helpers import completion, events, jsonl, saved, serving
@@ -66,8 +65,7 @@ def test_rules(tmp_path, rule, expected, right, wrong):
     assert [reply for reply in right + wrong if task.grade("1", 0, reply, None).score] == right
 
 
-def test_each_rule_is_stated_and_a_row_may_choose_its_own(tmp_path):
-    assert tuple(MATCHERS) == tuple(MEANINGS) == RULES
+def test_a_row_may_choose_its_own_rule(tmp_path):
     task = load(tmp_path, "prompt;answer;match\nHow much?;2,5;\nWhich?;yes;Exact\n")
     assert task.settings() == {"match": ["contains", "exact"]}
     assert (task.grade("1", 0, "It is 2.5 m.", None).score, task.grade("2", 0, "No, not yes.", None).score) == (1, 0)
@@ -131,7 +129,7 @@ def test_caches_are_compared_and_new_answers_need_no_new_replies(run_eval, tmp_p
         assert {(body["temperature"], body["max_tokens"]) for body in asked} == {(0, 1), (0, 1024)}
         assert CHAT in [body["messages"] for body in asked] and len(asked) == 8
         shown = run_eval(*command, as_json=False).stdout
-        assert MEANINGS["contains"] in shown and "prefix hit" in shown
+        assert RULES["contains"].meaning in shown and "prefix hit" in shown
         assert "canary does worse than bf16 on 1 (ids: <b>[red]|\\x1b[2J)" in shown
         assert "\\<b\\>\\[red\\]\\|" in (tmp_path / "run" / "report.md").read_text()
 

@@ -10,7 +10,7 @@ from oscar_eval.tasks.folder import Key, Result, Run
 from oscar_eval.tasks.reports import paper, statistics, text, write_reports
 from oscar_eval.tasks.reports.summary import summarize
 from oscar_eval.tasks.runners.base import Reply
-from oscar_eval.tasks.suites import Verdict
+from oscar_eval.tasks.suites.base import Verdict
 from oscar_eval.tasks.suites.livecodebench import NEAR_MISS
 
 matplotlib, image = map(pytest.importorskip, ("matplotlib", "matplotlib.image"))

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from oscar_eval.tasks.folder import Key, Run
-from oscar_eval.tasks.matching import MEANINGS
+from oscar_eval.tasks.matching import RULES
 from oscar_eval.tasks.options import BF16
 from oscar_eval.tasks.reports import paper
 from oscar_eval.tasks.reports.statistics import Estimate, average, clustered, difference, score
 from oscar_eval.tasks.runners.base import Reply
 from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Lookups, Niah, Prompts
+from oscar_eval.tasks.suites.base import QUESTION_TOKENS
 from oscar_eval.tasks.suites.livecodebench import NEAR_MISS, TOLERANCE
 from oscar_kv.methods import ALL, traits
 
@@ -25,7 +26,7 @@ _Row = dict[str, Any]
 
 
 def summarize(run: Run) -> dict[str, Any]:
-    order = {method: place for place, method in enumerate((BF16, *ALL))}
+    order = {method: rank for rank, method in enumerate((BF16, *ALL))}
     methods = sorted(run.methods, key=lambda method: order.get(method, len(order)))
     rows = [_row(run, task, method) for task in run.tasks for method in methods if (task, method) in run.seeds]
     means = [mean for method in methods if (mean := _mean(run, method, rows))]
@@ -41,7 +42,7 @@ def summarize(run: Run) -> dict[str, Any]:
         "methods": {method: run.methods[method] for method in methods},
         "results": [_as_json(row) for row in rows],
         "means": [_as_json(row) for row in means],
-        "needles": [cell for method in methods if (Niah.name, method) in run.seeds for cell in _needles(run, method)],
+        "needles": [cell for method in methods for cell in _needles(run, method)],
         "lookups": [_as_json(row) for row in _lookups(run, methods)],
         "speed": speed,
         "notes": list(_notes(run, rows)),
@@ -49,8 +50,11 @@ def summarize(run: Run) -> dict[str, Any]:
 
 
 def _scores(run: Run, task: str, method: str) -> dict[Key, float]:
-    keys = run.keys(task, method) if (task, method) in run.seeds else []
-    return {key: verdict.score for key in keys if (verdict := run.result(key).verdict)}
+    return {key: result.verdict.score for key, result in run.planned(task, method).items() if result.verdict}
+
+
+def _replies(run: Run, task: str, method: str) -> list[Reply]:
+    return [result.reply for result in run.planned(task, method).values() if result.reply]
 
 
 def _grouped(scores: Mapping[Key, float], by: Callable[[Key], Any]) -> dict[Any, list[float]]:
@@ -80,13 +84,14 @@ def _estimate(estimator: Callable[[Sequence[float]], Estimate], values: Mapping[
 
 
 def _row(run: Run, task: str, method: str) -> _Row:
-    results = [run.result(key) for key in run.keys(task, method)]
-    replies = [result.reply for result in results if result.reply]
+    results, replies = run.planned(task, method).values(), _replies(run, task, method)
     scores, gaps = _scores(run, task, method), _gaps(run, task, method)
     has_windows = run.methods[method].get("exact_windows", traits(method).windows)
     changes = {problem: sum(values) for problem, values in _grouped(gaps, lambda key: key.problem).items()}
     by_seed = _grouped(scores, lambda key: key.seed)
     counted = [reply for reply in replies if reply.prompt_tokens is not None and reply.reply_tokens is not None]
+    # LiveCodeBench's first grader did not look for these.
+    near_misses = sum(result.verdict.detail.endswith(NEAR_MISS) for result in results if result.verdict)
     return {
         "task": task,
         "method": method,
@@ -97,7 +102,7 @@ def _row(run: Run, task: str, method: str) -> _Row:
         "graded": len(scores),
         "failed": sum(result.failure is not None for result in results),
         "empty": sum(result.empty for result in results),
-        "near_misses": _near_misses(run, task, method),
+        "near_misses": near_misses if task == LiveCodeBench.name and run.grader(task) != 1 else None,
         "score": _estimate(score, scores),
         "score_by_seed": {str(seed): 100 * statistics.fmean(values) for seed, values in by_seed.items()},
         "difference": _estimate(difference, gaps),
@@ -109,14 +114,6 @@ def _row(run: Run, task: str, method: str) -> _Row:
         "reply_tokens": statistics.fmean(reply.reply_tokens or 0 for reply in counted) if counted else None,
         "paper": paper.published(run.settings["model"], method, task),
     }
-
-
-def _near_misses(run: Run, task: str, method: str) -> int | None:
-    """Programs that are wrong only by the rounding of decimals. None where the grader did not look for them."""
-    if task != LiveCodeBench.name or run.grader(task) == 1:
-        return None
-    verdicts = (run.result(key).verdict for key in run.keys(task, method))
-    return sum(verdict.detail.endswith(NEAR_MISS) for verdict in verdicts if verdict)
 
 
 def _is_inside_windows(run: Run, reply: Reply) -> bool:
@@ -170,8 +167,7 @@ def _lookups(run: Run, methods: list[str]) -> Iterator[_Row]:
 
 def _speed(run: Run, task: str, method: str) -> _Row | None:
     """Generated tokens over the time in which any request was open, which leaves out the pause before a resume."""
-    tasks = [name for name in run.tasks if task in (name, ALL_TASKS) and (name, method) in run.seeds]
-    replies = [reply for name in tasks for key in run.keys(name, method) if (reply := run.result(key).reply)]
+    replies = [reply for name in run.tasks if task in (name, ALL_TASKS) for reply in _replies(run, name, method)]
     spans = [
         (r.asked_at, r.answered_at, r.reply_tokens) for r in replies if r.asked_at and r.answered_at and r.reply_tokens
     ]
@@ -248,7 +244,7 @@ def _notes(run: Run, rows: list[_Row]) -> Iterator[str]:
 
 def _prompt_notes(run: Run, rows: list[_Row]) -> Iterator[str]:
     for rule in run.tasks[Prompts.name]["grading"]["match"]:
-        yield f"{Prompts.name}: by the rule {rule}, a reply is right if {MEANINGS[rule]}."
+        yield f"{Prompts.name}: by the rule {rule}, a reply is right if {RULES[rule].meaning}."
     for row, change in itertools.product(rows, ("worse", "better")):
         if ids := row[change]:
             named = ", ".join(problem[:40] for problem in ids[:_NAMED]) + (", …" if len(ids) > _NAMED else "")
@@ -261,6 +257,5 @@ def _names(rows: list[_Row], share: str | None = None) -> str:
 
 def _read_the_cache(run: Run, task: str, method: str) -> bool:
     """Whether each prompt was a prefix hit up to its question, so that the answer was read from the cache."""
-    replies = [reply for key in run.keys(task, method) if (reply := run.result(key).reply)]
-    margin = Niah.margin(run.settings["recent"])
+    replies, margin = _replies(run, task, method), QUESTION_TOKENS + run.settings["recent"]
     return all(reply.prompt_tokens and reply.prompt_tokens - (reply.cached_tokens or 0) <= margin for reply in replies)

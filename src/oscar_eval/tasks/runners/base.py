@@ -81,6 +81,7 @@ class Runner(Protocol):
 
         The method's profile, if it has one, is read from `profile`, and saved there first if it is missing.
         """
+        return {}
 
     def answer(self, method: str, requests: Sequence[Request], wanted: Collection[Request], deliver: Deliver) -> None:
         """Deliver a result for each of `wanted` as it arrives. `requests` also has those answered before."""

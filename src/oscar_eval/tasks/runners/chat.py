@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from oscar_eval.tasks.suites import Task
+from oscar_eval.tasks.suites.base import Task
 from oscar_kv.texts import chat
 from oscar_kv.texts.prompts import tokenize
 

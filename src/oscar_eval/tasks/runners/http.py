@@ -10,18 +10,17 @@ import resource
 import ssl
 import time
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import openai
 
 from oscar_eval.tasks.options import Options
-from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, by_prefix, timed
+from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, Runner, by_prefix, timed
 from oscar_eval.tasks.runners.chat import THINKING_SWITCHES, template_switches
 from oscar_eval.tasks.runners.identity import PAGES, PROBE, changed_part, describe_server
 from oscar_kv.errors import OscarError
-from oscar_kv.printing import printable
+from oscar_kv.printing import printable, say
 from oscar_kv.texts.chat import as_messages, fields_of
 
 CONCURRENCY = 32  # for a server of someone else's, which may have other users
@@ -219,24 +218,21 @@ def _parse(response: bytes) -> Reply | Failure:
     return Reply(text, ending == "length", *(count if isinstance(count, int) else None for count in counts))
 
 
-class UrlRunner:
+class UrlRunner(Runner):
     """Someone else's server. Its cache is whatever the user calls it."""
 
-    def __init__(self, options: Options, tokenizer: Any, say: Callable[[str], None]) -> None:
+    def __init__(self, options: Options, tokenizer: Any) -> None:
         key = os.environ.get("OPENAI_API_KEY", "").strip()
         if not (key.isascii() and key.isprintable()):
             raise OscarError("OPENAI_API_KEY has characters that no key has. Copy it again.")
-        self._root, self._client, self._say = options.api_root, Client(options.api_root, options, tokenizer, key), say
-
-    def prepare(self, method: str, profile: Path) -> dict[str, Any]:
-        return {}
+        self._root, self._client = options.api_root, Client(options.api_root, options, tokenizer, key)
 
     def verify(self, method: str, stored: dict[str, Any], has_work: bool) -> dict[str, Any]:
         server = self._client.probe(retry=has_work)
         if isinstance(server, Failure):
             if has_work:
                 raise OscarError(f"Cannot ask {self._root}: {server.reason}. Check the server.")
-            self._say(f"{self._root} does not answer. The report is of the saved replies.")
+            say(f"{self._root} does not answer. The report is of the saved replies.")
             return {}
         if "server" in stored and (part := changed_part(stored["server"], server)):
             raise OscarError(

@@ -14,15 +14,16 @@ import torch
 from transformers import DynamicCache
 
 from oscar_eval.tasks.options import BF16, Options
-from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, Runner, by_prefix, timed
+from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, Runner, Sampling, by_prefix, timed
 from oscar_eval.tasks.runners.chat import encode
 from oscar_eval.tasks.runners.profiles import pinned_profile
-from oscar_eval.tasks.runners.sampling import sample
 from oscar_eval.tasks.suites.base import QUESTION_TOKENS
 from oscar_kv.engines.transformers import OscarCache
+from oscar_kv.engines.transformers.answer import usable_temperature
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import traits
 from oscar_kv.models import cache_argument, explained, load_model
+from oscar_kv.printing import say
 
 BATCH = 16
 BATCH_TOKENS = 32768  # of prompts, padding included; a longer prompt runs alone
@@ -32,8 +33,8 @@ _Batch = list[tuple[Request, list[int]]]
 
 
 class LocalRunner(Runner):
-    def __init__(self, options: Options, say: Callable[[str], None]) -> None:
-        self._options, self._say = options, say
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._caches: dict[str, Callable[[], Any]] = {}
 
     @functools.cached_property
@@ -49,7 +50,7 @@ class LocalRunner(Runner):
         pinned, described = pinned_profile(options, method, profile, self._loaded)
         attention = "auto" if traits(method).fused else "torch"
         if attention == "torch" and model.device.type == "cuda":
-            self._say(f"{method} has no fused kernel: it runs on the PyTorch attention path, which is much slower.")
+            say(f"{method} has no fused kernel: it runs on the PyTorch attention path, which is much slower.")
         sink, recent = (options.sink, options.recent) if traits(method).windows else (0, 0)
         self._caches[method] = lambda: OscarCache(model, pinned, sink=sink, recent=recent, attention=attention)
         self._caches[method]()  # whatever it refuses, it refuses before the other methods have run for hours
@@ -71,12 +72,11 @@ class LocalRunner(Runner):
                 asked_at = time.time()
                 prompts = self._encoded(group, deliver_wanted)
                 with explained(self._options.model), _enough_memory():
-                    if shares_prefixes and prompts:
+                    if shares_prefixes:
                         self._share_prefix(prompts, wanted, self._caches[method](), deliver_wanted)
                         continue
                     for batch in self._batches(prompts):
-                        if missing := {request for request, _ in batch if request in wanted}:
-                            self._finish(batch, missing, self._caches[method](), deliver_wanted)
+                        self._finish(batch, wanted, self._caches[method](), deliver_wanted)
 
     @property
     def _context(self) -> int:
@@ -104,12 +104,13 @@ class LocalRunner(Runner):
         if batch:
             yield batch
 
-    def _finish(self, batch: _Batch, missing: set[Request], cache: Any, deliver: Deliver) -> None:
-        for request, reply in self._generate(batch, cache):
+    def _finish(self, batch: _Batch, wanted: Collection[Request], cache: Any, deliver: Deliver) -> None:
+        """Generate until the wanted requests of the batch have replies."""
+        missing, replies = {request for request, _ in batch if request in wanted}, self._generate(batch, cache)
+        while missing:
+            request, reply = next(replies)
             deliver(request, reply)
             missing.discard(request)
-            if not missing:
-                return
 
     @torch.no_grad()
     def _share_prefix(self, prompts: _Batch, wanted: Collection[Request], cache: Any, deliver: Deliver) -> None:
@@ -183,3 +184,18 @@ class _Row:
         self.room = min(request.sampling.max_tokens, context - prompt_tokens)
         self.draw = random.Random(request.sampling_seed)
         self.tokens: list[int] = []
+
+
+def sample(logits: torch.Tensor, uniforms: list[float], sampling: Sampling) -> torch.Tensor:
+    """Draw a token [batch] from `logits` [batch, vocab]. As in SGLang, top-p counts probabilities from before top-k.
+
+    Each sequence brings its own random number in `uniforms`, so that no reply depends on its batch.
+    """
+    if not (temperature := usable_temperature(sampling.temperature)):
+        return logits.argmax(-1)
+    logits = logits.float()
+    probabilities = ((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1)
+    best, tokens = probabilities.topk(min(sampling.top_k or logits.shape[-1], logits.shape[-1]))
+    running = (best * (best.cumsum(-1) - best <= sampling.top_p)).cumsum(-1)
+    drawn = torch.tensor(uniforms, device=logits.device)[:, None] * running[:, -1:]
+    return tokens.gather(-1, (running < drawn).sum(-1, keepdim=True))[:, 0]

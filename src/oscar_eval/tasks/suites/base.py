@@ -4,13 +4,16 @@ import hashlib
 import itertools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from oscar_eval.arguments import require_packages
 from oscar_eval.tasks.datasets import Columns, Row, download, read_rows
+from oscar_eval.tasks.matching import RULES
 from oscar_eval.tasks.sandbox import Sandbox
+from oscar_kv import defaults
 from oscar_kv.errors import OscarError
 from oscar_kv.texts.chat import Document
 
@@ -23,6 +26,21 @@ QUESTION_TOKENS = 128  # runners prefill at least this many last tokens apart, s
 class Verdict:
     score: float  # from 0 to 1
     detail: str = ""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a generated task needs to give a prompt its length, and to keep the answers out of the exact windows."""
+
+    count: Callable[[list[str]], list[int]]  # the tokens of each text
+    overhead: int = 0  # the tokens of the chat template
+    sink: int = defaults.SINK
+    recent: int = defaults.RECENT
+
+    @property
+    def tail(self) -> int:
+        """The last tokens of a prompt, which hold no answer: the question's chunk, and the window that it sees."""
+        return QUESTION_TOKENS + self.recent
 
 
 def digest(*values: Any) -> str:
@@ -60,9 +78,8 @@ class Task(ABC):
         """Problems with the same value, and the same seed, have prompts that differ only at the end."""
         return problem
 
-    def packages(self) -> Sequence[str]:
-        """The optional packages that grading needs."""
-        return ()
+    def require_packages(self) -> None:  # noqa: B027
+        """Refuse if an optional package that grading needs is missing."""
 
     def settings(self) -> dict[str, Any]:
         """What else a report should state about the grading."""
@@ -109,3 +126,20 @@ class DatasetTask(Task):
     def _rows(self, data: Sequence[Path]) -> Iterator[Row]:
         for path in data or (download(self.repository, name) for name in self.files):  # lazily, for --limit
             yield from read_rows(path, self.columns)
+
+
+class MatchedTask(DatasetTask):
+    """A task whose replies are compared with expected answers by one of `RULES`."""
+
+    def __init__(self, data: Sequence[Path] = (), limit: int | None = None) -> None:
+        self.expected: dict[str, tuple[str, list[str]]] = {}  # by id: the rule and the answers
+        super().__init__(data, limit)
+
+    def require_packages(self) -> None:
+        if any(rule == "math" for rule, _ in self.expected.values()):
+            require_packages(f"Grading {self.name}", "math_verify", otherwise="pass --no-grade and grade elsewhere")
+
+    def grade(self, problem: str, seed: int, answer: str, sandbox: Sandbox | None) -> Verdict:
+        rule, answers = self.expected[problem]
+        is_right = RULES[rule].match(answer, answers)
+        return Verdict(0, "no answer found") if is_right is None else Verdict(float(is_right))

@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from oscar_eval.tasks.sandbox import Sandbox
-from oscar_eval.tasks.suites.base import QUESTION_TOKENS, Task, Verdict, digest
-from oscar_kv import defaults
+from oscar_eval.tasks.suites.base import QUESTION_TOKENS, Layout, Task, Verdict, digest
 from oscar_kv.errors import OscarError
 
 LENGTHS = tuple(1024 * size for size in (32, 64, 128, 256, 512, 1024))
@@ -132,10 +131,7 @@ KINDS: dict[str, tuple[str, Callable[[_Draw, str], Iterator[_Entry]], str]] = {
 
 
 class Lookups(Task):
-    """A problem's id is length/kind/prefix/question, and each seed draws new prefixes.
-
-    `count` gives the tokens of each of several texts, and `overhead` those of the chat template.
-    """
+    """A problem's id is length/kind/prefix/question, and each seed draws new prefixes."""
 
     name = "lookups"
     source = "generated"
@@ -145,25 +141,17 @@ class Lookups(Task):
     prefixes_in_flight = 8
 
     def __init__(
-        self,
-        count: Callable[[list[str]], list[int]],
-        overhead: int,
-        *,
-        lengths: Sequence[int] = LENGTHS[:1],
-        kinds: Sequence[str] = tuple(KINDS),
-        sink: int = defaults.SINK,
-        recent: int = defaults.RECENT,
-        limit: int | None = None,
+        self, layout: Layout, lengths: Sequence[int], kinds: Sequence[str] = tuple(KINDS), limit: int | None = None
     ) -> None:
         if wrong := [length for length in lengths if not 1024 <= length <= LENGTHS[-1]]:
             raise OscarError(f"A prefix of {wrong[0]} tokens is out of range. Use --lengths from 1K to 1024K.")
         if unknown := [kind for kind in kinds if kind not in KINDS]:
             raise OscarError(f"There are no look-ups of the kind {unknown[0]!r}. Use any of: {', '.join(KINDS)}.")
-        self._count, self._overhead, self._before, self._after = count, overhead, sink, QUESTION_TOKENS + recent
+        self._layout = layout
         self._text = functools.lru_cache(2 * self.prefixes_in_flight)(self._build)
-        self._cells = list(itertools.product(sorted(set(lengths)), [kind for kind in KINDS if kind in kinds]))
+        cells = list(itertools.product(sorted(set(lengths)), [kind for kind in KINDS if kind in kinds]))
         # In this order a limit takes evenly from all kinds and lengths, and fills one prefix of each before the next.
-        grid = itertools.product(range(PREFIXES), range(QUESTIONS), self._cells)
+        grid = itertools.product(range(PREFIXES), range(QUESTIONS), cells)
         chosen = [(length, kind, prefix, n) for prefix, n, (length, kind) in grid if n < _questions(length)][:limit]
         chosen.sort(key=lambda parts: (parts[0], parts[2], parts[1]))
         self.problems = {"/".join(map(str, parts)): parts for parts in chosen}
@@ -196,19 +184,19 @@ class Lookups(Task):
         for first, *rest in itertools.islice(families, _questions(length)):
             asked.append(first.text)
             twins += rest
-        room = length - self.max_tokens - self._overhead - QUESTION_TOKENS
-        room -= sum(self._count([opening, closing, *asked]))
+        room = length - self.max_tokens - self._layout.overhead - QUESTION_TOKENS
+        room -= sum(self._layout.count([opening, closing, *asked]))
         others = (entry.text for entry in itertools.chain(twins, itertools.chain.from_iterable(families)))
         costs: dict[str, int] = {}
         while room >= 0:
             batch = list(itertools.islice(others, 64))
-            for text, cost in zip(batch, self._count(batch), strict=True):
+            for text, cost in zip(batch, self._layout.count(batch), strict=True):
                 if (room := room - cost) >= 0:
                     costs[text] = cost
         # Other entries fill both exact windows, so that the asked ones can only be read from the quantized history.
         draw = _Draw(digest("order", length, kind, prefix, seed))
         middle, ends = draw.shuffled(list(costs)), ["", ""]
-        for side, margin in enumerate((self._before, self._after)):
+        for side, margin in enumerate((self._layout.sink, self._layout.tail)):
             while margin > 0:
                 if not middle:
                     raise OscarError(f"{length:,} tokens leave no room outside the exact windows. Raise --lengths.")

@@ -1,28 +1,20 @@
 """MATH-500 (Hendrycks et al., 2021; the subset of Lightman et al., 2023) and AIME 2025, graded by math-verify."""
 
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from oscar_eval.tasks.datasets import Row
 from oscar_eval.tasks.expected import expected_answers, expressions
-from oscar_eval.tasks.matching import match_mathematics
-from oscar_eval.tasks.sandbox import Sandbox
-from oscar_eval.tasks.suites.base import DatasetTask, Verdict
+from oscar_eval.tasks.suites.base import MatchedTask
 from oscar_kv.errors import OscarError
 
 _PROBLEM, _ANSWER = ("problem", "question"), ("answer", "expected_answer", "final_answer")
 
 
-class Mathematics(DatasetTask):
+class Mathematics(MatchedTask):
     files = ("test.jsonl",)
     columns = (_PROBLEM, _ANSWER)
     id_columns = ("unique_id", "id")
     grader = 4
-
-    def __init__(self, data: Sequence[Path] = (), limit: int | None = None) -> None:
-        self._answers: dict[str, list[str]] = {}
-        super().__init__(data, limit)
 
     def read(self, row: Row) -> dict[str, Any]:
         problem = row.text(*_PROBLEM).strip()
@@ -36,19 +28,12 @@ class Mathematics(DatasetTask):
                 f"{row.where} lists {len(answers)} answers, which may be parts or alternatives. "
                 'Write parts as one text, like "1, 2"; the task prompts takes alternatives.'
             )
-        self._answers[problem] = expressions(answers[0], row)
+        self.expected[problem] = "math", expressions(answers[0], row)
 
     def prompt(self, problem: str, seed: int) -> str:
         return (
             f"{self.problems[problem]['problem']}\n\nSolve this step by step, and put the final answer in \\boxed{{}}."
         )
-
-    def packages(self) -> Sequence[str]:
-        return ("math_verify",)
-
-    def grade(self, problem: str, seed: int, answer: str, sandbox: Sandbox | None) -> Verdict:
-        is_right = match_mathematics(answer, self._answers[problem])
-        return Verdict(0, "no answer found") if is_right is None else Verdict(float(is_right))
 
 
 class Math500(Mathematics):

@@ -4,12 +4,11 @@ import functools
 import itertools
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oscar_eval.tasks.sandbox import Sandbox
-from oscar_eval.tasks.suites.base import QUESTION_TOKENS, Task, Verdict, digest
-from oscar_kv import defaults
+from oscar_eval.tasks.suites.base import Layout, Task, Verdict, digest
 from oscar_kv.errors import OscarError
 
 # Of each kind: needles in the text, distinct keys among them, and keys asked for.
@@ -36,7 +35,7 @@ class _Needles:
 
 
 class Niah(Task):
-    """`count` gives a text's tokens, and `overhead` those of the chat template. A seed draws new needles and text.
+    """A problem's id is length/depth/kind, and each seed draws new needles and text.
 
     Depth runs over the part of the prompt that the question and the reply can only read as quantized history.
     """
@@ -48,21 +47,16 @@ class Niah(Task):
 
     def __init__(
         self,
-        count: Callable[[str], int],
-        overhead: int,
-        *,
+        layout: Layout,
         lengths: Sequence[int] = LENGTHS,
         depths: Sequence[int] = DEPTHS,
         kinds: Sequence[str] = tuple(KINDS),
-        sink: int = defaults.SINK,
-        recent: int = defaults.RECENT,
         haystack: str | None = None,
         limit: int | None = None,
     ) -> None:
-        self._count, self._overhead = count, overhead
-        self._before, self._after = sink, self.margin(recent)
-        self._cost = functools.cache(lambda sentence: count(f" {sentence}"))
-        shortest = self._before + self._after + self.max_tokens + overhead + 256
+        self._layout, self._count = layout, lambda text: layout.count([text])[0]
+        self._cost = functools.cache(lambda sentence: self._count(f" {sentence}"))
+        shortest = layout.sink + layout.tail + self.max_tokens + layout.overhead + 256
         if wrong := [length for length in lengths if not shortest <= length <= MAX_LENGTH]:
             raise OscarError(
                 f"A haystack of {wrong[0]} tokens is out of range. Use {shortest} to {MAX_LENGTH}, like 4K."
@@ -78,30 +72,25 @@ class Niah(Task):
             f"{length}/{depth}/{kind}": (length, depth, kind) for length, depth, kind in itertools.islice(grid, limit)
         }
 
-    @staticmethod
-    def margin(recent: int) -> int:
-        """The last tokens of a prompt, which hold no needle: the question's chunk, and the window that it sees."""
-        return QUESTION_TOKENS + recent
-
     def fingerprint(self) -> str:
         # One prompt stands for the tokenizer and the wording: building all of them takes a minute at 128K.
         sample = self.prompt(next(iter(self.problems)), 0)
-        return digest(1, self.problems, self._before, self._after, self._text, sample)
+        return digest(1, self.problems, self._layout.sink, self._layout.tail, self._text, sample)
 
     def prompt(self, problem: str, seed: int) -> str:
         length, depth, _ = self.problems[problem]
-        needles, budget = self._needles(problem, seed), length - self.max_tokens - self._overhead
+        needles, budget = self._needles(problem, seed), length - self.max_tokens - self._layout.overhead
         room = budget - self._count(_frame(needles.sentences, needles.question))
         while True:
             draw = random.Random(digest("haystack", problem, seed))
             filler = self._filler(room, draw)
             ends = [0, *itertools.accumulate(map(self._cost, filler))]
-            places = [at for at, end in enumerate(ends) if self._before <= end <= ends[-1] - self._after]
-            if not places:
+            gaps = [at for at, end in enumerate(ends) if self._layout.sink <= end <= ends[-1] - self._layout.tail]
+            if not gaps:
                 raise OscarError(f"{length} tokens leave no place for a needle in this text. Use longer --lengths.")
             shares = [depth / 100] + [draw.random() for _ in needles.sentences[1:]]
             for share, sentence in sorted(zip(shares, needles.sentences, strict=True), reverse=True):
-                filler.insert(places[round(share * (len(places) - 1))], sentence)
+                filler.insert(gaps[round(share * (len(gaps) - 1))], sentence)
             prompt = _frame(filler, needles.question)
             if (excess := self._count(prompt) - budget) <= 0:  # tokens of joined sentences need not add up
                 return prompt

@@ -7,10 +7,8 @@ from typing import Any
 
 from oscar_eval.tasks.datasets import Row
 from oscar_eval.tasks.expected import expected_answers, expressions, readings
-from oscar_eval.tasks.matching import CHOICES, MATCHERS
-from oscar_eval.tasks.options import RULES
-from oscar_eval.tasks.sandbox import Sandbox
-from oscar_eval.tasks.suites.base import DatasetTask, Verdict, digest
+from oscar_eval.tasks.matching import CHOICES, DEFAULT_RULE, RULES
+from oscar_eval.tasks.suites.base import MatchedTask, digest
 from oscar_kv.errors import OscarError
 from oscar_kv.texts.chat import Chat, Document
 from oscar_kv.texts.records import REQUEST_FIELDS, clean, field_documents, request_fields
@@ -25,7 +23,7 @@ _TEMPLATE_FIELDS = ("tools", "documents", "chat_template_kwargs")
 _UNSENT = ("choices", "options", "extra_body", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 
-class Prompts(DatasetTask):
+class Prompts(MatchedTask):
     """The answers and rules are no part of the fingerprint: after a change to them, the replies are graded again."""
 
     name = "prompts"
@@ -36,9 +34,8 @@ class Prompts(DatasetTask):
 
     def __init__(self, data: Sequence[Path], limit: int | None = None, rule: str | None = None) -> None:
         self._rule = rule
-        self._expected: dict[str, tuple[str, list[str]]] = {}  # by id: the rule and the answers
         super().__init__(data, limit)
-        self.grader = digest(3, self._expected)
+        self.grader = digest(3, self.expected)
         fields = {name for problem in self.problems.values() for name in problem.get("fields", ())}
         self.server_fields = sorted(fields.difference(_TEMPLATE_FIELDS))  # a chat template cannot apply these
 
@@ -78,22 +75,14 @@ class Prompts(DatasetTask):
                 f"{row.where} expects the letter {answers[0]}, which a wrong reply may hold too. "
                 "Pass --match choice for multiple choice, or else --match contains."
             )
-        rule = rule or RULES[0]
-        self._expected[problem] = rule, [reading for answer in answers for reading in _for_rule(rule, answer, row)]
+        rule = rule or DEFAULT_RULE
+        self.expected[problem] = rule, [reading for answer in answers for reading in _for_rule(rule, answer, row)]
 
     def prompt(self, problem: str, seed: int) -> Document:
         return Chat(self.problems[problem]["messages"], self.problems[problem].get("fields"))
 
-    def grade(self, problem: str, seed: int, answer: str, sandbox: Sandbox | None) -> Verdict:
-        rule, answers = self._expected[problem]
-        is_right = MATCHERS[rule](answer, answers)
-        return Verdict(0, "no answer found") if is_right is None else Verdict(float(is_right))
-
-    def packages(self) -> Sequence[str]:
-        return ("math_verify",) if "math" in self.settings()["match"] else ()
-
     def settings(self) -> dict[str, Any]:
-        return {"match": list(dict.fromkeys(rule for rule, _ in self._expected.values()))}
+        return {"match": list(dict.fromkeys(rule for rule, _ in self.expected.values()))}
 
 
 def _only(row: Row, names: Sequence[str]) -> str | None:
