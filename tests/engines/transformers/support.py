@@ -8,6 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from oscar_kv.attention import PAGE
+from oscar_kv.cache.file import CACHE_FILE
 from oscar_kv.models import cache_argument, is_latent
 from tests.tiny_models import tiny_model
 
@@ -57,6 +58,12 @@ def generate(model, cache, ids, count, **settings):
     settings["attention_mask"] = settings["attention_mask"].to(model.device)
     settings |= {} if cache is None else cache_argument(model, cache)
     return model.generate(ids.to(model.device), max_new_tokens=count, return_dict_in_generate=True, **settings)
+
+
+def rewrite_as_version_1(path):
+    header, tensors = CACHE_FILE.read(path)
+    header.pop("digests", None)
+    CACHE_FILE.write(path, header | {"version": 1}, tensors)
 
 
 class Reference:

@@ -9,9 +9,8 @@ from transformers import DynamicCache
 
 import oscar_kv
 from oscar_kv import OscarCache, OscarError
-from oscar_kv.cache.file import CACHE_FILE
 from oscar_kv.engines.transformers import StepwiseCache
-from tests.engines.transformers.support import error, forward, generate, tokens
+from tests.engines.transformers.support import error, forward, generate, rewrite_as_version_1, tokens
 from tests.tiny_models import random_profile, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Position ids are not supported")
@@ -76,9 +75,7 @@ def test_a_saved_cache_needs_the_adapter_that_filled_it(model, profile, tmp_path
         forward(model, cache := OscarCache(model, profile), IDS)
         cache.save(path := tmp_path / name)
         if version == 1:
-            header, tensors = CACHE_FILE.read(path)
-            del header["digests"]
-            CACHE_FILE.write(path, header | {"version": 1}, tensors)
+            rewrite_as_version_1(path)
         return path
 
     def opens(path):
@@ -108,6 +105,22 @@ def test_a_saved_cache_notices_one_weight_or_one_setting(model, profile, tmp_pat
         OscarCache.load(path, tiny_model(rms_norm_eps=0.1), profile)
     (other := tiny_model(use_cache=False, eos_token_id=7).half()).lm_head.weight.data.zero_()
     assert OscarCache.load(path, other, profile).get_seq_length() == 60
+
+
+def test_a_saved_cache_opens_on_weights_that_their_first_pass_repacks(profile, tmp_path):
+    """As those of bitsandbytes' 4-bit layers on a CPU."""
+
+    def fresh():
+        def repack(layer, arguments):
+            layer.weight.data = layer.weight.data.flip(0)
+            hook.remove()
+
+        hook = (model := tiny_model()).model.layers[0].mlp.up_proj.register_forward_pre_hook(repack)
+        return model
+
+    forward(model := fresh(), cache := OscarCache(model, profile), IDS)
+    cache.save(tmp_path / "cache")
+    assert OscarCache.load(tmp_path / "cache", fresh(), profile).get_seq_length() == 60
 
 
 def test_a_lora_is_packed_for_inference_and_trains_as_before(model, profile):

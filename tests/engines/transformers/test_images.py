@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from oscar_kv import OscarCache, OscarError, calibrate
 from oscar_kv.models import load_model
-from tests.engines.transformers.support import CPU, error, forward, generate, tokens
+from tests.engines.transformers.support import CPU, error, forward, generate, rewrite_as_version_1, tokens
 from tests.tiny_models import random_profile, tiny_config, tiny_tokenizer
 
 _IMAGE = 258
@@ -81,6 +81,19 @@ def test_a_cache_keeps_its_own_positions_whatever_the_model_has_read_since(tmp_p
     with pytest.raises(OscarError, match="positions after this cache's images"):
         logits(loaded, ids)
     assert error(logits(loaded, ids, **image), with_image) < CPU.tolerance
+
+
+@pytest.mark.parametrize("family", ["mistral3", "qwen3_vl"])
+def test_a_file_of_version_1_is_checked_by_the_text_before_its_image(family, tmp_path):
+    model, ids = _wrapper(family), tokens(1, 30).clamp_max(_IMAGE - 1)
+    ids[0, 20:24] = _IMAGE
+    generate(model, cache := OscarCache(model, profile := random_profile(model)), ids, 1, **_image(family, ids, 0))
+    cache.save(path := tmp_path / "cache")
+    rewrite_as_version_1(path)
+    assert OscarCache.load(path, model, profile).get_seq_length() == 30
+    model.get_decoder().layers[0].mlp.down_proj.weight.data *= 2
+    with pytest.raises(OscarError, match="other weights or adapters"):
+        OscarCache.load(path, model, profile)
 
 
 def test_an_images_id_in_plain_text_is_text():

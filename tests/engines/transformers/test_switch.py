@@ -56,6 +56,14 @@ def test_a_checkpoint_that_turns_its_cache_off_still_gets_ours():
     assert torch.equal(model.generate(ids, generation_config=GenerationConfig(use_cache=False, max_new_tokens=6)), own)
 
 
+def test_a_checkpoint_that_asks_for_another_cache_still_gets_ours(model, profile):
+    model.generation_config.cache_implementation = "static"
+    assert _cache_of(model, cache=(own := OscarCache(model, profile))) is own
+    oscar_kv.enable(model, profile)
+    assert type(_cache_of(model)) is OscarCache
+    assert type(_cache_of(model, cache_implementation="static")).__name__ == "StaticCache"
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
 def test_an_inference_pass_sees_the_cache_as_decoding_would(family):
     model, ids = tiny_model(family), tokens(2, 24)

@@ -89,9 +89,7 @@ def answer(
             eos_token_id=ends or None,
             pad_token_id=ends[0] if ends else None,
             streamer=streamer,
-            # A model's generation config may ask for something else.
-            cache_implementation=None,
-            num_beams=1,
+            num_beams=1,  # a model's generation config may ask for more
             **settings,
             **cache_argument(model, cache),
         )[0, length:].tolist()

@@ -14,9 +14,11 @@ from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.calibration.rotation_check import require_own_rotations
 from oscar_kv.engines.transformers.generation import rope_switch
 from oscar_kv.engines.transformers.placement import require_attention
+from oscar_kv.engines.transformers.positions import media_tokens
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, cache_argument, decoder_of, evaluating, input_device, is_latent
 from oscar_kv.models.marks import state_of
+from oscar_kv.models.trial import require_plain_attention
 from oscar_kv.models.weights import digests
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.resolve import default_profile
@@ -46,7 +48,8 @@ def identity_of(model: Any) -> ModelIdentity:
 
 
 def digests_of(model: Any) -> dict[str, list[str]]:
-    """Folding leaves them as they were."""
+    """Folding leaves them as they were. The model runs first, as bitsandbytes repacks its weights in its first pass."""
+    require_plain_attention(model)
     return digests(model, fold.checksums if (fold := state_of(model).fold) else {})
 
 
@@ -73,9 +76,11 @@ def require_same_values(saved: Snapshot, model: Any, profile: Profile) -> None:
     real = torch.ones_like(saved.ids[0], dtype=torch.bool)
     for start, stop in saved.sequences[0].gaps:
         real[start:stop] = False
-    ids, switch = saved.ids[:1, real][:, : min(saved.windows.sink, 64)].long(), rope_switch(model.config)
-    # The ids alone do not repeat a pass that had embeddings, images or the RoPE of a longer text.
-    if not ids.numel() or UNKNOWN in ids or model.config.sub_configs or (switch and len(real) > switch[1]):
+    media, switch = media_tokens(model.config), rope_switch(model.config)
+    # The ids alone do not repeat a pass that had embeddings, media or the RoPE of a longer text.
+    ids = saved.ids[0, real][: min(saved.windows.sink, 64)].long()
+    ids = ids[torch.isin(ids, ids.new_tensor([UNKNOWN, *media])).cumsum(0) == 0][None]
+    if not ids.numel() or (model.config.sub_configs and not media) or (switch and len(real) > switch[1]):
         return
     probe, decoder, folded = DynamicCache(config=model.config), decoder_of(model), bool(state_of(model).fold)
     with evaluating(model):

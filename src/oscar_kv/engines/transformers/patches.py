@@ -173,10 +173,12 @@ def _generate(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @_PATCHES.around(_MIXIN + "_prepare_generation_config")
 def _prepare_config(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Many checkpoints keep `use_cache: false` from their training. Only the call's own argument turns ours off."""
+    """A checkpoint's `use_cache: false` or `cache_implementation` yields to our cache. Only the call's own counts."""
     settings, inputs = stock(model, *args, **kwargs)
-    if kwargs.get("use_cache") is None and (_default_of(model) or cache_among((), kwargs) is not None):
-        settings.use_cache = True
+    if _default_of(model) or cache_among((), kwargs) is not None:
+        settings.use_cache = kwargs.get("use_cache") is not False
+        if settings.cache_implementation == model.generation_config.cache_implementation:
+            settings.cache_implementation = kwargs.get("cache_implementation")
     return settings, inputs
 
 

@@ -45,10 +45,12 @@ def restored(shift: Shift | None, model: Any, cache: GrowingCache) -> Shift | No
 
 
 def media_end(config: Any, cache: GrowingCache) -> int:
-    """The column after the last cached token of an image or a video, or 0."""
-    ids = cache.ids
-    media_ids = [
-        token for name in ("image_token_id", "video_token_id") if (token := getattr(config, name, None)) is not None
-    ]
-    columns = torch.isin(ids, ids.new_tensor(media_ids)).any(0).nonzero()
+    """The column after the last cached token of an image, a video or a sound, or 0."""
+    columns = torch.isin(cache.ids, cache.ids.new_tensor(media_tokens(config))).any(0).nonzero()
     return int(columns[-1]) + 1 if len(columns) else 0
+
+
+def media_tokens(config: Any) -> list[int]:
+    """The ids whose embeddings an encoder replaces."""
+    tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    return [token for token in tokens if token is not None]
