@@ -37,8 +37,8 @@ def check_pages(device):
         first, second, hosts = (choose.sample(range(1, count), 8) for count in (17, 17, 12))
         written = [[part.random_(128).clone() for part in contents(arena, page)] for page in first]
         pages.save(torch.tensor(first), torch.tensor(hosts))
-        arena.take(row := 1 + round_ % 3, None)  # which moves pages
-        arena.release(row)
+        arena.take(slot := 1 + round_ % 3, None)  # which moves pages
+        arena.release(slot)
         arena.settle()
         pages.load(torch.tensor(second), torch.tensor(hosts))
         for page, parts in zip(second, written, strict=True):
@@ -73,10 +73,12 @@ def test_sinks_are_written_out_and_adopted_under_their_own_keys():
     check_sinks(torch.device("cpu"))
 
 
-def test_a_file_of_version_1_is_still_written_and_read():
+def test_a_file_of_version_1_is_still_written_and_read(tmp_path):
     file = torch.frombuffer(bytearray((FIXTURES / "stored-v1.bin").read_bytes()), dtype=torch.uint8)
     page = torch.arange(200, dtype=torch.uint8)
-    assert torch.equal(stored.unseal("name", file), page) and torch.equal(stored.seal("name", page), file)
+    stored.write(tmp_path / "name.bin", page)
+    assert (tmp_path / "name.bin").read_bytes() == (FIXTURES / "stored-v1.bin").read_bytes()
+    assert torch.equal(stored.unseal("name", file), page)
     assert stored.unseal("other", file) is None
     for at in range(len(file)):
         assert stored.unseal("name", file[:at]) is None
@@ -100,7 +102,7 @@ def test_every_byte_of_every_weight_is_in_the_digest(monkeypatch):
 def test_a_file_of_release_1_is_adopted_whole_and_only_by_its_own_format(tmp_path):
     page = torch.arange(200, dtype=torch.uint8)
     for name in ("key_oscar1-a_0_1", "key_oscar1-b_0_1", "key_oscar1-a-older_0_1"):
-        (tmp_path / f"{name}.bin").write_bytes(stored.seal(name, page).numpy().tobytes())
+        stored.write(tmp_path / f"{name}.bin", page)
     shutil.copy(FIXTURES / "stored-v1.bin", tmp_path / "renamed_oscar1-a_0_1.bin")
     before, new = {path.stem for path in tmp_path.iterdir()}, "key_oscar1-a-new_0_1"
     assert stored.adopt(tmp_path, "oscar1-a-new") == 1

@@ -31,8 +31,8 @@ class Arena(PackedCache):
     def __init__(self, spec: CacheSpec, budget: Budget, device: torch.device) -> None:
         super().__init__(spec)
         self.page_size, self.window_pages, self.device = budget.page_size, budget.window_pages, device
-        size, engines = self.window_pages, budget.tokens // budget.page_size + 1
-        pages = engines + budget.reserved_windows * size
+        size, logical = self.window_pages, budget.tokens // budget.page_size + 1
+        pages = logical + budget.reserved_windows * size
         memory = torch.zeros(size + pages, budget.page_bytes, dtype=torch.uint8, device=device)
         self._words = memory.view(torch.int64)  # indexing copies an element at a time
         self._windows = memory[: (budget.requests + 1) * size].view(budget.requests + 1, -1)
@@ -49,7 +49,7 @@ class Arena(PackedCache):
         first = size * (budget.requests + 1 if self._fixed else 1)
         self._physical = torch.arange(first, size + pages, dtype=torch.int32, device=device)  # by logical page
         self._logical = torch.arange(-size, pages, device=device)  # by physical page
-        self._own = list(torch.arange(engines, pages, device=device).view(-1, size))  # that the engine does not know
+        self._reserved = list(torch.arange(logical, pages, device=device).view(-1, size))  # unknown to the engine
         self._held: dict[int, Tensor] = {}  # each request slot's logical pages
         self._borrowed: set[int] = set()  # request slots whose pages are the engine's
         self._taken: set[int] = set()
@@ -69,22 +69,22 @@ class Arena(PackedCache):
 
     def cost(self, ahead: int) -> int:
         """The pool's tokens that a new request's windows will borrow, if `ahead` others are admitted first."""
-        return 0 if self._fixed or ahead < len(self._own) else self.window_pages * self.page_size
+        return 0 if self._fixed or ahead < len(self._reserved) else self.window_pages * self.page_size
 
     def take(self, req_slot: int, borrow: Callable[[int], Tensor]) -> None:
         """Find memory for a new request's windows. `borrow(n)` allocates n of the engine's pages."""
         self._taken.add(req_slot)
         if self._fixed:
             return self._moves.append(functools.partial(self._wipe, req_slot))
-        if not self._own:
+        if not self._reserved:
             self._borrowed.add(req_slot)
-        self._held[req_slot] = self._own.pop() if self._own else borrow(self.window_pages)
+        self._held[req_slot] = self._reserved.pop() if self._reserved else borrow(self.window_pages)
         self._moves.append(functools.partial(self._vacate, req_slot, self._held[req_slot]))
 
     def release(self, req_slot: int) -> Tensor | None:
         """Free a request's windows, once its last step has begun. Returns the pages [k] that the engine gets back.
 
-        Borrowed pages go back before the arena's own are kept, so that a lone request has the whole pool.
+        Borrowed pages go back before reserved ones are kept, so that a lone request has the whole pool.
         """
         if self._fixed:
             return None
@@ -94,7 +94,7 @@ class Arena(PackedCache):
             self._borrowed.remove(req_slot)
             return pages
         if not self._borrowed:
-            self._own.append(pages)
+            self._reserved.append(pages)
             return None
         other = self._borrowed.pop()
         pages, self._held[other] = self._held[other], pages

@@ -1,7 +1,5 @@
 """The rounding error of live traffic. The recent window holds exact copies of tokens that the pool holds as codes."""
 
-from __future__ import annotations
-
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention import BlockTable
+from oscar_kv.cache.host import record_event
 from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.slots import Request
 from oscar_kv.codec.error import relative_error
@@ -33,7 +32,7 @@ class DriftSampler:
         self._stores, self._table, self._report = stores, table, report
         self._device = table.first_slots.device
         self._codecs = {index: codec.to(self._device) for index, codec in cache.spec.codecs.items()}
-        # With drafts the host's lengths lag by a step, and the ring has moved on by as much.
+        # Under speculation the host's seq_lens lag by a step, and the ring has moved on by as much.
         self._safe = self._windows.reach - 2 * self._windows.spare
         self._tokens = max(1, min(TOKENS, self._safe))
         self._layers, self._turn = itertools.cycle(stores), itertools.count()
@@ -64,13 +63,11 @@ class DriftSampler:
         packed_keys, packed_values = store.read_packed(self._table.slots(req_slot, positions))
         if self._folded and codec.value.backward is not None:
             values, packed_values = values @ codec.value.backward, packed_values @ codec.value.backward
-        errors = relative_error(keys, packed_keys), relative_error(values, packed_values)
-        return torch.stack(errors)
+        return torch.stack([relative_error(keys, packed_keys), relative_error(values, packed_values)])
 
     def _choose(self, written: list[tuple[int, int, int]], samples: int) -> None:
-        enough = [
-            (req_slot, end) for req_slot, start, end in written if end - max(start, self._windows.sink) >= self._tokens
-        ]
+        """Schedule samples among `written`, which has each request's slot and the range of its new tokens."""
+        enough = [(slot, end) for slot, start, end in written if end - max(start, self._windows.sink) >= self._tokens]
         if enough:
             self._due = [enough[next(self._turn) % len(enough)] for _ in range(samples)]
             self._credit -= samples * INTERVAL
@@ -81,11 +78,8 @@ class DriftSampler:
     def settle(self) -> None:
         for req_slot, end in self._due:
             index = next(self._layers)
-            errors, done = self.measure(index, req_slot, end).to("cpu", non_blocking=True), None
-            if self._device.type == "cuda":
-                done = torch.cuda.Event()
-                done.record()
-            self._pending.append((index, errors, done))
+            errors = self.measure(index, req_slot, end).to("cpu", non_blocking=True)
+            self._pending.append((index, errors, record_event(self._device)))
         self._due = []
         while self._pending and ((done := self._pending[0][2]) is None or done.query()):
             index, errors, _ = self._pending.popleft()

@@ -64,15 +64,11 @@ class HostSinks(SinkStore):
     def __init__(self, sinks: Sequence[Tensor], memory: Tensor) -> None:
         """`memory` is [entries, sink bytes]."""
         super().__init__(sinks, len(memory), memory)
-        self.write: Callable[[bytes, Tensor], None] | None = None
+        self.write: Callable[[bytes, Tensor], None] = lambda key, sink: None
         self._device, self._writer = sinks[0].device, ThreadPoolExecutor(1)
         self._due: dict[bytes, None] = {}
         self._copies: dict[int, torch.cuda.Event | None] = {}  # each block's last, to or from the device
         self._writes: dict[int, Future[None]] = {}
-
-    @property
-    def nbytes(self) -> int:
-        return 0  # on the device
 
     def publish(self, key: bytes, req_slot: int, keep: Container[bytes | None] = ()) -> None:
         super().publish(key, req_slot, keep)
@@ -86,8 +82,8 @@ class HostSinks(SinkStore):
         if blocks:
             self._copies |= dict.fromkeys(blocks, record_event(self._device))
         for key in self._due:
-            if self.write is not None and (block := self._held.get(key, -1)) >= 0:
-                self._writes[block] = self._writer.submit(self._write, self.write, key, block, self._copies.get(block))
+            if (block := self._held.get(key)) is not None:
+                self._writes[block] = self._writer.submit(self._write, key, block, self._copies.get(block))
         self._due.clear()
 
     def restore(self, key: bytes, req_slot: int) -> None:
@@ -103,12 +99,10 @@ class HostSinks(SinkStore):
                 copied.synchronize()
             self._memory[block] = sink
 
-    def _write(
-        self, write: Callable[[bytes, Tensor], None], key: bytes, block: int, copied: torch.cuda.Event | None
-    ) -> None:
+    def _write(self, key: bytes, block: int, copied: torch.cuda.Event | None) -> None:
         if copied is not None:
             copied.synchronize()
-        write(key, self._memory[block])
+        self.write(key, self._memory[block])
 
     def _finish_write(self, block: int) -> None:
         """Wait for a block's file before overwriting it. The writer would have to lag by the whole store."""

@@ -21,8 +21,11 @@ def sink_key(tokens: Sequence[int], tenant: tuple[str | None, ...]) -> bytes:
     return hashlib.sha256(array("q", tokens).tobytes() + ascii(tenant).encode()).digest()
 
 
-def sink_views(spec: CacheSpec, rows: Tensor) -> list[Tensor]:
-    """View the sinks in `rows` [request slots, bytes]: [request slots, heads, tokens, bytes] for each head size."""
+def sink_views(spec: CacheSpec, buffer: Tensor) -> list[Tensor]:
+    """View the sinks in the windows, `buffer` [request slots, bytes].
+
+    There is one view [request slots, heads, tokens, bytes] for each run of heads of one size.
+    """
     windows, views, first = spec.windows, [], 0
     heads = [
         side.head_dim * layer.dtype.itemsize
@@ -31,7 +34,7 @@ def sink_views(spec: CacheSpec, rows: Tensor) -> list[Tensor]:
         for _ in range(layer.kv_heads)
     ]
     for size, alike in itertools.groupby(heads):
-        run = rows.narrow(1, first, len(list(alike)) * windows.size * size)
+        run = buffer.narrow(1, first, len(list(alike)) * windows.size * size)
         views.append(run.unflatten(1, (-1, windows.size, size))[:, :, : windows.sink])
         first += run.shape[1]
     return views
@@ -42,24 +45,16 @@ class SinkStore:
 
     def __init__(self, sinks: Sequence[Tensor], entries: int, memory: Tensor | None = None) -> None:
         """`sinks` is the result of `sink_views`. `memory` is [entries, sink bytes]."""
-        sizes = [rows[0].numel() for rows in sinks]
+        sizes = [view[0].numel() for view in sinks]
         self._memory = sinks[0].new_zeros(entries, sum(sizes)) if memory is None else memory
         parts = zip(sinks, self._memory.split(sizes, 1), strict=True)
-        self._parts = [(rows, blocks.unflatten(1, rows.shape[1:])) for rows, blocks in parts]
-        self._entries = entries
+        self._parts = [(view, blocks.unflatten(1, view.shape[1:])) for view, blocks in parts]
         self._held: OrderedDict[bytes, int] = OrderedDict()
         self._evicted: OrderedDict[bytes, None] = OrderedDict()
         self._promised: list[tuple[int, int]] = []
 
     def __contains__(self, key: bytes | None) -> bool:
         return key in self._held
-
-    def __len__(self) -> int:
-        return len(self._held)
-
-    @property
-    def nbytes(self) -> int:
-        return self._memory.nbytes
 
     def was_evicted(self, key: bytes | None) -> bool:
         return key in self._evicted
@@ -78,13 +73,13 @@ class SinkStore:
             self._held.move_to_end(key)
             return None
         block = len(self._held)
-        if block == self._entries:
+        if block == len(self._memory):
             if (oldest := next((held for held in self._held if held not in keep), None)) is None:
                 return None
             block = self._held.pop(oldest)
             self._evicted[oldest] = None
         self._evicted.pop(key, None)
-        if len(self._evicted) > _REMEMBERED * self._entries:
+        if len(self._evicted) > _REMEMBERED * len(self._memory):
             self._evicted.popitem(last=False)
         self._held[key] = block
         return block
@@ -92,14 +87,14 @@ class SinkStore:
     def settle(self) -> None:
         """Make the promised copies. Call it before each step, while every slot is as the last step left it."""
         for block, req_slot in self._promised:
-            for rows, blocks in self._parts:
-                blocks[block].copy_(rows[req_slot], non_blocking=True)
+            for view, blocks in self._parts:
+                blocks[block].copy_(view[req_slot], non_blocking=True)
         self._promised.clear()
 
     def restore(self, key: bytes, req_slot: int) -> None:
         self._held.move_to_end(key)
-        for rows, blocks in self._parts:
-            rows[req_slot].copy_(blocks[self._held[key]], non_blocking=True)
+        for view, blocks in self._parts:
+            view[req_slot].copy_(blocks[self._held[key]], non_blocking=True)
 
     def clear(self) -> None:
         self._held.clear()

@@ -18,7 +18,7 @@ Key = Callable[[], bytes | None]  # gives a request's `sink_key`, which is seldo
 
 
 class Request(NamedTuple):
-    """What an engine says of a request before a step. Drafts do not count until they are accepted."""
+    """What an engine says of a request before a step. Speculative tokens count only once accepted."""
 
     req_slot: int
     start: int  # tokens in the cache before the step
@@ -34,6 +34,8 @@ class _Slot:
 
 
 class RequestSlots:
+    """`refills` says that a request computes its last `recent` tokens itself, even after a longer hit."""
+
     def __init__(self, count: int, windows: Windows, sinks: SinkStore | None, refills: bool = True) -> None:
         """`sinks` is None where there is no sink, or no prefix cache."""
         self.windows, self.sinks, self.refills = windows, sinks, refills
@@ -103,6 +105,4 @@ class RequestSlots:
             self.sinks.restore(owner.key, request.req_slot)
             self.hits += 1
         else:
-            raise RuntimeError(
-                f"Request slot {request.req_slot} was admitted with a cached prefix whose sink is not held."
-            )
+            raise RuntimeError(f"Request slot {request.req_slot} has a cached prefix whose sink is not held.")

@@ -67,11 +67,11 @@ def open_folder(given: str | None) -> Path:
 
 
 def write(path: Path, contents: Tensor) -> None:
-    """Seal `contents` [bytes] in a file that only its owner can read. No fsync: a torn file fails its checksum."""
+    """Write `contents` [bytes] to a file that only its owner can read. No fsync: a torn file fails its checksum."""
     handle, temporary = tempfile.mkstemp(".tmp", ".", path.parent)
     try:
         with open(handle, "wb") as file:
-            file.write(seal(path.stem, contents).numpy().data)
+            file.writelines([_header(path.stem, contents), contents.numpy().data])
         os.replace(temporary, path)
     finally:
         Path(temporary).unlink(missing_ok=True)
@@ -92,13 +92,8 @@ def adopt(folder: Path, namespace: str) -> int:
     return count
 
 
-def seal(name: str, contents: Tensor) -> Tensor:
-    """Put the header before `contents` [bytes], a uint8 tensor on the host."""
-    return torch.cat([torch.frombuffer(bytearray(_header(name, contents)), dtype=torch.uint8), contents])
-
-
 def unseal(name: str, file: Tensor) -> Tensor | None:
-    """None if the file is damaged, of another version, or was written under another name."""
+    """The contents of `file` [bytes]. None if it is damaged, of another version, or was written under another name."""
     contents = file[HEADER_BYTES:]
     return contents if file[:HEADER_BYTES].numpy().tobytes() == _header(name, contents) else None
 

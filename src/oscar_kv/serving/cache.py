@@ -40,7 +40,7 @@ class ServerCache:
 
     @property
     def nbytes(self) -> int:
-        return self.arena.nbytes + (0 if self.slots.sinks is None else self.slots.sinks.nbytes)
+        return self.arena.nbytes + self.budget.sinks * self.arena.sink_bytes
 
     def connect(self, first_slots: Tensor, labels: dict[str, str] | None) -> None:
         """Attach the engine's block table, `first_slots` [request slots, pages]. `labels` turn the metrics on."""
@@ -92,28 +92,28 @@ class ServerCache:
             self._drift.settle()
         self.arena.settle()
 
-    def copy_table(self, rows: Tensor) -> None:
-        """Copy the block table of the slots `rows` [batch]: an overlap scheduler changes its own during the step."""
-        self.table.first_slots.index_put_((rows,), self.arena.translate(self._engine_table[rows]))
+    def copy_table(self, req_slots: Tensor) -> None:
+        """Copy the block table of `req_slots` [batch]: an overlap scheduler changes its own during the step."""
+        self.table.first_slots.index_put_((req_slots,), self.arena.translate(self._engine_table[req_slots]))
 
-    def prefill_batch(self, spans: Iterable[tuple[int, int, int]]) -> PrefillBatch:
+    def prefill_batch(self, requests: Iterable[tuple[int, int, int]]) -> PrefillBatch:
         """Build it from each request's slot, cached and new tokens. Padding, in slot 0, is split to fit the table."""
-        room, pieces = self.table.first_slots.shape[1] * self.table.page_size, []
-        for req_slot, start, count in spans:
+        room, ranges = self.table.first_slots.shape[1] * self.table.page_size, []
+        for req_slot, start, count in requests:
             while not req_slot and count > room:
-                pieces.append(QueryRange(0, 0, room, 0))
+                ranges.append(QueryRange(0, 0, room, 0))
                 count -= room
-            pieces.append(QueryRange(req_slot, start, count, self.slots.exact_from(req_slot)))
-        return PrefillBatch(self.table, tuple(pieces))
+            ranges.append(QueryRange(req_slot, start, count, self.slots.exact_from(req_slot)))
+        return PrefillBatch(self.table, tuple(ranges))
 
-    def decode_batch(self, rows: Tensor, lengths: Tensor, count: int) -> DecodeBatch:
-        """Build it from request slots and sequence lengths [batch], in fixed buffers that a CUDA graph can replay."""
-        columns = self._decode_inputs[:, : len(rows)]
-        if columns.shape[1] < len(rows):  # an eager step, padded for its ranks; graphs still hold the old buffer
-            columns = columns.new_zeros(3, len(rows))
+    def decode_batch(self, req_slots: Tensor, seq_lens: Tensor, decode_len: int) -> DecodeBatch:
+        """Build it from `req_slots` and `seq_lens` [batch], in fixed buffers that a CUDA graph can replay."""
+        columns = self._decode_inputs[:, : len(req_slots)]
+        if columns.shape[1] < len(req_slots):  # an eager step, padded for its ranks; graphs still hold the old buffer
+            columns = columns.new_zeros(3, len(req_slots))
         if not self.slots.refills:  # else it stays zero: a request has filled its ring by the end of its prefill
-            columns[2].copy_(self._exact_from[rows])
-        return DecodeBatch(self.table, columns[0].copy_(rows), columns[1].copy_(lengths), columns[2], count)
+            columns[2].copy_(self._exact_from[req_slots])
+        return DecodeBatch(self.table, columns[0].copy_(req_slots), columns[1].copy_(seq_lens), columns[2], decode_len)
 
     @torch.no_grad()
     def attend(self, index: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:

@@ -7,7 +7,7 @@ their heads.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -34,10 +34,6 @@ class Heads(NamedTuple):
     output: Tensor
     scoring: Scoring
     expansion: Expansion | None = None  # with it, the keys are the rotary key and the values the latent
-
-    def first(self, count: int) -> "Heads":
-        queries, keys, values, output = (each[:count] for each in self[:4])
-        return Heads(queries, keys, values, output, self.scoring, self.expansion)
 
 
 class Engine(Protocol):
@@ -110,8 +106,7 @@ class _Served:
         def watch(layer: int, heads: Heads) -> None:
             if layer not in self._sources:
                 return None
-            heads = heads.first(len(ids))
-            seen, projection = self._whole(layer, heads), self._engine.projection(layer)
+            seen, projection = self._whole(layer, heads, len(ids)), self._engine.projection(layer)
             if projection is None:
                 return observer(seen)
 
@@ -119,7 +114,7 @@ class _Served:
                 gated = self._join(inputs[0].reshape(-1, *heads.output.shape[1:])[: len(ids)]).transpose(0, 1)[None]
                 if layer not in self._grams:
                     project = functools.partial(self._engine.project, projection)
-                    self._grams[layer] = self._engine.join(projection_grams(project, heads.output)).cpu()
+                    self._grams[layer] = self._engine.join(projection_grams(project, heads.output[: len(ids)])).cpu()
                 observer(dataclasses.replace(seen, gated=gated, grams=self._grams[layer]))
 
             hooks.enter_context(projection.register_forward_pre_hook(deliver))
@@ -127,9 +122,10 @@ class _Served:
         with contextlib.ExitStack() as hooks:
             self._engine.run(ids, offset, watch, False)
 
-    def _whole(self, layer: int, heads: Heads) -> Activations:
+    def _whole(self, layer: int, heads: Heads, count: int) -> Activations:
+        """Gather all ranks' heads of the first `count` tokens. The rest are padding."""
         index, scoring = self._sources[layer], heads.scoring
-        queries, keys, values, output = map(self._join, heads[:4])
+        queries, keys, values, output = (self._join(part[:count]) for part in heads[:4])
         copies = len(keys) // self.identity.shape(index).kv_heads  # with few KV heads, neighbouring ranks share one
         if scoring.sink_logits is not None:
             scoring = dataclasses.replace(scoring, sink_logits=self._engine.join(scoring.sink_logits))
@@ -143,18 +139,15 @@ class _Served:
         return seen
 
     def _join(self, part: Tensor) -> Tensor:
+        """Gather `part` [tokens, this rank's heads, D] into [all heads, tokens, D]."""
         return self._engine.join(part.transpose(0, 1).contiguous()).float()
 
     def _disturb(self, ids: list[int], layer: int | None) -> tuple[Tensor | None, float]:
-        """The logits [tokens, vocabulary] with noise on one layer's output, and that noise's squared norm."""
-        with self._disturbing(layer, len(ids)) as energies:
-            logits = self._engine.run(ids, 0, lambda layer, heads: None, True)
-        return None if logits is None else logits[: len(ids)], sum(energies)
+        """The logits [tokens, vocabulary] with noise on one layer's output, and that noise's squared norm.
 
-    @contextlib.contextmanager
-    def _disturbing(self, layer: int | None, count: int) -> Iterator[list[float]]:
-        """Add noise before the output projection: after it, a rank may hold a partial sum or the whole."""
-        energies: list[float] = []
+        The noise goes in before the output projection: after it, a rank may hold a partial sum or the whole.
+        """
+        count, energies = len(ids), list[float]()
 
         def disturb(projection: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             outputs = inputs[0].reshape(-1, inputs[0].shape[-1])
@@ -165,4 +158,5 @@ class _Served:
 
         projection = None if layer is None else self._engine.projection(layer)
         with contextlib.nullcontext() if projection is None else projection.register_forward_pre_hook(disturb):
-            yield energies
+            logits = self._engine.run(ids, 0, lambda layer, heads: None, True)
+        return None if logits is None else logits[:count], sum(energies)

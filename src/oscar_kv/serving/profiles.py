@@ -20,7 +20,9 @@ TokenizerLoader = Callable[[str], Any]  # from the model's name, for a calibrati
 
 
 def request_of(model: str, settings: Settings) -> resolve.ProfileRequest:
-    return resolve.ProfileRequest(model, **_options(settings))
+    """Take the settings that are also fields of a `ProfileRequest`."""
+    fields = resolve.ProfileRequest.__annotations__
+    return resolve.ProfileRequest(model, **{name: value for name, value in vars(settings).items() if name in fields})
 
 
 def prepare_profile(
@@ -49,7 +51,7 @@ def prepare_profile(
         require_writable(entry.path, inputs=[], fix="Set OSCAR_KV_CACHE to a writable folder")
         return baseline_profile("naive", config, group_size=request.calibration.group_size)
     fix = f"A profile made elsewhere can be named in {PROFILE}."
-    resolve.calibrate_apart(model, download_dir=download_dir, on_cpu=on_cpu, fix=fix, **_options(settings))
+    resolve.calibrate_apart(**vars(request), download_dir=download_dir, on_cpu=on_cpu, fix=fix)
     return require_profile(model, config, settings)
 
 
@@ -87,8 +89,3 @@ def require_own_rotations(
         packed = ((index, layer.value_weight) for index, layer in layers.items() if index in profile.layers)
         weights = {index: weight for index, weight in packed if weight is not None}
         rotation_check.require_matching_weights(profile, weights, gather)
-
-
-def _options(settings: Settings) -> dict[str, Any]:
-    """The settings that are also fields of a `ProfileRequest`."""
-    return {name: value for name, value in vars(settings).items() if name in resolve.ProfileRequest.__annotations__}

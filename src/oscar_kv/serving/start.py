@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from oscar_kv.attention import Windows
-from oscar_kv.cache import budget, host, stored
+from oscar_kv.cache import budget, host
 from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.spec import CacheSpec
-from oscar_kv.models import attention_layers, load_tokenizer, readers
+from oscar_kv.models import attention_layers, readers
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.serving import checks, profiles
 from oscar_kv.serving.cache import ServerCache
@@ -20,25 +20,14 @@ from oscar_kv.serving.settings import read_settings
 from oscar_kv.serving.weights import Attention
 
 
-def prepare(
-    model: str,
-    config: Any,
-    dtype: torch.dtype,
-    *,
-    on_gpu: bool,
-    revision: str | None,
-    download_dir: str | None,
-    inside: bool = False,
-    tokenizer: profiles.TokenizerLoader = load_tokenizer,
-) -> None:
-    """Refuse what can be refused now. Then calibrate, if that is needed and the workers will not do it `inside`."""
+def prepare(model: str, config: Any, dtype: torch.dtype, *, on_gpu: bool, **options: Any) -> None:
+    """Refuse what can be refused now, and see to the profile. `options` are those of `profiles.prepare_profile`."""
     settings = read_settings()
     checks.require_model(config)
     Windows(settings.sink, settings.recent)
     if on_gpu:
         checks.require_gpu_dtype(dtype)
-    where: dict[str, Any] = {"revision": revision, "download_dir": download_dir, "on_cpu": not on_gpu}
-    profile = profiles.prepare_profile(model, config, settings, inside=inside, tokenizer=tokenizer, **where)
+    profile = profiles.prepare_profile(model, config, settings, on_cpu=not on_gpu, **options)
     if on_gpu:
         checks.require_gpu_profile(profile, dtype)
 
@@ -64,7 +53,6 @@ class Loaded:
 class Worker(Loaded):
     """`Loaded`, and the limits by which `open_cache` divides the memory. vLLM divides it itself."""
 
-    memory: int  # bytes for the cache; all ranks give the same
     context: int
     chunk: int  # the most tokens of a prefill step
     page_size: int
@@ -75,8 +63,6 @@ class Worker(Loaded):
     native: budget.NativeStates = budget.NONE
     offloads: bool = False  # pages also go to host memory, and the sinks are kept there
     transfers: bool = False  # other processes read and write the pages and windows, so none may move
-    variant: str = ""  # the model's name and overrides, for `stored.namespace`
-    model_digest: str | None = None  # this rank's `stored.digest`, if pages are stored or sent
 
 
 def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
@@ -104,8 +90,8 @@ def fold(worker: Loaded, spec: CacheSpec) -> tuple[CacheSpec, str]:
 
 
 @checks.with_a_servers_fix()
-def open_cache(worker: Worker) -> tuple[ServerCache, str]:
-    """Check the profile, divide the memory, fold and allocate. Also returns the line for the log."""
+def open_cache(worker: Worker, memory: int) -> tuple[ServerCache, str]:
+    """Check the profile, divide `memory` bytes, the same on all ranks, fold and allocate. Also returns a log line."""
     settings, (profile, specs) = read_settings(), rank_specs(worker)
     specs = [spec.only(worker.layers) for spec in specs]
     windows = specs[0].windows
@@ -123,7 +109,7 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
         cost = dataclasses.replace(cost, fixed=cost.fixed + host.STAGING_BYTES)
     divide = functools.partial(
         budget.divide,
-        worker.memory,
+        memory,
         cost,
         windows,
         page_size=worker.page_size,
@@ -136,23 +122,17 @@ def open_cache(worker: Worker) -> tuple[ServerCache, str]:
 
     spec, folding = fold(worker, spec)
     cache = ServerCache(profile, spec, worker.layers, plan, worker.device)
-    if worker.model_digest is not None:
-        identity = worker.gather(worker.identity)[0]  # only the first rank's has the embedding's fingerprint
-        layout = {"page": [plan.page_size, plan.page_bytes], "rank": [worker.rank, worker.ranks]}
-        model = stored.digest({}, " ".join(worker.gather(worker.model_digest)))  # every rank's weights shape each key
-        cache.namespace = f"{stored.namespace(spec, identity, variant=worker.variant, **layout)}-{model}"
 
-    memory, notes = worker.memory - divide().native_bytes, []
+    uncapped, notes = divide(), []
+    left = memory - uncapped.native_bytes
     if plan.reserved_windows < plan.requests:
         each = plan.window_pages * plan.page_size
         notes.append(f"their windows take {each:,} of the pool's tokens each after {plan.reserved_windows}")
     notes += [f"--max-total-tokens keeps {plan.tokens:,}"] if worker.max_tokens else []
     notes += [f"{plan.native_bytes / budget.GIB:.2f} GiB of native states"] if plan.native_bytes else []
     notes += [] if worker.offloads else [f"{plan.sinks} shared sinks"]
-    bf16_tokens = memory // (cost.bf16_token + cost.draft_token)
-    return cache, startup_line(
-        profile, cache.arena, divide().tokens, memory, bf16_tokens, plan.requests, notes, folding
-    )
+    bf16_tokens = left // (cost.bf16_token + cost.draft_token)
+    return cache, startup_line(profile, cache.arena, uncapped.tokens, left, bf16_tokens, plan.requests, notes, folding)
 
 
 def startup_line(

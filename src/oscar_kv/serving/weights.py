@@ -56,7 +56,7 @@ def without_lora(module: Any) -> Any:
 
 def identify(config: Any, embedding: Tensor | None, layers: Mapping[int, Attention]) -> ModelIdentity:
     """Fingerprint the first rank's weights, before they are folded. `embedding` is [vocabulary, hidden]."""
-    # Engines pad the table. A rank with only part of a very small one has too few rows to sample.
+    # Engines pad the table. A rank with only part of a very small one has too few tokens to sample.
     if embedding is not None:
         tokens = config.get_text_config(decoder=True).vocab_size
         embedding = embedding[:tokens] if len(embedding) >= min(tokens, _SAMPLED_TOKENS) else None

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from oscar_kv.cache.stored import HEADER_BYTES, seal
+from oscar_kv.cache.stored import HEADER_BYTES, write
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang.servers import (
@@ -140,15 +140,15 @@ def test_a_fine_tune_of_one_mlp_under_the_same_name_misses(tiny, stored, tmp_pat
         assert other.generate(stored[0], 1, cache_salt="a").cached == 0
 
 
-@LONG
+@pytest.mark.slow
 def test_files_of_release_1_are_served_only_once_adopted(server, tiny, stored, tmp_path):
     """Also through a restart, in the default folder."""
     prompt, hit, pages, sink = stored
     (default := tmp_path / f"pages-{os.getuid()}").mkdir()
     for path in (*pages, sink):
         old = re.sub(r"(oscar1-[0-9a-f]{32})-[0-9a-f]{32}", r"\1", path.name)
-        file = seal(old.removesuffix(".bin"), torch.tensor(list(path.read_bytes()[HEADER_BYTES:]), dtype=torch.uint8))
-        path.rename(path.with_name(old)).write_bytes(file.numpy().tobytes())
+        write(path.with_name(old), torch.tensor(list(path.read_bytes()[HEADER_BYTES:]), dtype=torch.uint8))
+        path.unlink()
         shutil.copy(path.with_name(old), default)
     assert server.generate(prompt, 1, cache_salt="a").cached == 0
     command = [*FORKING, "--model-path", tiny.name, *SERVER, *HOST, *FILES]

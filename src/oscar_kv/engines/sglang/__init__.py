@@ -1,6 +1,6 @@
 """The SGLang plugin. It only translates between SGLang and `oscar_kv.serving`.
 
-`cpu`, `drafts`, `requests` and `support` can be imported without SGLang. `upstream` has all that the rest take from it.
+`cpu`, `requests`, `speculation` and `support` need no SGLang. `upstream` has all that the others take from it.
 """
 
 

@@ -39,7 +39,7 @@ class Pool(KVCache):
         return 0 if self.cache is None else self.cache.nbytes, 0
 
     def move_kv_cache(self, target: Tensor, source: Tensor) -> None:
-        """SGLang moves accepted drafts to the front. Those of a chain are there already."""
+        """SGLang moves accepted speculative tokens to the front. Those of a chain are there already."""
 
     def get_cpu_copy(self, indices: Tensor, mamba_indices: None = None, req_pool_index: int = 0) -> tuple[Tensor, ...]:
         """Copy a retracted request's pages and windows to the host, as a decode server cannot compute them again."""
@@ -51,14 +51,14 @@ class Pool(KVCache):
         for (memory, index), part in zip(self._of_request(indices, req_pool_index), kv_cache_cpu, strict=True):
             memory[index] = part.to(memory.device)
 
-    def _of_request(self, indices: Tensor, row: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def _of_request(self, indices: Tensor, req_slot: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield buffers and indices into them for the token slots `indices` [seq_len], in parts that fit in scratch."""
         if indices.is_cuda:
             torch.cuda.synchronize(indices.device)  # a step of the slot's last request may still be running
-        pages, rows = self.cache.arena.fixed_memory()
+        pages, windows = self.cache.arena.fixed_memory()
         numbers = indices[:: self.page_size].long() // self.page_size
         yield from ((pages, part) for part in numbers.split(self.cache.budget.window_pages))
-        yield rows, numbers.new_tensor([row])
+        yield windows, numbers.new_tensor([req_slot])
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("A feature of SGLang tried to use the 2-bit cache as plain keys and values. Turn it off.")
@@ -113,16 +113,16 @@ class Backend(AttentionBackend):
         pool, request_pool = packed_pool(runner.token_to_kv_pool), runner.req_to_token_pool
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, request_pool
         self.runner_ids, self._cache, self._is_latent = runner.runner_ids, pool.cache, runner.use_mla_backend
-        self._drafts, rows = pool.cache.spec.windows.spare + 1, request_pool.size
-        if self._drafts > 1:  # nobody reads it, but without one SGLang builds a mask as long as the context
-            mask = torch.zeros(rows * self._drafts**2, dtype=torch.bool, device=pool.cache.device)
-            self.verify_mask = verify_mask.VerifyMask(mask, verify_mask.TreeMaskMode.QLEN_ONLY, rows, is_read=False)
+        self._decode_len, batch = pool.cache.spec.windows.spare + 1, request_pool.size
+        if self._decode_len > 1:  # nobody reads it, but without one SGLang builds a mask as long as the context
+            mask = torch.zeros(batch * self._decode_len**2, dtype=torch.bool, device=pool.cache.device)
+            self.verify_mask = verify_mask.VerifyMask(mask, verify_mask.TreeMaskMode.QLEN_ONLY, batch, is_read=False)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         self._cache.reserve(max_bs)
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
-        return 1  # padding is a first token in row 0, which no request gets
+        return 1  # padding is a first token in request slot 0, which no request gets
 
     get_cpu_graph_seq_len_fill_value = get_cuda_graph_seq_len_fill_value
 
@@ -131,18 +131,18 @@ class Backend(AttentionBackend):
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         if forward_batch.forward_mode.is_extend_without_speculative():
-            counts, rows = forward_batch.extend_seq_lens_cpu, forward_batch.req_pool_indices_cpu
-            rows = [0] * len(counts) if rows is None else rows.tolist()  # a warm-up's rows are not its own
-            spans = zip(rows, forward_batch.extend_prefix_lens_cpu, counts, strict=False)
-            self.forward_metadata = self._cache.prefill_batch(spans)
+            query_lens, slots = forward_batch.extend_seq_lens_cpu, forward_batch.req_pool_indices_cpu
+            slots = [0] * len(query_lens) if slots is None else slots.tolist()  # a warm-up has no request slots
+            ranges = zip(slots, forward_batch.extend_prefix_lens_cpu, query_lens, strict=False)
+            self.forward_metadata = self._cache.prefill_batch(ranges)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
-        mode, rows, lengths = forward_batch.forward_mode, forward_batch.req_pool_indices, forward_batch.seq_lens
-        self._cache.copy_table(rows.long())
+        mode, slots, seq_lens = forward_batch.forward_mode, forward_batch.req_pool_indices, forward_batch.seq_lens
+        self._cache.copy_table(slots.long())
         if mode.is_decode():
-            self.forward_metadata = self._cache.decode_batch(rows, lengths, 1)
+            self.forward_metadata = self._cache.decode_batch(slots, seq_lens, 1)
         elif mode.is_target_verify():
-            self.forward_metadata = self._cache.decode_batch(rows, lengths + self._drafts, self._drafts)
+            self.forward_metadata = self._cache.decode_batch(slots, seq_lens + self._decode_len, self._decode_len)
 
     def _attend(
         self,

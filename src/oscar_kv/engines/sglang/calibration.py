@@ -32,7 +32,7 @@ class Engine:
         found: list[Tensor] = []
         with contextlib.ExitStack() as hooks:
             for block in self._latent.values():
-                hooks.enter_context(self._unabsorbed.watching(block))
+                self._unabsorbed.hook(block, hooks)
             for module in self._model.modules() if logits else ():
                 if isinstance(module, LogitsProcessor):
                     hooks.enter_context(module.register_forward_pre_hook(_for_every_token))

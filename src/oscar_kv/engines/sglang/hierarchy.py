@@ -66,9 +66,8 @@ class HostPool(HostKVCache):
         return [sum(self._sizes())]
 
     def init_kv_buffer(self) -> Tensor:
-        return upstream.alloc_with_host_register(
-            (sum(self._sizes()),), torch.uint8, "cpu", self.pin_memory, self.allocator
-        )
+        shape = (sum(self._sizes()),)
+        return upstream.alloc_with_host_register(shape, torch.uint8, "cpu", self.pin_memory, self.allocator)
 
     def backup_from_device_all_layer(
         self, device_pool: Any, host_indices: Tensor, device_indices: Tensor, io_backend: str
@@ -119,38 +118,38 @@ class Files(HiCacheFile):
         super().__init__(dataclasses.replace(config, model_name=namespace, extra_config=extra))
 
     def get(self, key: str, target_location: Tensor, target_sizes: Any = None) -> Tensor | None:
-        name, size = self._get_suffixed_key(key), stored.HEADER_BYTES + len(target_location)
+        path, size = self._path(key), stored.HEADER_BYTES + len(target_location)
         file = super().get(key, torch.empty(size, dtype=torch.uint8))
-        if file is not None and (contents := stored.unseal(name, file)) is not None:
+        if file is not None and (contents := stored.unseal(path.stem, file)) is not None:
             return contents
         with contextlib.suppress(OSError):
             # One that merely could not be read just now stays. A damaged one would never be written again.
-            if file is not None or os.path.getsize(self._path(name)) != size:
-                os.remove(self._path(name))
-                log.warning("oscar-kv: %s was damaged. It is removed, and computed again.", self._path(name))
-                self._evictor.abort(name)
+            if file is not None or path.stat().st_size != size:
+                path.unlink()
+                log.warning("oscar-kv: %s was damaged. It is removed, and computed again.", path)
+                self._evictor.abort(path.stem)
                 if self.metadata_cache is not None:
-                    self.metadata_cache.remove(name)
+                    self.metadata_cache.remove(path.stem)
         return None
 
     def set(self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None) -> bool:
-        name = self._get_suffixed_key(key)
+        path = self._path(key)
         if self.exists(key):
-            self._evictor.touch(name, self._path(name))
+            self._evictor.touch(path.stem, str(path))
             return True
-        if not self._evictor.reserve(name, stored.HEADER_BYTES + len(value), key=name):
+        if not self._evictor.reserve(path.stem, stored.HEADER_BYTES + len(value), key=path.stem):
             return False
         try:
-            stored.write(Path(self._path(name)), value)  # SGLang's own files are readable by everyone
+            stored.write(path, value)  # SGLang's own files are readable by everyone
         except OSError as error:
-            log.error("oscar-kv: cannot write %s: %s", self._path(name), error.strerror)
-            self._evictor.abort(name)
+            log.error("oscar-kv: cannot write %s: %s", path, error.strerror)
+            self._evictor.abort(path.stem)
             return False
-        self._evictor.commit(name)
+        self._evictor.commit(path.stem)
         return True
 
-    def _path(self, name: str) -> str:
-        return os.path.join(self.file_path, f"{name}.bin")
+    def _path(self, key: str) -> Path:
+        return Path(self.file_path, f"{self._get_suffixed_key(key)}.bin")
 
 
 @overrides(StackStrategy)
@@ -176,9 +175,8 @@ class Strategy(StackStrategy):
 
         if pool.sinks is not None:
             pool.sinks.write = write_sink
-        return upstream.StackBuildResult(
-            group, controller, {upstream.ComponentType.FULL: pool}, pools_desc="2-bit pages"
-        )
+        pools = {upstream.ComponentType.FULL: pool}
+        return upstream.StackBuildResult(group, controller, pools, pools_desc="2-bit pages")
 
 
 def fetch_sink(cache: ServerCache, key: bytes | None, tree: Any) -> None:

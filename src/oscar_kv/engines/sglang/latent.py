@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -36,26 +36,15 @@ def always_absorb(model: Any) -> None:
     handlers.AttentionBackendRegistry.register(BACKEND, lambda *_: handlers.AttnForwardMethod.MLA)
 
 
-def draft_elements(draft: Any, ranks: int) -> int:
-    """Count a token's elements in one layer of a draft model's cache. `draft` is SGLang's `ModelConfig`."""
-    if draft.attention_arch.name == "MLA":
-        return draft.kv_lora_rank + draft.qk_rope_head_dim
-    return draft.get_num_kv_heads(ranks) * (draft.head_dim + draft.v_head_dim)
-
-
 class Unabsorbed:
     """Recovers each head's queries and outputs for calibration, as absorbed MLA passes neither through attention."""
 
     def __init__(self, config: Any, project: Callable[[Any, Tensor], Tensor]) -> None:
         self._config, self._project = config, project
 
-    @contextlib.contextmanager
-    def watching(self, block: Any) -> Iterator[None]:
+    def hook(self, block: Any, hooks: contextlib.ExitStack) -> None:
         block._split_q_nope_pe = functools.partial(self._keep, block._split_q_nope_pe)
-        try:
-            yield
-        finally:
-            del block._split_q_nope_pe
+        hooks.callback(delattr, block, "_split_q_nope_pe")
 
     def _keep(self, split: Callable[..., tuple[Tensor, ...]], *arguments: Any) -> tuple[Tensor, ...]:
         self._q_nope, *_ = parts = split(*arguments)  # the queries' channels without RoPE

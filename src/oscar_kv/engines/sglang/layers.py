@@ -1,7 +1,6 @@
 """What one dummy run shows of the model: that the cache would ignore nothing, and whether values may be folded."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,9 +44,9 @@ def examine(dummy_run: DummyRun, runner: ModelRunner, config: Any) -> Layers:
             paths[call.index].see(call)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_nothing_dropped())
+        _refuse_dropped(stack)
         for path in paths.values():
-            stack.enter_context(path.scaled())
+            path.hook(stack)
         dummy_run.run(_TOKENS, watch)
     _require_layers(runner, packed, set(readers(config).values()), calls)
     owners = {call.index: call for call in calls if not call.is_reader}
@@ -91,11 +90,9 @@ def _settings(call: AttentionCall) -> tuple[Any, ...]:
     return call.queries.shape, scoring.scale, scoring.softcap, scoring.sink_logits is None or id(scoring)
 
 
-@contextlib.contextmanager
-def _nothing_dropped() -> Iterator[None]:
+def _refuse_dropped(hooks: contextlib.ExitStack) -> None:
     """Refuse arguments of attention that the transformers backend drops: it passes on only q, k, v and the scale."""
     if (original := ALL_ATTENTION_FUNCTIONS.get("sglang")) is None:
-        yield
         return
 
     def checked(module: Any, *arguments: Any, **options: Any) -> Any:
@@ -107,10 +104,7 @@ def _nothing_dropped() -> Iterator[None]:
         return original(module, *arguments, **options)
 
     ALL_ATTENTION_FUNCTIONS["sglang"] = checked
-    try:
-        yield
-    finally:
-        ALL_ATTENTION_FUNCTIONS["sglang"] = original
+    hooks.callback(ALL_ATTENTION_FUNCTIONS.update, sglang=original)
 
 
 class _ValuePath:
@@ -125,25 +119,17 @@ class _ValuePath:
         self._layer, self._is_latent = layer, is_latent(block)
         self._projected: Tensor | None = None
         self._attended: Tensor | None = None
-        self._arrived = self._left = False
+        self._arrived = self.is_direct = False
 
-    @property
-    def is_direct(self) -> bool:
-        return self._arrived and self._left
-
-    @contextlib.contextmanager
-    def scaled(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            if self._values is not None and self._output is not None:
-                hooks.enter_context(self._values.register_forward_hook(self._after_values))
-                hooks.enter_context(self._output.register_forward_pre_hook(self._before_output))
-            yield
+    def hook(self, hooks: contextlib.ExitStack) -> None:
+        if self._values is not None and self._output is not None:
+            hooks.enter_context(self._values.register_forward_hook(self._after_values))
+            hooks.enter_context(self._output.register_forward_pre_hook(self._before_output))
 
     def _after_values(self, module: Any, inputs: Any, output: Any) -> None:
         projected = output[0] if isinstance(output, tuple) else output
-        self._projected = (
-            projected[..., -self._layer.tp_v_head_num * self._layer.v_head_dim :].mul_(_PROBE_SCALE).clone()
-        )
+        width = self._layer.tp_v_head_num * self._layer.v_head_dim
+        self._projected = projected[..., -width:].mul_(_PROBE_SCALE).clone()
 
     def see(self, call: AttentionCall) -> None:
         if self._projected is not None and not call.is_reader:
@@ -153,7 +139,7 @@ class _ValuePath:
     def _before_output(self, module: Any, inputs: Any) -> None:
         given = inputs[0] if inputs else None
         if self._attended is not None and isinstance(given, Tensor):
-            self._left = torch.equal(given.flatten(), self._attended.flatten())
+            self.is_direct = self._arrived and torch.equal(given.flatten(), self._attended.flatten())
 
     def describe(self, call: AttentionCall) -> Attention:
         keys, values, bias = weight_of(self._keys), weight_of(self._values), None

@@ -105,9 +105,9 @@ class Backend(AttentionBackend):
             keys[new], values[new] = k.to(keys.dtype), v.to(values.dtype)
         counts = [1] * len(q) if batch.forward_mode.is_decode() else batch.extend_seq_lens_cpu
         parts, outputs = q.reshape(len(q), layer.tp_q_head_num, -1).split(counts), []
-        for queries, row, end in zip(parts, batch.req_pool_indices, batch.seq_lens.tolist(), strict=True):
+        for queries, req_slot, end in zip(parts, batch.req_pool_indices, batch.seq_lens.tolist(), strict=True):
             firsts = first_visible(layer, self._chunk, torch.arange(end - len(queries), end))
-            slots, scoring = slots_of(self._table[row, firsts[0] : end]), scoring_of(layer, extra.get("sinks"))
+            slots, scoring = slots_of(self._table[req_slot, firsts[0] : end]), scoring_of(layer, extra.get("sinks"))
             outputs.append(attend_exactly(queries, keys[slots], values[slots], firsts - firsts[0], scoring))
         return torch.cat(outputs)
 

@@ -336,7 +336,7 @@ def _begin_step(original: Hook, batch: Any, model_runner: Any, **options: Any) -
 
 
 @_workers.around("speculative.cpp_ngram.ngram_corpus:NgramCorpus.batch_get")
-def _draft_chains(original: Hook, *arguments: Any) -> Any:
+def _speculate_in_chains(original: Hook, *arguments: Any) -> Any:
     return speculation.as_chains(*original(*arguments))
 
 

@@ -36,9 +36,9 @@ def of_batch(batch: Any, sink: int) -> list[Request]:
     if batch.forward_mode.is_extend_without_speculative():
         starts, counts = batch.prefix_lens, batch.extend_lens
     else:
-        # Only the device knows how many of the last step's drafts were accepted.
+        # Only the device knows how many of the last step's speculative tokens were accepted.
         exact = batch.forward_mode.is_decode()
         ends = batch.seq_lens_cpu.tolist() if exact else [request.seqlen for request in batch.reqs]
         starts, counts = [end - 1 for end in ends], [1] * len(ends)
     columns = zip(batch.reqs, batch.req_pool_indices_cpu.tolist(), starts, counts, strict=True)
-    return [Request(row, start, start + count, key_of(request, sink)) for request, row, start, count in columns]
+    return [Request(slot, start, start + count, key_of(request, sink)) for request, slot, start, count in columns]

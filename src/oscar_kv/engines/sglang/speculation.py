@@ -1,4 +1,4 @@
-"""Speculative decoding, with drafts that follow one another."""
+"""Speculative decoding, with speculative tokens in a chain, never a tree."""
 
 from typing import Any
 
@@ -30,10 +30,10 @@ def defaults(given: Any) -> dict[str, Any]:
 
 
 def as_chains(tokens: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Reorder each tree of drafts into a chain: its longest branch, and then its other tokens.
+    """Reorder each tree of speculative tokens into a chain: its longest branch, and then its other tokens.
 
-    `tokens` is [requests·drafts], and `mask` [requests·drafts·drafts] marks each token's ancestors. Even at a breadth
-    of one, NGRAM branches where matches of different lengths disagree, and hangs its padding on the root.
+    `tokens` is [requests·n], and `mask` [requests·n·n] marks each token's ancestors. Even at a breadth of one,
+    NGRAM branches where matches of different lengths disagree, and hangs its padding on the root.
     """
     count = len(mask) // len(tokens)
     trees = mask.reshape(-1, count, count)

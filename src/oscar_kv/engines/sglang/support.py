@@ -182,7 +182,7 @@ def require_hybrid(arguments: Any, is_recurrent: bool) -> None:
 
 
 def require_chains(arguments: Any) -> None:
-    """Refuse trees of drafts: the recent window keeps one token for each position."""
+    """Refuse trees of speculative tokens: the recent window keeps one token for each position."""
     from oscar_kv.attention import MAX_DECODE_LEN  # the command line reads this module, and starts without torch
 
     if not (algorithm := arguments.speculative_algorithm):
@@ -193,7 +193,7 @@ def require_chains(arguments: Any) -> None:
     require_gpu(arguments, "speculative decoding needs a GPU. Leave out --speculative-algorithm.")
     width = "speculative_ngram_max_bfs_breadth" if algorithm.upper() == "NGRAM" else "speculative_eagle_topk"
     if getattr(arguments, width) != 1:
-        raise OscarError(f"The 2-bit cache verifies chains of drafts, not trees. Use --{width.replace('_', '-')} 1.")
+        raise OscarError(f"The 2-bit cache verifies chains, not trees. Use --{width.replace('_', '-')} 1.")
     if not 2 <= arguments.speculative_num_draft_tokens <= MAX_DECODE_LEN:
         raise OscarError(
             f"The 2-bit cache verifies 2 to {MAX_DECODE_LEN} tokens a step, "

@@ -1,12 +1,11 @@
 """Describes SGLang's loaded model and its settings to `oscar_kv.serving`."""
 
 import dataclasses
-import json
 import logging
 from typing import Any
 
-import msgspec
 import torch
+from msgspec.structs import replace
 
 from oscar_kv.cache.budget import NativeStates
 from oscar_kv.engines.sglang import latent, local, support
@@ -14,7 +13,7 @@ from oscar_kv.engines.sglang.backend import Backend, SplitBackend, packed_pool
 from oscar_kv.engines.sglang.calibration import Engine
 from oscar_kv.engines.sglang.configs import plain_config, tokenizer_loader
 from oscar_kv.engines.sglang.dummy_run import DummyRun
-from oscar_kv.engines.sglang.identity import model_digest
+from oscar_kv.engines.sglang.identity import model_digest, namespace
 from oscar_kv.engines.sglang.layers import Layers, examine, weight_of
 from oscar_kv.engines.sglang.upstream import KVCacheConfigurator, MemoryPoolConfig, ModelRunner, RadixAttention, context
 from oscar_kv.errors import OscarError
@@ -49,18 +48,12 @@ def open_cache(runner: ModelRunner) -> tuple[ServerCache, MemoryPoolConfig]:
     dummy_run, world = DummyRun(runner), parallel.world_group
     layers = examine(dummy_run, runner, config)
     chunk = schedule.chunked_prefill_size if schedule.chunked_prefill_size > 0 else length
-    states, unit, max_requests = _stock(configurator, layers, chunk)
-    arriving = configurator._req_pool_pre_alloc_size()  # a decode server's rows for requests that are still in transfer
+    states, unit, max_requests = _native_states(configurator, layers, chunk)
+    arriving = configurator._req_pool_pre_alloc_size()  # a decode server's slots for requests in transfer
     identity = ModelIdentity.from_config(config)
     if not (parallel.tp_rank or loading.load_format == "dummy" or loading.is_startup_weight_load_overlap):
         tables = (module for name, module in runner.model.named_modules() if name.endswith(".embed_tokens"))
         identity = weights.identify(config, weight_of(next(tables, None)), layers.packed)
-    drafts, draft_token_bytes = context.get_spec().speculative_num_draft_tokens, 0
-    if (draft := configurator.spec_aux_config.draft_model_config) is not None:
-        elements = configurator.spec_aux_config.draft_kv_num_layers * latent.draft_elements(
-            draft, parallel.attn_tp_size
-        )
-        draft_token_bytes = elements * configurator.model_dtype.itemsize
     worker = start.Worker(
         model=loading.model_path,
         config=config,
@@ -72,63 +65,61 @@ def open_cache(runner: ModelRunner) -> tuple[ServerCache, MemoryPoolConfig]:
         rank=parallel.attn_tp_rank,
         ranks=parallel.attn_tp_size,
         gather=world.all_gather_object,
-        memory=0,  # measured after calibration
         context=length,
         chunk=chunk,
         page_size=schedule.page_size,
         max_tokens=schedule.max_total_tokens,
         max_requests=max_requests and max_requests + arriving,
         caches_prefixes=not context.get_memory().disable_radix_cache,
-        decode_len=1 if configurator.spec_algorithm.is_none() else drafts,
-        draft_token_bytes=draft_token_bytes,
+        decode_len=1 if configurator.spec_algorithm.is_none() else context.get_spec().speculative_num_draft_tokens,
+        draft_token_bytes=_draft_elements(configurator.spec_aux_config) * configurator.model_dtype.itemsize,
         native=states,
         offloads=context.get_memory().enable_hierarchical_cache,
         transfers=context.get_disagg().disaggregation_mode != "null",
-        variant=_variant(config),
-        model_digest=model_digest(runner) if support.exports_pages(context.get_server_args()) else None,
     )
+    digest = model_digest(runner) if support.exports_pages(context.get_server_args()) else None
     # One rank leads, however many groups attend side by side.
     everywhere = dataclasses.replace(worker, rank=world.rank_in_group, ranks=world.world_size)
     tokenizer = tokenizer_loader(context.get_serving().tokenizer_path, loading.trust_remote_code)
     calibration.calibrate(everywhere, Engine(dummy_run, runner.model, config), tokenizer)
-    memory = configurator._profile_available_bytes(runner.pre_model_load_memory)
-    cache, line = start.open_cache(dataclasses.replace(worker, memory=memory))
+    cache, line = start.open_cache(worker, configurator._profile_available_bytes(runner.pre_model_load_memory))
+    cache.namespace = digest and namespace(worker, cache, digest)
     if world.rank_in_group == 0:
         logging.getLogger("sglang.oscar_kv").info(line)
     plan = cache.budget
     if plan.requests <= arriving:
-        raise OscarError(f"The cache has rows for {plan.requests} requests. Lower --disaggregation-decode-extra-slots.")
+        raise OscarError(f"The cache has {plan.requests} request slots. Lower --disaggregation-decode-extra-slots.")
     sizes = MemoryPoolConfig(plan.tokens, plan.requests - arriving, mem_fraction_static=schedule.mem_fraction_static)
     if configurator.mambaish_config is not None:
         context.get_context().override("oscar_kv", max_mamba_cache_size=plan.native_bytes // unit - 1)
     elif configurator.is_hybrid_swa:
         sizes.full_max_total_num_tokens = plan.tokens
         sizes.swa_max_total_num_tokens = plan.native_bytes // unit - plan.page_size
-        configurator.layer_info = msgspec.structs.replace(
-            configurator.layer_info, swa_attention_layer_ids=sorted(layers.local)
-        )
+        configurator.layer_info = replace(configurator.layer_info, swa_attention_layer_ids=sorted(layers.local))
     return cache, sizes
 
 
-def _variant(config: Any) -> str:
-    """The model's served name and the flags that select its weights."""
-    loading, quantized = context.get_model(), getattr(config, "quantization_config", None)
-    flags = loading.revision, loading.quantization, loading.json_model_override_args
-    return json.dumps([context.get_serving().served_model_name, *flags, quantized], sort_keys=True, default=str)
+def _draft_elements(speculation: Any) -> int:
+    """Count a token's elements on one rank in the draft model's cache, if there is such a model."""
+    if (draft := speculation.draft_model_config) is None:
+        return 0
+    if draft.attention_arch.name == "MLA":
+        return speculation.draft_kv_num_layers * (draft.kv_lora_rank + draft.qk_rope_head_dim)
+    heads = draft.get_num_kv_heads(context.get_parallel().attn_tp_size)
+    return speculation.draft_kv_num_layers * heads * (draft.head_dim + draft.v_head_dim)
 
 
-def _stock(configurator: KVCacheConfigurator, layers: Layers, chunk: int) -> tuple[NativeStates, int, int | None]:
+def _native_states(
+    configurator: KVCacheConfigurator, layers: Layers, chunk: int
+) -> tuple[NativeStates, int, int | None]:
     """The other layers' memory, the bytes of one of their slots or tokens, and the cap on running requests."""
     schedule = context.get_schedule()
     requests, slots = schedule.max_running_requests, schedule.max_mamba_cache_size
     requests = requests and max(1, requests // context.get_parallel().attn_dp_size)
-    if configurator.mambaish_config is not None:
+    if (recurrent := configurator.mambaish_config) is not None:
         if layers.local:
             raise OscarError(native.BOTH_KINDS)
-        unit, each = (
-            configurator.mambaish_config.mamba2_cache_params.mamba_cache_per_req,
-            configurator._calculate_mamba_ratio(),
-        )
+        unit, each = recurrent.mamba2_cache_params.mamba_cache_per_req, configurator._calculate_mamba_ratio()
         if slots is None:
             return native.recurrent(unit, each), unit, requests
         if slots < each:
