@@ -72,10 +72,10 @@ def test_packed(model_type):
     assert_follows_reference(CPU, model, cache, reference, tokens(29).split([20, 1, 8]))
 
     with torch.no_grad():
-        stock = model(input_ids=ids).logits
+        native = model(input_ids=ids).logits
         enable(model, profile)
         output = model(input_ids=ids, use_cache=True)
-    assert error(output.logits, stock) < CPU.tolerance
+    assert error(output.logits, native) < CPU.tolerance
     assert any(isinstance(value, OscarCache) for value in output.values())
 
     subject, moments = TransformersModel(model), {index: RefinedMoments() for index in profile.layers}

@@ -24,8 +24,8 @@ def _step(cache, count, seed):
     generator, outputs = torch.Generator().manual_seed(seed), []
     step = cache.begin(count, [()])
     for index, (heads, size, _, dtype) in _SHAPES.items():
-        if index not in cache.rows:
-            cache.place(index, _CPU, dtype)
+        if index not in cache.window_buffers:
+            cache.allocate(index, _CPU, dtype)
         tensors = torch.randn(3, count, heads, size, generator=generator).to(dtype)
         outputs.append(cache.attend(index, *tensors, Scoring(0.2)).float().flatten())
     cache.commit(step, None)

@@ -96,19 +96,19 @@ def _assemble(source: str, described: dict[str, Any], tensors: dict[str, Tensor]
     _require(len(counts) == 1, "its layers do not have one number of pages")
 
     sequences, first, ranks = [], 0, np.full(counts.pop(), -1)  # each page's position in the sequences that hold it
-    _require(np.array_equal(np.unique(table), np.arange(len(ranks))), "its page table does not list its pages")
-    for row, sequence in enumerate(header.sequences):
+    _require(np.array_equal(np.unique(table), np.arange(len(ranks))), "its block table does not list its pages")
+    for slot, sequence in enumerate(header.sequences):
         edges = [-1, *(edge for gap in sequence.padding for edge in gap), ids.shape[1] + 1]
         _require(edges == sorted(set(edges)), "its padding is out of order or range")
         length = real_tokens(sequence.padding, ids.shape[1])
         _require(0 <= sequence.exact_from <= length, "a sequence's exact_from is out of range")
         own = np.arange(page_count(length) - sink_pages(windows, length))
         pages, first = table[first : first + len(own)], first + len(own)
-        _require(len(pages) == len(own), "its page table is too short")
+        _require(len(pages) == len(own), "its block table is too short")
         ranks[pages] = np.where(ranks[pages] < 0, own, ranks[pages])
         _require(np.array_equal(ranks[pages], own), "a page stands at two positions")
-        sequences.append(Sequence(row, pages, length, sequence.exact_from, sequence.padding))
-    _require(first == len(table), "its page table is too long")
+        sequences.append(Sequence(slot, pages, length, sequence.exact_from, sequence.padding))
+    _require(first == len(table), "its block table is too long")
 
     for name, tensor in tensors.items():
         valid = _STATE.fullmatch(name) and tensor.is_floating_point() and tensor.itemsize > 1

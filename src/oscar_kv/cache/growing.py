@@ -22,7 +22,7 @@ UNKNOWN = -1  # the id of a token that came as an embedding
 class GrowingCache(PackedCache):
     """A batch of sequences that advance together: `begin` a step, `attend` in each layer, then `commit`.
 
-    A layer gets its buffers from `place`, as only its first tokens show where an offloaded layer computes.
+    A layer gets its buffers from `allocate`, as only its first tokens show where an offloaded layer computes.
     """
 
     ids: Tensor  # int32 [sequences, columns], padding included; never written in place, as forks share it
@@ -36,19 +36,19 @@ class GrowingCache(PackedCache):
         """Forget every token, and leave the pool to the forks."""
         self.adopt(Pool(), {}, (), torch.empty(0, 0, dtype=torch.int32))
 
-    def adopt(self, pool: Pool, rows: dict[int, Tensor], sequences: Iterable[Sequence], ids: Tensor) -> None:
-        """Hold these sequences in place of all others. Each layer's `rows` are in their order."""
+    def adopt(self, pool: Pool, windows: dict[int, Tensor], sequences: Iterable[Sequence], ids: Tensor) -> None:
+        """Hold these sequences in place of all others. Each layer's `windows` are in their order."""
         with self.pool.lock:
             self.pool.caches.discard(self)
         with pool.lock:
             self.layout = Layout(self.spec.windows, pool, sequences, ids.shape[1])
-            self.pool, self.rows, self.ids, self.stores = pool, rows, ids, {}
+            self.pool, self.window_buffers, self.ids, self.stores = pool, windows, ids, {}
             pool.caches.add(self)
 
     @property
     def buffers(self) -> list[Tensor]:
         """All that it keeps alive. The pool is among them whole, whichever forks use its pages."""
-        return [*self.pool.buffers.values(), *self.rows.values()]
+        return [*self.pool.buffers.values(), *self.window_buffers.values()]
 
     @property
     def nbytes(self) -> int:
@@ -56,19 +56,19 @@ class GrowingCache(PackedCache):
 
     @property
     def devices(self) -> dict[int, torch.device]:
-        return {index: rows.device for index, rows in self.rows.items()}
+        return {index: windows.device for index, windows in self.window_buffers.items()}
 
     def store(self, index: int) -> Store:
         """A layer's store. It opens on first use, so a cache can rest on a device where its kernels do not run."""
         with self.pool.lock:
             return self.stores.get(index) or self._open(index)
 
-    def place(self, index: int, device: torch.device, dtype: torch.dtype) -> None:
+    def allocate(self, index: int, device: torch.device, dtype: torch.dtype) -> None:
         """Give a layer its first buffers, during the first step."""
         self.spec = self.spec.with_dtype(index, dtype)
         with torch.inference_mode(False):  # or the cache could never be written outside that mode
-            buffers = self.spec.layers[index].allocate(self.pool.pages, self.layout.rows, device)
-        self.pool.buffers[index], self.rows[index] = buffers
+            buffers = self.spec.layers[index].allocate(self.pool.pages, self.layout.request_slots, device)
+        self.pool.buffers[index], self.window_buffers[index] = buffers
 
     def require_whole(self) -> None:
         if self.layout.step is not None:
@@ -141,7 +141,7 @@ class GrowingCache(PackedCache):
         """How many columns to keep for a prompt of this length that starts with `shared` of them."""
         columns, windows, kept = self.layout.columns, self.spec.windows, min(shared, prompt - 1)
         if columns > max(prompt, windows.size):
-            kept = min(kept, prompt - windows.ring)  # later tokens have taken the places that its end needs in the ring
+            kept = min(kept, prompt - windows.ring)  # later tokens have overwritten the recent window that it needs
         return max(kept, 0)
 
     def select(self, indices: list[int]) -> None:
@@ -150,34 +150,34 @@ class GrowingCache(PackedCache):
             moves = self.layout.select(indices)
             self._grow()
         self.ids = self.ids[indices]
-        for rows in self.rows.values():
-            moves.apply(rows)
+        for windows in self.window_buffers.values():
+            moves.apply(windows)
 
     def fork(self) -> GrowingCache:
         """A cache with the same tokens, which shares their pages and has windows of its own."""
         twin = GrowingCache(self.spec, self.path)
-        twin.adopt(self.pool, self._live_rows(self.devices), self.layout.sequences, self.ids)
+        twin.adopt(self.pool, self._live_windows(self.devices), self.layout.sequences, self.ids)
         return twin
 
     def move(self, devices: Mapping[int, torch.device]) -> None:
         """Take the pages in use, and no others, to a pool of its own on each layer's device."""
-        if not (sequences := self.layout.sequences) or not self.rows:
+        if not (sequences := self.layout.sequences) or not self.window_buffers:
             return self.clear()
         live = np.unique(np.concatenate([sequence.pages for sequence in sequences]))
         pool, chosen = Pool(len(live)), torch.from_numpy(live)
         with self.pool.lock, torch.inference_mode(False):
             pool.buffers = {index: buffer[chosen].to(devices[index]) for index, buffer in self.pool.buffers.items()}
         sequences = [dataclasses.replace(old, pages=np.searchsorted(live, old.pages)) for old in sequences]
-        self.adopt(pool, self._live_rows(devices), sequences, self.ids.to(devices[min(devices)]))
+        self.adopt(pool, self._live_windows(devices), sequences, self.ids.to(devices[min(devices)]))
 
     def _open(self, index: int) -> Store:
         with torch.inference_mode(False):  # for the store's views
-            return self.lend(index, self.pool.buffers[index], self.rows[index])
+            return self.lend(index, self.pool.buffers[index], self.window_buffers[index])
 
-    def _live_rows(self, devices: Mapping[int, torch.device]) -> dict[int, Tensor]:
-        chosen = [sequence.row for sequence in self.layout.sequences]
+    def _live_windows(self, devices: Mapping[int, torch.device]) -> dict[int, Tensor]:
+        chosen = [sequence.request_slot for sequence in self.layout.sequences]
         with torch.inference_mode(False):
-            return {index: rows[chosen].to(devices[index]) for index, rows in self.rows.items()}
+            return {index: windows[chosen].to(devices[index]) for index, windows in self.window_buffers.items()}
 
     def _step_for(self, index: int) -> Step:
         step = self.layout.step
@@ -188,10 +188,10 @@ class GrowingCache(PackedCache):
     def _grow(self) -> None:
         """Enlarge the buffers layer by layer, reopening every fork's store, so that only one layer is held twice."""
         pool = self.pool
-        for index in self.rows:
-            if len(pool.buffers[index]) < pool.pages or len(self.rows[index]) < self.layout.rows:
+        for index in self.window_buffers:
+            if len(pool.buffers[index]) < pool.pages or len(self.window_buffers[index]) < self.layout.request_slots:
                 pool.buffers[index] = _grown(pool.buffers[index], pool.pages)
-                self.rows[index] = _grown(self.rows[index], self.layout.rows)
+                self.window_buffers[index] = _grown(self.window_buffers[index], self.layout.request_slots)
                 for cache in pool.caches:
                     if index in cache.stores:
                         cache._open(index)

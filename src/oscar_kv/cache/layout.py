@@ -33,7 +33,7 @@ def page_count(tokens: int) -> int:
 class Sequence:
     """One sequence of the batch. Padding is never stored, so its sink is its first real tokens."""
 
-    row: int  # its request slot: the index of its exact windows and of its block table
+    request_slot: int  # the index of its exact windows and of its block table
     pages: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # never changed, as forks share it
     length: int = 0
     exact_from: int = 0
@@ -80,11 +80,11 @@ class Layout:
         self.sequences: list[Sequence] = []
         self.columns = columns  # padding included: the length that the model sees
         self.step: Step | None = None
-        self._reserved = 0  # the page table's least width
+        self._reserved = 0  # the block table's least width
         self._inputs: dict[tuple[str, torch.device], Tensor] = {}  # written in place, so that a graph can hold them
         self._tables: dict[torch.device, BlockTable] = {}  # those that are up to date
-        self._hold([dataclasses.replace(sequence, row=row) for row, sequence in enumerate(sequences)])
-        self.rows = len(self.sequences)
+        self._hold([dataclasses.replace(sequence, request_slot=slot) for slot, sequence in enumerate(sequences)])
+        self.request_slots = len(self.sequences)
 
     def __del__(self) -> None:
         for sequence in self.sequences:
@@ -98,7 +98,7 @@ class Layout:
     def begin(self, columns: int, gaps: list[Gaps]) -> Step:
         """Plan a forward pass. `gaps` has each sequence's padding, in the columns so far and the new ones."""
         if not self.columns:
-            self.sequences, self.rows = [Sequence(row) for row in range(len(gaps))], len(gaps)
+            self.sequences, self.request_slots = [Sequence(slot) for slot in range(len(gaps))], len(gaps)
         if len(gaps) != len(self.sequences):
             raise OscarError(
                 f"The cache holds {len(self.sequences)} sequences and the input has {len(gaps)}. "
@@ -113,9 +113,9 @@ class Layout:
         for index, padding in enumerate(gaps):
             length, old = real_tokens(padding, self.columns + columns), self.sequences[index]
             if length > old.length:
-                ranges.append(QueryRange(old.row, old.length, length - old.length, old.exact_from))
+                ranges.append(QueryRange(old.request_slot, old.length, length - old.length, old.exact_from))
                 moves += self._make_room(index, length)
-            after.append(Sequence(old.row, self.sequences[index].pages, length, old.exact_from, padding))
+            after.append(Sequence(old.request_slot, self.sequences[index].pages, length, old.exact_from, padding))
         real = None
         if sum(seq.query_len for seq in ranges) < columns * len(gaps):
             kept = torch.ones(len(gaps), columns, dtype=torch.bool)
@@ -127,7 +127,7 @@ class Layout:
         return self.step
 
     def reserve(self, tokens: int) -> None:
-        """Have pages free, and room in the page table, for this many more tokens of each sequence."""
+        """Have pages free, and room in the block table, for this many more tokens of each sequence."""
         wanted = [page_count(sequence.length + tokens) for sequence in self.sequences]
         copies = sum(self._ends_on_a_shared_page(sequence) for sequence in self.sequences)
         self.pool.reserve(sum(wanted) + copies - sum(len(sequence.pages) for sequence in self.sequences))
@@ -138,15 +138,15 @@ class Layout:
         if device not in step.placed:
             if device not in self._tables:
                 width = max(self._reserved, *(len(sequence.pages) for sequence in step.after))
-                table = np.zeros((self.rows, width), np.int32)
+                table = np.zeros((self.request_slots, width), np.int32)
                 for sequence in step.after:
-                    table[sequence.row, : len(sequence.pages)] = sequence.pages * PAGE
+                    table[sequence.request_slot, : len(sequence.pages)] = sequence.pages * PAGE
                 self._tables[device] = BlockTable(self._upload("table", table, device), PAGE)
             batch: Batch = PrefillBatch(self._tables[device], step.ranges)
             if step.columns == 1:
                 fields = np.array([(seq.request_slot, seq.start + 1, seq.exact_from) for seq in step.ranges], np.int32)
-                rows, lengths, exact_from = self._upload("ranges", fields.T.copy(), device)
-                batch = DecodeBatch(batch.table, rows, lengths, exact_from)
+                request_slots, seq_lens, exact_from = self._upload("ranges", fields.T.copy(), device)
+                batch = DecodeBatch(batch.table, request_slots, seq_lens, exact_from)
             step.placed[device] = batch, None if step.real is None else step.real.to(device)
         return step.placed[device]
 
@@ -161,21 +161,21 @@ class Layout:
             gaps = _before(sequence.gaps, columns)
             length = real_tokens(gaps, columns)
             exact_from = min(length, max(sequence.exact_from, sequence.length - self.windows.ring))
-            kept.append(Sequence(sequence.row, sequence.pages[: page_count(length)], length, exact_from, gaps))
+            kept.append(Sequence(sequence.request_slot, sequence.pages[: page_count(length)], length, exact_from, gaps))
         self._hold(kept)
         self.columns = columns
 
     def select(self, indices: list[int]) -> Moves:
-        """Make the batch these sequences. Repeats share their pages; the result copies their rows."""
+        """Make the batch these sequences. Repeats share their pages; the result copies their windows."""
         chosen = [self.sequences[index] for index in indices]
-        self.rows = max(self.rows, len(chosen))
-        free = sorted(set(range(self.rows)) - {sequence.row for sequence in chosen}, reverse=True)
+        self.request_slots = max(self.request_slots, len(chosen))
+        free = sorted(set(range(self.request_slots)) - {sequence.request_slot for sequence in chosen}, reverse=True)
         taken, moves = set(), []
         for index, sequence in enumerate(chosen):
-            if sequence.row in taken:
-                moves.append((sequence.row, free.pop()))
-                chosen[index], self._tables = dataclasses.replace(sequence, row=moves[-1][1]), {}
-            taken.add(sequence.row)
+            if sequence.request_slot in taken:
+                moves.append((sequence.request_slot, free.pop()))
+                chosen[index], self._tables = dataclasses.replace(sequence, request_slot=moves[-1][1]), {}
+            taken.add(sequence.request_slot)
         self._hold(chosen)
         return Moves(moves)
 

@@ -23,13 +23,13 @@ class PackedCache:
     def nbytes(self) -> int:
         return sum(store.nbytes for store in self.stores.values())
 
-    def lend(self, index: int, pool: Tensor, rows: Tensor) -> Store:
-        """Give a layer its pages, `pool` [pages, bytes], and its windows, `rows` [request slots, bytes]."""
+    def lend(self, index: int, pool: Tensor, windows: Tensor) -> Store:
+        """Give a layer its pages, `pool` [pages, bytes], and its `windows` [request slots, bytes]."""
         store, spec = self.stores.get(index), self.spec.layers[index]
         if store is None or store.spec is not spec or store.pool.device != pool.device:
-            store = self.stores[index] = open_store(spec, pool, rows, self.path)
-        elif store.pool is not pool or store.window_buffer is not rows:
-            store.borrow(pool, rows)
+            store = self.stores[index] = open_store(spec, pool, windows, self.path)
+        elif store.pool is not pool or store.window_buffer is not windows:
+            store.borrow(pool, windows)
         return store
 
     def warm_up(self, layers: Mapping[int, tuple[int, Scoring]]) -> None:
@@ -61,9 +61,9 @@ class PackedCache:
         """Return a layer's store. A shared layer runs twice in a prefill, so its windows are put back in between."""
         store = self.stores[index]
         if index in self.spec.shared and isinstance(batch, PrefillBatch):
-            if (before := batch.plans.get(key := ("rows", index))) is None:
-                rows = batch.to_device(np.array([seq.request_slot for seq in batch.ranges]))
-                batch.plans[key] = rows, store.window_buffer[rows]
+            if (before := batch.plans.get(key := ("windows", index))) is None:
+                slots = batch.to_device(np.array([seq.request_slot for seq in batch.ranges]))
+                batch.plans[key] = slots, store.window_buffer[slots]
             else:
                 store.window_buffer[before[0]] = before[1]
         return store

@@ -25,7 +25,7 @@ _TOLERANCE = 0.01
 
 class Layer(NamedTuple):
     pages: Tensor  # uint8 [pages, page_bytes]
-    keys: Tensor  # the exact windows [sequences, KV heads, places, D]
+    keys: Tensor  # the exact windows [sequences, KV heads, window positions, D]
     values: Tensor
 
 
@@ -86,14 +86,14 @@ def export(cache: GrowingCache, model: ModelIdentity, states: Mapping[str, Tenso
     lists = [sequence.pages[sink_pages(windows, sequence.length) :] for sequence in sequences]
     live = np.unique(np.concatenate(lists))
     used = np.zeros(len(live), np.int64)  # slots of each page
-    unused = torch.ones(len(sequences), 1, windows.size, 1, dtype=torch.bool)  # places of each row
+    unused = torch.ones(len(sequences), 1, windows.size, 1, dtype=torch.bool)  # window positions
     listed = []
-    for row, (old, pages) in enumerate(zip(sequences, lists, strict=True)):
-        listed.append(Sequence(row, np.searchsorted(live, pages), old.length, old.exact_from, old.gaps))
+    for slot, (old, pages) in enumerate(zip(sequences, lists, strict=True)):
+        listed.append(Sequence(slot, np.searchsorted(live, pages), old.length, old.exact_from, old.gaps))
         starts = PAGE * np.arange(len(old.pages) - len(pages), len(old.pages))
         np.maximum.at(used, listed[-1].pages, old.length - starts)
         ring = torch.arange(min(old.length, max(old.exact_from, old.length - windows.ring)), old.length)
-        unused[row, 0, windows.place(torch.cat([torch.arange(min(windows.sink, old.length)), ring]))] = False
+        unused[slot, 0, windows.place(torch.cat([torch.arange(min(windows.sink, old.length)), ring]))] = False
 
     layers = {}
     for index, spec in cache.spec.layers.items():
@@ -103,8 +103,8 @@ def export(cache: GrowingCache, model: ModelIdentity, states: Mapping[str, Tenso
             for page in np.flatnonzero(used < PAGE):
                 section.codes[:, page, used[page] :] = 0
                 section.scales[:, page, used[page] :] = 0
-        rows = cache.rows[index][[sequence.row for sequence in sequences]].cpu()
-        layers[index] = Layer(pool, *(side.masked_fill_(unused, 0) for side in spec.exact(rows)))
+        window_buffers = cache.window_buffers[index][[sequence.request_slot for sequence in sequences]].cpu()
+        layers[index] = Layer(pool, *(side.masked_fill_(unused, 0) for side in spec.exact(window_buffers)))
     return Snapshot("The cache", model, cache.spec.describe(), cache.ids.cpu(), listed, layers, dict(states))
 
 
@@ -115,23 +115,23 @@ def restore(
     snapshot.require_spec(cache.spec)
     windows, stored = cache.spec.windows, len(next(iter(snapshot.layers.values())).pages)
     blank = max(sink_pages(windows, sequence.length) for sequence in snapshot.sequences)  # all sequences share them
-    pool, rows = Pool(stored + blank), {}
+    pool, window_buffers = Pool(stored + blank), {}
     with torch.inference_mode(False):
         for index, device in devices.items():
             pages, keys, values = snapshot.layers.pop(index)
             cache.spec = cache.spec.with_dtype(index, dtype or keys.dtype)
             spec = cache.spec.layers[index]
-            pool.buffers[index], rows[index] = spec.allocate(pool.pages, len(keys), device)
+            pool.buffers[index], window_buffers[index] = spec.allocate(pool.pages, len(keys), device)
             pool.buffers[index][:stored] = pages
             if snapshot.spec["folded"] != cache.spec.folded:
                 values = refolded(values, cache.spec.codecs[index].value, cache.spec.folded)
-            for target, source in zip(spec.exact(rows[index]), (keys, values), strict=True):
+            for target, source in zip(spec.exact(window_buffers[index]), (keys, values), strict=True):
                 target.copy_(source)
     sequences = []
     for old in snapshot.sequences:
         own = np.concatenate([stored + np.arange(sink_pages(windows, old.length)), old.pages])
-        sequences.append(Sequence(old.row, own, old.length, old.exact_from, old.gaps))
-    cache.adopt(pool, rows, sequences, snapshot.ids)
+        sequences.append(Sequence(old.request_slot, own, old.length, old.exact_from, old.gaps))
+    cache.adopt(pool, window_buffers, sequences, snapshot.ids)
 
 
 def refolded(values: Tensor, codec: Codec, fold: bool) -> Tensor:

@@ -16,13 +16,13 @@ from oscar_kv.codec import Codec, LayerCodec
 from oscar_kv.errors import OscarError
 from oscar_kv.profile import ModelIdentity, Profile
 
-VERSION = 1  # of the bytes of pages and rows; raise it when `LayerSpec` lays them out differently
+VERSION = 1  # of the bytes of pages and windows; raise it when `LayerSpec` lays them out differently
 _digests: weakref.WeakKeyDictionary[Codec, str] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
 class CacheSpec:
-    """By the model's layer index. A layer that is not here keeps its stock state."""
+    """By the model's layer index. A layer that is not here keeps its native state."""
 
     layers: Mapping[int, LayerSpec]
     codecs: Mapping[int, LayerCodec]  # as in the profile, whatever is folded

@@ -16,7 +16,7 @@ from oscar_kv.codec.rotation import paper_mixing
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import PAPER, traits
 from oscar_kv.models import attention_layers, evaluating, input_device
-from oscar_kv.models.marks import is_folded
+from oscar_kv.models.state import is_folded
 from oscar_kv.printing import say
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.profile.identity import attention_modules

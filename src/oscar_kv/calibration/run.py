@@ -27,8 +27,8 @@ from oscar_kv.calibration.settings import MIN_TOKENS, Settings
 from oscar_kv.codec import LayerCodec
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, is_latent
-from oscar_kv.models.marks import is_folded
-from oscar_kv.models.trial import require_plain_attention
+from oscar_kv.models.attention_check import require_plain_attention
+from oscar_kv.models.state import is_folded
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.profile.profile import spans
 from oscar_kv.texts.records import Document

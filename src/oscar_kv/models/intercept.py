@@ -23,16 +23,16 @@ _PREFIX = "oscar_kv|"
 
 
 class Interceptor:
-    """The base class passes every call on. `stock` names the model's own implementation."""
+    """The base class passes every call on. `native` names the model's own implementation."""
 
-    def attention(self, stock: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    def attention(self, native: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
         """`args` start with the queries, keys and values [batch, heads, tokens, D] and the mask."""
         # FlashAttention reads its own name from the config.
-        unswitched = Overlay(module, config=Overlay(getattr(module, "config", None), _attn_implementation=stock))
-        return ALL_ATTENTION_FUNCTIONS.get_interface(stock, eager_of(module))(unswitched, *args, **options)
+        unswitched = Overlay(module, config=Overlay(getattr(module, "config", None), _attn_implementation=native))
+        return ALL_ATTENTION_FUNCTIONS.get_interface(native, eager_of(module))(unswitched, *args, **options)
 
-    def mask(self, stock: str, **arguments: Any) -> Any:
-        return ALL_MASK_ATTENTION_FUNCTIONS[stock](**arguments) if stock in ALL_MASK_ATTENTION_FUNCTIONS else None
+    def mask(self, native: str, **arguments: Any) -> Any:
+        return ALL_MASK_ATTENTION_FUNCTIONS[native](**arguments) if native in ALL_MASK_ATTENTION_FUNCTIONS else None
 
 
 class Overlay:
@@ -75,7 +75,7 @@ def start(model: Any, interceptor: Interceptor) -> None:
     with _lock:
         _active.pop(key, None)
         _active[key] = id(config), interceptor
-        _rename(config, _register(_stock(config)))
+        _rename(config, _register(_native(config)))
 
 
 def stop(model: Any, kind: type[Interceptor]) -> None:
@@ -85,7 +85,7 @@ def stop(model: Any, kind: type[Interceptor]) -> None:
         with _lock:
             _active.pop((threading.get_ident(), id(model), kind), None)
             if all(used != id(config) for used, _ in _active.values()):
-                _rename(config, _stock(config))
+                _rename(config, _native(config))
 
 
 def _text_config(model: Any) -> Any:
@@ -93,7 +93,7 @@ def _text_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True) if model.config.sub_configs else model.config
 
 
-def _stock(config: Any) -> str:
+def _native(config: Any) -> str:
     return str(config._attn_implementation or "eager").removeprefix(_PREFIX)
 
 
@@ -106,16 +106,16 @@ def _rename(config: Any, name: str) -> None:
 
 
 @functools.cache
-def _register(stock: str) -> str:
-    AttentionInterface.register(_PREFIX + stock, _dispatch("attention", stock))
-    AttentionMaskInterface.register(_PREFIX + stock, _dispatch("mask", stock))
-    return _PREFIX + stock
+def _register(native: str) -> str:
+    AttentionInterface.register(_PREFIX + native, _dispatch("attention", native))
+    AttentionMaskInterface.register(_PREFIX + native, _dispatch("mask", native))
+    return _PREFIX + native
 
 
-def _dispatch(method: str, stock: str) -> Callable[..., Any]:
+def _dispatch(method: str, native: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
         ours = [interceptor for (owner, *_), (_, interceptor) in _active.copy().items() if owner == thread]
-        return getattr(ours[-1] if ours else _NOBODY, method)(stock, *args, **kwargs)
+        return getattr(ours[-1] if ours else _NOBODY, method)(native, *args, **kwargs)
 
     return call

@@ -28,7 +28,7 @@ class Expansion:
         projection, (heads, _, size), rank = attention.kv_b_proj, values.shape[-3:], latent.shape[-1]
         if type(projection) is nn.Linear and is_plain(projection.weight) and not projection.weight.is_meta:
             weight = projection.weight.detach()
-        else:  # quantized, adapted or offloaded; this is less work than the stock model's on a long history
+        else:  # quantized, adapted or offloaded; this is less work than the native model's on a long history
             weight = projection(torch.eye(rank, dtype=values.dtype, device=values.device)[None])[0].detach().T
         return cls.from_weight(weight, heads, size)
 

@@ -40,7 +40,7 @@ def attention_layers(config: Any) -> list[int]:
         if any(part in kind.__name__ for kind in kinds):
             raise refusal(reason)
     if not (layers := [index for index, kind in enumerate(kinds) if kind is DynamicLayer]):
-        raise OscarError(f"{name} has no full-attention layer, so there is nothing to pack. Use its stock cache.")
+        raise OscarError(f"{name} has no full-attention layer, so there is nothing to pack. Use its native cache.")
     return layers
 
 

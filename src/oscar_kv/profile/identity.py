@@ -22,7 +22,7 @@ SAME_MODELS = {"kimi_k2": "deepseek_v3"}  # types that transformers knows only b
 
 
 class Shape(NamedTuple):
-    """Of what one layer caches. With latent attention the keys are the rotary key, and the values the latent."""
+    """Of what one layer caches. With MLA the keys are the rotary key, and the values the latent."""
 
     query_heads: int
     kv_heads: int
@@ -48,7 +48,7 @@ class ModelIdentity:
     fingerprint: dict[str, list[float]] | None = dataclasses.field(default=None, hash=False, repr=False)
     # The `Shape` of each full-attention layer that the fields above do not describe, by its index as text.
     shapes: dict[str, list[int]] | None = dataclasses.field(default=None, hash=False)
-    latent: bool = False  # the layers have multi-head latent attention
+    latent: bool = False  # the layers have MLA
 
     @classmethod
     def from_config(cls, config: Any) -> ModelIdentity:
@@ -126,7 +126,7 @@ def layer_config(text: Any, index: int) -> Any:
 
 
 def is_latent(config: Any) -> bool:
-    """Whether a model's full-attention layers have multi-head latent attention."""
+    """Whether a model's full-attention layers have MLA."""
     return bool(getattr(layer_config(config.get_text_config(decoder=True), 0), "kv_lora_rank", None))
 
 

@@ -1,4 +1,4 @@
-"""What the engine's tests share: the two paths, and a reference built on the stock cache."""
+"""What the engine's tests share: the two paths, and a reference built on the native cache."""
 
 import copy
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ def rewrite_as_version_1(path):
 
 
 class Reference:
-    """One sequence on the stock cache and stock attention, with old tokens replaced by what their codes stand for.
+    """One sequence on the native cache and native attention, with old tokens replaced by what their codes stand for.
 
     It reads the codes from the cache under test, because rounding them again would turn the last bit of a key into
     another code. It checks instead that each is about as near to its own token as the codec gets.
@@ -75,9 +75,9 @@ class Reference:
 
     def __init__(self, model, profile, sink=64, recent=256):
         self.model, self.profile, self.sink, self.ring = model, profile, sink, max(recent, 1)
-        self.stock, self.exact = DynamicCache(config=model.config), {}
+        self.native, self.exact = DynamicCache(config=model.config), {}
         self.length, self.overwritten = 0, set()
-        self.order = slice(None, None, -1 if is_latent(model.config) else 1)  # stock keeps a latent as its keys
+        self.order = slice(None, None, -1 if is_latent(model.config) else 1)  # native keeps a latent as its keys
 
     def fork(self):
         return copy.deepcopy(self, {id(self.model): self.model, id(self.profile): self.profile})
@@ -94,10 +94,10 @@ class Reference:
             seen = [side.clone() for side in exact]
             for side, restored in zip(seen, self._restored(cache, index, row, packed) if packed else (), strict=False):
                 side[0, :, packed] = restored.to(side.dtype)
-            self.stock.layers[index].keys, self.stock.layers[index].values = seen[self.order]
-        logits = forward(self.model, self.stock, ids[None])[0]
+            self.native.layers[index].keys, self.native.layers[index].values = seen[self.order]
+        logits = forward(self.model, self.native, ids[None])[0]
         for index in self.profile.layers:
-            layer = self.stock.layers[index]
+            layer = self.native.layers[index]
             new = [side[:, :, -len(ids) :] for side in (layer.keys, layer.values)[self.order]]
             old = self.exact.get(index, [side[:, :, :0] for side in new])
             self.exact[index] = [torch.cat(pair, 2) for pair in zip(old, new, strict=True)]

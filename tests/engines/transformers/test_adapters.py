@@ -125,12 +125,12 @@ def test_a_saved_cache_opens_on_weights_that_their_first_pass_repacks(profile, t
 
 def test_a_lora_is_packed_for_inference_and_trains_as_before(model, profile):
     tuned = _with_two_adapters(model)
-    stock, expected = tuned(IDS).logits, forward(model, StepwiseCache(model, profile, **WINDOWS), IDS)
+    native, expected = tuned(IDS).logits, forward(model, StepwiseCache(model, profile, **WINDOWS), IDS)
     answer = _logits(tuned, OscarCache(model, profile, **WINDOWS))
     oscar_kv.enable(tuned, profile, **WINDOWS)
     assert torch.equal(tuned(IDS).logits, expected) and torch.equal(_logits(tuned), answer)
     (output := tuned.train()(IDS, labels=IDS)).loss.backward()
-    assert torch.equal(output.logits, stock)
+    assert torch.equal(output.logits, native)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
@@ -139,12 +139,12 @@ def test_learned_prompts_go_into_the_packed_cache(kind, family):
     model, ids = tiny_model(family), tokens(2, 40)
     profile = random_profile(model)
     tuned = peft.get_peft_model(model, kind(task_type="CAUSAL_LM", num_virtual_tokens=5)).eval()
-    stock, scores = _logits(tuned, ids=ids), tuned(ids).logits.detach()
+    native, scores = _logits(tuned, ids=ids), tuned(ids).logits.detach()
     forward(model, cache := OscarCache(model, profile), ids[:, :30])  # without the learned prompt
-    assert error(_logits(tuned, cache, ids), stock) < 1e-4 and cache.get_seq_length() == 5 + 40 + 2
+    assert error(_logits(tuned, cache, ids), native) < 1e-4 and cache.get_seq_length() == 5 + 40 + 2
     for windows in ({}, WINDOWS):
         oscar_kv.enable(tuned, profile, **windows)
-        errors = error(_logits(tuned, ids=ids), stock), error(tuned(ids).logits.detach(), scores)
+        errors = error(_logits(tuned, ids=ids), native), error(tuned(ids).logits.detach(), scores)
         assert min(errors) > 0.01 if windows else max(errors) < 1e-4
     assert torch.equal(tuned.train()(ids).logits, scores)
 

@@ -21,11 +21,11 @@ from tests.tiny_models import random_profile, tiny_model
 
 
 @both_paths
-def test_logits_match_the_stock_cache_while_everything_fits_the_windows(path):
+def test_logits_match_the_native_cache_while_everything_fits_the_windows(path):
     model = path.model()
-    cache, stock = OscarCache(model, random_profile(model)), DynamicCache(config=model.config)
+    cache, native = OscarCache(model, random_profile(model)), DynamicCache(config=model.config)
     for chunk in tokens(2, 320).split([30, 1, 200, 87, 1, 1], 1):
-        assert error(forward(model, cache, chunk), forward(model, stock, chunk)) < path.tolerance
+        assert error(forward(model, cache, chunk), forward(model, native, chunk)) < path.tolerance
     assert cache.get_seq_length() == 320
 
 
@@ -194,10 +194,10 @@ def test_a_cache_filled_in_inference_mode_goes_on_outside_it(model, profile):
 
 
 def test_autocast_does_not_reach_the_store(model, profile):
-    cache, stock = OscarCache(model, profile), DynamicCache(config=model.config)
+    cache, native = OscarCache(model, profile), DynamicCache(config=model.config)
     with torch.autocast("cpu", torch.bfloat16):
         for chunk in tokens(1, 41).split(40, 1):
-            assert error(forward(model, cache, chunk), forward(model, stock, chunk)) < 3e-2
+            assert error(forward(model, cache, chunk), forward(model, native, chunk)) < 3e-2
 
 
 def test_stepwise_cache_gives_what_decoding_gives():

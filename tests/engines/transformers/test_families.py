@@ -33,12 +33,12 @@ def _calibrate(model, **settings):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_calibration_and_generation(family):
     model = tiny_model(family)
-    profile, stock = _calibrate(model), DynamicCache(config=model.config)
+    profile, native = _calibrate(model), DynamicCache(config=model.config)
     assert list(profile.layers) == ([1] if family in _HYBRID else [0, 1])
 
     cache = OscarCache(model, profile, sink=4, recent=8)
     for index, layer in enumerate(cache.layers):
-        assert type(layer) is (PackedLayer if index in profile.layers else type(stock.layers[index]))
+        assert type(layer) is (PackedLayer if index in profile.layers else type(native.layers[index]))
     chunks = tokens(92).split([70, 1, 20, 1])
     assert_follows_reference(CPU, model, cache, Reference(model, profile, 4, 8), chunks)
     cache.reset()
@@ -47,7 +47,7 @@ def test_calibration_and_generation(family):
     mask = (torch.arange(30) >= torch.tensor([[0], [11]])).long()
     found, expected = (
         generate(model, each, tokens(2, 30), 5, attention_mask=mask, num_beams=2, output_logits=True)
-        for each in (OscarCache(model, profile), stock)
+        for each in (OscarCache(model, profile), native)
     )
     assert torch.equal(found.sequences, expected.sequences)
     assert error(torch.stack(found.logits), torch.stack(expected.logits)) < CPU.tolerance
@@ -113,15 +113,15 @@ def test_a_window_that_never_slides_is_packed(kinds):
     profile = random_profile(model)
     cache = OscarCache(model, profile)
     assert list(profile.layers) == [0, 1]
-    for chunk, stock in zip(tokens(1, 41).split(40, 1), [DynamicCache(config=model.config)] * 2, strict=True):
-        assert error(forward(model, cache, chunk), forward(model, stock, chunk)) < CPU.tolerance
+    for chunk, native in zip(tokens(1, 41).split(40, 1), [DynamicCache(config=model.config)] * 2, strict=True):
+        assert error(forward(model, cache, chunk), forward(model, native, chunk)) < CPU.tolerance
     with pytest.raises(OscarError, match="past the model's window"):
         forward(model, cache, tokens(1, 10_000))
 
 
 @pytest.mark.parametrize(("prompt", "chunk"), [(30, None), (50, None), (90, 64)])
 def test_phi3_stays_on_the_packed_cache_past_its_rope_switch(prompt, chunk):
-    """Past 32 tokens here, its `generate` swaps whatever cache it has for a new stock one."""
+    """Past 32 tokens here, its `generate` swaps whatever cache it has for a new native one."""
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
     model = tiny_model("phi3", hidden_size=128, original_max_position_embeddings=32, rope_parameters=rope)
     profile = random_profile(model)

@@ -88,7 +88,7 @@ def _with_8_bit_weights(attention):
 )
 def test_models_that_cannot_fold_are_left_untouched(family, change, message):
     model = tiny_model(family)
-    OscarCache(model, random_profile(model))  # its trial pass, which the changed model could not make
+    OscarCache(model, random_profile(model))  # its attention check, which the changed model could not make
     if change:
         change(model.model.layers[1].self_attn)
     profile, before = random_profile(model), [weight.float().clone() for weight in model.parameters()]

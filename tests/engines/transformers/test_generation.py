@@ -26,7 +26,7 @@ _PADDED = (torch.arange(40) >= torch.tensor([[0], [33]])).long()
     ids=["greedy", "padded", "chunked", "sampled", "beams"],
 )
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
-def test_tokens_match_the_stock_cache_inside_the_windows(family, settings):
+def test_tokens_match_the_native_cache_inside_the_windows(family, settings):
     model, results = tiny_model(family), []
     for cache in (None, OscarCache(model, random_profile(model))):
         torch.manual_seed(0)
@@ -157,14 +157,14 @@ def test_every_chunk_gets_the_rope_of_the_whole_prompt(rope, chunks, monkeypatch
 def test_a_model_spread_over_two_devices():
     model = GPU.model()
     add_hook_to_module(model.model.layers[1].cpu(), AlignDevicesHook("cpu", io_same_device=True))
-    cache, stock = OscarCache(model, random_profile(model)), DynamicCache(config=model.config)
+    cache, native = OscarCache(model, random_profile(model)), DynamicCache(config=model.config)
     mask = torch.ones(2, 42, dtype=torch.long)
     for columns in torch.arange(42).split([40, 1, 1]):
         logits = [
-            forward(model, each, tokens(2, 42)[:, columns], mask[:, : columns[-1] + 1]) for each in (cache, stock)
+            forward(model, each, tokens(2, 42)[:, columns], mask[:, : columns[-1] + 1]) for each in (cache, native)
         ]
         assert error(*logits) < GPU.tolerance
-        for each in (cache, stock):
+        for each in (cache, native):
             each.reorder_cache(torch.tensor([1, 1], device="cuda"))
     assert Footprint.of(cache).attention == "cpu+fused"
 

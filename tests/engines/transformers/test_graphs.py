@@ -121,8 +121,8 @@ def test_no_plain_family_keeps_its_length_on_the_host(family, events):
 
 
 def _before_the_norm(model, action):
-    stock = model.model.norm.forward
-    model.model.norm.forward = lambda states: stock(action(states))
+    native = model.model.norm.forward
+    model.model.norm.forward = lambda states: native(action(states))
 
 
 def _hooked(model, cache):

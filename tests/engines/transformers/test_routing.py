@@ -70,7 +70,7 @@ def test_other_threads_may_use_the_model_during_a_pass(model, profile):
 
 
 def _caches(model, profile):
-    return {"stock": lambda: DynamicCache(config=model.config), "oscar": lambda: OscarCache(model, profile)}
+    return {"native": lambda: DynamicCache(config=model.config), "oscar": lambda: OscarCache(model, profile)}
 
 
 def test_readying_is_done_once_and_survives_a_copy(model, profile):
@@ -127,13 +127,13 @@ def test_a_pass_that_fails_midway_asks_for_a_reset(model, profile, failure):
 )
 def test_bad_input_is_refused_and_nothing_is_lost(inputs, message):
     model = tiny_model("gemma3")
-    cache, stock = OscarCache(model, random_profile(model)), DynamicCache(config=model.config)
-    for each in (cache, stock):
+    cache, native = OscarCache(model, random_profile(model)), DynamicCache(config=model.config)
+    for each in (cache, native):
         forward(model, each, tokens(2, 30), _MASK)
     with pytest.raises(OscarError, match=message):
         model(**{"input_ids": tokens(2, 1)} | inputs, **cache_argument(model, cache))
     mask = torch.nn.functional.pad(_MASK, (0, 1), value=1)
-    assert error(*(forward(model, each, tokens(2, 1), mask) for each in (cache, stock))) < 1e-4
+    assert error(*(forward(model, each, tokens(2, 1), mask) for each in (cache, native))) < 1e-4
 
 
 def test_a_bidirectional_mask_is_refused(model, profile):

@@ -32,17 +32,17 @@ def _own_class(model):
 def test_generate_and_pipelines_get_a_new_cache_for_each_call(model, profile):
     run = pipeline("text-generation", model, tokenizer=(tokenizer := tiny_tokenizer()), device="cpu")
     prompt, settings = "The keeper lit the lamp at dusk", {"max_new_tokens": 12, "do_sample": False}
-    stock, expected = (
+    native, expected = (
         run(prompt, **settings, **more) for more in ({}, cache_argument(model, OscarCache(model, profile, **_WINDOWS)))
     )
     oscar_kv.enable(model, profile, **_WINDOWS)
-    assert run(prompt, **settings) == expected != stock
+    assert run(prompt, **settings) == expected != native
     with warnings.catch_warnings(action="error"):
         model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=2)
     first, second = _cache_of(model), _cache_of(model, num_beams=2)
     assert type(first) is type(second) is OscarCache and first is not second
     oscar_kv.disable(model)
-    assert run(prompt, **settings) == stock
+    assert run(prompt, **settings) == native
 
 
 def test_a_checkpoint_that_turns_its_cache_off_still_gets_ours():
@@ -67,13 +67,13 @@ def test_a_checkpoint_that_asks_for_another_cache_still_gets_ours(model, profile
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
 def test_an_inference_pass_sees_the_cache_as_decoding_would(family):
     model, ids = tiny_model(family), tokens(2, 24)
-    profile, stock = random_profile(model), model(ids, labels=ids)
+    profile, native = random_profile(model), model(ids, labels=ids)
     cache = OscarCache(model, profile, **_WINDOWS)
     decoded = torch.cat([forward(model, cache, token) for token in ids.split(1, 1)], 1)
     oscar_kv.enable(model, profile, **_WINDOWS)
     with torch.no_grad():
         found = model(ids, labels=ids)
-        assert error(found.logits, decoded) < 0.1 * error(stock.logits.detach(), decoded) and found.loss != stock.loss
+        assert error(found.logits, decoded) < 0.1 * error(native.logits.detach(), decoded) and found.loss != native.loss
         assert torch.equal(model.lm_head(model.model(ids)[0]), found.logits)
         for form in ({}, {"return_dict": False}):
             (logits,) = model(ids, None, None, None, use_cache=False, **form)[:]
@@ -137,8 +137,8 @@ def test_a_cache_that_is_loaded_inside_the_first_call_is_compared_too(model, pro
     forward(model, cache := OscarCache(model, profile), tokens(1, 20))
     cache.save(path := tmp_path / "cache")
     other, ids = tiny_model(), torch.cat([tokens(1, 10), tokens(1, 20, seed=1)], 1)
-    stock = GenerationMixin.generate  # as Python finds it before anything is wrapped
-    found = stock(other, ids, max_new_tokens=6, past_key_values=OscarCache.load(path, other, profile), **settings)
+    native = GenerationMixin.generate  # as Python finds it before anything is wrapped
+    found = native(other, ids, max_new_tokens=6, past_key_values=OscarCache.load(path, other, profile), **settings)
     assert torch.equal(found, model.generate(ids, max_new_tokens=6))
 
 

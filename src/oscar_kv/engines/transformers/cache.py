@@ -33,7 +33,7 @@ from oscar_kv.engines.transformers.reuse import OTHER_WEIGHTS, columns_to_keep
 from oscar_kv.engines.transformers.routing import RoutedCache
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, readers
-from oscar_kv.models.marks import state_of
+from oscar_kv.models.state import state_of
 from oscar_kv.models.weights import WeightsRecord
 from oscar_kv.profile import Profile
 from oscar_kv.tensor_file import PathLike
@@ -122,7 +122,7 @@ class OscarCache(RoutedCache):
             )
         if (model := self._source()) is not None and not self._has_its_weights(model):
             raise OscarError(OTHER_WEIGHTS)
-        saved = snapshot.export(self._packed, self._identity, states.export(self._stock()))
+        saved = snapshot.export(self._packed, self._identity, states.export(self._native_layers()))
         write_snapshot(dataclasses.replace(saved, digests=None if model is None else checks.digests_of(model)), path)
 
     def fork(self) -> Self:
@@ -146,11 +146,11 @@ class OscarCache(RoutedCache):
             if isinstance(device, nn.Module)
             else dict.fromkeys(indices, named_device(device))
         )
-        stock = {index: states.copied(layer, devices[index]) for index, layer in self._stock().items()}
+        native = {index: states.copied(layer, devices[index]) for index, layer in self._native_layers().items()}
         if any(devices[index] != held for index, held in self._packed.devices.items()):
             self._packed.move(devices)
         if self._packed.layout.columns:
-            self.layers, self._moved = [stock.get(index, self.layers[index]) for index in indices], True
+            self.layers, self._moved = [native.get(index, self.layers[index]) for index in indices], True
         return self
 
     def __repr__(self) -> str:
@@ -170,7 +170,7 @@ class OscarCache(RoutedCache):
     @property
     def nbytes(self) -> int:
         """What it keeps alive: pages, shared or not, exact windows, and sliding and linear layers' states."""
-        return states.held_bytes(self._stock().values()) + self._packed.nbytes
+        return states.held_bytes(self._native_layers().values()) + self._packed.nbytes
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         if self._recorded:
@@ -202,14 +202,14 @@ class OscarCache(RoutedCache):
         self._packed.require_whole()
         if not (columns := self._packed.layout.columns):
             return
-        count, stock = min(-change, columns), self._stock().values()
-        if count and not all(states.can_drop(layer, count, columns) for layer in stock):
+        count, native = min(-change, columns), self._native_layers().values()
+        if count and not all(states.can_drop(layer, count, columns) for layer in native):
             raise OscarError(
                 "This model's sliding or linear layers have dropped the states that crop needs. "
                 "Go back to a cache.fork() made earlier, or for sliding layers "
                 "call cache.activate_past_recording() before the tokens to drop."
             )
-        for layer in stock:
+        for layer in native:
             if count or getattr(layer, "record_past", False):  # dropping nothing clears what was recorded
                 layer.crop(-count)
         if count:
@@ -223,7 +223,7 @@ class OscarCache(RoutedCache):
             self.reset()
         elif self._packed.layout.columns:
             self._packed.select(beam_idx.tolist())
-            for layer in self._stock().values():
+            for layer in self._native_layers().values():
                 layer.reorder_cache(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
@@ -241,13 +241,13 @@ class OscarCache(RoutedCache):
         saved.require_model(identity, saved.digests and checks.digests_of(model))  # before a calibration
         profile = checked_profile(model, profile, tokenizer, settings["attention"], sink, recent)
         require_fit(saved, model.config, identity, profile)
-        stock = states.restore(model, saved)
+        native = states.restore(model, saved)
         if not saved.digests:
             checks.require_same_values(saved, model, profile)
         cache = cls(model, profile, sink=sink, recent=recent, **settings)  # it may fold, so all refusals come first
         devices, dtype = layer_devices(model), None if model.dtype == torch.float32 else model.dtype
         snapshot.restore(saved, cache._packed, {index: devices[index] for index in cache._packed.spec.layers}, dtype)
-        cache.layers = [stock.get(index, layer) for index, layer in enumerate(cache.layers)]
+        cache.layers = [native.get(index, layer) for index, layer in enumerate(cache.layers)]
         cache._shift, cache._weights = None, WeightsRecord(model)
         return cache
 
@@ -276,7 +276,7 @@ class OscarCache(RoutedCache):
     def _has_its_weights(self, model: Any, *, quick: bool = False) -> bool:
         return self._weights is None or not self._packed.layout.columns or self._weights.matches(model, quick=quick)
 
-    def _stock(self) -> dict[int, Any]:
+    def _native_layers(self) -> dict[int, Any]:
         return {index: self.layers[index] for index in self._fresh}
 
     @contextlib.contextmanager
@@ -286,7 +286,8 @@ class OscarCache(RoutedCache):
             yield
             return
         self._require_model(model)
-        kept = columns_to_keep(self._packed, self._stock().values(), model, arguments, self._has_its_weights(model))
+        native = self._native_layers().values()
+        kept = columns_to_keep(self._packed, native, model, arguments, self._has_its_weights(model))
         try:
             self._in_generate = True
             if dropped := self._packed.layout.columns - kept:
@@ -360,7 +361,7 @@ class StepwiseCache(OscarCache):
     def fill(self, prefix: Prefix) -> None:
         """Hold `prefix` without running the model. Whatever the cache holds already must be the start of it."""
         if prefix.length != (first := self._packed.layout.columns):
-            layers = {index: [side[None, :, first:] for side in pair] for index, pair in prefix.rows.items()}
+            layers = {index: [side[None, :, first:] for side in pair] for index, pair in prefix.keys_values.items()}
             self._write(1, prefix.length - first, prefix.dtype, layers)
         for index, other in prefix.others.items():
             self.layers[index] = copy.deepcopy(other)

@@ -17,8 +17,8 @@ from oscar_kv.engines.transformers.placement import require_attention
 from oscar_kv.engines.transformers.positions import media_tokens
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, cache_argument, decoder_of, evaluating, input_device, is_latent
-from oscar_kv.models.marks import state_of
-from oscar_kv.models.trial import require_plain_attention
+from oscar_kv.models.attention_check import require_plain_attention
+from oscar_kv.models.state import state_of
 from oscar_kv.models.weights import digests
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.resolve import default_profile
@@ -106,4 +106,4 @@ def require_pass(arguments: dict[str, Any]) -> None:
     if arguments.get("use_cache") is False:  # `generate` would feed the cached tokens again at every step
         raise OscarError("A cache was passed with use_cache=False. Pass use_cache=True.")
     if arguments.get("output_attentions"):
-        raise OscarError("OscarCache never forms attention weights. Use the stock cache for output_attentions.")
+        raise OscarError("OscarCache never forms attention weights. Use transformers' own cache for output_attentions.")

@@ -29,9 +29,9 @@ class Prefix:
     """What a model remembers of a sequence's first `length` tokens. Caches that go on from it leave it as it is."""
 
     length: int
-    rows: Mapping[int, Pair]  # by full-attention layer
-    others: Mapping[int, Any]  # the sliding and linear layers of a stock cache
-    dtype: torch.dtype  # in which the model made `rows`
+    keys_values: Mapping[int, Pair]  # by full-attention layer
+    others: Mapping[int, Any]  # the sliding and linear layers of a native cache
+    dtype: torch.dtype  # in which the model made `keys_values`
 
 
 class ExactLayer(RoutedLayer):
@@ -39,18 +39,18 @@ class ExactLayer(RoutedLayer):
 
     def __init__(self, capacity: int, kept: torch.dtype | None, latent: bool) -> None:
         super().__init__(latent)
-        self.rows: Pair = ()
+        self.buffers: Pair = ()
         self.length, self._capacity, self._kept = 0, capacity, kept
         self._later: list[Pair] = []
         self._past: list[Pair] = []  # what came before the newest tokens
 
     @property
     def held(self) -> Pair:
-        return [side[:, : self.length] for side in self.rows]
+        return [side[:, : self.length] for side in self.buffers]
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         sides = key_states[0], value_states[0]
-        self.rows = [side.new_empty(len(side), self._capacity, side.shape[2], dtype=self._kept) for side in sides]
+        self.buffers = [side.new_empty(len(side), self._capacity, side.shape[2], dtype=self._kept) for side in sides]
         self.is_initialized, self.dtype = True, value_states.dtype
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -64,7 +64,7 @@ class ExactLayer(RoutedLayer):
         else:
             if not self.is_initialized:
                 self.lazy_initialization(key_states, value_states)
-            for side, own in zip(self.rows, new, strict=True):
+            for side, own in zip(self.buffers, new, strict=True):
                 side[:, self.length : stop] = own
             self.length = stop
         return result
@@ -93,22 +93,22 @@ class ExactCache(RoutedCache):
         attach(model)
         kept, latent = torch.bfloat16 if is_widened(model) else None, is_latent(model.config)
         self._exact = {index: ExactLayer(capacity, kept, latent) for index in attention_layers(model.config)}
-        stock = DynamicCache(config=model.config).layers
-        super().__init__(layers=[self._exact.get(index, layer) for index, layer in enumerate(stock)])
+        native = DynamicCache(config=model.config).layers
+        super().__init__(layers=[self._exact.get(index, layer) for index, layer in enumerate(native)])
 
     @classmethod
     def after(cls, model: Any, prefix: Prefix) -> ExactCache:
         """It shares the prefix's keys and values."""
         cache = cls(model, 0)
         for index, layer in cache._exact.items():
-            layer.rows, layer.length = prefix.rows[index], prefix.length
+            layer.buffers, layer.length = prefix.keys_values[index], prefix.length
         for index, other in prefix.others.items():
             cache.layers[index] = copy.deepcopy(other)
         return cache
 
     def prefix(self) -> Prefix:
         """The tokens so far."""
-        rows = {index: layer.held for index, layer in self._exact.items()}
-        others = {index: copied(layer) for index, layer in enumerate(self.layers) if index not in rows}
+        keys_values = {index: layer.held for index, layer in self._exact.items()}
+        others = {index: copied(layer) for index, layer in enumerate(self.layers) if index not in keys_values}
         first = next(iter(self._exact.values()))
-        return Prefix(first.length, rows, others, first.dtype)
+        return Prefix(first.length, keys_values, others, first.dtype)

@@ -10,7 +10,7 @@ from oscar_kv.cache.folding import fold_output_projection, fold_value_projection
 from oscar_kv.engines.transformers.routing import RoutedCache
 from oscar_kv.errors import OscarError
 from oscar_kv.models import decoder_of
-from oscar_kv.models.marks import Fold, state_of
+from oscar_kv.models.state import Fold, state_of
 from oscar_kv.models.weights import checksums, same_samples, sample
 from oscar_kv.profile import ModelIdentity, Profile, Shape
 from oscar_kv.profile.identity import attention_modules, is_plain
@@ -50,7 +50,7 @@ def fold_model(model: Any, identity: ModelIdentity, profile: Profile) -> Fold:
 
 
 class _Guard:
-    """Hooks that refuse adapters, weights and stock caches that were made for the unfolded values.
+    """Hooks that refuse adapters, weights and native caches that were made for the unfolded values.
 
     They stay after `disable`, as the fold does.
     """

@@ -22,8 +22,8 @@ class Footprint:
     @staticmethod
     def together(caches: list[OscarCache]) -> int:
         """The bytes that several caches keep alive. Forks' pages count once."""
-        stock = [layer for cache in caches for layer in cache._stock().values()]
-        return held_bytes(stock, *(buffer for cache in caches for buffer in cache._packed.buffers))
+        native = [layer for cache in caches for layer in cache._native_layers().values()]
+        return held_bytes(native, *(buffer for cache in caches for buffer in cache._packed.buffers))
 
     @classmethod
     def of(cls, cache: OscarCache) -> Footprint:
@@ -34,5 +34,5 @@ class Footprint:
             bf16_bytes=cache.nbytes - packed.nbytes + 2 * elements,
             bits_per_element=8 * packed.nbytes / elements,
             history_bits_per_element=8 * packed.spec.page_bytes / (PAGE * packed.spec.elements),
-            attention="+".join(sorted({packed.store(index).path for index in packed.rows})),
+            attention="+".join(sorted({packed.store(index).path for index in packed.window_buffers})),
         )

@@ -9,7 +9,7 @@ from transformers import Cache, GenerationMixin
 from oscar_kv import defaults
 from oscar_kv.cache.growing import GrowingCache
 
-_DRAFTING = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
+_SPECULATIVE = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 _BY_TOKEN = ("input_ids", "inputs_embeds")
 _PLAIN = {*_BY_TOKEN, "attention_mask", "position_ids", "logits_to_keep", "use_cache", "return_dict"}
 _LOOPS_OWN = {"logits_processor", "stopping_criteria", "generation_config", "synced_gpus", "streamer"}
@@ -17,11 +17,11 @@ _LOOPS_OWN = {"logits_processor", "stopping_criteria", "generation_config", "syn
 _RESUMING = ("qwen3_5", "qwen3_next")
 
 
-def drafts(model: Any, arguments: dict[str, Any]) -> bool:
-    """Whether `generate` will verify drafts. It then feeds its whole prompt, whatever the cache holds."""
+def is_speculative(model: Any, arguments: dict[str, Any]) -> bool:
+    """Whether `generate` will verify speculative tokens. It then feeds its whole prompt, whatever the cache holds."""
     configs = (arguments.get("generation_config"), model.generation_config)
     return arguments.get("assistant_model") is not None or any(
-        arguments.get(name) or any(getattr(config, name, None) for config in configs) for name in _DRAFTING
+        arguments.get(name) or any(getattr(config, name, None) for config in configs) for name in _SPECULATIVE
     )
 
 

@@ -105,9 +105,9 @@ class PackedLayer(RoutedLayer):
             raise OscarError(
                 f"Layer {self.index} has keys {list(key_states.shape)} and values {list(value_states.shape)}, not the "
                 f"{spec.kv_heads} heads of sizes {sizes[0][1]} and {sizes[1][1]} that its config gives. "
-                "Use the stock cache for this model."
+                "Use transformers' own cache for this model."
             )
-        self.cache.place(self.index, value_states.device, self._window_dtype or value_states.dtype)
+        self.cache.allocate(self.index, value_states.device, self._window_dtype or value_states.dtype)
         self.is_initialized = True
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
@@ -148,10 +148,10 @@ class PackedLayer(RoutedLayer):
     prefetch = offload
 
     def _place(self, keys: Tensor, values: Tensor) -> None:
-        if (rows := self.cache.rows.get(self.index)) is None:
+        if (windows := self.cache.window_buffers.get(self.index)) is None:
             return self.lazy_initialization(keys, values)
         served = self.cache.spec.layers[self.index].dtype, torch.float32  # a float32 model reads any saved windows
-        if rows.device != values.device or values.dtype not in served:
+        if windows.device != values.device or values.dtype not in served:
             raise OscarError("The model's device or dtype changed after the cache was filled. Call cache.reset().")
 
 

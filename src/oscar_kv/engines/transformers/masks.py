@@ -11,7 +11,7 @@ from oscar_kv.errors import OscarError
 
 NOT_CAUSAL = (
     "This input needs a mask that is not causal, as images or a context past the model's window do. "
-    "Use the stock cache for it."
+    "Use transformers' own cache for it."
 )
 _CHECKED_AT_ONCE = 2**24  # elements of a mask
 

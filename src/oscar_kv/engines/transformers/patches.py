@@ -21,8 +21,8 @@ from oscar_kv.engines.transformers.prompt_learning import is_prefix
 from oscar_kv.engines.transformers.routing import RoutedCache, Router, cache_among, refuse_compiling
 from oscar_kv.errors import OscarError
 from oscar_kv.models import cache_argument, decoder_of, intercept
+from oscar_kv.models.attention_check import require_plain_attention
 from oscar_kv.models.loading import is_evaluating
-from oscar_kv.models.trial import require_plain_attention
 from oscar_kv.printing import say
 from oscar_kv.serving.patching import Patches, wrap
 
@@ -119,8 +119,8 @@ def _with_default_cache(module: Any, args: tuple[Any, ...], kwargs: dict[str, An
     new_cache = _default_of(module)
     if new_cache is None or (module.training and (torch.is_grad_enabled() or not kwargs.get("use_cache"))):
         return None
-    stock = next((value for value in (*kwargs.values(), *args) if isinstance(value, Cache)), None)
-    if stock is not None and (torch.compiler.is_compiling() or not is_prefix(stock, module)):
+    native = next((value for value in (*kwargs.values(), *args) if isinstance(value, Cache)), None)
+    if native is not None and (torch.compiler.is_compiling() or not is_prefix(native, module)):
         return None
     refuse_compiling()
     if is_evaluating.get():
@@ -128,8 +128,8 @@ def _with_default_cache(module: Any, args: tuple[Any, ...], kwargs: dict[str, An
     given = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
     given = {name: value for name, value in given.items() if name not in ("cache", "past_key_values")}
     cache, wanted = new_cache(module, True), given.get("use_cache")
-    if stock is not None:
-        cache._hold_prefix(stock, module.dtype)
+    if native is not None:
+        cache._hold_prefix(native, module.dtype)
     elif not (getattr(decoder_of(module).config, "use_cache", True) if wanted is None else wanted):
         cache._hidden_by, positions = id(module), given.get("position_ids")
         # Without a cache or a mask, transformers takes positions that start again for several sequences in one row.
@@ -162,19 +162,19 @@ def _after(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: A
 
 
 @_PATCHES.around(_MIXIN + "generate")
-def _generate(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _generate(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Roll a used cache back to what it shares with the prompt. `generate` assumes that it is a prefix."""
     if (cache := cache_among((), kwargs)) is None:
-        return stock(model, *args, **kwargs)
+        return original(model, *args, **kwargs)
     given = dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs
     with cache._generating(model, given if given.get("inputs") is None else given | {"input_ids": given["inputs"]}):
-        return stock(model, *args, **kwargs)
+        return original(model, *args, **kwargs)
 
 
 @_PATCHES.around(_MIXIN + "_prepare_generation_config")
-def _prepare_config(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _prepare_config(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A checkpoint's `use_cache: false` or `cache_implementation` yields to our cache. Only the call's own counts."""
-    settings, inputs = stock(model, *args, **kwargs)
+    settings, inputs = original(model, *args, **kwargs)
     if _default_of(model) or cache_among((), kwargs) is not None:
         settings.use_cache = kwargs.get("use_cache") is not False
         if settings.cache_implementation == model.generation_config.cache_implementation:
@@ -184,9 +184,9 @@ def _prepare_config(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> 
 
 @_PATCHES.around(_MIXIN + "_prepare_cache_for_generation")
 def _prepare_cache(
-    stock: Method, model: Any, /, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    original: Method, model: Any, /, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """Where `generate` would make a stock cache, an enabled model makes ours. Drafting keeps the stock one."""
+    """Where `generate` would make a native cache, an enabled model makes ours. A draft model keeps the native one."""
     settings, inputs = generation_config, model_kwargs  # callers may use transformers' names
     new_cache, (name,) = _default_of(model), cache_argument(model, None)
     if new_cache and inputs.get(name) is None and settings.use_cache is not False and not settings.is_assistant:
@@ -194,7 +194,7 @@ def _prepare_cache(
             inputs[name] = new_cache(model, False)
             return None
         say(f"oscar-kv: this call asks for the {settings.cache_implementation!r} cache, so it is not packed.")
-    return stock(model, settings, inputs, *args, **kwargs)
+    return original(model, settings, inputs, *args, **kwargs)
 
 
 class _StandIn(intercept.Overlay):
@@ -205,7 +205,7 @@ class _StandIn(intercept.Overlay):
         return type(self._base)
 
     def __call__(self, **inputs: Any) -> Any:
-        # PEFT's prefix tuning replaces an empty cache with a stock one that holds its learned keys and values.
+        # PEFT's prefix tuning replaces an empty cache with a native one that holds its learned keys and values.
         for name, value in inputs.items():
             if isinstance(value, Cache) and value is not self.routed:
                 self.routed._hold_prefix(value, self.dtype)
@@ -218,39 +218,39 @@ class _StandIn(intercept.Overlay):
 
 @_PATCHES.around(_MIXIN + "_sample")
 @_PATCHES.around(_MIXIN + "_beam_search")
-def _loop(stock: Method, model: Any, /, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _loop(original: Method, model: Any, /, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The cache runs the steps, so that it can read a long prompt in chunks and decode from a graph."""
     cache = cache_among((), kwargs)
     if cache is None or type(model) is _StandIn or "generation_config" not in kwargs:
-        return stock(model, input_ids, *args, **kwargs)
+        return original(model, input_ids, *args, **kwargs)
 
     def run(model: Any, *args: Any, **kwargs: Any) -> Any:
         stepper = cache._stepper(model, kwargs["generation_config"], input_ids.shape[1], kwargs)
-        return stock(_StandIn(model, routed=cache, stepper=stepper), *args, **kwargs)
+        return original(_StandIn(model, routed=cache, stepper=stepper), *args, **kwargs)
 
     return _checked_loop(run, model, input_ids, *args, **kwargs)
 
 
 @_PATCHES.around(_MIXIN + "_assisted_decoding")
-def _checked_loop(stock: Method, model: Any, /, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _checked_loop(original: Method, model: Any, /, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`model.generate(..., cache=OscarCache.load(...))` looks `generate` up before `_generate` wraps it."""
     if (cache := cache_among((), kwargs)) is None:
-        return stock(model, input_ids, *args, **kwargs)
+        return original(model, input_ids, *args, **kwargs)
     given = kwargs | {"input_ids": input_ids, "position_ids": None}  # by now `generate` has added its own
     if (length := getattr(kwargs.get("generation_config"), "_mask_length", 0)) > input_ids.shape[1]:
         given["attention_mask"] = input_ids.new_ones(1, length)  # and has dropped a mask without padding
     with cache._generating(model, given):
-        return stock(model, input_ids, *args, **kwargs)
+        return original(model, input_ids, *args, **kwargs)
 
 
 @_PATCHES.around(_MIXIN + "prepare_inputs_for_generation")
-def _prepare_inputs(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """Phi-3 drops its cache where its RoPE changes, to start over on a stock one. Start over on ours instead."""
-    inputs = stock(model, *args, **kwargs)
+def _prepare_inputs(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Phi-3 drops its cache where its RoPE changes, to start over on a native one. Start over on ours instead."""
+    inputs = original(model, *args, **kwargs)
     name = next((name for name, value in kwargs.items() if isinstance(value, RoutedCache)), None)
     if name is None or cache_among((), inputs) is not None:
         return inputs
-    inputs = stock(model, *args, **kwargs | {name: None, "next_sequence_length": None})
+    inputs = original(model, *args, **kwargs | {name: None, "next_sequence_length": None})
     ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
     if ids is None or (mask is not None and mask.shape[1] != ids.shape[1]):
         raise OscarError("This model changes its RoPE here and must read the sequence again. Pass all its tokens.")
@@ -259,7 +259,7 @@ def _prepare_inputs(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 @_PATCHES.around(_MIXIN + "init_continuous_batching")
-def _start_batching(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _start_batching(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Refuse continuous batching, which would ignore our cache without a word."""
     # The cache is in a caller's arguments. `model.generate_batch(..., past_key_values=OscarCache(model, ...))`
     # has looked its method up before any wrapper exists, so only this later call can be caught.
@@ -273,4 +273,4 @@ def _start_batching(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> 
             "Continuous batching has a paged cache of its own, and would ignore OscarCache. "
             "Use model.generate with a padded batch, or `oscar-kv serve`."
         )
-    return stock(model, *args, **kwargs)
+    return original(model, *args, **kwargs)

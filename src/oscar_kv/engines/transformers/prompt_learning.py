@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import DynamicCache
 
-from oscar_kv.models.marks import state_of
+from oscar_kv.models.state import state_of
 
 
 def is_called_by_learner(model: Any) -> bool:
@@ -21,7 +21,7 @@ def is_called_by_learner(model: Any) -> bool:
 
 
 def is_prefix(cache: Any, model: Any) -> bool:
-    """Whether this is the stock cache in which prefix tuning passes its learned keys and values."""
+    """Whether this is the native cache in which prefix tuning passes its learned keys and values."""
     if type(cache) is not DynamicCache or not cache.get_seq_length() or vars(cache).get("_is_user_defined"):
         return False
     return is_called_by_learner(model)

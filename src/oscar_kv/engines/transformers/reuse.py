@@ -21,7 +21,7 @@ class CannotRollBack(OscarError):
 
 
 def columns_to_keep(
-    packed: GrowingCache, stock: Iterable[Any], model: Any, arguments: dict[str, Any], same_weights: bool
+    packed: GrowingCache, native: Iterable[Any], model: Any, arguments: dict[str, Any], same_weights: bool
 ) -> int:
     """So that `generate`, given these arguments, answers their prompt and not the cached one.
 
@@ -40,14 +40,14 @@ def columns_to_keep(
         others = {}  # without pixels, they are the sizes and token types of the cached images
         if not same_weights:
             raise OscarError(OTHER_WEIGHTS)
-    if others or not same_weights or generation.drafts(model, arguments) or is_called_by_learner(model):
+    if others or not same_weights or generation.is_speculative(model, arguments) or is_called_by_learner(model):
         return 0
     shared = packed.shared_with(ids)
     if shared is None or (kept := packed.reusable(shared, ids.shape[1])) == columns:
         return columns
     if not kept or generation.changes_rope(model.config, columns, ids.shape[1]):
         return 0
-    if not all(states.can_drop(layer, columns - kept, columns) for layer in stock):
+    if not all(states.can_drop(layer, columns - kept, columns) for layer in native):
         raise CannotRollBack(
             f"The prompt goes on from only {shared} of the {columns} cached tokens, and this model's sliding or "
             "linear layers cannot go back. Call cache.reset(), or use a cache.fork() made earlier."

@@ -41,7 +41,7 @@ class RoutedCache(Cache):
         return model
 
     def _hold_prefix(self, prefix: Cache, dtype: torch.dtype) -> None:
-        """Start with the content of a stock cache."""
+        """Start with the content of a native cache."""
         raise OscarError(f"A {type(self).__name__} cannot take the keys and values of another cache.")
 
     def _enter(self, module: nn.Module, arguments: dict[str, Any]) -> None:
@@ -70,7 +70,7 @@ class Router(Interceptor):
     def __init__(self, cache: RoutedCache) -> None:
         self.cache = cache
 
-    def mask(self, stock: str, **arguments: Any) -> Any:
+    def mask(self, native: str, **arguments: Any) -> Any:
         """Full-attention layers get an empty 4D mask, which models pass on untouched."""
         take_latent()  # of a pass that failed
         size, q_len, window = arguments["batch_size"], arguments["q_length"], arguments.get("local_size")
@@ -85,15 +85,15 @@ class Router(Interceptor):
         # Gemma 4 drops queries before its shared layers, and checks for a skipped mask only under the name "sdpa".
         if q_len > 1 and getattr(arguments.get("config"), "num_kv_shared_layers", None):
             arguments["allow_is_causal_skip"] = False
-        return super().mask(stock, **arguments)
+        return super().mask(native, **arguments)
 
-    def attention(self, stock: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    def attention(self, native: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
         query, key, value, *rest = args
         expansion = None
         if (latent := take_latent()) is not None:
             expansion, key, value = Expansion.of(module, value, latent.new_values), latent, latent
         if not isinstance(key, Handle):
-            return super().attention(stock, module, *args, **options)
+            return super().attention(native, module, *args, **options)
         refuse_compiling()  # where only the layers were compiled
         if len(rest) > 1 or value is not key:
             raise OscarError(NOT_ROUTED)
@@ -106,7 +106,7 @@ class Router(Interceptor):
             raise OscarError("OscarCache is for inference, and attention dropout is on. Call model.eval().")
         if options.get("position_bias") is not None or options.get("is_causal") is False:
             raise OscarError(
-                "OscarCache supports neither position biases nor non-causal attention. Use the stock cache."
+                "OscarCache supports neither position biases nor non-causal attention. Use transformers' own cache."
             )
         scoring = scoring_of(query, options)
         query = query if expansion is None else expansion.absorb(query)

@@ -1,4 +1,4 @@
-"""The stock cache layers that hold sliding and linear layers' states: copying, moving, and a form for files."""
+"""The native cache layers that hold sliding and linear layers' states: copying, moving, and a form for files."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping

@@ -8,7 +8,7 @@ from oscar_kv.engines.transformers import patches
 from oscar_kv.engines.transformers.cache import OscarCache, StepwiseCache
 from oscar_kv.engines.transformers.checks import checked_profile, unwrapped
 from oscar_kv.errors import OscarError
-from oscar_kv.models.marks import clear_state
+from oscar_kv.models.state import clear_state
 from oscar_kv.profile import Profile
 
 

@@ -60,12 +60,12 @@ class _AttentionCheck(Interceptor):
         self._identity, self.cache, self.waiting = ModelIdentity.from_config(config), _Cache(config), set(self._sources)
 
     def refusal(self, reason: str) -> OscarError:
-        return OscarError(f"The cache cannot serve this {self._name}: {reason}. Use its stock cache.")
+        return OscarError(f"The cache cannot serve this {self._name}: {reason}. Use transformers' own cache.")
 
-    def mask(self, stock: str, **arguments: Any) -> Any:
+    def mask(self, native: str, **arguments: Any) -> Any:
         return super().mask("eager", **arguments)
 
-    def attention(self, stock: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    def attention(self, native: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
         backend = "eager" if eager_of(module) else "sdpa"  # the model's own code says what it means
         if (index := getattr(module, "layer_idx", None)) in self._sources:
             if reason := self._fault(index, backend, module, args, options):

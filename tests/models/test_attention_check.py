@@ -5,7 +5,7 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from oscar_kv import OscarError
-from oscar_kv.models.trial import require_plain_attention
+from oscar_kv.models.attention_check import require_plain_attention
 from tests.tiny_models import tiny_model
 
 _STOCK = modeling_llama.eager_attention_forward
