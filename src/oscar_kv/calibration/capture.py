@@ -162,10 +162,10 @@ class _Watcher(Interceptor):
     def __init__(self, plain: bool, report: Callable[..., None]) -> None:
         self._backend, self._report = "sdpa" if plain else "eager", report
 
-    def attention(self, stock: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    def attention(self, native: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
         result = super().attention(self._backend, module, *args, **options)
         self._report(module, args[:3], scoring_of(args[0], options), result[0])
         return result
 
-    def mask(self, stock: str, **arguments: Any) -> Any:
+    def mask(self, native: str, **arguments: Any) -> Any:
         return super().mask(self._backend, **arguments)
