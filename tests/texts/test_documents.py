@@ -175,7 +175,7 @@ def test_csv_cells(tmp_path):
         ("a.json", "[]", "empty"),
         ("a.csv", "id,text\n", "empty"),
         ("a.txt", "one\ncafé".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
-        ("a.txt", "cut short".encode("utf-16")[:-1], "not valid UTF-8. Save"),
+        ("a.txt", "cut short".encode("utf-16")[:-1], "not valid UTF-16"),
         ("a.bin", bytes(64), "binary"),
         ("a.txt", "one stray\0 NUL", "NUL bytes"),
         ("a.pdf", "%PDF-1.7", "a PDF"),

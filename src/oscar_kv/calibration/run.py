@@ -31,7 +31,7 @@ from oscar_kv.models.attention_check import require_plain_attention
 from oscar_kv.models.state import is_folded
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.profile.profile import spans
-from oscar_kv.texts.records import Document
+from oscar_kv.texts.chat import Document
 
 _PROBE_TOKENS, _PROBE_SHIFT = 8, 5
 _GAIN_TOKENS = 64  # read once more for every layer

@@ -1,14 +1,12 @@
 """Reads a file as lines of text. It streams, since a benchmark's file can take gigabytes."""
 
 import contextlib
-import functools
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-
-import charset_normalizer
 
 from oscar_kv.errors import OscarError
 
@@ -34,11 +32,8 @@ def lines(stream: io.BufferedReader, file: Path) -> Iterator[str]:
     """The lines of Unicode text, ending in LF. Code pages are refused, since a wrong guess would pass unnoticed."""
     if (start := stream.peek()).startswith(_NOT_TEXT):
         raise OscarError(f"{file} is a PDF, RTF, ZIP, Office or Parquet file. Save its text as .txt, .jsonl or .csv.")
-    # Almost any bytes are valid UTF-16, so without a byte order mark only Latin text, full of zeros, may be that.
-    unmarked = ["utf_16_le", "utf_16_be"] if start.count(0) > len(start) / 4 else ["utf_8"]
-    detect = functools.partial(charset_normalizer.from_bytes, cp_isolation=["utf_16", "utf_32", *unmarked], threshold=1)
-    best = detect(start).best() or detect(start[:-2]).best()  # the sample may end inside a character
-    text, number = io.TextIOWrapper(stream, best.encoding if best else "utf_8"), 1
+    # JSON's rule suits any text: a byte order mark, or the zeros of a first Latin character, and otherwise UTF-8.
+    text, number = io.TextIOWrapper(stream, json.detect_encoding(start)), 1
     try:
         while line := text.readline(MAX_VALUE + 1):
             if "\0" in line:

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from oscar_kv.errors import OscarError
-from oscar_kv.texts.chat import Chat, as_messages, fields_of
-from oscar_kv.texts.chat import Document as Document
+from oscar_kv.texts.chat import Chat, Document, as_messages, fields_of
 from oscar_kv.texts.tables import Record, as_plain, csv_table, json_values, listed
 
 REQUEST_FIELDS = ("tools", "functions", "documents", "chat_template_kwargs", "tool_choice", "response_format")
