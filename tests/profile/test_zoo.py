@@ -206,16 +206,17 @@ def test_the_pair_for_each_head_is_taken_and_named(zoo, capsys):
     assert "lies beside it" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("zoo_has", ["a better pair", "no better pair", "nothing"])
-def test_a_shared_rotation_that_an_older_release_cached_is_checked_once(zoo, server, capsys, zoo_has):
-    old, path = pull("Tiny-1B", open_source("huggingface"))
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_shared_rotation_that_an_older_release_cached_is_pulled_again_once(zoo, server, heads):
+    old, path = pull(folder := "Tiny-1B/other_group64", open_source("huggingface"))
     dataclasses.replace(old, origin={name: item for name, item in old.origin.items() if name != "files"}).save(path)
-    if zoo_has == "a better pair":
-        add_pair_for_each_head(zoo / TINY)
-    elif zoo_has == "nothing":
-        server.root = zoo / "Latent"
-    assert zoo_profile("Tiny-1B").layers[0].key.heads == (2 if zoo_has == "a better pair" else 1)
-    said, asked = capsys.readouterr().err, len(server.requests)
-    assert ("Replacing" in said, "Warning" in said) == (zoo_has == "a better pair", zoo_has == "nothing")
+    if heads == 2:
+        add_pair_for_each_head(zoo / folder)
+    server.root = zoo / "Latent"
+    with pytest.raises(OscarError, match="holds no"):
+        zoo_profile("Tiny-1B")
+    server.root = zoo
+    found, asked = zoo_profile("Tiny-1B"), len(server.requests)
+    assert (found.layers[0].key.heads, found.origin["folder"]) == (heads, folder)
     zoo_profile("Tiny-1B")
-    assert (len(server.requests) > asked) == (zoo_has == "nothing")
+    assert len(server.requests) == asked

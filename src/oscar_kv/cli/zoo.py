@@ -1,13 +1,13 @@
 """`oscar-kv zoo list | pull`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from oscar_kv.cli.options import JsonOption
+from oscar_kv.printing import say
 
 _Source = Annotated[
     str,
@@ -57,5 +57,5 @@ def pull(
     profile, path = zoo.pull(model, open_source(source))
     if output is not None:
         profile.save(output)
-    print("Use it with `--profile zoo`.", file=sys.stderr)
+    say("Use it with `--profile zoo`.")
     print(output or path)

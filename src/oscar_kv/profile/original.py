@@ -41,24 +41,22 @@ def read_original(
     key_path: PathLike,
     value_path: PathLike,
     *,
-    key_clip: float | None = None,
-    value_clip: float | None = None,
-    group_size: int | None = None,
+    key_clip: float = KEY_CLIP,
+    value_clip: float = VALUE_CLIP,
+    group_size: int = GROUP_SIZE,
 ) -> Profile:
     """The `paper` profile of two rotation files. They say nothing of their model but its geometry."""
     codecs: dict[str, dict[int, Codec]] = {}
     statistics: dict[str, Tensor] = {}
     headers = {}
-    clips = (KEY_CLIP if key_clip is None else key_clip, VALUE_CLIP if value_clip is None else value_clip)
-    for side, path, clip in zip(SIDES, (key_path, value_path), clips, strict=True):
+    for side, path, clip in zip(SIDES, (key_path, value_path), (key_clip, value_clip), strict=True):
         file = user_path(path)
         headers[side], entries = _read_file(file, side)
         if file.name.lower() not in PER_HEAD and (better := file.with_name(PER_HEAD[SIDES.index(side)])).exists():
             say(f"Warning: using {file}, though {better.name} lies beside it. Its authors advise that one.")
         codecs[side] = {}
         for index, entry in entries.items():
-            where = f"{path}, layer {index}"
-            codecs[side][index] = _codec(entry, side, clip, GROUP_SIZE if group_size is None else group_size, where)
+            codecs[side][index] = _codec(entry, side, clip, group_size, f"{path}, layer {index}")
             if "eigenvalues" in entry:
                 # Only the paper's objective lets the covariance be recovered from them, as an upgrade does.
                 usable = headers[side].get("objective") == _OBJECTIVES[side] and entry["eigenvalues"].ndim == 1

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+
+import huggingface_hub
 
 from oscar_kv.errors import OscarError
 from oscar_kv.files import user_path
@@ -14,97 +15,59 @@ from oscar_kv.files import user_path
 _REPOSITORIES = {"huggingface": "Zhongzhu/OSCAR-RotationZoo", "modelscope": "togethercomputer/OSCAR-RotationZoo"}
 _ELSEWHERE = "or give a folder that holds a copy: `oscar-kv zoo pull MODEL --from FOLDER`"
 
+Fetch = Callable[[str, Path], str | Path]  # a file of the Zoo and a folder for downloads, to the file on this machine
 
-class Source(Protocol):
-    def files(self) -> list[str]:
-        """Every file's path inside the Zoo, with forward slashes."""
 
-    def fetch(self, file: str, scratch: Path) -> Path:
-        """One of `files` on this machine; a download goes under `scratch`."""
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: list[str]  # their paths inside the Zoo, with forward slashes
+    fetch: Fetch
 
 
 def open_source(name: str) -> Source:
-    hub, _, repository = name.partition(":")
-    if hub.lower() not in _REPOSITORIES:
+    """List the Zoo that `--from` names."""
+    prefix, _, repository = name.partition(":")
+    if (hub := prefix.lower()) not in _REPOSITORIES:
         if not os.path.isdir(folder := user_path(name)):
             raise OscarError(f"There is no folder {name}. Use a folder, `huggingface` or `modelscope`.")
-        return Folder(Path(os.path.abspath(folder)))
-    repository = repository or _REPOSITORIES[hub.lower()]
+        return _folder(Path(os.path.abspath(folder)))
+    repository = repository or _REPOSITORIES[hub]
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository):
         raise OscarError(f"{repository!r} is not a repository's id. Write {hub}:OWNER/NAME.")
-    return HuggingFace(repository) if hub.lower() == "huggingface" else ModelScope(repository)
+    with _explained(name := f"{hub}:{repository}"):
+        files, fetch = _huggingface(repository) if hub == "huggingface" else _modelscope(repository)
+    return Source(name, files, _explained(name)(fetch))
 
 
-@dataclass(frozen=True)
-class Folder:
-    root: Path
-
-    def __str__(self) -> str:
-        return str(self.root)
-
-    def files(self) -> list[str]:
-        top, found = self._top(), (f for depth in range(4) for f in self.root.glob("*/" * depth + "*.[pP][tT]"))
-        return [file.relative_to(top).as_posix() for file in found]
-
-    def fetch(self, file: str, scratch: Path) -> Path:
-        return self._top() / file
-
-    def _top(self) -> Path:
-        """The folder above the models' own, since people also give one model's, or one calibration's."""
-        if self.root.match("seq*_group*"):
-            return self.root.parent.parent
-        one_model = any(self.root.glob("[kK]_*.*")) or any(self.root.glob("seq*_group*"))
-        return self.root.parent if one_model else self.root
+def _folder(root: Path) -> Source:
+    """`root` holds the whole Zoo, one model's folder of it, or one calibration's."""
+    one_model = any(root.glob("[kK]_*.*")) or any(root.glob("seq*_group*"))
+    top = root.parent.parent if root.match("seq*_group*") else root.parent if one_model else root
+    found = (file for depth in range(4) for file in root.glob("*/" * depth + "*.[pP][tT]"))
+    return Source(str(root), [file.relative_to(top).as_posix() for file in found], lambda file, _: top / file)
 
 
-@dataclass(frozen=True)
-class HuggingFace:
-    repository: str
-
-    def __str__(self) -> str:
-        return f"huggingface:{self.repository}"
-
-    def files(self) -> list[str]:
-        import huggingface_hub
-
-        with _explained(self):
-            return huggingface_hub.HfApi().list_repo_files(self.repository)
-
-    def fetch(self, file: str, scratch: Path) -> Path:
-        import huggingface_hub
-
-        with _explained(self):
-            return Path(huggingface_hub.HfApi().hf_hub_download(self.repository, file, local_dir=scratch))
+def _huggingface(repository: str) -> tuple[list[str], Fetch]:
+    client = huggingface_hub.HfApi()
+    files = client.list_repo_files(repository)
+    return files, lambda file, scratch: client.hf_hub_download(repository, file, local_dir=scratch)
 
 
-@dataclass(frozen=True)
-class ModelScope:
-    repository: str
-
-    def __str__(self) -> str:
-        return f"modelscope:{self.repository}"
-
-    def files(self) -> list[str]:
-        with _explained(self):
-            return [file.path for file in self._client().list_repo_files(self.repository, "model")]
-
-    def fetch(self, file: str, scratch: Path) -> Path:
-        with _explained(self):
-            return Path(self._client().download_file(self.repository, "model", file, local_dir=scratch))
-
-    @staticmethod
-    def _client() -> Any:
-        # A few megabytes are not worth the client's search for a cloud region, which asks a metadata service.
-        os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
-        try:
-            import modelscope_hub
-        except ImportError as error:
-            raise OscarError('ModelScope\'s client is not installed. Run `pip install ".[modelscope]"`.') from error
-        return modelscope_hub.HubApi()
+def _modelscope(repository: str) -> tuple[list[str], Fetch]:
+    # A few megabytes are not worth the client's search for a cloud region, which asks a metadata service.
+    os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
+    try:
+        import modelscope_hub
+    except ImportError as error:
+        raise OscarError('ModelScope\'s client is not installed. Run `pip install ".[modelscope]"`.') from error
+    client = modelscope_hub.HubApi()
+    files = [file.path for file in client.list_repo_files(repository, "model")]
+    return files, lambda file, scratch: client.download_file(repository, "model", file, local_dir=scratch)
 
 
 @contextlib.contextmanager
-def _explained(source: Source) -> Iterator[None]:
+def _explained(source: str) -> Iterator[None]:
     try:
         yield
     except OscarError:
