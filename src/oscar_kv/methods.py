@@ -57,8 +57,3 @@ def method_named(name: str) -> Method:
 def traits(name: str) -> Method:
     """The method that a profile's file names. One that this release lacks gets the default traits."""
     return ALL.get(name) or Method(name)
-
-
-def require_clips(name: str) -> None:
-    if not traits(name).clips:
-        raise OscarError(f"The method {name!r} does not clip. Leave out the clips, or use `paper`.")

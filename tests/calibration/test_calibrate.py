@@ -1,13 +1,14 @@
 import numpy
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 from oscar_eval.fidelity.candidates import Candidate
 from oscar_eval.fidelity.measure import measure
 from oscar_eval.fidelity.passages import read_passages
 from oscar_kv import OscarCache, OscarError, calibrate
 from oscar_kv.attention import Windows
-from oscar_kv.calibration import run
+from oscar_kv.calibration import fit, run
 from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.calibration.capture import watch
 from oscar_kv.calibration.moments import RefinedMoments
@@ -103,8 +104,26 @@ def test_a_closed_output_gate_makes_a_value_channel_cheap():
 
     with projection.register_forward_hook(close):
         watch(model, _IDS, moments.add)
-    costs = moments.value_source().cost.diagonal(0, 1, 2)
+    costs = moments.value_stats().cost.diagonal(0, 1, 2)
     assert costs[:, :8].max() < 1e-4 * costs[:, 8:].min()
+
+
+@pytest.mark.parametrize(("method", "step"), [("refined", "key_codec"), ("paper", "paper_rotation")])
+def test_the_fit_takes_one_thread_and_shows_progress(model, tokenizer, monkeypatch, capsys, method, step):
+    """More threads take minutes on a busy host, and `torch.set_num_threads` can make a later fork crash."""
+    threads, real = set(), getattr(fit, step)
+
+    def counted(*arguments, **options):
+        threads.add(torch.get_num_threads())
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(fit, step, counted)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: pytest.fail("torch.set_num_threads was called"))
+    torch.get_num_threads()  # the first call applies OMP_NUM_THREADS
+    with threadpool_limits(2):
+        calibrate(model, tokenizer, method=method, tokens=512)
+        assert (threads, torch.get_num_threads()) == ({1}, 2)
+    assert any("Fitting rotations" in line and "100%" in line for line in capsys.readouterr().err.splitlines())
 
 
 def test_the_seed_decides_the_profile(model, tokenizer):

@@ -17,7 +17,7 @@ def test_a_direction_costs_as_much_as_keys_or_values_read_it():
     up = model.model.layers[0].self_attn.kv_b_proj.weight.data.view(4, 64, 64)  # 48 rows of keys, 16 of values
     up[:, 48:, 0] = up[:, :48, 1] = up[:, :, 2] = 0
     watch(model, tokens(400), moments.add)
-    as_key, as_value, unread, *both = moments.value_source().cost[0].diagonal()
+    as_key, as_value, unread, *both = moments.value_stats().cost[0].diagonal()
     assert unread == 0 < min(as_key, as_value) and 0.5 < (as_key + as_value) / torch.stack(both).mean() < 2
 
 

@@ -56,10 +56,9 @@ def allocate(errors: Tensor, widths: Sequence[int], mean_bits: float, sizes: Seq
     `sizes` are those sides' head sizes. Each KV head has the same budget over all layers, so that tensor-parallel
     ranks need the same memory. Within it, the next bits always go where they remove the most error.
     """
-    places, heads, _ = errors.shape
     prices = torch.tensor(sizes).double()[:, None] * torch.tensor([*widths, math.inf]).diff()
     worth = -errors.diff(append=errors[..., -1:]) / prices[:, None]
-    chosen = torch.zeros(places, heads, dtype=torch.int64)
+    chosen = torch.zeros(errors.shape[:2], dtype=torch.int64)
     for own, offers in zip(chosen.T, worth.transpose(0, 1), strict=True):
         left = sum(sizes) * (mean_bits - widths[0]) + 1e-6
         while (affordable := (costs := prices.gather(1, own[:, None])[:, 0]) <= left).any():

@@ -9,16 +9,13 @@ from torch import Tensor
 from oscar_kv.codec import Codec, LayerCodec, fit_group_size
 from oscar_kv.codec.rotation import hadamard
 from oscar_kv.defaults import GROUP_SIZE
-from oscar_kv.errors import OscarError
-from oscar_kv.methods import ALL, BASELINES
+from oscar_kv.methods import ALL
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity, Profile
 
 
 def baseline_profile(method: str, config: Any, *, group_size: int = GROUP_SIZE) -> Profile:
     """One of `BASELINES`, with the same codec for all keys and values of one size."""
-    if method not in BASELINES:
-        raise OscarError(f"There is no baseline {method!r}. Use one of: {', '.join(BASELINES)}.")
     layers, identity, baseline = attention_layers(config), ModelIdentity.from_config(config), ALL[method]
 
     @functools.cache

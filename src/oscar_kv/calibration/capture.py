@@ -37,7 +37,7 @@ class Activations:
     gated: Tensor | None = None
     grams: Tensor | None = None  # from `projection_grams`, in place of a projection that is spread over ranks
     parts: tuple["Activations", ...] = ()  # where several layers read these keys and values, and count as more heads
-    # With latent attention: the rotary key and the latent, which are cached, and how they gave the keys and values.
+    # With MLA: the rotary key and the latent, which are cached, and how they gave the keys and values.
     latent: tuple[Tensor, Tensor] | None = None
     expansion: Expansion | None = None
 
@@ -115,16 +115,16 @@ def watching(model: Any, observer: Observer) -> Iterator[None]:
     def keep_latent(module: nn.Module, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         expanding[module] = inputs[0].detach()
 
-    def report(module: nn.Module, rows: list[Tensor], scoring: Scoring, output: Tensor) -> None:
+    def report(module: nn.Module, qkv: list[Tensor], scoring: Scoring, output: Tensor) -> None:
         if (layer := getattr(module, "layer_idx", -1)) not in unseen:
             return
-        queries, keys, values = (tensor.detach()[0].float() for tensor in rows)
+        queries, keys, values = (tensor.detach()[0].float() for tensor in qkv)
         projection = output_projection(module)
         seen = Activations(sources.get(layer, layer), queries, keys, values, scoring, output, projection)
         require_finite(seen, output.dtype)
         if module in expanding:
             latent = expanding[module][0].float()
-            expansion = Expansion.of(module, rows[2], latent).float()
+            expansion = Expansion.of(module, qkv[2], latent).float()
             rotary = keys[:: len(keys) // len(latent), :, expansion.keys.shape[1] :]
             seen = dataclasses.replace(seen, latent=(rotary, latent), expansion=expansion)
             del expanding[module]

@@ -1,11 +1,10 @@
 """From a stream of activations to codecs. The stream may come from a model or from the original's dumps."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -48,10 +47,9 @@ def _one_thread() -> threadpool_limits:
 
 @dataclass(eq=False)
 class FittedCodecs:
-    """Each layer's codecs, and for `paper` how to make one at 4 bits."""
+    """Each layer's codecs, with the statistics and the sampled vectors that calibration saw."""
 
     codecs: dict[LayerSide, Codec] = field(default_factory=dict)
-    widen: dict[LayerSide, Callable[[], Codec]] = field(default_factory=dict)
     statistics: dict[str, Tensor] = field(default_factory=dict)
     samples: dict[int, Sample] = field(default_factory=dict)
 
@@ -87,25 +85,26 @@ def _fit_refined(
 
     stream("Calibrating", add)
     sizes = {(index, side): result.samples[index].vectors[side].shape[2] for index in ropes for side in SIDES}
-    groups = {place: fit_group_size(settings.group_size, size) for place, size in sizes.items()}
+    groups = {at: fit_group_size(settings.group_size, size) for at, size in sizes.items()}
     # 1-bit codes need `gains` to tell which heads are idle, and groups that fill whole 32-bit words.
     widths, costs = WIDTHS if gains and all(group % 32 == 0 for group in groups.values()) else WIDTHS[1:], {}
     with _one_thread():
         for index, rope in track(ropes.items(), "Fitting rotations"):
             layer = moments.pop(index)
             second = key_codec if layer.is_latent else value_codec  # a latent's errors count most in the scores
-            sides = ("key", key_codec, layer.key_source(rope)), ("value", second, layer.value_source())
+            sides = ("key", key_codec, layer.key_stats(rope)), ("value", second, layer.value_stats())
             codecs = [
-                [design(source, bits=width, group_size=groups[index, side]) for width in widths]
-                for side, design, source in sides
+                [design(stats, bits=width, group_size=groups[index, side]) for width in widths]
+                for side, design, stats in sides
             ]
             costs[index] = WidthCosts(codecs, layer.output_costs() * gains.get(index, 1.0))
     stream("Choosing widths", lambda seen: costs[seen.layer].add(seen), _WIDTH_TOKENS)
     for heads in {cost.total.shape[1] for cost in costs.values()}:  # layers with as many KV heads share a budget
         layers = [index for index, cost in costs.items() if cost.total.shape[1] == heads]
-        places = list(itertools.product(layers, SIDES))
-        own, total = [sizes[place] for place in places], torch.cat([costs[index].total for index in layers])
-        for (index, side), picks in zip(places, allocate(total, widths, settings.code_bits(*own), own), strict=True):
+        layer_sides = list(itertools.product(layers, SIDES))
+        own, total = [sizes[at] for at in layer_sides], torch.cat([costs[index].total for index in layers])
+        chosen = allocate(total, widths, settings.code_bits(*own), own)
+        for (index, side), picks in zip(layer_sides, chosen, strict=True):
             result.codecs[index, side] = join_heads([costs[index].codecs[SIDES.index(side)][pick] for pick in picks])
 
 
@@ -126,8 +125,6 @@ def _fit_paper(result: FittedCodecs, stream: Stream, settings: Settings) -> None
                 group_size = fit_group_size(settings.group_size, len(rotation))
                 result.statistics[f"layers.{index}.{side}.eigenvalues"] = eigenvalues.float()
                 result.codecs[index, side] = rotated_codec(rotation, 2, group_size, "minmax", given[side] or clip)
-                # At 4 bits a clip costs more than it saves.
-                result.widen[index, side] = functools.partial(rotated_codec, rotation, 4, group_size, "minmax")
     if settings.fit_clips:
         _fit_clips(result, stream, [side for side in SIDES if given[side] is None])
 
@@ -145,5 +142,5 @@ def _fit_clips(result: FittedCodecs, stream: Stream, sides: list[str]) -> None:
                 losses[seen.layer, side][choice] += sum(float(t.output_error(**errors).square().sum()) for t in tiles)
 
     stream("Fitting clips", add)
-    for place, loss in losses.items():
-        result.codecs[place] = dataclasses.replace(result.codecs[place], clip=_CLIPS[int(loss.argmin())])
+    for at, loss in losses.items():
+        result.codecs[at] = dataclasses.replace(result.codecs[at], clip=_CLIPS[int(loss.argmin())])

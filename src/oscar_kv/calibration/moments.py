@@ -20,28 +20,24 @@ class Moment:
     """The weighted mean and second moment of vectors, for each head, in float64 on the CPU."""
 
     def __init__(self) -> None:
-        self._weight = self._first = self._second = torch.zeros((), dtype=torch.float64)
+        self.weight = self._first = self._second = torch.zeros((), dtype=torch.float64)
 
     def add(self, vectors: Tensor, weights: Tensor | None = None) -> None:
         """Add vectors [heads, n, D] with weights [heads, n]. `mean` is then [heads, D], and `second` [heads, D, D]."""
         vectors = (vectors.cpu() if vectors.is_mps else vectors).double()  # Apple's GPUs have no float64
         weights = torch.ones_like(vectors[..., :1]) if weights is None else weights[..., None].to(vectors)
         weighted = vectors * weights
-        self._weight = self._weight + weights.sum(1).cpu()
+        self.weight = self.weight + weights.sum(1).cpu()
         self._first = self._first + weighted.sum(1).cpu()
         self._second = self._second + (weighted.mT @ vectors).cpu()
 
     @property
-    def weight(self) -> Tensor:
-        return self._weight
-
-    @property
     def mean(self) -> Tensor:
-        return self._first / self._weight.clamp_min(_TINY)
+        return self._first / self.weight.clamp_min(_TINY)
 
     @property
     def second(self) -> Tensor:
-        return self._second / self._weight.clamp_min(_TINY)[..., None]
+        return self._second / self.weight.clamp_min(_TINY)[..., None]
 
 
 class Sample:
@@ -118,7 +114,7 @@ class RefinedMoments:
             self._outputs = self._outputs + seen.output[0].float().square().sum(0).cpu()
             self._gated = self._gated + seen.gated[0].float().square().sum(0).cpu()
 
-    def key_source(self, rope: Rope) -> VectorStats:
+    def key_stats(self, rope: Rope) -> VectorStats:
         mean, second = rope.spread_mean(self.keys.mean), rope.spread_moment(self.keys.second)
         cost = self.queries.second
         if self._expansion is not None:
@@ -131,7 +127,7 @@ class RefinedMoments:
         gates = ((self._gated + _TINY) / (self._outputs + _TINY)).sqrt().expand(self._grams.shape[:2])
         return self._grams * gates[..., None] * gates[:, None]
 
-    def value_source(self) -> VectorStats:
+    def value_stats(self) -> VectorStats:
         mean, costs = self.values.mean, self.output_costs().double() * self._reads[:, None, None]
         covariance = self.values.second - mean[..., None] * mean[:, None]
         if self._expansion is None:

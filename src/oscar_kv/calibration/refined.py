@@ -32,7 +32,7 @@ class VectorStats:
 
 
 def key_codec(
-    source: VectorStats, *, bits: int, group_size: int, shrink: float = 0.58, damping: tuple[float, float] = (0.3, 0.3)
+    stats: VectorStats, *, bits: int, group_size: int, shrink: float = 0.58, damping: tuple[float, float] = (0.3, 0.3)
 ) -> Codec:
     """Reverse water-filling: the error is the same in all directions that matter, and the rest get almost no bits.
 
@@ -42,8 +42,8 @@ def key_codec(
     old keys lose against the exact recent ones; near a half, their scores keep their spread.
     `damping`, of the covariance and of the cost, hedges against text that differs from calibration's.
     """
-    covariance = _damped(source.covariance, damping[0], floor=1e-5)
-    whiten, importance = _joint_basis(covariance, _damped(source.cost, damping[1], floor=1e-5), group_size)
+    covariance = _damped(stats.covariance, damping[0], floor=1e-5)
+    whiten, importance = _joint_basis(covariance, _damped(stats.cost, damping[1], floor=1e-5), group_size)
     gain, noise_ratio = _rounding_channel(torch.full_like(importance[:, 0, :1], _KEY_STEPS[bits]), bits)
     grouped = _water_filling(importance, (noise_ratio / (1 + noise_ratio))[:, None])
     noise, (mixing, spread) = grouped.flatten(1), shaping(grouped)
@@ -54,20 +54,20 @@ def key_codec(
     backward = mixing.mT * ((1 - noise) ** shrink / signal / gain)[:, None] @ whiten.inverse()
     steps = (_HEADROOM * _KEY_STEPS[bits] / (covariance @ forward * forward).sum(1).mean(1).sqrt()).tolist()
     step = tuple(steps) if len(steps) > 1 else steps[0]
-    return _codec(source, bits, group_size, step, forward, backward, spread @ loop / gain[..., None])
+    return _codec(stats, bits, group_size, step, forward, backward, spread @ loop / gain[..., None])
 
 
-def value_codec(source: VectorStats, *, bits: int, group_size: int) -> Codec:
+def value_codec(stats: VectorStats, *, bits: int, group_size: int) -> Codec:
     """Partial whitening and noise feedback. The matrices are inverses, so that they can be folded into the weights."""
-    covariance, cost = _damped(source.covariance, 0.2, floor=1e-3), _damped(source.cost, 0.05, floor=1e-3)
+    covariance, cost = _damped(stats.covariance, 0.2, floor=1e-3), _damped(stats.cost, 0.05, floor=1e-3)
     whiten, importance = _joint_basis(covariance, cost, group_size)
     mixing, spread = shaping(importance**-0.75)
     forward = whiten * importance.flatten(1)[:, None] ** 0.125 @ mixing
-    return _codec(source, bits, group_size, _VALUE_STEPS[bits], forward, forward.inverse(), spread)
+    return _codec(stats, bits, group_size, _VALUE_STEPS[bits], forward, forward.inverse(), spread)
 
 
 def _codec(
-    source: VectorStats,
+    stats: VectorStats,
     bits: int,
     group_size: int,
     step: float | tuple[float, ...],
@@ -77,7 +77,7 @@ def _codec(
 ) -> Codec:
     # Rounding ignores a vector's size. Equal norms keep both matrices well inside the range of float16.
     balance = (torch.linalg.matrix_norm(backward) / torch.linalg.matrix_norm(forward)).sqrt()[:, None, None]
-    tensors = (t.float().contiguous() for t in (forward * balance, backward / balance, source.mean, feedback))
+    tensors = (t.float().contiguous() for t in (forward * balance, backward / balance, stats.mean, feedback))
     return Codec(forward.shape[-1], bits, group_size, "feedback", 1.0, step, *tensors)
 
 

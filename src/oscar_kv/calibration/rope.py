@@ -55,7 +55,7 @@ class Rope:
         return (basis @ inner @ basis.mH).real
 
     def matching(self, keys: Sequence[Tensor], shift: int) -> Rope:
-        """The layout that best explains keys [heads, n, D] seen at two places `shift` positions apart."""
+        """The layout that best explains keys [heads, n, D] seen twice, `shift` positions apart."""
         layouts = [dataclasses.replace(self, frequencies=self.frequencies[:0])] + [
             dataclasses.replace(self, frequencies=sign * self.frequencies, interleaved=interleaved)
             for sign in (1, -1)

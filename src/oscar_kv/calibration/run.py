@@ -75,14 +75,14 @@ def calibrate(
     result = _fit_to(observed, data, settings)
     if not settings.traits.by_head:
         shape = observed.identity.shape
-        sizes = {place: shape(place[0]).kv_heads * codec.head_dim for place, codec in result.codecs.items()}
-        places, left = list(sizes), sum(sizes.values()) * (bits - 2) / 2 + 1e-6  # elements that may have 4 bits
+        sizes = {at: shape(at[0]).kv_heads * codec.head_dim for at, codec in result.codecs.items()}
+        layer_sides, left = list(sizes), sum(sizes.values()) * (bits - 2) / 2 + 1e-6  # elements that may have 4 bits
         if min(sizes.values()) <= left < sum(sizes.values()):
             kl = divergences(model, data.read("Ranking layers", _RANKING_TOKENS), result.codecs, seed)
-            places.sort(key=lambda place: -kl[place] / sizes[place])
-        for place in places:
-            if sizes[place] <= left:
-                result.codecs[place], left = result.widen[place](), left - sizes[place]
+            layer_sides.sort(key=lambda at: -kl[at] / sizes[at])
+        for at in layer_sides:
+            if sizes[at] <= left:  # at 4 bits a clip costs more than it saves
+                result.codecs[at], left = dataclasses.replace(result.codecs[at], bits=4, clip=1.0), left - sizes[at]
     text = "default" if texts is None else "given"
     return _profile(result, observed.identity, settings, text=text, tokens=data.tokens)
 

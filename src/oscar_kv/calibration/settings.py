@@ -7,7 +7,7 @@ from oscar_kv import defaults
 from oscar_kv.codec import Codec, fit_group_size
 from oscar_kv.codec.rounding import QUANTIZERS
 from oscar_kv.errors import OscarError
-from oscar_kv.methods import ALL, BASELINES, CALIBRATED, Method, require_clips
+from oscar_kv.methods import ALL, BASELINES, CALIBRATED, Method
 
 MIN_TOKENS = 512
 
@@ -39,8 +39,8 @@ class Settings:
         if self.bits is not None and not (isinstance(self.bits, int | float) and math.isfinite(self.bits)):
             raise OscarError(f"The budget {self.bits!r} is not a number of bits. Give one such as 3.25.")
         clips = [clip for clip in (self.key_clip, self.value_clip) if clip is not None]
-        if clips or self.fit_clips:
-            require_clips(self.method)
+        if (clips or self.fit_clips) and not self.traits.clips:
+            raise OscarError(f"The method {self.method!r} does not clip. Leave out the clips, or use `paper`.")
         if wrong := [clip for clip in clips if not (isinstance(clip, int | float) and 0 < clip <= 1)]:
             raise OscarError(f"The clip ratio {wrong[0]!r} is out of range. Use a value above 0 and at most 1.")
         fit_group_size(self.group_size, 128)

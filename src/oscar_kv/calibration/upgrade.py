@@ -10,22 +10,19 @@ from oscar_kv.calibration.rope import layer_rope
 from oscar_kv.codec import LayerCodec
 from oscar_kv.codec.rotation import paper_mixing
 from oscar_kv.errors import OscarError
-from oscar_kv.methods import PAPER, REFINED, traits
-from oscar_kv.profile import ModelIdentity, Profile
+from oscar_kv.methods import PAPER, REFINED
+from oscar_kv.profile import Profile
 
 _UPGRADE_STEPS = {2: 1.12, 4: 0.36}  # the values' steps by bits; fixed, so that an upgrade never changes
 
 
 def upgrade(profile: Profile, config: Any) -> Profile:
-    """`refined` rounding for a `paper` profile, from its eigenvalues and the model's RoPE alone."""
-    if traits(profile.method) is REFINED:
-        return profile
+    """`refined` rounding for a `paper` profile of this model, from its eigenvalues and the model's RoPE alone."""
     names = [f"layers.{index}.key.eigenvalues" for index in profile.layers]
-    if traits(profile.method) is not PAPER or not all(name in profile.statistics for name in names):
+    if not all(name in profile.statistics for name in names):
         raise OscarError(
             "Only a `paper` profile with its eigenvalues can be upgraded. Run `oscar-kv calibrate` on this model."
         )
-    profile.require_model(ModelIdentity.from_config(config))
     layers = {}
     for (index, layer), name in zip(profile.layers.items(), names, strict=True):
         key, value, eigenvalues = layer.key, layer.value, profile.statistics[name].double()
@@ -37,14 +34,9 @@ def upgrade(profile: Profile, config: Any) -> Profile:
         guess = axes * values.clamp_min(0).sqrt()[:, None] @ axes.mT
         zero, eye = torch.zeros_like(values), torch.eye(value.head_dim, dtype=torch.float64)[None]
         plain = value_codec(VectorStats(0 * eye[:, 0], eye, eye), bits=value.widths()[0], group_size=value.group_size)
+        keys = VectorStats(zero, guess, cost)
         layers[index] = LayerCodec(
-            key_codec(
-                VectorStats(zero, guess, cost),
-                bits=key.widths()[0],
-                group_size=key.group_size,
-                shrink=0.5,
-                damping=(0.1, 0.05),
-            ),
+            key_codec(keys, bits=key.widths()[0], group_size=key.group_size, shrink=0.5, damping=(0.1, 0.05)),
             dataclasses.replace(
                 plain, step=_UPGRADE_STEPS[plain.widths()[0]], forward=value.forward, backward=value.backward
             ),
