@@ -9,8 +9,8 @@ import pytest
 
 from oscar_kv import OscarError, load_profile, methods, resolve
 from oscar_kv.models import load_config, load_model
-from oscar_kv.resolve import cached_profile_path, find_profile, resolve_profile
-from tests.profile.helpers import rotation_states, write_pair
+from oscar_kv.resolve import find_profile, resolve_profile
+from tests.profile.helpers import cached_profile_path, rotation_states, write_pair
 from tests.serving.configs import qwen3_8b
 from tests.tiny_models import FAMILIES, random_profile, save_tiny_model, tiny_config, tiny_model
 

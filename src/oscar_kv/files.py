@@ -4,9 +4,9 @@ import contextlib
 import fcntl
 import glob
 import os
-import secrets
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, BinaryIO
@@ -42,16 +42,15 @@ def atomic_path(path: str | os.PathLike[str], *, shared: bool = False) -> Iterat
     meanwhile, whatever mode a library gives it.
     """
     target = Path(os.path.realpath(path))  # write through a link, as an ordinary write does
-    folder = target.parent / f".{target.name}.{secrets.token_hex(6)}.tmp"
     try:
         if target.exists() and not target.is_file():
             raise OscarError(f"Cannot write {path}: it is a folder or a device. Name an ordinary file.")
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_leftovers(target)
-        folder.mkdir(0o700)
-        with (folder / "lock").open("xb") as lock:
+        scratch = tempfile.TemporaryDirectory(".tmp", f".{target.name}.", target.parent, ignore_cleanup_errors=True)
+        with scratch as folder, Path(folder, "lock").open("xb") as lock:
             _try_lock(lock)
-            (temporary := folder / "content").touch(0o666 if shared else 0o600)
+            (temporary := Path(folder, "content")).touch(0o666 if shared else 0o600)
             new = temporary.stat()
             yield temporary
             with temporary.open("rb+") as written:
@@ -60,8 +59,6 @@ def atomic_path(path: str | os.PathLike[str], *, shared: bool = False) -> Iterat
             temporary.replace(target)
     except OSError as error:
         raise OscarError(f"Cannot write {path}: {error.strerror or error}. Choose a writable path.") from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _set_permissions(path: Path, like: os.stat_result) -> None:
@@ -84,7 +81,7 @@ def _try_lock(file: IO[bytes]) -> bool:
 
 def _remove_leftovers(target: Path) -> None:
     """Delete the temporary folders of killed writers. A live writer takes its lock before it makes `content`."""
-    for folder in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 12}.tmp"):
+    for folder in target.parent.glob(f".{glob.escape(target.name)}.*.tmp"):
         with contextlib.suppress(OSError), (folder / "lock").open("rb+") as lock:
             if (folder / "content").exists() and _try_lock(lock):
                 shutil.rmtree(folder)

@@ -9,7 +9,7 @@ import re
 import stat
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,8 @@ class ProfileRequest:
     value_clip: float | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "method", _known(self.method))
+        if self.method is not None:
+            object.__setattr__(self, "method", method_named(self.method).name)
         if self.profile == "":  # as from an unset shell variable
             raise OscarError("`--profile` is empty. Give a file, a folder or `zoo`, or leave it out.")
 
@@ -180,10 +181,6 @@ def calibrate_apart(
     return found
 
 
-def cached_profile_path(model: str, config: Any, **options: Any) -> Path:
-    return ProfileRequest(model, **options).cache_entry(config).path
-
-
 def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -> Profile:
     """A profile from a file, checked against a model's config and upgraded if `method` asks for that."""
     identity = ModelIdentity.from_config(config)
@@ -194,17 +191,13 @@ def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -
     unproven = profile.identity.fingerprint is None and profile.method in CALIBRATED
     if unproven and ours and theirs and short_name(ours).lower() != short_name(theirs).lower():
         say(f"Warning: this profile is for {ours!r}, and holds no weights to compare with those of {theirs!r}.")
-    if (method := _known(method)) is None or method == profile.method:
+    if method is None or method_named(method).name == profile.method:
         return profile
-    if traits(profile.method).upgrade is not traits(method):
+    if traits(profile.method).upgrade is not method_named(method):
         raise OscarError(
             f"A {profile.method!r} profile cannot serve the method {method!r}. Leave out `--profile` or `--method`."
         )
     return upgrade(profile, config)
-
-
-def _known(method: str | None) -> str | None:
-    return None if method is None else method_named(method).name
 
 
 def model_revision(model_name: str) -> Any:
@@ -264,25 +257,19 @@ def keep_if_custom(path: Path) -> None:
     say(f"The cached profile that this replaces is kept as {copy}, which --profile opens.")
 
 
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Hold the lock of a cached profile. The system frees it when its holder dies, so a killed one blocks nobody."""
+def _locked(path: Path) -> filelock.AcquireReturnProxy:
+    """Take a cached profile's lock. The system frees it when its holder dies, so a killed one blocks nobody."""
     lock = filelock.FileLock(path.with_suffix(".lock"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            say("Waiting for another process that is calibrating this model.")
-            lock.acquire()
+        with contextlib.suppress(filelock.Timeout):
+            return lock.acquire(timeout=0)
+        say("Waiting for another process that is calibrating this model.")
+        return lock.acquire()
     except OSError as error:
         raise OscarError(
             f"Cannot write to {path.parent}: {error.strerror}. Set OSCAR_KV_CACHE to a writable folder."
         ) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 if __name__ == "__main__":  # for `calibrate_apart`, which reads an error from the last line of the output

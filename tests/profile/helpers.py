@@ -1,10 +1,15 @@
-"""Files in the original's formats, built without the code under test."""
+"""Files in the original's formats, built without the code under test, and where a cached profile lies."""
 
 import torch
 
 from oscar_kv.codec.rotation import paper_rotation
+from oscar_kv.resolve import ProfileRequest
 
 KEY_FILE, VALUE_FILE = "k_rotation_qqt_r_h_pbr.pt", "v_rotation_sst_r_h_pbr.pt"
+
+
+def cached_profile_path(model, config, **options):
+    return ProfileRequest(model, **options).cache_entry(config).path
 
 
 def rotation_states(layers=(0, 1), size=32, seed=0):

@@ -8,7 +8,7 @@ import typer
 
 from oscar_kv import __version__
 from oscar_kv.errors import OscarError
-from oscar_kv.printing import printable
+from oscar_kv.printing import say
 
 # Each module has `register(app)`, which adds its command or group of commands.
 _COMMANDS = ("generate", "calibrate", "serve", "check", "eval", "bench", "plan", "profile", "zoo")
@@ -41,5 +41,5 @@ def main() -> None:
     try:
         build_app(*sys.argv[1:2])(prog_name="oscar-kv")
     except OscarError as error:
-        print("oscar-kv:", printable(str(error)), file=sys.stderr)
+        say(f"oscar-kv: {error}")
         sys.exit(1)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +13,7 @@ from oscar_kv.cli import options
 from oscar_kv.errors import OscarError
 from oscar_kv.files import require_writable
 from oscar_kv.methods import CALIBRATED
-from oscar_kv.printing import printable
+from oscar_kv.printing import printable, say
 
 
 def register(app: typer.Typer) -> None:
@@ -85,7 +84,7 @@ def calibrate(
             profile = run.calibrate_dumps(from_dump, config, settings)
         else:
             if (found := run.CalibrationText(config, load_tokenizer(model), texts, settings).tokens) < wanted:
-                print(f"The text has only {found:,} of the {wanted:,} tokens asked for.", file=sys.stderr)
+                say(f"The text has only {found:,} of the {wanted:,} tokens asked for.")
             loaded = load_model(model, dtype=dtype, device=device)
             started = time.perf_counter()
             profile = run.calibrate(*loaded, texts, **dataclasses.asdict(settings))

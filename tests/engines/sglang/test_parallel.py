@@ -9,7 +9,6 @@ import torch
 from oscar_kv import calibrate
 from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
-from oscar_kv.resolve import cached_profile_path
 from tests.engines.latent_models import LATENT, save_latent
 from tests.engines.sglang.servers import (
     CLOSE,
@@ -25,6 +24,7 @@ from tests.engines.sglang.servers import (
 )
 from tests.engines.sglang.test_hierarchy import FILES, HIT, HOST, go_round, same
 from tests.engines.sglang.test_soak import abort_midway
+from tests.profile.helpers import cached_profile_path
 from tests.tiny_models import random_profile, save_tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.sglang

@@ -8,7 +8,6 @@ from oscar_kv import calibrate
 from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from oscar_kv.profile.original import read_original, write_original
-from oscar_kv.resolve import cached_profile_path
 from tests.engines.sglang.servers import (
     CLOSE,
     SERVER,
@@ -19,6 +18,7 @@ from tests.engines.sglang.servers import (
     running,
     two_ranks,
 )
+from tests.profile.helpers import cached_profile_path
 from tests.tiny_models import random_profile, save_tiny_model
 
 pytestmark = pytest.mark.sglang

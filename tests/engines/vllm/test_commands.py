@@ -9,7 +9,6 @@ from oscar_eval.speed import traffic
 from oscar_kv.engines.servers import VLLM, Server
 from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
-from oscar_kv.resolve import cached_profile_path
 from tests.engines.sglang import patience
 from tests.engines.vllm.servers import (
     CPU,
@@ -24,6 +23,7 @@ from tests.engines.vllm.servers import (
 )
 from tests.evaluation.tasks.conftest import run_eval  # noqa: F401
 from tests.evaluation.tasks.helpers import events
+from tests.profile.helpers import cached_profile_path
 from tests.tiny_models import random_profile, save_tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.vllm
