@@ -78,7 +78,7 @@ def check(
         report = require_writable(report, inputs=[*(text or ()), *map(Path, profile or ())])
         require_packages("--report", "matplotlib")
 
-    from oscar_eval.fidelity.candidates import candidates, requests
+    from oscar_eval.fidelity.candidates import Candidate, requests
     from oscar_eval.fidelity.gate import gate
     from oscar_eval.fidelity.haystack import NoRoom
     from oscar_eval.fidelity.measure import measure
@@ -88,6 +88,7 @@ def check(
     from oscar_kv.attention import Windows
     from oscar_kv.engines.transformers.placement import require_attention
     from oscar_kv.models import explained, load_config, load_model, load_tokenizer
+    from oscar_kv.resolve import resolve_profile
 
     # Whatever can be refused without the weights is refused before they load.
     windows = Windows(sink, recent)
@@ -106,7 +107,10 @@ def check(
         print(left_out, file=sys.stderr)
     loaded = load_model(model, dtype=dtype, device=device, reserve=working_bytes(config, haystack) if haystack else 0)
     with explained(model):
-        compared = candidates(model, chosen, loaded)
+        compared = [
+            Candidate(resolve_profile(model, profile=source, method=name, loaded=loaded), source)
+            for source, name in chosen
+        ]
         found = measure(
             loaded[0], passages, compared, windows, far=far, attention=attention, haystack=haystack, tokenizer=tokenizer
         )

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from oscar_kv.attention import Windows
-from oscar_kv.engines.transformers import Footprint, StepwiseCache
+from oscar_kv.engines.transformers import StepwiseCache
 from oscar_kv.methods import traits
 from oscar_kv.profile import Profile
 from oscar_kv.resolve import find_profile, resolve_profile
-
-Sizes = tuple[float, float, str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +24,6 @@ class Candidate:
             attention = "torch"  # the report names the path that was used
         windows = self.windows(asked)
         return StepwiseCache(model, self.profile, sink=windows.sink, recent=windows.recent, attention=attention)
-
-
-def sizes_of(cache: StepwiseCache) -> Sizes:
-    """Bits an element that the cache really holds, without and with the windows, and its attention backend."""
-    held = Footprint.of(cache)
-    return held.history_bits_per_element, held.bits_per_element, held.attention
 
 
 def requests(model_name: str, sources: Sequence[str], methods: Sequence[str]) -> list[tuple[str | None, str | None]]:
@@ -54,12 +46,3 @@ def requests(model_name: str, sources: Sequence[str], methods: Sequence[str]) ->
     for given, served in chosen:
         find_profile(model_name, profile=given, method=served)
     return chosen or [(None, None)]
-
-
-def candidates(
-    model_name: str, chosen: Sequence[tuple[str | None, str | None]], loaded: tuple[Any, Any]
-) -> list[Candidate]:
-    return [
-        Candidate(resolve_profile(model_name, profile=source, method=method, loaded=loaded), source)
-        for source, method in chosen
-    ]

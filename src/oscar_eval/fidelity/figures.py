@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from oscar_eval.statistics import student
 from oscar_kv.errors import OscarError
 
 _BLOCK = 64  # neighbouring tokens err together, so they are resampled together
 _RESAMPLES = 1000
 _ROWS = 64  # of logits in float32 at once
-_STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # by degrees of freedom; beyond these a series is within 1%
 
 Interval = tuple[float, float]
 
@@ -89,7 +89,7 @@ def mean(groups: Sequence[Tensor], least: float = -math.inf) -> Estimate:
     if not freedom:
         return Estimate(value, None)
     error = float((sums - value * sizes.double()).norm() / sizes.sum()) * math.sqrt(len(groups) / freedom)
-    reach = error * _STUDENT.get(freedom, 1.96 + 2.372 / freedom + 2.823 / freedom**2)
+    reach = error * student(freedom)
     return Estimate(value, (max(least, value - reach), value + reach))
 
 

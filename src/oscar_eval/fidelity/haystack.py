@@ -112,9 +112,9 @@ def plant(
         del names[-len(fresh) :]
         gaps, used = sorted(draw.randrange(spare + 1) for _ in fresh), 0
         for gap, (own, item) in zip(gaps, fresh, strict=True):
-            place, used = first + gap + used, used + len(item.line)
-            ids[place : place + len(item.line)] = item.line
-            planted[own][place] = item
+            position, used = first + gap + used, used + len(item.line)
+            ids[position : position + len(item.line)] = item.line
+            planted[own][position] = item
         asked = [
             _ask(_spread(items, count, stop), opening, context, draw)
             for items, count, opening in zip(planted, counts, openings, strict=True)
@@ -160,7 +160,7 @@ def _spread(planted: dict[int, _Item], count: int, stop: int) -> list[_Item]:
     """The items nearest to `count` evenly spaced depths."""
     left = dict(planted)
     depths = ((index + 0.5) * stop / count for index in range(min(count, len(left))))
-    return [left.pop(min(left, key=lambda place: abs(place - depth))) for depth in depths]
+    return [left.pop(min(left, key=lambda position: abs(position - depth))) for depth in depths]
 
 
 def _ask(items: list[_Item], opening: list[int], context: int, draw: random.Random) -> Probe:

@@ -10,7 +10,7 @@ from torch import Tensor
 from oscar_eval.fidelity.figures import Estimate, mean
 from oscar_eval.fidelity.haystack import Probe, Probes
 from oscar_eval.fidelity.probing import Predictions
-from oscar_eval.tasks.reports.statistics import difference
+from oscar_eval.statistics import difference
 
 _BLOCK = 32  # neighbouring tokens of a text err together
 _EXAMPLES = 2  # of each probe
@@ -66,9 +66,10 @@ class AtLength:
 
 def at_length(probes: Probes, exact: ByProbe, own: ByProbe, first: ByProbe | None, tokenizer: Any) -> AtLength:
     text, facts, calls = probes.all
+    answers = torch.tensor(facts.ids)[facts.scored]
 
     def right(predictions: ByProbe) -> Tensor:
-        return torch.stack([answer.all() for answer in _by_target(facts, predictions[facts].top == _tokens(facts))])
+        return torch.stack([answer.all() for answer in _by_target(facts, predictions[facts].top == answers)])
 
     def losses(predictions: ByProbe) -> Tensor:
         return torch.stack([answer.sum() for answer in _by_target(facts, predictions[facts].loss)])
@@ -85,7 +86,7 @@ def at_length(probes: Probes, exact: ByProbe, own: ByProbe, first: ByProbe | Non
             loss_change(first),
         )
     # A fact's token is shown only where the exact cache had it right.
-    forgotten = (own[facts].loss - exact[facts].loss).masked_fill(exact[facts].top != _tokens(facts), -torch.inf)
+    forgotten = (own[facts].loss - exact[facts].loss).masked_fill(exact[facts].top != answers, -torch.inf)
     harms = ("fact", facts, forgotten), ("tool call", calls, own[calls].kl), ("text", text, own[text].kl)
     return AtLength(
         probes.context,
@@ -117,10 +118,6 @@ def recall_change(before: Tensor, after: Tensor) -> RecallChange:
     return RecallChange(changes.count(-1), changes.count(1), points)
 
 
-def _tokens(probe: Probe) -> Tensor:
-    return torch.tensor(probe.ids)[probe.scored]
-
-
 def _by_target(probe: Probe, values: Tensor) -> Sequence[Tensor]:
     return values.split([len(target) for target in probe.targets])
 
@@ -130,8 +127,8 @@ def _examples(
 ) -> Iterator[Example]:
     """Of the scored tokens [n] where the top choices differ, those with the largest `harm` [n]."""
     harm, scored = harm.masked_fill(exact == packed, -torch.inf), probe.scored
-    for place in harm.argsort(descending=True, stable=True)[:_EXAMPLES].tolist():
-        if harm[place].isfinite():
-            before = probe.ids[max(0, scored[place] - _SHOWN) : scored[place]]
-            parts = before, [int(exact[place])], [int(packed[place])]
+    for index in harm.argsort(descending=True, stable=True)[:_EXAMPLES].tolist():
+        if harm[index].isfinite():
+            before = probe.ids[max(0, scored[index] - _SHOWN) : scored[index]]
+            parts = before, [int(exact[index])], [int(packed[index])]
             yield Example(name, *(tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in parts))

@@ -1,8 +1,9 @@
 """Run passages and probes through the exact cache and through packed ones, and gather the report."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -11,20 +12,23 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from oscar_eval.fidelity.candidates import Candidate, Sizes, sizes_of
+from oscar_eval.fidelity.candidates import Candidate
 from oscar_eval.fidelity.figures import Figures, compare, require_finite, summarize
 from oscar_eval.fidelity.layers import LayerError, layer_errors
 from oscar_eval.fidelity.lengths import AtLength, at_length
 from oscar_eval.fidelity.passages import Haystack, Passage
-from oscar_eval.fidelity.probing import ProbeRunner
+from oscar_eval.fidelity.probing import ProbeRunner, logits_at
 from oscar_kv.attention import Windows
 from oscar_kv.calibration.progress import track
 from oscar_kv.calibration.rope import model_rope
-from oscar_kv.models import attention_layers, cache_argument, evaluating, input_device
+from oscar_kv.engines.transformers import Footprint, StepwiseCache
+from oscar_kv.models import attention_layers, evaluating
 from oscar_kv.printing import printable
 
 FAR = 100_000  # added to every position: RoPE is relative, so only the cache notices
 _CHUNK = 2048
+
+_Caches = Mapping[Candidate, Callable[[], StepwiseCache]]  # each makes an empty one
 
 
 @dataclass(frozen=True)
@@ -89,15 +93,18 @@ def measure(
     """
     has_rope = len(model_rope(model.config, attention_layers(model.config)[0]).frequencies) > 0
     offsets = [0, FAR] if passages and far and has_rope else [0]
+    caches = {candidate: functools.partial(candidate.cache, model, windows, attention) for candidate in candidates}
     with evaluating(model):
-        figures, sizes = _passages(model, passages, candidates, windows, offsets, attention)
-        lengths, probed = _lengths(model, tokenizer, haystack, candidates, windows, attention)
+        figures, footprints = _passages(model, passages, caches, offsets) if passages else ({}, {})
+        lengths, probed = _lengths(model, tokenizer, haystack, caches) if haystack else ({}, {})
     errors = _layers(model, passages, candidates, windows)
     results = [
         Result(
             candidate.profile.method,
             candidate.source,
-            *(sizes or probed)[candidate],
+            held.history_bits_per_element,
+            held.bits_per_element,
+            held.attention,
             candidate.windows(windows).sink,
             candidate.windows(windows).recent,
             figures.get((candidate, 0)),
@@ -105,7 +112,7 @@ def measure(
             errors.get(candidate, []),
             lengths.get(candidate, []),
         )
-        for candidate in candidates
+        for candidate, held in (footprints or probed).items()
     ]
     return Report(
         model.config.name_or_path,
@@ -123,69 +130,36 @@ def measure(
 
 def predict(model: Any, passage: Passage, cache: Any, offset: int) -> Tensor:
     """The logits [scored, vocabulary] at the passage's scored positions."""
-    ids, logits = passage.ids[None].to(input_device(model)), []
-    for first in range(0, ids.shape[1], _CHUNK):
-        stop = min(first + _CHUNK, ids.shape[1])
-        wanted = stop - max(first, ids.shape[1] - passage.scored)
-        output = model(
-            input_ids=ids[:, first:stop],
-            position_ids=torch.arange(first + offset, stop + offset, device=ids.device)[None],
-            use_cache=True,
-            logits_to_keep=max(wanted, 1),
-            **cache_argument(model, cache),
-        )
-        if wanted > 0:
-            logits.append(output.logits[0, -wanted:])
-    return torch.cat(logits)
+    scored = torch.arange(len(passage.ids))[-passage.scored :]
+    return logits_at(model, cache, passage.ids, scored, offset, _CHUNK)
 
 
 def _passages(
-    model: Any,
-    passages: Sequence[Passage],
-    candidates: Sequence[Candidate],
-    windows: Windows,
-    offsets: Sequence[int],
-    attention: str,
-) -> tuple[dict[tuple[Candidate, int], Figures], dict[Candidate, Sizes]]:
-    if not passages:
-        return {}, {}
-    longest = max(passages, key=lambda passage: len(passage.ids))
-    rows: dict[tuple[Candidate, int], list[tuple[str, Tensor]]] = collections.defaultdict(list)
-    sizes = {}
-    for passage, offset, candidate in track(
-        list(itertools.product(passages, offsets, [None, *candidates])), "Checking"
-    ):
+    model: Any, passages: Sequence[Passage], caches: _Caches, offsets: Sequence[int]
+) -> tuple[dict[tuple[Candidate, int], Figures], dict[Candidate, Footprint]]:
+    longest, rows, footprints = max(passages, key=lambda passage: len(passage.ids)), collections.defaultdict(list), {}
+    for passage, offset, candidate in track(list(itertools.product(passages, offsets, [None, *caches])), "Checking"):
         if candidate is None:
             reference = predict(model, passage, DynamicCache(config=model.config), offset)
             continue
-        cache = candidate.cache(model, windows, attention)
-        following = passage.ids[len(passage.ids) - passage.scored + 1 :]
+        cache, following = caches[candidate](), passage.ids[len(passage.ids) - passage.scored + 1 :]
         compared = compare(reference, predict(model, passage, cache, offset), following)
         require_finite(compared[:, 0], repr(candidate.profile.method), model.dtype)
         rows[candidate, offset].append((passage.text, compared))
         if passage is longest:
-            sizes[candidate] = sizes_of(cache)
-    return {run: summarize(found) for run, found in rows.items()}, sizes
+            footprints[candidate] = Footprint.of(cache)
+    return {run: summarize(found) for run, found in rows.items()}, footprints
 
 
 def _lengths(
-    model: Any,
-    tokenizer: Any,
-    haystack: Haystack | None,
-    candidates: Sequence[Candidate],
-    windows: Windows,
-    attention: str,
-) -> tuple[dict[Candidate, list[AtLength]], dict[Candidate, Sizes]]:
-    if haystack is None:
-        return {}, {}
-    runner, predictions, lengths, sizes = ProbeRunner(model, haystack), {}, {}, {}
-    for candidate in candidates:
-        predictions[candidate], sizes[candidate] = runner.packed(candidate, runner.probes, windows, attention)
-        first = None if candidate is candidates[0] else predictions[candidates[0]]
-        lengths[candidate] = [
-            at_length(probes, runner.exact, predictions[candidate], first, tokenizer) for probes in haystack.lengths
-        ]
-    return lengths, sizes
+    model: Any, tokenizer: Any, haystack: Haystack, caches: _Caches
+) -> tuple[dict[Candidate, list[AtLength]], dict[Candidate, Footprint]]:
+    runner, first, lengths, footprints = ProbeRunner(model, haystack), None, {}, {}
+    for candidate, empty_cache in caches.items():
+        own = runner.packed(cache := empty_cache(), candidate.profile.method)
+        lengths[candidate] = [at_length(probes, runner.exact, own, first, tokenizer) for probes in haystack.lengths]
+        footprints[candidate], first = Footprint.of(cache), first or own
+    return lengths, footprints
 
 
 def _layers(

@@ -53,15 +53,15 @@ def _kl_against_bits(figure: Figure, report: Report) -> None:
 def _by_length(figure: Figure, report: Report) -> None:
     text, calls, recall = figure.subplots(1, 3)
     lengths = report.results[0].lengths
-    places = [f"{found.context:,}" for found in lengths]
+    ticks = [f"{found.context:,}" for found in lengths]
     for result in report.results:
-        text.plot(places, [max(found.text_kl.value, _FLOOR) for found in result.lengths], "o-")
-        calls.plot(places, [max(found.tool_call_kl.value, _FLOOR) for found in result.lengths], "o-")
-        recall.plot(places, [100 * found.recalled / found.facts for found in result.lengths], "o-")
-    recall.plot(places, [100 * found.exact_recalled / found.facts for found in lengths], "kx:")
+        text.plot(ticks, [max(found.text_kl.value, _FLOOR) for found in result.lengths], "o-")
+        calls.plot(ticks, [max(found.tool_call_kl.value, _FLOOR) for found in result.lengths], "o-")
+        recall.plot(ticks, [100 * found.recalled / found.facts for found in result.lengths], "o-")
+    recall.plot(ticks, [100 * found.exact_recalled / found.facts for found in lengths], "kx:")
     for axes, title in ((text, "Text KL, nats"), (calls, "Tool-call KL, nats"), (recall, "Recall, %")):
         axes.set(xlabel="Context, tokens", title=title)
-        axes.tick_params("x", labelrotation=45 if len(places) > 3 else 0)
+        axes.tick_params("x", labelrotation=45 if len(ticks) > 3 else 0)
     _logarithmic(text, 1, 2, 5)
     _logarithmic(calls, 1, 2, 5)
     recall.set_ylim(-3, 103)

@@ -2,20 +2,18 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oscar_eval.fidelity.candidates import Candidate, Sizes, sizes_of
 from oscar_eval.fidelity.figures import compare, require_finite
 from oscar_eval.fidelity.haystack import Probe
 from oscar_eval.fidelity.passages import Haystack
-from oscar_kv.attention import Windows
 from oscar_kv.calibration.progress import track
-from oscar_kv.engines.transformers.exact import ExactCache, Prefix
+from oscar_kv.engines.transformers.exact import ExactCache
+from oscar_kv.engines.transformers.generation import rope_switch
 from oscar_kv.models import attention_layers, cache_argument, input_device
 from oscar_kv.profile import ModelIdentity
 
@@ -29,8 +27,7 @@ class Predictions:
 
     top: Tensor
     loss: Tensor
-    kl: Tensor  # from the exact cache; empty where that is not compared
-    logits: list[Tensor]  # of each chunk; kept only where other caches are compared with them
+    kl: Tensor  # from the exact cache; 0 for facts, whose exact logits are too many to keep
 
 
 class ProbeRunner:
@@ -38,71 +35,55 @@ class ProbeRunner:
 
     def __init__(self, model: Any, haystack: Haystack) -> None:
         self._model, self._offset = model, _offset(model.config, len(haystack.ids))
-        self.probes = sorted((probe for each in haystack.lengths for probe in each.all), key=lambda probe: probe.start)
-        self._prefixes = self.exact_pass(haystack.ids, sorted({probe.start for probe in self.probes}))
-        facts = {each.facts for each in haystack.lengths}
-        self.exact = {
-            probe: self.reference(probe, keep=probe not in facts) for probe in track(self.probes, "Asking, exact")
-        }
-
-    def exact_pass(self, ids: list[int], stops: Sequence[int]) -> dict[int, Prefix]:
-        """Prefills the exact cache in chunks, and returns its prefix at each of the ascending `stops`."""
-        cache, prefixes = ExactCache(self._model, stops[-1]), {}
-        cuts = sorted({*range(0, stops[-1], _CHUNK), *stops})
+        self._probes = sorted((probe for each in haystack.lengths for probe in each.all), key=lambda probe: probe.start)
+        starts, ids = {probe.start for probe in self._probes}, torch.tensor(haystack.ids)
+        cache, self._prefixes = ExactCache(model, max(starts)), {}
+        cuts = sorted({*range(0, max(starts), _CHUNK), *starts})
         for first, stop in track(list(itertools.pairwise(cuts)), "Reading the haystack"):
-            self._forward(cache, ids[first:stop], first, 1)
-            if stop in stops:
-                prefixes[stop] = cache.prefix()
-        return prefixes
+            logits_at(model, cache, ids[first:stop], torch.tensor([0]), first + self._offset, _CHUNK)
+            if stop in starts:
+                self._prefixes[stop] = cache.prefix()
+        self.exact: dict[Probe, Predictions] = {}
+        self._exact_logits: dict[Probe, Tensor] = {}
+        for probe in track(self._probes, "Asking, exact"):
+            cache = ExactCache.after(model, self._prefixes[probe.start])
+            self.exact[probe], logits = self._read(cache, probe, "the exact cache")
+            if all(probe is not each.facts for each in haystack.lengths):
+                self._exact_logits[probe] = logits.cpu()
 
-    def reference(self, probe: Probe, *, keep: bool) -> Predictions:
-        cache = ExactCache.after(self._model, self._prefixes[probe.start])
-        return self._read(cache, probe, "the exact cache", [], keep)
+    def packed(self, cache: Any, method: str) -> dict[Probe, Predictions]:
+        """Runs the probes through an empty cache, in order of their starts so that each token is quantized once."""
+        predictions = {}
+        for probe in track(self._probes, f"Asking, {method}"):
+            cache.fill(self._prefixes[probe.start])
+            is_last = probe is self._probes[-1]
+            predictions[probe] = self._read(cache if is_last else copy.deepcopy(cache), probe, repr(method))[0]
+        return predictions
 
-    def packed(
-        self, candidate: Candidate, probes: Sequence[Probe], windows: Windows, attention: str
-    ) -> tuple[dict[Probe, Predictions], Sizes]:
-        """Runs the probes through a packed cache, in order of their starts so that each token is quantized once."""
-        filled, method, predictions = candidate.cache(self._model, windows, attention), candidate.profile.method, {}
-        for probe in track(probes, f"Asking, {method}"):
-            filled.fill(self._prefixes[probe.start])
-            cache = filled if probe is probes[-1] else copy.deepcopy(filled)
-            predictions[probe] = self._read(cache, probe, repr(method), self.exact[probe].logits, False)
-            del cache  # before the next copy is made
-        return predictions, sizes_of(filled)
+    def _read(self, cache: Any, probe: Probe, name: str) -> tuple[Predictions, Tensor]:
+        """What the cache predicts at the probe's n scored tokens, and its logits [n, vocabulary]."""
+        ids, scored = torch.tensor(probe.ids), torch.tensor(probe.scored)
+        logits = logits_at(self._model, cache, ids, scored - 1, probe.start + self._offset, _CHUNK)
+        kl, _, loss, _ = compare(self._exact_logits.get(probe, logits).to(logits.device), logits, ids[scored]).T
+        loss = loss.nan_to_num(torch.nan, _IMPOSSIBLE)
+        require_finite(kl + loss, name, self._model.dtype)
+        return Predictions(logits.argmax(-1).cpu(), loss, kl), logits
 
-    def _read(self, cache: Any, probe: Probe, name: str, reference: list[Tensor], keep: bool) -> Predictions:
-        tops, losses, kls, kept = [], [], [torch.empty(0, dtype=torch.float64)], []
-        for index, (logits, targets) in enumerate(self._chunks(cache, probe)):
-            tops.append(logits.argmax(-1).cpu())
-            loss = torch.nn.functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
-            losses.append(loss.nan_to_num(torch.nan, _IMPOSSIBLE).cpu().double())
-            if reference:
-                kls.append(compare(reference[index].to(logits.device), logits, targets)[:, 0])
-            if keep:
-                kept.append(logits.cpu())
-        require_finite(torch.cat(losses + kls), name, self._model.dtype)
-        return Predictions(torch.cat(tops), torch.cat(losses), torch.cat(kls), kept)
 
-    def _chunks(self, cache: Any, probe: Probe) -> Iterator[tuple[Tensor, Tensor]]:
-        """The logits [n, vocabulary] that predict scored tokens, and those tokens."""
-        ids, predicting = torch.tensor(probe.ids), torch.tensor(probe.scored) - 1
-        for first in range(0, len(ids), _CHUNK):
-            own = predicting[(predicting >= first) & (predicting < first + _CHUNK)]
-            wanted = (own - first).to(input_device(self._model)) if len(own) else 1
-            logits = self._forward(cache, probe.ids[first : first + _CHUNK], probe.start + first, wanted)
-            if len(own):
-                yield logits, ids[own + 1]
-
-    def _forward(self, cache: Any, ids: list[int], start: int, wanted: Tensor | int) -> Tensor:
-        model, first = self._model, start + self._offset
-        return model(
-            input_ids=torch.tensor([ids], device=input_device(model)),
-            position_ids=torch.arange(first, first + len(ids), device=input_device(model))[None],
+def logits_at(model: Any, cache: Any, ids: Tensor, wanted: Tensor, start: int, chunk: int) -> Tensor:
+    """Feeds `ids` [tokens] from position `start` on. Returns the logits [n, vocabulary] at the indices `wanted` [n]."""
+    ids, wanted, logits = ids.to(input_device(model)), wanted.to(input_device(model)), []
+    for indices in torch.arange(len(ids), device=ids.device).split(chunk):
+        kept = torch.isin(indices, wanted).nonzero()[:, 0]
+        output = model(
+            input_ids=ids[None, indices],
+            position_ids=indices[None] + start,
             use_cache=True,
-            logits_to_keep=wanted,
+            logits_to_keep=kept if len(kept) else 1,
             **cache_argument(model, cache),
-        ).logits[0]
+        )
+        logits.append(output.logits[0, : len(kept)])
+    return torch.cat(logits)
 
 
 def working_bytes(config: Any, haystack: Haystack) -> int:
@@ -113,9 +94,5 @@ def working_bytes(config: Any, haystack: Haystack) -> int:
 
 def _offset(config: Any, length: int) -> int:
     """LongRoPE changes its frequencies at one position. A pass that would cross it starts there instead."""
-    text = config.get_text_config(decoder=True)
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
-        return 0
-    change = rope.get("original_max_position_embeddings") or text.original_max_position_embeddings
-    return change if length > change else 0
+    kind, change = rope_switch(config) or (None, 0)
+    return change if kind == "longrope" and length > change else 0

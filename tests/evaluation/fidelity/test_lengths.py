@@ -109,7 +109,7 @@ def test_a_fact_is_recalled_only_if_every_token_is():
     def predictions(*wrong):
         tops = {probe: torch.tensor(probe.ids)[probe.scored] for probe in probes.all}
         tops[probes.facts][list(wrong)] = tokenizer.convert_tokens_to_ids("x")
-        return {probe: Predictions(top, torch.ones(len(top)), torch.ones(len(top)), []) for probe, top in tops.items()}
+        return {probe: Predictions(top, torch.ones(len(top)), torch.ones(len(top))) for probe, top in tops.items()}
 
     found = at_length(probes, predictions(0, 1), predictions(4, 7), predictions(), tokenizer)
     assert (found.facts, found.exact_recalled, found.recalled) == (3, 2, 1)

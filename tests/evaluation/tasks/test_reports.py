@@ -6,8 +6,9 @@ import re
 
 import pytest
 
+from oscar_eval import statistics
 from oscar_eval.tasks.folder import Key, Result, Run
-from oscar_eval.tasks.reports import paper, statistics, text, write_reports
+from oscar_eval.tasks.reports import paper, text, write_reports
 from oscar_eval.tasks.reports.summary import summarize
 from oscar_eval.tasks.runners.base import Reply
 from oscar_eval.tasks.suites.base import Verdict

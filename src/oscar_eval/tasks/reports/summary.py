@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from oscar_eval.statistics import Estimate, average, clustered, difference, score
 from oscar_eval.tasks.folder import Key, Run
 from oscar_eval.tasks.matching import RULES
 from oscar_eval.tasks.options import BF16
 from oscar_eval.tasks.reports import paper
-from oscar_eval.tasks.reports.statistics import Estimate, average, clustered, difference, score
 from oscar_eval.tasks.runners.base import Reply
 from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Lookups, Niah, Prompts
 from oscar_eval.tasks.suites.base import QUESTION_TOKENS

@@ -1,4 +1,4 @@
-"""Means and 95% intervals. A sample is one problem's mean over its seeds, which are not independent."""
+"""Means of samples, and their 95% intervals."""
 
 import math
 import statistics
@@ -57,12 +57,12 @@ def clustered(
         variance += len(stratum) * statistics.variance([sum(cluster) - mean * len(cluster) for cluster in stratum])
     independent = plain.standard_error or 0.0
     error = max(math.sqrt(variance) / len(samples), independent)
-    wider = (error / independent if independent else 1) * _student(len(clusters) - len(strata)) / _Z
+    wider = (error / independent if independent else 1) * student(len(clusters) - len(strata)) / _Z
     low, high = (plain.mean + wider * (bound - plain.mean) for bound in (plain.low, plain.high))
     return Estimate(plain.mean, error, max(lowest, low), min(1.0, high))
 
 
-def _student(degrees: int) -> float:
+def student(degrees: int) -> float:
     """The 97.5% quantile of Student's t: a table, then Fisher's expansion, which is within 0.4% from there on."""
     if degrees <= 4:
         return (12.706, 4.303, 3.182, 2.776)[degrees - 1]
