@@ -61,11 +61,11 @@ def test_lengths_are_reported_and_gated(folder):
     assert all(found["against_first"]["text_kl"]["interval"][1] < 0 for found in fp8["lengths"])
 
 
-def test_only_the_new_syntax_gates_the_lengths(folder, monkeypatch):
+def test_the_gate_covers_a_length_however_it_is_written(folder, monkeypatch):
     harmful = {"text_kl": Estimate(9.0, None), "recall_change": RecallChange(1, 0, Estimate(-25.0, None))}
     monkeypatch.setattr(measure, "at_length", lambda *given: dataclasses.replace(at_length(*given), **harmful))
     arguments = [folder, *_SMALL_WINDOWS, "--method", "fp8", "--no-far", "--sequences", 1, "--max-kl", 1, "--context"]
-    assert _run(*arguments, 1024).exit_code == 0
+    assert _run(*arguments, 1024).exit_code == 3
     failed = _run(*arguments, "1K", "--max-recall-loss", 5)
     assert failed.exit_code == 3 and "Failed: the highest mean KL is 9 (fp8, 1,024 tokens)" in failed.stderr
     assert "Failed: the largest loss of recall is 25 points" in failed.stderr

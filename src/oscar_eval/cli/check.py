@@ -72,8 +72,6 @@ def check(
         if limit is not None and not math.isfinite(limit):
             raise OscarError(f"{flag} must be finite. Give a number such as {example}.")
     contexts = [] if context is None else sorted(set(parse_numbers("--context", context, "2048 or 4K,32K")))
-    # A list, a K or --sequences 0 asks for the figures by length. Only then are they required, and gated by --max-kl.
-    by_length = sequences == 0 or any(sign in (context or "").upper() for sign in ",K")
     if report is not None:
         report = require_writable(report, inputs=[*(text or ()), *map(Path, profile or ())])
         require_packages("--report", "matplotlib")
@@ -101,7 +99,7 @@ def check(
     try:
         haystack = read_haystack(text or (), tokenizer, config, windows, contexts)
     except NoRoom as error:
-        if by_length or max_recall_loss is not None:
+        if not passages or len(contexts) > 1 or max_recall_loss is not None:  # nothing else gives what was asked
             raise
         left_out = f"Recall and KL by length are left out. {error}"
         print(left_out, file=sys.stderr)
@@ -116,7 +114,7 @@ def check(
         )
     found = dataclasses.replace(found, lengths_left_out=left_out)
 
-    passed, verdicts = gate(found, max_kl, max_recall_loss, text_kl=by_length)
+    passed, verdicts = gate(found, max_kl, max_recall_loss)
     if as_json:
         limits = {"max_kl": max_kl, "max_recall_loss": max_recall_loss, "passed": passed}
         print(json.dumps(dataclasses.asdict(found) | limits, indent=2))
