@@ -47,7 +47,7 @@ class ServerCache:
         self._engine_table = first_slots
         self.table = BlockTable(first_slots.new_zeros(first_slots.shape), self.budget.page_size)
         if labels is not None:
-            self._metrics = Metrics(self.profile, labels)
+            self._metrics = Metrics(self.profile, self.spec.windows, labels)
             self._drift = DriftSampler(self.arena, self.table, self._metrics.report_errors)
 
     def reserve(self, batch: int) -> None:

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from oscar_kv.attention import Windows
 from oscar_kv.profile import Profile
 
 _SIDES = ("key", "value")
 
 
 class Metrics:
-    def __init__(self, profile: Profile, labels: dict[str, str]) -> None:
+    def __init__(self, profile: Profile, windows: Windows, labels: dict[str, str]) -> None:
         # Not earlier: on import it looks for the folder that the engine names at start-up.
         from prometheus_client import Counter, Gauge
 
@@ -26,6 +27,9 @@ class Metrics:
         self._misses = counter("sink_misses", "Requests that could not use the prefix cache: their sink was evicted.")
         self._counted = (0, 0)
         gauge("bits_per_element", "Of packed history, scales included.").labels(**labels).set(profile.bits_per_element)
+        exact = gauge("window_tokens", "The size of each exact window.", "window")
+        exact.labels(**labels, window="sink").set(windows.sink)
+        exact.labels(**labels, window="recent").set(windows.recent)
 
         calibrated = gauge("calibration_error", "Relative rounding error on the calibration text.", "layer", "side")
         self._calibrated: dict[tuple[int, str], float] = {}

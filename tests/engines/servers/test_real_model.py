@@ -88,6 +88,7 @@ def drift(server, tokenizer, text):
 def test_drift_is_level_with_the_right_profile_and_rises_with_a_wrong_one(engine, server, loaded, profile, tmp_path):
     assert 0.8 < drift(server, loaded[1], PROSE) < 1.25
     assert server.metric("oscar_kv:bits_per_element") == [profile.bits_per_element]
+    assert len(server.metric("oscar_kv:window_tokens")) == 2
     require_metrics(page := server.http.get("/metrics", follow_redirects=True).text)
     assert engine == "sglang" or "process_resident_memory_bytes" in page  # as without the plugin
     if engine == "sglang":  # the sampler is the same in both, and a server takes long to start

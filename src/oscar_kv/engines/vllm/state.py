@@ -63,7 +63,7 @@ class State(upstream.ModelState):
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
             labels = {"model_name": config.model_config.served_model_name, "tp_rank": str(self._opened.rank)}
             labels["dp_rank"] = str(config.parallel_config.data_parallel_index)
-            self._metrics = Metrics(self._opened.profile, labels)
+            self._metrics = Metrics(self._opened.profile, cache.spec.windows, labels)
 
     # Memory
 
