@@ -164,6 +164,7 @@ def test_thinking_and_its_tags_are_asked_for_where_the_server_allows(run_eval, t
 
 
 SERVER = {"token": "Red", "logprob": -0.1, "tokens": 9, "fingerprint": "vllm-1", "cache": "auto", "bits": 2.25}
+SERVER |= {"sink": 64, "recent": 256}
 
 
 @pytest.mark.parametrize(
@@ -176,6 +177,8 @@ SERVER = {"token": "Red", "logprob": -0.1, "tokens": 9, "fingerprint": "vllm-1",
         ({"fingerprint": "vllm-2"}, "configuration"),
         ({"cache": "int2"}, "configuration"),
         ({"bits": 3.0}, "profile"),
+        ({"recent": 128}, "window size"),
+        ({"sink": 256, "recent": 64}, "window size"),
     ],
 )
 def test_another_server_at_the_same_address_never_gets_the_saved_replies(run_eval, tmp_path, change, part):
@@ -184,10 +187,9 @@ def test_another_server_at_the_same_address_never_gets_the_saved_replies(run_eva
     def identify(path, *_):
         _, body, _ = completion(now["token"], tokens=(now["tokens"], 1))
         body["choices"][0]["logprobs"] = {"content": [now]}
-        pages = {
-            "/server_info": {"kv_cache_dtype": now["cache"]},
-            "/metrics": f'oscar_kv:bits_per_element{{tp_rank="0"}} {now["bits"]}\n'.encode(),
-        }
+        metrics = [f'oscar_kv:bits_per_element{{tp_rank="0"}} {now["bits"]}']
+        metrics += [f'oscar_kv:window_tokens{{tp_rank="0",window="{name}"}} {now[name]}' for name in ("sink", "recent")]
+        pages = {"/server_info": {"kv_cache_dtype": now["cache"]}, "/metrics": "\n".join(metrics).encode()}
         return 200, pages.get(path, body | {"system_fingerprint": now["fingerprint"]}), {}
 
     with serving(lambda _, body, __: right(body), identify=identify) as url:

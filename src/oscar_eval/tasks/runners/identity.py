@@ -16,6 +16,7 @@ PAGES = ("/server_info", "/metrics")
 _TOLERANCE = 0.1  # of a token's probability, which also moves with the rest of the server's batch
 _SGLANG_FIELDS = ("model_path", "revision", "weight_version", "quantization", "kv_cache_dtype", "chat_template")
 _PROFILE_METRICS = re.compile(r"(?m)^oscar_kv:(?:bits_per_element|calibration_error)\{.*\} (\S+)$")
+_WINDOW_METRICS = re.compile(r'(?m)^oscar_kv:window_tokens\{.*window="(\w+)".*\} (\S+)$')
 
 
 def describe_server(completion: dict[str, Any], pages: dict[str, str]) -> dict[str, Any]:
@@ -33,6 +34,7 @@ def describe_server(completion: dict[str, Any], pages: dict[str, str]) -> dict[s
         "model": completion.get("model"),
         "configuration": digest(configuration),
         "profile": digest(sorted(set(_PROFILE_METRICS.findall(pages["/metrics"])))),
+        "window size": dict(_WINDOW_METRICS.findall(pages["/metrics"])),
         "chat template": (completion.get("usage") or {}).get("prompt_tokens"),
         "answer": steps or [[digest(choice["message"].get("content")), 1.0]],
     }
