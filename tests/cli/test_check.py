@@ -137,6 +137,7 @@ def test_mistakes_are_refused_before_the_weights_load(folder, tmp_path, monkeypa
             _run(folder, *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.model
 def test_the_default_keeps_its_headline_on_a_real_model():
     """Default calibration, on the built-in texts. Each layer's error must also stay level with calibration's."""

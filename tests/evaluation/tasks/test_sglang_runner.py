@@ -120,6 +120,7 @@ def test_what_would_serve_another_cache_is_refused(run_eval, command, arguments,
     assert cause in run_eval(*command, *arguments).error and not Path("starts.jsonl").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.sglang
 def test_in_sglang_the_question_reads_the_haystack_from_the_packed_cache(run_eval, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", servers.sglang_python())
