@@ -131,7 +131,7 @@ def test_warming_up_compiles_side_by_side_and_once_for_like_layers(emulated, mon
     layer = LayerSpec(random_layer_codec(64, 1), 1, Windows(spare=3), torch.bfloat16)
     cache = PackedCache(SimpleNamespace(layers=[layer, layer]), "fused")
     for index in (0, 1):
-        cache.lend(index, *layer.allocate(1, 1, "cpu"))
+        cache.bind_layer(index, *layer.allocate(1, 1, "cpu"))
     compiled, together = [], threading.Barrier(5, timeout=60)  # prefill, and decode of 1 or 4 tokens in two sizes
 
     def kernel(source, defines, name):

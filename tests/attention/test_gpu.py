@@ -31,7 +31,7 @@ def test_a_graph_replays_with_other_rows_and_lengths(case, count):
     run = case.run(on_gpu, rows=4, capacity=4096, windows=Windows(spare=count - 1))
     run.write({1: 3000, 2: 318, 3: 900})
     inputs, columns = run.draw(2 * count), torch.tensor([[0, 0], [1, 1], [0, 0]], dtype=torch.int32).cuda()
-    for build in run.store.builds(case.heads * case.share, run.scoring).values():
+    for build in run.store.kernel_loaders(case.heads * case.share, run.scoring).values():
         build()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -96,7 +96,7 @@ def test_three_splits_in_a_block():
     run = on_gpu(codec, heads=8, rows=rows, capacity=640, windows=Windows(5, 20))
     run.write({row: 600 if row % 7 == 0 else 30 + row for row in range(rows)})
     assert run.decode(range(rows)) < 1e-2
-    assert [build.block_splits for build, *_ in run.store._builds.values()] == [3]
+    assert [build.block_splits for build, *_ in run.store._loaded.values()] == [3]
 
 
 @pytest.mark.parametrize(("start", "count"), [(0, 5000), (8192, 2048), (45000, 2048), (45000, 100), (45000, 2)])

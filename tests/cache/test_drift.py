@@ -17,7 +17,7 @@ def test_drift_is_the_error_of_the_latest_tokens_at_a_steady_rate(folded):
     codec, reports = random_layer_codec(32, 2), []
     spec = CacheSpec({0: LayerSpec(codec, 2, Windows(), torch.float32)}, {0: codec})
     cache = PackedCache(spec.with_folded_values() if folded else spec)
-    store = cache.lend(0, *spec.layers[0].allocate(8, 2, "cpu"))
+    store = cache.bind_layer(0, *spec.layers[0].allocate(8, 2, "cpu"))
     table = BlockTable(64 * torch.arange(8, dtype=torch.int32).flip(0).repeat(2, 1), 64)
     sampler = drift.DriftSampler(cache, table, lambda *report: reports.append(report))
     rows = torch.randn(2, 2, 500, 32, generator=torch.Generator().manual_seed(0))

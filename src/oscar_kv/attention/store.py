@@ -28,9 +28,9 @@ class Store:
 
     def __init__(self, spec: LayerSpec, pool: Tensor, window_buffer: Tensor) -> None:
         self.spec, self.codec, self.kv_heads, self.windows = spec, spec.codec, spec.kv_heads, spec.windows
-        self.borrow(pool, window_buffer)
+        self.bind(pool, window_buffer)
 
-    def borrow(self, pool: Tensor, window_buffer: Tensor) -> None:
+    def bind(self, pool: Tensor, window_buffer: Tensor) -> None:
         """Switch to these buffers, which must be on the same device as the first ones."""
         for buffer, size in ((pool, self.spec.page_bytes), (window_buffer, self.spec.window_bytes)):
             if (buffer.dtype, buffer.shape[1:], buffer.stride(-1)) != (torch.uint8, (size,), 1):
@@ -49,7 +49,7 @@ class Store:
     def is_mla(self, queries: Tensor) -> bool:
         return queries.shape[-1] == self.codec.key.head_dim + self.codec.value.head_dim
 
-    def builds(self, query_heads: int, scoring: Scoring) -> dict[Hashable, Callable[[], object]]:
+    def kernel_loaders(self, query_heads: int, scoring: Scoring) -> dict[Hashable, Callable[[], object]]:
         """A function that compiles and loads each variant of the kernels that a step may need, keyed by the variant."""
         return {}
 
@@ -91,10 +91,10 @@ class Store:
         if not 1 <= batch.query_len <= (most := min(MAX_DECODE_LEN, self.windows.spare + 1)):
             raise ValueError(f"Cannot decode {batch.query_len} tokens a request in one step; this store takes {most}")
         self._require_output(out, queries, values)
-        output = self._decoded(queries, keys, values, batch, scoring, out)
+        output = self._run_decode(queries, keys, values, batch, scoring, out)
         return output if out is None or output is out else out.copy_(output)
 
-    def _decoded(
+    def _run_decode(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
     ) -> Tensor:
         """The backend's decode. It returns `out`, filled, or a new tensor."""

@@ -38,7 +38,7 @@ class Arena(PackedCache):
         self._windows = memory[: (budget.requests + 1) * size].view(budget.requests + 1, -1)
         pool, in_page, in_windows = memory.view(len(memory) * self.page_size // PAGE, -1), 0, 0
         for index, layer in spec.layers.items():
-            self.lend(
+            self.bind_layer(
                 index,
                 pool.narrow(1, in_page, layer.page_bytes),
                 self._windows.narrow(1, in_windows, layer.window_bytes),

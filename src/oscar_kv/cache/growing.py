@@ -106,7 +106,7 @@ class GrowingCache(PackedCache):
         with self.pool.lock:
             self.store(index)
             if stepwise and not isinstance(batch, DecodeBatch):
-                output = self.ready(index, batch).prefill_stepwise(queries, keys, values, batch, scoring)
+                output = self.store_for(index, batch).prefill_stepwise(queries, keys, values, batch, scoring)
             else:
                 output = self.run(index, queries, keys, values, batch, scoring)
         return output if real is None else output.new_zeros(count, *output.shape[1:]).index_copy_(0, real, output)
@@ -172,7 +172,7 @@ class GrowingCache(PackedCache):
 
     def _open(self, index: int) -> Store:
         with torch.inference_mode(False):  # for the store's views
-            return self.lend(index, self.pool.buffers[index], self.window_buffers[index])
+            return self.bind_layer(index, self.pool.buffers[index], self.window_buffers[index])
 
     def _live_windows(self, devices: Mapping[int, torch.device]) -> dict[int, Tensor]:
         chosen = [sequence.request_slot for sequence in self.layout.sequences]

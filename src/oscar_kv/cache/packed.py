@@ -23,22 +23,22 @@ class PackedCache:
     def nbytes(self) -> int:
         return sum(store.nbytes for store in self.stores.values())
 
-    def lend(self, index: int, pool: Tensor, windows: Tensor) -> Store:
+    def bind_layer(self, index: int, pool: Tensor, windows: Tensor) -> Store:
         """Give a layer its pages, `pool` [pages, bytes], and its `windows` [request slots, bytes]."""
         store, spec = self.stores.get(index), self.spec.layers[index]
         if store is None or store.spec is not spec or store.pool.device != pool.device:
             store = self.stores[index] = open_store(spec, pool, windows, self.path)
         elif store.pool is not pool or store.window_buffer is not windows:
-            store.borrow(pool, windows)
+            store.bind(pool, windows)
         return store
 
     def warm_up(self, layers: Mapping[int, tuple[int, Scoring]]) -> None:
         """Compile every kernel that layers with these query heads need, side by side: each takes a few seconds."""
-        builds: dict[Hashable, Callable[[], object]] = {}
+        loaders: dict[Hashable, Callable[[], object]] = {}
         for index, (query_heads, scoring) in layers.items():
-            builds |= self.stores[index].builds(query_heads, scoring)
+            loaders |= self.stores[index].kernel_loaders(query_heads, scoring)
         with ThreadPoolExecutor() as threads:
-            list(threads.map(operator.call, builds.values()))
+            list(threads.map(operator.call, loaders.values()))
 
     def run(
         self,
@@ -55,9 +55,9 @@ class PackedCache:
         Queries and the result are [tokens, query heads, D], and keys and values [tokens, KV heads, D].
         A layer that reads a shared one's keys and values runs that one again, with them and its own queries.
         """
-        return self.ready(index, batch).attend(queries, keys, values, batch, scoring, out)
+        return self.store_for(index, batch).attend(queries, keys, values, batch, scoring, out)
 
-    def ready(self, index: int, batch: Batch) -> Store:
+    def store_for(self, index: int, batch: Batch) -> Store:
         """Return a layer's store. A shared layer runs twice in a prefill, so its windows are put back in between."""
         store = self.stores[index]
         if index in self.spec.shared and isinstance(batch, PrefillBatch):

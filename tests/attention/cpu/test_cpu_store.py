@@ -144,7 +144,7 @@ def test_bits_depend_on_neither_threads_nor_the_batch_nor_the_pages(long):
     def decode(threads, rows=3, table=long.table, order=slice(None)):
         torch.set_num_threads(threads)
         store = copy.deepcopy(long.store)
-        store.borrow(store.pool[order], store.window_buffer)
+        store.bind(store.pool[order], store.window_buffer)
         step = dataclasses.replace(long.step([4401, 301, 1][:rows]), table=table)
         return store.decode(*(tensor[:rows] for tensor in inputs), step, long.scoring), store.pool
 

@@ -39,7 +39,7 @@ def _require_subnormals(card: gpu.Gpu, format: Format, device: torch.device) -> 
         )
 
 
-def _power_below(number: int) -> int:
+def _floor_pow2(number: int) -> int:
     """The largest power of two up to `number`, and at least 1."""
     return 1 << max(number.bit_length() - 1, 0)
 
@@ -53,11 +53,11 @@ class CudaStore(Store):
         _require_subnormals(self._gpu, self._format, pool.device)
         self._matrices = Matrices.of(spec.codec, spec.kv_heads, pool.device)
         self._widths = set(spec.codec.widths(spec.kv_heads))
-        self._builds: dict[tuple[Any, ...], Any] = {}
+        self._loaded: dict[tuple[Any, ...], Any] = {}
         super().__init__(spec, pool, window_buffer)
 
-    def borrow(self, pool: Tensor, window_buffer: Tensor) -> None:
-        super().borrow(pool, window_buffer)
+    def bind(self, pool: Tensor, window_buffer: Tensor) -> None:
+        super().bind(pool, window_buffer)
         memory = pool.data_ptr(), window_buffer.data_ptr(), pool.stride(0), window_buffer.stride(0)
         if any(number % 16 for number in memory):
             raise ValueError(
@@ -66,7 +66,7 @@ class CudaStore(Store):
         counts = self.kv_heads, self.windows.sink, self.windows.reach, self.windows.ring
         self._layer = arguments.Layer(self._matrices.sides, *memory, *counts, self._matrices.bits_before)
 
-    def builds(self, query_heads: int, scoring: Scoring) -> dict[Hashable, Callable[[], object]]:
+    def kernel_loaders(self, query_heads: int, scoring: Scoring) -> dict[Hashable, Callable[[], object]]:
         for name in ("write_tokens", "write_rings"):  # compiled already, with the probe
             self._gpu.kernel("write.cu", self._format.defines, name)
         variants = [self._variant(Prefill, query_heads, scoring)]
@@ -81,7 +81,7 @@ class CudaStore(Store):
         keys, values = self._checked(batch.offsets[-1], batch.table, keys, values)
         self._write("write_tokens", keys, values, batch, with_rings=True)
 
-    def _decoded(
+    def _run_decode(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
     ) -> Tensor:
         count = len(batch.request_slots) * batch.query_len
@@ -128,62 +128,62 @@ class CudaStore(Store):
             return self._decode_wide(tensors, batch, scoring, columns)
         blocks, tiles = self._gpu.card.sm_count, cdiv(self.windows.size, WINDOW_TILE)
         many_segments = requests * self.kv_heads >= 3 * blocks  # with fewer, small splits lose on ragged batches
-        build, attend, combine = self._build(Decode, query_heads, scoring, batch.query_len, many_segments)
-        segments, per_pass = requests * build.passes * self.kv_heads, build.queries
-        partial_count = segments * (tiles + 1) + blocks * build.block_splits
-        _held, shared = self._shared_arguments(tensors, batch.table, scoring, partial_count * per_pass)
+        variant, attend, combine = self._kernels(Decode, query_heads, scoring, batch.query_len, many_segments)
+        segments, per_pass = requests * variant.passes * self.kv_heads, variant.queries
+        partial_count = segments * (tiles + 1) + blocks * variant.block_splits
+        _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass)
         subgroups = 4 * _THREADS // self._format.value.size
         ways = subgroups if segments * per_pass <= _COMBINES_PER_SM * blocks else 1
-        step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), requests, blocks, tiles, ways)
-        self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
+        args = arguments.Decode(*common, *(column.data_ptr() for column in columns), requests, blocks, tiles, ways)
+        self._gpu.launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args)
         self._gpu.launch(
-            combine, (segments, cdiv(per_pass * ways, subgroups), 1), _THREADS, _THREADS * 32, step, pdl=True
+            combine, (segments, cdiv(per_pass * ways, subgroups), 1), _THREADS, _THREADS * 32, args, pdl=True
         )
 
     def _decode_wide(self, tensors: _Operands, batch: DecodeBatch, scoring: Scoring, columns: list[Tensor]) -> None:
         _, queries, keys, _ = tensors
         format, card, launch, requests = self._format, self._gpu.card, self._gpu.launch, len(batch.request_slots)
-        build, rotate, attend, combine, finish = self._build(WideDecode, queries.shape[1], scoring, batch.query_len)
-        blocks_per_sm, shared_bytes = build.occupancy(self._widths, card)
+        variant, rotate, attend, combine, finish = self._kernels(WideDecode, queries.shape[1], scoring, batch.query_len)
+        blocks_per_sm, shared_bytes = variant.occupancy(self._widths, card)
         blocks = max(3, blocks_per_sm * card.sm_count)  # one for each kind of work
         tiles = cdiv(self.windows.size, WINDOW_TILE)
-        segments, per_pass = requests * build.passes * self.kv_heads, build.queries
+        segments, per_pass = requests * variant.passes * self.kv_heads, variant.queries
         bands, runs = cdiv(per_pass, 16), cdiv(len(keys), 16) * self.kv_heads * 2
         partial_count = segments * (tiles + 2) + blocks
-        _held, shared = self._shared_arguments(tensors, batch.table, scoring, partial_count * per_pass)
-        rotated = queries.new_empty(build.rotated_bytes(segments, runs), dtype=torch.uint8)
+        _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass)
+        rotated = queries.new_empty(variant.rotated_bytes(segments, runs), dtype=torch.uint8)
 
         # Spread each rotation and each combine over as many blocks as the GPU runs at once.
         parts, subgroups = format.value.size // _COMBINE_CHANNELS, 4 * _THREADS // _COMBINE_CHANNELS
-        slices = min(format.value.size // 64, _power_below(3 * card.sm_count // (segments * bands)))
+        slices = min(format.value.size // 64, _floor_pow2(3 * card.sm_count // (segments * bands)))
         room = _COMBINES_PER_SM * card.sm_count * subgroups
-        ways = min(subgroups, _power_below(room // (segments * per_pass * parts)))
+        ways = min(subgroups, _floor_pow2(room // (segments * per_pass * parts)))
         numbers = requests, blocks, tiles, ways, slices
-        step = arguments.Decode(*shared, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
+        args = arguments.Decode(*common, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
         rotations = runs + segments * bands * (1 + format.mla)
-        launch(rotate, (rotations * slices, 1, 1), _THREADS, format.rotation_bytes, step)
-        launch(attend, (blocks, 1, 1), _THREADS, shared_bytes, step, pdl=True)
-        launch(combine, (segments, cdiv(per_pass * ways, subgroups), parts), _THREADS, _THREADS * 32, step, pdl=True)
-        launch(finish, (segments, bands, slices), _THREADS, format.rotation_bytes, step, pdl=True)
+        launch(rotate, (rotations * slices, 1, 1), _THREADS, format.rotation_bytes, args)
+        launch(attend, (blocks, 1, 1), _THREADS, shared_bytes, args, pdl=True)
+        launch(combine, (segments, cdiv(per_pass * ways, subgroups), parts), _THREADS, _THREADS * 32, args, pdl=True)
+        launch(finish, (segments, bands, slices), _THREADS, format.rotation_bytes, args, pdl=True)
 
     def _prefill(self, tensors: _Operands, batch: PrefillBatch, scoring: Scoring) -> None:
         """Write codes and sinks first, as another request may read them. Write rings last if the old ones are read."""
         _, queries, keys, values = tensors
-        (build, attend, combine), heads = self._build(Prefill, queries.shape[1], scoring), self.kv_heads
-        shape = (self.windows, build, heads, self._gpu.card.sm_count)
+        (variant, attend, combine), heads = self._kernels(Prefill, queries.shape[1], scoring), self.kv_heads
+        shape = (self.windows, variant, heads, self._gpu.card.sm_count)
         if (plan := batch.plans.get(shape)) is None:
             plan = batch.plans[shape] = schedule(batch, *shape)
         self._write("write_tokens", keys, values, batch, with_rings=not plan.reads_rings)
 
         blocks = min(self._gpu.card.sm_count, len(plan.jobs) * heads)
-        partials = plan.partial_count * heads * build.queries
-        _held, shared = self._shared_arguments(tensors, batch.table, scoring, partials)
-        step = arguments.Prefill(*shared, plan.jobs.data_ptr(), len(plan.jobs), blocks)
-        self._gpu.launch(attend, (blocks, 1, 1), build.threads, build.shared_bytes, step)
+        partials = plan.partial_count * heads * variant.queries
+        _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partials)
+        args = arguments.Prefill(*common, plan.jobs.data_ptr(), len(plan.jobs), blocks)
+        self._gpu.launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args)
         if plan.partial_count:
-            step.jobs = plan.splits.data_ptr()
-            grid = (cdiv(build.queries * values.shape[2], 4 * _PREFILL_COMBINE_THREADS), heads, len(plan.splits))
-            self._gpu.launch(combine, grid, _PREFILL_COMBINE_THREADS, 0, step)
+            args.jobs = plan.splits.data_ptr()
+            grid = (cdiv(variant.queries * values.shape[2], 4 * _PREFILL_COMBINE_THREADS), heads, len(plan.splits))
+            self._gpu.launch(combine, grid, _PREFILL_COMBINE_THREADS, 0, args)
         if plan.reads_rings:
             self._write("write_rings", keys, values, batch, with_rings=True)
 
@@ -197,7 +197,7 @@ class CudaStore(Store):
         grid = (cdiv(len(keys), 16 * runs), self.kv_heads, 2)
         self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, _THREADS, shared, write)
 
-    def _shared_arguments(self, tensors: _Operands, table: BlockTable, scoring: Scoring, partials: int) -> Any:
+    def _common_arguments(self, tensors: _Operands, table: BlockTable, scoring: Scoring, partials: int) -> Any:
         """Return the tensors to keep alive until the launch, and the leading fields of `Decode` and `Prefill`."""
         floats = partials * self._format.value.size  # of the outputs, which the LSEs follow
         scratch, logits = tensors[0].new_empty(floats + partials, dtype=torch.float32), scoring.sink_logits
@@ -208,11 +208,11 @@ class CudaStore(Store):
         fields = self._layer, arguments.table(table), queries, tuple(inputs), output, scores
         return [scratch, logits], (*fields, scratch.data_ptr(), scratch.data_ptr() + floats * scratch.itemsize)
 
-    def _build(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, ...]:
+    def _kernels(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, ...]:
         """The variant for a step and its kernels, as (variant, *kernels). Choosing is too slow for every step."""
-        if (found := self._builds.get(key := (query_heads, scoring.softcap is not None, *shape))) is None:
+        if (found := self._loaded.get(key := (query_heads, scoring.softcap is not None, *shape))) is None:
             variant = self._variant(kind, query_heads, scoring, *shape)
-            found = self._builds[key] = (variant, *self._load(variant))
+            found = self._loaded[key] = (variant, *self._load(variant))
         return found
 
     def _variant(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> Any:

@@ -56,7 +56,7 @@ class State(upstream.ModelState):
             layers[SINKS] = Pages(token_bytes, self._describe_sinks, cache.bind_sinks)
         self._groups: dict[str, int] = {}  # each layer's cache group, once vLLM has allocated
         self._running: set[str] = set()
-        self._continues = self._serving = False
+        self._is_streaming = self._warmed_up = False
         self._real_batch: InputBatch | None = None
         self._drift: DriftSampler | None = None
         self._metrics: Metrics | None = None
@@ -130,15 +130,15 @@ class State(upstream.ModelState):
     def remove_request(self, req_id: str) -> None:
         """vLLM also calls this just before each `add_request`. If that request is running, it only got more input."""
         super().remove_request(req_id)
-        self._continues = req_id in self._running
+        self._is_streaming = req_id in self._running
         self._running.discard(req_id)
 
     def add_request(self, req_index: int, new_req_data: upstream.NewRequestData) -> None:
         super().add_request(req_index, new_req_data)
         req_id, num_computed = new_req_data.req_id, new_req_data.num_computed_tokens
         self._running.add(req_id)
-        self._serving |= not (req_id.startswith("_") and "warmup" in req_id)  # warm-up must not count as drift
-        if self._continues:
+        self._warmed_up |= not (req_id.startswith("_") and "warmup" in req_id)  # warm-up must not count as drift
+        if self._is_streaming:
             self.cache.resume(req_index, num_computed, self._config.max_concurrent_batches - 1)
         else:
             sink_blocks = new_req_data.block_ids[self._groups[SINKS]] if SINKS in self._groups else ()
@@ -183,7 +183,7 @@ class State(upstream.ModelState):
 
     def _observe(self, scheduled: Scheduled) -> None:
         """Feed the metrics of hits and rounding error."""
-        if not self._serving or self._metrics is None or self._drift is None:
+        if not self._warmed_up or self._metrics is None or self._drift is None:
             return
         slots, starts, query_lens, prefills, *_ = scheduled
         if prefills.any():

@@ -75,11 +75,11 @@ class BlockCache(PackedCache):
         pages = blocks.stride(0) // stride
         self._block_stride, self._uploaded = pages * PAGE, b""  # in tokens
         pool = blocks.as_strided(((len(blocks) - 1) * pages + len(self._page_starts), self.page_bytes), (stride, 1))
-        in_page = in_slot = 0
+        page_offset = window_offset = 0
         for index, layer in self.spec.layers.items():
-            exact = self.window_buffer.narrow(1, in_slot, layer.window_bytes)
-            self.lend(index, pool.narrow(1, in_page, layer.page_bytes), exact)
-            in_page, in_slot = in_page + layer.page_bytes, in_slot + layer.window_bytes
+            exact = self.window_buffer.narrow(1, window_offset, layer.window_bytes)
+            self.bind_layer(index, pool.narrow(1, page_offset, layer.page_bytes), exact)
+            page_offset, window_offset = page_offset + layer.page_bytes, window_offset + layer.window_bytes
 
     def bind_sinks(self, blocks: Tensor) -> None:
         self._sink_pool = blocks
@@ -109,19 +109,19 @@ class BlockCache(PackedCache):
         args.copy_(self._to_device([[self._padding_slot], [query_len], [0]]))
         return Step([(self._decode_batch(args, query_len), slice(num_reqs * query_len))])
 
-    def begin_step(self, scheduled: Scheduled, graph_reqs: int | None) -> Step:
+    def begin_step(self, scheduled: Scheduled, padded_reqs: int | None) -> Step:
         """Fill the kernels' arguments, and split the step into decode batches and one prefill batch.
 
-        If a full CUDA graph replays the step, `graph_reqs` is its number of requests, padding included.
+        If a full CUDA graph replays the step, `padded_reqs` is its number of requests, padding included.
         """
         slots, num_computed, query_lens, is_prefilling, seq_lens, num_blocks = scheduled
         num_reqs, query_start_loc, is_new = len(slots), [0, *np.cumsum(query_lens).tolist()], self._is_new[slots]
-        host = np.tile(np.array([[self._padding_slot], [query_lens[0]], [0]], np.int32), graph_reqs or num_reqs)
+        host = np.tile(np.array([[self._padding_slot], [query_lens[0]], [0]], np.int32), padded_reqs or num_reqs)
         host[0, :num_reqs], host[2, :num_reqs] = slots, self._exact_from[slots]
         args, upload = self._decode_args[:, : host.shape[1]], host.tobytes() + num_blocks.tobytes()
         if upload != self._uploaded or is_prefilling.any() or is_new.any():  # most decode steps change only seq_lens
-            own, self._uploaded = args.copy_(self._to_device(host))[0, :num_reqs], upload
-            self._block_table[own] = self._history_table[own][..., None] * self._block_stride + self._page_starts
+            active, self._uploaded = args.copy_(self._to_device(host))[0, :num_reqs], upload
+            self._block_table[active] = self._history_table[active][..., None] * self._block_stride + self._page_starts
         args[1, :num_reqs] = seq_lens[:num_reqs]
 
         publishing = np.flatnonzero(self._unpublished[slots] & (num_computed + query_lens >= self.published_at))
@@ -132,10 +132,10 @@ class BlockCache(PackedCache):
             step.sink_copies = self._open_slots(slots[is_new].tolist(), writers)
 
         # A prefix hit may read pages that this step writes, so all prefills are one batch. Decodes never do.
-        is_decode = np.full(num_reqs, True) if graph_reqs else ~is_prefilling | ((query_lens == 1) & ~is_new)
+        is_decode = np.full(num_reqs, True) if padded_reqs else ~is_prefilling | ((query_lens == 1) & ~is_new)
         first = 0
         for query_len, alike in itertools.groupby((query_lens * is_decode).tolist()):
-            last = graph_reqs or first + len(list(alike))
+            last = padded_reqs or first + len(list(alike))
             if query_len:
                 tokens: Any = slice(query_start_loc[first], query_start_loc[first] + (last - first) * query_len)
                 step.batches.append((self._decode_batch(args[:, first:last], query_len), tokens))
