@@ -58,7 +58,7 @@ class BlockTable:
     """Maps a request's positions to slots in the pool. It holds each block's first slot, where vLLM's has its id."""
 
     first_slots: Tensor  # int32 [request slots, blocks], with any strides
-    page_size: int  # tokens in a block; the GPU kernels need a power of two from PAGE up, and aligned blocks
+    page_size: int  # vLLM's block_size; the GPU kernels need a power of two from PAGE up, and aligned blocks
 
     def slots(self, request_slot: int | Tensor, positions: Tensor) -> Tensor:
         """The slot mapping: pool slots [n] for sequence positions [n], of one request slot or of [n]."""
@@ -87,7 +87,7 @@ class PrefillBatch:
     plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # backends' plans, for all layers
 
     @cached_property
-    def offsets(self) -> list[int]:
+    def offsets(self) -> list[int]:  # cu_seqlens of the queries
         return [0, *itertools.accumulate(seq.query_len for seq in self.ranges)]
 
     def pieces(self) -> Iterator[tuple[QueryRange, slice]]:
@@ -140,7 +140,7 @@ class DecodeBatch:
     table: BlockTable
     request_slots: Tensor
     seq_lens: Tensor  # the new tokens included
-    exact_from: Tensor  # as in QueryRange
+    exact_from: Tensor  # the first position that the ring holds; earlier ones past the sink are read quantized
     query_len: int = 1  # at most MAX_DECODE_LEN, and at most the windows' `spare` + 1
 
     def as_prefill(self) -> PrefillBatch:

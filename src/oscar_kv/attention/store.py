@@ -97,7 +97,7 @@ class Store:
     def _run_decode(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
     ) -> Tensor:
-        """The backend's decode. It returns `out`, filled, or a new tensor."""
+        """Decode into `out`, or into a new tensor. On a GPU the step goes on in `CudaStore`, in cuda/store.py."""
         return self.prefill(queries, keys, values, batch.as_prefill(), scoring)
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ from oscar_kv.cache.spec import CacheSpec
 
 
 class PackedCache:
-    """Runs steps on buffers that a subclass allocates, or that an engine lends."""
+    """One `Store` for each quantized layer, on buffers that a subclass allocates or gets from its engine."""
 
     def __init__(self, spec: CacheSpec, path: str = "auto") -> None:
         require_path(path)
@@ -53,12 +53,12 @@ class PackedCache:
         """One layer's part of a step: store the new tokens and attend from them. All layers take the same batch.
 
         Queries and the result are [tokens, query heads, D], and keys and values [tokens, KV heads, D].
-        A layer that reads a shared one's keys and values runs that one again, with them and its own queries.
+        With cross-layer KV sharing, a reader passes its own queries, and the `index`, keys and values of its source.
         """
         return self.store_for(index, batch).attend(queries, keys, values, batch, scoring, out)
 
     def store_for(self, index: int, batch: Batch) -> Store:
-        """Return a layer's store. A shared layer runs twice in a prefill, so its windows are put back in between."""
+        """Return a layer's store. A shared layer runs again for each reader, so undo its prefill's window writes."""
         store = self.stores[index]
         if index in self.spec.shared and isinstance(batch, PrefillBatch):
             if (before := batch.plans.get(key := ("windows", index))) is None:

@@ -117,7 +117,10 @@ class CudaStore(Store):
         return torch.cat(outputs)
 
     def _decode(self, tensors: _Operands, batch: DecodeBatch, scoring: Scoring) -> None:
-        """Launch the two kernels of decode.cu, or the four of wide_decode.cu, which fill the output."""
+        """Launch the two kernels of decode.cu, or the four of wide_decode.cu, which fill the output.
+
+        No grid or buffer depends on seq_lens, so a CUDA graph can replay them. decode.cu draws segments and splits.
+        """
         requests, query_heads, device = len(batch.request_slots), tensors[1].shape[1], self.pool.device
         columns = [column.contiguous() for column in (batch.request_slots, batch.seq_lens, batch.exact_from)]
         if any((column.dtype, column.shape, column.device) != (torch.int32, (requests,), device) for column in columns):
@@ -130,9 +133,9 @@ class CudaStore(Store):
         many_segments = requests * self.kv_heads >= 3 * blocks  # with fewer, small splits lose on ragged batches
         variant, attend, combine = self._kernels(Decode, query_heads, scoring, batch.query_len, many_segments)
         segments, per_pass = requests * variant.passes * self.kv_heads, variant.queries
-        partial_count = segments * (tiles + 1) + blocks * variant.block_splits
+        partial_count = segments * (tiles + 1) + blocks * variant.block_splits  # see `history_partial` in split_kv.cuh
         _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass)
-        subgroups = 4 * _THREADS // self._format.value.size
+        subgroups = 4 * _THREADS // self._format.value.size  # of a combine block; a thread has 4 channels of one query
         ways = subgroups if segments * per_pass <= _COMBINES_PER_SM * blocks else 1
         args = arguments.Decode(*common, *(column.data_ptr() for column in columns), requests, blocks, tiles, ways)
         self._gpu.launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args)
@@ -198,8 +201,8 @@ class CudaStore(Store):
         self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, _THREADS, shared, write)
 
     def _common_arguments(self, tensors: _Operands, table: BlockTable, scoring: Scoring, partials: int) -> Any:
-        """Return the tensors to keep alive until the launch, and the leading fields of `Decode` and `Prefill`."""
-        floats = partials * self._format.value.size  # of the outputs, which the LSEs follow
+        """Allocate the split-KV workspace. Return what must outlive the launch, and the arguments' leading fields."""
+        floats = partials * self._format.value.size  # float32 [partials, Dv] of outputs, then [partials] of LSEs
         scratch, logits = tensors[0].new_empty(floats + partials, dtype=torch.float32), scoring.sink_logits
         logits = None if logits is None else logits.to(scratch.device, torch.float32).contiguous()
         sinks = None if logits is None else logits.data_ptr()
@@ -209,7 +212,7 @@ class CudaStore(Store):
         return [scratch, logits], (*fields, scratch.data_ptr(), scratch.data_ptr() + floats * scratch.itemsize)
 
     def _kernels(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, ...]:
-        """The variant for a step and its kernels, as (variant, *kernels). Choosing is too slow for every step."""
+        """Return (variant, *kernels), cached. A variant that `kernel_loaders` left out is compiled here, mid-step."""
         if (found := self._loaded.get(key := (query_heads, scoring.softcap is not None, *shape))) is None:
             variant = self._variant(kind, query_heads, scoring, *shape)
             found = self._loaded[key] = (variant, *self._load(variant))

@@ -37,7 +37,7 @@ def is_mla(key: int, value: int) -> bool:
 
 
 def is_wide(key: int, value: int) -> bool:
-    """Whether a vector is too wide for one warp's registers."""
+    """Whether a head is too large for one warp's registers. "Wide" is about head size, never about bit width."""
     return is_mla(key, value) or value > MAX_NARROW
 
 
@@ -248,7 +248,7 @@ class WideDecode:
 
     @staticmethod
     def serves(format: Format, queries: int) -> bool:
-        """Whether to use wide decode for this many queries a KV head."""
+        """Whether to use wide decode for this many queries a KV head: the GQA group size times query_len."""
         return format.wide or queries >= WIDE_FROM.get((format.key.size, format.value.size), queries + 1)
 
     @classmethod

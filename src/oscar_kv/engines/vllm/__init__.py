@@ -1,4 +1,4 @@
-"""The vLLM plugin. vLLM pages the history and keeps the sinks; the exact windows are in a buffer of our own."""
+"""The vLLM plugin. Start at `state.py`, which follows one decode step from vLLM's model runner to the kernels."""
 
 VLLM_VERSION = "0.35.0"
 RELEASE = f"vLLM {VLLM_VERSION}"

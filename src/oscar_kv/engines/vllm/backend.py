@@ -1,7 +1,7 @@
-"""vLLM's attention backend for the packed layers, and the layers that ask vLLM for their memory.
+"""vLLM's attention backend for the packed (quantized) layers, and the layers that ask vLLM for their memory.
 
-vLLM would pad every layer's page to the widest. So the packed layers ask for nothing, and one `Pages` layer asks for
-all their pages together. A second asks for the blocks that hold sinks.
+Bit widths differ by layer, and vLLM would pad every layer's page to the widest. So the packed layers ask for nothing,
+and one `Pages` layer asks for all their pages together. A second asks for the blocks that keep sinks for prefix hits.
 """
 
 from collections.abc import Callable
@@ -53,10 +53,11 @@ class Impl(upstream.AttentionImpl):
         key: Tensor,  # [num_tokens, kv_heads, head_dim]
         value: Tensor,  # [num_tokens, kv_heads, value_dim]
         kv_cache: Tensor,  # empty: `Pages` has the memory
-        attn_metadata: Step | None,
+        attn_metadata: Step | None,  # from `State.prepare_attn`; None while vLLM profiles memory
         output: Tensor,  # [num_tokens, heads, value_dim]
         **_: Any,
     ) -> Tensor:
+        """Write the new keys and values too: there is no slot mapping or separate cache update. See `steps.py`."""
         self.cache.attend(self.layer_index, query, key, value, output, attn_metadata)
         return output
 
@@ -67,7 +68,7 @@ class Builder(upstream.AttentionMetadataBuilder):
 
     _cudagraph_support = upstream.AttentionCGSupport.UNIFORM_BATCH
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: Any) -> None:  # abstract in vLLM
         super().__init__(*arguments)
 
     def build(self, *_: Any, **__: Any) -> None:
@@ -92,12 +93,12 @@ class Backend(upstream.AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
-        """Blocks outermost, so that groups of any shapes can share them."""
+        """The layouts with the block index outermost, so that KV cache groups of any shapes can share one pool."""
         return upstream.KVCacheLayout.BLNHC, upstream.KVCacheLayout.BLHNC
 
     @classmethod
     def customize_spec(cls, spec: upstream.AttentionSpec) -> upstream.AttentionSpec:
-        """Report the bytes of a token, from which vLLM makes a block long enough for a linear layer's state.
+        """For hybrid models: report a token's bytes, from which vLLM sizes a block to hold a Mamba layer's state.
 
         We report half, so that a block holds two states: fewer cache groups save host time in every step, at the price
         of coarser prefix hits. Beside a draft model's layer vLLM puts in only one state, so we report all. If the user

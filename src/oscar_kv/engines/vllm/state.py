@@ -3,8 +3,10 @@
 One decode step, from vLLM's model runner to the kernel:
 1. `prepare_attn` calls `BlockCache.begin_step`, which fills the request slots, seq_lens and block table on the device.
 2. Each packed layer's `backend.Impl.forward` gets that `Step` as its metadata, and calls `BlockCache.attend`.
-3. That gives a `DecodeBatch` to the layer's `Store.attend`, which launches the kernels of `oscar_kv.attention.cuda`.
-A full CUDA graph replays the launches of 2 and 3, so that only 1 runs in Python.
+3. `PackedCache.run` gives its `DecodeBatch` to the layer's `Store.attend`, and `Store.decode` to `CudaStore._decode`.
+4. That launches the two kernels of attention/cuda/kernels/decode.cu. The second writes into vLLM's `output`.
+5. After sampling, `postprocess_state` calls `BlockCache.end_step`, which saves new sinks for later prefix hits.
+A full CUDA graph replays the launches of 2 to 4, so that only 1 and 5 run in Python.
 """
 
 import functools
@@ -34,7 +36,7 @@ log = logging.getLogger("vllm.oscar_kv")
 _OWN = ("_spec", "_describe_history", "_beside_history", "_describe_sinks", "_bind_history", "_announce", "_observe")
 
 
-@upstream.overrides(upstream.ModelState, own=_OWN)
+@upstream.overrides(upstream.ModelState, own=_OWN)  # checks the signatures of all other methods against vLLM's
 class State(upstream.ModelState):
     def __init__(self, vllm_config: VllmConfig, model: Any, encoder_cache: Any, device: torch.device) -> None:
         super().__init__(vllm_config, model, encoder_cache, device)
@@ -45,7 +47,8 @@ class State(upstream.ModelState):
         layers, token_bytes = config.compilation_config.static_forward_context, cache.page_bytes // PAGE
         for name, index in self._opened.names.items():
             layers[name].impl.cache, layers[name].impl.layer_index = cache, index
-        # At least 2: a hit with one token left would run as a decode, perhaps in the step that writes its history.
+        # A prefix hit recomputes its last tokens, to refill the recent window. At least 2: with one token left it would
+        # run as a decode, perhaps in the step that writes its history.
         self._history = HistoryManager.config(recomputed=max(cache.spec.windows.recent, 2))
         for layer in layers.values():
             if getattr(layer, "is_draft_layer", False):
@@ -89,7 +92,7 @@ class State(upstream.ModelState):
         return replace(own, manager_config=self._history) if own.manager_cls is upstream.FullAttentionManager else own
 
     def _describe_sinks(self) -> KVCacheLayerConfig:
-        # A second dtype makes vLLM zero each new block of history. An old sink, read as scales, could be NaN.
+        # int8 beside the history's uint8 makes vLLM zero new history blocks. An old sink, read as scales, could be NaN.
         spec, windows = self._spec(torch.int8), self.cache.spec.windows
         return SinkManager.layer_config(
             spec,
@@ -128,7 +131,7 @@ class State(upstream.ModelState):
     # Requests
 
     def remove_request(self, req_id: str) -> None:
-        """vLLM also calls this just before each `add_request`. If that request is running, it only got more input."""
+        """vLLM also calls this just before each `add_request`. A request that is still running has streamed input."""
         super().remove_request(req_id)
         self._is_streaming = req_id in self._running
         self._running.discard(req_id)
@@ -147,7 +150,7 @@ class State(upstream.ModelState):
     # Steps
 
     def preprocess_state(self, input_batch: InputBatch, *rest: Any) -> None:
-        """vLLM calls this for real steps only, which tells them from its dummy runs."""
+        """Remember the batch. vLLM skips this call in dummy runs, so `prepare_attn` can tell them from real steps."""
         super().preprocess_state(input_batch, *rest)
         self._real_batch = input_batch
 
@@ -171,7 +174,7 @@ class State(upstream.ModelState):
             self._observe(scheduled)
         elif for_capture:
             step = self.cache.padding_step(input_batch.num_reqs, input_batch.num_tokens // input_batch.num_reqs)
-        else:
+        else:  # an eager dummy run, or a draft model's call: the packed layers have nothing to do
             step = Step()
         return metadata | dict.fromkeys(self._opened.names, step)
 

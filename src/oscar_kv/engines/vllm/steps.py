@@ -1,6 +1,8 @@
-"""A worker's cache on vLLM's blocks: each request's exact windows, their sinks, and each step's kernel batches.
+"""A worker's cache on vLLM's blocks, and each step's kernel batches. `oscar_kv.attention` defines the terms.
 
-A request's slot is its index in vLLM's model runner. One more slot takes padding, and its pages are vLLM's null block.
+The quantized history is in vLLM's blocks, and the exact windows in a buffer of our own, by request slot: a request's
+index in vLLM's model runner. One more slot takes a CUDA graph's padding, and its pages are vLLM's null block. A request
+publishes its sink by copying it to blocks of vLLM's, from which a later prefix hit restores it.
 """
 
 import itertools
@@ -28,10 +30,10 @@ class Scheduled(NamedTuple):
     query_lens: np.ndarray
     is_prefilling: np.ndarray
     seq_lens: Tensor  # on the device, and exact; padding may follow
-    num_blocks: np.ndarray  # of history. A running request only gains blocks, so this shows if its block table changed
+    num_blocks: np.ndarray  # in the history's block table, which only grows, so a new count means a changed table
 
 
-# For prefix hits on a sink that the same step computes: their slots, the sink's positions, and its tokens in the step.
+# For prefix hits on a sink that this step computes: (their request slots [n], sink positions, source tokens).
 SinkCopy = tuple[Tensor, slice, slice]
 
 
@@ -39,7 +41,7 @@ SinkCopy = tuple[Tensor, slice, slice]
 class Step:
     """The attention metadata of every packed layer."""
 
-    batches: list[tuple[Batch, slice | Tensor]] = field(default_factory=list)  # each with its tokens in the step
+    batches: list[tuple[Batch, slice | Tensor]] = field(default_factory=list)  # each with its index into num_tokens
     sink_copies: list[SinkCopy] = field(default_factory=list)
 
 
@@ -52,7 +54,7 @@ class BlockCache(PackedCache):
         self.layers, self.page_bytes, self.hits, self.shares_null_block = layers, page_bytes, 0, False
         self.max_num_seqs = self._padding_slot = max_num_seqs
         windows = spec.windows
-        # From this length on a sink is shared. Shorter ones are cheap to compute, or may hold speculative tokens.
+        # The seq_len at which a sink is published. Before that it is cheap to compute, or may hold speculative tokens.
         self.published_at = windows.sink + max(windows.reach, 2 * windows.spare + 1)
         self.window_buffer = torch.zeros(max_num_seqs + 1, spec.window_bytes, dtype=torch.uint8, device=device)
         self._sinks = sink_views(spec, self.window_buffer)
@@ -69,7 +71,10 @@ class BlockCache(PackedCache):
         self.warm_up({index: (layer.query_heads, layer.scoring) for index, layer in layers.items()})
 
     def bind_history(self, blocks: Tensor) -> None:
-        """Use vLLM's uint8 [num_blocks, bytes]. A block is one page, or several with a stride of whole pages."""
+        """View vLLM's uint8 [num_blocks, bytes] as pages of PAGE tokens, and give each layer its bytes of every page.
+
+        A block is one page, or several in a hybrid model. Then its stride must be a whole number of pages.
+        """
         self._page_starts = torch.arange(0, blocks.shape[1] // self.page_bytes * PAGE, PAGE, device=blocks.device).int()
         stride = self.page_bytes if len(self._page_starts) > 1 else blocks.stride(0)
         pages = blocks.stride(0) // stride
@@ -98,7 +103,7 @@ class BlockCache(PackedCache):
         self.hits += num_cached > 0
 
     def resume(self, slot: int, seq_len: int, dropped_steps: int) -> None:
-        """Continue with streamed input. The steps that vLLM dropped at the stop overwrote the oldest recent tokens."""
+        """Continue after streamed input. Raise `exact_from` past the ring entries that discarded steps overwrote."""
         windows = self.spec.windows
         intact = seq_len - windows.recent + dropped_steps * (1 + windows.spare)
         self._exact_from[slot] = max(self._exact_from[slot], min(intact, seq_len))
@@ -118,6 +123,7 @@ class BlockCache(PackedCache):
         num_reqs, query_start_loc, is_new = len(slots), [0, *np.cumsum(query_lens).tolist()], self._is_new[slots]
         host = np.tile(np.array([[self._padding_slot], [query_lens[0]], [0]], np.int32), padded_reqs or num_reqs)
         host[0, :num_reqs], host[2, :num_reqs] = slots, self._exact_from[slots]
+        # `host` and `args` are int32 [3, padded requests]: req_slots, seq_lens (set below but for padding), exact_from.
         args, upload = self._decode_args[:, : host.shape[1]], host.tobytes() + num_blocks.tobytes()
         if upload != self._uploaded or is_prefilling.any() or is_new.any():  # most decode steps change only seq_lens
             active, self._uploaded = args.copy_(self._to_device(host))[0, :num_reqs], upload
@@ -131,7 +137,8 @@ class BlockCache(PackedCache):
             writers = {int(slots[at]): (int(num_computed[at]), query_start_loc[at]) for at in publishing}
             step.sink_copies = self._open_slots(slots[is_new].tolist(), writers)
 
-        # A prefix hit may read pages that this step writes, so all prefills are one batch. Decodes never do.
+        # Adjacent decodes of one query_len are a batch. All prefills are one more, which runs last and writes before it
+        # attends, as a prefix hit may read pages that another request writes in this step.
         is_decode = np.full(num_reqs, True) if padded_reqs else ~is_prefilling | ((query_lens == 1) & ~is_new)
         first = 0
         for query_len, alike in itertools.groupby((query_lens * is_decode).tolist()):
@@ -149,10 +156,7 @@ class BlockCache(PackedCache):
         return step
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, output: Tensor, step: Step | None) -> None:
-        """Store layer `index`'s new keys and values and attend, with one call of its store for each batch.
-
-        `query` and `output` are [num_tokens, heads, head_dim], `key` and `value` [num_tokens, kv_heads, head_dim].
-        """
+        """Store layer `index`'s new keys and values and attend, into `output`. Shapes are as in `Impl.forward`."""
         if step is None:  # vLLM is profiling memory, so take what a real step would
             decode = self.max_num_seqs * decode_scratch(self.spec.layers[index], query.shape[1])
             query.new_empty(max(QUERY_COPIES * query.nbytes, decode), dtype=torch.uint8)

@@ -9,13 +9,14 @@
 //   splits   |  0        |  1        |  2        |  3        |  4      |   a page belongs to the split it begins in
 //   chunks   |  0        | 1  |  2   |  3        |4|  5     |6|  7     |   each gives a partial output and LSE
 //
-// `decode_attend` has one block on each SM, with BLOCK_SPLITS splits and specialized warps:
+// `decode_attend` is persistent: one thread block on each SM, with BLOCK_SPLITS splits and specialized warps:
 //
 //   WARPS warps a split   rotate the queries -> attend over pages -> rotate back -> a partial      decode_history.cuh
 //   one warp group        quantize the new tokens and append them to the pool                      decode_append.cuh
 //   then any free warp    attend over a tile of the exact windows -> a partial                     decode_windows.cuh
 //
-// `decode_combine` then combines each segment's partials in a fixed order, so results are deterministic.
+// `decode_combine` (decode_combine.cuh) then merges each segment's partials by their LSE, and writes the output. Its
+// order is fixed, so results are deterministic. `CudaStore._decode` in store.py launches both.
 //
 // Keep `decode_attend` short. The model's other kernels evict its code from the caches between layers, and each 16 KiB
 // then costs a step 1 µs on an H200, whether it runs or not.
@@ -33,7 +34,7 @@ static_assert(sizeof(AttendMemory) <= SHARED_BYTES, "variant.py reserves too lit
 
 constexpr int THREADS = BLOCK_SPLITS * SPLIT_THREADS + WG_THREADS;
 
-// Tiles go to the blocks from the last one down, as the first blocks append tokens. Any free warp takes the next tile.
+// Window tiles go round-robin from the last block down, as the first blocks append tokens. A free warp takes the next.
 DEVICE void attend_windows(const Decode& args, int& taken) {
   const int tiles = pass_count(args) * args.layer.heads * args.window_tiles;
   while (true) {

@@ -1,4 +1,4 @@
-// Combines a segment's partial outputs. In wide decode it takes only the history's, and writes one more partial.
+// Merges a segment's partials by their LSE, into the output. Wide decode merges only the history's, into one partial.
 #pragma once
 #include "split_kv.cuh"
 #include "combiner.cuh"

@@ -83,6 +83,7 @@ DEVICE void read_queries(Keys, Queries& q, const HistoryMemory& memory) {
   }
 }
 
+// Put this warp's unnormalized output in shared memory, over its idle pipeline, for `combine_warps`.
 template <class Values>
 DEVICE void keep_result(Values, WarpResult& result, Softmax& state) {
   const int g = lane_index() / 4, t = lane_index() % 4;
@@ -155,7 +156,8 @@ DEVICE void restore_values(const Decode& args, const HistoryMemory& memory, Colu
   }
 }
 
-// Attend over one chunk and write its partial. Its pages go to the split's warps round-robin.
+// Attend over one chunk and write its partial. Its pages go to the split's warps round-robin. There is no producer
+// warp: each loads its own pages (decode_pipeline.cuh) for `attend_page` (decode_mainloop.cuh).
 DEVICE void attend_chunk(const Decode& args, HistoryMemory& memory, PagePipeline& pipeline, const KvChunk& chunk) {
   const int warp = split_warp(), lane = lane_index(), head = chunk.head;
   const Layer& layer = args.layer;

@@ -6,7 +6,8 @@
 #include "split_kv.cuh"
 #include "decode_pipeline.cuh"
 
-// Loops over this lane's tokens of a run, 16m + 8r + g. More SLICES hide more latency, and take more registers.
+// A page is read in steps of RUN tokens, of which this lane has 16m + 8r + g. More SLICES hide latency, but spend
+// registers. TILES counts mma tiles of 8 queries (split_kv.cuh).
 #define EACH_TOKEN(m, r) \
   UNROLLED(m, SLICES)    \
     UNROLLED(r, 2)
@@ -40,10 +41,11 @@ struct Queries {
   float bias[TILES][2];              // q·(the keys' mean), which adds to every score
 };
 
+// One warp's online softmax. `sums` is the PV accumulator, in the stored basis.
 struct Softmax {
   float sums[TILES][NarrowValues::PRODUCTS][4];
   float shift[TILES][Value::GROUPS][4];  // a group's offset: [c] from the middle code, [2 + c] from centres
-  float reference[TILES][2];             // the score whose weight is 1; it stands in for the running maximum
+  float reference[TILES][2];             // a lazy running maximum, less HEADROOM: the score whose weight is 1
   float row_sum[TILES][2];
 };
 
@@ -65,6 +67,7 @@ DEVICE void load_plane(u32 (&words)[2 * SLICES], const char* plane) {
   }
 }
 
+// QK: an mma on the raw codes for each group of channels, then that group's scale.
 template <class Keys>
 DEVICE void score_keys(Keys, Scores& scores, const char* keys, const RunScales& scales, const Queries& q) {
   u32 words[Keys::PLANES][2 * SLICES];
@@ -138,6 +141,7 @@ DEVICE void exponentiate(Scores& weights, Softmax& state, const Scores& scores, 
   EACH_QUERY(tile, c) state.row_sum[tile][c] += added[tile][c];
 }
 
+// PV: the values' scales go into the weights, so the mma again takes raw codes.
 template <class Values>
 DEVICE void add_values(Values, Softmax& state, const char* values, const RunScales& scales, const Scores& weights) {
   u32 words[Values::PLANES][2 * SLICES];

@@ -8,7 +8,7 @@
 
 constexpr int WINDOW_TILE = 64;
 constexpr int OCTETS = WINDOW_TILE / 8;  // groups of 8 tokens
-constexpr int SHARERS = WIDE ? 4 : 1;
+constexpr int SHARERS = WIDE ? 4 : 1;    // warps that share a tile
 constexpr int QUAD_QUERIES = TILES > 1 ? 2 : 1;
 // How many pieces of a vector each warp loads.
 constexpr int KEY_ITERS = (KEY_DIM + 32 * SHARERS - 1) / (32 * SHARERS);
@@ -31,6 +31,7 @@ struct Window {
   char* kept[2];     // the tile's address, for keys and values
 };
 
+// Find the sequence positions that a tile holds, and write this step's new keys and values into it.
 DEVICE Window open_window(const Decode& args, int request, int head, int tile_start) {
   const Layer& layer = args.layer;
   const int request_slot = load(args.request_slots + request);
@@ -51,7 +52,7 @@ DEVICE Window open_window(const Decode& args, int request, int head, int tile_st
     window.positions[half] = window_pos - tile_start < filled ? position : -1;
   }
 
-  // Write the new tokens that fall into this tile. What they overwrite is too old for any query of this step.
+  // What the new tokens overwrite is too old for any query of this step.
   constexpr int CHUNKS = Key::BLOCKS + Value::BLOCKS;
 #pragma unroll 1
   for (int item = thread_index() % (32 * SHARERS); item < QUERY_LEN * CHUNKS; item += 32 * SHARERS) {

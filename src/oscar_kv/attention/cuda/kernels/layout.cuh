@@ -1,6 +1,7 @@
 // The stored layout (spec.py, codec/packing.py) and the arguments that all kernels share (arguments.py).
 // variant.py sets the build's macros. A side is the keys or the values, and a code is one quantized channel. A vector x
 // is stored as the codes of (x - mean)·forward, the "stored basis", and `backward` leads back to the model's basis.
+// Everywhere, g = lane / 4 and t = lane % 4 are mma's groupID and threadID_in_group. A quad is the four lanes of one g.
 #pragma once
 #include "ptx.cuh"
 
@@ -9,8 +10,8 @@
 enum { FEEDBACK, MINMAX, ABSMAX };
 enum { KEYS, VALUES };
 constexpr int PAGE = 64;
-constexpr bool CENTRED = ROUNDING == MINMAX;
-constexpr bool MIXED = KEY_BITS == 0;
+constexpr bool CENTRED = ROUNDING == MINMAX;  // asymmetric: a group has a centre (zero point) beside its scale
+constexpr bool MIXED = KEY_BITS == 0;         // bit widths vary by KV head, and are read at run time
 constexpr int MAX_MIXED_HEADS = 128;
 constexpr float LOG2E = 1.4426950408889634f;
 constexpr float LOG_ZERO = -1e30f;  // finite, so that the difference of two is not NaN
@@ -62,15 +63,15 @@ struct Side {
 struct Layer {
   Side sides[2];
   char *pool, *windows;  // the two buffers of spec.py
-  i64 page_stride, window_stride;
-  int heads, sink, recent_len, ring_size;  // the last three as in Windows (batch.py)
+  i64 page_stride, window_stride;          // in bytes
+  int heads, sink, recent_len, ring_size;  // KV heads; then sink, reach and ring of Windows (batch.py)
   // If MIXED: prefix sums of a vector's bits / COMMON_DIM, over head 0's keys, its values, head 1's keys and so on.
   u16 bits_before[2 * MAX_MIXED_HEADS + 1];
 };
 struct BlockTable {
   const int* first_slots;  // [request slots, blocks]: each block's first slot in the pool
-  i64 request_stride, page_stride;
-  int page_shift;  // log2 of the tokens in a block
+  i64 request_stride, page_stride;  // of `first_slots`, in entries
+  int page_shift;                   // log2 of the tokens in a block
 };
 struct Tokens {  // [tokens, heads, DIM]; strides in bytes
   char* data;
@@ -164,6 +165,7 @@ DEVICE u16* scales_in(char* page, Widths widths, int slot, int side) {
 DEVICE int window_position(const Layer& layer, int position) {
   return position < layer.sink ? position : layer.sink + (position - layer.sink) % layer.ring_size;
 }
+// The address of one 16-bit vector in the window buffer, [request slots][keys, values][heads, sink + ring_size, DIM].
 DEVICE char* exact_of(const Layer& layer, int request_slot, int side, int head, int window_pos) {
   const int parts = side ? VALUE_PARTS : KEY_PARTS;
   const int before =

@@ -11,7 +11,7 @@ struct Decode {
   float* partials;  // [partials, QUERIES, VALUE_DIM]: normalized; in the stored basis only for WIDE history
   float* lse;       // [partials, QUERIES]: log2 of each softmax denominator
   const int *request_slots, *seq_lens, *exact_from;  // [batch], as in DecodeBatch
-  int batch, blocks, window_tiles;
+  int batch, blocks, window_tiles;  // requests; the grid of `decode_attend`; tiles in one head's exact windows
   int ways;       // subgroups of `decode_combine` that share a query
   int slices;     // wide decode only: blocks that share a rotation
   char* rotated;  // wide decode only: scratch, with arrays of SplitRange, RotatedQuery and RotatedRun
@@ -22,7 +22,7 @@ constexpr int QUERIES = (GQA_GROUP * QUERY_LEN + PASSES - 1) / PASSES;
 constexpr int TILES = (QUERIES + 7) / 8;    // mma tiles of 8 queries
 constexpr int BANDS = (QUERIES + 15) / 16;  // mma tiles of 16
 
-// Passes are numbered across the batch. A segment is one pass in one KV head.
+// A request is one pass, unless its queries need more. Segment pass·heads + head is one pass in one KV head.
 DEVICE int pass_count(const Decode& args) { return args.batch * PASSES; }
 DEVICE int request_of(int pass) { return (u32)pass / PASSES; }
 // The index of a pass's query among its request's. The last pass is padded by repeating the last query.
@@ -174,7 +174,7 @@ DEVICE void for_each_chunk(const Decode& args, const SplitSchedule& schedule, in
 // ---- Indices of the partial outputs: the windows' tiles, then the history's chunks
 
 DEVICE int window_partial(const Decode& args, int segment, int tile) { return segment * args.window_tiles + tile; }
-// From one chunk to the next, the segment grows, or the split, or both. So their sum is unique.
+// A chunk's index is segment + split. That is unique, as one or both grow from each chunk to the next.
 DEVICE int history_partial(const Decode& args, int segment, int split) {
   return window_partial(args, pass_count(args) * args.layer.heads, 0) + segment + split;
 }
