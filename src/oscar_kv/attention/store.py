@@ -38,10 +38,6 @@ class Store:
         self.pool, self.window_buffer = pool, window_buffer
         self.exact, self.sections = self.spec.exact(window_buffer), self.spec.sections(pool)
 
-    @property
-    def nbytes(self) -> int:
-        return self.pool.nbytes + self.window_buffer.nbytes
-
     @functools.cached_property
     def _codec(self) -> LayerCodec:
         return self.codec.to(self.pool.device)

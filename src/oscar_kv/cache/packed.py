@@ -19,10 +19,6 @@ class PackedCache:
         self.spec, self.path = spec, path
         self.stores: dict[int, Store] = {}
 
-    @property
-    def nbytes(self) -> int:
-        return sum(store.nbytes for store in self.stores.values())
-
     def bind_layer(self, index: int, pool: Tensor, windows: Tensor) -> Store:
         """Give a layer its pages, `pool` [pages, bytes], and its `windows` [request slots, bytes]."""
         store, spec = self.stores.get(index), self.spec.layers[index]

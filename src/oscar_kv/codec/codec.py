@@ -80,7 +80,7 @@ class Codec:
                 )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Codec:
-        return self  # never changed, so copies of a cache share it
+        return self  # never changed, so copies of a profile share it
 
     @property
     def quantizer(self) -> Quantizer:

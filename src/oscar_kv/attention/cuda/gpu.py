@@ -30,9 +30,6 @@ class Gpu:
         self._pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._pdl.value.programmaticStreamSerializationAllowed = 1
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Gpu":
-        return self
-
     @functools.cache  # noqa: B019 (there is one Gpu a device, for the life of the process)
     def kernel(self, source: str, defines: Defines, name: str) -> Any:
         driver, settings = self._driver, self._driver.CUfunction_attribute

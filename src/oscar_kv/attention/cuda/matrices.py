@@ -37,9 +37,6 @@ class Matrices:
             known[heads, device] = cls(codec, heads, device)
         return known[heads, device]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Matrices":
-        return self
-
     def _keep(self, tensor: Tensor) -> int:
         self._tensors.append(tensor.to(self._device).expand(self._heads, *tensor.shape[1:]).contiguous())
         return self._tensors[-1].data_ptr()
