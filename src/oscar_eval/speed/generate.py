@@ -2,12 +2,12 @@
 
 import concurrent.futures
 import multiprocessing
+import resource
 import sys
 import time
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, Qwen3Config
 
@@ -119,10 +119,6 @@ def _profile(job: Job, model: Any) -> Profile:
 
 
 def _peak_memory() -> int:
-    if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

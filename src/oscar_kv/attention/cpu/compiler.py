@@ -22,8 +22,8 @@ from oscar_kv.errors import OscarError
 Target = tuple[str, str, str]  # LLVM's triple, processor and features
 
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit half a compilation
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# A child must not inherit half a compilation.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Kernels:
@@ -102,7 +102,7 @@ def _llvm() -> Any:
 
 def _parallel_for() -> Any:
     """`torch_parallel_for` of PyTorch's stable C API. It follows `torch.set_num_threads`; ctypes frees the GIL."""
-    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+    name = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
     bundled = Path(torch.__file__).parent / "lib" / name
     call = ctypes.CDLL(str(bundled) if bundled.exists() else name).torch_parallel_for
     call.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
