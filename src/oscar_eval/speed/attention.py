@@ -131,15 +131,10 @@ def bf16_times(case: Case) -> dict[str, float]:
     ]
     times = {}
     for name, kernel in bf16.decode_kernels(case.query_dim, case.value_dim).items():
-        calls = [functools.partial(_each, [kernel(*group) for group in layer]) for layer in layers]
+        calls = [functools.partial(timing.call_all, [kernel(*group) for group in layer]) for layer in layers]
         if timing.is_available(name, calls[0]):
             times[name] = timing.replayed_microseconds(calls)
     return times
-
-
-def _each(calls: list[timing.Call]) -> None:
-    for call in calls:
-        call()
 
 
 def measure(case: Case, method: str) -> dict[str, Any] | None:

@@ -68,13 +68,13 @@ def taking_turns(calls: Mapping[str, Call], turns: int = 6) -> dict[str, float]:
     for turn in range(turns):
         for name in list(calls)[:: 1 if turn % 2 else -1]:
             calls[name]()
-            repeated = functools.partial(_repeat, calls[name], counts[name])
+            repeated = functools.partial(call_all, [calls[name]] * counts[name])
             times[name].append(microseconds(repeated, repeats=1, warm_ups=0) / counts[name])
     return {name: statistics.median(own) for name, own in times.items()}
 
 
-def _repeat(call: Call, count: int) -> None:
-    for _ in range(count):
+def call_all(calls: Sequence[Call]) -> None:
+    for call in calls:
         call()
 
 
@@ -93,12 +93,10 @@ def comparison(ours: float, theirs: Mapping[str, float]) -> dict[str, Any]:
 
 def replayed_microseconds(calls: Sequence[Call]) -> float:
     """The time of one call when a CUDA graph replays them in turn, as a server replays its layers."""
-    for call in calls:
-        call()
+    call_all(calls)
     turns, graph = list(calls) * -(-8 // len(calls)), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for call in turns:
-            call()
+        call_all(turns)
     return microseconds(graph.replay) / len(turns)
 
 
