@@ -82,8 +82,8 @@ class HostSinks(SinkStore):
         if blocks:
             self._copies |= dict.fromkeys(blocks, record_event(self._device))
         for key in self._due:
-            if (block := self._held.get(key)) is not None:
-                self._writes[block] = self._writer.submit(self._write, key, block, self._copies.get(block))
+            if (held := self._held.get(key)) is not None:
+                self._writes[held] = self._writer.submit(self._write, key, held, self._copies.get(held))
         self._due.clear()
 
     def restore(self, key: bytes, req_slot: int) -> None:
