@@ -7,8 +7,10 @@ import pytest
 
 from oscar_kv import OscarError
 from oscar_kv.cache.file import CACHE_FILE
-from oscar_kv.files import atomic_path, write_atomically
+from oscar_kv.files import atomic_path, require_writable, write_atomically
 from oscar_kv.profile.file import PROFILE_FILE
+from oscar_kv.profile.original import read_original_folder, write_original
+from tests.profile.helpers import write_pair
 
 KILLED = """
 import os, signal, sys
@@ -75,3 +77,21 @@ def test_saved_caches_are_private_and_profiles_are_shared(tmp_path, usual_umask)
     for kind, mode in ((CACHE_FILE, 0o600), (PROFILE_FILE, 0o644)):
         kind.write(file := tmp_path / kind.name, {"version": 1}, {})
         assert file.stat().st_mode & 0o777 == mode
+
+
+def test_nothing_that_looks_like_weights_is_written_into_a_models_folder(tmp_path):
+    profile, file = read_original_folder(write_pair(tmp_path / "rotations")), tmp_path / "ours.safetensors"
+    (config := tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    for write in (
+        lambda: profile.save(file),
+        lambda: CACHE_FILE.write(file, {}, {}),
+        lambda: write_original(profile, tmp_path),
+        lambda: require_writable(file, inputs=[]),
+    ):
+        with pytest.raises(OscarError, match="taken for weights"):
+            write()
+    assert {path.name for path in tmp_path.iterdir()} == {"rotations", "config.json"}
+    profile.save(tmp_path / "profiles" / file.name)
+    write_atomically(tmp_path / "report.html", "")
+    config.write_text('{"port": 80}')
+    profile.save(file)

@@ -13,6 +13,8 @@ from typing import IO, BinaryIO
 
 from oscar_kv.errors import OscarError
 
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+
 
 def user_path(given: str | os.PathLike[str]) -> Path:
     """A path as a user gave it, with `~` expanded."""
@@ -42,6 +44,7 @@ def atomic_path(path: str | os.PathLike[str], *, shared: bool = False) -> Iterat
     meanwhile, whatever mode a library gives it.
     """
     target = Path(os.path.realpath(path))  # write through a link, as an ordinary write does
+    _require_apart_from_weights(target)
     try:
         if target.exists() and not target.is_file():
             raise OscarError(f"Cannot write {path}: it is a folder or a device. Name an ordinary file.")
@@ -59,6 +62,14 @@ def atomic_path(path: str | os.PathLike[str], *, shared: bool = False) -> Iterat
             temporary.replace(target)
     except OSError as error:
         raise OscarError(f"Cannot write {path}: {error.strerror or error}. Choose a writable path.") from error
+
+
+def _require_apart_from_weights(path: Path) -> None:
+    """Loaders, and the model's revision, take such a file beside a model's config for more of its weights."""
+    config = path.parent / "config.json"
+    with contextlib.suppress(OSError):
+        if path.suffix in WEIGHT_SUFFIXES and config.is_file() and b'"model_type"' in config.read_bytes():
+            raise OscarError(f"{path} would be taken for weights of the model in that folder. Choose another folder.")
 
 
 def _set_permissions(path: Path, like: os.stat_result) -> None:
@@ -99,6 +110,7 @@ def require_writable(path: Path, *, inputs: list[Path | None], fix: str = "Choos
         raise OscarError(f"{path} is a folder. Give a file's name.")
     if os.path.exists(path) and any(source and os.path.exists(source) and path.samefile(source) for source in inputs):
         raise OscarError(f"{path} is also an input, and would be lost. Write to another file.")
+    _require_apart_from_weights(path)
     folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise OscarError(f"Cannot write {path}: {folder} is not a writable folder. {fix}.")

@@ -24,7 +24,7 @@ from oscar_kv.calibration.settings import Settings
 from oscar_kv.calibration.upgrade import upgrade
 from oscar_kv.codec import fit_group_size
 from oscar_kv.errors import OscarError
-from oscar_kv.files import cache_dir, opened, user_path, write_atomically
+from oscar_kv.files import WEIGHT_SUFFIXES, cache_dir, opened, user_path, write_atomically
 from oscar_kv.methods import BASELINES, CALIBRATED, method_named, traits
 from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
 from oscar_kv.printing import say
@@ -33,7 +33,6 @@ from oscar_kv.profile.checks import MAX_BYTES
 from oscar_kv.profile.original import read_original
 from oscar_kv.profile.zoo import short_name, zoo_profile
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _DEFAULT_ORIGIN = {"text": "default", "tokens": defaults.TOKENS, "seed": 0}
 
 
@@ -203,7 +202,7 @@ def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -
 def model_revision(model_name: str) -> Any:
     """What changes when the weights do: the files of a folder, or the commit that the Hub's client last fetched."""
     if os.path.isdir(folder := user_path(model_name)):
-        weights = [file for file in sorted(folder.iterdir()) if file.suffix in _WEIGHT_SUFFIXES and file.exists()]
+        weights = [file for file in sorted(folder.iterdir()) if file.suffix in WEIGHT_SUFFIXES and file.exists()]
         return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weights]
     with contextlib.suppress(ValueError):  # a model built in memory may have any name
         if isinstance(config := huggingface_hub.try_to_load_from_cache(model_name, "config.json"), str):

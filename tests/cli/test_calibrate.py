@@ -79,7 +79,7 @@ def test_mistakes_are_refused_before_the_weights_load(folder, dump, tmp_path, mo
     for arguments, message in [
         (["--data", short], "8 tokens"),
         (["--data", short, "-o", short], "also an input"),
-        (["-o", f"{folder}/model.safetensors"], "not a profile"),
+        (["-o", f"{folder}/model.safetensors"], "taken for weights"),
         (["-o", tmp_path], "is a folder"),
         (["-o", short / "profile"], "not a writable folder"),
         (["--bits", 2], "too small"),

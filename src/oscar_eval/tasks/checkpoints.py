@@ -12,11 +12,10 @@ import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError
 
 from oscar_eval.tasks.suites.base import digest
-from oscar_kv.files import user_path
+from oscar_kv.files import WEIGHT_SUFFIXES, user_path
 from oscar_kv.models import explained, load_config
 from oscar_kv.resolve import model_revision
 
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # With the weights, these decide a reply: the config, the tokenizer and the chat template.
 _SETTINGS = re.compile(r".*\.(json|jinja|model|tiktoken)|(merges|vocab)\.txt")
 _LOCAL_SETTINGS = ("*config.json", "tokenizer.*", "chat_template.*", "vocab.*", "merges.txt")
@@ -57,8 +56,9 @@ def _are_alike(model: str, *snapshots: Path) -> bool:
 
 def _agree(then: dict[str, str], now: dict[str, str]) -> bool:
     """Whether two commits, given as hashes by file name, have the same weights and settings."""
-    names = [name for name in then | now if name.endswith(_WEIGHTS) or _SETTINGS.fullmatch(name)]
-    return any(name.endswith(_WEIGHTS) for name in names) and all(then.get(name) == now.get(name) for name in names)
+    names = [name for name in then | now if name.endswith(WEIGHT_SUFFIXES) or _SETTINGS.fullmatch(name)]
+    has_weights = any(name.endswith(WEIGHT_SUFFIXES) for name in names)
+    return has_weights and all(then.get(name) == now.get(name) for name in names)
 
 
 def asks_for_a_quantized_cache(model: str, server_flags: Sequence[str]) -> bool:

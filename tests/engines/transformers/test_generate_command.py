@@ -162,7 +162,7 @@ def test_bad_cache_files_and_flags_are_refused_before_the_weights_load(run, fold
         (["--load-cache", files["good"], "--sink", 4], "saved with --sink 64"),
         (["--load-cache", files["good"], "--prompt", "a" * 8000], "context is 8,192"),
         (["--save-cache", tmp_path], "is a folder"),
-        (["--save-cache", folder / "model.safetensors"], "would destroy it"),
+        (["--save-cache", folder / "model.safetensors"], "taken for weights"),
         (["--save-cache", folder / "profile"], "also an input"),
     ]:
         with pytest.raises(OscarError, match=message):
