@@ -9,6 +9,10 @@ from oscar_kv.errors import OscarError
 
 # By a server's argument: the feature that it turns on, and the value that leaves it off if that is not a false one.
 Features = Mapping[str, tuple[str, Any]]
+FOLDED = (
+    "These weights hold the 2-bit cache's value rotation, so they are no longer the checkpoint's. "
+    "To export them, start with SGLANG_OSCAR_ABSORB_V_ROTATION=0."
+)
 
 
 def turned_on(arguments: Any, features: Features) -> list[str]:

@@ -113,6 +113,12 @@ def test_weights_cannot_be_swapped_under_the_profile(server, name):
     assert not reply["success"] and "Restart it with the new ones" in reply["message"]
 
 
+def test_folded_weights_are_not_handed_out(server):
+    asked = {"name": "model.layers.0.self_attn.o_proj.weight"}
+    reply = server.http.post("/get_weights_by_name", json=asked, headers={"Authorization": f"Bearer {ADMIN_KEY}"})
+    assert reply.is_error and "no longer the checkpoint's" in server.log
+
+
 def test_two_ranks_whose_heads_differ_in_width(name, model, tmp_path):
     (profile := random_profile(model, bits=(1, 4))).save(path := tmp_path / "widths.safetensors")
     command = ["oscar_kv", "serve", name, "--profile", path, *SERVER, "--tp-size", "2"]

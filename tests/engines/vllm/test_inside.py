@@ -101,6 +101,9 @@ def test_layers_of_different_widths_waste_nothing(tiny):
 
         with pytest.raises(OscarError, match="Restart with the new ones"):
             vllm.llm.collective_rpc("reload_weights")
+        for export in ("save_sharded_state", "save_tensorized_model"):
+            with pytest.raises(OscarError, match="no longer the checkpoint's"):
+                vllm.llm.collective_rpc(export, args=(None,))
 
 
 def test_a_hit_on_a_sink_that_is_half_written(tiny):
@@ -114,10 +117,13 @@ def test_a_hit_on_a_sink_that_is_half_written(tiny):
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3_moe", "phi3"])
-def test_families(tiny, family):
+def test_families(tiny, family, tmp_path):
     tiny = tiny(family)
     with engine(tiny.name) as vllm:
         assert vllm.cache.spec.folded == (family != "phi3")
+        if not vllm.cache.spec.folded:
+            vllm.llm.collective_rpc("save_sharded_state", args=(str(tmp_path),))
+            assert any(tmp_path.glob("model-rank-0-*"))
         check_cold_and_hits(tiny, vllm)
 
 

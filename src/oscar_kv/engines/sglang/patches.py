@@ -21,10 +21,11 @@ from oscar_kv.engines.sglang import requests, speculation
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS, SGLANG_VERSION, require_storage
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.patching import Hook, Patches
-from oscar_kv.serving.refusals import in_one_line, require_version
+from oscar_kv.serving.refusals import FOLDED, in_one_line, require_version
 from oscar_kv.serving.settings import DTYPE, GROUP_SIZE
 
 _CONFIGURATOR = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
+_EXPORTER = "model_executor.model_runner_components.weight_exporter:WeightExporter"
 _ADDER = "managers.scheduler_components.prefill_admission:PrefillAdder"
 # `_transfers` are only for a disaggregated server's workers. In the launcher, their imports would leave /metrics empty.
 _always, _workers, _transfers = (Patches("sglang.srt", f"SGLang {SGLANG_VERSION}") for _ in range(3))
@@ -173,6 +174,12 @@ def _refuse_new_weights(*_: Any) -> str:
     return (
         "The 2-bit cache's profile belongs to the weights that the server started with. Restart it with the new ones."
     )
+
+
+@_workers.around(f"{_EXPORTER}._weight_export_unsupported_reason")
+def _refuse_export(original: Hook, self: Any) -> str | None:
+    """SGLang asks this before it saves weights, returns them, or sends them to another server."""
+    return FOLDED if cache.spec.folded else original(self)
 
 
 # Request slots, whose windows take pages of the pool

@@ -152,6 +152,8 @@ def _why_not_foldable() -> str | None:
         return "LoRA adapters add to the projections"
     if offload.cpu_offload_gb > 0 or offload.offload_group_size > 0:
         return "weights are offloaded"
-    if loading.is_startup_weight_load_overlap or loading.weight_cache_mode != "off":
+    seeds = loading.remote_instance_weight_loader_start_seed_via_transfer_engine  # others read them from its memory
+    shared = seeds or loading.load_format == "remote_instance" or loading.weight_cache_mode != "off"
+    if loading.is_startup_weight_load_overlap or shared:
         return "weights are loaded late or shared"
     return None

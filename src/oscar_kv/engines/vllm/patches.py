@@ -21,7 +21,7 @@ import vllm
 from oscar_kv.engines.vllm import RELEASE, VLLM_VERSION
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.patching import Hook, Patches
-from oscar_kv.serving.refusals import in_one_line, require_version
+from oscar_kv.serving.refusals import FOLDED, in_one_line, require_version
 from oscar_kv.serving.settings import DTYPE
 
 if TYPE_CHECKING:
@@ -188,4 +188,12 @@ def _follow_requests(original: Hook, vllm_config: "VllmConfig", model: torch.nn.
 def _refuse_new_weights(original: Hook, worker: Any, *arguments: Any, **keywords: Any) -> None:
     if worker.cache_config.cache_dtype == DTYPE:
         raise OscarError("The 2-bit cache's profile belongs to the first weights. Restart with the new ones.")
+    original(worker, *arguments, **keywords)
+
+
+@_with_flag.around("v1.worker.gpu_worker:Worker.save_sharded_state")
+@_with_flag.around("v1.worker.gpu_worker:Worker.save_tensorized_model")
+def _refuse_export(original: Hook, worker: Any, *arguments: Any, **keywords: Any) -> None:
+    if worker.cache_config.cache_dtype == DTYPE and worker.model_runner.model_state.cache.spec.folded:
+        raise OscarError(FOLDED)
     original(worker, *arguments, **keywords)
