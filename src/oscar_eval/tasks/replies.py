@@ -23,8 +23,14 @@ def opens_thinking(prompt: str) -> bool:
     return prompt.rstrip().endswith(_OPENINGS)
 
 
+def began_in_thinking(reply: str, *, cut_off: bool) -> bool | None:
+    """What `opens_thinking` says of a reply's prompt. None if the reply was cut off before any tag."""
+    tags = [(reply.find(tag), tag in _CLOSINGS) for tag in _OPENINGS + _CLOSINGS if tag in reply]
+    return min(tags)[1] if tags else None if cut_off else False
+
+
 def final_answer(reply: str, *, cut_off: bool, starts_thinking: bool | None) -> str:
-    """The reply after its thinking; empty if that never ended. `starts_thinking` is None for an unknown template."""
+    """The reply after its thinking; empty if that never ended. Runs of format 1 may not know `starts_thinking`."""
     end = max((reply.rfind(tag) + len(tag) for tag in _CLOSINGS if tag in reply), default=0)
     if not end and cut_off and starts_thinking is not False:
         return ""

@@ -42,7 +42,8 @@ def run_benchmarks(options: Options, finish: Callable[[Run], None]) -> None:
         task.require_packages()
     with OpenRun.locked(path) as run:
         settings, methods = configuration.stored_settings(options, engine, tokenizer, run.settings)
-        run.plan(settings, {task.name: _planned(task, options, tokenizer) for task in tasks}, methods, options.seeds)
+        plans = {t.name: _planned(t, options, tokenizer, _starts_thinking(t, tokenizer, run, runner)) for t in tasks}
+        run.plan(settings, plans, methods, options.seeds)
         say(f"Running with {engine}. Replies are saved in {path}, and the same command resumes.")
         requests = [
             Request(task, problem, seed, _sampling(task, options))
@@ -143,11 +144,20 @@ def _grading(task: Task) -> dict[str, Any]:
     return {"grader": task.grader, "grading": task.settings()}
 
 
-def _planned(task: Task, options: Options, tokenizer: Any) -> dict[str, Any]:
+def _starts_thinking(task: Task, tokenizer: Any, run: Run, runner: Runner) -> bool | None:
+    """Without the chat template, the server shows it once, and all of the run's replies are graded alike."""
+    if tokenizer is not None:
+        return opens_thinking(chat.render(tokenizer, task, "."))
+    if any(key.task == task.name and result.reply for key, result in run.results.items()):
+        return run.tasks[task.name]["settings"]["starts_thinking"]
+    return runner.opens_thinking(task)
+
+
+def _planned(task: Task, options: Options, tokenizer: Any, starts_thinking: bool | None) -> dict[str, Any]:
     settings = dataclasses.asdict(_sampling(task, options)) | {
         "problem_count": len(task.problems),
         "data_digest": task.fingerprint(),
-        "starts_thinking": None if tokenizer is None else opens_thinking(chat.render(tokenizer, task, ".")),
+        "starts_thinking": starts_thinking,
         "thinking_switch": tokenizer is not None and "thinking" in chat.template_switches(tokenizer),
     }
     return {"settings": settings, "source": task.source, **_grading(task), "problems": list(task.problems)}

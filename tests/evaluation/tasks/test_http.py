@@ -104,6 +104,27 @@ def test_thinking_in_its_own_field_is_saved_but_not_graded(ask, tmp_path):
     assert events(tmp_path / "run", "reply")[0]["text"].startswith("<think>Answer: ")
 
 
+@pytest.mark.parametrize(
+    ("shown", "score"),
+    [
+        (completion("Red"), 100),
+        (completion("<think>Hm</think>Red"), 100),
+        (completion("Red", reasoning_content="Hm"), 100),
+        (completion("Hm</think>Red"), 0),
+        (completion("Hm", "length"), None),
+    ],
+)
+def test_without_the_template_the_server_shows_whether_a_cut_off_reply_was_thinking(run_eval, tmp_path, shown, score):
+    def identify(path, body, _):
+        return shown if body and body["chat_template_kwargs"]["enable_thinking"] else same_server(path)
+
+    with serving(lambda _, body, __: completion(right_choice(body), "length"), identify=identify) as url:
+        result = run_eval("gpqa", "--model", "m", "--data", saved(tmp_path, gpqa_rows(1)), "--base-url", url)
+    assert (
+        "Give --tokenizer" in result.error if score is None else result.report["results"][0]["score"]["mean"] == score
+    )
+
+
 def test_a_short_context_limits_the_reply_and_a_long_prompt_fails_alone(ask):
     def respond(body, *_):
         too_long = "max_tokens" in body or question_number(body) == 0

@@ -72,6 +72,10 @@ def timed(result: Reply | Failure, asked_at: float) -> Reply | Failure:
 
 
 class Runner(Protocol):
+    def opens_thinking(self, task: Task) -> bool:
+        """Whether the task's prompts end inside a thinking block. Only a runner without a tokenizer is asked."""
+        return False
+
     def verify(self, method: str, stored: dict[str, Any], has_work: bool) -> dict[str, Any]:
         """Refuse if what answers has changed behind the method's `stored` settings. Returns more settings to store."""
         return {}

@@ -16,15 +16,18 @@ from urllib.parse import urlsplit
 import openai
 
 from oscar_eval.tasks.options import Options
+from oscar_eval.tasks.replies import began_in_thinking
 from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, Runner, by_prefix, timed
 from oscar_eval.tasks.runners.chat import THINKING_SWITCHES, template_switches
 from oscar_eval.tasks.runners.identity import PAGES, PROBE, changed_part, describe_server
+from oscar_eval.tasks.suites.base import Task
 from oscar_kv.errors import OscarError
 from oscar_kv.printing import printable, say
 from oscar_kv.texts.chat import as_messages, fields_of
 
 CONCURRENCY = 32  # for a server of someone else's, which may have other users
 GIVE_UP_AFTER = 10  # requests in a row that failed through all their retries
+_THINKING_TOKENS = 4096  # enough to think about `PROBE`
 _PAST_CONTEXT = re.compile(r"context (length|size|window)|max_model_len|max_(new_|completion_)?tokens.{0,60}too large")
 
 
@@ -53,6 +56,14 @@ class Client:
     def probe(self, *, retry: bool = True) -> dict[str, Any] | Failure:
         """Describe the server, and find out whether it takes the fields that vLLM and SGLang add to OpenAI's API."""
         return asyncio.run(self._probe(self._options.retries if retry else 0))
+
+    async def whole_reply(self, thinking: bool) -> Reply | Failure:
+        """To `PROBE`, with room to think."""
+        if isinstance(server := await self._probe(self._options.retries), Failure):
+            return server
+        body = {"model": self._options.model, "messages": as_messages(PROBE), "max_tokens": _THINKING_TOKENS, "seed": 0}
+        async with self._connection() as api:
+            return await self._ask(api, body | self._extras(thinking))
 
     async def _probe(self, retries: int) -> dict[str, Any] | Failure:
         body = {"model": self._options.model, "messages": as_messages(PROBE), "temperature": 0, "max_tokens": 8}
@@ -226,6 +237,17 @@ class UrlRunner(Runner):
         if not (key.isascii() and key.isprintable()):
             raise OscarError("OPENAI_API_KEY has characters that no key has. Copy it again.")
         self._root, self._client = options.api_root, Client(options.api_root, options, tokenizer, key)
+
+    def opens_thinking(self, task: Task) -> bool:
+        reply = asyncio.run(self._client.whole_reply(not task.retrieval))
+        if isinstance(reply, Failure):
+            raise OscarError(f"Cannot ask {self._root}: {reply.reason}. Check the server.")
+        if (opens := began_in_thinking(reply.text, cut_off=reply.cut_off)) is None:
+            raise OscarError(
+                f"The model at {self._root} does not finish a short answer, so its thinking cannot be told from its "
+                "answers. Give --tokenizer, whose chat template tells."
+            )
+        return opens
 
     def verify(self, method: str, stored: dict[str, Any], has_work: bool) -> dict[str, Any]:
         server = self._client.probe(retry=has_work)
