@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from oscar_eval.arguments import require_packages
+from oscar_eval.tasks.folder import Run
 from oscar_eval.tasks.options import BF16, SERVER_DTYPES, Options
 from oscar_eval.tasks.runners.base import Runner
 from oscar_eval.tasks.runners.server import ServerRunner, can_serve
@@ -105,7 +106,7 @@ def default_folder(options: Options, engine: str) -> Path:
 
 
 def stored_settings(
-    options: Options, engine: str, tokenizer: Any, before: dict[str, Any]
+    options: Options, engine: str, tokenizer: Any, before: Run
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """What decides the replies: for the whole run, and for each method. `before` is what the folder holds."""
     shared = {"model": options.model, "engine": engine, "sink": options.sink, "recent": options.recent}
@@ -114,16 +115,19 @@ def stored_settings(
     if engine == "base-url":
         return shared, {method: {"base_url": options.api_root} for method in options.methods}
     from oscar_eval.tasks.checkpoints import files_digest, weights_digest
-    from oscar_eval.tasks.runners.profiles import profile_source
+    from oscar_eval.tasks.runners.profiles import verify_profile
 
     flags = "vllm_args" if engine == "vllm" else "sglang_args"
-    shared |= {"weights": weights_digest(options.model, before.get("weights")), flags: options.server_flags}
+    shared |= {"weights": weights_digest(options.model, before.settings.get("weights")), flags: options.server_flags}
     shared |= {"dtype": options.dtype, "device": options.device}
     shared["model_files"] = files_digest(options.model, options.server_flags)
     methods: dict[str, dict[str, Any]] = {method: {} for method in options.methods}
     for method, settings in methods.items():
         if method in CALIBRATED:
-            settings["profile"] = profile_source(options)
+            settings["profile"] = {None: "calibrated", "zoo": "zoo"}.get(options.profile, "file")
+            if any(key.method == method and result.reply for key, result in before.results.items()):
+                verify_profile(options, method, before.profile_path(method))
+                del settings["profile"]  # the same one may now come from elsewhere
         if not traits(method).windows:
             settings["exact_windows"] = False
         if method in SERVER_DTYPES and engine in servers.SERVERS:

@@ -72,6 +72,9 @@ class Run:
     def grader(self, task: str) -> int | str:
         return self.tasks.get(task, {}).get("grader", 1)
 
+    def profile_path(self, method: str) -> Path:
+        return self.path / "profiles" / f"{method}.safetensors"
+
     def _load(self) -> None:
         self.results, manifest = {}, self.path / "run.json"
         try:
@@ -193,9 +196,6 @@ class OpenRun(Run):
         """Add settings of a method that are known only once its model and profile are loaded."""
         self.methods[method] = self._merged(f"The method {method}", self.methods[method], settings)
         self._save()
-
-    def profile_path(self, method: str) -> Path:
-        return self.path / "profiles" / f"{method}.safetensors"
 
     def record(self, key: Key, event: Reply | Failure | Verdict) -> None:
         kind = next(name for name, kind in _EVENTS.items() if isinstance(event, kind))

@@ -41,7 +41,7 @@ def run_benchmarks(options: Options, finish: Callable[[Run], None]) -> None:
     for task in graded:
         task.require_packages()
     with OpenRun.locked(path) as run:
-        settings, methods = configuration.stored_settings(options, engine, tokenizer, run.settings)
+        settings, methods = configuration.stored_settings(options, engine, tokenizer, run)
         plans = {t.name: _planned(t, options, tokenizer, _starts_thinking(t, tokenizer, run, runner)) for t in tasks}
         run.plan(settings, plans, methods, options.seeds)
         say(f"Running with {engine}. Replies are saved in {path}, and the same command resumes.")

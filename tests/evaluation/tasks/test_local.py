@@ -11,7 +11,9 @@ from oscar_eval.tasks.runners.local import sample
 from oscar_eval.tasks.suites import Gpqa
 from oscar_kv.attention import Store
 from oscar_kv.models import load_model
+from oscar_kv.profile.zoo import pulled_path
 from tests.evaluation.tasks.helpers import events, gpqa_rows, saved, untimed
+from tests.profile.helpers import cached_profile_path
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model
 
 # One token in twenty ends a reply, so that the rows of a batch finish at different steps.
@@ -83,7 +85,21 @@ def test_a_run_that_was_cut_resumes_with_the_same_profile_and_replies(run_eval, 
     assert untimed(run_eval(*command).report) == untimed(whole)
     assert replies(tmp_path / "run") == before and len(events(tmp_path / "run", "reply")) == 10
     random_profile(tiny_model(), seed=1).save(tmp_path / "profile")
-    assert "profile was" in run_eval(*command).error
+    assert "of another profile" in run_eval(*command).error
+
+
+@pytest.mark.parametrize("source", [[], ["--profile", "zoo"]], ids=["cached", "zoo"])
+def test_replies_are_never_reported_for_a_profile_that_replaced_theirs(run_eval, command, model, empty_cache, source):
+    path = pulled_path(model) if source else cached_profile_path(model, None)
+    profiles = [random_profile(tiny_model(eos_token_id=STOPS), seed=seed) for seed in (0, 1)]
+    command = [*command, "--limit", 1, "--method", "refined", "-o", "run"]
+    profiles[0].save(path)
+    first = run_eval(*command, *source).report
+    assert first["complete"] and run_eval(*command, *source).report == first
+    profiles[1].save(path)
+    own = "run/profiles/refined.safetensors"
+    assert f"--profile {own} --output run`" in run_eval(*command, *source).error
+    assert run_eval(*command, "--profile", own).report == first
 
 
 def test_the_question_and_the_reply_read_the_needle_as_codes(run_eval, model, tmp_path, monkeypatch):

@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from oscar_eval.tasks.options import Options
-from oscar_eval.tasks.suites.base import digest
+from oscar_kv.cache.stored import digest
 from oscar_kv.errors import OscarError
-from oscar_kv.files import user_path
 from oscar_kv.methods import CALIBRATED
 from oscar_kv.profile import Profile, load_profile
-from oscar_kv.resolve import resolve_profile
+from oscar_kv.resolve import find_profile, resolve_profile
 
 
 def pinned_profile(options: Options, method: str, path: Path, loaded: Any = None) -> tuple[Profile, dict[str, Any]]:
@@ -19,21 +18,22 @@ def pinned_profile(options: Options, method: str, path: Path, loaded: Any = None
         source = options.profile if method in CALIBRATED else None
         resolve_profile(options.model, profile=source, method=method, loaded=loaded).save(path)
     profile = load_profile(path)
-    return profile, {"profile_digest": _file_digest(path), "bits": round(profile.bits_per_element, 3)}
-
-
-def profile_source(options: Options) -> str:
-    """Identify `--profile` by its content, since a path may later hold another profile."""
-    if not options.profile or options.profile == "zoo":
-        return options.profile or "calibrated"
-    path = user_path(options.profile)
-    files = sorted(path.rglob("*.pt")) if path.is_dir() else [path]
-    try:
-        return f"file {digest([_file_digest(file) for file in files])}"
-    except OSError as error:
-        raise OscarError(f"Cannot read the profile {error.filename}: {error.strerror}. Check the path.") from error
-
-
-def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        content = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return profile, {"profile_digest": content, "bits": round(profile.bits_per_element, 3)}
+
+
+def verify_profile(options: Options, method: str, path: Path) -> None:
+    """Refuse if the cached profile, the Zoo's or the file of `--profile` is no longer the run's copy at `path`."""
+    now = find_profile(options.model, profile=options.profile, method=method) if path.exists() else None
+    if now is not None and _codecs_digest(now) != _codecs_digest(load_profile(path)):
+        raise OscarError(
+            f"The saved replies of {method} are of another profile than today's. Choose another --output, or go on "
+            f"with `--method {method} --profile {path} --output {path.parents[1]}`."
+        )
+
+
+def _codecs_digest(profile: Profile) -> str:
+    codecs = {f"{index}.{side}": codec for index, side, codec in profile.codecs()}
+    tensors = {f"{place}.{name}": each for place, codec in codecs.items() for name, each in codec.tensors().items()}
+    return digest(tensors, repr([(c.bits, c.group_size, c.rounding, c.clip, c.step) for c in codecs.values()]))
