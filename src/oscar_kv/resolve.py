@@ -25,13 +25,13 @@ from oscar_kv.calibration.upgrade import upgrade
 from oscar_kv.codec import fit_group_size
 from oscar_kv.errors import OscarError
 from oscar_kv.files import WEIGHT_SUFFIXES, cache_dir, opened, user_path, write_atomically
-from oscar_kv.methods import BASELINES, CALIBRATED, method_named, traits
+from oscar_kv.methods import BASELINES, method_named, traits
 from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
 from oscar_kv.printing import say
 from oscar_kv.profile import ModelIdentity, Profile, load_profile
 from oscar_kv.profile.checks import MAX_BYTES
 from oscar_kv.profile.original import read_original
-from oscar_kv.profile.zoo import short_name, zoo_profile
+from oscar_kv.profile.zoo import zoo_profile
 
 _DEFAULT_ORIGIN = {"text": "default", "tokens": defaults.TOKENS, "seed": 0}
 
@@ -182,14 +182,8 @@ def calibrate_apart(
 
 def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -> Profile:
     """A profile from a file, checked against a model's config and upgraded if `method` asks for that."""
-    identity = ModelIdentity.from_config(config)
-    profile.require_model(identity)
+    profile.require_model(ModelIdentity.from_config(config))
     profile.require_layers(attention_layers(config))
-    # Qwen3-4B and Qwen3-8B have one geometry. Names are only a hint, though: a model's folder may be called anything.
-    ours, theirs = profile.identity.name, identity.name
-    unproven = profile.identity.fingerprint is None and profile.method in CALIBRATED
-    if unproven and ours and theirs and short_name(ours).lower() != short_name(theirs).lower():
-        say(f"Warning: this profile is for {ours!r}, and holds no weights to compare with those of {theirs!r}.")
     if method is None or method_named(method).name == profile.method:
         return profile
     if traits(profile.method).upgrade is not method_named(method):

@@ -156,12 +156,6 @@ def test_names_of_models_and_parts_of_a_zoo(zoo, model, inside):
     assert_from(load_profile(run(f"zoo pull {model} --from {zoo / inside}").strip()), zoo / TINY)
 
 
-def test_a_pulled_profile_warns_on_a_model_of_another_name(model_folder, zoo, capsys):
-    for name, warns in [("Tiny-1B", False), ("Qwen3-32B", True)]:
-        resolve_profile(model_folder, profile=run(f"zoo pull {name} --from {zoo}").strip())
-        assert (f"this profile is for '{name}'" in capsys.readouterr().err) == warns
-
-
 def test_refusals(zoo, tmp_path):
     write_pair(zoo / "Tiny-1B" / "seq1_prompt1_group128")
     (tmp_path / "nothing").mkdir()

@@ -68,7 +68,7 @@ def import_(
 
         config = load_config(model)
         profile = adapt_profile(profile.with_settings(group_size=group_size), config, method=method)
-        if profile.identity.model_type is None:
+        if profile.identity.fingerprint is None:
             profile = dataclasses.replace(profile, identity=ModelIdentity.from_config(config))
     _require_method(profile, method)
     profile.with_settings(group_size=group_size, key_clip=key_clip, value_clip=value_clip).save(output)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from oscar_kv import resolve
+from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.calibration import rotation_check
 from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.calibration.observed import ObservedModel
@@ -81,11 +82,15 @@ def require_profile(model: str, config: Any, settings: Settings) -> Profile:
 
 
 def require_own_rotations(
-    profile: Profile, identity: ModelIdentity, layers: Mapping[int, Attention], gather: Callable[[Any], list[Any]]
+    profile: Profile,
+    spec: CacheSpec,
+    identity: ModelIdentity,
+    layers: Mapping[int, Attention],
+    gather: Callable[[Any], list[Any]],
 ) -> None:
     """Refuse another model's rotations. Every rank calls this, before values are folded into the weights."""
     # The first rank has no fingerprint while the weights are dummies.
     if rotation_check.needs_check(profile) and any(gather(identity.fingerprint is not None)):
         packed = ((index, layer.value_weight) for index, layer in layers.items() if index in profile.layers)
         weights = {index: weight for index, weight in packed if weight is not None}
-        rotation_check.require_matching_weights(profile, weights, gather)
+        rotation_check.require_matching_weights(profile, identity.name, spec.codecs, weights, gather)

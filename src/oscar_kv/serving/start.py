@@ -73,7 +73,7 @@ def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
     windows = Windows(settings.sink, settings.recent, spare=worker.decode_len - 1)
     spec = functools.partial(CacheSpec.of, profile, worker.identity, layers, windows=windows, dtype=worker.dtype)
     specs = [spec(rank=rank, ranks=worker.ranks, shared=shared) for rank in range(worker.ranks)]
-    profiles.require_own_rotations(profile, worker.identity, worker.layers, worker.gather)
+    profiles.require_own_rotations(profile, specs[worker.rank], worker.identity, worker.layers, worker.gather)
     return profile, specs
 
 
