@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import re
 import stat
@@ -101,12 +102,12 @@ class ProfileRequest:
             found = baseline_profile(self.method, config, group_size=size)
         else:
             found = self.cache_entry(None if served else config, identity).read()
+        if served:
+            found = self._for_served_rope(found, ModelIdentity.from_config(served).rope or {})
         if found is None:
             return None
         if identity is not None:
             found.require_model(identity)
-        if served and found.identity.rope != ModelIdentity.from_config(served).rope and self._has_own_rope(found):
-            found = dataclasses.replace(found, identity=dataclasses.replace(found.identity, rope=None))
         # The group size comes first, because an upgrade is fitted to it.
         found = adapt_profile(found.with_settings(group_size=self.group_size), config, method=self.method)
         found = found.with_settings(key_clip=self.key_clip, value_clip=self.value_clip)
@@ -114,12 +115,23 @@ class ProfileRequest:
             require_own_rotations(found, loaded)
         return found
 
-    def _has_own_rope(self, profile: Profile) -> bool:
-        """Whether the profile has the checkpoint's RoPE. An engine's may differ, as when a flag turns on YaRN."""
+    def _for_served_rope(self, profile: Profile | None, rope: dict[str, Any]) -> Profile | None:
+        """The checkpoint's profile serves flags that slow RoPE down, as YaRN does: it is fitted to those angles too."""
+        if profile is not None and profile.identity.rope in (None, rope):
+            return profile
         try:
-            return profile.identity.rope == ModelIdentity.from_config(load_config(self.model)).rope
+            own = ModelIdentity.from_config(load_config(self.model)).rope or {}
         except OscarError:  # an engine may run a model whose config transformers alone cannot load
-            return False
+            return profile
+        if profile is not None and profile.identity.rope != own:
+            return profile
+        for name, unset in (("rope_theta", math.inf), ("factor", 1)):
+            if rope and name in own and rope.get(name, unset) < own[name]:  # an engine's own config may name no RoPE
+                raise OscarError(
+                    f"The server's flags lower RoPE's {name}, and the checkpoint's profile would not fit. "
+                    "Set it in the config.json of a copy of the model, and serve that."
+                )
+        return profile and dataclasses.replace(profile, identity=dataclasses.replace(profile.identity, rope=None))
 
 
 def find_profile(model: str, **options: Any) -> Profile | None:

@@ -135,8 +135,9 @@ def test_whatever_changes_the_bytes_changes_the_namespace(monkeypatch):
     specs = [CacheSpec(layers, codecs), uneven_spec(Windows(4, 24)), spec.with_folded_values()]
     others = [stored.namespace(other, model, page=64) for other in (*specs, spec.with_dtype(1, torch.float32))]
     others += [stored.namespace(spec, ModelIdentity(fingerprint={"embedding": [1.001]}), page=64)]
+    others += [stored.namespace(spec, ModelIdentity(**vars(model) | {"rope": {"factor": 4.0}}), page=64)]
     others += [stored.namespace(spec, model, page=128)]
     for version in ("oscar_kv.cache.spec.VERSION", "oscar_kv.cache.stored.VERSION"):
         monkeypatch.setattr(version, 1000)
         others.append(stored.namespace(spec, model, page=64))
-    assert len({usual, *others}) == 9
+    assert len({usual, *others}) == 10

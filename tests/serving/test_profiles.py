@@ -6,7 +6,7 @@ from oscar_kv import OscarError, resolve
 from oscar_kv.models import load_config
 from oscar_kv.serving import profiles
 from oscar_kv.serving.settings import read_settings
-from tests.tiny_models import random_profile, tiny_model
+from tests.tiny_models import random_profile, save_tiny_model, tiny_model
 
 _WHERE = {"revision": None, "download_dir": None, "on_cpu": True}
 
@@ -24,13 +24,29 @@ def apart(model_folder, empty_cache, monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize(("inside", "theta", "calls"), [(True, None, 0), (False, None, 1), (True, 123.0, 1)])
+@pytest.mark.parametrize(("inside", "theta", "calls"), [(True, None, 0), (False, None, 1), (True, 1e6, 1)])
 def test_workers_calibrate_only_the_checkpoint_itself(model_folder, apart, inside, theta, calls):
     config = load_config(model_folder)
     config.rope_parameters |= {"rope_theta": theta} if theta else {}
     profile = profiles.prepare_profile(model_folder, config, read_settings({}), inside=inside, **_WHERE)
     assert (len(apart), list(profile.layers)) == (calls, [0, 1])
     assert resolve.ProfileRequest(model_folder).cache_entry().path.exists() == bool(calls)
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("change", [{"rope_theta": 1e3}, {"factor": 2.0}, {"factor": 8.0}], ids=str)
+def test_the_checkpoints_profile_serves_only_a_slower_rope(tmp_path, empty_cache, calibrated, change):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+    request = resolve.ProfileRequest(save_tiny_model(tmp_path / "model", rope_parameters=yarn))
+    if calibrated:
+        random_profile(tiny_model(rope_parameters=yarn)).save(request.cache_entry().path)
+    config = load_config(request.model)
+    config.rope_parameters |= change
+    if change == {"factor": 8.0}:
+        assert (request.find(served=config) is not None) == calibrated
+    else:
+        with pytest.raises(OscarError, match=f"lower RoPE's {min(change)}"):
+            request.find(served=config)
 
 
 def test_only_calibration_minds_a_revision(model_folder, apart):

@@ -135,6 +135,7 @@ def test_another_model_or_profile_is_refused(model, profile, file):
     for reader, codes, message in [
         (tuned, profile, r"weights differ \(layer 1 value\)"),
         (tiny_model("qwen3"), profile, "llama in the cache and qwen3 in the model"),
+        (tiny_model(rope_parameters={"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}), profile, "RoPE's factor"),
         (model, random_profile(model, seed=1), "another profile"),
         (model, random_profile(model, bits=4), "another profile"),
     ]:
