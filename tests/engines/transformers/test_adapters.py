@@ -94,6 +94,21 @@ def test_a_saved_cache_needs_the_adapter_that_filled_it(model, profile, tmp_path
     assert list(map(opens, files)) == [False, False]
 
 
+@pytest.mark.parametrize("first", [70, 90], ids=["short frequencies", "long frequencies"])
+def test_a_file_of_version_1_is_checked_past_longropes_switch(tmp_path, first):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 80}
+    model = tiny_model(rope_parameters=rope | {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16})
+    cache = OscarCache(model, profile := random_profile(model))
+    for count in (first, 100 - first):
+        forward(model, cache, tokens(1, count))
+    cache.save(path := tmp_path / "cache")
+    rewrite_as_version_1(path)
+    assert OscarCache.load(path, model, profile).get_seq_length() == 100
+    model.model.layers[0].mlp.down_proj.weight.data *= 2
+    with pytest.raises(OscarError, match="other weights or adapters"):
+        OscarCache.load(path, model, profile)
+
+
 def test_a_saved_cache_notices_one_weight_or_one_setting(model, profile, tmp_path):
     forward(model, cache := OscarCache(model, profile), IDS)
     cache.save(path := tmp_path / "cache")

@@ -76,26 +76,37 @@ def require_same_values(saved: Snapshot, model: Any, profile: Profile) -> None:
     real = torch.ones_like(saved.ids[0], dtype=torch.bool)
     for start, stop in saved.sequences[0].gaps:
         real[start:stop] = False
-    media, switch = media_tokens(model.config), rope_switch(model.config)
-    # The ids alone do not repeat a pass that had embeddings, media or the RoPE of a longer text.
+    media, (rope, limit) = media_tokens(model.config), rope_switch(model.config) or (None, len(real))
+    # The ids alone do not repeat a pass that had embeddings, media or the dynamic RoPE of a longer text.
     ids = saved.ids[0, real][: min(saved.windows.sink, 64)].long()
     ids = ids[torch.isin(ids, ids.new_tensor([UNKNOWN, *media])).cumsum(0) == 0][None]
-    if not ids.numel() or (model.config.sub_configs and not media) or (switch and len(real) > switch[1]):
+    if not ids.numel() or (model.config.sub_configs and not media) or (rope == "dynamic" and len(real) > limit):
         return
+    # LongRoPE read the sink with either set of frequencies, and the last position of a pass chooses the set.
+    lasts = [ids.shape[1], limit] if len(real) > limit else [ids.shape[1]]
+    if not any(_has_same_values(saved, model, profile, ids, last) for last in lasts):
+        raise OscarError(
+            f"{saved.source} was saved with other weights or adapters: its values differ from this model's. "
+            "Load it with that model, or read the text again with this one."
+        )
+
+
+def _has_same_values(saved: Snapshot, model: Any, profile: Profile, ids: torch.Tensor, last: int) -> bool:
+    """Run `ids` [1, n], and one more token at the position `last`."""
     probe, decoder, folded = DynamicCache(config=model.config), decoder_of(model), bool(state_of(model).fold)
+    count, device = ids.shape[1], input_device(model)
+    inputs = {"position_ids": torch.tensor([[*range(count), last]], device=device), **cache_argument(decoder, probe)}
     with evaluating(model):
-        decoder(ids.to(input_device(model)), use_cache=True, **cache_argument(decoder, probe))
+        decoder(torch.cat([ids, ids[:, -1:]], 1).to(device), use_cache=True, **inputs)
     for index, layer in saved.layers.items():
-        found = (probe.layers[index].keys if is_latent(model.config) else probe.layers[index].values)[0].float().cpu()
-        held = layer.values[0, :, : ids.shape[1]].float()
+        found = probe.layers[index].keys if is_latent(model.config) else probe.layers[index].values
+        held = layer.values[0, :, :count].float()
         if saved.spec["folded"] != folded:
             held = refolded(held, profile.layers[index].value, folded)
-        errors = (found - held).norm(dim=(0, 2)) / held.norm(dim=(0, 2))
+        errors = (found[0, :, :count].float().cpu() - held).norm(dim=(0, 2)) / held.norm(dim=(0, 2))
         if errors.median() > (0.01 if model.dtype == layer.values.dtype == torch.float32 else 0.1):
-            raise OscarError(
-                f"{saved.source} was saved with other weights or adapters: its values differ in layer {index}. "
-                "Load it with that model, or read the text again with this one."
-            )
+            return False
+    return True
 
 
 def require_pass(arguments: dict[str, Any]) -> None:
