@@ -4,8 +4,8 @@ import importlib.util
 from dataclasses import dataclass
 
 from oscar_kv.engines.sglang.support import SGLANG_VERSION
-from oscar_kv.engines.vllm import VLLM_VERSION
 from oscar_kv.errors import OscarError
+from oscar_kv.serving.refusals import VLLM_VERSION
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any
 
 from oscar_kv.errors import OscarError
 
+VLLM_VERSION = "0.35.0"
+VLLM_RELEASE = f"vLLM {VLLM_VERSION}"
 # By a server's argument: the feature that it turns on, and the value that leaves it off if that is not a false one.
 Features = Mapping[str, tuple[str, Any]]
 FOLDED = (

@@ -1,8 +1,5 @@
 """The vLLM plugin. Start at `state.py`, which follows one decode step from vLLM's model runner to the kernels."""
 
-VLLM_VERSION = "0.35.0"
-RELEASE = f"vLLM {VLLM_VERSION}"
-
 
 def register() -> None:
     """The entry point, which vLLM calls in each of its processes."""

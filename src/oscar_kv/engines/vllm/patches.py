@@ -18,16 +18,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 import vllm
 
-from oscar_kv.engines.vllm import RELEASE, VLLM_VERSION
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.patching import Hook, Patches
-from oscar_kv.serving.refusals import FOLDED, in_one_line, require_version
+from oscar_kv.serving.refusals import FOLDED, VLLM_RELEASE, VLLM_VERSION, in_one_line, require_version
 from oscar_kv.serving.settings import DTYPE
 
 if TYPE_CHECKING:
     from oscar_kv.engines.vllm.upstream import Attention, EngineArgs, ModelConfig, ParallelConfig, VllmConfig
 
-_always, _with_flag = Patches("vllm", RELEASE), Patches("vllm", RELEASE)
+_always, _with_flag = Patches("vllm", VLLM_RELEASE), Patches("vllm", VLLM_RELEASE)
 _prometheus = Patches("prometheus_client", "prometheus-client")
 
 
@@ -59,7 +58,7 @@ def install() -> None:
         for module in ("upstream", "state", "mla", "offload"):
             importlib.import_module(f"{__package__}.{module}")
     except ImportError as error:
-        raise OscarError(f"The 2-bit cache could not load: {error}. Install an unmodified {RELEASE}.") from error
+        raise OscarError(f"The 2-bit cache could not load: {error}. Install an unmodified {VLLM_RELEASE}.") from error
     _always.check()
     _with_flag.check()
     _with_flag.apply()

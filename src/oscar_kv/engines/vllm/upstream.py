@@ -37,10 +37,10 @@ from vllm.v1.request import Request
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.model_states.interface import ModelState
 
-from oscar_kv.engines.vllm import RELEASE
 from oscar_kv.serving.patching import Patches
+from oscar_kv.serving.refusals import VLLM_RELEASE
 
-_vllm = Patches("vllm", RELEASE)
+_vllm = Patches("vllm", VLLM_RELEASE)
 calls, overrides = _vllm.calls, _vllm.overrides
 
 
