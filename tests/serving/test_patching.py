@@ -104,3 +104,10 @@ def test_an_override_must_still_override(server, patches):
     server.Pool.take = lambda self, request, budget: None
     with pytest.raises(OscarError, match="`tokens`"):
         patches.overrides(server.Pool, own=("give",))(Ours)
+
+
+def test_annotations_are_no_method_on_python_3_14(server, patches):
+    class Ours(server.Pool):
+        def __annotate_func__(format): ...
+
+    assert patches.overrides(server.Pool)(Ours) is Ours

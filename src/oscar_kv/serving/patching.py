@@ -93,9 +93,9 @@ class Patches:
         )
 
     def _compare_methods(self, target: str, ours: Any, theirs: Any, skipped: tuple[str, ...], we_call: bool) -> None:
-        for name in vars(ours):
+        for name in sorted(vars(ours).keys() - {*skipped, "__annotate_func__"}):  # Python 3.14 adds that one
             method = getattr(ours, name, None)
-            if name in skipped or not inspect.isroutine(method) or getattr(method, "__module__", "") != ours.__module__:
+            if not inspect.isroutine(method) or getattr(method, "__module__", "") != ours.__module__:
                 continue
             if not hasattr(theirs, name):
                 raise self.refusal(f"{target}.{name}", "it is missing")
