@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import types
 
 import torch
@@ -14,7 +15,8 @@ from vllm.v1.worker.gpu.warmup import warmup_kernels
 
 from oscar_kv import OscarCache
 from oscar_kv.models import load_model
-from tests.engines.sglang.servers import Answer, last_logprobs
+from tests.engines.sglang import servers
+from tests.engines.sglang.servers import last_logprobs
 from tests.engines.vllm.servers import CLOSE
 from tests.tiny_models import random_profile, save_tiny_model
 
@@ -22,6 +24,12 @@ OPTIONS = {"kv_cache_dtype": "int2", "dtype": "float32", "kv_cache_memory_bytes"
 OPTIONS |= {"max_num_batched_tokens": 2048, "max_num_seqs": 6, "enforce_eager": True, "disable_log_stats": False}
 GRAPHS = {"enforce_eager": False, "kernel_config": {"enable_jit_warmup": False}}
 GRAPHS["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+_TIPPED_BYTES = 8  # of a page's 1,792 or more
+
+
+@dataclasses.dataclass
+class Answer(servers.Answer):
+    pages: dict = dataclasses.field(default_factory=dict)  # by layer, the engine's written pages [pages, bytes]
 
 
 class Tiny:
@@ -49,15 +57,38 @@ class Tiny:
     def expect(self, prompt, answer, *, earlier=(), chunks=(), atol=CLOSE["atol"]):
         """The answer is `OscarCache`'s. A hit was on the prompt `earlier`; the prefill was cut at `chunks`."""
         cache = OscarCache(self.model, self.profile, **self.windows)
-        if answer.cached:  # the codes and the sink, and nothing of the ring
-            last_logprobs(self.model, cache, earlier[: answer.cached])
+
+        def run(tokens):
+            logprobs = last_logprobs(self.model, cache, tokens)
+            for index, pages in answer.pages.items():
+                _adopt_tipped_codes(cache._packed.stores[index], pages)
+            return logprobs
+
+        if answer.cached:  # the codes and the sink, and nothing of the recent window
+            run(earlier[: answer.cached])
             layout = cache._packed.layout
             layout.sequences[:] = [dataclasses.replace(layout.sequences[0], exact_from=answer.cached)]
         for end in (*chunks, len(prompt)):
-            steps = [last_logprobs(self.model, cache, prompt[cache.get_seq_length() : end])]
-        steps += [last_logprobs(self.model, cache, [token]) for token in answer.tokens[:-1]]
+            steps = [run(prompt[cache.get_seq_length() : end])]
+        steps += [run([token]) for token in answer.tokens[:-1]]
         expected = torch.stack(steps)[range(len(steps)), answer.tokens]
         torch.testing.assert_close(answer.logprobs, expected, atol=atol, rtol=0)
+
+
+def _adopt_tipped_codes(store, pages):
+    """Replace each page of `store` that is one of the engine's `pages` but for a few codes and its scales' last digits.
+
+    Arithmetic in another order can tip a code, which moves a log-probability as far as a wrong window does.
+    """
+
+    def scales(page):
+        sections = itertools.chain(*store.spec.sections(page[None]))
+        return torch.cat([section.scales.flatten().float() for section in sections])
+
+    for page in store.pool:
+        differing, nearest = (pages != page).sum(1).min(0)
+        if differing <= _TIPPED_BYTES and torch.allclose(scales(pages[nearest]), scales(page), rtol=2**-7):
+            page.copy_(pages[nearest])
 
 
 class Engine:
@@ -79,11 +110,13 @@ class Engine:
         self.llm.enqueue(inputs, sampling, use_tqdm=False, **options)
 
     def finish(self):
-        answers = []
-        for reply in self.llm.wait_for_completion(use_tqdm=False):
+        answers, replies = [], self.llm.wait_for_completion(use_tqdm=False)
+        stores = {} if self.cache is None else self.cache.stores
+        pages = {index: store.pool[store.pool.any(1).bool()] for index, store in stores.items()}
+        for reply in replies:
             (own,) = reply.outputs
             scores = [step[token].logprob for step, token in zip(own.logprobs, own.token_ids, strict=True)]
-            answers.append(Answer(list(own.token_ids), torch.tensor(scores), reply.num_cached_tokens, 0))
+            answers.append(Answer(list(own.token_ids), torch.tensor(scores), reply.num_cached_tokens, 0, pages=pages))
         return answers
 
     def generate(self, prompts, count, **options):
