@@ -8,6 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from oscar_kv.attention import PAGE
+from oscar_kv.attention.spec import gather
 from oscar_kv.cache.file import CACHE_FILE
 from oscar_kv.models import cache_argument, is_latent
 from tests.tiny_models import tiny_model
@@ -70,7 +71,8 @@ class Reference:
     """One sequence on the native cache and native attention, with old tokens replaced by what their codes stand for.
 
     It reads the codes from the cache under test, because rounding them again would turn the last bit of a key into
-    another code. It checks instead that each is about as near to its own token as the codec gets.
+    another code. It checks instead that each is about as near to its own token as the codec gets, and in float32
+    that its scales are the codec's.
     """
 
     def __init__(self, model, profile, sink=64, recent=256):
@@ -110,7 +112,12 @@ class Reference:
         pages, device = layer.cache.layout.sequences[row].pages, exact[0].device
         slots = torch.tensor([pages[at // PAGE] * PAGE + at % PAGE for at in positions], device=device)
         restored, codec = layer.store.read_packed(slots), self.profile.layers[index].to(device)
-        ideal = [c.decode(*c.encode(x)) for c, x in zip((codec.key, codec.value), exact, strict=True)]
+        ideal = []
+        for side, vectors, sections in zip((codec.key, codec.value), exact, layer.store.sections, strict=True):
+            codes, scales = side.encode(vectors)
+            ideal.append(side.decode(codes, scales))
+            if self.model.dtype == torch.float32:
+                assert error(gather(sections, slots)[1], scales) < 2**-7, "the scales are not the codec's"
         found, best = (
             (torch.cat(list(sides), 2) - torch.cat(exact, 2)).square().sum((0, 2)).sqrt() for sides in (restored, ideal)
         )
