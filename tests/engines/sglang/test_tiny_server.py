@@ -64,14 +64,18 @@ def test_agrees_with_oscar_cache(server, model, profile, length):
 
 
 def test_prefix_hit_restores_the_sink_and_refills_the_ring(server, model, profile):
-    first = random_tokens(960, seed=1)
-    second = first[:520] + random_tokens(300, seed=2)
-    server.generate(first, 1)
-    server.generate(random_tokens(400, seed=3), 1)  # takes the row that `first` had
-    answer = server.generate(second, 8)
-    assert answer.cached == 512
-    cache = after_a_hit(model, profile, first, 512)
-    torch.testing.assert_close(answer.logprobs, replay(model, profile, second, answer, cache=cache), **CLOSE)
+    """A tipped code moves only some hits. A sink that lacks one token moves all, but by less than `CLOSE`."""
+    errors = []
+    for seed in (100, 200, 300):
+        first = random_tokens(960, seed)
+        second = first[:520] + random_tokens(300, seed + 1)
+        server.generate(first, 1)
+        server.generate(random_tokens(400, seed + 2), 1)  # takes the request slot that `first` had
+        answer = server.generate(second, 8)
+        assert answer.cached == 512
+        cache = after_a_hit(model, profile, first, 512)
+        errors.append(float((answer.logprobs - replay(model, profile, second, answer, cache=cache)).abs().max()))
+    assert min(errors) < 1e-4 and max(errors) < CLOSE["atol"], errors
 
 
 def test_generated_tokens_are_cached_even_after_a_prompt_shorter_than_the_sink(server):
