@@ -39,6 +39,7 @@ def model(name):
 @pytest.fixture(scope="module")
 def server(name, tmp_path_factory):
     command = ["oscar_kv", "serve", name, *SERVER, "--enable-metrics", "--admin-api-key", ADMIN_KEY]
+    command += ["--enable-cache-report"]  # as `bench serve` starts it
     with running(command, tmp_path_factory.mktemp("log"), OSCAR_KV_SINK_ENTRIES=4) as server:
         yield server
 
