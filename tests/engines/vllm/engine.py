@@ -54,8 +54,11 @@ class Tiny:
         self._monkeypatch.setenv("OSCAR_KV_SINK", str(sink))
         self._monkeypatch.setenv("OSCAR_KV_RECENT", str(recent))
 
-    def expect(self, prompt, answer, *, earlier=(), chunks=(), atol=CLOSE["atol"]):
-        """The answer is `OscarCache`'s. A hit was on the prompt `earlier`; the prefill was cut at `chunks`."""
+    def expect(self, prompt, answer, *, earlier=(), chunks=(), compared=None, atol=CLOSE["atol"]):
+        """The answer is `OscarCache`'s. A hit was on the prompt `earlier`; the prefill was cut at `chunks`.
+
+        `compared` limits the check to so many of its first tokens.
+        """
         cache = OscarCache(self.model, self.profile, **self.windows)
 
         def run(tokens):
@@ -72,7 +75,7 @@ class Tiny:
             steps = [run(prompt[cache.get_seq_length() : end])]
         steps += [run([token]) for token in answer.tokens[:-1]]
         expected = torch.stack(steps)[range(len(steps)), answer.tokens]
-        torch.testing.assert_close(answer.logprobs, expected, atol=atol, rtol=0)
+        torch.testing.assert_close(answer.logprobs[:compared], expected[:compared], atol=atol, rtol=0)
 
 
 def _adopt_tipped_codes(store, pages):

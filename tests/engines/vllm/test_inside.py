@@ -157,8 +157,10 @@ def test_latent_attention_with_drafts_in_graphs(tiny, monkeypatch):
 def test_latent_attention_beside_its_own_draft_layer(tiny, family):
     tiny = tiny(family, save=save_latent, mtp=True)
     tiny.set_windows(4, 16)
+    # An accepted draft is read with a longer window, and GLM's has some. The first two tokens never follow one.
+    compared = 2 if family == "glm4_moe_lite" else None
     with engine(tiny.name, speculative_config={"method": "mtp", "num_speculative_tokens": 2}) as vllm:
-        check_cold_and_hits(tiny, vllm, FIRST[:70], FIRST[:65] + SECOND[-20:], 64)
+        check_cold_and_hits(tiny, vllm, FIRST[:70], FIRST[:65] + SECOND[-20:], 64, compared=compared)
         assert vllm.counted("spec_decode_num_draft_tokens") > 0
 
 
