@@ -93,8 +93,8 @@ class _Traffic:
     async def measure(self, kind: str | Prompts) -> Row:
         load, complete = self._load, self._client.complete
         name = kind if isinstance(kind, str) else kind.name
-        draw = Draw(load, name)
-        self._client.requests = []
+        await complete([0], 1)  # it queues behind cancelled requests, which a server takes seconds to drop
+        draw, self._client.requests = Draw(load, name), []
         match kind:
             case Prompts(requests=requests, exactly=exactly):
                 queue = iter(requests)
@@ -174,8 +174,9 @@ class _Traffic:
     async def _timed(self, name: str, users: Sequence[Awaitable[None]], seconds: float | None = None) -> Row:
         """Run the users to their end, or for so many seconds."""
         client = self._client
-        before = await client.sample()
-        client.most_running, start = 0, time.perf_counter()
+        client.most_running = 0
+        before = await client.sample()  # a flooded server may answer no other sample in time
+        start = time.perf_counter()
         end = await _wait(users, seconds, client.sample)
         most_running = max(client.most_running, 1)  # a short run may end between two samples
         return _row(name, self._cache, client.requests, start, end, most_running, await client.sample() - before)

@@ -16,9 +16,12 @@ from oscar_kv import OscarError
 class Server:
     def __init__(self):
         self.bodies, self.room, self.ended, self.fails = [], asyncio.Semaphore(3), 0, False
+        self.lingers, self.was_full = 0, []  # seconds that a cancelled request stays; whether each body had to wait
 
     async def complete(self, request):
-        self.bodies.append(body := await request.json())
+        if (body := await request.json())["prompt"] != [0]:
+            self.bodies.append(body)
+            self.was_full.append(self.room.locked())
         if self.fails:
             return web.json_response({"message": "too long"}, status=400)
         await (reply := web.StreamResponse()).prepare(request)
@@ -28,6 +31,9 @@ class Server:
                     usage = {"completion_tokens": count, "prompt_tokens_details": {"cached_tokens": 10}}
                     await reply.write(f"data: {json.dumps({'usage': usage})}\n\n".encode())
                     await asyncio.sleep(0.01)
+            except asyncio.CancelledError:
+                await asyncio.sleep(self.lingers)
+                raise
             finally:
                 self.ended += 1
         await reply.write(b"data: [DONE]\n\n")
@@ -83,6 +89,15 @@ def test_reasoning_starts_partway_and_measures_only_fresh_prompts():
     assert sum(len(body["prompt"]) for body in partway) / 200 - 175 == pytest.approx(4250, abs=750)
     assert fresh and all(len(body["prompt"]) <= 300 and 1000 <= body["max_tokens"] <= 16000 for body in fresh)
     assert row.most_running == 3 and row.waiting > 100
+
+
+def test_cancelled_requests_are_gone_before_the_next_traffic_and_a_late_sample_hides_none(monkeypatch):
+    with serving() as (server, root):
+        server.lingers, mine = 1, traffic.Prompts("mine", [([1, 2], 3)])
+        monkeypatch.setattr(traffic, "SAMPLE_SECONDS", 60)
+        monkeypatch.setattr(traffic.Draw, "tokens", lambda *_: [7])
+        agents, _ = traffic.run(root, "FP8", traffic.Load(1, 9, 16, 999, seconds=0.5), ["agents", mine])
+    assert agents.most_running == 3 and server.bodies[-1]["prompt"] == [1, 2] and not server.was_full[-1]
 
 
 def test_agents_go_on_until_the_time_is_up_within_six_turns_of_their_history():
