@@ -12,7 +12,7 @@ from oscar_kv import methods
 SOURCE = Path(__file__).parents[1] / "src"
 # A package may import those on its own line and above.
 ORDER = [
-    "errors defaults files printing methods tensor_file",
+    "errors defaults files printing methods tensor_file threads",
     "codec",
     "profile texts",
     "attention",

@@ -241,3 +241,17 @@ def test_a_damaged_profile_may_be_replaced(path):
 def test_a_clip_may_be_a_numpy_number(path):
     make_profile(layers={3: make_profile().layers[3]}).with_settings(key_clip=np.float64(0.5)).save(path)
     assert load_profile(path).layers[3].key.clip == 0.5
+
+
+def test_a_profile_is_checked_on_one_thread(path, monkeypatch):
+    """More take minutes on a busy host. vLLM's launcher reads it in a new thread, where PyTorch sets up OpenMP anew."""
+    real, threads = file._assemble, []
+    monkeypatch.setattr(file, "_assemble", lambda *parts: threads.append(torch.get_num_threads()) or real(*parts))
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        (reader := threading.Thread(target=load_profile, args=[path])).start()
+        reader.join()
+    finally:
+        torch.set_num_threads(before)
+    assert threads == [1]

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from oscar_kv.calibration.allocation import WidthCosts, allocate
@@ -25,6 +24,7 @@ from oscar_kv.codec import SIDES, Codec, fit_group_size, join_heads
 from oscar_kv.codec.error import relative_error
 from oscar_kv.codec.rotation import paper_rotation
 from oscar_kv.defaults import KEY_CLIP, VALUE_CLIP
+from oscar_kv.threads import one_thread
 
 LayerSide = tuple[int, str]  # a layer's index and a side
 
@@ -35,14 +35,6 @@ _WIDTH_TOKENS = 4096  # heads differ by orders of magnitude, so this is enough t
 class Stream(Protocol):
     def __call__(self, task: str, observer: Observer, tokens: float = math.inf) -> None:
         """Show `observer` the activations, or at least their first `tokens`. Each call shows the same ones."""
-
-
-def _one_thread() -> threadpool_limits:
-    """For thousands of operations on small matrices. Threads meet after each, which takes minutes on a busy host.
-
-    `torch.set_num_threads` would have lasting effects on the caller's process, even once the number is restored.
-    """
-    return threadpool_limits(1)
 
 
 @dataclass(eq=False)
@@ -56,7 +48,7 @@ class FittedCodecs:
     def errors(self) -> dict[str, Tensor]:
         """Each codec's relative error on the sampled vectors. A server compares its live error with it."""
         found = {}
-        with _one_thread():
+        with one_thread():
             for (index, side), codec in self.codecs.items():
                 vectors = self.samples[index].vectors[side]
                 found[f"layers.{index}.{side}.error"] = relative_error(vectors, codec.decode(*codec.encode(vectors)))
@@ -88,7 +80,7 @@ def _fit_refined(
     groups = {at: fit_group_size(settings.group_size, size) for at, size in sizes.items()}
     # 1-bit codes need `gains` to tell which heads are idle, and groups that fill whole 32-bit words.
     widths, costs = WIDTHS if gains and all(group % 32 == 0 for group in groups.values()) else WIDTHS[1:], {}
-    with _one_thread():
+    with one_thread():
         for index, rope in track(ropes.items(), "Fitting rotations"):
             layer = moments.pop(index)
             second = key_codec if layer.is_latent else value_codec  # a latent's errors count most in the scores
@@ -118,7 +110,7 @@ def _fit_paper(result: FittedCodecs, stream: Stream, settings: Settings) -> None
     stream("Calibrating keys", lambda seen: moments[seen.layer].add_queries(seen))
     stream("Calibrating values", add)
     given = {"key": settings.key_clip, "value": settings.value_clip}
-    with _one_thread():
+    with one_thread():
         for index, layer in track(moments.items(), "Fitting rotations"):
             for side, moment, clip in zip(SIDES, (layer.queries, layer.values), (KEY_CLIP, VALUE_CLIP), strict=True):
                 rotation, eigenvalues = paper_rotation(moment.second.mean(0))

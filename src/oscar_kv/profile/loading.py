@@ -7,8 +7,10 @@ from oscar_kv.files import user_path
 from oscar_kv.profile.file import read_profile
 from oscar_kv.profile.original import read_original_folder
 from oscar_kv.profile.profile import Profile
+from oscar_kv.threads import one_thread
 
 
+@one_thread()
 def load_profile(path: str | os.PathLike[str]) -> Profile:
     """Read a profile's file, or a folder with the original's two rotation files, which loads as `paper`."""
     file = user_path(path)

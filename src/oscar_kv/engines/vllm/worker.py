@@ -13,6 +13,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.serving import checks, start, weights
+from oscar_kv.threads import one_thread
 
 ALIGNMENT = 128  # bytes, of a page
 # Each has been read in vLLM: nothing but attention stands between the value and the output projection.
@@ -41,6 +42,7 @@ def is_packed(layer: dict[str, Any]) -> bool:
 
 
 @checks.with_a_servers_fix()
+@one_thread()
 def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torch.device) -> Opened:
     """Check the profile, fold, and allocate the windows."""
     own, group = config.model_config, upstream.get_tp_group()
