@@ -93,7 +93,7 @@ class _Traffic:
     async def measure(self, kind: str | Prompts) -> Row:
         load, complete = self._load, self._client.complete
         name = kind if isinstance(kind, str) else kind.name
-        await complete([0], 1)  # it queues behind cancelled requests, which a server takes seconds to drop
+        await complete([1], 1)  # it queues behind cancelled requests, which a server takes seconds to drop
         draw, self._client.requests = Draw(load, name), []
         match kind:
             case Prompts(requests=requests, exactly=exactly):

@@ -19,7 +19,7 @@ class Server:
         self.lingers, self.was_full = 0, []  # seconds that a cancelled request stays; whether each body had to wait
 
     async def complete(self, request):
-        if (body := await request.json())["prompt"] != [0]:
+        if (body := await request.json())["prompt"] != [1]:
             self.bodies.append(body)
             self.was_full.append(self.room.locked())
         if self.fails:
