@@ -17,7 +17,7 @@ from tests.engines.sglang.servers import CHUNK, Answer, after_a_hit, last_logpro
 from tests.engines.vllm import servers as vllm
 from tests.released.interface import require_metrics
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.slow]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SGLANG = [*sglang.SERVER, "--enable-metrics", "--enable-cache-report", "--max-running-requests", 2]

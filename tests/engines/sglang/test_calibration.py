@@ -40,6 +40,7 @@ class Own(PreTrainedConfig):
 
 
 @pytest.mark.parametrize("name", dict.fromkeys(["one_kv_head", *chosen([])]))
+@pytest.mark.slow
 def test_inside_as_outside(name, tmp_path):
     family, prompt = _FAMILIES[name], random_tokens(500, seed=0)
     model = save(family, tmp_path / "model")

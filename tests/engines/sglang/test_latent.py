@@ -75,6 +75,7 @@ def test_it_is_the_stock_cache_inside_the_windows_and_oscar_cache_outside(name, 
     assert stock["inside"] < EXACT and max(packed.values()) < CLOSE < stock["outside"]
 
 
+@pytest.mark.slow
 def test_two_ranks_calibrate_the_profile_that_transformers_gives(tmp_path):
     model, prompt = (
         saved(tmp_path / "model", "kimi_k2"),

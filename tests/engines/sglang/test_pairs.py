@@ -64,6 +64,7 @@ def require_right_answers(front, tiny):
     return answers
 
 
+@pytest.mark.slow
 def test_a_pair_answers_as_oscar_cache_even_through_retractions(tiny, tmp_path):
     with pair(tiny.name, tiny.path, tmp_path, **RETRACTING) as front:
         assert sum(answer.retractions for answer in require_right_answers(front, tiny)) >= 2

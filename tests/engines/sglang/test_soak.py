@@ -63,6 +63,7 @@ def decode_errors(model, profile, prompt, answer, drafts):
 
 
 @pytest.mark.parametrize(("drafts", "conversations"), [(1, 56), (3, 48)])
+@pytest.mark.slow
 def test_soak(tmp_path, drafts, conversations):
     name = save_tiny_model(tmp_path / "model", "llama", num_hidden_layers=1)
     model, _ = load_model(name, dtype="float32", device="cpu")

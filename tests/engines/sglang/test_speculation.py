@@ -27,6 +27,7 @@ def loaded():
 
 @pytest.mark.model
 @pytest.mark.parametrize("algorithm", ["NGRAM", "EAGLE3"])
+@pytest.mark.slow
 def test_trained_weights_answer_as_without_drafts(loaded, algorithm, tmp_path):
     (model, tokenizer), profile = loaded, resolve_profile(MODEL, loaded=loaded)
     command = [*DRAFTING, "--model-path", MODEL, *FLAGS, "--speculative-algorithm", algorithm]

@@ -124,6 +124,7 @@ def test_folded_weights_are_not_handed_out(server):
     assert reply.is_error and "no longer the checkpoint's" in server.log
 
 
+@pytest.mark.slow
 def test_two_ranks_whose_heads_differ_in_width(name, model, tmp_path):
     (profile := random_profile(model, bits=(1, 4))).save(path := tmp_path / "widths.safetensors")
     command = ["oscar_kv", "serve", name, "--profile", path, *SERVER, "--tp-size", "2"]

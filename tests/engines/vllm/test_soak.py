@@ -51,6 +51,7 @@ def total(server, name):
     ("drafts", "conversations", "offload"),
     [(1, 20, False), *(pytest.param(*case, marks=long) for case in [(1, 667, False), (3, 100, False), (3, 200, True)])],
 )
+@pytest.mark.slow
 def test_soak(tmp_path, drafts, conversations, offload):
     name = save_tiny_model(tmp_path / "model", "llama", num_hidden_layers=1)
     model, _ = load_model(name, dtype="float32", device="cpu")
