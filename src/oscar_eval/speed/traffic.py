@@ -5,7 +5,7 @@ import itertools
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -103,7 +103,8 @@ class _Traffic:
                     for prompt, count in queue:
                         await complete(prompt, count, exactly=exactly)
 
-                return await self._timed(name, [user() for _ in range(min(load.requests, len(requests)))])
+                row = await self._timed(name, [user() for _ in range(min(load.requests, len(requests)))])
+                return replace(row, most_running=_most_streaming(self._client.requests)) if exactly else row
             case "warm-up":
                 return await self._timed(name, [complete(draw.tokens(count), 8) for count in (900, 300) * 2])
             case "answer":
@@ -180,6 +181,12 @@ class _Traffic:
         end = await _wait(users, seconds, client.sample)
         most_running = max(client.most_running, 1)  # a short run may end between two samples
         return _row(name, self._cache, client.requests, start, end, most_running, await client.sample() - before)
+
+
+def _most_streaming(requests: Sequence[Request]) -> int:
+    """The most replies under way at once. A server's gauge can miss a batch that lasts only a few steps."""
+    starts, ends = (np.sort([request.chunks[at][0] for request in requests]) for at in (0, -1))
+    return int((np.arange(1, len(starts) + 1) - np.searchsorted(ends, starts)).max())
 
 
 async def _wait(

@@ -121,6 +121,12 @@ def test_the_figures_count_only_what_came_in_the_measured_time():
     assert (alone.tokens_per_second, alone.tokens_per_step) == (4, 4)
 
 
+def test_a_short_batch_is_counted_from_its_replies():
+    spans = [(0, 5), (1, 3), (2, 8), (4, 6), (7, 7)]
+    requests = [Request(0, 9, [(first, 1), (last, 1)]) for first, last in spans]
+    assert (traffic._most_streaming(requests), traffic._most_streaming(requests[-1:])) == (3, 1)
+
+
 def test_a_users_prompts_end_as_the_model_chooses(model_folder, tmp_path):
     (file := tmp_path / "mine.jsonl").write_text('{"prompt": "Hello"}\n{"prompt": "Why is the sky blue?"}\n')
     prompts = serve._prompts(str(model_folder), str(file))
