@@ -3,6 +3,8 @@
 import contextlib
 import json
 import signal
+import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -156,7 +158,14 @@ def _interruptible() -> Iterator[None]:
         handler = signal.getsignal(signal.SIGINT)  # asyncio's, while requests run; none in a shell's background job
         (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
 
-    before = signal.signal(signal.SIGTERM, interrupt)
+    def dropped(event: Any) -> None:
+        """Python drops an interrupt that lands in a finalizer, so send it again."""
+        if event.exc_type is KeyboardInterrupt:
+            threading.Timer(0.01, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM)).start()
+        else:
+            hook(event)
+
+    before, hook, sys.unraisablehook = signal.signal(signal.SIGTERM, interrupt), sys.unraisablehook, dropped
     try:
         yield
     except KeyboardInterrupt:
@@ -164,3 +173,4 @@ def _interruptible() -> Iterator[None]:
         raise typer.Exit(130) from None
     finally:
         signal.signal(signal.SIGTERM, before)
+        sys.unraisablehook = hook

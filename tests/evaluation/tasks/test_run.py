@@ -5,10 +5,13 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
+import typer
 
+from oscar_eval.cli.eval import _interruptible
 from oscar_eval.tasks.folder import OpenRun
 from oscar_eval.tasks.sandbox import Limits, Sandbox
 from tests.evaluation.tasks.helpers import (
@@ -66,6 +69,16 @@ def test_a_killed_run_resumes_to_the_same_result(run_eval, model, tmp_path, how)
     assert untimed(resumed) == untimed(whole) and resumed["speed"][0]["tokens"] == 12 * 20
     assert sorted(model.asked) == list(range(5, 12))
     assert run_eval("--show", "cut").report == resumed == json.loads((tmp_path / "cut" / "report.json").read_text())
+
+
+def test_a_signal_that_lands_in_a_finalizer_still_ends_the_run():
+    class Finalized:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(typer.Exit), _interruptible():
+        Finalized()
+        time.sleep(30)
 
 
 def test_the_default_folder_follows_the_settings(run_eval, model, tmp_path):
