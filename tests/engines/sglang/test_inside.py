@@ -239,12 +239,12 @@ def test_a_refusal_ends_the_command_with_one_line(folder):
 @pytest.mark.slow
 def test_bench_model(folder):
     command = [sglang_python(), "-m", "oscar_kv", "bench", "model", folder / "llama", "--json", *CPU]
-    command += ["--context", "100", "--context", "600", "--steps", "12", "--max-total-tokens", "2112"]
+    command += ["--context", "100", "--context", "600", "--steps", "12", "--max-total-tokens", "2752"]
     command += ["--attention-backend", "torch_native", "--grammar-backend", "none", *NO_WATCHDOG]
     ended = patience.run(command, env=environment())
     assert ended.returncode == 0, ended.stderr
     require_fields("bench model", result := json.loads(ended.stdout))
     cases = [(row["case"], row["context"], row["batch"], row["bf16_batch"]) for row in result["rows"]]
     assert cases == [("batch 1", 100, 1, 1), ("batch 1", 600, 1, 1), ("full", 600, 3, 3)]
-    assert result["tokens"] == result["bf16_tokens"] == 2112
+    assert result["tokens"] == result["bf16_tokens"] == 2752
     assert all(row["milliseconds"] > 0 < row["bf16_milliseconds"] for row in result["rows"])
