@@ -53,6 +53,20 @@ def decode_page_bytes(pool, codec, heads, slots):
     return decoded
 
 
+def as_in_windows(spec, seen):
+    """Keys and values [2, heads, n, D] in float64, rounded as docs/design.md says of 8-bit windows."""
+    seen = seen.double()
+    if spec.windows.bits == 16 or not seen.numel():
+        return seen
+    mean, gains, size = torch.zeros_like(seen), torch.ones_like(seen), spec.codec.key.head_dim
+    gains[0, ..., :size] = spec.key_gains[:, None]
+    if spec.codec.key.mean is not None:
+        mean[0, ..., :size] = spec.codec.key.mean[:, None]
+    spread = (seen - mean) * gains
+    step = spread.abs().amax(-1, keepdim=True).clamp_min(1e-300) / 127
+    return (spread / step).round() * step / gains + mean
+
+
 def softmax_attention(queries, keys, values, visible, scoring):
     """Queries [n, heads, D] over keys and values [KV heads, m, D], one head at a time."""
     queries, keys, values = (tensor.double().cpu().numpy() for tensor in (queries, keys, values))
@@ -87,12 +101,15 @@ class Sequences:
         self.sizes, self.latent = (codec.key.head_dim, codec.value.head_dim), latent
         pages = -(-capacity // page_size)
         spec = LayerSpec(codec, heads, self.windows, dtype)
-        sizes = ((spare_slots + rows * pages * page_size) // PAGE, spec.page_bytes), (rows, spec.window_bytes)
+        entries = rows * (self.windows.pages if self.windows.page_size else 1)
+        sizes = ((spare_slots + rows * pages * page_size) // PAGE, spec.page_bytes), (entries, spec.window_bytes)
         # Strided, as when an engine keeps all layers in one buffer.
         buffers = (torch.empty(count, size + 48, dtype=torch.uint8, device=device)[:, 16:-32] for count, size in sizes)
         self.store = open_store(spec, *(buffer.fill_(255) for buffer in buffers), path)  # NaN until written
         first_slots = torch.randperm(rows * pages, generator=self.random).view(pages, rows) * page_size + spare_slots
-        self.table = BlockTable(first_slots.to(device, torch.int32).T, page_size)
+        shuffled = self.windows.page_size and torch.randperm(entries, generator=self.random).view(rows, -1)
+        window_pages = None if shuffled is None else shuffled.to(device, torch.int32)
+        self.table = BlockTable(first_slots.to(device, torch.int32).T, page_size, window_pages)
         learned = (2 + torch.randn(heads * share, generator=self.random)).to(device) if sinks else None
         self.scoring = Scoring(1.5 * sum(self.sizes[: 1 + latent]) ** -0.5, softcap, learned)
         self.seen = [torch.empty(2, heads, 0, max(self.sizes), dtype=dtype) for _ in range(rows)]
@@ -101,7 +118,8 @@ class Sequences:
     def draw(self, count):
         """Queries, keys and values as strided views of one tensor, as a fused projection gives them."""
         (heads, share, _), sizes = self.shape, (sum(self.sizes[: 1 + self.latent]), *self.sizes)
-        fused = torch.randn(count, heads * (share + 2), max(sizes), generator=self.random).to(self.store.exact[0])
+        fused = torch.randn(count, heads * (share + 2), max(sizes), generator=self.random).to(self.store.pool.device)
+        fused = fused.to(self.store.spec.dtype)
         parts = fused.split([heads * share, heads, heads], 1)
         return tuple(part[..., :size] for part, size in zip(parts, sizes, strict=True))
 
@@ -149,7 +167,8 @@ class Sequences:
             exact = (position > span.start - self.windows.recent) & (position >= span.exact_from)
             exact |= (position < self.windows.sink) | (position >= span.start)
             kept, packed = self.seen[span.request_slot][:, :, position], self.stored(span.request_slot)[:, :, position]
-            keys, values = torch.where(exact[:, None], kept.double(), packed)
+            kept = torch.where((position < span.start)[:, None], as_in_windows(self.store.spec, kept), kept)
+            keys, values = torch.where(exact[:, None], kept, packed)
             keys, values = keys[..., : self.sizes[0]], values[..., : self.sizes[1]]
             keys = torch.cat([values, keys], 2) if self.latent else keys
             visible = (position <= position[span.start :, None]).numpy()

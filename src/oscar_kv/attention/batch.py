@@ -20,16 +20,20 @@ MAX_WINDOW = 65536
 
 @dataclass(frozen=True)
 class Windows:
-    """The tokens that are read unquantized: the first `sink`, and the last `recent`, counting the query's own."""
+    """The tokens that are kept precise: the first `sink`, and the last `recent`, counting the query's own."""
 
     sink: int = defaults.SINK
     recent: int = defaults.RECENT
     spare: int = 0  # extra ring entries, so that this many speculative tokens can be rejected without loss
+    bits: int = 16  # 16 keeps the model's own dtype, whatever its size; windows.py describes 8
+    page_size: int | None = None  # positions in an entry of the window buffer, a power of two; None for a request's all
 
     def __post_init__(self) -> None:
         for name, value in (("sink", self.sink), ("recent", self.recent)):
             if not isinstance(value, int) or not 0 <= value <= MAX_WINDOW:
                 raise OscarError(f"{name}={value!r} is out of range. Use a whole number from 0 to {MAX_WINDOW}.")
+        if self.bits not in (8, 16):
+            raise OscarError(f"The windows cannot have {self.bits!r} bits. Use 8 or 16.")
 
     @property
     def reach(self) -> int:
@@ -42,6 +46,23 @@ class Windows:
     @property
     def size(self) -> int:
         return self.sink + self.ring
+
+    @property
+    def entry_size(self) -> int:
+        return self.page_size or self.size
+
+    @property
+    def sink_pages(self) -> int:
+        """The sink shares no page with the ring, so that requests can share its pages."""
+        return -(-self.sink // self.entry_size)
+
+    @property
+    def ring_pages(self) -> int:
+        return -(-self.ring // self.entry_size)
+
+    @property
+    def pages(self) -> int:
+        return self.sink_pages + self.ring_pages
 
     def place(self, positions: Tensor) -> Tensor:
         """Map sequence positions [n] to window positions [n]: the sink's come first, then the ring's."""
@@ -59,10 +80,20 @@ class BlockTable:
 
     first_slots: Tensor  # int32 [request slots, blocks], with any strides
     page_size: int  # vLLM's block_size; the GPU kernels need a power of two from PAGE up, and aligned blocks
+    window_pages: Tensor | None = None  # for paged windows: contiguous int32 [request slots, Windows.pages]
 
     def slots(self, request_slot: int | Tensor, positions: Tensor) -> Tensor:
         """The slot mapping: pool slots [n] for sequence positions [n], of one request slot or of [n]."""
         return self.first_slots[request_slot, positions // self.page_size] + positions % self.page_size
+
+    def window_slots(self, windows: Windows, request_slot: int | Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The entries [n] of the window buffer that hold sequence positions [n], and the offsets [n] in them."""
+        places = windows.place(positions)
+        if windows.page_size is None:
+            return torch.zeros_like(places) + request_slot, places
+        assert self.window_pages is not None
+        places = torch.where(places < windows.sink, places, places + -windows.sink % windows.page_size)
+        return self.window_pages[request_slot, places // windows.page_size].long(), places % windows.page_size
 
 
 @dataclass(frozen=True)
@@ -135,7 +166,11 @@ class PrefillBatch:
 
 @dataclass(frozen=True, eq=False)
 class DecodeBatch:
-    """`query_len` new tokens a request. The tensors are int32 [batch] on the device, so a CUDA graph can replay it."""
+    """`query_len` new tokens a request. The tensors are int32 [batch] on the device, so a CUDA graph can replay it.
+
+    A request whose seq_len is 0 is a graph's padding: it reads and writes no page, and its output is zero. Servers
+    must pad so, as one null page cannot take both codes and windows.
+    """
 
     table: BlockTable
     request_slots: Tensor
@@ -144,10 +179,11 @@ class DecodeBatch:
     query_len: int = 1  # at most MAX_DECODE_LEN, and at most the windows' `spare` + 1
 
     def as_prefill(self) -> PrefillBatch:
+        """The same requests, without the padding."""
         starts = [seq_len - self.query_len for seq_len in self.seq_lens.tolist()]
         columns = zip(self.request_slots.tolist(), starts, self.exact_from.tolist(), strict=True)
-        ranges = tuple(QueryRange(slot, start, self.query_len, exact_from) for slot, start, exact_from in columns)
-        return PrefillBatch(self.table, ranges)
+        ranges = (QueryRange(slot, start, self.query_len, first) for slot, start, first in columns if start >= 0)
+        return PrefillBatch(self.table, tuple(ranges))
 
 
 Batch = PrefillBatch | DecodeBatch

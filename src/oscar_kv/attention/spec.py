@@ -1,6 +1,7 @@
 """The byte layout of one layer's pool and windows. docs/design.md draws it."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention.batch import Windows
+from oscar_kv.attention.windows import WindowSide, channel_gains
 from oscar_kv.codec import Codec, LayerCodec
 from oscar_kv.codec.rounding import SCALE_DTYPE
 from oscar_kv.errors import OscarError
@@ -30,14 +32,14 @@ class Section:
 class LayerSpec:
     """Describes a layer's two uint8 buffers, each with any stride between its entries.
 
-    The pool [pages, page_bytes] has every token as codes. The window buffer [request slots, window_bytes] has each
-    request's sink and ring, unquantized.
+    The pool [pages, page_bytes] has every token as codes. The window buffer [entries, window_bytes] has the sinks
+    and rings: an entry is a request slot's, or with paged windows a page of one. The two may view the same memory.
     """
 
     codec: LayerCodec
     kv_heads: int
     windows: Windows
-    dtype: torch.dtype  # of the windows
+    dtype: torch.dtype  # the model's, and that of 16-bit windows
 
     def __post_init__(self) -> None:
         for side in self.sides:
@@ -61,19 +63,40 @@ class LayerSpec:
 
     @cached_property
     def window_bytes(self) -> int:
-        return self.windows.size * self.elements * self.dtype.itemsize
+        """Of one entry: keys, values, and at 8 bits the scales of both, padded to 16 bytes."""
+        token = self.elements * self._window_dtype.itemsize + (self.windows.bits == 8) * self.kv_heads * 8
+        return -(-self.windows.entry_size * token // 16) * 16
+
+    @property
+    def _window_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.windows.bits == 8 else self.dtype
+
+    @cached_property
+    def key_gains(self) -> Tensor:
+        """Float32 [KV heads, D] on the CPU, for 8-bit windows."""
+        return channel_gains(self.codec.key).expand(self.kv_heads, -1).contiguous()
 
     def allocate(self, pages: int, requests: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
         """Allocate a pool and a window buffer, both zeroed."""
         pool = torch.zeros(pages, self.page_bytes, dtype=torch.uint8, device=device)
         return pool, pool.new_zeros(requests, self.window_bytes)
 
+    def window_sides(self, window_buffer: Tensor) -> tuple[WindowSide, WindowSide]:
+        """View a window buffer's keys and values."""
+        shape, device = (self.kv_heads, self.windows.entry_size), window_buffer.device
+        sizes = [math.prod(shape) * side.head_dim for side in self.sides]
+        elements = window_buffer.view(self._window_dtype)
+        keys, values = (part.unflatten(1, (*shape, -1)) for part in elements[:, : sum(sizes)].split(sizes, 1))
+        if self.windows.bits == 16:
+            return WindowSide(keys), WindowSide(values)
+        scales = elements.narrow(1, sum(sizes), 8 * math.prod(shape)).view(torch.float32).unflatten(1, (*shape, 2))
+        mean = 0.0 if self.codec.key.mean is None else self.codec.key.mean.to(device)
+        return WindowSide(keys, scales[..., 0], mean, self.key_gains.to(device)), WindowSide(values, scales[..., 1])
+
     def exact(self, window_buffer: Tensor) -> tuple[Tensor, Tensor]:
-        """View a window buffer as keys and values [request slots, KV heads, windows.size, D], unrotated."""
-        sizes = [self.kv_heads * self.windows.size * side.head_dim for side in self.sides]
-        parts = window_buffer.view(self.dtype).split(sizes, 1)
-        keys, values = (part.unflatten(1, (self.kv_heads, self.windows.size, -1)) for part in parts)
-        return keys, values
+        """The `vectors` of `window_sides`."""
+        keys, values = self.window_sides(window_buffer)
+        return keys.vectors, values.vectors
 
     def sections(self, pool: Tensor) -> tuple[list[Section], list[Section]]:
         """View a pool's keys and values. In a page, each head has key codes, value codes, then each token's scales."""

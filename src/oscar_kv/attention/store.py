@@ -36,7 +36,8 @@ class Store:
             if (buffer.dtype, buffer.shape[1:], buffer.stride(-1)) != (torch.uint8, (size,), 1):
                 raise ValueError(f"Expected uint8 entries of {size} adjacent bytes, got {list(buffer.shape)}")
         self.pool, self.window_buffer = pool, window_buffer
-        self.exact, self.sections = self.spec.exact(window_buffer), self.spec.sections(pool)
+        self.window_sides, self.sections = self.spec.window_sides(window_buffer), self.spec.sections(pool)
+        self.exact = tuple(side.vectors for side in self.window_sides)
 
     @functools.cached_property
     def _codec(self) -> LayerCodec:
@@ -65,11 +66,25 @@ class Store:
         windows, (request_slots, positions, seq_lens) = self.windows, batch.tokens.long()
         slots = batch.table.slots(request_slots, positions)
         kept = ((positions < windows.sink) | (positions >= seq_lens - windows.ring)).nonzero()[:, 0]
-        sides = zip((keys, values), (self._codec.key, self._codec.value), self.sections, self.exact, strict=True)
-        for new, codec, sections, exact in sides:
-            exact[request_slots[kept], :, windows.place(positions[kept])] = new[kept].to(exact.dtype)
+        self.write_windows(batch.table, request_slots[kept], positions[kept], keys[kept], values[kept])
+        for new, codec, sections in zip(
+            (keys, values), (self._codec.key, self._codec.value), self.sections, strict=True
+        ):
             for block, where in zip(new.split(BLOCK), slots.split(BLOCK), strict=True):
                 scatter(sections, where, *codec.encode(block.transpose(0, 1)))
+
+    def write_windows(
+        self, table: BlockTable, request_slot: int | Tensor, positions: Tensor, keys: Tensor, values: Tensor
+    ) -> None:
+        """Put keys and values [n, KV heads, D] at sequence positions [n], of one request slot or of [n]."""
+        where = table.window_slots(self.windows, request_slot, positions)
+        for side, new in zip(self.window_sides, (keys, values), strict=True):
+            side.write(*where, new)
+
+    def read_windows(self, table: BlockTable, request_slot: int | Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The reverse of `write_windows`. 8-bit windows give float32."""
+        where = table.window_slots(self.windows, request_slot, positions)
+        return self.window_sides[0].read(*where), self.window_sides[1].read(*where)
 
     def decode(
         self,
@@ -94,7 +109,12 @@ class Store:
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
     ) -> Tensor:
         """Decode into `out`, or into a new tensor. On a GPU the step goes on in `CudaStore`, in cuda/store.py."""
-        return self.prefill(queries, keys, values, batch.as_prefill(), scoring)
+        if len((step := batch.as_prefill()).ranges) == len(batch.seq_lens):
+            return self.prefill(queries, keys, values, step, scoring)
+        real = (batch.seq_lens >= batch.query_len).repeat_interleave(batch.query_len)
+        output = queries.new_zeros(*queries.shape[:2], values.shape[2])
+        output[real] = self.prefill(queries[real], keys[real], values[real], step, scoring)
+        return output
 
     @torch.no_grad()
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
@@ -103,8 +123,7 @@ class Store:
         New tokens are read exactly. The earlier ones are read as the request's first new token would read them.
         """
         output = queries.new_empty(*queries.shape[:2], values.shape[2])
-        prefixes = [self._exact_prefix(seq) for seq, _ in batch.pieces()]
-        self.write(keys, values, batch)  # first, as one request's history may be in pages that another writes
+        prefixes = self._write_and_recall(keys, values, batch)
         for (seq, where), (positions, exact) in zip(batch.pieces(), prefixes, strict=True):
             own, *new = (tensor[where].transpose(0, 1).float() for tensor in (queries, keys, values))
             result = attend(own, new[0], new[1], scoring, causal=seq.query_len > 1)
@@ -120,16 +139,14 @@ class Store:
     ) -> Tensor:
         """Give the result of decoding token by token, at the cost of a prefill. `check` measures fidelity with this."""
         sink, ring = self.windows.sink, self.windows.reach
-        prefixes = [self._exact_prefix(seq) for seq, _ in batch.pieces()]
-        self.write(keys, values, batch)
+        prefixes = self._write_and_recall(keys, values, batch)
         output = queries.new_empty(*queries.shape[:2], values.shape[2])
         for (seq, where), (before, exact) in zip(batch.pieces(), prefixes, strict=True):
             own, end = queries[where].transpose(0, 1).float(), seq.start + seq.query_len
             new = torch.arange(seq.start, end, device=own.device)
             positions = torch.cat([before, new])
-            exact = [
-                torch.cat([old, x[where].transpose(0, 1)], 1) for old, x in zip(exact, (keys, values), strict=True)
-            ]
+            held = (side.rounded(x[where]) for side, x in zip(self.window_sides, (keys, values), strict=True))
+            exact = [torch.cat([old, x.transpose(0, 1)], 1) for old, x in zip(exact, held, strict=True)]
             bands = []
             for band, at in zip(own.split(_BAND, 1), new.split(_BAND), strict=True):
                 visible = (positions <= at[:, None]) & ((positions < sink) | (positions > at[:, None] - ring))
@@ -165,12 +182,24 @@ class Store:
         )
         return keys, values
 
-    def _exact_prefix(self, seq: QueryRange) -> tuple[Tensor, list[Tensor]]:
-        """The earlier positions [n] that the first new token reads exactly, and their keys and values [heads, n, D]."""
-        packed = self.windows.packed_range(seq.start, seq.exact_from)
-        positions = torch.cat([torch.arange(packed.start), torch.arange(packed.stop, seq.start)]).to(self.pool.device)
-        kept = self.windows.place(positions)
-        return positions, [side[seq.request_slot].index_select(1, kept) for side in self.exact]
+    def _write_and_recall(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> list[tuple[Tensor, list[Tensor]]]:
+        """Write the batch. Return each request's earlier positions [n] in the windows, with their keys and values.
+
+        Those are [KV heads, n, D]. Rings are read before the write and sinks after it, as a request's sink and history
+        may be in pages that another writes.
+        """
+        positions = functools.partial(torch.arange, device=self.pool.device)
+        earlier = []
+        for seq, _ in batch.pieces():
+            packed = self.windows.packed_range(seq.start, seq.exact_from)
+            sink, ring = positions(packed.start), positions(packed.stop, seq.start)
+            earlier.append((seq.request_slot, sink, ring, self.read_windows(batch.table, seq.request_slot, ring)))
+        self.write(keys, values, batch)
+        found = []
+        for request_slot, sink, ring, from_ring in earlier:
+            sides = zip(self.read_windows(batch.table, request_slot, sink), from_ring, strict=True)
+            found.append((torch.cat([sink, ring]), [torch.cat(side).transpose(0, 1) for side in sides]))
+        return found
 
     def _add_history(self, to: Partial, queries: Tensor, table: BlockTable, seq: QueryRange, scoring: Scoring) -> None:
         packed = self.windows.packed_range(seq.start, seq.exact_from)

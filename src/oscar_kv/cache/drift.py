@@ -59,7 +59,7 @@ class DriftSampler:
         """The errors [2] of a layer's keys and values, over a request's tokens that end at `end`."""
         store, codec = self._stores[index], self._codecs[index]
         positions = torch.arange(end - self._tokens, end, device=self._device)
-        keys, values = (side[req_slot].index_select(1, self._windows.place(positions)).float() for side in store.exact)
+        keys, values = (side.transpose(0, 1).float() for side in store.read_windows(self._table, req_slot, positions))
         packed_keys, packed_values = store.read_packed(self._table.slots(req_slot, positions))
         if self._folded and codec.value.backward is not None:
             values, packed_values = values @ codec.value.backward, packed_values @ codec.value.backward

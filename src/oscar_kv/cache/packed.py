@@ -20,7 +20,7 @@ class PackedCache:
         self.stores: dict[int, Store] = {}
 
     def bind_layer(self, index: int, pool: Tensor, windows: Tensor) -> Store:
-        """Give a layer its pages, `pool` [pages, bytes], and its `windows` [request slots, bytes]."""
+        """Give a layer its pages, `pool` [pages, bytes], and its `windows` [entries, bytes]."""
         store, spec = self.stores.get(index), self.spec.layers[index]
         if store is None or store.spec is not spec or store.pool.device != pool.device:
             store = self.stores[index] = open_store(spec, pool, windows, self.path)
@@ -54,12 +54,14 @@ class PackedCache:
         return self.store_for(index, batch).attend(queries, keys, values, batch, scoring, out)
 
     def store_for(self, index: int, batch: Batch) -> Store:
-        """Return a layer's store. A shared layer runs again for each reader, so undo its prefill's window writes."""
+        """Return a layer's store. A shared layer runs again for each reader, so undo its prefill's ring writes."""
         store = self.stores[index]
         if index in self.spec.shared and isinstance(batch, PrefillBatch):
             if (before := batch.plans.get(key := ("windows", index))) is None:
-                slots = batch.to_device(np.array([seq.request_slot for seq in batch.ranges]))
-                batch.plans[key] = slots, store.window_buffer[slots]
+                entries = batch.to_device(np.array([seq.request_slot for seq in batch.ranges]))
+                if batch.table.window_pages is not None:
+                    entries = batch.table.window_pages[entries, store.windows.sink_pages :].flatten()
+                batch.plans[key] = entries, store.window_buffer[entries]
             else:
                 store.window_buffer[before[0]] = before[1]
         return store

@@ -95,7 +95,7 @@ def export(cache: GrowingCache, model: ModelIdentity, states: Mapping[str, Tenso
         ring = torch.arange(min(old.length, max(old.exact_from, old.length - windows.ring)), old.length)
         unused[slot, 0, windows.place(torch.cat([torch.arange(min(windows.sink, old.length)), ring]))] = False
 
-    layers = {}
+    layers, every = {}, (torch.arange(len(sequences))[:, None], torch.arange(windows.size))
     for index, spec in cache.spec.layers.items():
         with cache.pool.lock:
             pool = cache.pool.buffers[index][torch.from_numpy(live)].cpu()
@@ -104,7 +104,8 @@ def export(cache: GrowingCache, model: ModelIdentity, states: Mapping[str, Tenso
                 section.codes[:, page, used[page] :] = 0
                 section.scales[:, page, used[page] :] = 0
         window_buffers = cache.window_buffers[index][[sequence.request_slot for sequence in sequences]].cpu()
-        layers[index] = Layer(pool, *(side.masked_fill_(unused, 0) for side in spec.exact(window_buffers)))
+        held = (side.read(*every).transpose(1, 2).to(spec.dtype) for side in spec.window_sides(window_buffers))
+        layers[index] = Layer(pool, *(side.masked_fill(unused, 0).contiguous() for side in held))
     return Snapshot("The cache", model, cache.spec.describe(), cache.ids.cpu(), listed, layers, dict(states))
 
 

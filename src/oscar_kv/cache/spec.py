@@ -75,6 +75,15 @@ class CacheSpec:
         kept = {index: self.layers[index] for index in sorted(layers)}
         return dataclasses.replace(self, layers=kept, codecs={index: self.codecs[index] for index in kept})
 
+    def paged(self, page_bytes: int) -> CacheSpec:
+        """With windows in pages of the most positions whose bytes, in all layers together, fit `page_bytes`."""
+        for size in (32, 16, 8, 4, 2, 1):
+            windows = dataclasses.replace(self.windows, page_size=size)
+            layers = {index: dataclasses.replace(layer, windows=windows) for index, layer in self.layers.items()}
+            if (spec := dataclasses.replace(self, layers=layers)).window_bytes <= page_bytes:
+                return spec
+        raise ValueError(f"No position of the windows fits a page of {page_bytes} bytes")
+
     def with_folded_values(self) -> CacheSpec:
         layers = {
             index: dataclasses.replace(layer, codec=self.codecs[index].with_folded_values())

@@ -23,6 +23,8 @@ class CpuStore(Store):
 
     @staticmethod
     def serves(spec: LayerSpec) -> bool:
+        if spec.windows.bits != 16 or spec.windows.page_size:
+            return False
         return spec.dtype in FORMATS and all(side.rounding in KERNEL_ROUNDINGS for side in spec.sides)
 
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:

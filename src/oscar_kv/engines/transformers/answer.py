@@ -43,7 +43,7 @@ def open_cache(model: Any, profile: Profile, saved: Snapshot | None, windows: Wi
     kind = _HalfWindowCache if is_widened(model) else OscarCache
     if saved is not None:
         return kind._restored(saved, model, profile, **settings)
-    return kind(model, profile, sink=windows.sink, recent=windows.recent, **settings)
+    return kind(model, profile, sink=windows.sink, recent=windows.recent, window_bits=windows.bits, **settings)
 
 
 def reuse(model: Any, cache: OscarCache, ids: Tensor) -> int:

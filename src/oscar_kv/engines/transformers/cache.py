@@ -50,6 +50,7 @@ class OscarCache(RoutedCache):
         tokenizer: for that calibration, if the model's name does not lead to it.
         sink: how many of a sequence's first tokens attention reads exactly.
         recent: how many of its latest tokens attention reads exactly.
+        window_bits: 16 keeps those tokens in the model's dtype. 8 rounds them as the servers do by default.
         attention: "fused" (NVIDIA GPUs), "torch" (plain PyTorch), or "auto": the kernels of each layer's device.
         fold_values: apply the values' matrices to the model's weights, in place, to save work at every step.
     """
@@ -66,17 +67,17 @@ class OscarCache(RoutedCache):
         tokenizer: Any = None,
         sink: int = defaults.SINK,
         recent: int = defaults.RECENT,
+        window_bits: int = 16,
         attention: str = "auto",
         fold_values: bool = False,
     ) -> None:
         model = unwrapped(model)
+        windows = Windows(sink, recent, bits=window_bits)
         profile = checked_profile(model, profile, tokenizer, attention, sink, recent)
         with _setup_lock:
             self._model, fold, self._identity = state_of(model).token, state_of(model).fold, identity_of(model)
             indices, shared = attention_layers(model.config), readers(model.config).values()
-            spec = CacheSpec.of(
-                profile, self._identity, indices, windows=Windows(sink, recent), dtype=model.dtype, shared=shared
-            )
+            spec = CacheSpec.of(profile, self._identity, indices, windows=windows, dtype=model.dtype, shared=shared)
             if fold:
                 require_same_fold(fold, profile)
             attach(model)
