@@ -29,16 +29,19 @@ F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 class Layer:
     """Two KV heads and three request slots, in buffers with gaps, on shuffled pages."""
 
-    def __init__(self, codec, share=4, inputs=F32, windows=F32, page_size=PAGE, capacity=512):
+    def __init__(self, codec, share=4, inputs=F32, windows=F32, page_size=PAGE, layout=(), capacity=512):
         self.random, self.share, self.inputs = torch.Generator().manual_seed(0), share, inputs
-        spec, pages = LayerSpec(codec, 2, Windows(5, 70, spare=7), windows), capacity // page_size
+        spec, pages = LayerSpec(codec, 2, Windows(5, 70, 7, *layout), windows), capacity // page_size
+        entries = 3 * (spec.windows.pages if spec.windows.page_size else 1)
         self.buffers = [
             torch.full((count, size + 64), 255, dtype=torch.uint8)
-            for count, size in ((3 * capacity // PAGE, spec.page_bytes), (3, spec.window_bytes))
+            for count, size in ((3 * capacity // PAGE, spec.page_bytes), (entries, spec.window_bytes))
         ]
         self.store = open_store(spec, *(buffer[:, 32:-32] for buffer in self.buffers))
         order = torch.randperm(3 * pages, generator=self.random, dtype=torch.int32)
-        self.table, self.scoring = BlockTable(order.view(pages, 3).T * page_size, page_size), Scoring(0.15)
+        window_pages = torch.randperm(entries, generator=self.random, dtype=torch.int32).view(3, -1)
+        self.table = BlockTable(order.view(pages, 3).T * page_size, page_size, window_pages)
+        self.scoring = Scoring(0.15)
 
     def draw(self, count):
         key, value = (side.head_dim for side in self.store.spec.sides)
@@ -68,7 +71,7 @@ class Layer:
         assert all((buffer[:, :32] == 255).all() and (buffer[:, -32:] == 255).all() for buffer in self.buffers)
 
 
-# head size, rounding, bits, group size, query heads a KV head, inputs, windows, page size
+# head size, rounding, bits, group size, query heads a KV head, inputs, windows, page size, their bits and pages
 CASES = [
     (128, "feedback", ((1, 4), (2, 1)), 128, 4, F32, F32, 64),
     (128, "feedback", ((2, 1), (4, 2)), 32, 1, BF16, BF16, 128),
@@ -79,6 +82,10 @@ CASES = [
     (80, "minmax", (2, 2), 128, 7, F32, F32, 64),
     (256, "minmax", (4, 2), 32, 2, F16, BF16, 32),
     (128, "absmax", (2, 4), 64, 17, F32, F32, 64),
+    (128, "feedback", (2, 2), 128, 4, BF16, BF16, 64, (8, 16)),
+    (80, "minmax", (2, 4), 128, 3, F32, F16, 128, (8, None)),
+    (16, "feedback", (2, 2), 32, 1, F16, F16, 64, (8, 1)),
+    (64, "feedback", (2, 2), 64, 2, F32, BF16, 64, (16, 4)),
 ]
 
 
@@ -160,14 +167,33 @@ def test_bits_depend_on_neither_threads_nor_the_batch_nor_the_pages(long):
 
 
 @pytest.mark.parametrize("count", [100, 200], ids=["short", "long"])
-def test_a_request_reads_the_pages_that_a_later_one_writes(count):
-    layer = Layer(random_layer_codec(32, 2))
+def test_a_request_reads_the_pages_and_the_sink_that_a_later_one_writes(count):
+    layer = Layer(random_layer_codec(32, 2), layout=(8, 8))
     layer.table.first_slots[1, 0] = layer.table.first_slots[0, 0]
-    for side in layer.store.exact:
-        side.zero_()
+    layer.table.window_pages[1, 0] = layer.table.window_pages[0, 0]
     inputs, batch = layer.draw(2 + count), layer.spans((1, 64, 2, 64), (0, 0, count))
     first, again = (layer.store.prefill(*inputs, batch, layer.scoring) for _ in range(2))
     assert first.equal(again)  # unwritten pages hold NaN
+
+
+def test_8_bit_windows_keep_zeros_and_show_a_nan():
+    layer = Layer(random_layer_codec(16, 2), layout=(8, 4))
+    _, keys, values = layer.draw(2)
+    values[0], values[1, 0, 11] = 0, torch.nan
+    layer.store.write(keys, values, layer.spans((0, 0, 2)))
+    _, read = layer.store.read_windows(layer.table, 0, torch.arange(2))
+    assert not read[0].any() and read[1, 0].isnan().all() and read[1, 1].isfinite().all()
+
+
+def test_a_window_page_outside_the_buffer_is_refused():
+    layer = Layer(random_layer_codec(16, 2), layout=(8, 4))
+    layer.table.window_pages[0, 0] = len(layer.store.window_buffer)
+    with pytest.raises(IndexError, match="outside the pool"):
+        layer.store.decode(*layer.draw(1), layer.step([1]), layer.scoring)
+    layer.table = BlockTable(layer.table.first_slots, PAGE)
+    with pytest.raises(ValueError, match="a table of 22 pages"):
+        layer.store.decode(*layer.draw(1), layer.step([1]), layer.scoring)
+    assert (layer.buffers[1] == 255).all()
 
 
 def test_a_step_that_does_not_fit_is_refused_and_changes_nothing(long):
@@ -177,7 +203,6 @@ def test_a_step_that_does_not_fit_is_refused_and_changes_nothing(long):
         ([4401], 1, IndexError, "outside the pool"),
         ([9999], 1, IndexError, "lacks room"),
         ([1, 1, 1, 1], 4, IndexError, "lacks room"),
-        ([0], 1, ValueError, "position -1"),
         ([1], 2, ValueError, "Expected"),
     ]:
         with pytest.raises(error, match=message):
@@ -185,5 +210,5 @@ def test_a_step_that_does_not_fit_is_refused_and_changes_nothing(long):
     assert all(map(torch.equal, before, long.buffers))
     long.table.first_slots[1, 1] = -PAGE  # in the history
     with pytest.raises(IndexError, match="outside the pool"):
-        long.store.decode(*long.draw(2), long.step([1, 301]), long.scoring)
+        long.store.decode(*long.draw(2), long.step([7, 301]), long.scoring)
     assert torch.equal(before[1], long.buffers[1])

@@ -1,8 +1,8 @@
 """How the kernels find tokens in the pool, the windows and the step's tensors."""
 
-from oscar_kv.attention.cpu.arguments import FLOAT32, FORMATS
+from oscar_kv.attention.cpu.arguments import FORMATS
 from oscar_kv.attention.cpu.arithmetic import read_floats
-from oscar_kv.attention.cpu.language import LANES, Memory, Record, Value, function, loop, select, when
+from oscar_kv.attention.cpu.language import LANES, Memory, Record, Value, Variable, function, loop, select, when
 from oscar_kv.attention.spec import PAGE
 
 
@@ -18,14 +18,23 @@ def locate(step: Record, request_slot: Value, position: Value) -> tuple[Value, V
     return step.pool + slot // PAGE * step.page_stride, slot % PAGE, inside
 
 
-def exact_bytes(step: Record, side: Record) -> Value:
-    """The bytes of one vector in a window."""
-    return side.size * select(step.kept.format.equals(FLOAT32), 4, 2)
+def locate_window(step: Record, request_slot: Value, position: Value) -> tuple[Value, Value, Value]:
+    """Like `locate`, for the entry of the window buffer that holds a position."""
+    place = select(position < step.sink, position, step.ring_start + (position - step.sink) % step.ring)
+    entry, offset = Variable(request_slot), Variable(place)
+    with when(step.window_page_size > 0):
+        entry.set(step.window_pages[request_slot * step.pages_a_request + place // step.window_page_size].to("i64"))
+        offset.set(place % step.window_page_size)
+    inside = (entry >= 0) & (entry < step.entries)
+    with when(inside.equals(0)):
+        step.out_of_range[0] = 1
+    return step.windows + select(inside, entry, 0) * step.window_stride, offset.read(), inside
 
 
-def exact_address(step: Record, side: Record, request_slot: Value, position: Value) -> Value:
-    window_pos = select(position < step.sink, position, step.sink + (position - step.sink) % step.ring)
-    return step.windows + request_slot * step.window_stride + side.window + window_pos * exact_bytes(step, side)
+def window_vector(side: Record, entry: Value, offset: Value) -> tuple[Value, Memory]:
+    """The address of a vector in the windows, and at 8 bits its scale."""
+    scale = Memory.at(entry + side.window_scales, "float") + offset * 2  # a key's and a value's alternate
+    return entry + side.window + offset * side.vector_bytes, scale
 
 
 def token_address(tokens: Record, token: Value, head: Value) -> Value:

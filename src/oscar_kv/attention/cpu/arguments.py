@@ -45,13 +45,15 @@ class Side(ctypes.Structure):
     _fields_ = (
         *_integers("size bits rounding clip_rank groups group_size group_chunks scale_count"),
         *_integers("codes code_stride scales scale_stride"),  # offsets in a page
-        ("window", c_int64),  # offset in a request's windows
+        *_integers("window vector_bytes window_scales"),  # offsets in an entry of the window buffer
         ("step", c_float),
         ("chunks", _pointer(Chunk)),
         ("mean", _pointer(c_float)),
         ("forward", _pointer(c_float)),
         ("backward", _pointer(c_float)),  # transposed for keys, because it applies to the queries
         ("feedback", _pointer(c_float)),
+        ("window_mean", _pointer(c_float)),
+        ("window_gains", _pointer(c_float)),
     )
 
 
@@ -82,11 +84,14 @@ class Tokens(ctypes.Structure):
 class Step(ctypes.Structure):
     _fields_ = (
         ("sides", _pointer(Side)),  # [heads, 2]
-        *_integers("heads sink ring pool page_stride slots windows window_stride"),
+        *_integers("heads sink ring pool page_stride slots"),
+        *_integers("windows window_stride entries window_bits"),
+        *_integers("ring_start window_page_size pages_a_request"),  # the page size is 0 if the windows are not paged
+        ("window_pages", _pointer(c_int32)),
         ("block_table", _pointer(c_uint8)),
         *_integers("table_request_stride table_page_stride page_size"),
         ("new", Tokens * 2),
-        ("kept", Tokens * 2),  # the same in the windows' format
+        ("kept", Tokens * 2),  # the same in the windows' dtype, which for 8 bits is float32
         ("writes", _pointer(Write)),
         ("write_tasks", c_int64),
         ("queries", Tokens),
@@ -100,5 +105,5 @@ class Step(ctypes.Structure):
         ("output", _pointer(c_float)),
         ("tasks", c_int64),
         ("next_task", c_int64 * 1),
-        ("out_of_range", c_int64 * 1),  # set if the block table points outside the pool
+        ("out_of_range", c_int64 * 1),  # set if a table points outside the pool
     )

@@ -16,6 +16,7 @@ from oscar_kv.attention.binaries import compiled
 from oscar_kv.attention.cpu import kernels
 from oscar_kv.attention.cpu.arguments import Step
 from oscar_kv.attention.spec import PAGE
+from oscar_kv.attention.windows import OFFSET, TOP
 from oscar_kv.codec.rounding import TINY
 from oscar_kv.errors import OscarError
 
@@ -66,7 +67,8 @@ def host() -> Target:
 def build(target: Target) -> bytes:
     """Return the cached object file for this processor, or compile it. One serves every model."""
     files = sorted((file.name, file.read_bytes()) for file in resources.files(__package__).iterdir() if file.is_file())
-    return compiled((target, _llvm().llvm_version_info, files, PAGE, TINY), lambda: compile_for(target))
+    constants = PAGE, TINY, OFFSET, TOP
+    return compiled((target, _llvm().llvm_version_info, files, constants), lambda: compile_for(target))
 
 
 def compile_for(target: Target) -> bytes:

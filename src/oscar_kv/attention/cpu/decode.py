@@ -2,7 +2,7 @@
 
 import math
 
-from oscar_kv.attention.cpu.access import exact_address, exact_bytes, locate, read_token, token_address
+from oscar_kv.attention.cpu.access import locate, locate_window, read_token, token_address, window_vector
 from oscar_kv.attention.cpu.arguments import BLOCK, CODES, FORMATS, GROUPS, MINMAX, PARTIAL, PITCH, TILE
 from oscar_kv.attention.cpu.arithmetic import across, exp, fma, from_bfloat16, lane_numbers, maximum, minimum, tanh
 from oscar_kv.attention.cpu.language import (
@@ -21,6 +21,7 @@ from oscar_kv.attention.cpu.language import (
 )
 from oscar_kv.attention.cpu.products import for_block, gemm_pv, gemm_qk, multiply
 from oscar_kv.attention.spec import PAGE
+from oscar_kv.attention.windows import OFFSET
 
 _LOWEST = -1e30  # the row maximum before any token; finite, so that differences from it are not NaN
 
@@ -67,13 +68,18 @@ def _attend_exact(step: Record, block: Record, sides: Record, head: Value, queri
     """Attend over the windows, and then causally over the request's new tokens."""
     tiles, packed = Memory.stack(2 * TILE, "i64"), block.packed_stop - block.packed_start
     kept, own = block.start - packed, (block.first + block.queries - 1) // step.gqa_group + 1
+    widened = Memory.stack(2 * TILE * PITCH)
     for first in loop(0, kept, TILE):
         count = minimum(kept - first, TILE)
         for index in loop(0, count + LANES - 1 & -LANES):
             position = first + minimum(index, count - 1)
             position += select(position < block.packed_start, 0, packed)
+            entry, offset, _ = locate_window(step, block.request_slot, position)
             for side in range(2):
-                tiles[index + side * TILE] = exact_address(step, sides[side], block.request_slot, position)
+                at, (address, scale) = index + side * TILE, window_vector(sides[side], entry, offset)
+                tiles[at] = address
+                with when(step.window_bits.equals(8)):
+                    tiles[at] = _widen(sides[side], address, scale[0], widened + at * PITCH)
         _attend_floats(step, block, sides, step.kept, tiles, count, count, queries, partial)
     for first in loop(0, own, TILE):
         count = minimum(own - first, TILE)
@@ -82,6 +88,15 @@ def _attend_exact(step: Record, block: Record, sides: Record, head: Value, queri
             for side in range(2):
                 tiles[index + side * TILE] = token_address(step.new[side], token, head)
         _attend_floats(step, block, sides, step.new, tiles, count, first * -1 + 1, queries, partial)
+
+
+def _widen(side: Record, address: Value, scale: Value, into: Memory) -> Value:
+    """Dequantize an 8-bit vector, as `attention/windows.py` does. Returns the address of the result."""
+    mean, gains = side.window_mean, side.window_gains
+    for channel in loop(0, side.size, LANES):
+        codes = (Memory.at(address, "i8").vector(channel).to("i32") - OFFSET).to("float")
+        into[channel] = codes * scale / gains.vector(channel) + mean.vector(channel)
+    return into.address
 
 
 @function
@@ -93,7 +108,7 @@ def _attend_floats(
     _clear(scores, BLOCK * TILE)
     for format in FORMATS.values():
         with when(source[0].format.equals(format)):
-            chunks, ahead = (start, sides.size // LANES), (values[0], exact_bytes(step, sides[1]))
+            chunks, ahead = (start, sides.size // LANES), (values[0], sides[1].vector_bytes)
             for_block(gemm_qk, block.queries, format, sides, tiles, count, *chunks, queries, scores, *ahead)
     _online_softmax(step, block, scores, count, seen, sides[1].size, partial)
     shifts = _zeros(BLOCK)

@@ -9,9 +9,10 @@ from oscar_kv.attention.cpu.write import write_codes, write_windows
 
 
 def encode(begin: Value, end: Value, step: Record) -> None:
-    """Quantize the new tokens. This runs first, as one request's history may be in pages that another writes."""
+    """Write codes and sinks. This runs first, as one request may read the pages that another writes."""
     for task in _tasks(step):
         write_codes(step, task)
+        write_windows(step, task, True)
 
 
 def attend(begin: Value, end: Value, step: Record) -> None:
@@ -20,10 +21,10 @@ def attend(begin: Value, end: Value, step: Record) -> None:
 
 
 def finish(begin: Value, end: Value, step: Record) -> None:
-    """Write the windows and combine the splits. This runs last, as it overwrites the ring that `attend` reads."""
+    """Write the rings and combine the splits. This runs last, as it overwrites the ring that `attend` reads."""
     for task in _tasks(step):
         with when(task < step.write_tasks):
-            write_windows(step, task)
+            write_windows(step, task, False)
         with when(task >= step.write_tasks):
             combine_splits(step, task - step.write_tasks)
 

@@ -23,8 +23,6 @@ class CpuStore(Store):
 
     @staticmethod
     def serves(spec: LayerSpec) -> bool:
-        if spec.windows.bits != 16 or spec.windows.page_size:
-            return False
         return spec.dtype in FORMATS and all(side.rounding in KERNEL_ROUNDINGS for side in spec.sides)
 
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
@@ -37,7 +35,7 @@ class CpuStore(Store):
             return self._attend(queries, keys, values, batch, scoring)
         if not any(short):
             return super().prefill(queries, keys, values, batch, scoring)
-        self._write(keys, values, batch, "encode")  # any request may read the codes that another writes
+        self._write(keys, values, batch, "encode")  # any request may read the pages that another writes
         alone = [(PrefillBatch(batch.table, (seq,)), where) for seq, where in batch.pieces()]
         return torch.cat([self.prefill(queries[at], keys[at], values[at], own, scoring) for own, at in alone])
 
@@ -68,22 +66,29 @@ class CpuStore(Store):
     def _step(self, keys: Tensor, values: Tensor, table: BlockTable, plan: tables.Plan, held: list[Tensor]) -> Step:
         """Build and check the arguments of a write, which the kernels trust. `held` keeps converted tensors alive."""
         spec, pool, window_buffer, slots = self.spec, self.pool, self.window_buffer, table.first_slots.int()
-        if not (pool.is_cpu and window_buffer.is_cpu and slots.is_cpu):
+        windows, entries = self.windows, table.window_pages if self.windows.page_size else window_buffer
+        if entries is None or (windows.page_size and entries.shape[1:] != (windows.pages,)):
+            raise ValueError(f"These windows need a table of {windows.pages} pages for each request")
+        entries = entries.int().contiguous() if windows.page_size else entries
+        if not (pool.is_cpu and window_buffer.is_cpu and slots.is_cpu and entries.is_cpu):
             raise ValueError("The buffers and the block table must be on the CPU")
-        pages, requests = len(pool), min(len(window_buffer), len(slots))
+        pages, requests = len(pool), min(len(entries), len(slots))
         if plan.requests > requests or plan.length > (slots.shape[1] * table.page_size if pages else 0):
             raise IndexError(
                 f"The store or its block table lacks room for {plan.requests} requests of {plan.length} tokens"
             )
-        held.append(slots)
-        new, kept = [], []
+        held += slots, entries
+        new, kept, dtype = [], [], torch.float32 if windows.bits == 8 else spec.dtype
         for tensor, side in zip((keys, values), spec.sides, strict=True):
             shape = plan.tokens, self.kv_heads, side.head_dim
             new.append(_tokens(tensor, shape, held))
-            kept.append(new[-1] if tensor.dtype == spec.dtype else _tokens(tensor.to(spec.dtype), shape, held))
+            kept.append(new[-1] if tensor.dtype == dtype else _tokens(tensor.to(dtype), shape, held))
         return Step(
-            *(addressof(tables.sides_of(spec)), self.kv_heads, self.windows.sink, self.windows.ring),
-            *(pool.data_ptr(), pool.stride(0), pages * PAGE, window_buffer.data_ptr(), window_buffer.stride(0)),
+            *(addressof(tables.sides_of(spec)), self.kv_heads, windows.sink, windows.ring),
+            *(pool.data_ptr(), pool.stride(0), pages * PAGE),
+            *(window_buffer.data_ptr(), window_buffer.stride(0), len(window_buffer), windows.bits),
+            windows.sink_pages * windows.page_size if windows.page_size else windows.sink,
+            *(windows.page_size or 0, windows.pages, entries.data_ptr()),
             *(slots.data_ptr(), 4 * slots.stride(0), 4 * slots.stride(1), table.page_size),
             *(tuple(new), tuple(kept), addressof(plan.writes), len(plan.writes) * self.kv_heads * 2),
         )
@@ -105,4 +110,4 @@ def _tokens(tensor: Tensor, shape: tuple[int, int, int], held: list[Tensor]) -> 
 def _run(name: str, step: Step, tasks: int) -> None:
     compiler.loaded().run(name, step, tasks)
     if step.out_of_range[0]:
-        raise IndexError("The block table points outside the pool")
+        raise IndexError("The block table or the windows' table points outside the pool")

@@ -12,6 +12,7 @@ from oscar_kv.attention.batch import QueryRange, Windows
 from oscar_kv.attention.cpu.arguments import BLOCK, STRIP, Chunk, QueryBlock, Side, Split, Write
 from oscar_kv.attention.cpu.language import LANES
 from oscar_kv.attention.spec import KERNEL_ROUNDINGS, LayerSpec
+from oscar_kv.attention.windows import channel_gains
 from oscar_kv.codec import Codec
 from oscar_kv.codec.rounding import clip_rank
 
@@ -29,9 +30,9 @@ def sides_of(spec: LayerSpec) -> Any:
 
 def _describe(spec: LayerSpec) -> Any:
     sides = (Side * (2 * spec.kv_heads))()
-    pool, window_buffer = spec.allocate(1, 1, "cpu")  # only to read offsets from the spec's views
-    for index, (codec, sections, exact) in enumerate(
-        zip(spec.sides, spec.sections(pool), spec.exact(window_buffer), strict=True)
+    pool, entry = spec.allocate(1, 1, "cpu")  # only to read offsets from the spec's views
+    for index, (codec, sections, window) in enumerate(
+        zip(spec.sides, spec.sections(pool), spec.window_sides(entry), strict=True)
     ):
         matrices = _matrices[index].get(codec) or _matrices[index].setdefault(codec, _lay_out(codec, index == 0))
         heads = [(part.bits, *views) for part in sections for views in zip(part.codes, part.scales, strict=True)]
@@ -50,7 +51,9 @@ def _describe(spec: LayerSpec) -> Any:
                 code_stride=codes.stride(1),
                 scales=scales.data_ptr() - pool.data_ptr(),
                 scale_stride=scales.stride(1) * scales.itemsize,
-                window=exact[0, head].data_ptr() - window_buffer.data_ptr(),
+                window=window.vectors[0, head].data_ptr() - entry.data_ptr(),
+                vector_bytes=window.vectors[0, head, 0].nbytes,
+                window_scales=0 if window.scales is None else window.scales[0, head].data_ptr() - entry.data_ptr(),
                 step=codec.steps(spec.kv_heads)[head],
                 chunks=ctypes.addressof(chunks),
                 **{name: tensor[head % len(tensor)].data_ptr() for name, tensor in matrices.items()},
@@ -61,7 +64,9 @@ def _describe(spec: LayerSpec) -> Any:
 def _lay_out(codec: Codec, for_keys: bool) -> dict[str, Tensor]:
     """Rearrange a codec's matrices [heads, D, D] into strips [heads, D / width, D, width], for sequential reads."""
     mean = torch.zeros(1, codec.head_dim, dtype=torch.float32, device="cpu") if codec.mean is None else codec.mean
-    laid_out = {"mean": mean.cpu().contiguous()}
+    laid_out = {"mean": (mean := mean.cpu().contiguous())}
+    laid_out["window_mean"] = mean if for_keys else torch.zeros_like(mean)
+    laid_out["window_gains"] = channel_gains(codec).contiguous() if for_keys else torch.ones_like(mean)
     for name, width in (("forward", STRIP), ("backward", STRIP), ("feedback", LANES)):
         if (matrix := getattr(codec, name)) is not None:
             matrix = matrix.mT if for_keys and name == "backward" else matrix

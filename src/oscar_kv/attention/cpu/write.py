@@ -2,9 +2,18 @@
 
 import math
 
-from oscar_kv.attention.cpu.access import exact_address, exact_bytes, locate, read_token, token_address
+from oscar_kv.attention.cpu.access import locate, locate_window, read_token, token_address, window_vector
 from oscar_kv.attention.cpu.arguments import BLOCK, FEEDBACK, GROUPS, MINMAX, PITCH
-from oscar_kv.attention.cpu.arithmetic import fma, from_bfloat16, magnitude, maximum, minimum, nearest, to_bfloat16
+from oscar_kv.attention.cpu.arithmetic import (
+    across,
+    fma,
+    from_bfloat16,
+    magnitude,
+    maximum,
+    minimum,
+    nearest,
+    to_bfloat16,
+)
 from oscar_kv.attention.cpu.language import (
     LANES,
     Memory,
@@ -20,6 +29,7 @@ from oscar_kv.attention.cpu.language import (
     when,
 )
 from oscar_kv.attention.cpu.products import multiply
+from oscar_kv.attention.windows import OFFSET, TOP
 from oscar_kv.codec.rounding import TINY
 
 _SCALES = 2 * GROUPS  # the most that a vector has: a scale and a centre for each group
@@ -31,15 +41,38 @@ def _work(step: Record, task: Value) -> tuple[Record, Record, Value, Value]:
     return step.writes[task // (step.heads * 2)], step.sides[index], index // 2, index % 2
 
 
-def write_windows(step: Record, task: Value) -> None:
+@function
+def write_windows(step: Record, task: Value, is_sink: bool) -> None:
+    """Write those of a task's tokens that are in the sink, or else those that end up in the ring."""
     write, side, head, which = _work(step, task)
-    for token in loop(0, write.count):
-        position = write.start + token
-        with when((position < step.sink) | (position >= write.stop - step.ring)):
-            source = Memory.at(token_address(step.kept[which], write.token + token, head), "i32")
-            target = Memory.at(exact_address(step, side, write.request_slot, position), "i32")
-            for word in loop(0, exact_bytes(step, side) // 4, LANES):
-                target[word] = source.vector(word)
+    first, stop = write.start, write.start + write.count
+    first = first if is_sink else maximum(first, maximum(step.sink, write.stop - step.ring))
+    for position in loop(first, minimum(stop, step.sink) if is_sink else stop):
+        entry, offset, inside = locate_window(step, write.request_slot, position)
+        target, scale = window_vector(side, entry, offset)
+        source = token_address(step.kept[which], write.token + position - write.start, head)
+        with when(inside & step.window_bits.equals(8)):
+            _narrow(side, Memory.at(source, "float"), Memory.at(target, "i8"), scale)
+        with when(inside & step.window_bits.equals(16)):
+            for word in loop(0, side.vector_bytes // 4, LANES):
+                Memory.at(target, "i32")[word] = Memory.at(source, "i32").vector(word)
+
+
+def _narrow(side: Record, vector: Memory, codes: Memory, scale: Memory) -> None:
+    """Quantize a vector to 8 bits, as `attention/windows.py` does."""
+    gained, peak = Memory.stack(PITCH), Variable(0.0, LANES)
+    for at in loop(0, side.size, LANES):
+        gained[at] = part = (vector.vector(at) - side.window_mean.vector(at)) * side.window_gains.vector(at)
+        peak.set(_larger(peak, magnitude(part)))
+    scale[0] = unit = across(peak, _larger) / TOP
+    for at in loop(0, side.size, LANES):
+        level = gained.vector(at) / unit
+        codes[at] = (nearest(select(magnitude(level) < TOP + 0.5, level, 0.0)).to("i32") + OFFSET).to("i8")
+
+
+def _larger(first: Value, second: Value) -> Value:
+    """A NaN stays."""
+    return select(second.equals(second), maximum(first, second), second)
 
 
 def write_codes(step: Record, task: Value) -> None:
@@ -131,7 +164,7 @@ def _round_to_range(side: Record, channels: Memory, scales: Memory) -> None:
         for at in loop(0, length, LANES):
             channel = own.vector(at)
             low.set(minimum(low, channel))
-            high.set(select(channel.equals(channel), maximum(high, channel), channel))  # a NaN stays
+            high.set(_larger(high, channel))
         scale = select(has_centre, (high - low) / top, maximum(high, low * -1.0) / (top * 0.5))
         origin, shift, unit = select(has_centre, low, 0.0), select(has_centre, 0.0, top * 0.5), maximum(scale, TINY)
         for at in loop(0, length, LANES):
