@@ -13,6 +13,7 @@ class Method:
     rounding: str = "minmax"  # the name of its `Quantizer`
     fused: bool = True  # the fused kernels have this rounding
     windows: bool = True  # `check` and `eval` give it the exact sink and recent windows
+    window_bits: int = 16  # in a server; 8 needs a calibrated key basis, which tells the large channels
 
     # Of a baseline, which needs only a model's config:
     bits: int = 2
@@ -28,7 +29,9 @@ class Method:
     upgrade: "Method | None" = None  # what its profiles can become without calibrating again
 
 
-REFINED = Method("refined", "feedback", recipe=3, sequence=2048, by_head=True, budget=defaults.BITS, lookups=True)
+REFINED = Method(
+    "refined", "feedback", window_bits=8, recipe=3, sequence=2048, by_head=True, budget=defaults.BITS, lookups=True
+)
 PAPER = Method("paper", "minmax", recipe=2, sequence=1024, clips=True, upgrade=REFINED)
 
 ALL = {

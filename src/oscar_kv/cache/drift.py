@@ -2,15 +2,15 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from oscar_kv.attention import BlockTable
 from oscar_kv.cache.host import record_event
 from oscar_kv.cache.packed import PackedCache
-from oscar_kv.cache.slots import Request
 from oscar_kv.codec.error import relative_error
 
 INTERVAL = 64  # decode steps for each sample of one layer
@@ -22,8 +22,8 @@ _SMOOTHING = 8  # a layer's figure is about the mean of this many samples
 class DriftSampler:
     """Samples one layer after another. The host never waits for the device: it reads each result a step or more later.
 
-    A step's tokens are sampled by `settle`, just before the next step. They are written by then, and nothing has
-    overwritten or moved them, even if their request has ended.
+    A step takes at most one sample, as a sample costs the host dozens of launches. `settle` takes it after the step,
+    when the tokens are written and before their pages can be reused.
     """
 
     def __init__(self, cache: PackedCache, table: BlockTable, report: Callable[[int, float, float], None]) -> None:
@@ -37,23 +37,21 @@ class DriftSampler:
         self._tokens = max(1, min(TOKENS, self._safe))
         self._layers, self._turn = itertools.cycle(stores), itertools.count()
         self._credit = self._most_credit = INTERVAL * len(stores)  # so that every layer soon has a figure
-        self._due: list[tuple[int, int]] = []  # request slot, and the end of the tokens to sample
+        self._due: tuple[int, int] | None = None  # request slot, and the end of the tokens to sample
         self._pending: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
         self._means: dict[int, tuple[int, Tensor]] = {}
-        self._prefilled: dict[int, int] = {}
         for index in stores:  # moves matrices, loads kernels and pins memory now, not under traffic
             self.measure(index, 0, self._tokens).to("cpu", non_blocking=True)
 
-    def before_prefill(self, requests: Sequence[Request]) -> None:
-        self._earn(sum(request.end - request.start for request in requests) // _PREFILL_TOKENS)
-        self._prefilled |= {request.req_slot: request.end for request in requests}
-        self._choose([request[:3] for request in requests], self._credit // INTERVAL)
-
-    def before_decode(self, requests: Sequence[Request]) -> None:
-        self._earn(1)
-        if self._credit >= INTERVAL and self._safe > 0:
-            # Generated tokens only: the prefix cache may have swapped a prompt's pages for another request's.
-            self._choose([(req_slot, self._prefilled.get(req_slot, end), end) for req_slot, _, end, _ in requests], 1)
+    def before_step(self, slots: np.ndarray, seq_lens: np.ndarray, exact_from: np.ndarray, prompt_tokens: int) -> None:
+        """Choose among a step's request `slots` [n], which it brings to `seq_lens` [n]. `exact_from` is by slot."""
+        self._credit = min(self._credit + 1 + prompt_tokens // _PREFILL_TOKENS, self._most_credit)
+        if self._credit < INTERVAL or self._safe <= 0:
+            return
+        enough = np.flatnonzero(seq_lens - np.maximum(exact_from[slots], self._windows.sink) >= self._tokens)
+        if len(enough):
+            chosen = enough[next(self._turn) % len(enough)]
+            self._due, self._credit = (int(slots[chosen]), int(seq_lens[chosen])), self._credit - INTERVAL
 
     def measure(self, index: int, req_slot: int, end: int) -> Tensor:
         """The errors [2] of a layer's keys and values, over a request's tokens that end at `end`."""
@@ -65,22 +63,11 @@ class DriftSampler:
             values, packed_values = values @ codec.value.backward, packed_values @ codec.value.backward
         return torch.stack([relative_error(keys, packed_keys), relative_error(values, packed_values)])
 
-    def _choose(self, written: list[tuple[int, int, int]], samples: int) -> None:
-        """Schedule samples among `written`, which has each request's slot and the range of its new tokens."""
-        enough = [(slot, end) for slot, start, end in written if end - max(start, self._windows.sink) >= self._tokens]
-        if enough:
-            self._due = [enough[next(self._turn) % len(enough)] for _ in range(samples)]
-            self._credit -= samples * INTERVAL
-
-    def _earn(self, credit: int) -> None:
-        self._credit = min(self._credit + credit, self._most_credit)
-
     def settle(self) -> None:
-        for req_slot, end in self._due:
-            index = next(self._layers)
-            errors = self.measure(index, req_slot, end).to("cpu", non_blocking=True)
+        if self._due is not None:
+            errors = self.measure(index := next(self._layers), *self._due).to("cpu", non_blocking=True)
             self._pending.append((index, errors, record_event(self._device)))
-        self._due = []
+            self._due = None
         while self._pending and ((done := self._pending[0][2]) is None or done.query()):
             index, errors, _ = self._pending.popleft()
             count, mean = self._means.get(index, (0, errors))

@@ -75,9 +75,9 @@ class CacheSpec:
         kept = {index: self.layers[index] for index in sorted(layers)}
         return dataclasses.replace(self, layers=kept, codecs={index: self.codecs[index] for index in kept})
 
-    def paged(self, page_bytes: int) -> CacheSpec:
+    def paged(self, page_bytes: int, most: int = 32) -> CacheSpec:
         """With windows in pages of the most positions whose bytes, in all layers together, fit `page_bytes`."""
-        for size in (32, 16, 8, 4, 2, 1):
+        for size in (most >> shift for shift in range(most.bit_length())):
             windows = dataclasses.replace(self.windows, page_size=size)
             layers = {index: dataclasses.replace(layer, windows=windows) for index, layer in self.layers.items()}
             if (spec := dataclasses.replace(self, layers=layers)).window_bytes <= page_bytes:

@@ -1,131 +1,150 @@
-"""A worker's cache. An engine tells it of freed request slots and of each step, then calls it for each layer."""
+"""A worker's cache, for either server. The engine owns a pool of pages, and says which of them each request has.
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+A page holds either PAGE packed tokens of all layers, or `windows.page_size` exact ones. So a request's windows come
+from the same pool as its history, and requests on one prefix can share the sink's pages. For each step the engine calls
 
+    admit, set_pages    for new requests and new pages; these only keep accounts
+    begin_step          uploads those changes, in one copy
+    set_requests, set_seq_lens, decode_batch; or prefill_batch
+    attend              for each layer
+    end_step            before any page of the step may be reused
+
+A decode batch's padding has seq_len 0, in any request slot, and touches no page.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from oscar_kv.attention import Batch, BlockTable, DecodeBatch, PrefillBatch, QueryRange
-from oscar_kv.cache.arena import Arena
-from oscar_kv.cache.budget import Budget
+from oscar_kv.attention import PAGE, Batch, BlockTable, DecodeBatch, PrefillBatch, QueryRange
 from oscar_kv.cache.drift import DriftSampler
-from oscar_kv.cache.host import record_event
-from oscar_kv.cache.sinks import SinkStore
-from oscar_kv.cache.slots import Request, RequestSlots
+from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.spec import CacheSpec
-from oscar_kv.profile import Profile
 from oscar_kv.serving.metrics import Metrics
 from oscar_kv.serving.weights import Attention
 
 
-class ServerCache:
-    table: BlockTable  # the block table that the layers read, of physical pages
-    namespace: str | None = None  # names its format and its model, if its pages may be stored or sent
-
+class ServerCache(PackedCache):
     def __init__(
-        self, profile: Profile, spec: CacheSpec, layers: Mapping[int, Attention], budget: Budget, device: torch.device
+        self,
+        spec: CacheSpec,
+        layers: Mapping[int, Attention],
+        *,
+        page_bytes: int,
+        request_slots: int,
+        context: int,
+        device: torch.device,
+        metrics: Metrics | None = None,
     ) -> None:
-        self.profile, self.spec, self.layers, self.budget, self.device = profile, spec, layers, budget, device
-        self.arena = Arena(spec, budget, device)
-        sinks = SinkStore(self.arena.sinks(), budget.sinks) if budget.sinks else None
-        self.slots = RequestSlots(budget.requests + 1, spec.windows, sinks, refills=not budget.native_bytes)
-        self._copied: torch.cuda.Event | None = None
-        self._metrics: Metrics | None = None
-        self._drift: DriftSampler | None = None
-        self._decode_inputs = torch.zeros(3, budget.requests + 1, dtype=torch.int32, device=device)
+        """`spec` has paged windows. `context` is a request's most tokens."""
+        super().__init__(spec)
+        self.layers, self.page_bytes, self.device, self.metrics = layers, page_bytes, device, metrics
+        # One buffer holds the three tables by request slot, so that one scatter updates them all.
+        self._widths = 1, spec.windows.pages, -(-context // PAGE)
+        sizes = [request_slots * width for width in self._widths]
+        self._tables = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+        self._offsets = 0, sizes[0], sizes[0] + sizes[1]
+        self._exact_from, window_pages, first_slots = self._tables.split(sizes)
+        self.table = BlockTable(first_slots.view(request_slots, -1), PAGE, window_pages.view(request_slots, -1))
+        self.exact_from = np.zeros(request_slots, np.int32)  # by slot: the ring has nothing before this position
+        self._staged: dict[int, int] = {}  # new entries of `_tables`, by index
+        # The decode kernels' request slots, seq_lens and exact_from. CUDA graphs hold their addresses.
+        self._decode_args = [self._tables.new_zeros(3, request_slots).unbind()]
         self._new: dict[int, tuple[Tensor, Tensor]] = {}  # this step's keys and values of the shared layers
-        self._exact_from = torch.zeros_like(self._decode_inputs[0])  # by request slot
-        self.arena.warm_up({index: (layer.query_heads, layer.scoring) for index, layer in layers.items()})
+        self.bind(torch.zeros(1, page_bytes, dtype=torch.uint8, device=device))  # so that kernels load before sizing
+        self.warm_up({index: (layer.query_heads, layer.scoring) for index, layer in layers.items()})
+        self.drift = None if metrics is None else DriftSampler(self, self.table, metrics.report_errors)
 
-    @property
-    def nbytes(self) -> int:
-        return self.arena.nbytes + self.budget.sinks * self.arena.sink_bytes
+    def bind(self, pool: Tensor) -> None:
+        """Give each layer its bytes of every page of `pool`, uint8 [pages, page_bytes] with any stride."""
+        self.pool, in_history, in_windows = pool, 0, 0
+        for index, layer in self.spec.layers.items():
+            windows = pool.narrow(1, in_windows, layer.window_bytes)
+            self.bind_layer(index, pool.narrow(1, in_history, layer.page_bytes), windows)
+            in_history, in_windows = in_history + layer.page_bytes, in_windows + layer.window_bytes
 
-    def connect(self, first_slots: Tensor, labels: dict[str, str] | None) -> None:
-        """Attach the engine's block table, `first_slots` [request slots, pages]. `labels` turn the metrics on."""
-        self._engine_table = first_slots
-        self.table = BlockTable(first_slots.new_zeros(first_slots.shape), self.budget.page_size)
-        if labels is not None:
-            self._metrics = Metrics(self.profile, self.spec.windows, labels)
-            self._drift = DriftSampler(self.arena, self.table, self._metrics.report_errors)
+    # Requests
 
-    def reserve(self, batch: int) -> None:
-        """Grow the decode buffers before graph capture: a graph's batch may exceed the number of request slots."""
-        if batch > self._decode_inputs.shape[1]:
-            self._decode_inputs = self._decode_inputs.new_zeros(3, batch)
+    def admit(self, slot: int, num_cached: int, window_pages: Sequence[int]) -> None:
+        """Start a request after a prefix hit of `num_cached` tokens, whose sink must be in its `window_pages`.
 
-    def clear(self) -> None:
-        self.arena.clear()
-        self.slots.clear()
+        Those are `windows.pages` page numbers, the sink's first. They need no zeroing.
+        """
+        if len(window_pages) != self.spec.windows.pages:
+            raise ValueError(f"A request's windows take {self.spec.windows.pages} pages, not {len(window_pages)}")
+        self.set_exact_from(slot, num_cached)
+        self._stage(1, slot, 0, window_pages)
 
-    def release(self, req_slot: int) -> Tensor | None:
-        """Free a request slot. Returns the pages that the engine gets back, if any."""
-        self.slots.release(req_slot)
-        return self.arena.release(req_slot)
+    def set_exact_from(self, slot: int, position: int) -> None:
+        self.exact_from[slot] = position
+        self._stage(0, slot, 0, [position])
 
-    def begin_step(self, requests: Sequence[Request], decoding: bool) -> None:
-        """Move pages and sinks for the step's requests. Call it just before each step, on its stream."""
-        self._settle()
-        self._copied = None
-        self.slots.before_step(requests, new := self.arena.new_slots())
-        for req_slot in () if self.slots.refills else new:
-            self._exact_from[req_slot].fill_(self.slots.exact_from(req_slot))
-        if self._drift is not None:
-            (self._drift.before_decode if decoding else self._drift.before_prefill)(requests)
-        if self._metrics is not None and not decoding:
-            self._metrics.report_hits(self.slots.hits, self.slots.misses)
+    def set_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        """Set a request's history from its page `first` on. An engine may instead write `table` on the device."""
+        self._stage(2, slot, first, [page * PAGE for page in pages])
 
-    @contextlib.contextmanager
-    def between_steps(self) -> Iterator[None]:
-        """Allow copies of pages, on a stream that has waited for the last step. The next step waits for them."""
-        self._settle()
-        yield
-        self._copied = record_event(self.device)
+    def _stage(self, table: int, slot: int, first: int, entries: Sequence[int]) -> None:
+        """Entries past the end of the row are dropped: an engine's last block may reach beyond the context."""
+        row = self._offsets[table] + slot * self._widths[table]
+        self._staged.update(zip(range(row + first, row + self._widths[table]), entries, strict=False))
 
-    def _settle(self) -> None:
-        """Read the last step's sinks and drift samples, and only then let the arena move pages."""
-        if self._copied is not None:
-            self._copied.wait(torch.cuda.current_stream(self.device))
-        self.slots.settle()
-        if self._drift is not None:
-            self._drift.settle()
-        self.arena.settle()
+    # Steps
 
-    def copy_table(self, req_slots: Tensor) -> None:
-        """Copy the block table of `req_slots` [batch]: an overlap scheduler changes its own during the step."""
-        self.table.first_slots.index_put_((req_slots,), self.arena.translate(self._engine_table[req_slots]))
+    def begin_step(self) -> None:
+        """Upload the tables' new entries. Call it on the step's stream, outside any CUDA graph."""
+        if self._staged:
+            indices, entries = self.to_device([list(self._staged), list(self._staged.values())])
+            self._tables.index_put_((indices,), entries)
+            self._staged.clear()
 
-    def prefill_batch(self, requests: Iterable[tuple[int, int, int]]) -> PrefillBatch:
-        """Build it from each request's slot, cached and new tokens. Padding, in slot 0, is split to fit the table."""
-        room, ranges = self.table.first_slots.shape[1] * self.table.page_size, []
-        for req_slot, start, count in requests:
-            while not req_slot and count > room:
-                ranges.append(QueryRange(0, 0, room, 0))
-                count -= room
-            ranges.append(QueryRange(req_slot, start, count, self.slots.exact_from(req_slot)))
+    def observe(self, slots: np.ndarray, seq_lens: np.ndarray, prompt_tokens: int) -> None:
+        """Tell the drift's sampler of a real step. `seq_lens` [requests] follow it, and leave out unverified tokens."""
+        if self.drift is not None:
+            self.drift.before_step(slots, seq_lens, self.exact_from, prompt_tokens)
+
+    def end_step(self) -> None:
+        if self.drift is not None:
+            self.drift.settle()
+
+    def set_requests(self, slots: Tensor) -> None:
+        """Set the decode batch's request `slots` [batch], after `begin_step`. A CUDA graph can capture it."""
+        if len(slots) > len(self._decode_args[-1][0]):  # padded beyond the slots; earlier graphs keep their buffer
+            self._decode_args.append(self._tables.new_zeros(3, len(slots)).unbind())
+        own, _, exact_from = (column[: len(slots)] for column in self._decode_args[-1])
+        torch.index_select(self._exact_from, 0, own.copy_(slots), out=exact_from)
+
+    def set_seq_lens(self, seq_lens: Tensor) -> None:
+        """Set the decode batch's `seq_lens` [batch], new tokens included."""
+        self._decode_args[-1][1][: len(seq_lens)].copy_(seq_lens)
+
+    def decode_batch(self, requests: slice, query_len: int) -> DecodeBatch:
+        """A batch of these `requests` among those that were set, in buffers that a CUDA graph can replay."""
+        slots, seq_lens, exact_from = (column[requests] for column in self._decode_args[-1])
+        return DecodeBatch(self.table, slots, seq_lens, exact_from, query_len)
+
+    def prefill_batch(self, requests: Iterable[Sequence[int]]) -> PrefillBatch:
+        """A batch from each request's slot, its tokens in the cache, and its new ones."""
+        ranges = (QueryRange(slot, start, count, int(self.exact_from[slot])) for slot, start, count in requests)
         return PrefillBatch(self.table, tuple(ranges))
 
-    def decode_batch(self, req_slots: Tensor, seq_lens: Tensor, decode_len: int) -> DecodeBatch:
-        """Build it from `req_slots` and `seq_lens` [batch], in fixed buffers that a CUDA graph can replay."""
-        columns = self._decode_inputs[:, : len(req_slots)]
-        if columns.shape[1] < len(req_slots):  # an eager step, padded for its ranks; graphs still hold the old buffer
-            columns = columns.new_zeros(3, len(req_slots))
-        if not self.slots.refills:  # else it stays zero: a request has filled its ring by the end of its prefill
-            columns[2].copy_(self._exact_from[req_slots])
-        return DecodeBatch(self.table, columns[0].copy_(req_slots), columns[1].copy_(seq_lens), columns[2], decode_len)
-
     @torch.no_grad()
-    def attend(self, index: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-        """Store the new keys and values [tokens, KV heads, D], and attend. Queries and result are [tokens, heads·D].
+    def attend(
+        self, index: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor | None = None
+    ) -> Tensor:
+        """Store layer `index`'s new keys and values, and attend. Shapes and `out` are as for `Store.attend`.
 
         A layer that reads a shared layer's cache gives no keys or values.
         """
         layer = self.layers[index]
-        queries = queries.view(len(queries), layer.query_heads, -1)
         if index in self.spec.shared:
             keys, values = self._new[index] = self._new[index] if keys is None else (keys.clone(), values.clone())
         queries, keys, scale = *map(layer.convention.in_order, (queries, keys)), layer.convention.value_scale
         if scale == 1:
-            return self.arena.run(index, queries, keys, values, batch, layer.scoring).flatten(1)
-        return self.arena.run(index, queries, keys, values * scale, batch, layer.scoring).flatten(1) / scale
+            return self.run(index, queries, keys, values, batch, layer.scoring, out)
+        return self.run(index, queries, keys, values * scale, batch, layer.scoring, out).div_(scale)
+
+    def to_device(self, numbers: object) -> Tensor:
+        """Upload as int32, without waiting for the device."""
+        return PrefillBatch(self.table, ()).to_device(np.asarray(numbers))

@@ -23,9 +23,8 @@ class Metrics:
         self._error = gauge("error", "Relative rounding error of recent live tokens.", "layer", "side")
         self._drift = gauge("drift", "The live rounding error over calibration's.", "layer", "side")
         self._samples = counter("drift_samples", "Samples of the rounding error, each of one layer.")
-        self._hits = counter("sink_hits", "Prefix hits, each with its sink restored.")
-        self._misses = counter("sink_misses", "Requests that could not use the prefix cache: their sink was evicted.")
-        self._counted = (0, 0)
+        self.hits = counter("sink_hits", "Prefix hits, each with its exact sink.")
+        self.misses = counter("sink_misses", "Requests that could not use the prefix cache: their sink was evicted.")
         gauge("bits_per_element", "Of packed history, scales included.").labels(**labels).set(profile.bits_per_element)
         exact = gauge("window_tokens", "The size of each exact window.", "window")
         exact.labels(**labels, window="sink").set(windows.sink)
@@ -45,9 +44,3 @@ class Metrics:
             self._error.labels(**self._labels, layer=index, side=side).set(error)
             if calibrated := self._calibrated.get((index, side)):
                 self._drift.labels(**self._labels, layer=index, side=side).set(error / calibrated)
-
-    def report_hits(self, hits: int, misses: int = 0) -> None:
-        """The totals so far."""
-        self._hits.inc(hits - self._counted[0])
-        self._misses.inc(misses - self._counted[1])
-        self._counted = (hits, misses)

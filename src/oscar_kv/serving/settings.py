@@ -14,6 +14,7 @@ PROFILE = "OSCAR_KV_PROFILE"
 METHOD = "OSCAR_KV_METHOD"
 SINK = "OSCAR_KV_SINK"
 RECENT = "OSCAR_KV_RECENT"
+WINDOW_BITS = "OSCAR_KV_WINDOW_BITS"
 SINK_ENTRIES = "OSCAR_KV_SINK_ENTRIES"
 GROUP_SIZE = "_OSCAR_KV_GROUP_SIZE"  # private: it carries --kv-cache-quant-group-size to the workers
 # The variables of the original OSCAR's launch line.
@@ -49,6 +50,7 @@ class Settings:
     value_clip: float | None
     sink: int
     recent: int
+    window_bits: int | None  # None leaves it to the profile's method
     fold_values: bool
     sink_entries: int | None
     without_effect: tuple[str, ...]  # the original's variables that are set and mean nothing here
@@ -79,7 +81,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     names = (PROFILE, METHOD, KEY_ROTATION, VALUE_ROTATION)
     profile, method, keys, values = map(environment.get, names)
     # A template that left one blank would otherwise get the default cache without a word.
-    for name in (*names, *_HONOURED, WINDOWS, SINK, RECENT, SINK_ENTRIES):
+    for name in (*names, *_HONOURED, WINDOWS, SINK, RECENT, WINDOW_BITS, SINK_ENTRIES):
         if name in environment and not environment[name].strip():
             raise OscarError(f"{name}, or the flag that sets it, is empty. Give it a value, or leave it out.")
     if (keys is None) != (values is None):
@@ -100,6 +102,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         value_clip=read(VALUE_CLIP, _ratio, None, "a ratio such as 0.92"),
         sink=window(SINK, defaults.SINK),
         recent=window(RECENT, defaults.RECENT),
+        window_bits=read(WINDOW_BITS, {"8": 8, "16": 16}.__getitem__, None, "8 or 16"),
         fold_values=switch(FOLD),
         sink_entries=read(SINK_ENTRIES, lambda text: _count(text, 1), None, "a whole number from 1 up"),
         without_effect=tuple(sorted(unused)),

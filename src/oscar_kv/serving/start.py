@@ -12,12 +12,15 @@ from oscar_kv.attention import Windows
 from oscar_kv.cache import budget, host
 from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.spec import CacheSpec
+from oscar_kv.methods import traits
 from oscar_kv.models import attention_layers, readers
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.serving import checks, profiles
-from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.arena_cache import ServerCache
 from oscar_kv.serving.settings import read_settings
 from oscar_kv.serving.weights import Attention
+
+ALIGNMENT = 128  # bytes, of a page
 
 
 def prepare(model: str, config: Any, dtype: torch.dtype, *, on_gpu: bool, **options: Any) -> None:
@@ -65,16 +68,30 @@ class Worker(Loaded):
     transfers: bool = False  # other processes read and write the pages and windows, so none may move
 
 
-def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
+def rank_specs(worker: Loaded, window_bits: int | None = None) -> tuple[Profile, list[CacheSpec]]:
     """The profile, checked against the loaded model, and each tensor-parallel rank's spec."""
     settings = read_settings()
     profile = profiles.require_profile(worker.model, worker.config, settings)
     layers, shared = attention_layers(worker.config), readers(worker.config).values()
-    windows = Windows(settings.sink, settings.recent, spare=worker.decode_len - 1)
+    bits = window_bits or settings.window_bits or traits(profile.method).window_bits
+    windows = Windows(settings.sink, settings.recent, spare=worker.decode_len - 1, bits=bits)
     spec = functools.partial(CacheSpec.of, profile, worker.identity, layers, windows=windows, dtype=worker.dtype)
     specs = [spec(rank=rank, ranks=worker.ranks, shared=shared) for rank in range(worker.ranks)]
     profiles.require_own_rotations(profile, specs[worker.rank], worker.identity, worker.layers, worker.gather)
     return profile, specs
+
+
+def paged_spec(worker: Loaded) -> tuple[Profile, CacheSpec, int]:
+    """The profile, this rank's spec with paged windows, and a page's bytes.
+
+    An engine gives all ranks the same page numbers. So all have the page and the windows of the one that needs most.
+    """
+    profile, specs = rank_specs(worker)
+    spec = specs[worker.rank].only(worker.layers)
+    page_bytes = -(-max(worker.gather(spec.page_bytes)) // ALIGNMENT) * ALIGNMENT
+    spec = spec.paged(page_bytes, min(worker.gather(spec.paged(page_bytes).windows.entry_size)))
+    checks.require_agreement(worker.gather(f"{profile.method}, {profile.bits_per_element:.3f} bits, {spec.windows}"))
+    return profile, spec, page_bytes
 
 
 def fold(worker: Loaded, spec: CacheSpec) -> tuple[CacheSpec, str]:
@@ -92,7 +109,7 @@ def fold(worker: Loaded, spec: CacheSpec) -> tuple[CacheSpec, str]:
 @checks.with_a_servers_fix()
 def open_cache(worker: Worker, memory: int) -> tuple[ServerCache, str]:
     """Check the profile, divide `memory` bytes, the same on all ranks, fold and allocate. Also returns a log line."""
-    settings, (profile, specs) = read_settings(), rank_specs(worker)
+    settings, (profile, specs) = read_settings(), rank_specs(worker, 16)
     specs = [spec.only(worker.layers) for spec in specs]
     windows = specs[0].windows
     cost = budget.costs(
@@ -150,5 +167,6 @@ def startup_line(
     return (
         f"oscar-kv: {profile.method} cache at {profile.bits_per_element:.2f} bits an element: {tokens:,} tokens fit "
         f"in {memory / budget.GIB:.1f} GiB, {tokens / max(bf16_tokens, 1):.2f}x BF16's {bf16_tokens:,}; "
-        f"up to {requests} running requests with {windows.sink} + {windows.recent} exact tokens; "
+        f"up to {requests} running requests with {windows.sink} + {windows.recent} exact tokens"
+        f"{' at 8 bits' * (windows.bits == 8)}; "
     ) + "; ".join([*notes, f"{paths} attention", folding])

@@ -1,6 +1,7 @@
 """vLLM in this very process, for `test_inside.py`."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -14,6 +15,7 @@ from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.gpu.warmup import warmup_kernels
 
 from oscar_kv import OscarCache
+from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.models import load_model
 from tests.engines.sglang import servers
 from tests.engines.sglang.servers import last_logprobs
@@ -30,6 +32,7 @@ _TIPPED_BYTES = 8  # of a page's 1,792 or more
 @dataclasses.dataclass
 class Answer(servers.Answer):
     pages: dict = dataclasses.field(default_factory=dict)  # by layer, the engine's written pages [pages, bytes]
+    spec: CacheSpec | None = None
 
 
 class Tiny:
@@ -54,15 +57,22 @@ class Tiny:
         self._monkeypatch.setenv("OSCAR_KV_SINK", str(sink))
         self._monkeypatch.setenv("OSCAR_KV_RECENT", str(recent))
 
+    def keep_16_bits(self):
+        """For a comparison with a reference that has no 8-bit windows."""
+        self._monkeypatch.setenv("OSCAR_KV_WINDOW_BITS", "16")
+
     def expect(self, prompt, answer, *, earlier=(), chunks=(), compared=None, atol=CLOSE["atol"]):
         """The answer is `OscarCache`'s. A hit was on the prompt `earlier`; the prefill was cut at `chunks`.
 
         `compared` limits the check to so many of its first tokens.
         """
-        cache = OscarCache(self.model, self.profile, **self.windows)
+        rounds = answer.spec is not None and answer.spec.windows.bits == 8
+        folds = rounds and answer.spec.folded  # 8-bit windows round the values as the projection gives them
+        model = copy.deepcopy(self.model) if folds else self.model
+        cache = OscarCache(model, self.profile, window_bits=8 if rounds else 16, fold_values=folds, **self.windows)
 
         def run(tokens):
-            logprobs = last_logprobs(self.model, cache, tokens)
+            logprobs = last_logprobs(model, cache, tokens)
             for index, pages in answer.pages.items():
                 _adopt_tipped_codes(cache._packed.stores[index], pages)
             return logprobs
@@ -119,14 +129,19 @@ class Engine:
         for reply in replies:
             (own,) = reply.outputs
             scores = [step[token].logprob for step, token in zip(own.logprobs, own.token_ids, strict=True)]
-            answers.append(Answer(list(own.token_ids), torch.tensor(scores), reply.num_cached_tokens, 0, pages=pages))
+            facts = list(own.token_ids), torch.tensor(scores), reply.num_cached_tokens, 0
+            answers.append(Answer(*facts, pages=pages, spec=self.cache and self.cache.spec))
         return answers
 
     def generate(self, prompts, count, **options):
         if self.cache is not None:
-            self.cache.window_buffer[:-1].fill_(255)  # not finite, so a read of what no request wrote shows
+            self.spoil(block for block in self.pool.blocks[1:] if not (block.block_hash or block.ref_cnt))
         self.submit(prompts, count, **options)
         return self.finish()
+
+    def spoil(self, blocks):
+        """Fill our pages of these blocks with bytes that are not finite, so that a read of what nobody wrote shows."""
+        self.cache.pool[self.runner.model_state.steps._pages([block.block_id for block in blocks])] = 255
 
     def counted(self, name):
         return sum(metric.value for metric in self.llm.get_metrics() if metric.name == f"vllm:{name}")

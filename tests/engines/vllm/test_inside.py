@@ -22,7 +22,6 @@ from tests.engines.sglang.servers import last_logprobs, random_tokens
 from tests.engines.sglang.test_soak import TOLERANCE, decode_errors
 from tests.engines.vllm.relay import INSIDE
 from tests.engines.vllm.servers import long
-from tests.serving.configs import qwen3_8b
 from tests.tiny_models import for_any_weights, random_profile, save_adapter, save_tiny_model, tiny_config, tiny_model
 
 if INSIDE:
@@ -85,7 +84,7 @@ def test_layers_of_different_widths_waste_nothing(tiny):
             tiny.expect(prompt, answer)
         assert [vllm.generate([FIRST], 1, salt=salt)[0].cached for salt in "abab"] == [0, 0, 384, 384]
 
-        prompt = random_tokens(318, seed=5)  # its sink is published by a decode step
+        prompt = random_tokens(318, seed=5)  # its sink is shared from a decode step
         longer = prompt + vllm.generate([prompt], 4)[0].tokens + random_tokens(100, seed=6)
         (hit,) = vllm.generate([longer], 2)
         assert hit.cached == 128
@@ -132,6 +131,7 @@ def test_latent_attention(tiny, family, monkeypatch):
     if family == "kimi_k25":  # vLLM expects this of the remote code that reads its images
         monkeypatch.setattr("transformers.Kimi_K25ImageProcessor.media_tokens_calculator", None, raising=False)
     tiny = tiny(family, save=save_latent)
+    tiny.keep_16_bits()
     with engine(tiny.name, language_model_only=True) as vllm:
         assert vllm.cache.spec.elements == 2 * (64 + 32)
         (inside,) = vllm.generate([FIRST[:250]], 8)
@@ -143,6 +143,7 @@ def test_latent_attention(tiny, family, monkeypatch):
 @long
 def test_latent_attention_with_drafts_in_graphs(tiny, monkeypatch):
     tiny, replays = tiny("deepseek_v3", save=save_latent, num_hidden_layers=1), imitate_graphs(monkeypatch)
+    tiny.keep_16_bits()
     drafts = dict(NGRAM)
     prompts = [FIRST, SECOND, random_tokens(310, seed=4)]
     with engine(tiny.name, speculative_config=drafts, **GRAPHS) as vllm:
@@ -279,7 +280,7 @@ def test_a_16_bit_model(tiny):
 
 def test_without_a_prefix_cache_a_preempted_request_starts_again(tiny):
     tiny = tiny("qwen3")
-    with engine(tiny.name, enable_prefix_caching=False, num_gpu_blocks_override=15, max_model_len=512) as vllm:
+    with engine(tiny.name, enable_prefix_caching=False, num_gpu_blocks_override=15 + 2 * 20, max_model_len=512) as vllm:
         prompts = [random_tokens(440, seed=1), random_tokens(446, seed=2)]
         first, second = vllm.generate(prompts, 6)
         assert vllm.counted("num_preemptions") == 1
@@ -294,6 +295,7 @@ def test_without_a_prefix_cache_a_preempted_request_starts_again(tiny):
 def test_streamed_input_goes_on_in_its_own_windows(tiny, options, lost):
     """vLLM adds such a request again with each part. The steps that it drops at a stop cost the ring `lost` tokens."""
     tiny = tiny("llama", num_hidden_layers=1)
+    tiny.keep_16_bits()
     with engine(tiny.name, **options) as vllm:
         core, inputs = vllm.llm.llm_engine.engine_core, vllm.llm.llm_engine.input_processor
 
@@ -338,9 +340,15 @@ def test_calibration_takes_only_the_servers_cards(tiny, monkeypatch):
     assert (seen, os.environ["CUDA_VISIBLE_DEVICES"]) == (["3"], "")
 
 
-def test_the_default_cap_has_room_for_the_active_requests(tiny):
-    arguments = EngineArgs(tiny("qwen3").name, **OPTIONS | {"max_num_seqs": None, "max_num_active_seqs": 100})
-    assert arguments.create_engine_config().scheduler_config.max_num_seqs == 100
+def test_the_cap_on_requests_is_vllms_own_unless_steps_are_too_small(tiny, monkeypatch):
+    def cap(**options):
+        arguments = EngineArgs(tiny.name, **OPTIONS | GRAPHS | {"max_num_seqs": None} | options)
+        return arguments.create_engine_config().scheduler_config.max_num_seqs
+
+    tiny, _ = tiny("qwen3"), imitate_graphs(monkeypatch)
+    assert cap() == cap(kv_cache_dtype="auto") > 64
+    assert cap(max_num_batched_tokens=64) == 63
+    assert "at least 65" in refusal(tiny.name, **GRAPHS, max_num_batched_tokens=64, max_num_seqs=64)
 
 
 def test_calibration_and_the_worker_get_the_hf_token(tiny, monkeypatch):
@@ -352,7 +360,7 @@ def test_calibration_and_the_worker_get_the_hf_token(tiny, monkeypatch):
 
 
 def imitate_gpus(monkeypatch, *gpus):
-    """Each is a physical index, a compute capability and GiB, in the order of CUDA_VISIBLE_DEVICES."""
+    """Each is a physical index and a compute capability, in the order of CUDA_VISIBLE_DEVICES."""
     platform = types.SimpleNamespace(
         is_cuda=lambda: True,
         is_cpu=lambda: False,
@@ -360,52 +368,34 @@ def imitate_gpus(monkeypatch, *gpus):
         visible_device_id_to_physical_device_id=lambda gpu: gpus[gpu][0],
         has_device_capability=lambda least, gpu=0: gpus[gpu][1] >= least,
         get_device_name=lambda gpu=0: f"SM{gpus[gpu][1]}",
-        get_device_total_memory=lambda gpu=0: gpus[gpu][2] * 2**30,
     )
     monkeypatch.setattr(launch, "current_platform", platform)
 
 
 def test_the_launcher_asks_only_about_the_gpus_that_it_will_use(tiny, monkeypatch):
-    def cap(**options):
-        options = OPTIONS | {"max_num_seqs": None, "kv_cache_memory_bytes": None} | options
-        return EngineArgs(tiny.name, **options).create_engine_config().scheduler_config.max_num_seqs
-
     tiny = tiny("qwen3")
     monkeypatch.setattr(launch.start, "prepare", lambda *_, **__: None)
-    imitate_gpus(monkeypatch, (5, 75, 16), (2, 90, 1 / 64), (7, 90, 1 / 32))
+    imitate_gpus(monkeypatch, (5, 75), (2, 90), (7, 90))
     assert "GPU 0 is SM75" in refusal(tiny.name)
     assert "GPU 0 is SM75" in refusal(tiny.name, device_ids=[7, 5], tensor_parallel_size=2)
     assert "GPU 0 is SM75" in refusal(tiny.name, device_ids=[7, 5], data_parallel_size=2)
     assert "no GPU to use" in refusal(tiny.name, device_ids=[0])
-    assert cap(device_ids=[7, 2], data_parallel_size=2) == cap(device_ids=[2]) < cap(device_ids=[7, 5])
-
-
-def test_on_a_gpu_the_windows_take_a_small_share_of_the_memory(tmp_path, monkeypatch):
-    def cap(**options):
-        return launch.most_requests(EngineArgs(str(tmp_path), **options), model, [0])
-
-    qwen3_8b().save_pretrained(tmp_path)
-    imitate_gpus(monkeypatch, (0, 90, 80))
-    model = types.SimpleNamespace(hf_config=qwen3_8b(), max_model_len=40960)
-    assert (cap(), cap(tensor_parallel_size=2), cap(quantization="fp8")) == (79, 180, 88)
-    model.hf_config = qwen3_8b(intermediate_size=2**17)  # it fits only once vLLM has quantized it
-    assert cap() == 50
+    EngineArgs(tiny.name, **OPTIONS, device_ids=[7, 2], data_parallel_size=2).create_engine_config()
 
 
 def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):
     tiny, replays = tiny("qwen3"), imitate_graphs(monkeypatch)
     with engine(tiny.name, **GRAPHS) as vllm:
-        state = vllm.runner.model_state
-        state._metrics, state._drift = mock.Mock(), mock.Mock()
+        vllm.cache.drift = mock.Mock()
         vllm.warm_up()
-        assert not state._drift.before_prefill.called, "made-up tokens would start the drift's figures"
+        assert not vllm.cache.drift.before_step.called, "made-up tokens would start the drift's figures"
         prompts = [FIRST, SECOND, random_tokens(5, seed=3)]
         vllm.submit(prompts, [8, 3, 5])
         for _ in range(3):
             vllm.llm.llm_engine.step()
-            before = vllm.cache.window_buffer[:-1].clone()
+            before = vllm.cache.pool.clone()
             vllm.runner._dummy_run(6, uniform_decode=True)  # as an idle data-parallel rank does
-            assert torch.equal(vllm.cache.window_buffer[:-1], before)
+            assert torch.equal(vllm.cache.pool, before)
         for prompt, answer in zip(prompts, vllm.finish(), strict=True):
             tiny.expect(prompt, answer, earlier=FIRST)
     assert {(1, 1), (2, 1), (4, 1), (6, 1)} <= set(replays)
@@ -414,9 +404,9 @@ def test_decode_graphs_hold_buffers_that_never_move(tiny, monkeypatch):
 def test_a_decode_step_sends_its_rows_and_pages_only_when_they_change(tiny):
     tiny = tiny("qwen3")
     with engine(tiny.name, enable_prefix_caching=False) as vllm:
-        vllm.cache._to_device = mock.Mock(wraps=vllm.cache._to_device)
+        vllm.cache.to_device = mock.Mock(wraps=vllm.cache.to_device)
         (answer,) = vllm.generate([FIRST[:380]], 12)
-        assert vllm.cache._to_device.call_count == 3  # the prompt, the first decode, and the block that begins at 384
+        assert vllm.cache.to_device.call_count == 3  # the prompt's pages, the first decode's slot, and the page at 384
     tiny.expect(FIRST[:380], answer)
 
 
@@ -456,6 +446,7 @@ def test_lora_adapters_share_no_prefix(tiny, tmp_path):
 def test_ngram_speculation(tiny, monkeypatch, method, graphs):
     """With one layer, each token has one right answer for each place in a chain."""
     tiny, replays = tiny("llama", num_hidden_layers=1), imitate_graphs(monkeypatch) if graphs else []
+    tiny.keep_16_bits()
     drafts = {"method": method, "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
     prompts = [FIRST, SECOND, random_tokens(50, seed=3), random_tokens(310, seed=4)]
     options = GRAPHS if graphs else {"max_num_batched_tokens": 190}
@@ -493,8 +484,8 @@ def test_a_draft_model_keeps_a_stock_cache_in_the_same_blocks(tiny, tmp_path, me
         drafts["model"] = str(save_eagle3(tmp_path / "draft", config))
     tiny.set_windows(4, 16)
     with engine(tiny.name, speculative_config=drafts) as vllm:
-        history, sinks = vllm.runner.kv_cache_config.kv_cache_groups
-        assert (len(history.layer_names), len(sinks.layer_names)) == (2, 1)
+        history, windows = vllm.runner.kv_cache_config.kv_cache_groups
+        assert (len(history.layer_names), len(windows.layer_names)) == (2, 1)
         check_cold_and_hits(tiny, vllm, FIRST[:70], FIRST[:65] + SECOND[-20:], 64)  # a block's hash has the next token
         assert vllm.counted("spec_decode_num_draft_tokens") > 0
 
@@ -503,9 +494,7 @@ def evict(vllm, *groups, after=0):
     """From the device: these groups' blocks beyond a number of tokens."""
     blocks = [block for block in vllm.pool.blocks if block.block_hash and block.block_hash[-1] in groups]
     vllm.pool.evict_blocks({block.block_id for block in blocks if block.block_hash_num_tokens > after})
-    for block in blocks:
-        if block.block_hash is None:
-            vllm.cache.stores[0].pool[block.block_id].fill_(255)
+    vllm.spoil(block for block in blocks if block.block_hash is None)
 
 
 @pytest.mark.parametrize("case", ["plain", "other windows", *outside_ci("no sink", "latent", "drafts")])

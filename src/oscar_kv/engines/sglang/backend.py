@@ -20,7 +20,7 @@ from oscar_kv.engines.sglang.upstream import (
     verify_mask,
 )
 from oscar_kv.errors import OscarError
-from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.arena_cache import ServerCache
 
 
 @overrides(KVCache, own=("__init__", "_of_request", "_refuse", "get_kv_size_bytes", "move_kv_cache"))

@@ -16,7 +16,7 @@ from oscar_kv.cache.budget import GIB
 from oscar_kv.engines.sglang import upstream
 from oscar_kv.engines.sglang.upstream import HiCacheFile, HostKVCache, StackStrategy, context, overrides
 from oscar_kv.errors import OscarError
-from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.arena_cache import ServerCache
 from oscar_kv.serving.settings import read_settings
 
 log = logging.getLogger("sglang.oscar_kv")

@@ -8,7 +8,7 @@ from typing import Any
 from oscar_kv.cache import stored
 from oscar_kv.engines.sglang.upstream import ModelRunner, context
 from oscar_kv.errors import OscarError
-from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.arena_cache import ServerCache
 from oscar_kv.serving.start import Worker
 
 # Flags that change the forward pass without changing a weight or the config.

@@ -7,7 +7,7 @@ import msgspec
 from torch import Tensor
 
 from oscar_kv.engines.sglang.upstream import STATE_TYPE, STATIC_KV_STORAGE, resolve
-from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.arena_cache import ServerCache
 
 MISMATCH = (
     "The prefill and decode servers' 2-bit caches differ. "

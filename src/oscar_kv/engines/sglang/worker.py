@@ -20,7 +20,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.models import is_latent
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.serving import calibration, native, start, weights
-from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.arena_cache import ServerCache
 
 
 def correct_layers(runner: ModelRunner) -> None:

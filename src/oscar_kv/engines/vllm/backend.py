@@ -1,7 +1,7 @@
 """vLLM's attention backend for the packed (quantized) layers, and the layers that ask vLLM for their memory.
 
 Bit widths differ by layer, and vLLM would pad every layer's page to the widest. So the packed layers ask for nothing,
-and one `Pages` layer asks for all their pages together. A second asks for the blocks that keep sinks for prefix hits.
+and one `Pages` layer asks for all their pages together. A second asks for the blocks of the exact windows.
 """
 
 from collections.abc import Callable
@@ -13,16 +13,16 @@ from torch import Tensor
 
 from oscar_kv.attention import Scoring
 from oscar_kv.engines.vllm import upstream
-from oscar_kv.engines.vllm.steps import BlockCache, Step
+from oscar_kv.engines.vllm.steps import Step, Steps
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.settings import DTYPE
 
-HISTORY, SINKS = "oscar_kv.history", "oscar_kv.sinks"  # the names of the two `Pages` layers
+HISTORY, WINDOWS = "oscar_kv.history", "oscar_kv.windows"  # the names of the two `Pages` layers
 
 
 @upstream.overrides(upstream.AttentionImpl)
 class Impl(upstream.AttentionImpl):
-    cache: BlockCache  # `State` sets both once the model is loaded
+    steps: Steps  # `State` sets both once the model is loaded
     layer_index: int
 
     def __init__(
@@ -58,13 +58,13 @@ class Impl(upstream.AttentionImpl):
         **_: Any,
     ) -> Tensor:
         """Write the new keys and values too: there is no slot mapping or separate cache update. See `steps.py`."""
-        self.cache.attend(self.layer_index, query, key, value, output, attn_metadata)
+        self.steps.attend(self.layer_index, query, key, value, output, attn_metadata)
         return output
 
 
 @upstream.overrides(upstream.AttentionMetadataBuilder)
 class Builder(upstream.AttentionMetadataBuilder):
-    """Builds nothing: a step needs request slots and both groups' block tables, so `State.prepare_attn` does."""
+    """Builds nothing: a step needs the requests' slots, so `State.prepare_attn` does."""
 
     _cudagraph_support = upstream.AttentionCGSupport.UNIFORM_BATCH
 
@@ -121,7 +121,7 @@ class Backend(upstream.AttentionBackend):
 class Pages(upstream.AttentionLayerBase):
     """A layer that computes nothing. `bind` gets its memory as uint8 [num_blocks, bytes] whenever vLLM moves it."""
 
-    def __init__(self, token_bytes: int, describe: Callable[[], Any], bind: Callable[[Tensor], None]) -> None:
+    def __init__(self, token_bytes: int, describe: Callable[[], Any], bind: Callable[[Tensor], None] | None) -> None:
         self.token_bytes, self._describe, self._bind = token_bytes, describe, bind
         self.impl, self.kv_cache = None, torch.tensor([])
 
@@ -133,4 +133,5 @@ class Pages(upstream.AttentionLayerBase):
 
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
         self.kv_cache = kv_cache
-        self._bind(kv_cache.view(torch.uint8).view(len(kv_cache), -1))
+        if self._bind is not None:
+            self._bind(kv_cache.view(torch.uint8).view(len(kv_cache), -1))

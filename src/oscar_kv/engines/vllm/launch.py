@@ -1,18 +1,13 @@
 """What the launcher does for `--kv-cache-dtype int2`: it sets the defaults of other flags, and sees to the profile."""
 
 import contextlib
-import copy
 from concurrent.futures import ThreadPoolExecutor
 
-from oscar_kv.attention import PAGE, Windows
+from oscar_kv.attention import PAGE
 from oscar_kv.engines.vllm import support, upstream
-from oscar_kv.engines.vllm.upstream import EngineArgs, ModelConfig, VllmConfig, current_platform
+from oscar_kv.engines.vllm.upstream import EngineArgs, VllmConfig, current_platform
 from oscar_kv.errors import OscarError
-from oscar_kv.models import quantization_of
-from oscar_kv.serving import fixed_slots, plan, start
-from oscar_kv.serving.settings import read_settings
-
-_CPU_REQUESTS = 16
+from oscar_kv.serving import start
 
 
 def choose_format(arguments: EngineArgs) -> None:
@@ -27,13 +22,13 @@ def choose_format(arguments: EngineArgs) -> None:
                     setattr(arguments, flag, "hf")
 
 
-def require_gpus(parallel: upstream.ParallelConfig) -> list[int]:
-    """Check the GPUs that this machine's workers will take, and return their indices in CUDA_VISIBLE_DEVICES.
+def require_gpus(parallel: upstream.ParallelConfig) -> None:
+    """Check the GPUs that this machine's workers will take.
 
     It asks vLLM, which asks NVML. PyTorch would initialize CUDA, and vLLM could then no longer fork its engine.
     """
     if not current_platform.is_cuda():
-        return []
+        return
     gpus = list(range(current_platform.device_count()))
     if chosen := parallel.assigned_physical_gpu_ids:  # from --device-ids
         visible = {current_platform.visible_device_id_to_physical_device_id(gpu): gpu for gpu in gpus}
@@ -44,32 +39,13 @@ def require_gpus(parallel: upstream.ParallelConfig) -> list[int]:
         if not current_platform.has_device_capability(80, gpu):
             name = current_platform.get_device_name(gpu)
             raise OscarError(f"The 2-bit cache needs NVIDIA GPUs from Ampere on, and GPU {gpu} is {name}. Use another.")
-    return gpus
 
 
-def most_requests(arguments: EngineArgs, model: ModelConfig, gpus: list[int]) -> int:
-    """The default of --max-num-seqs. Each request slot has exact windows, and vLLM's own default has too many."""
-    if not gpus:
-        return _CPU_REQUESTS
-    settings, ranks = read_settings(), arguments.tensor_parallel_size
-    if not (memory := arguments.kv_cache_memory_bytes):
-        smallest = min(map(current_platform.get_device_total_memory, gpus))
-        memory = smallest * (arguments.gpu_memory_utilization or fixed_slots.FRACTION)
-        config = copy.deepcopy(model.hf_config)
-        if arguments.quantization and not quantization_of(config):  # vLLM will quantize it, to 8 bits or fewer
-            config.quantization_config = {"quant_method": arguments.quantization, "load_in_8bit": True}
-        try:
-            weights = plan.weight_bytes(config) / ranks
-        except (OscarError, ValueError, AttributeError):  # a config of vLLM's own, which transformers cannot build
-            weights = memory
-        # Weights that do not fit as they are will be quantized or offloaded, and what that leaves is a guess.
-        memory -= weights if weights < memory else memory / 2
-    windows = Windows(settings.sink, settings.recent)
-    return fixed_slots.default_requests(model.hf_config, windows, int(memory), ranks, model.max_model_len)
-
-
-def set_defaults(config: VllmConfig) -> None:
+def set_defaults(config: VllmConfig, chose_max_num_seqs: bool) -> None:
     cache, drafts, has_native = config.cache_config, config.speculative_config, support.has_native_layers(config)
+    if not chose_max_num_seqs:  # vLLM's default, unless small steps would make `support` refuse it
+        scheduler = config.scheduler_config
+        scheduler.max_num_seqs = max(1, min(scheduler.max_num_seqs, support.most_requests(config)))
     if drafts is not None:
         drafts.kv_cache_dtype = drafts.kv_cache_dtype or "auto"
     if cache.kv_offloading_size is not None:

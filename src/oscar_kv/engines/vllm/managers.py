@@ -1,4 +1,4 @@
-"""The scheduler's side of prefix hits. A hit needs the exact sink, and leaves the recent window to compute."""
+"""The scheduler's side of the cache. A prefix hit needs the exact sink, and leaves the recent window to compute."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,20 +24,24 @@ class HistoryManager(FullAttentionManager):
 
 
 @upstream.overrides(SingleTypeKVCacheManager)
-class SinkManager(SingleTypeKVCacheManager):
-    """A few blocks for each request's sink, which vLLM shares and evicts like any others.
+class WindowManager(SingleTypeKVCacheManager):
+    """A fixed number of blocks for each request: its sink's, and then its ring's.
 
-    They are filed under the hash of the sink's tokens, which covers the salt and the adapter.
+    The ring's are private. The sink's are filed under the hash of its tokens, which covers the salt and the adapter,
+    and vLLM shares and evicts them like any others. They are one group because the scheduler asks each group about
+    each request in every step.
     """
 
     uses_slot_mapping = False
     zeroes_new_blocks = False
+    block_table_token_alignment = None
 
     @dataclass(frozen=True, slots=True)
     class Params(SingleTypeKVCacheManager.Params):
         blocks: int
+        sink_blocks: int
         sink: int
-        published_at: int  # the worker fills the blocks in the step that reaches this seq_len
+        shared_from: int  # the seq_len from which a request's sink is offered to others
 
     @classmethod
     def max_allocated_blocks_per_request(cls, config: ManagerConfig, *_: Any, **__: Any) -> int:
@@ -48,9 +52,13 @@ class SinkManager(SingleTypeKVCacheManager):
         return config.params.blocks
 
     def get_num_blocks_to_allocate(self, request_id: str, num_tokens: int, *rest: Any, **more: Any) -> int:
+        if self.req_to_blocks.get(request_id):
+            return 0
         return super().get_num_blocks_to_allocate(request_id, self._room, *rest, **more)
 
     def allocate_new_blocks(self, request_id: str, num_tokens: int, num_tokens_main_model: int) -> list[Any]:
+        if len(self.req_to_blocks[request_id]) == self.manager_config.params.blocks:
+            return []
         return super().allocate_new_blocks(request_id, self._room, num_tokens_main_model)
 
     def allocate_external_computed_blocks(
@@ -58,13 +66,16 @@ class SinkManager(SingleTypeKVCacheManager):
     ) -> None:
         super().allocate_external_computed_blocks(request_id, 0, self._room, *rest, **kw)
 
+    def remove_skipped_blocks(self, *_: Any, **__: Any) -> None:
+        """A request keeps all its blocks."""
+
     @property
     def _room(self) -> int:
         return self.manager_config.params.blocks * self.block_size
 
     def cache_blocks(self, request: upstream.Request, num_tokens: int, *_: Any, **__: Any) -> None:
         params, name = self.manager_config.params, request.request_id
-        if num_tokens < params.published_at or self.num_cached_block.get(name):
+        if self.num_cached_block.get(name) or num_tokens < params.shared_from or not params.sink:
             return
         keys = sink_keys(request.block_hashes, params, self.block_pool.hash_block_size)
         for key, block in zip(keys, self.req_to_blocks[name], strict=False):
@@ -91,9 +102,9 @@ class SinkManager(SingleTypeKVCacheManager):
         return ([blocks[0] for blocks in found if blocks],), max_length
 
 
-def sink_keys(hashes: Any, params: SinkManager.Params, hash_block_size: int) -> list[bytes]:
+def sink_keys(hashes: Any, params: WindowManager.Params, hash_block_size: int) -> list[bytes]:
     """The hash of each sink block, or none until vLLM's block `hashes` cover the sink's tokens."""
     covering = -(-params.sink // hash_block_size)
     if len(hashes) < covering:
         return []
-    return [hashes[covering - 1] + number.to_bytes(4) for number in range(params.blocks)]
+    return [hashes[covering - 1] + number.to_bytes(4) for number in range(params.sink_blocks)]

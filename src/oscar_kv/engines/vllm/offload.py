@@ -1,7 +1,8 @@
 """vLLM's own offloading to host memory, with the rules of `managers` for a hit.
 
 vLLM files a group's blocks by their position in the sequence, which suits the history. A sink's few blocks stand for
-the whole sequence, so they are looked up and loaded here. vLLM stores, evicts and copies both alike.
+the whole sequence, so they are looked up and loaded here. vLLM stores, evicts and copies both alike. The ring's blocks
+have no keys, so they stay behind.
 """
 
 import contextlib
@@ -13,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from oscar_kv.engines.vllm import upstream
-from oscar_kv.engines.vllm.managers import SinkManager, sink_keys
+from oscar_kv.engines.vllm.managers import WindowManager, sink_keys
 from oscar_kv.errors import OscarError
 
-_HISTORY, _SINKS = 0, 1  # the cache groups, of which there are no others
+_HISTORY, _WINDOWS = 0, 1  # the cache groups, of which there are no others
 
 
 @upstream.overrides(upstream.OffloadingConnector)
@@ -24,21 +25,18 @@ class OffloadingConnector(upstream.OffloadingConnector):
     """vLLM looks for this name."""
 
     def __init__(self, vllm_config: upstream.VllmConfig, role: Any, kv_cache_config: upstream.KVCacheConfig) -> None:
-        history, *sinks = kv_cache_config.kv_cache_groups
-        if any(group.manager_cls is not SinkManager for group in sinks):
+        history, windows, *others = kv_cache_config.kv_cache_groups
+        if others:
             raise OscarError(
                 "This draft model keeps its cache apart from the 2-bit one. Leave out --kv-offloading-size."
             )
         self._history = history
         layout = copy.copy(kv_cache_config)  # it takes only the managers that it knows
-        layout.kv_cache_groups = [
-            history,
-            *(replace(one, manager_config=upstream.FullAttentionManager.config()) for one in sinks),
-        ]
+        layout.kv_cache_groups = [history, replace(windows, manager_config=upstream.FullAttentionManager.config())]
         super().__init__(vllm_config, role, layout)
-        if sinks and self.connector_scheduler is not None:
+        if self.connector_scheduler is not None:
             self.connector_scheduler.__class__ = _Scheduler
-            self.connector_scheduler.keep_sinks(sinks[0].manager_config)
+            self.connector_scheduler.keep_sinks(windows.manager_config)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: upstream.VllmConfig) -> None:
@@ -68,11 +66,11 @@ class _Scheduler(upstream.OffloadingConnectorScheduler):
         """How many tokens the host has. None has vLLM ask again."""
         if not (tokens := super()._lookup(req_status, max_num_new_tokens)) or req_status.num_locally_computed_tokens:
             return tokens
-        keys, results = req_status.group_states[_SINKS].offload_keys, upstream.LookupResult
+        keys, results = req_status.group_states[_WINDOWS].offload_keys, upstream.LookupResult
         found = {self.manager.lookup(key, req_status.req_context) for key in keys}
         if tokens < req_status.sinks.sink or results.MISS in found:
             return 0
-        return tokens if found == {results.HIT} else None
+        return tokens if found <= {results.HIT} else None
 
     def update_state_after_alloc(self, request: upstream.Request, blocks: Any, num_external_tokens: int) -> None:
         with _history_alone(self):
@@ -80,9 +78,9 @@ class _Scheduler(upstream.OffloadingConnectorScheduler):
         if not num_external_tokens:
             return
         status = self._req_status[request.request_id]
-        keys = [] if status.num_locally_computed_tokens else status.group_states[_SINKS].offload_keys
+        keys = [] if status.num_locally_computed_tokens else status.group_states[_WINDOWS].offload_keys
         (number,) = status.transfer_jobs
-        job, targets = self._current_batch_load_jobs[number], [block.block_id for block in blocks.blocks[_SINKS]]
+        job, targets = self._current_batch_load_jobs[number], [block.block_id for block in blocks.blocks[_WINDOWS]]
         sources, history = self.manager.prepare_load(keys, status.req_context), job.dst_spec
         job.src_spec.block_ids = np.concatenate([job.src_spec.block_ids, sources.block_ids])
         job.dst_spec = upstream.GPULoadStoreSpec(
@@ -90,7 +88,7 @@ class _Scheduler(upstream.OffloadingConnectorScheduler):
         )
         self._job_statuses[number].keys += tuple(keys)
         # Offered again with every request, so that the host keeps a sink for as long as any history that needs it.
-        self._store_handlers[upstream.StoreTrigger.ON_COMPUTE]._next_idxs(status)[_SINKS] = 0
+        self._store_handlers[upstream.StoreTrigger.ON_COMPUTE]._next_idxs(status)[_WINDOWS] = 0
 
 
 @upstream.overrides(upstream.RequestOffloadState)
@@ -98,16 +96,16 @@ class _Request(upstream.RequestOffloadState):
     __slots__ = ()
 
     @property
-    def sinks(self) -> SinkManager.Params:
-        return self.config.kv_group_configs[_SINKS].manager_config.params
+    def sinks(self) -> WindowManager.Params:
+        return self.config.kv_group_configs[_WINDOWS].manager_config.params
 
     def update_offload_keys(self) -> None:
         with _history_alone(self):
             super().update_offload_keys()
-        own = self.group_states[_SINKS].offload_keys
+        own = self.group_states[_WINDOWS].offload_keys
         if not own:
             own += [
-                upstream.make_offload_key(key, _SINKS)
+                upstream.make_offload_key(key, _WINDOWS)
                 for key in sink_keys(self.req.block_hashes, self.sinks, self.config.tokens_per_hash)
             ]
             for key in own:
@@ -116,14 +114,14 @@ class _Request(upstream.RequestOffloadState):
     def storable_chunks(self, group_config: Any, group_state: Any, num_offloadable_tokens: int) -> int:
         if group_config.group_idx == _HISTORY:
             return super().storable_chunks(group_config, group_state, num_offloadable_tokens)
-        is_published = num_offloadable_tokens >= self.sinks.published_at
-        return min(len(group_state.offload_keys), len(group_state.block_ids)) if is_published else 0
+        is_shared = num_offloadable_tokens >= self.sinks.shared_from
+        return min(len(group_state.offload_keys), len(group_state.block_ids)) if is_shared else 0
 
 
 @contextlib.contextmanager
 def _history_alone(owner: Any) -> Iterator[None]:
     whole = owner.config
-    owner.config = whole._replace(kv_group_configs=whole.kv_group_configs[:_SINKS])
+    owner.config = whole._replace(kv_group_configs=whole.kv_group_configs[:_WINDOWS])
     try:
         yield
     finally:

@@ -76,11 +76,12 @@ def _configure(original: Hook, arguments: "EngineArgs", usage_context: Any = Non
         from oscar_kv.engines.vllm import launch, support, upstream
 
         support.require_flags(arguments)
+        chose_max_num_seqs = bool(arguments.max_num_seqs or arguments.max_num_active_seqs)
         with upstream.hub_token(arguments.hf_token):
             launch.choose_format(arguments)
             config = original(arguments, usage_context, *rest, **more)
+            launch.set_defaults(config, chose_max_num_seqs)
             support.require_config(config)
-            launch.set_defaults(config)
             launch.prepare_profile(arguments, config)
     if usage_context == upstream.UsageContext.OPENAI_API_SERVER:
         _gather_metrics()
@@ -88,23 +89,20 @@ def _configure(original: Hook, arguments: "EngineArgs", usage_context: Any = Non
 
 
 @_with_flag.around("engine.arg_utils:EngineArgs._set_default_max_num_seqs_and_batched_tokens_args")
-def _cap_requests(
+def _check_model(
     original: Hook,
     arguments: "EngineArgs",
     usage_context: Any,
     model_config: "ModelConfig",
     parallel_config: "ParallelConfig",
 ) -> None:
-    """Also checks the model and the GPUs, because this is the first call that knows them."""
-    given = arguments.max_num_seqs
+    """Check the model and the GPUs, as this is the first call that knows them."""
     original(arguments, usage_context, model_config, parallel_config)
     if arguments.kv_cache_dtype == DTYPE:
         from oscar_kv.engines.vllm import launch, support
 
         support.require_model(arguments, model_config)
-        gpus = launch.require_gpus(parallel_config)
-        wanted = given or max(launch.most_requests(arguments, model_config, gpus), arguments.max_num_active_seqs or 0)
-        arguments.max_num_seqs = min(arguments.max_num_seqs, wanted)
+        launch.require_gpus(parallel_config)
 
 
 def _gather_metrics() -> None:
@@ -181,6 +179,14 @@ def _follow_requests(original: Hook, vllm_config: "VllmConfig", model: torch.nn.
 
     native = original(vllm_config, model)
     return type("OscarState", (State, native), {}) if vllm_config.cache_config.cache_dtype == DTYPE else native
+
+
+@_with_flag.around("v1.worker.gpu.block_table:BlockTables.append_block_ids")
+def _pass_blocks_on(original: Hook, tables: Any, req_index: int, new_block_ids: Any, overwrite: bool) -> None:
+    """vLLM keeps its block tables on the device alone. Knowing the new entries spares each step a copy of them."""
+    original(tables, req_index, new_block_ids, overwrite)
+    if (state := getattr(tables, "oscar_kv_state", None)) is not None:
+        state.add_blocks(req_index, new_block_ids, tables.num_blocks.np)
 
 
 @_with_flag.around("v1.worker.gpu_worker:Worker.reload_weights")

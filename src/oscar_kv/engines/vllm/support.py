@@ -83,10 +83,8 @@ def require_config(config: VllmConfig) -> None:
         _require_speculation(config.speculative_config)
     if scheduler.disable_hybrid_kv_cache_manager or config.kernel_config.monokernel:
         raise OscarError("vLLM chose a single cache group or whole-model kernels for these flags. Start with fewer.")
-    # With fewer, a prefix hit's first chunk could be one token, and run in a decode graph that also writes its history.
-    least = scheduler.max_num_seqs * (1 + config.num_speculative_tokens) + 1
-    step_tokens = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
-    if config.compilation_config.cudagraph_mode.has_full_cudagraphs() and step_tokens < least:
+    if scheduler.max_num_seqs > most_requests(config):
+        least = scheduler.max_num_seqs * (1 + config.num_speculative_tokens) + 1
         raise OscarError(f"The 2-bit cache needs --max-num-batched-tokens of at least {least}. Raise it.")
     if cache.kv_offloading_size is not None and envs.VLLM_USE_SIMPLE_KV_OFFLOAD:
         raise OscarError("The 2-bit cache offloads through vLLM's usual connector. Unset VLLM_USE_SIMPLE_KV_OFFLOAD.")
@@ -95,6 +93,18 @@ def require_config(config: VllmConfig) -> None:
             "The 2-bit cache is offloaded only with prefix caching, and full attention in every layer. "
             "Leave out --kv-offloading-size."
         )
+
+
+def most_requests(config: VllmConfig) -> int:
+    """How many running requests leave a step room for a prefix hit's first two tokens.
+
+    With one token the hit would run in a full decode graph, which may also be writing its history.
+    """
+    scheduler = config.scheduler_config
+    if not config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+        return scheduler.max_num_seqs
+    step_tokens = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
+    return (step_tokens - 1) // (1 + config.num_speculative_tokens)
 
 
 def has_native_layers(config: VllmConfig) -> bool:

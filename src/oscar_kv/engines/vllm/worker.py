@@ -1,5 +1,6 @@
 """Describes vLLM's loaded model and its settings to `oscar_kv.serving`."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,21 +9,21 @@ from torch import Tensor
 
 from oscar_kv.engines.vllm import upstream
 from oscar_kv.engines.vllm.backend import Impl
-from oscar_kv.engines.vllm.steps import BlockCache
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.serving import checks, start, weights
+from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.metrics import Metrics
 from oscar_kv.threads import one_thread
 
-ALIGNMENT = 128  # bytes, of a page
 # Each has been read in vLLM: nothing but attention stands between the value and the output projection.
 _FOLDABLE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "glm4_moe", "gemma2", "gemma3_text", "gpt_oss")
 
 
 @dataclass(frozen=True)
 class Opened:
-    cache: BlockCache
+    cache: ServerCache
     profile: Profile
     names: dict[str, int]  # each packed layer's index, by vLLM's name for it
     rank: int
@@ -44,7 +45,7 @@ def is_packed(layer: dict[str, Any]) -> bool:
 @checks.with_a_servers_fix()
 @one_thread()
 def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torch.device) -> Opened:
-    """Check the profile, fold, and allocate the windows."""
+    """Check the profile, fold, and build the cache, to which vLLM gives its blocks later."""
     own, group = config.model_config, upstream.get_tp_group()
     blocks = {layer: block for block in model.modules() if (layer := _packed_layer(block)) is not None}
     names = {layer.layer_name: upstream.extract_layer_index(layer.layer_name) for layer in blocks}
@@ -55,7 +56,7 @@ def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torc
     if not (group.rank_in_group or config.load_config.load_format == "dummy"):
         identity = weights.identify(own.hf_text_config, _embedding(model), layers)
 
-    def gather(value: str) -> list[str]:
+    def gather(value: Any) -> list[Any]:
         values = [value] * group.world_size
         torch.distributed.all_gather_object(values, value, group=group.cpu_group)
         return values
@@ -73,18 +74,24 @@ def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torc
         gather=gather,
         decode_len=1 + config.num_speculative_tokens,
     )
-    profile, specs = start.rank_specs(loaded)
-    spec = specs[loaded.rank]
+    profile, spec, page_bytes = start.paged_spec(loaded)
     for layer in blocks:
         packed = spec.layers[names[layer.layer_name]]
         expected = packed.kv_heads, *(side.head_dim for side in packed.sides)
         if (layer.num_kv_heads, layer.head_size, layer.head_size_v) != expected:
             raise OscarError(f"vLLM reshapes the heads of {layer.layer_name}. Use another --kv-cache-dtype.")
-    if loaded.ranks > 1:
-        checks.require_agreement(gather(f"{profile.method}, {profile.bits_per_element:.3f} bits, {spec.windows}"))
     spec, folding = start.fold(loaded, spec)
-    page_bytes = -(-max(spec.page_bytes for spec in specs) // ALIGNMENT) * ALIGNMENT  # vLLM wants all ranks alike
-    cache = BlockCache(spec, layers, config.scheduler_config.max_num_seqs, page_bytes, device)
+    labels = {"model_name": own.served_model_name, "tp_rank": str(loaded.rank)}
+    labels["dp_rank"] = str(config.parallel_config.data_parallel_index)
+    cache = ServerCache(
+        spec,
+        layers,
+        page_bytes=page_bytes,
+        request_slots=config.scheduler_config.max_num_seqs,
+        context=own.max_model_len + loaded.decode_len,
+        device=device,
+        metrics=Metrics(profile, spec.windows, labels) if "PROMETHEUS_MULTIPROC_DIR" in os.environ else None,
+    )
     return Opened(cache, profile, names, loaded.rank, folding)
 
 
