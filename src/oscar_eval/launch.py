@@ -1,4 +1,4 @@
-"""Starts a server on loopback for `eval` or `bench`, waits until it is ready, and always stops it."""
+"""Starts a server on loopback for `eval`, `replay` or `bench`, waits until it is ready, and always stops it."""
 
 import contextlib
 import http.client

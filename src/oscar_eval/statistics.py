@@ -62,6 +62,16 @@ def clustered(
     return Estimate(plain.mean, error, max(lowest, low), min(1.0, high))
 
 
+def pooled(sums: Sequence[float], sizes: Sequence[int]) -> Estimate:
+    """The mean of any samples, from the sum and the size of each independent cluster, with Student's interval."""
+    mean, freedom = sum(sums) / sum(sizes), len(sums) - 1
+    if not freedom:
+        return Estimate(mean, None, -math.inf, math.inf)
+    residuals = (total - mean * size for total, size in zip(sums, sizes, strict=True))
+    error = math.hypot(*residuals) / sum(sizes) * math.sqrt(len(sums) / freedom)
+    return Estimate(mean, error, mean - error * student(freedom), mean + error * student(freedom))
+
+
 def student(degrees: int) -> float:
     """The 97.5% quantile of Student's t: a table, then Fisher's expansion, which is within 0.4% from there on."""
     if degrees <= 4:

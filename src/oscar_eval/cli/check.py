@@ -10,14 +10,13 @@ from typing import Annotated
 import typer
 
 from oscar_eval.arguments import parse_numbers, require_packages
+from oscar_eval.cli.exits import GATE_FAILED
 from oscar_kv import defaults
 from oscar_kv.cli import options
 from oscar_kv.errors import OscarError
 from oscar_kv.files import require_writable, write_atomically
 from oscar_kv.methods import ALL
 from oscar_kv.printing import printable
-
-_GATE_FAILED = 3  # 1 is an error and 2 a wrong command line
 
 
 def register(app: typer.Typer) -> None:
@@ -76,13 +75,14 @@ def check(
         report = require_writable(report, inputs=[*(text or ()), *map(Path, profile or ())])
         require_packages("--report", "matplotlib")
 
+    from oscar_eval.blocks import show
     from oscar_eval.fidelity.candidates import Candidate, requests
     from oscar_eval.fidelity.gate import gate
     from oscar_eval.fidelity.haystack import NoRoom
     from oscar_eval.fidelity.measure import measure
+    from oscar_eval.fidelity.outline import outline
     from oscar_eval.fidelity.passages import read_haystack, read_passages
     from oscar_eval.fidelity.probing import working_bytes
-    from oscar_eval.fidelity.terminal import show
     from oscar_kv.attention import Windows
     from oscar_kv.engines.transformers.placement import require_attention
     from oscar_kv.models import explained, load_config, load_model, load_tokenizer
@@ -119,7 +119,8 @@ def check(
         limits = {"max_kl": max_kl, "max_recall_loss": max_recall_loss, "passed": passed}
         print(json.dumps(dataclasses.asdict(found) | limits, indent=2))
     else:
-        show(found)
+        print(printable(found.model))
+        show(outline(found, brief=True))
     if report is not None:
         from oscar_eval.fidelity.page import page
 
@@ -128,4 +129,4 @@ def check(
     for verdict in verdicts:
         print(verdict, file=sys.stderr)
     if passed is False:
-        raise typer.Exit(_GATE_FAILED)
+        raise typer.Exit(GATE_FAILED)

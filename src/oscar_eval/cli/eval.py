@@ -1,16 +1,13 @@
 """`oscar-kv eval`: the paper's benchmarks, and a user's own prompts."""
 
-import contextlib
 import json
-import signal
-import sys
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from oscar_eval.cli import engines
+from oscar_eval.cli.exits import interruptible
 from oscar_eval.tasks.matching import RULES
 from oscar_eval.tasks.options import BF16, Options, plain_name, token_limits
 from oscar_kv.cli.options import JsonOption, ProfileOption, RecentOption, SinkOption
@@ -20,7 +17,7 @@ from oscar_kv.methods import ALL
 from oscar_kv.printing import say
 
 _GRADING = ("tasks", "model", "data", "match", "lcb_version", "lcb_dates", "allow_unsandboxed")
-_SAMPLING, _ENGINE, _TASKS = "Sampling", "Where the model runs", "For single tasks"
+_SAMPLING, _TASKS = "Sampling", "For single tasks"
 
 
 def register(app: typer.Typer) -> None:
@@ -69,20 +66,18 @@ def evaluate(
     top_k: Annotated[int, _option("0 for no limit.", _SAMPLING)] = Options.top_k,
     sink: SinkOption = Options.sink,
     recent: RecentOption = Options.recent,
-    engine: Annotated[
-        str, _option("sglang, vllm, transformers, or auto: a server if one and a GPU are here.", _ENGINE)
-    ] = "auto",
-    sglang_args: Annotated[str, _option('Flags for each server, such as "--tp-size 4".', _ENGINE)] = "",
-    vllm_args: Annotated[str, _option('The same for vLLM, such as "--tensor-parallel-size 4".', _ENGINE)] = "",
-    dtype: Annotated[str | None, _option("For transformers: bfloat16, float16 or float32.", _ENGINE)] = None,
-    device: Annotated[str | None, _option("For transformers: cpu, cuda:0 and so on.", _ENGINE)] = None,
-    base_url: Annotated[str | None, _option("A running OpenAI-compatible server.", _ENGINE, "URL")] = None,
-    tokenizer: Annotated[str | None, _option("With --base-url: the served model's id or folder.", _ENGINE)] = None,
+    engine: engines.Engine = "auto",
+    sglang_args: engines.SglangArgs = "",
+    vllm_args: engines.VllmArgs = "",
+    dtype: engines.Dtype = None,
+    device: engines.Device = None,
+    base_url: Annotated[str | None, engines.option("A running OpenAI-compatible server.", "URL")] = None,
+    tokenizer: Annotated[str | None, engines.option("With --base-url: the served model's id or folder.")] = None,
     concurrency: Annotated[
-        int | None, _option("Requests at once (1024; with --base-url 32), or the batch size (16).", _ENGINE)
+        int | None, engines.option("Requests at once (1024; with --base-url 32), or the batch size (16).")
     ] = None,
-    retries: Annotated[int, _option("Further tries of a failed request.", _ENGINE)] = Options.retries,
-    timeout: Annotated[float, _option("Seconds for one reply, or a server's start.", _ENGINE)] = Options.timeout,
+    retries: engines.Retries = Options.retries,
+    timeout: engines.Timeout = Options.timeout,
     allow_unsandboxed: Annotated[
         bool,
         typer.Option(
@@ -139,38 +134,12 @@ def evaluate(
         given.update(tasks=given["tasks"] or ready, model=saved.settings["model"])
         options = Options(**given)
         options.refuse_unless(False, "runs that ask a model", *(name for name in given if name not in _GRADING))
-        with _interruptible():
+        with interruptible():
             grade_saved(options, saved.path, report)
     elif not tasks or not model:
         raise OscarError("Name at least one task and a model, as in `oscar-kv eval math500 --model Qwen/Qwen3-8B`.")
     else:
-        with _interruptible():
+        with interruptible():
             run_benchmarks(Options(**given), report)
     if any(row["replied"] < row["planned"] for row in summary["results"]):
         raise OscarError("The run is partial. Repeat its command for the missing replies; the rest is kept.")
-
-
-@contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
-    """A scheduler's SIGTERM ends a run as Ctrl-C does: servers stop, and the report is written."""
-
-    def interrupt(_: int, frame: Any) -> None:
-        handler = signal.getsignal(signal.SIGINT)  # asyncio's, while requests run; none in a shell's background job
-        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
-
-    def dropped(event: Any) -> None:
-        """Python drops an interrupt that lands in a finalizer, so send it again."""
-        if event.exc_type is KeyboardInterrupt:
-            threading.Timer(0.01, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM)).start()
-        else:
-            hook(event)
-
-    before, hook, sys.unraisablehook = signal.signal(signal.SIGTERM, interrupt), sys.unraisablehook, dropped
-    try:
-        yield
-    except KeyboardInterrupt:
-        typer.echo("oscar-kv: Interrupted. The same command resumes.", err=True)
-        raise typer.Exit(130) from None
-    finally:
-        signal.signal(signal.SIGTERM, before)
-        sys.unraisablehook = hook

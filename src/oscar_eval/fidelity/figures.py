@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from oscar_eval.statistics import student
+from oscar_eval.statistics import pooled
 from oscar_kv.errors import OscarError
 
 _BLOCK = 64  # neighbouring tokens err together, so they are resampled together
@@ -84,13 +84,8 @@ def summarize(comparisons: Sequence[tuple[str, Tensor]]) -> Figures:
 
 def mean(groups: Sequence[Tensor], least: float = -math.inf) -> Estimate:
     """The mean of groups [n], with Student's interval, for too few independent groups to bootstrap."""
-    sums, sizes = torch.stack([group.sum() for group in groups]), torch.tensor([len(group) for group in groups])
-    value, freedom = float(sums.sum() / sizes.sum()), len(groups) - 1
-    if not freedom:
-        return Estimate(value, None)
-    error = float((sums - value * sizes.double()).norm() / sizes.sum()) * math.sqrt(len(groups) / freedom)
-    reach = error * student(freedom)
-    return Estimate(value, (max(least, value - reach), value + reach))
+    found = pooled([float(group.sum()) for group in groups], [len(group) for group in groups])
+    return Estimate(found.mean, (max(least, found.low), found.high) if len(groups) > 1 else None)
 
 
 def _statistics(blocks: Tensor) -> Tensor:

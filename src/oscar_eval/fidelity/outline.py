@@ -1,13 +1,10 @@
 """A report's headings, paragraphs, tables and plots in order, for the terminal and for the page alike."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
 
+from oscar_eval.blocks import Block
 from oscar_eval.fidelity import tables
 from oscar_eval.fidelity.measure import Report
-
-# A plot is given by its name in `plots.svg`. A folded table comes with its label.
-Block = tuple[Literal["heading", "text", "table", "folded", "plot"], Any]
 
 _LAYERS = (
     "Each layer by itself, on the exact model's activations. The error of keys is no ranking of methods: refined gives "
@@ -28,7 +25,7 @@ _RECALL = (
 
 
 def outline(report: Report, *, brief: bool) -> Iterator[Block]:
-    """`brief` keeps only the worst layers and examples."""
+    """`brief` keeps only the worst layers and examples. A plot is given by its name in `plots.svg`."""
     yield "text", _conditions(report)
     if report.scored_tokens:
         sizes = ", ".join(f"{label} {r.bits_per_element_with_windows:.2f}" for label, r in report.labelled())

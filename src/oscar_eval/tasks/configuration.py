@@ -105,22 +105,30 @@ def default_folder(options: Options, engine: str) -> Path:
     return Path("oscar-eval", f"{label}-{digest(engine, chosen)[:8]}")
 
 
-def stored_settings(
-    options: Options, engine: str, tokenizer: Any, before: Run
-) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """What decides the replies: for the whole run, and for each method. `before` is what the folder holds."""
+def shared_settings(options: Options, engine: str, tokenizer: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """What decides the replies of every method. `stored` is what the folder says."""
     shared = {"model": options.model, "engine": engine, "sink": options.sink, "recent": options.recent}
     if tokenizer is not None:  # the template's text, since what it writes may hold the date
         shared["chat_template"] = digest(tokenizer.chat_template)
     if engine == "base-url":
-        return shared, {method: {"base_url": options.api_root} for method in options.methods}
+        return shared
     from oscar_eval.tasks.checkpoints import files_digest, weights_digest
-    from oscar_eval.tasks.runners.profiles import verify_profile
 
     flags = "vllm_args" if engine == "vllm" else "sglang_args"
-    shared |= {"weights": weights_digest(options.model, before.settings.get("weights")), flags: options.server_flags}
+    shared |= {"weights": weights_digest(options.model, stored.get("weights")), flags: options.server_flags}
     shared |= {"dtype": options.dtype, "device": options.device}
-    shared["model_files"] = files_digest(options.model, options.server_flags)
+    return shared | {"model_files": files_digest(options.model, options.server_flags)}
+
+
+def stored_settings(
+    options: Options, engine: str, tokenizer: Any, before: Run
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """What decides the replies: for the whole run, and for each method. `before` is what the folder holds."""
+    shared = shared_settings(options, engine, tokenizer, before.settings)
+    if engine == "base-url":
+        return shared, {method: {"base_url": options.api_root} for method in options.methods}
+    from oscar_eval.tasks.runners.profiles import verify_profile
+
     methods: dict[str, dict[str, Any]] = {method: {} for method in options.methods}
     for method, settings in methods.items():
         if method in CALIBRATED:

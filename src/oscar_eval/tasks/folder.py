@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
-
+from oscar_eval import folders
 from oscar_eval.tasks.runners.base import Failure, Reply
 from oscar_eval.tasks.suites.base import Verdict
 from oscar_kv.errors import OscarError
@@ -131,19 +130,8 @@ class OpenRun(Run):
     @classmethod
     @contextlib.contextmanager
     def locked(cls, path: Path) -> Iterator["OpenRun"]:
-        lock, run = filelock.FileLock(path / ".lock"), cls(path)
-        try:
-            path.mkdir(0o700, parents=True, exist_ok=True)
-            if not (path / "run.json").exists() and any(not entry.name.startswith(".") for entry in path.iterdir()):
-                raise OscarError(f"{path} holds other files, and no run. Choose a new or empty --output.")
-            lock.acquire(timeout=0)
-        except filelock.Timeout as error:
-            raise OscarError(
-                f"Another process is running in {path}. Wait for it, or choose another --output."
-            ) from error
-        except OSError as error:
-            raise OscarError(f"Cannot write to {path}: {error.strerror}. Choose another --output.") from error
-        try:
+        with folders.locked(path):
+            run = cls(path)
             if (path / "run.json").exists():
                 run._load()
             if run.version == 1:  # its files were readable by everyone
@@ -151,8 +139,6 @@ class OpenRun(Run):
                     with contextlib.suppress(OSError):
                         file.chmod(file.stat().st_mode & 0o700)
             yield run
-        finally:
-            lock.release()
 
     def plan(
         self,
@@ -167,13 +153,13 @@ class OpenRun(Run):
         self.tasks = {name: task for name, task in self.tasks.items() if any(name == cell[0] for cell in self.seeds)}
         unused = set(self.methods) - {method for _, method in self.seeds}
         self.methods = {name: method for name, method in self.methods.items() if name not in unused}
-        self.settings = self._merged("The run", self.settings if self.seeds else {}, settings)
+        self.settings = folders.merged("The run", self.path, self.settings if self.seeds else {}, settings)
         regraded = any(name in self.tasks and self.grader(name) != task["grader"] for name, task in tasks.items())
         for name, task in tasks.items():
-            self._merged(f"The task {name}", self.tasks.get(name, task)["settings"], task["settings"])
+            folders.merged(f"The task {name}", self.path, self.tasks.get(name, task)["settings"], task["settings"])
             self.tasks[name] = task
         for name, method in methods.items():
-            self.methods[name] = self._merged(f"The method {name}", self.methods.get(name, {}), method)
+            self.methods[name] = folders.merged(f"The method {name}", self.path, self.methods.get(name, {}), method)
             self.seeds |= {(task, name): max(seeds, self.seeds.get((task, name), 0)) for task in tasks}
         for name in unused & set(methods):
             self.profile_path(name).unlink(missing_ok=True)
@@ -194,7 +180,7 @@ class OpenRun(Run):
 
     def describe(self, method: str, settings: dict[str, Any]) -> None:
         """Add settings of a method that are known only once its model and profile are loaded."""
-        self.methods[method] = self._merged(f"The method {method}", self.methods[method], settings)
+        self.methods[method] = folders.merged(f"The method {method}", self.path, self.methods[method], settings)
         self._save()
 
     def record(self, key: Key, event: Reply | Failure | Verdict) -> None:
@@ -214,15 +200,6 @@ class OpenRun(Run):
         except OSError as error:
             raise OscarError(f"Cannot write to {self.path}: {error.strerror}. Make room there.") from error
         self._apply(key, event)
-
-    def _merged(self, what: str, stored: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
-        changed = [name for name in asked if name in stored and stored[name] != asked[name]]
-        if changed:
-            changes = "; ".join(f"{name} was {stored[name]!r} and is now {asked[name]!r}" for name in changed)
-            raise OscarError(
-                f"{what} in {self.path} has other settings: {changes}. Restore them, or choose another --output."
-            )
-        return stored | asked
 
     def _save(self) -> None:
         plan = [{"task": task, "method": method, "seeds": seeds} for (task, method), seeds in self.seeds.items()]

@@ -11,8 +11,8 @@ from oscar_kv.errors import OscarError
 from oscar_kv.printing import say
 
 # Each module has `register(app)`, which adds its command or group of commands.
-_COMMANDS = ("generate", "calibrate", "serve", "check", "eval", "bench", "plan", "profile", "zoo")
-_IN_OSCAR_EVAL = ("check", "eval", "bench")
+_COMMANDS = ("generate", "calibrate", "serve", "replay", "check", "eval", "bench", "plan", "profile", "zoo")
+_IN_OSCAR_EVAL = ("replay", "check", "eval", "bench")
 
 
 def _show_version(asked: bool) -> None:

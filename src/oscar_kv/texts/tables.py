@@ -46,7 +46,7 @@ def listed(names: list[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:8]) + (", …" if len(names) > 8 else "")
 
 
-def json_values(lines: Iterator[str], where: str, fix: str = "Correct it.") -> Iterator[tuple[str, Any]]:
+def json_values(lines: Iterator[str], where: str, fix: str = "Correct it.", line: int = 1) -> Iterator[tuple[str, Any]]:
     """Streams any number of values, one after another, so `.json` and `.jsonl` may be mistaken for each other."""
 
     def record(pairs: list[tuple[str, Any]]) -> Record:
@@ -54,7 +54,7 @@ def json_values(lines: Iterator[str], where: str, fix: str = "Correct it.") -> I
             raise OscarError(f"{where} has over {MAX_OBJECTS:,} objects in one JSON value. Use JSON Lines, or a part.")
         return Record(pairs)
 
-    decoder, line = json.JSONDecoder(object_pairs_hook=record, strict=False, parse_int=_integer), 1
+    decoder = json.JSONDecoder(object_pairs_hook=record, strict=False, parse_int=_integer)
     for text in lines:
         position = counted = 0
         while (position := _BETWEEN.match(text, position).end()) < len(text):  # type: ignore[union-attr]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from oscar_eval.tasks.options import Options
-from oscar_eval.tasks.runners import local
+from oscar_eval.tasks.runners import decoder, local
 from oscar_eval.tasks.runners.base import Request, Sampling
 from oscar_eval.tasks.runners.chat import encode
 from oscar_eval.tasks.runners.local import sample
@@ -65,7 +65,8 @@ def test_greedy_replies_are_those_of_generate(run_eval, command, model, tmp_path
 @pytest.mark.parametrize("family", ["qwen3", "gemma3", "qwen3_5"])
 def test_a_reply_does_not_depend_on_its_batch(run_eval, command, tmp_path, monkeypatch, family):
     command = [*command, "--model", save_tiny_model(tmp_path / family, family, eos_token_id=STOPS)]
-    monkeypatch.setattr(local, "PREFILL_CHUNK", 400)  # the shortest row of a batch then starts with a chunk of padding
+    for module in (decoder, local):  # the shortest row of a batch then starts with a chunk of padding
+        monkeypatch.setattr(module, "PREFILL_CHUNK", 400)
     methods = ["--method", "bf16", "--method", "saw-int4", "--seeds", 2]
     run_eval(*command, *methods, "-o", "batched")
     run_eval(*command, *methods, "-o", "alone", "--concurrency", 1)

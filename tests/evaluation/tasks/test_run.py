@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from oscar_eval.cli.eval import _interruptible
+from oscar_eval.cli.exits import interruptible
 from oscar_eval.tasks.folder import OpenRun
 from oscar_eval.tasks.sandbox import Limits, Sandbox
 from tests.evaluation.tasks.helpers import (
@@ -76,7 +76,7 @@ def test_a_signal_that_lands_in_a_finalizer_still_ends_the_run():
         def __del__(self):
             signal.raise_signal(signal.SIGTERM)
 
-    with pytest.raises(typer.Exit), _interruptible():
+    with pytest.raises(typer.Exit), interruptible():
         Finalized()
         time.sleep(30)
 

@@ -55,6 +55,10 @@ class Failure:
     reason: str
 
 
+class Refusal(Failure):
+    """The server does not take this request, and would not on another try."""
+
+
 Deliver = Callable[[Request, Reply | Failure], None]
 
 

@@ -9,15 +9,15 @@ import re
 import resource
 import ssl
 import time
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import openai
 
 from oscar_eval.tasks.options import Options
 from oscar_eval.tasks.replies import began_in_thinking
-from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, Runner, by_prefix, timed
+from oscar_eval.tasks.runners.base import Deliver, Failure, Refusal, Reply, Request, Runner, by_prefix, timed
 from oscar_eval.tasks.runners.chat import THINKING_SWITCHES, template_switches
 from oscar_eval.tasks.runners.identity import PAGES, PROBE, changed_part, describe_server
 from oscar_eval.tasks.suites.base import Task
@@ -29,6 +29,8 @@ CONCURRENCY = 32  # for a server of someone else's, which may have other users
 GIVE_UP_AFTER = 10  # requests in a row that failed through all their retries
 _THINKING_TOKENS = 4096  # enough to think about `PROBE`
 _PAST_CONTEXT = re.compile(r"context (length|size|window)|max_model_len|max_(new_|completion_)?tokens.{0,60}too large")
+
+_Parsed = TypeVar("_Parsed")
 
 
 class Client:
@@ -44,11 +46,15 @@ class Client:
 
     def answer(self, requests: Sequence[Request], deliver: Deliver, default_concurrency: int) -> None:
         count = min(self._options.concurrency or default_concurrency, len(requests))
+        self.run(self._answer(requests, deliver, count), count)
+
+    def run(self, work: Coroutine[Any, Any, None], count: int) -> None:
+        """Run `work`, which holds up to `count` connections. If it fails in several ways, the first is raised."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < count + 256:  # each connection is an open file, and the usual limit is 1,024
             resource.setrlimit(resource.RLIMIT_NOFILE, (count + 256 if hard < 0 else min(count + 256, hard), hard))
         try:
-            asyncio.run(self._answer(requests, deliver, count))
+            asyncio.run(work)
         except ExceptionGroup as group:
             error = group.exceptions[0]
             raise (error.exceptions[0] if isinstance(error, ExceptionGroup) else error) from None
@@ -62,12 +68,12 @@ class Client:
         if isinstance(server := await self._probe(self._options.retries), Failure):
             return server
         body = {"model": self._options.model, "messages": as_messages(PROBE), "max_tokens": _THINKING_TOKENS, "seed": 0}
-        async with self._connection() as api:
+        async with self.connection() as api:
             return await self._ask(api, body | self._extras(thinking))
 
     async def _probe(self, retries: int) -> dict[str, Any] | Failure:
         body = {"model": self._options.model, "messages": as_messages(PROBE), "temperature": 0, "max_tokens": 8}
-        async with self._connection() as connection:
+        async with self.connection() as connection:
             api, pages = connection.with_options(max_retries=retries), dict.fromkeys(PAGES, "")
             for self._takes_extras, logprobs in itertools.product((True, False), ({"logprobs": True}, {})):
                 try:
@@ -94,7 +100,7 @@ class Client:
         except (ValueError, LookupError, TypeError, AttributeError):
             return Failure("the response is no chat completion")
 
-    def _connection(self) -> openai.AsyncOpenAI:
+    def connection(self) -> openai.AsyncOpenAI:
         """Each request in flight has its own, because a shared pool takes time quadratic in its connections."""
         is_remote = urlsplit(self._root).hostname not in ("localhost", "127.0.0.1", "::1")  # and may need a proxy
         return openai.AsyncOpenAI(
@@ -106,14 +112,12 @@ class Client:
         )
 
     async def _answer(self, requests: Sequence[Request], deliver: Deliver, count: int) -> None:
-        connections = [self._connection() for _ in range(count)]
+        connections = [self.connection() for _ in range(count)]
         idle, free = list(connections), asyncio.Semaphore(count)
         prefixes = {task: asyncio.Semaphore(min(task.prefixes_in_flight, count)) for task in {r.task for r in requests}}
 
         async def send(request: Request, asked_at: float | None = None, **changes: Any) -> Reply | Failure:
             async with free:
-                if self._failed_in_a_row >= GIVE_UP_AFTER:
-                    raise OscarError(f"{GIVE_UP_AFTER} requests in a row to {self._root} failed. Check the server.")
                 api, body, asked_at = idle.pop(), self._body(request) | changes, asked_at or time.time()
                 try:
                     return timed(await self._ask(api, body), asked_at)
@@ -163,11 +167,34 @@ class Client:
         return body | ({"top_k": sampling.top_k} if sampling.top_k else {})
 
     async def _ask(self, api: openai.AsyncOpenAI, body: dict[str, Any]) -> Reply | Failure:
-        """`api` retries the errors of HTTP. The loop here retries a response that holds no usable reply."""
         was_empty = False
+
+        def parse(response: bytes) -> Reply | Failure:
+            nonlocal was_empty
+            result = _parse(response)
+            # A broken cache can make a model stop at once. That is an answer, if it repeats and tokens were made.
+            if (
+                isinstance(result, Failure)
+                or result.text.strip()
+                or result.cut_off
+                or (was_empty and result.reply_tokens)
+            ):
+                return result
+            was_empty = True
+            return Failure("the reply is empty")
+
+        return await self.post(api, body, parse)
+
+    async def post(
+        self, api: openai.AsyncOpenAI, body: dict[str, Any], parse: Callable[[bytes], _Parsed | Failure]
+    ) -> _Parsed | Failure:
+        """`api` retries the errors of HTTP. The loop here retries a response that holds no usable reply."""
+        if self._failed_in_a_row >= GIVE_UP_AFTER:
+            raise OscarError(f"{GIVE_UP_AFTER} requests in a row to {self._root} failed. Check the server.")
+        is_chat = "messages" in body
         for _ in range(self._options.retries + 1):
             try:
-                result = _parse(await api.post("/chat/completions", body=body, cast_to=bytes))
+                result = parse(await api.post("/chat" * is_chat + "/completions", body=body, cast_to=bytes))
             except openai.APITimeoutError:
                 result = Failure(f"no reply within --timeout {self._options.timeout:g} seconds")
                 break
@@ -178,16 +205,13 @@ class Client:
                 result = Failure(self._reason(error, body))
                 if error.status_code in (408, 409, 429) or error.status_code >= 500:
                     break
-                if _PAST_CONTEXT.search(result.reason) and body.get("max_tokens", 1) > 1:
+                if is_chat and _PAST_CONTEXT.search(result.reason) and body.get("max_tokens", 1) > 1:
                     # The context ends before max_tokens does, so let it be the limit.
-                    return await self._ask(api, {name: body[name] for name in body if name != "max_tokens"})
+                    return await self.post(api, {name: body[name] for name in body if name != "max_tokens"}, parse)
+                return Refusal(result.reason)
+            if not isinstance(result, Failure):
+                self._failed_in_a_row = 0
                 return result
-            if isinstance(result, Reply):
-                # A broken cache can make a model stop at once. That is an answer, if it repeats and tokens were made.
-                if result.text.strip() or result.cut_off or (was_empty and result.reply_tokens):
-                    self._failed_in_a_row = 0
-                    return result
-                was_empty, result = True, Failure("the reply is empty")
         self._watch()
         self._failed_in_a_row += 1
         return result
@@ -207,6 +231,14 @@ class Client:
         return reason
 
 
+def with_thinking(message: dict[str, Any], text: str, cut_off: bool) -> str:
+    """A reply's text, with the thinking that the server has parsed out of it."""
+    if thinking := message.get("reasoning_content") or message.get("reasoning"):
+        # A server's parser takes a whole reply for thinking if it has no closing tag. One that ended is an answer.
+        text = f"<think>{thinking}</think>{text}" if text.strip() or cut_off else thinking
+    return text.encode(errors="replace").decode()
+
+
 def _parse(response: bytes) -> Reply | Failure:
     try:
         body = json.loads(response)
@@ -216,10 +248,7 @@ def _parse(response: bytes) -> Reply | Failure:
         if isinstance(text, list):
             text = "".join(part.get("text", "") for part in text)
         text += "".join("\n{name}({arguments})".format(**call["function"]) for call in message.get("tool_calls") or ())
-        if thinking := message.get("reasoning_content") or message.get("reasoning"):
-            # A server's parser takes a whole reply for thinking if it has no closing tag. One that ended is an answer.
-            text = f"<think>{thinking}</think>{text}" if text.strip() or ending == "length" else thinking
-        text = text.encode(errors="replace").decode()
+        text = with_thinking(message, text, ending == "length")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         counts = usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -236,10 +265,10 @@ class UrlRunner(Runner):
         key = os.environ.get("OPENAI_API_KEY", "").strip()
         if not (key.isascii() and key.isprintable()):
             raise OscarError("OPENAI_API_KEY has characters that no key has. Copy it again.")
-        self._root, self._client = options.api_root, Client(options.api_root, options, tokenizer, key)
+        self._root, self.client = options.api_root, Client(options.api_root, options, tokenizer, key)
 
     def opens_thinking(self, task: Task) -> bool:
-        reply = asyncio.run(self._client.whole_reply(not task.retrieval))
+        reply = asyncio.run(self.client.whole_reply(not task.retrieval))
         if isinstance(reply, Failure):
             raise OscarError(f"Cannot ask {self._root}: {reply.reason}. Check the server.")
         if (opens := began_in_thinking(reply.text, cut_off=reply.cut_off)) is None:
@@ -250,7 +279,7 @@ class UrlRunner(Runner):
         return opens
 
     def verify(self, method: str, stored: dict[str, Any], has_work: bool) -> dict[str, Any]:
-        server = self._client.probe(retry=has_work)
+        server = self.client.probe(retry=has_work)
         if isinstance(server, Failure):
             if has_work:
                 raise OscarError(f"Cannot ask {self._root}: {server.reason}. Check the server.")
@@ -264,4 +293,4 @@ class UrlRunner(Runner):
         return {"server": stored.get("server", server)}
 
     def answer(self, method: str, requests: Sequence[Request], wanted: Collection[Request], deliver: Deliver) -> None:
-        self._client.answer([request for request in requests if request in wanted], deliver, CONCURRENCY)
+        self.client.answer([request for request in requests if request in wanted], deliver, CONCURRENCY)

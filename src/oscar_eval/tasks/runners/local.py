@@ -1,6 +1,5 @@
 """Batched generation in this process, with transformers."""
 
-import contextlib
 import copy
 import functools
 import itertools
@@ -16,18 +15,22 @@ from transformers import DynamicCache
 from oscar_eval.tasks.options import BF16, Options
 from oscar_eval.tasks.runners.base import Deliver, Failure, Reply, Request, Runner, Sampling, by_prefix, timed
 from oscar_eval.tasks.runners.chat import encode
+from oscar_eval.tasks.runners.decoder import (
+    BATCH,
+    PREFILL_CHUNK,
+    Decoder,
+    batches,
+    context_length,
+    end_tokens,
+    generating,
+)
 from oscar_eval.tasks.runners.profiles import pinned_profile
 from oscar_eval.tasks.suites.base import QUESTION_TOKENS
 from oscar_kv.engines.transformers import OscarCache
 from oscar_kv.engines.transformers.answer import usable_temperature
-from oscar_kv.errors import OscarError
 from oscar_kv.methods import traits
-from oscar_kv.models import cache_argument, explained, load_model
+from oscar_kv.models import load_model
 from oscar_kv.printing import say
-
-BATCH = 16
-BATCH_TOKENS = 32768  # of prompts, padding included; a longer prompt runs alone
-PREFILL_CHUNK = 2048
 
 _Batch = list[tuple[Request, list[int]]]
 
@@ -35,25 +38,25 @@ _Batch = list[tuple[Request, list[int]]]
 class LocalRunner(Runner):
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._caches: dict[str, Callable[[], Any]] = {}
+        self.caches: dict[str, Callable[[], Any]] = {}  # of each prepared method: what makes an empty one
 
     @functools.cached_property
-    def _loaded(self) -> tuple[Any, Any]:
+    def loaded(self) -> tuple[Any, Any]:
         return load_model(self._options.model, dtype=self._options.dtype, device=self._options.device)
 
     def prepare(self, method: str, profile: Path) -> dict[str, Any]:
-        model, options = self._loaded[0], self._options
+        model, options = self.loaded[0], self._options
         settings = {"dtype": str(model.dtype).removeprefix("torch."), "device": model.device.type}
         if method == BF16:
-            self._caches[method] = lambda: DynamicCache(config=model.config)
+            self.caches[method] = lambda: DynamicCache(config=model.config)
             return settings
-        pinned, described = pinned_profile(options, method, profile, self._loaded)
+        pinned, described = pinned_profile(options, method, profile, self.loaded)
         attention = "auto" if traits(method).fused else "torch"
         if attention == "torch" and model.device.type == "cuda":
             say(f"{method} has no fused kernel: it runs on the PyTorch attention path, which is much slower.")
         sink, recent = (options.sink, options.recent) if traits(method).windows else (0, 0)
-        self._caches[method] = lambda: OscarCache(model, pinned, sink=sink, recent=recent, attention=attention)
-        self._caches[method]()  # whatever it refuses, it refuses before the other methods have run for hours
+        self.caches[method] = lambda: OscarCache(model, pinned, sink=sink, recent=recent, attention=attention)
+        self.caches[method]()  # whatever it refuses, it refuses before the other methods have run for hours
         return settings | described
 
     def answer(self, method: str, requests: Sequence[Request], wanted: Collection[Request], deliver: Deliver) -> None:
@@ -71,38 +74,24 @@ class LocalRunner(Runner):
                     continue
                 asked_at = time.time()
                 prompts = self._encoded(group, deliver_wanted)
-                with explained(self._options.model), _enough_memory():
+                with generating(self._options.model):
                     if shares_prefixes:
-                        self._share_prefix(prompts, wanted, self._caches[method](), deliver_wanted)
+                        self._share_prefix(prompts, wanted, self.caches[method](), deliver_wanted)
                         continue
-                    for batch in self._batches(prompts):
-                        self._finish(batch, wanted, self._caches[method](), deliver_wanted)
+                    for batch in batches(prompts, self._options.concurrency or BATCH):
+                        self._finish(batch, wanted, self.caches[method](), deliver_wanted)
 
     @property
     def _context(self) -> int:
-        return getattr(self._loaded[0].config.get_text_config(decoder=True), "max_position_embeddings", None) or 2**31
+        return context_length(self.loaded[0].config)
 
     def _encoded(self, requests: list[Request], deliver: Deliver) -> _Batch:
         """The prompts that fit the context, shortest first. The others are delivered as failures."""
-        prompts = [(request, encode(self._loaded[1], request.task, request.prompt)) for request in requests]
+        prompts = [(request, encode(self.loaded[1], request.task, request.prompt)) for request in requests]
         for request, ids in prompts:
             if len(ids) >= self._context:
                 deliver(request, Failure(f"the prompt has {len(ids)} tokens, and the context {self._context}"))
         return sorted((pair for pair in prompts if len(pair[1]) < self._context), key=lambda pair: len(pair[1]))
-
-    def _batches(self, prompts: _Batch) -> Iterator[_Batch]:
-        batch: _Batch = []
-        for request, ids in prompts:
-            if batch and (
-                len(batch) == (self._options.concurrency or BATCH)
-                or (len(batch) + 1) * len(ids) > BATCH_TOKENS
-                or len(ids) - len(batch[0][1]) > PREFILL_CHUNK // 2  # padding costs as much as text
-            ):
-                yield batch
-                batch = []
-            batch.append((request, ids))
-        if batch:
-            yield batch
 
     def _finish(self, batch: _Batch, wanted: Collection[Request], cache: Any, deliver: Deliver) -> None:
         """Generate until the wanted requests of the batch have replies."""
@@ -112,70 +101,38 @@ class LocalRunner(Runner):
             deliver(request, reply)
             missing.discard(request)
 
-    @torch.no_grad()
     def _share_prefix(self, prompts: _Batch, wanted: Collection[Request], cache: Any, deliver: Deliver) -> None:
         """Prefill the prompts' common tokens once, then answer each on a copy of that cache."""
-        model = self._loaded[0]
         columns = zip(*(ids[:-QUESTION_TOKENS] for _, ids in prompts), strict=False)
         shared = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
-        for start in range(0, len(shared), PREFILL_CHUNK):
-            ids = torch.tensor([shared[start : start + PREFILL_CHUNK]], device=model.device)
-            self._forward(ids, ids.new_ones(1, start + ids.shape[1]), cache)
+        if shared:
+            Decoder(self.loaded[0], cache, [shared], (len(shared) - 1) % PREFILL_CHUNK + 1)
         for request, prompt in prompts:
             if request in wanted:
                 deliver(*next(self._generate([(request, prompt)], copy.deepcopy(cache), len(shared))))
 
-    def _forward(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> torch.Tensor:
-        """The last logits [batch, vocab] after `ids` [batch, new]. `mask` is [batch, cached + new]."""
-        model, positions = self._loaded[0], (mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
-        arguments = {"attention_mask": mask, "position_ids": positions, **cache_argument(model, cache)}
-        return model(ids, **arguments, use_cache=True, logits_to_keep=1).logits[:, -1]
-
-    @torch.no_grad()
     def _generate(self, batch: _Batch, cache: Any, prefilled: int = 0) -> Iterator[tuple[Request, Reply]]:
-        model, tokenizer = self._loaded
-        first, width = batch[0][0], max(len(ids) for _, ids in batch)
-        stops = model.generation_config.eos_token_id
-        stops = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id}
-        ids = torch.tensor([[0] * (width - len(row)) + row for _, row in batch], device=model.device)
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for _, row in batch], device=model.device)
-
+        model, tokenizer = self.loaded
+        first, ends = batch[0][0], end_tokens(model, tokenizer)
         # A prefill chunk attends to itself unquantized, so a retrieval question gets its own chunk.
-        # Chunks are counted from the end, where the rows line up: each row is then cut as it would be alone.
         last = QUESTION_TOKENS if first.task.retrieval else PREFILL_CHUNK
-        for start, end in itertools.pairwise(
-            [prefilled, *reversed(range(width - last, prefilled, -PREFILL_CHUNK)), width]
-        ):
-            logits = self._forward(ids[:, start:end], mask[:, :end], cache)
-
+        decoder = Decoder(model, cache, [ids for _, ids in batch], last, prefilled)
         rows = [_Row(request, len(prompt), self._context) for request, prompt in batch]
         while True:
-            tokens = sample(logits, [row.draw.random() for row in rows], first.sampling)
-            kept = []
+            tokens = sample(decoder.logits, [row.draw.random() for row in rows], first.sampling)
+            kept = {}
             for index, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
                 row.tokens.append(token)
-                if token in stops or len(row.tokens) == row.room:
-                    text = tokenizer.decode(row.tokens[:-1] if token in stops else row.tokens)
+                if token in ends or len(row.tokens) == row.room:
+                    text = tokenizer.decode(row.tokens[:-1] if token in ends else row.tokens)
                     cached = max(0, row.prompt_tokens - last)
-                    yield row.request, Reply(text, token not in stops, row.prompt_tokens, len(row.tokens), cached)
+                    yield row.request, Reply(text, token not in ends, row.prompt_tokens, len(row.tokens), cached)
                 else:
-                    kept.append(index)
+                    kept[index] = token
             if not kept:
                 return
-            if len(kept) < len(rows):
-                indices = torch.tensor(kept, device=model.device)
-                cache.reorder_cache(indices)
-                rows, mask, tokens = [rows[index] for index in kept], mask[indices], tokens.to(mask.device)[indices]
-            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-            logits = self._forward(tokens[:, None].to(mask.device), mask, cache)
-
-
-@contextlib.contextmanager
-def _enough_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise OscarError("Out of memory. Lower --concurrency, or use --engine vllm or sglang.") from error
+            rows = [rows[index] for index in kept]
+            decoder.step(kept)
 
 
 class _Row:

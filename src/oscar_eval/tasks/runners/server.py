@@ -1,8 +1,9 @@
 """Runs each method in an SGLang or a vLLM server of its own."""
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oscar_eval.launch import launched
 from oscar_eval.tasks.options import BF16, MAX_CONCURRENCY, SERVER_DTYPES, Options
@@ -10,6 +11,9 @@ from oscar_eval.tasks.runners.base import Deliver, Request, Runner
 from oscar_kv.engines.servers import Server, flag_name
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import CALIBRATED, traits
+
+if TYPE_CHECKING:
+    from oscar_eval.tasks.runners.http import Client
 
 _OWN_FLAGS = (
     *("--host", "--port", "--model-path", "--served-model-name", "--api-key", "--allow-auto-truncate"),
@@ -39,7 +43,7 @@ class ServerRunner(Runner):
         for given in (flag_name(flag) for flag in options.server_flags if flag.startswith("--")):
             # Both parsers also take any start of a flag's name.
             if own := next((own for own in _OWN_FLAGS if own.startswith(given)), None):
-                raise OscarError(f"eval decides {own} itself. {remove}")
+                raise OscarError(f"The run decides {own} itself. {remove}")
             if hidden := next((flag for flag in _UNSTORABLE_FLAGS if flag.startswith(given)), None):
                 raise OscarError(f"A run stores its settings, and cannot store {hidden}. {remove}")
         self._options, self._tokenizer, self._folder, self._say = options, tokenizer, folder, say
@@ -58,16 +62,21 @@ class ServerRunner(Runner):
         return pinned_profile(self._options, method, profile)[1]
 
     def answer(self, method: str, requests: Sequence[Request], wanted: Collection[Request], deliver: Deliver) -> None:
-        from oscar_eval.tasks.runners.http import Client
-
-        log = self._folder / f"server-{method}.log"
-        self._say(f"Starting {self._server.title} for {method}; its log is {log}")
-        with launched(self.command(method), log) as server:
-            root = server.wait(self._options.timeout)
-            client = Client(f"{root}/v1", self._options, self._tokenizer, watch=server.require_alive)
+        with self.serving(method, method) as client:
             if not self._tokenizer.chat_template:  # the server then has its own, and may refuse its switches
                 client.probe()
             client.answer([request for request in requests if request in wanted], deliver, MAX_CONCURRENCY)
+
+    @contextlib.contextmanager
+    def serving(self, method: str, name: str) -> Iterator["Client"]:
+        """Start the method's server. `name` is for messages and the log."""
+        from oscar_eval.tasks.runners.http import Client
+
+        log = self._folder / f"server-{name}.log"
+        self._say(f"Starting {self._server.title} for {name}; its log is {log}")
+        with launched(self.command(method), log) as server:
+            root = server.wait(self._options.timeout)
+            yield Client(f"{root}/v1", self._options, self._tokenizer, watch=server.require_alive)
 
     def command(self, method: str) -> list[str]:
         """What follows `python -m`."""
