@@ -24,6 +24,7 @@ from oscar_kv.attention import PAGE
 from oscar_kv.engines.vllm import upstream, worker
 from oscar_kv.engines.vllm.backend import HISTORY, WINDOWS, Pages
 from oscar_kv.engines.vllm.managers import HistoryManager, WindowManager
+from oscar_kv.engines.vllm.replays import Groups, Replays
 from oscar_kv.engines.vllm.steps import Scheduled, Steps
 from oscar_kv.engines.vllm.upstream import InputBatch, KVCacheLayerConfig, VllmConfig
 from oscar_kv.errors import OscarError
@@ -110,6 +111,7 @@ class State(upstream.ModelState):
             raise OscarError(
                 "vLLM put another layer before the 2-bit cache in its blocks. Use another --kv-cache-dtype."
             )
+        self._replays = Replays(self._config)
         block_tables.oscar_kv_state = self  # for `patches._pass_blocks_on`
         is_profiling = kv_cache_config.hash_block_size is None  # a few blocks, with which vLLM measures its graphs
         if not (is_profiling or self._config.cache_config.enable_extensible_kv_cache):
@@ -151,6 +153,7 @@ class State(upstream.ModelState):
 
     def add_blocks(self, req_index: int, new_block_ids: tuple[list[int], ...], counts: np.ndarray) -> None:
         """vLLM has appended blocks, by cache group, to a request's. `counts` [groups, request slots] include them."""
+        self._replays.forget()
         if blocks := new_block_ids[history := self._groups[HISTORY]]:
             self.steps.set_blocks(req_index, int(counts[history, req_index]) - len(blocks), blocks)
 
@@ -162,16 +165,30 @@ class State(upstream.ModelState):
         self._real_batch = input_batch
 
     def prepare_attn(
-        self, input_batch: InputBatch, cudagraph_mode: Any, *rest: Any, for_capture: bool = False, **more: Any
+        self,
+        input_batch: InputBatch,
+        cudagraph_mode: Any,
+        block_tables: Any,
+        slot_mappings: Any,
+        attn_groups: Groups,
+        *rest: Any,
+        for_capture: bool = False,
+        **more: Any,
     ) -> dict[str, Any]:
         """The attention metadata by layer name: vLLM's own, and one `Step` for all packed layers."""
-        metadata = super().prepare_attn(input_batch, cudagraph_mode, *rest, for_capture=for_capture, **more)
-        if input_batch is self._real_batch:
+        is_real = input_batch is self._real_batch
+        if is_replay := is_real and cudagraph_mode == upstream.CUDAGraphMode.FULL:
+            attn_groups = self._replays.groups_to_prepare(attn_groups, input_batch)
+        else:
+            self._replays.forget()
+        own = input_batch, cudagraph_mode, block_tables, slot_mappings, attn_groups, *rest
+        metadata = super().prepare_attn(*own, for_capture=for_capture, **more)
+        if is_real:
             self._real_batch = None  # a draft model may call again with it, for its own layers
             slots, starts = input_batch.idx_mapping_np, input_batch.num_computed_tokens_np
             query_lens, prefills = input_batch.num_scheduled_tokens, input_batch.is_prefilling_np
             scheduled = Scheduled(slots, starts, query_lens, prefills, input_batch.seq_lens)
-            step = self.steps.begin_step(scheduled, cudagraph_mode == upstream.CUDAGraphMode.FULL)
+            step = self.steps.begin_step(scheduled, is_replay)
             if self._warmed_up and self.cache.drift is not None:
                 verified = starts + np.where(prefills, query_lens, 1 - self.cache.spec.windows.spare)
                 self.cache.observe(slots, verified, int(query_lens @ prefills))
