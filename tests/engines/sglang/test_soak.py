@@ -53,11 +53,12 @@ def converse(server, number):
     return turns, aborts
 
 
-def decode_errors(model, profile, prompt, answer, drafts):
+def decode_errors(model, profile, prompt, answer, drafts, **options):
     errors = torch.full((len(answer.tokens),), torch.inf)
     for ahead in range(drafts):
         if errors[1:].max() >= TOLERANCE:
-            expected = forced(model, StepwiseCache(model, profile, recent=256 + ahead), prompt, answer.tokens)
+            cache = StepwiseCache(model, profile, recent=256 + ahead, **options)
+            expected = forced(model, cache, prompt, answer.tokens)
             errors = errors.minimum((expected[range(len(errors)), answer.tokens] - answer.logprobs).abs())
     return errors[1:]
 

@@ -88,7 +88,8 @@ def test_trained_weights_under_graphs(trained, tmp_path, drafts):
 @pytest.mark.model
 def test_hits_aborts_and_preemptions_leak_nothing(trained, tmp_path):
     model, profile, text = trained
-    small = ["--num-gpu-blocks-override", 80, "--no-scheduler-reserve-full-isl"]
+    # A request's windows take 20 blocks, and its prompt up to 11.
+    small = ["--num-gpu-blocks-override", 160, "--no-scheduler-reserve-full-isl"]
     with serve(MODEL, profile, tmp_path, *FLAGS, *small) as server:
 
         def ask(number):

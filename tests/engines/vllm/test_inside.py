@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import itertools
 import json
 import os
 import sys
@@ -29,7 +30,7 @@ if INSIDE:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.lora.request import LoRARequest
 
-    from oscar_kv.engines.vllm import launch, patches
+    from oscar_kv.engines.vllm import folding, launch, patches
     from tests.engines.vllm.engine import GRAPHS, OPTIONS, Tiny, engine, imitate_graphs
     from tests.engines.vllm.on_cpu import stand_ins
 
@@ -115,15 +116,43 @@ def test_a_hit_on_a_sink_that_is_half_written(tiny):
     tiny.expect(SECOND, hit, earlier=FIRST)
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen3_moe", "phi3"])
+@pytest.mark.parametrize("family", ["mistral", "qwen3_moe", "phi3", "smollm3", "olmo"])
 def test_families(tiny, family, tmp_path):
-    tiny = tiny(family)
+    """vLLM runs SmolLM3 through its transformers backend. This OLMo clamps its values."""
+    tiny = tiny(family, **{"olmo": {"clip_qkv": 8.0}, "smollm3": {"no_rope_layer_interval": 2}}.get(family, {}))
     with engine(tiny.name) as vllm:
-        assert vllm.cache.spec.folded == (family != "phi3")
+        assert vllm.cache.spec.folded == (family != "olmo")
         if not vllm.cache.spec.folded:
             vllm.llm.collective_rpc("save_sharded_state", args=(str(tmp_path),))
             assert any(tmp_path.glob("model-rank-0-*"))
         check_cold_and_hits(tiny, vllm)
+
+
+class Block(torch.nn.Module):
+    """An attention block, which does `what` to its values or its result."""
+
+    def __init__(self, what):
+        super().__init__()
+        self.v_proj, self.o_proj, self.what = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8), what
+        self.attn = torch.nn.Module()
+        self.attn.num_heads, self.attn.num_kv_heads, self.attn.head_size_v = 2, 2, 4
+
+    def forward(self, positions, hidden_states):
+        values = self.v_proj(hidden_states)
+        mixed = self.attn(values, values, values.tanh() if self.what == "bends" else values)
+        if self.what == "attends twice":
+            mixed = self.attn(values, values, values)
+        result = self.o_proj(mixed * hidden_states.sigmoid() if self.what == "gates" else mixed)
+        if self.what == "fails":
+            raise RuntimeError("no step")
+        return {"adds": result + values, "hands on": (result, values)}.get(self.what, result)
+
+
+@pytest.mark.parametrize("what", ["nothing", "bends", "attends twice", "gates", "adds", "hands on", "fails"])
+def test_only_values_that_go_straight_through_are_folded(tiny, what):
+    config = EngineArgs(tiny("llama", hidden_size=8).name, **OPTIONS).create_engine_config()
+    reason = folding.why_not_foldable(config, {0: Block("nothing"), 3: Block(what)}, torch.device("cpu"))
+    assert reason is None if what == "nothing" else reason.startswith("layer 3")
 
 
 @pytest.mark.parametrize("family", ["deepseek_v2", "kimi_k2", *outside_ci("deepseek_v3", "glm4_moe_lite", "kimi_k25")])
@@ -249,6 +278,26 @@ def test_linear_layers_keep_their_stock_state(tiny, method):
     assert size == hit.cached > 64
     for answer in (cold, hit):
         tiny.expect(prompt, answer, earlier=prompt, chunks=[size] * (not answer.cached))
+
+
+def test_a_replay_prepares_linear_groups_only_when_their_blocks_change(tiny, monkeypatch):
+    from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder as Builder
+
+    tiny = tiny("qwen3_5", num_hidden_layers=5, layer_types=[*["linear_attention"] * 4, "full_attention"])
+    tiny.set_windows(4, 16)
+    replays, updates, update = imitate_graphs(monkeypatch), [], Builder.update_block_table
+    monkeypatch.setattr(Builder, "update_block_table", lambda *given: updates.append(1) or update(*given))
+    prompts = [FIRST[:30], SECOND[-20:]]
+    with engine(tiny.name, enable_prefix_caching=False, **GRAPHS) as vllm:
+        for group in itertools.chain(*vllm.runner.attn_groups):
+            if isinstance(builder := group.get_metadata_builder(0), Builder):
+                builder.supports_update_block_table = True  # as on a GPU
+        vllm.warm_up()
+        del replays[:], updates[:]
+        answers = vllm.generate(prompts, [4, 9])
+    assert len(replays) == 8 and len(updates) == 3  # the prefill, and the first replay of each batch
+    for prompt, answer in zip(prompts, answers, strict=True):
+        tiny.expect(prompt, answer)
 
 
 def test_a_longer_block_holds_more_linear_states(tiny):

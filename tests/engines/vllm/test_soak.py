@@ -6,6 +6,7 @@ Any read of another request's windows or pages shows in it.
 
 import collections
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,8 +20,8 @@ from tests.tiny_models import random_profile, save_tiny_model
 
 pytestmark = pytest.mark.vllm
 
-SINK_BLOCKS, CLIENTS = 11, 8
-BLOCKS = 4 * (SINK_BLOCKS + 6)
+WINDOW_BLOCKS, CLIENTS = 20, 8
+BLOCKS = 4 * (WINDOW_BLOCKS + 6)
 
 
 def converse(server, number):
@@ -62,7 +63,7 @@ def test_soak(tmp_path, drafts, conversations, offload):
         command += ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}']
     if offload:  # about three times the pool, so that the host evicts too
         command += ["--kv-offloading-size", 2**-10]
-    with running(command, tmp_path, OSCAR_KV_PROFILE=path, VLLM_SERVER_DEV_MODE=1) as server:
+    with running(command, tmp_path, OSCAR_KV_PROFILE=path, OSCAR_KV_WINDOW_BITS=8, VLLM_SERVER_DEV_MODE=1) as server:
         with ThreadPoolExecutor(CLIENTS) as clients:
             talks = list(clients.map(lambda number: converse(server, number), range(conversations)))
         while total(server, "vllm:num_requests_running") + total(server, "vllm:num_requests_waiting"):
@@ -73,6 +74,8 @@ def test_soak(tmp_path, drafts, conversations, offload):
         preemptions, hits, accepted = (total(server, f"{name}_total") for name in names)
         loaded = total(server, "vllm:external_prefix_cache_hits_total")
         assert server.process.poll() is None and " ERROR " not in server.log
+        (tokens,) = set(re.findall(r"(?:KV cache size:|an element:) ([\d,]+) tokens", server.log))  # vLLM's, and ours
+        assert int(tokens.replace(",", "")) == BLOCKS * 1280 // (20 + WINDOW_BLOCKS + (drafts > 1))
 
     answers, seen = [turn for talk in talks for turn in talk if turn[2]], collections.Counter()
     for talk in talks:  # a salt of its own finds nothing at first, though others have sent the same opening
@@ -81,7 +84,7 @@ def test_soak(tmp_path, drafts, conversations, offload):
             seen["alone"] += 1
             assert answer.cached == 0
     for prompt, _, answer in answers:
-        errors = decode_errors(model, profile, prompt, answer, drafts)
+        errors = decode_errors(model, profile, prompt, answer, drafts, window_bits=8, fold_values=True)
         seen["steps"] += len(errors)
         seen["off"] += int((~(errors < TOLERANCE)).sum())
         assert errors.max() < 1 and (errors[-1] < TOLERANCE or (errors >= TOLERANCE).sum() <= 2), (len(prompt), errors)

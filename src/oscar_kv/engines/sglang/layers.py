@@ -4,11 +4,9 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from oscar_kv.calibration.capture import output_projection
 from oscar_kv.engines.sglang.dummy_run import AttentionCall, DummyRun, blocks_of
 from oscar_kv.engines.sglang.latent import is_latent
 from oscar_kv.engines.sglang.upstream import ModelRunner, UnquantizedLinearMethod, context
@@ -16,10 +14,10 @@ from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, readers
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.profile.profile import spans
+from oscar_kv.serving.value_path import ValuePath, first_of
 from oscar_kv.serving.weights import Attention, without_lora
 
 _TOKENS = range(3, 19)
-_PROBE_SCALE = 64  # values are scaled by it, which is exact, and large enough that a clamp would show
 _DROPPED = ("softcap", "s_aux", "position_bias", "alibi")  # by SGLang's transformers backend
 _FIX = "Use another --kv-cache-dtype."
 
@@ -40,8 +38,8 @@ def examine(dummy_run: DummyRun, runner: ModelRunner, config: Any) -> Layers:
 
     def watch(call: AttentionCall) -> None:
         calls.append(call)
-        if call.index in paths:
-            paths[call.index].see(call)
+        if call.index in paths and not call.is_reader:
+            paths[call.index].see(call.values, call.output)
 
     with contextlib.ExitStack() as stack:
         _refuse_dropped(stack)
@@ -107,52 +105,23 @@ def _refuse_dropped(hooks: contextlib.ExitStack) -> None:
     hooks.callback(ALL_ATTENTION_FUNCTIONS.update, sglang=original)
 
 
-class _ValuePath:
-    """Follows values into attention, and its result into the output projection. Folding needs both unchanged."""
-
+class _ValuePath(ValuePath):
     def __init__(self, block: Any, layer: Any) -> None:
-        def first(*names: str) -> Any:
-            return next((getattr(block, name) for name in names if hasattr(block, name)), None)
-
-        self._keys, self._values = first("k_proj", "kv_b_proj"), first("qkv_proj", "v_proj")
-        self._output = output_projection(block)
-        self._layer, self._is_latent = layer, is_latent(block)
-        self._projected: Tensor | None = None
-        self._attended: Tensor | None = None
-        self._arrived = self.is_direct = False
-
-    def hook(self, hooks: contextlib.ExitStack) -> None:
-        if self._values is not None and self._output is not None:
-            hooks.enter_context(self._values.register_forward_hook(self._after_values))
-            hooks.enter_context(self._output.register_forward_pre_hook(self._before_output))
-
-    def _after_values(self, module: Any, inputs: Any, output: Any) -> None:
-        projected = output[0] if isinstance(output, tuple) else output
-        width = self._layer.tp_v_head_num * self._layer.v_head_dim
-        self._projected = projected[..., -width:].mul_(_PROBE_SCALE).clone()
-
-    def see(self, call: AttentionCall) -> None:
-        if self._projected is not None and not call.is_reader:
-            self._arrived = torch.equal(call.values.flatten(), self._projected.flatten())
-            self._attended = call.output.div_(_PROBE_SCALE).clone()
-
-    def _before_output(self, module: Any, inputs: Any) -> None:
-        given = inputs[0] if inputs else None
-        if self._attended is not None and isinstance(given, Tensor):
-            self.is_direct = self._arrived and torch.equal(given.flatten(), self._attended.flatten())
+        super().__init__(block, layer.tp_v_head_num * layer.v_head_dim if layer else 0)
+        self._keys, self._is_latent = first_of(block, "k_proj", "kv_b_proj"), is_latent(block)
 
     def describe(self, call: AttentionCall) -> Attention:
-        keys, values, bias = weight_of(self._keys), weight_of(self._values), None
+        keys, values, bias = weight_of(self._keys), weight_of(self.values), None
         key_rows, rows = call.keys[0].numel(), call.values[0].numel()
-        if values is None or not self._arrived:  # which rows are whose is not known
+        if values is None or not self.arrived:  # which rows are whose is not known
             keys, values = keys if self._is_latent else None, None
         else:
             keys, values = values[-rows - key_rows : -rows] if self._keys is None else keys, values[-rows:]
-            if (bias := without_lora(self._values).bias) is not None:
+            if (bias := without_lora(self.values).bias) is not None:
                 bias = bias.data[-rows:]
         if keys is not None and call.convention.splits_pairs:
             keys = call.convention.in_order(keys.T.unflatten(1, call.keys.shape[1:])).flatten(1).T
-        heads, output = call.queries.shape[1], weight_of(self._output)
+        heads, output = call.queries.shape[1], weight_of(self.output)
         return Attention(heads, call.scoring, keys, values, bias, output, call.convention)
 
 

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oscar_kv.calibration.capture import output_projection
 from oscar_kv.engines.vllm import upstream
 from oscar_kv.engines.vllm.backend import Impl
+from oscar_kv.engines.vllm.folding import why_not_foldable
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity, Profile
@@ -16,9 +18,6 @@ from oscar_kv.serving import checks, start, weights
 from oscar_kv.serving.cache import ServerCache
 from oscar_kv.serving.metrics import Metrics
 from oscar_kv.threads import one_thread
-
-# Each has been read in vLLM: nothing but attention stands between the value and the output projection.
-_FOLDABLE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "glm4_moe", "gemma2", "gemma3_text", "gpt_oss")
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torc
         config=own.hf_config,
         identity=identity,
         layers=layers,
-        why_not_foldable=_why_not_foldable(config),
+        why_not_foldable=why_not_foldable(config, {names[layer.layer_name]: blocks[layer] for layer in blocks}, device),
         dtype=own.dtype,
         device=device,
         rank=group.rank_in_group,
@@ -106,16 +105,20 @@ def _attention(block: torch.nn.Module, layer: upstream.Attention) -> weights.Att
     if (qkv := _weight(projection)) is not None and layer.head_size == layer.head_size_v:
         keys, values, bias = qkv[-2 * rows : -rows], qkv[-rows:], weights.without_lora(projection).bias
         bias = None if bias is None else bias.data[-rows:]
-    output = _weight(getattr(block, "o_proj", None))
+    output = _weight(output_projection(block))
     return weights.Attention(layer.num_heads, layer.impl.scoring, keys, values, bias, output)
 
 
 def _weight(projection: Any) -> Tensor | None:
-    """The matrix [out, in], or None if it is quantized or packed."""
+    """The matrix [out, in], or None if it is quantized or packed, or if its ranks exchange what it multiplies."""
     module = weights.without_lora(projection)
     if type(getattr(module, "quant_method", None)) is not upstream.UnquantizedLinearMethod:
         return None
-    shape = module.output_size_per_partition, module.input_size_per_partition
+    if module.tp_size > 1 and (
+        getattr(module, "gather_output", False) or not getattr(module, "input_is_parallel", True)
+    ):
+        return None
+    shape = tuple(getattr(module, f"{side}_size_per_partition", None) for side in ("output", "input"))
     return module.weight.data if module.weight.shape == shape else None
 
 
@@ -123,18 +126,3 @@ def _embedding(model: torch.nn.Module) -> Tensor | None:
     tables = [one for one in model.modules() if isinstance(one, upstream.VocabParallelEmbedding)]
     tables = [one for one in tables if not isinstance(one, upstream.ParallelLMHead)]
     return tables[0].weight.data if len(tables) == 1 and hasattr(tables[0], "weight") else None
-
-
-def _why_not_foldable(config: upstream.VllmConfig) -> str | None:
-    """Folding rewrites the value and output projections in place, so they must be this process's own."""
-    if config.model_config.use_mla:
-        return "the latent serves as keys too"
-    if config.model_config.hf_text_config.model_type not in _FOLDABLE or config.model_config.trust_remote_code:
-        return "this model's attention has not been checked for it"
-    if config.lora_config is not None:
-        return "LoRA adapters add to the projections"
-    if config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size:
-        return "weights are offloaded"
-    if config.load_config.load_format not in ("auto", "hf", "safetensors", "pt", "dummy"):
-        return "weights may be shared"
-    return None
