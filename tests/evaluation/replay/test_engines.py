@@ -42,7 +42,6 @@ def test_a_server_gives_the_kl_of_the_same_cache_in_process(run_replay, engine, 
     for ours, theirs in zip(stored("here", "bf16"), stored("served", "bf16"), strict=True):
         assert (ours["tokens"], ours["prompt_digest"]) == (theirs["tokens"], theirs["prompt_digest"])
     here, served = ([kl for answer in stored(run, "naive") for kl in answer["kl"]] for run in ("here", "served"))
-    print(here, served)
     assert sum(served) == pytest.approx(sum(here), rel=0.3)
     assert max(max(answer["kl"]) for answer in stored("served", "bf16-again")) < 1e-5
 
