@@ -20,7 +20,13 @@ from tests.attention.test_shapes import FUSED, LATENT, Case
 def spec():
     """Qwen3-8B's."""
     codecs = dict.fromkeys(range(36), random_layer_codec(128, 1))
-    return CacheSpec({index: LayerSpec(codec, 8, Windows(), torch.bfloat16) for index, codec in codecs.items()}, codecs)
+    layers = {index: LayerSpec(codec, 8, Windows(bits=8), torch.bfloat16) for index, codec in codecs.items()}
+    return CacheSpec(layers, codecs)
+
+
+def costs(spec, query_heads=32, context=40960, chunk=8192, **more):
+    paged = spec.paged(spec.page_bytes)
+    return budget.costs(paged, spec.page_bytes, query_heads=query_heads, context=context, chunk=chunk, **more)
 
 
 @pytest.mark.parametrize(
@@ -32,40 +38,44 @@ def test_heads_of_each_rank(heads, ranks, firsts, count):
 
 @pytest.mark.parametrize(("gib", "page_size", "draft"), [(4, 64, 0), (20, 256, 0), (50, 64, 4096), (100, 64, 0)])
 def test_the_budget_is_spent_and_not_exceeded(spec, gib, page_size, draft):
-    cost = budget.costs(spec, query_heads=32, context=40960, chunk=8192, draft_token=draft)
-    plan = budget.divide(gib * GIB, cost, spec.windows, page_size=page_size)
-    assert (cost.windows, cost.sink, plan.reserved_windows) == (45 * 2**20, 9 * 2**20, 1)
-    spent = (plan.tokens + page_size) * (cost.token + draft) + 2 * plan.window_pages * plan.page_bytes
-    spent += (plan.requests + 1) * cost.table + plan.sinks * cost.sink + cost.with_scratch(plan.requests)
-    assert 0 <= gib * GIB - spent < page_size * (cost.token + draft) + 16 * cost.table
+    plan = budget.divide(gib * GIB, cost := costs(spec, draft_token=draft), page_size=page_size)
+    assert (plan.sink_pages, plan.ring_pages) == (4 * 64 // page_size, 16 * 64 // page_size)
+    spent = (plan.tokens + page_size) * (cost.token + draft)
+    spent += (plan.requests + 1) * cost.table + cost.with_scratch(plan.requests)
+    assert 0 <= gib * GIB - spent < 0.002 * gib * GIB
     assert plan.running(plan.longest) == 1 and plan.running(plan.longest + 1) == 0
+    assert plan.running(page_size) < plan.requests  # the pool fills before the request slots run out
 
 
-def test_a_cap_on_tokens_leaves_the_other_memory_to_windows(spec):
-    cost = budget.costs(spec, query_heads=32, context=40960, chunk=8192)
-    small, large = (budget.divide(50 * GIB, cost, spec.windows, max_tokens=cap) for cap in (64_000, 2_400_000))
-    assert (small.tokens, small.requests, small.reserved_windows, small.running(640)) == (64_000, 200, 200, 99)
-    assert large.tokens == 2_400_000 and 32 < large.reserved_windows < large.requests
+def test_a_cap_on_tokens_leaves_out_one_requests_windows(spec):
+    plan = budget.divide(50 * GIB, costs(spec), max_tokens=64_000)
+    assert (plan.tokens, plan.longest, plan.running(640)) == (64_000 + 1280, 64_000 - 128, 33)
+
+
+def test_fixed_windows_are_set_aside_for_every_request(spec):
+    plan = budget.divide(50 * GIB, cost := costs(spec), requests=500, fixed_windows=True)
+    assert (plan.window_tokens, plan.running(640)) == (0, 500)
+    assert 0.98 * 50 * GIB < plan.tokens * cost.token + 501 * cost.windows + cost.fixed < 50 * GIB
 
 
 def test_a_pool_without_room_for_a_request_is_refused():
-    cost = budget.Costs(token=100, bf16_token=800, windows=1000, table=10, sink=100, fixed=0)
-    assert budget.divide(GIB, cost, Windows(), max_tokens=192).tokens == 192
+    cost = budget.Costs(token=100, bf16_token=800, windows=12800, table=10, sink=6400, fixed=0)
+    assert budget.divide(GIB, cost, max_tokens=192).longest == 64
     with pytest.raises(OscarError, match="at least 192"):
-        budget.divide(GIB, cost, Windows(), max_tokens=191)
+        budget.divide(GIB, cost, max_tokens=191)
 
 
 @pytest.mark.parametrize("megabytes", [30, 2000])
 def test_native_states_are_kept_for_as_many_requests_as_the_pool_holds(spec, megabytes):
     native = budget.NativeStates(request=megabytes * 2**20, fixed=GIB)
-    cost = budget.costs(spec, query_heads=32, context=40960, chunk=8192, native=native)
-    plan = budget.divide(50 * GIB, cost, spec.windows)
+    cost = costs(spec, native=native)
+    plan = budget.divide(50 * GIB, cost)
     assert plan.native_bytes == GIB + plan.requests * native.request
     assert 0.96 * 50 * GIB < plan.native_bytes + plan.tokens * cost.token + cost.fixed < 50 * GIB
     assert plan.running(32768) >= 0.95 * plan.requests
     assert plan.tokens < 32768 * 1.2 * (plan.requests + 1)
     with pytest.raises(OscarError, match=r"native states of 2000 requests.*Lower --max-running-requests"):
-        budget.divide(50 * GIB, cost, spec.windows, requests=2000)
+        budget.divide(50 * GIB, cost, requests=2000)
 
 
 @pytest.mark.parametrize("windows", [Windows(), Windows(spare=7), Windows(0, 1, spare=2)], ids=str)
@@ -96,9 +106,9 @@ def test_decodes_scratch_is_counted_where_it_outgrows_the_prefills(spare, reques
     """DeepSeek-V3's, with all its heads on one rank, as under data-parallel attention."""
     codecs, windows = dict.fromkeys(range(61), LATENT.codec), Windows(spare=spare)
     spec = CacheSpec({index: LayerSpec(codec, 1, windows, torch.bfloat16) for index, codec in codecs.items()}, codecs)
-    cost = budget.costs(spec, query_heads=128, context=163840, chunk=2048)
-    plan = budget.divide(46 * GIB, cost, windows, requests=requests)
+    cost = costs(spec, query_heads=128, context=163840, chunk=2048)
+    plan = budget.divide(46 * GIB, cost, requests=requests)
     scratch = plan.requests * budget.decode_scratch(spec.layers[0], 128)
     assert scratch > 2 * cost.prefill and plan.requests > 150
-    assert plan.tokens * cost.token + plan.sinks * cost.sink + cost.fixed - cost.prefill + scratch <= 46 * GIB
+    assert plan.tokens * cost.token + cost.fixed - cost.prefill + scratch <= 46 * GIB
     assert plan.tokens * cost.token > (40 if requests is None else 30) * GIB

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from oscar_kv import OscarError
-from oscar_kv.attention import LayerSpec, Windows
+from oscar_kv.attention import BlockTable, LayerSpec, Store, Windows
 from oscar_kv.cache import host, stored
 from oscar_kv.cache.spec import CacheSpec
+from oscar_kv.codec.synthetic import random_layer_codec
 from oscar_kv.profile import ModelIdentity, load_profile
-from tests.cache.test_arena import small_arena, uneven_spec
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -23,32 +23,30 @@ def on_host(device, *shape):
     return torch.zeros(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
 
 
-def contents(arena, page):
-    place = int(arena.translate(torch.tensor(64 * page, device=arena.device))) // 64
-    return [store.pool[place] for store in arena.stores.values()]
+def uneven_spec(windows, dtype=torch.bfloat16):
+    """Layer 0 is absent, and the others differ in heads, head size and widths."""
+    shapes = {1: (32, 2, (2, 2)), 3: (64, 1, (4, 2)), 4: (32, 2, ((1, 4), 2))}
+    codecs = {index: random_layer_codec(size, heads, bits=bits) for index, (size, heads, bits) in shapes.items()}
+    return CacheSpec({i: LayerSpec(codec, shapes[i][1], windows, dtype) for i, codec in codecs.items()}, codecs)
 
 
 def check_pages(device):
-    choose, arena = random.Random(0), small_arena(device=device)
+    choose, pool = random.Random(0), torch.zeros(17, 32, dtype=torch.int64, device=device)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(host, "STAGING_BYTES", 3 * (size := arena._words[0].nbytes))
-        pages = host.HostPages(arena, on_host(device, 12, size))
-    for round_ in range(20):
+        patch.setattr(host, "STAGING_BYTES", 3 * 256)
+        pages = host.HostPages(pool, on_host(device, 12, 256))
+    for _ in range(20):
         first, second, hosts = (choose.sample(range(1, count), 8) for count in (17, 17, 12))
-        written = [[part.random_(128).clone() for part in contents(arena, page)] for page in first]
+        written = pool.random_()[first]
         pages.save(torch.tensor(first), torch.tensor(hosts))
-        arena.take(slot := 1 + round_ % 3, None)  # which moves pages
-        arena.release(slot)
-        arena.settle()
+        pool.zero_()
         pages.load(torch.tensor(second), torch.tensor(hosts))
-        for page, parts in zip(second, written, strict=True):
-            assert all(map(torch.equal, contents(arena, page), parts))
+        assert torch.equal(pool[second], written)
 
 
 def check_sinks(device):
-    choose, arena, files = random.Random(0), small_arena(device=device), {}
-    views = arena.sinks()
-    sinks = host.HostSinks(views, on_host(device, 2, arena.sink_bytes))
+    choose, pool, files = random.Random(0), torch.zeros(6, 128, dtype=torch.uint8, device=device), {}
+    sinks = host.HostSinks(pool, torch.tensor([[0, 0], [5, 2], [1, 4]], device=device).int(), on_host(device, 2, 256))
     sinks.write = lambda key, sink: files.setdefault(key, []).append(sink.clone())
     adopted = 0
     for _ in range(200):
@@ -59,10 +57,10 @@ def check_sinks(device):
         sinks.settle()
         if key in sinks:
             sinks.restore(key, 2)
-            assert all((view[2] == number).all() for view in views)
-        [view[1].fill_(number) for view in views]
+            assert (pool[1] == number).all() and (pool[4] == 10 * number).all()
+        pool[5], pool[2] = number, 10 * number
         sinks.publish(key, 1)
-    assert adopted > 20 and all((sink == key[0]).all() for key, written in files.items() for sink in written)
+    assert adopted > 20 and all((sink[0] == key[0]).all() for key, written in files.items() for sink in written)
 
 
 def test_pages_come_back_wherever_they_are_wanted():
@@ -83,6 +81,27 @@ def test_a_file_of_version_1_is_still_written_and_read(tmp_path):
     for at in range(len(file)):
         assert stored.unseal("name", file[:at]) is None
         assert stored.unseal("name", file ^ (torch.arange(len(file)) == at)) is None
+
+
+@pytest.mark.parametrize(("bits", "tolerance"), [(16, 0), (8, 0.05)])
+def test_a_sinks_file_is_version_1s_whatever_the_windows(bits, tolerance):
+    spec = uneven_spec(Windows(20, 24, bits=bits))
+    spec, page_bytes, first = spec.paged(spec.page_bytes), spec.page_bytes, 0
+    shapes = [(layer.kv_heads, 20, side.head_dim) for layer in spec.layers.values() for side in layer.sides]
+    sides = [
+        torch.randn(shape, generator=torch.Generator().manual_seed(at)).bfloat16() for at, shape in enumerate(shapes)
+    ]
+    contents = torch.cat([side.flatten() for side in sides])
+    assert contents.nbytes == stored.sink_bytes(spec)
+
+    pages = stored.import_sink(spec, contents.view(torch.uint8), page_bytes)
+    table = BlockTable(torch.zeros(1, 1), 64, torch.arange(spec.windows.pages)[None])
+    for layer, keys, values in zip(spec.layers.values(), sides[::2], sides[1::2], strict=True):
+        store = Store(layer, pages[:, : layer.page_bytes], pages.narrow(1, first, layer.window_bytes))
+        for got, wanted in zip(store.read_windows(table, 0, torch.arange(20)), (keys, values), strict=True):
+            torch.testing.assert_close(got.transpose(0, 1).float(), wanted.float(), atol=tolerance, rtol=0)
+        first += layer.window_bytes
+    torch.testing.assert_close(stored.export_sink(spec, pages).view(torch.bfloat16), contents, atol=tolerance, rtol=0)
 
 
 def test_every_byte_of_every_weight_is_in_the_digest(monkeypatch):
@@ -119,10 +138,11 @@ def test_the_default_folder_is_the_users_own(empty_cache):
         stored.open_folder(str(folder / "file"))
 
 
-def test_the_namespace_is_release_1s():
+@pytest.mark.parametrize("windows", [Windows(8, 24), Windows(8, 24, bits=8, page_size=16)], ids=str)
+def test_the_namespace_is_release_1s(windows):
     """Or its files could not be adopted."""
     profile = load_profile(FIXTURES.parents[1] / "profile/fixtures/profile-v3.safetensors")
-    spec = CacheSpec.of(profile, profile.identity, profile.layers, windows=Windows(8, 24), dtype=torch.bfloat16)
+    spec = CacheSpec.of(profile, profile.identity, profile.layers, windows=windows, dtype=torch.bfloat16)
     assert stored.namespace(spec, profile.identity, page=64) == "oscar1-d2dfe45479ab76cd533b39f310ce94eb"
 
 

@@ -36,10 +36,10 @@ def test_plan_for_qwen3_8b(plan):
     assert (result["mem_fraction_static"], result["chunked_prefill_size"]) == (0.83, 8192)
     assert bf16["tokens"] == int(result["cache_gib"] * GIB) // (36 * 8 * 128 * 2 * 2) == fp8["tokens"] // 2
     assert ours["bits_per_element"] == 2.25
-    assert ours["tokens"] >= 6.8 * bf16["tokens"] and ours["requests"] == 72
+    assert ours["tokens"] >= 6.8 * bf16["tokens"] and ours["requests"] == 76
     table = plan("--context", 2048, as_json=False)
     assert f"{ours['tokens']:,}" in table and "--max-running-requests" not in table
-    assert "With --max-running-requests 73," in plan("--max-running-requests", 8, as_json=False)
+    assert "With --max-running-requests 76," in plan("--max-running-requests", 8, as_json=False)
 
 
 def test_short_requests_do_not_lose(plan):
@@ -50,7 +50,7 @@ def test_short_requests_do_not_lose(plan):
 def test_a_small_card_gets_sglangs_fraction_unless_one_is_given(plan):
     own, given = plan("--gpu-memory", 24), plan("--gpu-memory", 24, "--mem-fraction-static", 0.83)
     assert (own["mem_fraction_static"], own["chunked_prefill_size"]) == (0.697, 4096)
-    assert own["caches"][2]["tokens"] == pytest.approx(46_000, rel=0.02)
+    assert own["caches"][2]["tokens"] == pytest.approx(55_000, rel=0.02)
     assert given["cache_gib"] + given["weight_gib"] == pytest.approx(0.83 * 24)
 
 
@@ -65,16 +65,16 @@ def test_the_advised_cap_on_requests_is_the_largest_that_fits(gib, context):
 
 
 def test_the_host_tier_and_a_transfer(plan):
-    token, sink = 36 * 8 * 256 * 9 // 32, 36 * 8 * 256 * 2 * 64
+    token, sink = 36 * 8 * 256 * 9 // 32, 4 * 64 * 36 * 8 * 256 * 9 // 32
     result = plan("--host-memory", 512, "--tp", 2)
     bf16, fp8, ours = ((cache["host_prefixes"], cache["transfer_bytes"]) for cache in result["caches"])
     assert result["host_flags"].endswith("--hicache-size 244")  # with an eighth more for sinks, on each of two ranks
     assert (bf16, fp8) == ((113, 4.5 * GIB), (227, 2.25 * GIB))
-    assert ours == (2 * 244 * 10**9 // (32768 * token), (512 + 36) * 64 * token)  # the windows take 36 pages
+    assert ours == (2 * 244 * 10**9 // (32768 * token), (512 + 20) * 64 * token)  # the windows take 20 pages
     short = plan("--host-memory", 512, "--context", 1024)["caches"][2]
     assert short["host_prefixes"] == 488 * 10**9 // 8 // sink  # its sinks run out first
     in_vllm = plan("--host-memory", 512, "--engine", "vllm")["caches"][2]
-    assert (in_vllm["host_prefixes"], in_vllm["transfer_bytes"]) == (796, (512 + 8) * 64 * token)
+    assert (in_vllm["host_prefixes"], in_vllm["transfer_bytes"]) == (802, (512 + 4) * 64 * token)
     assert "--kv-offloading-size 512" in plan("--host-memory", 512, "--engine", "vllm", as_json=False)
     assert plan()["caches"][2]["host_prefixes"] is None and plan()["caches"][2]["transfer_bytes"] == ours[1]
     with pytest.raises(OscarError, match="full attention in every layer is offloaded"):
@@ -88,8 +88,8 @@ def test_bits_and_windows_cost_memory(plan):
     usual, wide, ring = ours(), ours("--bits", 4.125), ours("--recent", 512)
     assert wide["bits_per_element"] == 4.125
     assert wide["tokens"] * 4.125 == pytest.approx(usual["tokens"] * usual["bits_per_element"], rel=1e-3)
-    # In pages, 2,048 tokens take 32, and windows of 320 and 576 tokens take 36 and 64.
-    assert ring["requests"] == pytest.approx(usual["requests"] * (32 + 36) / (32 + 64), abs=2)
+    # In pages, 2,048 tokens take 32, and windows of 320 and 576 tokens take 20 and 36.
+    assert ring["requests"] == pytest.approx(usual["requests"] * (32 + 20) / (32 + 36), rel=0.01)
     assert ours("--sink", 0)["requests"] > usual["requests"]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from oscar_kv.attention import PAGE, LayerSpec, Windows
+from oscar_kv.attention import PAGE, LayerSpec
 from oscar_kv.attention.cuda.variant import WINDOW_TILE
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.errors import OscarError
@@ -12,9 +12,8 @@ from oscar_kv.errors import OscarError
 GIB = 2**30
 SPARE_PAGES = 2  # of the pool, beside the longest request: SGLang rounds its prompt up, and wants one more
 
-_SHARE = 0.02  # of the memory, for shared sinks; block tables may take as much, and so may decode's scratch
-_FEWEST, _MOST = 8, 4096  # requests, and sinks
-_ALIGNMENT = 128
+_SHARE = 0.02  # of the memory, for block tables; decode's scratch may take as much
+_FEWEST, _MOST = 8, 4096  # requests
 QUERY_COPIES = 3  # what a prefill holds for its output and partial sums, in units of the chunk's queries
 TYPICAL_CONTEXT = 32768  # native states are kept for as many requests as the pool holds at this length
 
@@ -37,11 +36,11 @@ NONE = NativeStates()
 class Costs:
     """Bytes on one GPU."""
 
-    token: int  # packed
+    token: int  # packed: a page's bytes over PAGE
     bf16_token: int  # at 16 bits
-    windows: int  # a request's exact windows
+    windows: int  # the pages of a request's sink and ring
     table: int  # a request's part of the block tables
-    sink: int  # one entry of the shared sink store
+    sink: int  # the part of `windows` that requests on one prefix share
     fixed: int  # the profile's matrices, and scratch
     draft_token: int = 0  # in a draft model's native cache
     native: NativeStates = NONE
@@ -56,25 +55,34 @@ class Costs:
 
 @dataclass(frozen=True)
 class Budget:
-    tokens: int  # of the engine's pool
+    """SGLang's pool. Its pages have `page_size` tokens."""
+
+    tokens: int
     requests: int
-    sinks: int
-    reserved_windows: int  # so many requests have their windows beside the pool; any more take pages from it
-    window_pages: int
     page_size: int
-    page_bytes: int
+    sink_pages: int  # of one request
+    ring_pages: int
+    fixed_windows: bool = False  # every request slot has its windows beside the pool
     native_bytes: int = 0  # left for the engine to allocate
+
+    @property
+    def window_pages(self) -> int:
+        return self.sink_pages + self.ring_pages
+
+    @property
+    def window_tokens(self) -> int:
+        """What a request's windows take of the pool, unless it shares its sink."""
+        return 0 if self.fixed_windows else self.window_pages * self.page_size
 
     @property
     def longest(self) -> int:
         """The most tokens of one request, with its answer."""
-        return self.tokens - SPARE_PAGES * self.page_size
+        return self.tokens - SPARE_PAGES * self.page_size - self.window_tokens
 
     def running(self, context: int) -> int:
-        """How many requests of `context` tokens fit at once."""
-        pages, each = self.longest // self.page_size, -(-context // self.page_size)
-        with_windows = (pages + self.reserved_windows * self.window_pages) // (each + self.window_pages)
-        return min(self.requests, pages // each, with_windows)
+        """How many requests of `context` tokens fit at once, if they share nothing."""
+        each = -(-context // self.page_size) * self.page_size + self.window_tokens
+        return min(self.requests, (self.longest + self.window_tokens) // each)
 
 
 def decode_scratch(layer: LayerSpec, query_heads: int) -> int:
@@ -89,21 +97,28 @@ def decode_scratch(layer: LayerSpec, query_heads: int) -> int:
 
 
 def costs(
-    spec: CacheSpec, *, query_heads: int, context: int, chunk: int, draft_token: int = 0, native: NativeStates = NONE
+    spec: CacheSpec,
+    page_bytes: int,
+    *,
+    query_heads: int,
+    context: int,
+    chunk: int,
+    draft_token: int = 0,
+    native: NativeStates = NONE,
 ) -> Costs:
-    """Count one rank's bytes. `query_heads` are that rank's, and `chunk` is the most tokens of one prefill step."""
+    """Count one rank's bytes, for paged windows. `chunk` is the most tokens of one prefill step."""
     sides = [(layer, side.head_dim) for layer in spec.layers.values() for side in layer.sides]
     # A side has under four 16-bit matrices a head for the kernels. The drift sampler and the store's reader each have
     # up to three in float32.
     matrices = sum(layer.kv_heads * size * size for layer, size in sides) * (4 * 2 + 2 * 3 * 4)
     queries = chunk * query_heads * max(size * layer.dtype.itemsize for layer, size in sides)
     return Costs(
-        token=spec.page_bytes // PAGE,
+        token=page_bytes // PAGE,
         bf16_token=2 * spec.elements,
-        windows=spec.window_bytes,
+        windows=(windows := spec.windows.pages * page_bytes),
         table=4 * (context + context // PAGE),
-        sink=spec.window_bytes // spec.windows.size * spec.windows.sink,
-        fixed=matrices + QUERY_COPIES * queries + spec.window_bytes,  # the arena moves one request's windows at a time
+        sink=spec.windows.sink_pages * page_bytes,
+        fixed=matrices + QUERY_COPIES * queries + windows,  # copies to the host take as many pages at a time
         draft_token=draft_token,
         native=native,
         typical=min(context, TYPICAL_CONTEXT),
@@ -113,8 +128,8 @@ def costs(
 
 
 def largest(stages: Sequence[Costs]) -> Costs:
-    """Take the largest of each cost among the stages of a pipeline."""
-    parts = ("token", "bf16_token", "windows", "sink", "fixed", "decode")
+    """Take the largest of each cost among the stages of a pipeline. Their pages are alike already."""
+    parts = ("bf16_token", "fixed", "decode")
     most: dict[str, Any] = {part: max(getattr(cost, part) for cost in stages) for part in parts}
     return replace(stages[0], **most)
 
@@ -122,55 +137,44 @@ def largest(stages: Sequence[Costs]) -> Costs:
 def divide(
     memory: int,
     cost: Costs,
-    windows: Windows,
     *,
     page_size: int = PAGE,
     max_tokens: int | None = None,
     requests: int | None = None,
-    sinks: int | None = None,
     fixed_windows: bool = False,
 ) -> Budget:
-    """Divide `memory` bytes. `requests` and `sinks` default to as many as the pool could use.
+    """Divide `memory` bytes. `requests` defaults to as many as the pool could hold.
 
+    `max_tokens` leaves out one request's windows, so that a lone request may be as long as in a native cache.
     With `fixed_windows` every request's windows are set aside, like native states, and take no pages.
     """
-    page_bytes = -(-PAGE * cost.token // _ALIGNMENT) * _ALIGNMENT * (page_size // PAGE)
-    window_pages = -(-cost.windows // page_bytes)
-    slot, page = window_pages * page_bytes, page_bytes + page_size * cost.draft_token
-    most_pages = min(memory // page, (max_tokens or memory) // page_size)
+    sink, ring = (-(-size // (page_size * cost.token)) for size in (cost.sink, cost.windows - cost.sink))
+    page, borrowed = page_size * (cost.token + cost.draft_token), 0 if fixed_windows else sink + ring
+    most_pages = min(memory // page, (max_tokens or memory) // page_size + borrowed)
+    shortest = 1 if fixed_windows else 1 + ring  # in pages, of a request on a shared sink
     if requests is None:
-        shortest = -(-windows.size // page_size)  # in pages: less saves nothing
-        useful = min(most_pages // shortest, memory // ((window_pages + shortest) * page))
+        typical = cost.table + cost.windows + cost.typical * page // page_size
         # With a context of millions the tables outgrow their share. They must not leave most of the pool idle.
-        tables = max(_SHARE * memory / cost.table, memory / (cost.table + slot + cost.typical * page // page_size))
+        tables = max(_SHARE * memory / cost.table, memory / typical)
         affordable = int(min(tables, (_SHARE * memory + cost.prefill) / max(cost.decode, 1)))
-        requests = max(_FEWEST, min(useful, affordable, _MOST))
+        requests = max(_FEWEST, min(most_pages // shortest, affordable, _MOST))
         if cost.native.request or fixed_windows:
-            shared = (1 - _SHARE) * memory - cost.fixed - cost.native.fixed
-            balanced = int(shared) // (cost.native.request + cost.table + slot + cost.typical * page // page_size)
-            requests = max(1, min(requests, balanced))
-    if not cost.sink:
-        sinks = 0
-    elif sinks is None:
-        sinks = max(_FEWEST, min(int(_SHARE * memory / cost.sink), most_pages, _MOST))
-    # Padding takes one request's windows and a page. With one more set beside the pool, a lone request can fill it.
-    least_reserved = requests if fixed_windows else 1
-    beside = cost.with_scratch(min(requests, memory // slot))  # a higher cap is lowered below
-    beside += (requests + 1) * cost.table + sinks * cost.sink + (least_reserved + 1) * slot + page
+            shared = memory - cost.fixed - cost.native.fixed
+            requests = max(1, min(requests, shared // (cost.native.request + typical)))
+    beside = cost.with_scratch(min(requests, memory // (shortest * page)))  # a higher cap is lowered below
+    beside += (requests + 1) * (cost.table + fixed_windows * cost.windows) + page  # padding takes a slot and a page
     beside += (native := cost.native.size(requests))
     least = SPARE_PAGES + 1
-    if memory - beside < least * page:
-        states = " and native states" if native else ""
+    if memory - beside < (least + borrowed) * page:
+        parts = " and native states" if native else " and windows" if fixed_windows else ""
         raise OscarError(
-            f"The cache has {max(memory, 0) / GIB:.2f} GiB, but the tables{states} of {requests} requests, {sinks} "
-            f"shared sinks, {least_reserved + 1} sets of exact windows and scratch alone need {beside / GIB:.2f} GiB. "
+            f"The cache has {max(memory, 0) / GIB:.2f} GiB, but scratch and the tables{parts} of {requests} requests "
+            f"need {beside / GIB:.2f} GiB, which leaves no room for a request. "
             "Lower --max-running-requests, raise --mem-fraction-static, or use more GPUs."
         )
     pages = min((memory - beside) // page, most_pages)
-    if pages < least:
+    if pages < least + borrowed:
         raise OscarError(
             f"--max-total-tokens {max_tokens} leaves no room for a request. Use at least {least * page_size}."
         )
-    reserved_windows = min(requests, least_reserved + (memory - beside - pages * page) // slot)
-    requests = min(requests, reserved_windows + pages // window_pages)
-    return Budget(pages * page_size, requests, sinks, reserved_windows, window_pages, page_size, page_bytes, native)
+    return Budget(pages * page_size, min(requests, pages // shortest), page_size, sink, ring, fixed_windows, native)

@@ -1,6 +1,9 @@
 """Pages and sinks outside their server, each in a file of its own.
 
-"OSCARKV" | the version, one byte | SHA-256 of the name and the contents | the contents, as the cache holds them
+"OSCARKV" | the version, one byte | SHA-256 of the name and the contents | the contents
+
+A page's contents are as the cache holds them. A sink's are each layer's keys and then its values, [KV heads, sink, D]
+in the model's dtype, whatever the windows' bits and pages.
 
 A name holds the server's `namespace`, a hyphen, and a `digest` of its model. Release 0.1 wrote no digest, so its files
 are served only once `adopt` has renamed them.
@@ -11,7 +14,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oscar_kv.attention.windows import WindowSide
 from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.errors import OscarError
 from oscar_kv.files import cache_dir
@@ -51,6 +55,35 @@ def digest(weights: Mapping[str, Tensor], settings: str) -> str:
 
     with ThreadPoolExecutor(_HASH_THREADS) as threads:
         return hashlib.sha256(b"".join([*threads.map(of_weight, sorted(weights)), settings.encode()])).hexdigest()[:32]
+
+
+def sink_bytes(spec: CacheSpec) -> int:
+    return spec.windows.sink * sum(layer.elements * layer.dtype.itemsize for layer in spec.layers.values())
+
+
+def export_sink(spec: CacheSpec, pages: Tensor) -> Tensor:
+    """Turn a sink's `pages` [n, page bytes] into a file's contents [bytes]."""
+    parts = (side.read(*where).transpose(0, 1).to(dtype) for side, where, dtype in _sink_sides(spec, pages))
+    return torch.cat([part.contiguous().view(torch.uint8).flatten() for part in parts])
+
+
+def import_sink(spec: CacheSpec, contents: Tensor, page_bytes: int) -> Tensor:
+    """The reverse of `export_sink`."""
+    pages = contents.new_zeros(spec.windows.sink_pages, page_bytes)
+    for side, where, dtype in _sink_sides(spec, pages):
+        _, heads, _, size = side.vectors.shape
+        part, contents = contents.tensor_split([heads * spec.windows.sink * size * dtype.itemsize])
+        side.write(*where, part.view(dtype).view(heads, -1, size).transpose(0, 1))
+    return pages
+
+
+def _sink_sides(spec: CacheSpec, pages: Tensor) -> Iterator[tuple[WindowSide, tuple[Tensor, Tensor], torch.dtype]]:
+    """Each layer's keys and values in `pages`, with the page and offset [sink] of each position, and their dtype."""
+    positions, size, first = torch.arange(spec.windows.sink, device=pages.device), spec.windows.entry_size, 0
+    for layer in spec.layers.values():
+        for side in layer.window_sides(pages.narrow(1, first, layer.window_bytes)):
+            yield side, (positions // size, positions % size), layer.dtype
+        first += layer.window_bytes
 
 
 def open_folder(given: str | None) -> Path:

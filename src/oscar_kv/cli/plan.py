@@ -65,6 +65,7 @@ def plan(
 ) -> None:
     """How many tokens and requests a server can hold in BF16, in FP8 and in the 2-bit cache. Fetches no weights."""
     from oscar_kv.attention import Windows
+    from oscar_kv.methods import REFINED
     from oscar_kv.models import load_config
     from oscar_kv.serving.plan import make_plan
 
@@ -79,7 +80,7 @@ def plan(
         context=None if context is None else _tokens(context),
         tp_size=tp,
         bits=bits,
-        windows=Windows(sink, recent),
+        windows=Windows(sink, recent, bits=REFINED.window_bits),
         max_requests=max_running_requests,
         for_vllm=for_vllm,
         host_gib=host_memory,

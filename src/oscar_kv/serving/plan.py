@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from oscar_kv.attention import LayerSpec, Windows
+from oscar_kv.attention import PAGE, LayerSpec, Windows
 from oscar_kv.cache import budget
 from oscar_kv.cache.budget import GIB
 from oscar_kv.cache.host import STAGING_BYTES
@@ -18,6 +18,7 @@ from oscar_kv.calibration.settings import Settings
 from oscar_kv.codec import LayerCodec
 from oscar_kv.codec.synthetic import random_codec
 from oscar_kv.errors import OscarError
+from oscar_kv.methods import REFINED
 from oscar_kv.models import attention_layers, is_latent, model_class
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.serving import cards, checks, fixed_slots, native, tiers
@@ -73,15 +74,14 @@ def make_plan(
     checks.require_model(config)
     fraction = fraction or (fixed_slots.FRACTION if for_vllm else None)
     model, longest = _skeleton(config), longest_context(config)
-    windows, context = windows or Windows(), context or min(budget.TYPICAL_CONTEXT, longest)
+    windows, context = windows or Windows(bits=REFINED.window_bits), context or min(budget.TYPICAL_CONTEXT, longest)
     chunk, weights = cards.prefill_chunk(gpu_gib), stored_bytes(model, config) / tp_size
     cost = _costs(config, windows, bits, tp_size, max(context, longest), chunk)
     cost = dataclasses.replace(cost, native=native.of_model(model, tp_size, max(context, longest), chunk))
     if host_gib and cost.native.request:
         raise OscarError("Only a model with full attention in every layer is offloaded. Leave out --host-memory.")
-    divide = functools.partial(budget.divide, cost=cost, windows=windows)
-    if host_gib:  # SGLang then keeps its sinks there
-        divide = functools.partial(divide, cost=dataclasses.replace(cost, fixed=cost.fixed + STAGING_BYTES), sinks=0)
+    staging = STAGING_BYTES if host_gib else 0
+    divide = functools.partial(budget.divide, cost=dataclasses.replace(cost, fixed=cost.fixed + staging))
 
     def share(requests: int | None) -> float:
         return fraction or round(cards.static_fraction(gpu_gib, tp_size, requests) * cards.vision_factor(config), 3)
@@ -144,11 +144,11 @@ def _costs(config: Any, windows: Windows, bits: float | None, tp_size: int, cont
         for index, shape in shapes.items()
     }
     spec, query_heads = CacheSpec(layers, codecs), max(shape.query_heads for shape in shapes.values()) // tp_size
-    cost = budget.costs(spec, query_heads=query_heads, context=context, chunk=chunk)
     # A head spends its spare bits on whole vectors. Without 1-bit codes, widths grow in twos.
     step = math.gcd(*(size * (2 if size % 32 else 1) for size in sizes))
     spent = math.floor(spare * sum(sizes) / step + 1e-6) * step
-    return dataclasses.replace(cost, token=cost.token + spent * spec.elements // sum(sizes) // 8)
+    page_bytes = spec.page_bytes + PAGE * (spent * spec.elements // sum(sizes) // 8)
+    return budget.costs(spec.paged(page_bytes), page_bytes, query_heads=query_heads, context=context, chunk=chunk)
 
 
 def longest_context(config: Any) -> int:

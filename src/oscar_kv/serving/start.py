@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from oscar_kv.attention import Windows
+from oscar_kv.attention import PAGE, Windows
 from oscar_kv.cache import budget, host
 from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.spec import CacheSpec
@@ -16,7 +16,8 @@ from oscar_kv.methods import traits
 from oscar_kv.models import attention_layers, readers
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.serving import checks, profiles
-from oscar_kv.serving.arena_cache import ServerCache
+from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.metrics import Metrics
 from oscar_kv.serving.settings import read_settings
 from oscar_kv.serving.weights import Attention
 
@@ -61,19 +62,18 @@ class Worker(Loaded):
     page_size: int
     max_tokens: int | None
     max_requests: int | None
-    caches_prefixes: bool
     draft_token_bytes: int
     native: budget.NativeStates = budget.NONE
-    offloads: bool = False  # pages also go to host memory, and the sinks are kept there
-    transfers: bool = False  # other processes read and write the pages and windows, so none may move
+    offloads: bool = False  # pages also go to host memory
+    transfers: bool = False  # other processes read and write the windows, which they find by request slot
 
 
-def rank_specs(worker: Loaded, window_bits: int | None = None) -> tuple[Profile, list[CacheSpec]]:
+def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
     """The profile, checked against the loaded model, and each tensor-parallel rank's spec."""
     settings = read_settings()
     profile = profiles.require_profile(worker.model, worker.config, settings)
     layers, shared = attention_layers(worker.config), readers(worker.config).values()
-    bits = window_bits or settings.window_bits or traits(profile.method).window_bits
+    bits = settings.window_bits or traits(profile.method).window_bits
     windows = Windows(settings.sink, settings.recent, spare=worker.decode_len - 1, bits=bits)
     spec = functools.partial(CacheSpec.of, profile, worker.identity, layers, windows=windows, dtype=worker.dtype)
     specs = [spec(rank=rank, ranks=worker.ranks, shared=shared) for rank in range(worker.ranks)]
@@ -107,49 +107,52 @@ def fold(worker: Loaded, spec: CacheSpec) -> tuple[CacheSpec, str]:
 
 
 @checks.with_a_servers_fix()
-def open_cache(worker: Worker, memory: int) -> tuple[ServerCache, str]:
-    """Check the profile, divide `memory` bytes, the same on all ranks, fold and allocate. Also returns a log line."""
-    settings, (profile, specs) = read_settings(), rank_specs(worker, 16)
-    specs = [spec.only(worker.layers) for spec in specs]
-    windows = specs[0].windows
+def open_cache(worker: Worker, memory: int, labels: dict[str, str] | None) -> tuple[ServerCache, budget.Budget, str]:
+    """Check the profile, divide `memory` bytes, the same on all ranks, and fold. Also returns a log line.
+
+    The cache has no pool yet. `labels` turn its metrics on.
+    """
+    profile, spec, page_bytes = paged_spec(worker)
     cost = budget.costs(
-        max(specs, key=lambda spec: spec.page_bytes),
+        spec,
+        page_bytes,
         query_heads=max(layer.query_heads for layer in worker.layers.values()),
         context=worker.context,
         chunk=worker.chunk,
         draft_token=worker.draft_token_bytes,
         native=worker.native,
     )
-    cost = budget.largest(worker.gather(cost))  # every rank's pages and windows are as large, so that all count alike
-    sinks = settings.sink_entries if worker.caches_prefixes and not worker.offloads else 0
+    cost = budget.largest(worker.gather(cost))  # so that all ranks count alike
     if worker.offloads:
         cost = dataclasses.replace(cost, fixed=cost.fixed + host.STAGING_BYTES)
     divide = functools.partial(
         budget.divide,
         memory,
         cost,
-        windows,
         page_size=worker.page_size,
         requests=worker.max_requests,
-        sinks=sinks,
         fixed_windows=worker.transfers,
     )
-    plan, spec = divide(max_tokens=worker.max_tokens), specs[worker.rank]
-    checks.require_agreement(worker.gather(f"{profile.method}, {profile.bits_per_element:.3f} bits, {windows}, {plan}"))
+    checks.require_agreement(worker.gather(str(plan := divide(max_tokens=worker.max_tokens))))
 
     spec, folding = fold(worker, spec)
-    cache = ServerCache(profile, spec, worker.layers, plan, worker.device)
+    cache = ServerCache(
+        spec,
+        worker.layers,
+        page_bytes=page_bytes,
+        request_slots=plan.requests + 1,
+        context=worker.context + PAGE,  # speculative tokens may pass its end
+        device=worker.device,
+        metrics=None if labels is None else Metrics(profile, spec.windows, labels),
+    )
 
-    uncapped, notes = divide(), []
-    left = memory - uncapped.native_bytes
-    if plan.reserved_windows < plan.requests:
-        each = plan.window_pages * plan.page_size
-        notes.append(f"their windows take {each:,} of the pool's tokens each after {plan.reserved_windows}")
+    uncapped = divide()
+    notes = [f"each request's windows take {plan.window_tokens:,} of those tokens"] if plan.window_tokens else []
     notes += [f"--max-total-tokens keeps {plan.tokens:,}"] if worker.max_tokens else []
     notes += [f"{plan.native_bytes / budget.GIB:.2f} GiB of native states"] if plan.native_bytes else []
-    notes += [] if worker.offloads else [f"{plan.sinks} shared sinks"]
+    left = memory - uncapped.native_bytes
     bf16_tokens = left // (cost.bf16_token + cost.draft_token)
-    return cache, startup_line(profile, cache.arena, uncapped.tokens, left, bf16_tokens, plan.requests, notes, folding)
+    return cache, plan, startup_line(profile, cache, uncapped.tokens, left, bf16_tokens, plan.requests, notes, folding)
 
 
 def startup_line(

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from oscar_kv.models import load_model
+from tests.engines.sglang.servers import folded
 from tests.tiny_models import random_profile, save_tiny_model
 
 
@@ -13,4 +14,6 @@ def tiny(tmp_path_factory):
     name = save_tiny_model(folder / "model", "qwen2")
     model, _ = load_model(name, dtype="float32", device="cpu")
     (profile := random_profile(model, bits=(1, 4))).save(folder / "profile")
-    return SimpleNamespace(name=name, model=model, profile=profile, path=folder / "profile", folder=folder)
+    return SimpleNamespace(
+        name=name, model=folded(model, profile), profile=profile, path=folder / "profile", folder=folder
+    )

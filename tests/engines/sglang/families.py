@@ -11,9 +11,8 @@ from types import SimpleNamespace
 import torch
 from transformers import DynamicCache
 
-from oscar_kv import OscarCache
 from tests.engines.sglang import vision
-from tests.engines.sglang.servers import LEAK_CHECKS, SERVER, random_tokens, running, two_ranks
+from tests.engines.sglang.servers import LEAK_CHECKS, SERVER, folded, random_tokens, running, server_cache, two_ranks
 from tests.tiny_models import random_profile, tiny_model, tiny_tokenizer
 
 _SLIDING = {"sliding_window": 80, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
@@ -164,11 +163,11 @@ def save(family, folder):
 
 
 def serve(family, folder, flags=SERVER, converse=None, **variables):
-    """Rows borrow pages, and SGLang checks for leaks at every step."""
+    """SGLang checks for leaks at every step."""
     model = save(family, folder / "model")
     (profile := random_profile(model)).save(folder / "profile")
     variables |= LEAK_CHECKS
-    variables = {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 5, "TEST_RESERVED_WINDOWS": 1} | variables
+    variables = {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 5} | variables
     variables |= {"TEST_MODELS": family.modules, "TEST_STEPS": folder / "steps", "OSCAR_KV_PROFILE": folder / "profile"}
     if family.states == "recurrent" and "cpu" in flags:
         variables = {"TEST_RECURRENT": 1, "SGLANG_MAMBA_CONV_DTYPE": "float32"} | variables
@@ -206,13 +205,14 @@ def serve(family, folder, flags=SERVER, converse=None, **variables):
             for number, life in enumerate(steps[name])
             for path in folder.glob(f"{name} {life} *")
         }
+    model = folded(model, profile) if "values folded" in log else model
     return SimpleNamespace(model=model, profile=profile, turns=turns, log=log, refusal=refusal, shift=family.shift)
 
 
 def _converse(ask):
     ask("inside", random_tokens(250, seed=1), 8)
     first = ask("outside", random_tokens(690, seed=2), 8)
-    ask("between", random_tokens(400, seed=3), 1)  # takes the row
+    ask("between", random_tokens(400, seed=3), 1)  # takes the request slot
     ask("hit", first + random_tokens(30, seed=4), 8)
     ask("hit on an answer", ask("long answer", random_tokens(250, seed=7), 80) + random_tokens(30, seed=8), 8)
     with ThreadPoolExecutor(2) as clients:
@@ -232,7 +232,7 @@ def replay(served, turn, packed=True, earlier=None):
         return model(ids, past_key_values=cache, logits_to_keep=1, **more).logits[0, -1].float().log_softmax(-1)
 
     def up_to(length):
-        cache = OscarCache(model, served.profile) if packed else DynamicCache(config=model.config)
+        cache = server_cache(model, served.profile) if packed else DynamicCache(config=model.config)
         for start, end in earlier.lives[0]:
             if start < length:
                 step(cache, start, min(end, length))

@@ -152,11 +152,11 @@ def generate(flags, prompt):
     for _ in range(5):
         token, logits = model_batch.decode(token, batch, runner)
         steps.append(logits.log_softmax(-1)[0].max(0))
-    cache = getattr(runner.token_to_kv_pool, "cache", None)
+    slots = getattr(runner.token_to_kv_pool, "slots", None)
     return {
         "tokens": [int(step.indices) for step in steps],
         "logprobs": [float(step.values) for step in steps],
-        "folded": cache and cache.arena.stores[0].codec.value.forward is None,
+        "folded": slots and slots.cache.stores[0].codec.value.forward is None,
         "patched": hasattr(model_batch.Req._compute_max_prefix_len, "__wrapped__"),
     }
 
@@ -212,12 +212,9 @@ def padded_step(flags, prompts, size):
     def step(end):
         part = SimpleNamespace(forward_mode=ForwardMode.DECODE, req_pool_indices=rows[:end], seq_lens=lengths[:end])
         backend.init_forward_metadata(part)
-        return backend.forward(q[:end], k[:end], v[:end], layer, part)[
-            :count
-        ], backend.forward_metadata.request_slots.data_ptr()
+        return backend.forward(q[:end], k[:end], v[:end], layer, part)[:count]
 
-    (plain, before), (padded, _), (_, after) = step(count), step(size), step(count)
-    return {"difference": float((plain - padded).abs().max()), "buffer_kept": before == after}
+    return float((step(count) - step(size)).abs().max())
 
 
 def add_models():

@@ -1,6 +1,7 @@
 """Real SGLang servers on the CPU, in an environment of their own, reached over loopback."""
 
 import contextlib
+import copy
 import functools
 import os
 import re
@@ -16,6 +17,7 @@ import pytest
 import torch
 
 from oscar_kv import OscarCache
+from oscar_kv.methods import traits
 from oscar_kv.models import cache_argument
 from tests.engines.sglang import patience
 from tests.engines.sglang.patience import wait_for
@@ -182,9 +184,19 @@ def last_logprobs(model, cache, tokens):
     return logits[0, -1].float().log_softmax(-1).cpu()
 
 
+def server_cache(model, profile, kind=OscarCache, **options):
+    """A cache with a server's default windows. Only on a `folded` model do 8 bits round the values as a server's do."""
+    return kind(model, profile, **{"window_bits": traits(profile.method).window_bits} | options)
+
+
+def folded(model, profile):
+    OscarCache(model := copy.deepcopy(model), profile, fold_values=True)
+    return model
+
+
 def after_a_hit(model, profile, earlier, cached):
     """The cache of a request that found `cached` tokens of an earlier prompt: their codes and sink, and no ring."""
-    cache = OscarCache(model, profile)
+    cache = server_cache(model, profile)
     for start in range(0, len(earlier), CHUNK):
         last_logprobs(model, cache, earlier[start : start + CHUNK])
     assert len(earlier) - cached >= 256
@@ -201,7 +213,7 @@ def stepwise(model, cache, prompt, tokens, chunk=CHUNK):
 
 def replay(model, profile, prompt, answer, *, cache=None, chunk=CHUNK):
     """What `OscarCache` gives an answer's tokens."""
-    cache = OscarCache(model, profile) if cache is None else cache
+    cache = server_cache(model, profile) if cache is None else cache
     return stepwise(model, cache, prompt, answer.tokens, chunk)[range(len(answer.tokens)), answer.tokens]
 
 

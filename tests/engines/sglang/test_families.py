@@ -39,7 +39,8 @@ def error(served, name, **options):
 
 
 def test_inside_the_windows_it_is_the_stock_cache(served):
-    assert error(served, "inside", packed=False) < EXACT
+    """But for the windows' 8 bits."""
+    assert error(served, "inside") < EXACT and error(served, "inside", packed=False) < CLOSE
 
 
 def test_outside_them_it_is_oscar_cache(served):
@@ -108,7 +109,7 @@ def test_tritons_sliding_layers_are_exact(name, tmp_path, monkeypatch):
     """Gemma 2 brings FP8 scales. Ministral runs on the transformers backend, which counts its window otherwise."""
     if name == "gemma2":
         monkeypatch.setattr(families, "save", functools.partial(with_fp8_scales, families.save))
-    family = dataclasses.replace(FAMILIES[name], variables={"TRITON_INTERPRET": 1})
+    family = dataclasses.replace(FAMILIES[name], variables={"TRITON_INTERPRET": 1, "OSCAR_KV_WINDOW_BITS": 16})
     served = families.serve(family, tmp_path, converse=lambda ask: ask("inside", random_tokens(100, seed=1), 4))
     assert error(served, "inside", packed=False) < EXACT
 
@@ -133,7 +134,7 @@ def crowd(ask):
     ],
 )
 def test_a_crowd_in_small_pools(name, pool, flag, tmp_path):
-    """Rows evict cached pages, and native states run out. SGLang stops if anything is unaccounted for."""
+    """Windows evict cached pages, and native states run out. SGLang stops if anything is unaccounted for."""
     family = dataclasses.replace(FAMILIES[name], flags=("--max-total-tokens", pool, flag))
     served = families.serve(family, tmp_path, converse=crowd, SGLANG_TEST_RETRACT_INTERVAL=23, TEST_PAGES=tmp_path)
     fresh = [name for name, turn in served.turns.items() if not any(life[0][0] for life in turn.lives)]

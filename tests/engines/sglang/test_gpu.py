@@ -12,22 +12,20 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-import torch
 
-from oscar_kv import OscarCache
 from oscar_kv.engines.transformers import StepwiseCache
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
-from tests.cache.test_arena import check_traffic
 from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp, shortfall, top_kl
-from tests.engines.sglang.servers import CHUNK, random_tokens, replay, running, stepwise
+from tests.engines.sglang.servers import CHUNK, random_tokens, replay, running, server_cache, stepwise
+from tests.engines.sglang.test_slots import check_traffic
 from tests.engines.sglang.test_soak import abort_midway
 from tests.tiny_models import random_profile
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang, pytest.mark.model]
 
 MODEL = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-POOL, RESERVED_WINDOWS = 32768, 2
+POOL = 32768
 FLAGS = ["--chunked-prefill-size", CHUNK, "--max-total-tokens", POOL, "--max-running-requests", 12, "--enable-metrics"]
 FLAGS += ["--mem-fraction-static", 0.9, "--sampling-backend", "pytorch", "--grammar-backend", "none"]
 FLAGS += ["--decode-log-interval", 1, "--dtype", "bfloat16", "--skip-server-warmup"]
@@ -85,10 +83,7 @@ def servers(request, trained, tmp_path_factory):
 
     def start(name):
         variables = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
-        variables |= {
-            "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0),
-            "TEST_RESERVED_WINDOWS": RESERVED_WINDOWS,
-        }
+        variables |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0)}
         variables |= {"TEST_EXPERTS": 1} if name == "MTP" else {}
         variables |= {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 7} if name != "plain" else {}
         with running(["oscar_kv", "serve", *commands[name], *FLAGS], folder, **variables) as server:
@@ -108,7 +103,7 @@ def test_trained_weights_under_graphs(servers, trained, name):
     server, (model, profile, _) = servers[name].result(), trained
     (short, inside), (long, outside) = server.inside, server.outside
     exact = forced(model, None, long, outside.tokens)
-    plain = stepwise(model, OscarCache(model, profile), long, outside.tokens)
+    plain = stepwise(model, server_cache(model, profile), long, outside.tokens)
     served, expected = (top_kl(exact, outside.top_ids, x) for x in (outside.top, plain.gather(1, outside.top_ids)))
     apart, below = top_kl(plain, outside.top_ids, outside.top), shortfall(model, short, inside)
     print(f"{name}: KL {served:.4f}, in float32 {expected:.4f}, {apart=:.4f}, {below=:.3f}, {outside.steps=}")
@@ -122,10 +117,10 @@ def test_trained_weights_under_graphs(servers, trained, name):
 
 @pytest.mark.parametrize("name", TRAINED[1:])
 def test_hits_aborts_and_retractions_leak_nothing(servers, trained, name):
-    """SGLang itself stops if a page or a row is unaccounted for."""
+    """SGLang itself stops if a page or a request slot is unaccounted for."""
     server, (model, profile, _), errors = servers[name].result(), trained, []
     for prompt, answer in server.turns[3::5]:
-        expected = forced(model, StepwiseCache(model, profile), prompt, answer.tokens)
+        expected = forced(model, server_cache(model, profile, StepwiseCache), prompt, answer.tokens)
         errors.append(float((expected[range(len(expected)), answer.tokens] - answer.logprobs).abs().mean()))
     retractions, hits = (sum(bool(getattr(one, x)) for _, one in server.turns) for x in ("retractions", "cached"))
     rounding = statistics.mean(server.errors)
@@ -136,9 +131,9 @@ def test_hits_aborts_and_retractions_leak_nothing(servers, trained, name):
 @pytest.mark.parametrize("name", ["plain"])
 def test_as_many_requests_run_as_the_budget_says(servers, name):
     log = servers[name].result().log
-    row = int(re.search(r"windows take ([\d,]+)", log)[1].replace(",", ""))
+    windows = int(re.search(r"windows take ([\d,]+)", log)[1].replace(",", ""))
     most = max(map(int, re.findall(r"Decode batch.*#running-req: (\d+)", log)))
-    assert RESERVED_WINDOWS < most == (POOL - 128 + RESERVED_WINDOWS * row) // (2048 + row) < 12
+    assert 2 < most == (POOL - 128 + windows) // (2048 + windows) < 12
 
 
 @pytest.mark.parametrize("name", ["MTP"])
@@ -152,5 +147,6 @@ def test_drafts_of_a_random_model(servers, name):
     assert re.search("Decode batch.*cuda graph: True", server.log)
 
 
-def test_the_arena_moves_pages_on_the_device():
-    check_traffic(0, 64, 2, torch.device("cuda", 0))
+@pytest.mark.parametrize("options", [{}, {"host_entries": 4}], ids=str)
+def test_windows_borrow_and_share_pages_on_the_device(options):
+    check_traffic(device="cuda:0", **options)

@@ -20,17 +20,14 @@ def test_copies_to_and_from_pinned_memory():
 
 
 def test_a_crowd_gets_its_prefixes_back_from_the_host(tmp_path):
-    """Rows borrow pages, so pages move on the device between their copies."""
+    """A page may hold windows between two of its copies."""
     name = save_tiny_model(tmp_path / "model", "qwen3", head_dim=64)
     random_profile(load_model(name, dtype="float32", device="cpu")[0]).save(tmp_path / "profile")
     command = ["oscar_kv", "serve", name, "--profile", tmp_path / "profile", "--dtype", "bfloat16"]
     command += ["--chunked-prefill-size", CHUNK, "--max-total-tokens", 8192, "--max-running-requests", 4]
     command += ["--sampling-backend", "pytorch", "--grammar-backend", "none", "--skip-server-warmup"]
     command += ["--mem-fraction-static", 0.9, "--enable-hierarchical-cache", "--hicache-ratio", 8]
-    variables = LEAK_CHECKS | {
-        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0),
-        "TEST_RESERVED_WINDOWS": 1,
-    }
+    variables = LEAK_CHECKS | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", 0)}
     prompts = [random_tokens(1500, seed) for seed in range(16)]
     with running(command, tmp_path, OSCAR_KV_SINK_ENTRIES=32, **variables) as server, ThreadPoolExecutor(6) as clients:
         hits = [[server.generate(part, 4) for part in (prompt[:1216], prompt)][1] for prompt in prompts]

@@ -60,6 +60,11 @@ def same(answer, hit):
     return answer.tokens == hit.tokens and torch.equal(answer.logprobs, hit.logprobs)
 
 
+def alike(answer, hit):
+    """A file holds the sink in the model's dtype, so 8-bit windows round it once more."""
+    return answer.tokens == hit.tokens and torch.allclose(answer.logprobs, hit.logprobs, atol=1e-4, rtol=0)
+
+
 def ordinary_hit(server, prompt, **fields):
     """On the prefix alone. Else the prefix cache would swap the pages that follow for those that it has."""
     assert server.generate(prompt[:HIT], 1, **fields).cached == 0
@@ -97,7 +102,7 @@ def stored(server, tiny):
 def test_a_prefix_comes_back_from_the_host(server):
     hit, back = go_round(server, random_tokens(700, seed=0))
     assert same(back, hit)
-    assert "the host keeps 4,160 tokens and 8 shared sinks" in server.log
+    assert "the host keeps 9,280 tokens and 8 shared sinks" in server.log
 
 
 def test_and_from_files_for_its_own_tenant_only(server, stored):
@@ -105,7 +110,7 @@ def test_and_from_files_for_its_own_tenant_only(server, stored):
     strangers = [{}, {"cache_salt": "b"}, {"extra_key": "a"}]
     assert [server.generate(prompt, 1, **fields).cached for fields in strangers] == [0, 0, 0]
     back = server.generate(prompt, 8, cache_salt="a")
-    assert back.tiers == (0, 0, HIT) and same(back, hit)
+    assert back.tiers == (0, 0, HIT) and alike(back, hit)
 
 
 @pytest.mark.parametrize("damage", ["a bit", "cut short", "another's", "the sink"])
@@ -155,7 +160,7 @@ def test_files_of_release_1_are_served_only_once_adopted(server, tiny, stored, t
     command += ["--hicache-storage-backend-extra-config", '{"adopt_old_pages": true}']
     with running(command, tmp_path, OSCAR_KV_PROFILE=tiny.path, OSCAR_KV_CACHE=tmp_path, HF_HUB_OFFLINE=1) as other:
         back = other.generate(prompt, 8, cache_salt="a")
-    assert back.tiers == (0, 0, HIT) and same(back, hit) and stat.S_IMODE(default.stat().st_mode) == 0o700
+    assert back.tiers == (0, 0, HIT) and alike(back, hit) and stat.S_IMODE(default.stat().st_mode) == 0o700
 
 
 @LONG
@@ -177,7 +182,7 @@ def test_two_ranks_hit_and_miss_together(tiny, tmp_path):
                 path.write_bytes(b"")
         flush(server)
         assert server.generate(prompt, 1).cached == 0
-    assert same(back, hit) and same(read, hit) and read.tiers == (0, 0, HIT)
+    assert same(back, hit) and alike(read, hit) and read.tiers == (0, 0, HIT)
 
 
 @LONG
@@ -191,4 +196,4 @@ def test_trained_weights_through_a_restart(tmp_path):
         files(tmp_path, PAGES + 13 + 2)
     with serve(MODEL, path, tmp_path) as server:
         read = server.generate(prompt, 8)
-    assert same(back, hit) and same(read, hit) and read.tiers == (0, 0, HIT)
+    assert same(back, hit) and alike(read, hit) and read.tiers == (0, 0, HIT)

@@ -6,11 +6,19 @@ import json
 import pytest
 import torch
 
-from oscar_kv import OscarCache
 from oscar_kv.models import load_model
 from oscar_kv.serving import cards
 from tests.engines.sglang import families, patience
-from tests.engines.sglang.servers import CPU, NO_WATCHDOG, Answer, environment, random_tokens, replay, sglang_python
+from tests.engines.sglang.servers import (
+    CPU,
+    NO_WATCHDOG,
+    Answer,
+    environment,
+    random_tokens,
+    replay,
+    server_cache,
+    sglang_python,
+)
 from tests.released.interface import require_fields
 from tests.tiny_models import random_profile, save_tiny_model, tiny_config, tiny_model
 
@@ -21,6 +29,7 @@ FAMILIES = ["llama", "mistral", "qwen3", "qwen3_moe", "glm4_moe", "minimax_m2"]
 MINIMAX = {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True, "rotary_dim": 16}
 PROMPT = random_tokens(500, seed=0)
 UNFOLDED = ["unfolded", "quantized", "lora"]
+ROOMY = ["--max-total-tokens", "4096"]  # for several requests' windows
 INT2 = ["--kv-cache-dtype", "int2"]
 REFUSED_FLAGS = {
     "--speculative-algorithm NGRAM": "speculative decoding needs a GPU",
@@ -142,7 +151,7 @@ def jobs(folder):
         "no windows": job("generate", *INT2, variables={"SGLANG_ENABLE_MIXED_KV_WINDOWS": "0"}, prompt=PROMPT),
         "other rope": job("resolve", *INT2, "--json-model-override-args", yarn, profile="rope"),
         "large pages": job("generate", *INT2, "--page-size", "128", prompt=PROMPT),
-        "graph": job("graph_replay", *INT2, prompts=[PROMPT[:447], PROMPT[100:163], PROMPT[150:]]),
+        "graph": job("graph_replay", *INT2, *ROOMY, prompts=[PROMPT[:447], PROMPT[100:163], PROMPT[150:]]),
     }
     # With no profile, so that a refusal that came late would calibrate first.
     bare = ["--model-path", str(folder / "llama")]
@@ -151,7 +160,9 @@ def jobs(folder):
     stock = [*bare, "--device", "cuda", "--attention-backend", "triton", "--cuda-graph-backend-prefill=breakable"]
     return jobs | {
         "widths": job("generate", *INT2, profile="widths", prompt=PROMPT),
-        "padded": job("padded_step", *INT2, "--max-running-requests", "2", prompts=[PROMPT, PROMPT[:70]], size=8),
+        "padded": job(
+            "padded_step", *INT2, *ROOMY, "--max-running-requests", "2", prompts=[PROMPT, PROMPT[:70]], size=8
+        ),
         "T4": {"run": "resolve_on_cards", "flags": [*bare, *INT2], "cards": [("Tesla T4", 7, 5)]},
         "ROCm": {"run": "resolve_on_cards", "flags": [*bare, *INT2], "cards": [("MI300X", 9, 4)], "cuda": None},
         "chunks across pages": {"run": "resolve_on_cards", "flags": chunked, "cards": [("H100", 9, 0)]},
@@ -186,7 +197,7 @@ def test_agrees_with_oscar_cache(results, folder, case):
     model, _ = load_model(str(folder / family), dtype="float32", device="cpu")
     answer = Answer(result["tokens"], torch.tensor(result["logprobs"]), 0, 0)
     profile = random_profile(model, bits=WIDTHS if case == "widths" else 2)
-    cache = OscarCache(model, profile, **({"sink": 0, "recent": 0} if case == "no windows" else {}))
+    cache = server_cache(model, profile, **({"sink": 0, "recent": 0} if case == "no windows" else {}))
     expected = replay(model, None, PROMPT, answer, cache=cache, chunk=len(PROMPT))
     torch.testing.assert_close(answer.logprobs, expected, atol=0.02, rtol=0)
 
@@ -219,8 +230,8 @@ def test_a_padded_graph_replay_equals_the_eager_step(results):
     assert results["graph"] == 0
 
 
-def test_an_eager_step_may_be_padded_past_the_last_row(results):
-    assert results["padded"] == {"difference": 0, "buffer_kept": True}
+def test_an_eager_step_may_be_padded_past_the_last_request_slot(results):
+    assert results["padded"] == 0
 
 
 def test_plan_knows_sglangs_choices_for_each_card(results):
@@ -239,12 +250,12 @@ def test_a_refusal_ends_the_command_with_one_line(folder):
 @pytest.mark.slow
 def test_bench_model(folder):
     command = [sglang_python(), "-m", "oscar_kv", "bench", "model", folder / "llama", "--json", *CPU]
-    command += ["--context", "100", "--context", "600", "--steps", "12", "--max-total-tokens", "2752"]
+    command += ["--context", "100", "--context", "600", "--steps", "12", "--max-total-tokens", "4096"]
     command += ["--attention-backend", "torch_native", "--grammar-backend", "none", *NO_WATCHDOG]
     ended = patience.run(command, env=environment())
     assert ended.returncode == 0, ended.stderr
     require_fields("bench model", result := json.loads(ended.stdout))
     cases = [(row["case"], row["context"], row["batch"], row["bf16_batch"]) for row in result["rows"]]
-    assert cases == [("batch 1", 100, 1, 1), ("batch 1", 600, 1, 1), ("full", 600, 3, 3)]
-    assert result["tokens"] == result["bf16_tokens"] == 2752
+    assert cases == [("batch 1", 100, 1, 1), ("batch 1", 600, 1, 1), ("full", 600, 2, 5)]
+    assert result["tokens"] - 1280 == result["bf16_tokens"] == 4096  # ours has one request's windows too
     assert all(row["milliseconds"] > 0 < row["bf16_milliseconds"] for row in result["rows"])

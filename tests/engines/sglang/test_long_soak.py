@@ -14,12 +14,13 @@ import psutil
 import pytest
 
 from oscar_kv.models import load_model
-from tests.engines.sglang.servers import DRAFTING, LEAK_CHECKS, SERVER, random_tokens, running
+from tests.engines.sglang.servers import DRAFTING, LEAK_CHECKS, SERVER, folded, random_tokens, running
 from tests.engines.sglang.test_soak import CLIENTS, LENGTHS, POOL, TOLERANCE, abort_midway, decode_errors
 from tests.tiny_models import random_profile, save_tiny_model
 
 REQUESTS = int(os.environ.get("OSCAR_KV_TEST_SOAK", 0))
 DRAFTS, CONVERSATIONS, TENANTS, FILE_BYTES = 3, 100, 6, 12_000_000
+LIMIT = 3 * TOLERANCE  # the reference rounds a step's own tokens to 8 bits, and the server does not
 TIERS = "device hits", "host hits", "file hits"
 
 pytestmark = [pytest.mark.sglang, pytest.mark.skipif(not REQUESTS, reason="slow: set OSCAR_KV_TEST_SOAK=10000")]
@@ -46,12 +47,12 @@ def test_long_soak(tmp_path):
     command += ["--speculative-ngram-capacity", 20000]  # or the drafts' own memory would grow for the whole run
     command += ["--enable-hierarchical-cache", "--hicache-ratio", 1.5, "--hicache-storage-backend", "file"]
     command += ["--file-storage-path", tmp_path / "files", "--schedule-conservativeness", 0.1]
-    variables = LEAK_CHECKS | {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_RESERVED_WINDOWS": 2}
-    variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_SINK_ENTRIES": 24}
+    variables = LEAK_CHECKS | {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23}
+    variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_WINDOW_BITS": 8, "OSCAR_KV_SINK_ENTRIES": 24}
     variables |= {"SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": FILE_BYTES}
     choose, counts = random.Random(0), collections.Counter()
     conversations, pages = [None] * CONVERSATIONS, collections.defaultdict(set)  # by the tenants that have sent them
-    history = []
+    history, model = [], folded(model, profile)
 
     def ask(number, tenant, prompt, count):
         if not count:
@@ -79,8 +80,10 @@ def test_long_soak(tmp_path):
                 assert answer.cached <= 64 * known, (number, tenant, answer)
                 counts["only others' pages"] += not known and len(prompt) >= 320 and bool(pages[hashes[0]])
                 # The step after each retraction is a prefill, which reads its own chunk exactly.
-                errors = decode_errors(model, profile, prompt, answer, DRAFTS).sort(descending=True).values
-                assert (errors[answer.retractions :] < TOLERANCE).all(), (number, len(prompt), answer, errors)
+                errors = (
+                    decode_errors(model, profile, prompt, answer, DRAFTS, window_bits=8).sort(descending=True).values
+                )
+                assert (errors[answer.retractions :] < LIMIT).all(), (number, len(prompt), answer, errors)
                 counts.update(tier for tier, tokens in zip(TIERS, answer.tiers, strict=True) if tokens)
                 accepted = len(answer.tokens) - 1 - answer.retractions - answer.steps
                 counts.update(answers=1, retractions=answer.retractions, accepted=accepted)

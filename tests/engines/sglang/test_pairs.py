@@ -27,7 +27,7 @@ from tests.engines.sglang.servers import (
     running,
     two_ranks,
 )
-from tests.engines.sglang.test_hierarchy import FILES, HIT, HOST, MODEL, files, flush, go_round, same
+from tests.engines.sglang.test_hierarchy import FILES, HIT, HOST, MODEL, alike, files, flush, go_round, same
 from tests.tiny_models import random_profile
 
 pytestmark = pytest.mark.sglang
@@ -92,7 +92,7 @@ def test_a_prefill_server_sends_what_came_back_from_its_host_and_its_files(tiny,
         flush(front.prefill)
         read = front.generate(prompt, 8)
     torch.testing.assert_close(cold.logprobs, replay(model, profile, other, cold), **CLOSE)
-    assert same(back, hit) and same(read, hit) and read.tiers == (0, 0, HIT)
+    assert same(back, hit) and alike(read, hit) and read.tiers == (0, 0, HIT)
 
 
 @LONG

@@ -16,13 +16,14 @@ from tests.engines.sglang.servers import (
     LEAK_CHECKS,
     LONG,
     SERVER,
+    folded,
     random_tokens,
     replay,
     require_cold_and_hit,
     running,
     two_ranks,
 )
-from tests.engines.sglang.test_hierarchy import FILES, HIT, HOST, go_round, same
+from tests.engines.sglang.test_hierarchy import FILES, HIT, HOST, alike, go_round, same
 from tests.engines.sglang.test_soak import abort_midway
 from tests.profile.helpers import cached_profile_path
 from tests.tiny_models import random_profile, save_tiny_model, tiny_tokenizer
@@ -68,16 +69,15 @@ def require_one_ranks_answers(server, model, profile, groups):
     ],
 )
 def test_two_ranks_give_one_ranks_answers(family, flags, variables, tmp_path):
-    """Three layers make stages of two sizes, and all but one row borrow pages."""
+    """Three layers make stages of two sizes."""
     name = (save_latent if family in LATENT else save_tiny_model)(tmp_path / "model", family, num_hidden_layers=3)
     model, _ = load_model(name, dtype="float32", device="cpu")
     (profile := random_profile(model, bits=2 if family in LATENT else (1, 4))).save(path := tmp_path / "profile")
     command = [*FORKING, "--model-path", name, *SERVER, "--max-running-requests", 4, "--enable-metrics", *flags]
     command += ["--max-total-tokens", 32768]
     variables = variables | {"TEST_MODELS": {"qwen3_moe": family, "deepseek_v3": "deepseek_v2"}.get(family, "")}
-    with running(
-        command, tmp_path, OSCAR_KV_PROFILE=path, TEST_RESERVED_WINDOWS=1, **variables, **LEAK_CHECKS
-    ) as server:
+    with running(command, tmp_path, OSCAR_KV_PROFILE=path, **variables, **LEAK_CHECKS) as server:
+        model = folded(model, profile) if "values folded" in server.log else model
         require_one_ranks_answers(server, model, profile, 2 if "--attn-dp-size" in flags else 1)
         assert set(server.metric("oscar_kv:sink_hits_total")) == {1}
         assert server.log.count("bits an element") == 1 and ("values folded" in server.log or family in LATENT)
@@ -152,4 +152,4 @@ def test_each_group_has_its_own_host_memory_and_all_share_the_files(tmp_path):
     with running(command, tmp_path, OSCAR_KV_PROFILE=path, **two_ranks(), **LEAK_CHECKS) as server:
         hit, back = go_round(server, prompt := random_tokens(700, seed=0), routed_dp_rank=0)
         read = server.generate(prompt, 8, routed_dp_rank=1)
-    assert same(back, hit) and same(read, hit) and read.tiers == (0, 0, HIT)
+    assert same(back, hit) and alike(read, hit) and read.tiers == (0, 0, HIT)

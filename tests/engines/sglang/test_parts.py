@@ -17,10 +17,10 @@ from tests.tiny_models import tiny_config
 
 
 def key(tokens, output=(), **fields):
-    plain = dict.fromkeys(("extra_key", "cache_salt", "lora_id", "to_finish", "skip_radix_cache_insert"))
+    plain = dict.fromkeys(("extra_key", "cache_salt", "lora_id", "skip_radix_cache_insert"))
     plain |= dict.fromkeys(("input_embeds", "positional_embed_overrides"))
     ids = {"origin_input_ids": array("q", tokens), "output_ids": array("q", output)}
-    return requests.key_of(SimpleNamespace(finished=lambda: False, **ids | plain | fields), 3)()
+    return requests.key_of(SimpleNamespace(**ids | plain | fields), 3)()
 
 
 def test_sink_keys_keep_tenants_apart():
@@ -38,7 +38,6 @@ def test_sink_keys_keep_tenants_apart():
         {"input_embeds": [[0.0]]},
         {"positional_embed_overrides": [[0.0]]},
         {"tokens": [1, 2]},
-        {"to_finish": "abort"},
     ],
 )
 def test_no_key_where_the_tokens_do_not_determine_the_sink(fields):

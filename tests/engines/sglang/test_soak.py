@@ -16,13 +16,21 @@ from oscar_kv.cache.budget import Budget
 from oscar_kv.engines.transformers import StepwiseCache
 from oscar_kv.models import load_model
 from tests.engines.sglang.drafting import forced
-from tests.engines.sglang.servers import DRAFTING, LEAK_CHECKS, SERVER, random_tokens, running
+from tests.engines.sglang.servers import (
+    DRAFTING,
+    LEAK_CHECKS,
+    SERVER,
+    folded,
+    random_tokens,
+    replay,
+    running,
+    server_cache,
+)
 from tests.tiny_models import random_profile, save_tiny_model
 
 pytestmark = pytest.mark.sglang
 
-WINDOW_PAGES = 54  # the windows of one request, in pages of history
-POOL, CLIENTS = 64 * (4 * WINDOW_PAGES + 32), 12
+POOL, CLIENTS = 64 * 140, 12
 LENGTHS = [1, 20, 62, 63, 64, 65, 128, 300, 318, 319, 320, 321, 384, 385, 500, 700]
 TOLERANCE = 5e-3
 
@@ -63,9 +71,9 @@ def decode_errors(model, profile, prompt, answer, drafts, **options):
     return errors[1:]
 
 
-@pytest.mark.parametrize(("drafts", "conversations"), [(1, 56), (3, 48)])
+@pytest.mark.parametrize(("drafts", "conversations", "bits", "pool"), [(1, 56, 8, POOL), (3, 48, 16, 3 * POOL)])
 @pytest.mark.slow
-def test_soak(tmp_path, drafts, conversations):
+def test_soak(tmp_path, drafts, conversations, bits, pool):
     name = save_tiny_model(tmp_path / "model", "llama", num_hidden_layers=1)
     model, _ = load_model(name, dtype="float32", device="cpu")
     (profile := random_profile(model, "minmax")).save(path := tmp_path / "profile.safetensors")
@@ -73,10 +81,10 @@ def test_soak(tmp_path, drafts, conversations):
     if drafts > 1:
         command = [*DRAFTING, "--model-path", name, "--speculative-algorithm", "NGRAM"]
         command += ["--speculative-num-draft-tokens", drafts]
-    command += [*SERVER, "--enable-metrics", "--max-total-tokens", POOL, "--max-running-requests", 6]
+    command += [*SERVER, "--enable-metrics", "--max-total-tokens", pool, "--max-running-requests", 6]
     command += ["--schedule-conservativeness", 0.1]
-    variables = LEAK_CHECKS | {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23, "TEST_RESERVED_WINDOWS": 2}
-    variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_SINK_ENTRIES": 3}
+    variables = LEAK_CHECKS | {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23}
+    variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_WINDOW_BITS": bits, "OSCAR_KV_SINK_ENTRIES": 3}
     with running(command, tmp_path, **variables) as server, ThreadPoolExecutor(CLIENTS) as clients:
         results = []
         for half in (range(conversations // 4), range(conversations // 4, conversations)):
@@ -84,13 +92,13 @@ def test_soak(tmp_path, drafts, conversations):
             server.http.post("/flush_cache", params={"timeout": 60}).raise_for_status()
         hits, misses = (server.metric(f"oscar_kv:sink_{kind}_total")[0] for kind in ("hits", "misses"))
         fullest = max(map(float, re.findall(r"token usage: ([\d.]+)", server.log)))
-        if drafts == 1:  # as many run at once as `plan` would say: two rows beside the pool, and the others in it
+        if drafts == 1:  # as many run at once as `plan` would say
             seen = len(server.log)
             list(clients.map(lambda seed: server.generate(random_tokens(1848, seed), 200), range(5)))
             most = max(map(int, re.findall(r"Decode batch, #running-req: (\d+)", server.log[seen:])))
-            assert most == Budget(POOL, 6, 0, 2, WINDOW_PAGES, 64, 0).running(2048) == 4
+            assert "windows take 1,280 of those tokens" in server.log
+            assert most == Budget(POOL + 1280, 6, 64, 4, 16).running(2048) == 3
         assert server.process.poll() is None and "hit an exception" not in server.log
-        assert f"take {64 * WINDOW_PAGES:,} of the pool's tokens each after 2" in server.log
 
     turns = [turn for turns, _ in results for turn in turns]
     aborts, retractions = sum(aborts for _, aborts in results), sum(answer.retractions for _, answer in turns)
@@ -99,7 +107,13 @@ def test_soak(tmp_path, drafts, conversations):
     assert (
         len(turns) >= 2.5 * conversations and min(aborts, retractions, hits, misses, accepted) >= 5 and fullest >= 0.9
     )
+    model = folded(model, profile)
     for prompt, answer in turns:
         # The step after each retraction is a prefill, which reads its own chunk exactly.
-        errors = decode_errors(model, profile, prompt, answer, drafts).sort(descending=True).values
+        if bits == 8:  # step by step, as a step reads its own token before it is rounded
+            cache = server_cache(model, profile, window_bits=8)
+            errors = (replay(model, profile, prompt, answer, cache=cache) - answer.logprobs)[1:].abs()
+        else:
+            errors = decode_errors(model, profile, prompt, answer, drafts)
+        errors = errors.sort(descending=True).values
         assert (errors[answer.retractions :] < TOLERANCE).all(), (len(prompt), answer, errors)

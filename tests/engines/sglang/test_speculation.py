@@ -6,11 +6,19 @@ import statistics
 import pytest
 import torch
 
-from oscar_kv import OscarCache
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp, shortfall, top_kl
-from tests.engines.sglang.servers import DRAFTING, SERVER, random_tokens, replay, running, stepwise
+from tests.engines.sglang.servers import (
+    DRAFTING,
+    SERVER,
+    folded,
+    random_tokens,
+    replay,
+    running,
+    server_cache,
+    stepwise,
+)
 from tests.tiny_models import random_profile
 
 pytestmark = pytest.mark.sglang
@@ -30,6 +38,7 @@ def loaded():
 @pytest.mark.slow
 def test_trained_weights_answer_as_without_drafts(loaded, algorithm, tmp_path):
     (model, tokenizer), profile = loaded, resolve_profile(MODEL, loaded=loaded)
+    model = folded(model, profile)
     command = [*DRAFTING, "--model-path", MODEL, *FLAGS, "--speculative-algorithm", algorithm]
     if algorithm == "EAGLE3":
         command += ["--speculative-draft-model-path", save_eagle3(tmp_path / "draft", model.config)]
@@ -42,7 +51,7 @@ def test_trained_weights_answer_as_without_drafts(loaded, algorithm, tmp_path):
     assert algorithm == "EAGLE3" or inside.steps + outside.steps < 25  # a random draft is never right
 
     exact = forced(model, None, long, outside.tokens)
-    plain = stepwise(model, OscarCache(model, profile, sink=16, recent=48), long, outside.tokens)
+    plain = stepwise(model, server_cache(model, profile, sink=16, recent=48), long, outside.tokens)
     drafted, expected = (top_kl(exact, outside.top_ids, x) for x in (outside.top, plain.gather(1, outside.top_ids)))
     print(f"{algorithm}: KL {drafted:.5f} with drafts, {expected:.5f} without; {inside.steps=}, {outside.steps=}")
     assert expected > 1e-4 and drafted == pytest.approx(expected, rel=0.01 if algorithm == "EAGLE3" else 0.25)
@@ -57,4 +66,6 @@ def test_mtp_through_a_prefix_hit(tmp_path):
     with running(command, tmp_path, OSCAR_KV_PROFILE=path, TEST_EXPERTS=1) as server:
         inside, outside, again = server.generate(short, 24), server.generate(long, 24), server.generate(long, 4)
     assert shortfall(model, short, inside) == 0 and inside.steps > 0 and again.cached == 320
-    torch.testing.assert_close(outside.logprobs, replay(model, profile, long, outside), atol=0.02, rtol=0)
+    torch.testing.assert_close(
+        outside.logprobs, replay(folded(model, profile), profile, long, outside), atol=0.02, rtol=0
+    )

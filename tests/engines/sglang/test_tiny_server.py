@@ -12,6 +12,7 @@ from tests.engines.sglang.servers import (
     CLOSE,
     SERVER,
     after_a_hit,
+    folded,
     random_tokens,
     replay,
     require_cold_and_hit,
@@ -66,7 +67,7 @@ def test_agrees_with_oscar_cache(server, model, profile, length):
 
 def test_prefix_hit_restores_the_sink_and_refills_the_ring(server, model, profile):
     """A tipped code moves only some hits. A sink that lacks one token moves all, but by less than `CLOSE`."""
-    errors = []
+    errors, model = [], folded(model, profile)
     for seed in (100, 200, 300):
         first = random_tokens(960, seed)
         second = first[:520] + random_tokens(300, seed + 1)

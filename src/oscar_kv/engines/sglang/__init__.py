@@ -1,6 +1,6 @@
 """The SGLang plugin. It only translates between SGLang and `oscar_kv.serving`.
 
-`cpu`, `requests`, `speculation` and `support` need no SGLang. `upstream` has all that the others take from it.
+`cpu`, `requests`, `slots`, `speculation` and `support` need no SGLang. `upstream` has all that the others take from it.
 """
 
 

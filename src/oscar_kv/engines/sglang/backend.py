@@ -6,12 +6,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from oscar_kv.attention import PAGE
 from oscar_kv.cache.budget import GIB
+from oscar_kv.engines.sglang.slots import Slots
 from oscar_kv.engines.sglang.upstream import (
     HYBRID_POOLS,
     AttentionBackend,
     AttentionType,
     KVCache,
+    KVDemand,
     MHATokenToKVPool,
     ModelRunner,
     RadixAttention,
@@ -20,7 +23,6 @@ from oscar_kv.engines.sglang.upstream import (
     verify_mask,
 )
 from oscar_kv.errors import OscarError
-from oscar_kv.serving.arena_cache import ServerCache
 
 
 @overrides(KVCache, own=("__init__", "_of_request", "_refuse", "get_kv_size_bytes", "move_kv_cache"))
@@ -29,14 +31,14 @@ class Pool(KVCache):
 
     head_num = 1  # so that a transfer never splits a page by heads
 
-    def __init__(self, cache: ServerCache | None, size: int, page_size: int, layer_num: int, device: str) -> None:
+    def __init__(self, slots: Slots | None, size: int, page_size: int, layer_num: int, device: str) -> None:
         # SGLang's fused RoPE kernel writes keys straight into any pool that claims to be bfloat16.
         super().__init__(size, page_size, torch.uint8, layer_num, device, enable_memory_saver=False)
-        self.cache: Any = cache
+        self.slots: Any = slots
         self.mem_usage = self.get_kv_size_bytes()[0] / GIB
 
     def get_kv_size_bytes(self) -> tuple[int, int]:
-        return 0 if self.cache is None else self.cache.nbytes, 0
+        return 0 if self.slots is None else self.slots.cache.pool.nbytes, 0
 
     def move_kv_cache(self, target: Tensor, source: Tensor) -> None:
         """SGLang moves accepted speculative tokens to the front. Those of a chain are there already."""
@@ -55,10 +57,9 @@ class Pool(KVCache):
         """Yield buffers and indices into them for the token slots `indices` [seq_len], in parts that fit in scratch."""
         if indices.is_cuda:
             torch.cuda.synchronize(indices.device)  # a step of the slot's last request may still be running
-        pages, windows = self.cache.arena.fixed_memory()
         numbers = indices[:: self.page_size].long() // self.page_size
-        yield from ((pages, part) for part in numbers.split(self.cache.budget.window_pages))
-        yield windows, numbers.new_tensor([req_slot])
+        yield from ((self.slots.pages, part) for part in numbers.split(self.slots.budget.window_pages))
+        yield self.slots.fixed_windows, numbers.new_tensor([req_slot])
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("A feature of SGLang tried to use the 2-bit cache as plain keys and values. Turn it off.")
@@ -66,11 +67,34 @@ class Pool(KVCache):
     get_key_buffer = get_value_buffer = get_kv_buffer = set_kv_buffer = _refuse
 
 
-def create_pool(cache: ServerCache | None, model_dtype: torch.dtype, size: int, **options: Any) -> KVCache:
+class Allocator:
+    """Lends the full-attention layers' pages to the windows, and evicts from the prefix cache `tree` for them."""
+
+    def __init__(self, tree: Any) -> None:
+        whole = tree.token_to_kv_pool_allocator
+        self._tree, self._pages = tree, getattr(whole, "full_attn_allocator", whole)  # not the sliding layers'
+
+    @property
+    def free_tokens(self) -> int:
+        return self._pages.available_size()
+
+    def borrow(self, tokens: int) -> Tensor:
+        if self.free_tokens < tokens:
+            self._tree.evict_for_alloc(KVDemand(full_tokens=tokens))
+        if (token_slots := self._pages.alloc(tokens)) is None:
+            raise RuntimeError(f"New requests' windows take {tokens} tokens, but only {self.free_tokens} are free.")
+        return token_slots[::PAGE] // PAGE
+
+    def give_back(self, pages: Tensor) -> None:
+        each = self._pages.page_size // PAGE
+        self._pages.free_page_ids(pages if each == 1 else pages[::each] // each)
+
+
+def create_pool(slots: Slots | None, model_dtype: torch.dtype, size: int, **options: Any) -> KVCache:
     """Build a pool where SGLang would call its pool class. Sliding layers get its own, at 16 bits."""
     if options.get("allocation_label") == "SWA":
         return MHATokenToKVPool(size, **options | {"dtype": model_dtype})
-    return Pool(cache, size, *(options[name] for name in ("page_size", "layer_num", "device")))
+    return Pool(slots, size, *(options[name] for name in ("page_size", "layer_num", "device")))
 
 
 def packed_pool(pool: KVCache) -> Pool:
@@ -112,17 +136,19 @@ class Backend(AttentionBackend):
     def __init__(self, runner: ModelRunner) -> None:
         pool, request_pool = packed_pool(runner.token_to_kv_pool), runner.req_to_token_pool
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, request_pool
-        self.runner_ids, self._cache, self._is_latent = runner.runner_ids, pool.cache, runner.use_mla_backend
-        self._decode_len, batch = pool.cache.spec.windows.spare + 1, request_pool.size
+        self.runner_ids, self._cache, self._is_latent = runner.runner_ids, pool.slots.cache, runner.use_mla_backend
+        self._decode_len, batch = pool.slots.windows.spare + 1, request_pool.size
+        ours, theirs = self._cache.table.first_slots, request_pool.req_to_token[:, ::PAGE]
+        self._tables = ours[:, : theirs.shape[1]], theirs[:, : ours.shape[1]]
         if self._decode_len > 1:  # nobody reads it, but without one SGLang builds a mask as long as the context
-            mask = torch.zeros(batch * self._decode_len**2, dtype=torch.bool, device=pool.cache.device)
+            mask = torch.zeros(batch * self._decode_len**2, dtype=torch.bool, device=self._cache.device)
             self.verify_mask = verify_mask.VerifyMask(mask, verify_mask.TreeMaskMode.QLEN_ONLY, batch, is_read=False)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        self._cache.reserve(max_bs)
+        """The cache has its decode buffers already."""
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
-        return 1  # padding is a first token in request slot 0, which no request gets
+        return 1  # for the other layers' backends; ours knows padding by its request slot, 0
 
     get_cpu_graph_seq_len_fill_value = get_cuda_graph_seq_len_fill_value
 
@@ -133,16 +159,23 @@ class Backend(AttentionBackend):
         if forward_batch.forward_mode.is_extend_without_speculative():
             query_lens, slots = forward_batch.extend_seq_lens_cpu, forward_batch.req_pool_indices_cpu
             slots = [0] * len(query_lens) if slots is None else slots.tolist()  # a warm-up has no request slots
-            ranges = zip(slots, forward_batch.extend_prefix_lens_cpu, query_lens, strict=False)
+            ranges, room = [], self._tables[0].shape[1] * PAGE
+            for slot, start, count in zip(slots, forward_batch.extend_prefix_lens_cpu, query_lens, strict=False):
+                while not slot and count > room:  # padding is split to fit the table
+                    ranges.append((0, 0, room))
+                    count -= room
+                ranges.append((slot, start, count))
             self.forward_metadata = self._cache.prefill_batch(ranges)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
         mode, slots, seq_lens = forward_batch.forward_mode, forward_batch.req_pool_indices, forward_batch.seq_lens
-        self._cache.copy_table(slots.long())
-        if mode.is_decode():
-            self.forward_metadata = self._cache.decode_batch(slots, seq_lens, 1)
-        elif mode.is_target_verify():
-            self.forward_metadata = self._cache.decode_batch(slots, seq_lens + self._decode_len, self._decode_len)
+        ours, theirs = self._tables
+        ours.index_put_((slots,), theirs[slots])  # a copy, as the overlap scheduler changes its table during the step
+        if mode.is_decode() or mode.is_target_verify():
+            query_len, seq_lens = (1, seq_lens) if mode.is_decode() else (self._decode_len, seq_lens + self._decode_len)
+            self._cache.set_requests(slots)
+            self._cache.set_seq_lens(seq_lens * (slots > 0))
+            self.forward_metadata = self._cache.decode_batch(slice(len(slots)), query_len)
 
     def _attend(
         self,
@@ -159,7 +192,8 @@ class Backend(AttentionBackend):
             require_plain_call(layer, k, save_kv_cache, extra)
         if self._is_latent:  # absorbed MLA's key is the latent, then the RoPE channels
             k = k[..., v.shape[2] :]
-        return self._cache.attend(layer.layer_id, q, k, v, self.forward_metadata)
+        q = q.view(len(q), layer.tp_q_head_num, -1)
+        return self._cache.attend(layer.layer_id, q, k, v, self.forward_metadata).flatten(1)
 
     forward_decode = forward_extend = _attend
 
@@ -173,7 +207,6 @@ class SplitBackend(Backend):
         self._local, self.needs_cpu_seq_lens = local, local.needs_cpu_seq_lens
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        super().init_cuda_graph_state(max_bs, max_num_tokens)
         self._local.init_cuda_graph_state(max_bs, max_num_tokens)
 
     def init_forward_metadata(self, forward_batch: Any) -> None:

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oscar_kv.attention import PAGE
 from oscar_kv.cache import host, stored
 from oscar_kv.cache.budget import GIB
 from oscar_kv.engines.sglang import upstream
+from oscar_kv.engines.sglang.slots import Slots
 from oscar_kv.engines.sglang.upstream import HiCacheFile, HostKVCache, StackStrategy, context, overrides
 from oscar_kv.errors import OscarError
-from oscar_kv.serving.arena_cache import ServerCache
 from oscar_kv.serving.settings import read_settings
 
 log = logging.getLogger("sglang.oscar_kv")
@@ -29,8 +30,8 @@ class HostPool(HostKVCache):
 
     def __init__(self, pool: Any) -> None:
         self.device_pool, self.layer_num, self.target_layer_num = pool, pool.layer_num, pool.layer_num
-        self.cache: ServerCache = pool.cache
-        self._transfer_device, flags = self.cache.device, context.get_memory()
+        self.slots: Slots = pool.slots
+        self._transfer_device, flags = self.slots.cache.device, context.get_memory()
         super().__init__(
             dtype=torch.uint8,
             device_capacity_tokens=pool.size,
@@ -41,26 +42,25 @@ class HostPool(HostKVCache):
             host_size=flags.hicache_size,
             page_size=pool.page_size,
             layout=flags.hicache_mem_layout,
-            pin_memory=self.cache.device.type == "cuda",
+            pin_memory=self._transfer_device.type == "cuda",
             device="cpu",
         )
         pages, sinks = self.kv_buffer.split(self._sizes())
         self._memory = pages.view(self.page_num, -1)
-        self._pages, self.sinks = host.HostPages(self.cache.arena, self._memory), None
+        self._pages, self.sinks = host.HostPages(self.slots.pages, self._memory), None
         if len(sinks):
-            sinks = sinks.view(-1, self.cache.arena.sink_bytes)
-            self.sinks = self.cache.slots.sinks = host.HostSinks(self.cache.arena.sinks(), sinks)
+            self.sinks = self.slots.keep_sinks_in(sinks := sinks.view(-1, self.slots.sink_bytes))
         if context.get_parallel().tp_rank == 0:
             sizes = f"{self.size:,} tokens and {len(sinks):,} shared sinks in {self.kv_buffer.nbytes / GIB:.2f} GiB"
             log.info("oscar-kv: the host keeps %s for each rank", sizes)
 
     def _sizes(self) -> list[int]:
-        pages, sink = self.size * self.size_per_token, self.cache.arena.sink_bytes
+        pages, sink = self.size * self.size_per_token, self.slots.sink_bytes
         # Ranks' pages and sinks are equally large, so they all keep as many.
         return [pages, sink * (read_settings().sink_entries or host.sink_entries(pages, sink))]
 
     def get_size_per_token(self) -> int:
-        return self.cache.budget.page_bytes // self.cache.budget.page_size
+        return self.slots.cache.page_bytes // PAGE
 
     def get_mapping_lengths(self) -> list[int]:
         return [sum(self._sizes())]
@@ -72,7 +72,7 @@ class HostPool(HostKVCache):
     def backup_from_device_all_layer(
         self, device_pool: Any, host_indices: Tensor, device_indices: Tensor, io_backend: str
     ) -> None:
-        with self.cache.between_steps():
+        with self.slots.between_steps():
             self._pages.save(self._page_ids(device_indices), self._page_ids(host_indices))
 
     def load_to_device_per_layer(
@@ -86,7 +86,7 @@ class HostPool(HostKVCache):
         is_draft: bool = False,
     ) -> None:
         if layer_id == 0:  # a page holds all layers
-            with self.cache.between_steps():
+            with self.slots.between_steps():
                 self._pages.load(self._page_ids(device_indices), self._page_ids(host_indices))
 
     def get_data_page(self, index: int, flat: bool = True) -> Tensor:
@@ -99,12 +99,12 @@ class HostPool(HostKVCache):
         self.get_data_page(index).copy_(data_page)
 
 
-@overrides(HiCacheFile, own=("__init__", "_path"))
+@overrides(HiCacheFile, own=("__init__", "touch", "_path"))
 class Files(HiCacheFile):
     """One checksummed file a page. Its name is SGLang's hash of the tenant and tokens, our namespace, and the rank."""
 
     def __init__(self, config: Any, pool: HostPool) -> None:
-        if (namespace := pool.cache.namespace) is None:
+        if (namespace := pool.slots.namespace) is None:
             raise OscarError("The 2-bit cache hashes its weights at start-up. Restart with --hicache-storage-backend.")
         extra = dict(config.extra_config or {})
         given = os.environ.get("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR") or extra.get("file_storage_path")
@@ -134,8 +134,7 @@ class Files(HiCacheFile):
 
     def set(self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None) -> bool:
         path = self._path(key)
-        if self.exists(key):
-            self._evictor.touch(path.stem, str(path))
+        if self.touch(key):
             return True
         if not self._evictor.reserve(path.stem, stored.HEADER_BYTES + len(value), key=path.stem):
             return False
@@ -147,6 +146,12 @@ class Files(HiCacheFile):
             return False
         self._evictor.commit(path.stem)
         return True
+
+    def touch(self, key: str) -> bool:
+        """Mark a file as used, if it exists."""
+        if found := self.exists(key):
+            self._evictor.touch((path := self._path(key)).stem, str(path))
+        return found
 
     def _path(self, key: str) -> Path:
         return Path(self.file_path, f"{self._get_suffixed_key(key)}.bin")
@@ -169,9 +174,10 @@ class Strategy(StackStrategy):
             params=params, host_pool_group=group, transfer_layer_id_max=layers, **options
         )
 
-        def write_sink(key: bytes, sink: Tensor) -> None:
-            if (files := controller.storage_backend) is not None:  # they can be attached and detached while serving
-                files.set(_sink_name(key), sink)
+        def write_sink(key: bytes, pages: Tensor) -> None:
+            files, name = controller.storage_backend, _sink_name(key)  # they can be attached and detached while serving
+            if files is not None and not files.touch(name):
+                files.set(name, stored.export_sink(pool.slots.cache.spec, pages))
 
         if pool.sinks is not None:
             pool.sinks.write = write_sink
@@ -179,18 +185,18 @@ class Strategy(StackStrategy):
         return upstream.StackBuildResult(group, controller, pools, pools_desc="2-bit pages")
 
 
-def fetch_sink(cache: ServerCache, key: bytes | None, tree: Any) -> None:
+def fetch_sink(slots: Slots, key: bytes | None, tree: Any) -> None:
     """Read a sink that only the files have. All ranks call this alike, and all keep it or none does."""
-    sinks, files = cache.slots.sinks, tree.cache_controller.storage_backend
-    if not isinstance(sinks, host.HostSinks) or key is None or key in sinks:
+    sinks, spec, files = slots.host, slots.cache.spec, tree.cache_controller.storage_backend
+    if sinks is None or key is None or key in sinks:
         return
     name, sink = _sink_name(key), None
     if files.exists(name):
-        sink = files.get(name, torch.empty(cache.arena.sink_bytes, dtype=torch.uint8))
+        sink = files.get(name, torch.empty(stored.sink_bytes(spec), dtype=torch.uint8))
     found = torch.tensor([int(sink is not None)])
     tree._all_reduce_attn_groups(found, torch.distributed.ReduceOp.MIN)
     if found and sink is not None:
-        sinks.adopt(key, sink, cache.slots.offered)
+        sinks.adopt(key, stored.import_sink(spec, sink, slots.cache.page_bytes), slots.offered)
 
 
 def _sink_name(key: bytes) -> str:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from oscar_kv.cache import stored
+from oscar_kv.engines.sglang.slots import Slots
 from oscar_kv.engines.sglang.upstream import ModelRunner, context
 from oscar_kv.errors import OscarError
-from oscar_kv.serving.arena_cache import ServerCache
 from oscar_kv.serving.start import Worker
 
 # Flags that change the forward pass without changing a weight or the config.
@@ -37,15 +37,15 @@ def model_digest(runner: ModelRunner) -> str:
     return stored.digest(weights, json.dumps(described, sort_keys=True, default=str))
 
 
-def namespace(worker: Worker, cache: ServerCache, digest: str) -> str:
+def namespace(worker: Worker, slots: Slots, digest: str) -> str:
     """Name the pages' format and then the model. Every rank calls this, with its own `model_digest`."""
     loading, quantized = context.get_model(), getattr(worker.config, "quantization_config", None)
     flags = loading.revision, loading.quantization, loading.json_model_override_args
     variant = json.dumps([context.get_serving().served_model_name, *flags, quantized], sort_keys=True, default=str)
     identity = worker.gather(worker.identity)[0]  # only the first rank's has the embedding's fingerprint
-    layout = {"page": [cache.budget.page_size, cache.budget.page_bytes], "rank": [worker.rank, worker.ranks]}
+    layout = {"page": [slots.budget.page_size, slots.pages[0].nbytes], "rank": [worker.rank, worker.ranks]}
     model = stored.digest({}, " ".join(worker.gather(digest)))  # every rank's weights shape each key
-    return f"{stored.namespace(cache.spec, identity, variant=variant, **layout)}-{model}"
+    return f"{stored.namespace(slots.cache.spec, identity, variant=variant, **layout)}-{model}"
 
 
 def _without_provenance(fields: Any) -> Any:

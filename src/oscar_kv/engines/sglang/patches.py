@@ -26,14 +26,14 @@ from oscar_kv.serving.settings import DTYPE, GROUP_SIZE
 
 _CONFIGURATOR = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
 _EXPORTER = "model_executor.model_runner_components.weight_exporter:WeightExporter"
+_TREE = "mem_cache.unified_radix_cache:UnifiedRadixCache"
 _ADDER = "managers.scheduler_components.prefill_admission:PrefillAdder"
 # `_transfers` are only for a disaggregated server's workers. In the launcher, their imports would leave /metrics empty.
 _always, _workers, _transfers = (Patches("sglang.srt", f"SGLang {SGLANG_VERSION}") for _ in range(3))
 
 # A scheduler process serves one model.
-cache: Any = None
+slots: Any = None
 _sizes: Any = None
-_allocator: Any = None
 _images_are_causal = True
 
 
@@ -127,13 +127,13 @@ def _cache_dtype(original: Hook, *, server_args_kv_cache_dtype: str, is_draft_wo
 def _open_cache(original: Hook, self: Any, *arguments: Any) -> None:
     from oscar_kv.engines.sglang import worker
 
-    global cache, _sizes, _images_are_causal
+    global slots, _sizes, _images_are_causal
     worker.correct_layers(self)
     original(self, *arguments)
     if not self.is_draft_worker:
         if self.device == "cpu":
             torch.compiler.set_stance("force_eager")  # a sampling penalty would need a C++ compiler
-        cache, _sizes = worker.open_cache(self)
+        slots, _sizes = worker.open_cache(self)
         _images_are_causal = requests.images_are_causal(self.model, self.model_config.hf_text_config)
 
 
@@ -153,7 +153,7 @@ def _hand_over_pool(original: Hook, self: Any, *, kind: str, default: type) -> A
 
     if self.is_draft_worker or kind not in ("mha", "mla"):
         return original(self, kind=kind, default=default)
-    return functools.partial(create_pool, cache, self.model_dtype)
+    return functools.partial(create_pool, slots, self.model_dtype)
 
 
 @_workers.around("model_executor.model_runner_components.attention_backend_setup.attn_backend_wrapper")
@@ -179,7 +179,7 @@ def _refuse_new_weights(*_: Any) -> str:
 @_workers.around(f"{_EXPORTER}._weight_export_unsupported_reason")
 def _refuse_export(original: Hook, self: Any) -> str | None:
     """SGLang asks this before it saves weights, returns them, or sends them to another server."""
-    return FOLDED if cache.spec.folded else original(self)
+    return FOLDED if slots.cache.spec.folded else original(self)
 
 
 # Request slots, whose windows take pages of the pool
@@ -187,51 +187,54 @@ def _refuse_export(original: Hook, self: Any) -> str | None:
 
 @_workers.around(f"{_ADDER}._request_slot_reserve_for_req")
 def _charge_windows(original: Hook, self: Any, req: Any, **options: Any) -> int:
-    ahead = sum(other is not req and not other.kv.holds_kv for other in self.can_run_list)
-    return original(self, req, **options) + (0 if req.kv.holds_kv else cache.arena.cost(ahead))
+    return original(self, req, **options) + (0 if req.kv.holds_kv else slots.budget.window_tokens)
 
 
 @_workers.around("mem_cache.allocation.alloc_req_slots")
 def _take_slots(original: Hook, storage: Any, state: Any, reqs: list[Any], tree_cache: Any) -> list[int]:
-    from oscar_kv.engines.sglang.upstream import KVDemand, alloc_token_slots
-
-    global _allocator
-    whole, size = tree_cache.token_to_kv_pool_allocator, cache.budget.page_size
-    _allocator = getattr(whole, "full_attn_allocator", whole)  # windows take nothing from the sliding layers
-
-    def borrow(pages: int) -> Any:
-        if _allocator is whole:
-            return alloc_token_slots(tree_cache, pages * size)[::size] // size
-        if tree_cache.supports_prefix_sharing() and _allocator.available_size() < pages * size:
-            tree_cache.evict_for_alloc(KVDemand(full_tokens=pages * size))
-        return _allocator.alloc(pages * size)[::size] // size
+    from oscar_kv.engines.sglang.backend import Allocator
 
     new = [req for req in reqs if not req.kv.holds_kv]
-    slots = original(storage, state, reqs, tree_cache)
-    for req in new:
-        cache.arena.take(req.kv.req_pool_idx, borrow)
-    return slots
+    taken, slots.allocator = original(storage, state, reqs, tree_cache), Allocator(tree_cache)
+    slots.take([(req.kv.req_pool_idx, req.prefix_len, requests.key_of(req, slots.windows.sink)) for req in new])
+    return taken
 
 
 @_workers.around("mem_cache.memory_pool:ReqToTokenPool.free_rows")
 def _release_slots(original: Hook, self: Any, indices: list[int]) -> None:
     original(self, indices)
     for slot in indices:
-        if (pages := cache.release(slot)) is not None:
-            _allocator.free_page_ids(pages)
+        slots.release(slot)
 
 
 @_workers.around("mem_cache.memory_pool:ReqToTokenPool.clear")
 def _clear(original: Hook, self: Any) -> None:
     original(self)
-    cache.clear()
+    slots.clear()
+
+
+@_workers.around(f"{_TREE}.evictable_size")
+@_workers.around(f"{_TREE}.full_evictable_size")
+def _count_idle_sinks(original: Hook, self: Any) -> int:
+    return original(self) + slots.idle_tokens
+
+
+@_workers.around(f"{_TREE}.evict_for_alloc")
+def _evict_sinks(original: Hook, self: Any, demand: Any) -> Any:
+    """Evict the sinks whose history is gone, then the prefix cache's pages, and then any other idle sinks."""
+    if slots.idle_tokens:
+        slots.evict(demand.full_tokens - slots.allocator.free_tokens, self.full_evictable_size() - slots.idle_tokens)
+    evicted = original(self, demand)
+    if slots.idle_tokens:
+        slots.evict(demand.full_tokens - slots.allocator.free_tokens)
+    return evicted
 
 
 @_workers.around("managers.scheduler_components.invariant_checker:SchedulerInvariantChecker._get_total_uncached_sizes")
 def _count_windows(original: Hook, *arguments: Any, **keywords: Any) -> tuple[int, Any]:
     """Account for the pages that windows have borrowed, or SGLang's check would report them as a leak."""
     tokens, others = original(*arguments, **keywords)
-    return tokens + cache.arena.borrowed_tokens, others
+    return tokens + slots.used_tokens, others
 
 
 # Admission. SGLang accepts a request as long as the pool, but schedules one only with a page to spare after rounding
@@ -241,7 +244,7 @@ def _count_windows(original: Hook, *arguments: Any, **keywords: Any) -> tuple[in
 @_workers.around("managers.tp_worker.get_request_length_limits")
 def _limit_length(original: Hook, context_len: int, kv_capacity: int, **options: Any) -> tuple[int, int]:
     total, prompt = original(context_len, kv_capacity, **options)
-    return min(total, cache.budget.longest), min(prompt, cache.budget.longest - 1)
+    return min(total, slots.budget.longest), min(prompt, slots.budget.longest - 1)
 
 
 @_workers.around(f"{_ADDER}._exact_length")
@@ -263,8 +266,7 @@ def _refuse_images(original: Hook, req: Any, *arguments: Any, **options: Any) ->
 
 @_workers.around("managers.req:Req._compute_max_prefix_len")
 def _cap_prefix(original: Hook, self: Any, input_len: int) -> int:
-    key = requests.key_of(self, cache.spec.windows.sink)
-    return min(original(self, input_len), cache.slots.longest_prefix(key, input_len))
+    return min(original(self, input_len), slots.longest_prefix(requests.key_of(self, slots.windows.sink), input_len))
 
 
 # The hierarchical cache
@@ -281,7 +283,7 @@ def _hand_over_host_pool(*_: Any) -> Any:
 def _size_host_pool(*_: Any) -> int:
     from oscar_kv.cache.host import SINK_SHARE
 
-    return int((1 + SINK_SHARE) * cache.budget.tokens // cache.budget.page_size * cache.budget.page_bytes)
+    return int((1 + SINK_SHARE) * slots.pages.nbytes)
 
 
 @_workers.around("mem_cache.storage.backend_factory:StorageBackendFactory.create_backend")
@@ -298,7 +300,7 @@ def _fetch_sink(original: Hook, self: Any, req: Any, *arguments: Any, **options:
     if self.enable_hicache_storage:
         from oscar_kv.engines.sglang.hierarchy import fetch_sink
 
-        fetch_sink(cache, requests.key_of(req, cache.spec.windows.sink)(), self.tree_cache)
+        fetch_sink(slots, requests.key_of(req, slots.windows.sink)(), self.tree_cache)
     return original(self, req, *arguments, **options)
 
 
@@ -309,14 +311,14 @@ def _fetch_sink(original: Hook, self: Any, req: Any, *arguments: Any, **options:
 def _offer_pages(*_: Any) -> Any:
     from oscar_kv.engines.sglang import transfer
 
-    return transfer.pages(cache)
+    return transfer.pages(slots)
 
 
 @_transfers.around("mem_cache.static_kv_storage._static_state_entries")
 def _offer_windows(original: Hook, *arguments: Any, **options: Any) -> Any:
     from oscar_kv.engines.sglang import transfer
 
-    return transfer.with_windows(original(*arguments, **options), cache)
+    return transfer.with_windows(original(*arguments, **options), slots)
 
 
 @_transfers.around("disaggregation.mooncake.conn:MooncakeKVManager._kv_layout_mismatch")
@@ -334,8 +336,7 @@ def _refuse_peer(original: Hook, self: Any, info: Any) -> str | None:
 def _begin_step(original: Hook, batch: Any, model_runner: Any, **options: Any) -> Any:
     """Tell the cache of a step. This runs on the step's stream, and is the last place that sees whole requests."""
     if not (model_runner.is_draft_worker or batch.forward_mode.is_idle()):
-        decoding = not batch.forward_mode.is_extend_without_speculative()
-        cache.begin_step(requests.of_batch(batch, cache.spec.windows.sink), decoding)
+        slots.begin_step(*requests.of_batch(batch))
     step = original(batch, model_runner, **options)
     if batch.forward_mode.is_decode() and step.is_extend_in_batch:
         step.req_pool_indices_cpu = batch.req_pool_indices_cpu  # beside another rank's prefill, it may be run as one

@@ -1,25 +1,25 @@
-"""SGLang's requests, as the cache's records."""
+"""SGLang's requests and batches, as the cache reads them."""
 
-import functools
 import inspect
 from typing import Any
 
-from oscar_kv.cache.sinks import sink_key
-from oscar_kv.cache.slots import Key, Request
+import numpy as np
+
+from oscar_kv.cache.sinks import Key, sink_key
 
 
 def key_of(request: Any, sink: int) -> Key:
-    return functools.partial(_key, request, sink)
-
-
-def _key(request: Any, sink: int) -> bytes | None:
-    """Hash the sink's tokens. None if there are too few, embeddings replace them, or an abort may have."""
-    tokens = [*request.origin_input_ids[:sink], *request.output_ids[:sink]][:sink]
-    unknown = len(tokens) < sink or request.finished() or request.to_finish is not None
+    """The key is None while the sink has too few tokens, or if embeddings replace them."""
+    prompt = request.origin_input_ids[:sink]  # now, as an abort may replace the prompt
     embedded = request.input_embeds is not None or request.positional_embed_overrides is not None
-    if unknown or embedded or request.skip_radix_cache_insert:
-        return None
-    return sink_key(tokens, (request.extra_key, request.cache_salt, request.lora_id))
+
+    def key() -> bytes | None:
+        tokens = [*prompt, *request.output_ids[: sink - len(prompt)]]
+        if len(tokens) < sink or embedded or request.skip_radix_cache_insert:
+            return None
+        return sink_key(tokens, (request.extra_key, request.cache_salt, request.lora_id))
+
+    return key
 
 
 def images_are_causal(model: Any, text_config: Any) -> bool:
@@ -32,13 +32,12 @@ def images_are_causal(model: Any, text_config: Any) -> bool:
     return not hasattr(model, "prepare_attn_masks") or text_config.model_type.startswith("gemma4")
 
 
-def of_batch(batch: Any, sink: int) -> list[Request]:
+def of_batch(batch: Any) -> tuple[np.ndarray, np.ndarray, int]:
+    """A step's request slots [n], their seq_lens [n] after it, and its prompt tokens."""
+    slots = batch.req_pool_indices_cpu.numpy()
     if batch.forward_mode.is_extend_without_speculative():
-        starts, counts = batch.prefix_lens, batch.extend_lens
-    else:
-        # Only the device knows how many of the last step's speculative tokens were accepted.
-        exact = batch.forward_mode.is_decode()
-        ends = batch.seq_lens_cpu.tolist() if exact else [request.seqlen for request in batch.reqs]
-        starts, counts = [end - 1 for end in ends], [1] * len(ends)
-    columns = zip(batch.reqs, batch.req_pool_indices_cpu.tolist(), starts, counts, strict=True)
-    return [Request(slot, start, start + count, key_of(request, sink)) for request, slot, start, count in columns]
+        return slots, np.add(batch.prefix_lens, batch.extend_lens), sum(batch.extend_lens)
+    if batch.forward_mode.is_decode():
+        return slots, batch.seq_lens_cpu.numpy(), 0
+    # Only the device knows how many of the last step's speculative tokens were accepted.
+    return slots, np.array([request.seqlen for request in batch.reqs]), 0

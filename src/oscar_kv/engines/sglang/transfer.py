@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
+from oscar_kv.engines.sglang.slots import Slots
 from oscar_kv.engines.sglang.upstream import STATE_TYPE, STATIC_KV_STORAGE, resolve
-from oscar_kv.serving.arena_cache import ServerCache
 
 MISMATCH = (
     "The prefill and decode servers' 2-bit caches differ. "
@@ -16,23 +16,23 @@ MISMATCH = (
 )
 
 
-def _region(items: Tensor, cache: ServerCache) -> Any:
-    """Offer `items` [count, words] as one layer. Peers compare layer ids, so ours is a hash of the namespace."""
-    assert cache.namespace is not None
-    number = zlib.crc32(cache.namespace.encode()) >> 1
+def _region(items: Tensor, slots: Slots) -> Any:
+    """Offer `items` [count, words] as one layer. Peers compare layer ids, so ours is a hash of the formats."""
+    assert slots.namespace is not None
+    number = zlib.crc32(f"{slots.namespace} {slots.windows}".encode()) >> 1
     return resolve(STATIC_KV_STORAGE).Region(
         ptrs=(items.data_ptr(),), lens=(items.nbytes,), item_lens=(items[0].nbytes,), layer_ids=(number,)
     )
 
 
-def pages(cache: ServerCache) -> Any:
-    return _region(cache.arena.fixed_memory()[0], cache)
+def pages(slots: Slots) -> Any:
+    return _region(slots.pages, slots)
 
 
-def with_windows(states: Any, cache: ServerCache) -> Any:
+def with_windows(states: Any, slots: Slots) -> Any:
     """Put the windows in SGLang's per-request `states`, which are empty for a model with only full attention."""
     entry = resolve(STATIC_KV_STORAGE).WireEntry(
         sub_pool="windows", part="", state_type=resolve(STATE_TYPE).REQUEST_ROW
     )
-    regions = {entry.sub_pool: _region(cache.arena.fixed_memory()[1], cache)}
+    regions = {entry.sub_pool: _region(slots.fixed_windows, slots)}
     return msgspec.structs.replace(states, regions=regions, wire_entries=(entry,))

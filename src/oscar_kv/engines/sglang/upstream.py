@@ -72,8 +72,6 @@ MHATokenToKVPool: Any = resolve("mem_cache.memory_pool:MHATokenToKVPool")
 HYBRID_POOLS = resolve("mem_cache.swa_memory_pool:SWAKVPool"), resolve("mem_cache.memory_pool:HybridLinearKVPool")
 MemoryPoolConfig: Any = resolve("model_executor.pool_configurator:MemoryPoolConfig")
 KVDemand: Any = resolve("mem_cache.kv.alloc.demand:KVDemand")
-@_calls("mem_cache.allocation.alloc_token_slots")
-def alloc_token_slots(tree_cache: Any, num_tokens: int) -> Tensor: ...
 @_calls("mem_cache.kv_cache_configurator:KVCacheConfigurator")
 class KVCacheConfigurator(_Open):
     model_dtype: torch.dtype

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from oscar_kv.cache import host
 from oscar_kv.cache.budget import NativeStates
 from oscar_kv.engines.sglang import latent, local, support
 from oscar_kv.engines.sglang.backend import Backend, SplitBackend, packed_pool
@@ -15,12 +16,13 @@ from oscar_kv.engines.sglang.configs import plain_config, tokenizer_loader
 from oscar_kv.engines.sglang.dummy_run import DummyRun
 from oscar_kv.engines.sglang.identity import model_digest, namespace
 from oscar_kv.engines.sglang.layers import Layers, examine, weight_of
+from oscar_kv.engines.sglang.slots import Slots
 from oscar_kv.engines.sglang.upstream import KVCacheConfigurator, MemoryPoolConfig, ModelRunner, RadixAttention, context
 from oscar_kv.errors import OscarError
 from oscar_kv.models import is_latent
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.serving import calibration, native, start, weights
-from oscar_kv.serving.arena_cache import ServerCache
+from oscar_kv.serving.settings import read_settings
 
 
 def correct_layers(runner: ModelRunner) -> None:
@@ -38,7 +40,7 @@ def correct_layers(runner: ModelRunner) -> None:
         runner.sliding_window_size = sliding[0].sliding_window_size
 
 
-def open_cache(runner: ModelRunner) -> tuple[ServerCache, MemoryPoolConfig]:
+def open_cache(runner: ModelRunner) -> tuple[Slots, MemoryPoolConfig]:
     """Examine the model, calibrate if need be, and allocate the cache. Also returns the sizes for SGLang's pools."""
     schedule, parallel, loading = context.get_schedule(), context.get_parallel(), context.get_model()
     configurator, length = runner.kv_cache_configurator, runner.model_config.context_len
@@ -70,7 +72,6 @@ def open_cache(runner: ModelRunner) -> tuple[ServerCache, MemoryPoolConfig]:
         page_size=schedule.page_size,
         max_tokens=schedule.max_total_tokens,
         max_requests=max_requests and max_requests + arriving,
-        caches_prefixes=not context.get_memory().disable_radix_cache,
         decode_len=1 if configurator.spec_algorithm.is_none() else context.get_spec().speculative_num_draft_tokens,
         draft_token_bytes=_draft_elements(configurator.spec_aux_config) * configurator.model_dtype.itemsize,
         native=states,
@@ -82,11 +83,15 @@ def open_cache(runner: ModelRunner) -> tuple[ServerCache, MemoryPoolConfig]:
     everywhere = dataclasses.replace(worker, rank=world.rank_in_group, ranks=world.world_size)
     tokenizer = tokenizer_loader(context.get_serving().tokenizer_path, loading.trust_remote_code)
     calibration.calibrate(everywhere, Engine(dummy_run, runner.model, config), tokenizer)
-    cache, line = start.open_cache(worker, configurator._profile_available_bytes(runner.pre_model_load_memory))
-    cache.namespace = digest and namespace(worker, cache, digest)
+    memory = configurator._profile_available_bytes(runner.pre_model_load_memory)
+    cache, plan, line = start.open_cache(worker, memory, _labels())
+    slots = Slots(cache, plan, not context.get_memory().disable_radix_cache, entries := read_settings().sink_entries)
+    slots.namespace = digest and namespace(worker, slots, digest)
+    if worker.transfers and slots.has_sinks and not worker.offloads:  # fixed windows cannot share pages
+        entries = entries or host.sink_entries(slots.pages.nbytes // 4, slots.sink_bytes)
+        slots.keep_sinks_in(torch.empty(entries, slots.sink_bytes, dtype=torch.uint8, pin_memory=cache.pool.is_cuda))
     if world.rank_in_group == 0:
         logging.getLogger("sglang.oscar_kv").info(line)
-    plan = cache.budget
     if plan.requests <= arriving:
         raise OscarError(f"The cache has {plan.requests} request slots. Lower --disaggregation-decode-extra-slots.")
     sizes = MemoryPoolConfig(plan.tokens, plan.requests - arriving, mem_fraction_static=schedule.mem_fraction_static)
@@ -96,7 +101,7 @@ def open_cache(runner: ModelRunner) -> tuple[ServerCache, MemoryPoolConfig]:
         sizes.full_max_total_num_tokens = plan.tokens
         sizes.swa_max_total_num_tokens = plan.native_bytes // unit - plan.page_size
         configurator.layer_info = replace(configurator.layer_info, swa_attention_layer_ids=sorted(layers.local))
-    return cache, sizes
+    return slots, sizes
 
 
 def _draft_elements(speculation: Any) -> int:
@@ -134,15 +139,19 @@ def _native_states(
 
 def create_backend(runner: ModelRunner) -> Backend:
     pool, table = packed_pool(runner.token_to_kv_pool), runner.req_to_token_pool.req_to_token
-    if len(table) != pool.cache.budget.requests + 1:
+    if len(table) != pool.slots.budget.requests + 1:
         raise OscarError("SGLang built its own cache in place of the 2-bit one. Start without other SGLang plugins.")
-    labels, parallel, observing = None, context.get_parallel(), context.get_observability()
-    if observing.enable_metrics:
-        labels = {"model_name": context.get_serving().served_model_name, "tp_rank": parallel.tp_rank}
-        labels |= {"dp_rank": parallel.dp_rank or 0, **(observing.extra_metric_labels or {})}
-        labels |= {"pp_rank": parallel.pp_rank} if parallel.pp_size > 1 else {}
-    pool.cache.connect(table[:, :: pool.page_size], labels)
     return SplitBackend(runner, local.create_backend(runner)) if runner.is_hybrid_swa else Backend(runner)
+
+
+def _labels() -> dict[str, str] | None:
+    """The labels of this rank's metrics, if those are on."""
+    parallel, observing = context.get_parallel(), context.get_observability()
+    if not observing.enable_metrics:
+        return None
+    labels = {"model_name": context.get_serving().served_model_name, "tp_rank": parallel.tp_rank}
+    labels |= {"dp_rank": parallel.dp_rank or 0, **(observing.extra_metric_labels or {})}
+    return labels | ({"pp_rank": parallel.pp_rank} if parallel.pp_size > 1 else {})
 
 
 def _why_not_foldable() -> str | None:

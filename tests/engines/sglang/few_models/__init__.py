@@ -1,6 +1,5 @@
 """Named in SGLANG_EXTERNAL_MODEL_PACKAGE, this keeps SGLang from importing hundreds of models at each start."""
 
-import dataclasses
 import os
 
 import torch
@@ -9,20 +8,12 @@ from sglang.srt.mem_cache.pool_host import base
 from sglang.srt.model_executor import model_runner
 from sglang.srt.runtime_context import get_parallel
 
-from oscar_kv.cache import budget
 from oscar_kv.engines.sglang import patches, requests
 
 # With fewer KV heads than ranks, SGLang replicates them on GPUs but pads them on a CPU. The tests want the GPUs' way.
 model_runner.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: model_config
 
 base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # SGLang would leave 10 GiB free
-
-# A test's pool is small beside the machine's memory, so no row would ever take pages from it.
-if reserved_windows := int(os.environ.get("TEST_RESERVED_WINDOWS", 0)):
-    divide = budget.divide
-    budget.divide = lambda *given, **more: dataclasses.replace(
-        divide(*given, **more), reserved_windows=reserved_windows
-    )
 
 # As under prefill graphs: idle ranks invent a request, and decoding ones run theirs as prefills of one token.
 if os.environ.get("TEST_EVEN_RANKS"):
@@ -32,25 +23,23 @@ if os.environ.get("TEST_EVEN_RANKS"):
 if steps := os.environ.get("TEST_STEPS"):
     of_batch, tables = requests.of_batch, {}
 
-    def recorded(batch, sink):
-        found = of_batch(batch, sink)
+    def recorded(batch):
+        slots, ends, prompt_tokens = found = of_batch(batch)
+        starts = batch.prefix_lens if prompt_tokens else (ends - 1).tolist()
         with open(os.devnull if get_parallel().tp_rank else steps, "a") as file:
-            for request, step in zip(batch.reqs, found, strict=True):
-                print(request.rid, request.retraction_count, step.start, step.end, request.seqlen, file=file)
+            for request, slot, start, end in zip(batch.reqs, slots, starts, ends, strict=True):
+                print(request.rid, request.retraction_count, start, end, request.seqlen, file=file)
                 if folder := os.environ.get("TEST_PAGES"):
-                    record_pages(
-                        folder, batch.req_to_token_pool.req_to_token[step.req_slot, : step.end : 64], request, step
-                    )
+                    record_pages(folder, batch.req_to_token_pool.req_to_token[slot, :end:64], request, start)
         return found
 
-    def record_pages(folder, slots, request, step):
+    def record_pages(folder, slots, request, start):
         """Those that a request has filled since its last step, and those that the prefix cache has swapped."""
-        life, arena = f"{request.rid} {request.retraction_count}", patches.cache.arena
-        (before, known), full = tables.get(life, (slots, 0)), step.start // 64
+        life, stores = f"{request.rid} {request.retraction_count}", patches.slots.cache.stores
+        (before, known), full = tables.get(life, (slots, 0)), start // 64
         tables[life], swapped = (slots.clone(), full), slots[:full] != before[:full]
         if len(numbers := (swapped | (torch.arange(full) >= known)).nonzero().flatten()):
-            places = arena.translate(slots[numbers]) // 64
-            pages = {index: store.pool[places] for index, store in arena.stores.items()}
-            torch.save((numbers, swapped[numbers], pages), f"{folder}/{life} {step.start}")
+            pages = {index: store.pool[slots[numbers] // 64] for index, store in stores.items()}
+            torch.save((numbers, swapped[numbers], pages), f"{folder}/{life} {start}")
 
     requests.of_batch = recorded
