@@ -58,10 +58,10 @@ class InProcess:
             yield functools.partial(self._run, self._caches[name])
 
     def _run(self, new_cache: Callable[[], Any], work: Pass) -> None:
-        """For the noise, requests get other neighbours, and their prompts other chunks, as in a busy server."""
-        size, last = self._options.concurrency or BATCH, PREFILL_CHUNK
-        if work.is_noise:
-            size, last = size // 2 + 1, QUESTION_TOKENS
+        """A prompt's end is prefilled apart, as after a prefix hit, so that even the first token reads the cache."""
+        size, last = self._options.concurrency or BATCH, QUESTION_TOKENS
+        if work.is_noise:  # other neighbours and other chunks, as in a busy server
+            size, last = size // 2 + 1, PREFILL_CHUNK
         for batch in batches(((request, self.admit(request)) for request in work.requests), size):
             decoder = Decoder(self._runner.loaded[0], new_cache(), [ids for _, ids in batch], last)
             fork = decoder.fork() if work.reference else None

@@ -32,7 +32,7 @@ _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def outline(summary: dict[str, Any], *, brief: bool) -> Iterator[Block]:
-    """`brief` leaves out the worst requests."""
+    """`brief` leaves out the worst requests, and by length all but KL."""
     yield "text", _LEGEND
     yield from (("text", printable(note)) for note in _log_notes(summary["log"], _LISTED if brief else None))
     for found in summary["comparisons"]:
@@ -40,7 +40,7 @@ def outline(summary: dict[str, Any], *, brief: bool) -> Iterator[Block]:
         yield "text", " ".join(_notes(found, summary["caches"].get(found["cache"], {})))
         if found["overall"]["requests"]:
             yield "table", _figures(found["overall"], found)
-            yield "table", _lengths(found)
+            yield "table", _lengths(found, () if brief else ("differs", "other_call", "other_json"))
             for group in found["by_length"]:
                 yield "folded", (f"All measures for prompts of {_span(group)}", _figures(group, found))
         if trials := summary["search"].get(found["cache"]):
@@ -118,9 +118,9 @@ def _figures(group: dict[str, Any], found: dict[str, Any]) -> Table:
     return rows
 
 
-def _lengths(found: dict[str, Any]) -> Table:
+def _lengths(found: dict[str, Any], rates: tuple[str, ...]) -> Table:
     caches = found["overall"]["median_first_difference"]
-    shown = [name for name in ("differs", "other_call", "other_json") if name in found["overall"]["measures"]]
+    shown = [name for name in rates if name in found["overall"]["measures"]]
     rows = [["Prompt", "Requests", *(f"KL\n{name}" for name in caches), "KL\ndifference"]]
     rows[0] += [f"{_LABELS[name]}\ndifference" for name in shown]
     for group in found["by_length"]:

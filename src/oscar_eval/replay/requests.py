@@ -20,6 +20,7 @@ _SENT = (
     *("stop", "stop_token_ids", "reasoning_effort", "parallel_tool_calls", "add_special_tokens"),
     *("add_generation_prompt", "continue_final_message"),
 )
+_DEFAULTS = {"parallel_tool_calls": True, "add_generation_prompt": True, "continue_final_message": False}
 _WRAPPERS = ("body", "request", "request_body")
 _PROMPTS = ("messages", "conversations", "prompt")
 _LIMITS = ("max_completion_tokens", "max_tokens")
@@ -39,10 +40,9 @@ class Logged:
 
     @property
     def is_constrained(self) -> bool:
-        tools = (tool.get("function") for tool in self.body.get("tools", ()))
-        return any(name in self.body for name in CONSTRAINTS) or any(
-            isinstance(tool, dict) and tool.get("strict") for tool in tools
-        )
+        functions = (tool.get("function") for tool in self.body.get("tools", ()))
+        is_strict = any(isinstance(function, dict) and function.get("strict") for function in functions)
+        return is_strict or any(self.body.get(name, "none") != "none" for name in CONSTRAINTS)
 
 
 def request_body(value: Any, where: str, max_tokens: int) -> tuple[dict[str, Any], set[str]]:
@@ -52,12 +52,12 @@ def request_body(value: Any, where: str, max_tokens: int) -> tuple[dict[str, Any
         raise OscarError(f"{where} is ambiguous: it has {listed(prompts)}. Keep one of them.")
     prompt = fields.pop(prompts[0])
     limit = [fields.pop(name) for name in _LIMITS if name in fields] or [max_tokens]
-    if type(limit[0]) is not int or limit[0] < 1:
+    if type(limit[0]) not in (int, float) or limit[0] < 1 or limit[0] % 1:  # a table exports 9 as 9.0
         raise OscarError(f"{where} has a `max_tokens` that is no whole number above 0. Correct it.")
     if "function_call" in fields:  # as the API wrote `tool_choice` at first
         call = fields.pop("function_call")
         fields["tool_choice"] = {"type": "function", "function": call} if isinstance(call, dict) else call
-    body: dict[str, Any] = request_fields(fields, where) | {"max_tokens": min(limit[0], max_tokens)}
+    body: dict[str, Any] = request_fields(fields, where) | {"max_tokens": min(int(limit[0]), max_tokens)}
     body |= {name: fields[name] for name in _SENT if name in fields and name not in REQUEST_FIELDS}
     if "tools" in body:  # ShareGPT lists the bare functions
         body["tools"] = [tool if "type" in tool else {"type": "function", "function": tool} for tool in body["tools"]]
@@ -68,7 +68,10 @@ def request_body(value: Any, where: str, max_tokens: int) -> tuple[dict[str, Any
         body["prompt"] = _prompt(prompt, where)
     else:
         body["messages"] = _messages(prompt, fields.pop("system", None), where, "continue_final_message" in body)
-    text = json.dumps(body, ensure_ascii=False)
+    try:
+        text = json.dumps(body, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise OscarError(f"{where} holds NaN or Infinity, which no server takes. Write null in its place.") from None
     if len(text) > MAX_PROMPT:
         raise OscarError(f"{where} has over {MAX_PROMPT:,} characters. Shorten it.")
     if half := re.search("[\ud800-\udfff]", text):
@@ -80,12 +83,11 @@ def _unwrapped(value: Any, where: str) -> tuple[dict[str, Any], set[str]]:
     """The request's filled fields, and the names of those around it."""
     value, around = {"messages": value} if isinstance(value, list) else value, set[str]()
     while isinstance(value := _decoded(value, where), dict):
-        fields = {name.strip().casefold(): item for name, item in value.items() if item not in (None, "", [], {})}
+        extra = value["extra_body"] if isinstance(value.get("extra_body"), dict) else {}
+        fields = {name.strip().casefold(): item for name, item in (value | extra).items() if name != "extra_body"}
+        fields = {name: item for name, item in fields.items() if item not in (None, "", [], {}, _DEFAULTS.get(name))}
         if not fields.keys().isdisjoint(_PROMPTS):
-            extra = fields.pop("extra_body") if isinstance(fields.get("extra_body"), dict) else {}
-            if fields.get("continue_final_message") is False:
-                del fields["continue_final_message"]
-            return fields | {name: item for name, item in extra.items() if item}, around
+            return fields, around
         if not (wrapper := next((name for name in _WRAPPERS if name in fields), None)):
             found = f", only {listed(list(fields))}" if fields else ""
             raise OscarError(f"{where} has no `messages`, `prompt` or `conversations`{found}. Log the request too.")
@@ -98,7 +100,7 @@ def _decoded(value: Any, where: str) -> Any:
     """Gateways and tables keep a part of a record as a string of JSON."""
     try:
         return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("{", "[")) else value
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise OscarError(f"{where} holds a string that is not valid JSON ({error}). Correct it.") from None
 
 

@@ -19,7 +19,7 @@ def verdict(figures: dict[str, Any], cache: str, yardstick: str) -> tuple[str, s
         return UNDECIDED, f"{too_few}: {sample} tested the cache, and a pass takes {TO_PASS} conversations."
     ours, theirs = (measures["kl"]["caches"][name]["mean"] for name in (cache, yardstick))
     excess, margin = measures["kl"]["difference"], max(MARGIN * theirs, LEAST_MARGIN)
-    said = f"its KL is {ours:.2g} against {theirs:.2g}"
+    said = f"its KL is {ours:#.2g} against {theirs:#.2g}"
     faults = [said] if excess["low"] > 0 and excess["high"] > margin else []
     for name, fault in _OUTCOMES.items():
         if name in measures and (measures[name]["difference"]["low"] or 0) > 0:
@@ -30,7 +30,7 @@ def verdict(figures: dict[str, Any], cache: str, yardstick: str) -> tuple[str, s
     if count < TO_PASS:
         return UNDECIDED, f"{too_few}: on {sample} {said}, and a pass takes {TO_PASS} conversations."
     if excess["high"] > margin:
-        return UNDECIDED, f"{too_few}: on {sample} {said}, but may be up to {theirs + excess['high']:.2g}."
+        return UNDECIDED, f"{too_few}: on {sample} {said}, but may be up to {theirs + excess['high']:#.2g}."
     return PASSED, f"{cache} is no worse than {yardstick} on {sample}: {said}."
 
 

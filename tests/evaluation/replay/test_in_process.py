@@ -69,6 +69,13 @@ def test_a_wrong_profile_fails_with_the_kl_of_decoding_along_bf16s_reply(run_rep
     assert "another profile" in run_replay(*command, "other.safetensors").error
 
 
+def test_a_reply_of_one_token_reads_the_cache_too(run_replay, model_folder, tmp_path):
+    log = saved(tmp_path, [{"prompt": prompts(1, 200)[0], "max_tokens": 1}])
+    result = run_replay(model_folder, "--requests", log, *WINDOWS, "--method", "naive", "--no-worse-than", "bf16")
+    noise, packed = (own["mean"] for own in result.found["overall"]["measures"]["kl"]["caches"].values())
+    assert result.status == 4 and noise < 1e-6 < 1e-5 < packed
+
+
 def test_a_stop_text_ends_a_reply(run_replay, model_folder, tmp_path):
     def reply(**fields):
         log = saved(tmp_path, [{"prompt": prompts(1)[0], "max_tokens": 24, **fields}])

@@ -41,7 +41,8 @@ def bodies(content):
     [
         REQUEST,
         REQUEST | {"response": {"choices": [{"message": REPLY}]}, "tool_choice": "auto", "stop": None},
-        REQUEST | {"messages": [*CHAT, REPLY], "max_tokens": 4096},
+        REQUEST | {"parallel_tool_calls": True, "continue_final_message": False},
+        REQUEST | {"messages": [*CHAT, REPLY], "max_tokens": 4096.0},
         {"request": REQUEST, "response": REPLY},
         {"request": {"body": json.dumps(REQUEST)}},
         {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": REQUEST},
@@ -98,6 +99,8 @@ def test_a_file_reads_the_same_however_it_is_saved(content):
         ('{"prompt": ["a", "b"]}', "its own line"),
         ('{"prompt": "a", "max_tokens": "many"}', "max_tokens"),
         ('{"prompt": "\\ud83d"}', "half of a character"),
+        ('{"prompt": "a", "max_tokens": NaN}', "max_tokens"),
+        ('{"prompt": "a", "logit_bias": {"1": NaN}}', "NaN"),
         ("7", "no request"),
         ('{"a":' * 100_000, "nested too deeply"),
     ],
