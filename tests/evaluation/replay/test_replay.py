@@ -91,6 +91,20 @@ def test_changed_tool_calls_fail_whatever_the_kl(replay):
     assert result.status == 3 and "changes tool calls in 60% against 0%" in result.found["verdict"]
 
 
+def test_calls_and_thinking_that_a_server_has_parsed(replay):
+    def parsing(arguments):
+        def respond(*request):
+            status, body, headers = Model()(*request)
+            calls = [{"type": "function", "function": {"name": "find", "arguments": arguments}}]
+            body["choices"][0]["message"] = {"content": None, "reasoning": "Look it up.", "tool_calls": calls}
+            return status, body, headers
+
+        return respond
+
+    result = replay(chats(1), bf16=parsing('{"id": 1}'), fp8=parsing('{"id":1.0}'), ours=parsing('{"id": 2}'))
+    assert means(result, "other_call") == {"bf16-again": 0, "fp8": 0, "ours": 1}
+
+
 def test_requests_are_sent_as_logged_but_greedy(replay):
     fields = {"tools": [{"type": "function", "function": {"name": "f"}}], "chat_template_kwargs": {"thinking": False}}
     fields |= {"response_format": {"type": "json_object"}, "tool_choice": "required", "stop": ["END"]}
