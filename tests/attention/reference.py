@@ -134,7 +134,8 @@ class Sequences:
 
     def prefill(self, counts, inputs=None):
         batch, inputs = self._advance(counts, inputs)
-        return self.error(self.store.prefill(*inputs, batch, self.scoring), inputs[0], batch)
+        decoded = [slot for part, _ in batch.parts if isinstance(part, DecodeBatch) for slot in part.request_slots]
+        return self.error(self.store.prefill(*inputs, batch, self.scoring), inputs[0], batch, decoded)
 
     def stepwise(self, counts):
         batch, inputs = self._advance(counts, None)
@@ -150,7 +151,7 @@ class Sequences:
             [(s.request_slot, s.start + count, s.exact_from) for s in batch.ranges], dtype=torch.int32
         )
         step = DecodeBatch(self.table, *columns.T.contiguous().to(self.store.pool.device), count)
-        return self.error((run or self.store.decode)(*inputs, step, self.scoring), inputs[0], batch)
+        return self.error((run or self.store.decode)(*inputs, step, self.scoring), inputs[0], batch, rows)
 
     def stored(self, row):
         positions = torch.arange(self.seen[row].shape[2], device=self.store.pool.device)
@@ -158,7 +159,8 @@ class Sequences:
             self.store.pool, self.store.codec, self.store.kv_heads, self.table.slots(row, positions).long()
         )
 
-    def error(self, output, queries, batch):
+    def error(self, output, queries, batch, decoded=()):
+        """The GPU's decode reads a step's own tokens from the windows. Every other path reads them as they come."""
         assert output.shape == (*queries.shape[:2], self.sizes[1])
         assert (output.dtype, output.is_contiguous()) == (queries.dtype, True)
         wanted = []
@@ -167,7 +169,8 @@ class Sequences:
             exact = (position > span.start - self.windows.recent) & (position >= span.exact_from)
             exact |= (position < self.windows.sink) | (position >= span.start)
             kept, packed = self.seen[span.request_slot][:, :, position], self.stored(span.request_slot)[:, :, position]
-            kept = torch.where((position < span.start)[:, None], as_in_windows(self.store.spec, kept), kept)
+            held = (position < span.start) | (self.store.path == "fused" and span.request_slot in decoded)
+            kept = torch.where(held[:, None], as_in_windows(self.store.spec, kept), kept)
             keys, values = torch.where(exact[:, None], kept, packed)
             keys, values = keys[..., : self.sizes[0]], values[..., : self.sizes[1]]
             keys = torch.cat([values, keys], 2) if self.latent else keys

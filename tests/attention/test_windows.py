@@ -1,19 +1,17 @@
 """Paged and 8-bit windows on every path, against the float64 reference."""
 
 import dataclasses
+import functools
 import random
 
 import pytest
 import torch
 
-from oscar_kv.attention import DecodeBatch, PrefillBatch, QueryRange, Windows
+from oscar_kv.attention import DecodeBatch, PrefillBatch, QueryRange, Store, Windows
 from oscar_kv.codec import LayerCodec
 from oscar_kv.codec.synthetic import random_codec, random_layer_codec
 from tests.attention.reference import as_in_windows
 from tests.attention.test_store import TOLERANCE, skip_emulated
-
-# The kernels' decode reads a step's own tokens from the windows, where the reference reads them exactly.
-LIMITS = {16: TOLERANCE, 8: 2.5 * TOLERANCE}
 
 
 def uneven(size, heads=2, **options):
@@ -34,11 +32,11 @@ def test_random_steps(sequences, seed, bits, page_size):
     for _ in range(8):
         rows, kind = draw.sample(range(3), draw.randint(1, 3)), draw.random()
         if kind < 0.4:
-            assert run.prefill({row: draw.choice([1, 2, 30, 90]) for row in rows}) < LIMITS[bits]
+            assert run.prefill({row: draw.choice([1, 2, 30, 90]) for row in rows}) < TOLERANCE
         elif kind < 0.8:
-            assert run.decode(rows) < LIMITS[bits]
+            assert run.decode(rows) < TOLERANCE
         else:
-            assert run.decode(rows, count=3) < LIMITS[bits]
+            assert run.decode(rows, count=3) < TOLERANCE
             run.crop(rows[0], 2)
 
 
@@ -60,7 +58,7 @@ def test_shapes_at_8_bits(sequences, key, value, share, dtype, options):
     codec = LayerCodec(uneven(key).key, random_codec(value, 2))
     run = sequences(codec, share=share, dtype=dtype, windows=Windows(20, 50, 0, 8, 16), capacity=256, **options)
     assert run.prefill({0: 100, 2: 10}) < TOLERANCE
-    assert run.decode([2, 1, 0]) < LIMITS[8]
+    assert run.decode([2, 1, 0]) < TOLERANCE
     assert run.prefill({0: 9, 2: 5}) < TOLERANCE
 
     positions, spec = torch.arange(16, device=run.store.pool.device), run.store.spec
@@ -109,3 +107,14 @@ def test_padding_touches_no_page_and_gives_zeros(sequences, bits, real):
     output = run.store.decode(*run.draw(3), DecodeBatch(run.table, *columns), run.scoring)
     assert output.flatten(1).any(1).tolist() == [False, bool(real), False]
     assert all(torch.equal(buffer[own[1].long()], old) for buffer, own, old in zip(buffers, pages, before, strict=True))
+
+
+@pytest.mark.parametrize(("rows", "heads", "share", "bits"), [(150, 3, 4, 8), (1100, 1, 2, 8), (140, 3, 20, 16)])
+def test_hundreds_of_ragged_requests(sequences, rows, heads, share, bits):
+    """Enough for splits of one warp, and for more passes than one bucket of the schedule takes at first."""
+    codec = random_layer_codec(64, heads, bits=((4, 1, 2)[:heads], (1, 2, 2)[:heads]))
+    run = sequences(codec, heads=heads, share=share, rows=rows, capacity=640, windows=Windows(4, 12, 0, bits, 4))
+    draw, run.store.write = random.Random(0), functools.partial(Store.write, run.store)
+    run.write({row: draw.choice([0, 9, 17, 70, 600 if row % 7 == 0 else 0]) for row in range(rows)})
+    for _ in range(2):
+        assert run.decode(draw.sample(range(rows), rows)) < TOLERANCE

@@ -144,6 +144,8 @@ inline void require_aligned(const void* pointer, size_t size) {
 }
 template <class T> T load(const T* from) { return require_aligned(from, sizeof(T)), *from; }
 inline void prefetch(const void* from, int bytes) { require_aligned(from, 16), require_aligned((void*)(size_t)bytes, 16); }
+inline void prefetch_alone(const void* from, int bytes) { prefetch(from, bytes); }
+inline uint4 load_streaming(const uint4* from) { return load(from); }
 inline Copy begin_copy(void* to, const void* from, int size, int alignment) {
   require_aligned(to, alignment), require_aligned(from, alignment), memset(to, ~0, size);
   return {to, from, size};

@@ -30,12 +30,17 @@ Side = _structure(
 Layer = _structure(
     "Layer",
     sides=Side * 2,
-    **_all(c_void_p, "pool windows"),
+    **_all(c_void_p, "pool windows key_centring"),
     **_all(c_int64, "page_stride window_stride"),
-    **_all(c_int, "heads sink recent_len ring_size"),
+    **_all(c_int, "heads sink recent_len ring_size entry_size window_pages"),
     bits_before=RunningBits,
 )
-Table = _structure("BlockTable", first_slots=c_void_p, request_stride=c_int64, page_stride=c_int64, page_shift=c_int)
+Table = _structure(
+    "BlockTable",
+    **_all(c_void_p, "first_slots window_pages"),
+    **_all(c_int64, "request_stride page_stride"),
+    page_shift=c_int,
+)
 Tokens = _structure("Tokens", data=c_void_p, token_stride=c_int64, head_stride=c_int64)
 Scoring = _structure("Scoring", sink_logits=c_void_p, scale=c_float, softcap=c_float)
 _ATTENDING = {"layer": Layer, "block_table": Table, "queries": Tokens, "inputs": Tokens * 2}
@@ -43,11 +48,11 @@ _ATTENDING |= {"output": Tokens, "scoring": Scoring, **_all(c_void_p, "partials 
 Decode = _structure(
     "Decode",
     **_ATTENDING,
-    **_all(c_void_p, "request_slots seq_lens exact_from"),
+    **_all(c_void_p, "ranges tiles_taken request_slots seq_lens exact_from"),
     **_all(c_int, "batch blocks window_tiles ways slices"),
     rotated=c_void_p,
 )
-Prefill = _structure("Prefill", **_ATTENDING, jobs=c_void_p, **_all(c_int, "job_count blocks"))
+Prefill = _structure("Prefill", **_ATTENDING, recalled=Tokens * 2, jobs=c_void_p, **_all(c_int, "job_count blocks"))
 Write = _structure(
     "Write", layer=Layer, block_table=Table, inputs=Tokens * 2, tokens=c_void_p, **_all(c_int, "count with_rings")
 )
@@ -71,4 +76,7 @@ def tokens(tensor: Tensor) -> Any:
 def table(pages: BlockTable) -> Any:
     if pages.page_size < PAGE or pages.page_size.bit_count() != 1:
         raise OscarError(f"The GPU kernels cannot use pages of {pages.page_size} tokens. Use 64, 128 or 256.")
-    return Table(pages.first_slots.data_ptr(), *pages.first_slots.stride(), pages.page_size.bit_length() - 1)
+    window_pages = None if pages.window_pages is None else pages.window_pages.data_ptr()
+    return Table(
+        pages.first_slots.data_ptr(), window_pages, *pages.first_slots.stride(), pages.page_size.bit_length() - 1
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from oscar_kv.attention.batch import PrefillBatch, Windows
+from oscar_kv.attention.batch import PrefillBatch, QueryRange, Windows
 from oscar_kv.attention.cuda.variant import Prefill, cdiv
 from oscar_kv.attention.spec import PAGE
 
@@ -19,22 +19,27 @@ class Schedule:
     jobs: Tensor  # int32 [jobs, the fields of Job in prefill_tiles.cuh], longest first
     splits: Tensor  # int32, likewise: the first job of each tile of queries that is split
     partial_count: int
+    recalled: Tensor | None  # like `PrefillBatch.tokens`: the earlier tokens that are read from the windows
     reads_rings: bool
 
 
 def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, blocks: int) -> Schedule:
-    ranges = []
+    ranges, recalled, rows, reads_rings = [], [], 0, False
     for seq, where in batch.pieces():
         packed = windows.packed_range(seq.start, seq.exact_from)
-        ranges.append((where.start, seq.request_slot, seq.start, seq.query_len, packed.start, packed.stop))
+        ranges.append((where.start, seq.request_slot, rows, seq.start - len(packed), seq.query_len, packed.stop))
+        recalled += [QueryRange(seq.request_slot, 0, packed.start)]
+        recalled += [QueryRange(seq.request_slot, packed.stop, seq.start - packed.stop)]
+        rows += seq.start - len(packed)
+        reads_rings |= packed.stop < seq.start
     # From here on, arrays have an entry for each tile of queries.
-    owner, rank = _expand(cdiv(np.array(ranges)[:, 3] * build.gqa_group, build.queries))
+    owner, rank = _expand(cdiv(np.array(ranges)[:, 4] * build.gqa_group, build.queries))
     runs, first_query = np.array(ranges)[owner], rank * build.queries
-    start, count, begin, end = runs.T[2:]
+    earlier, count, end = runs.T[3:]
     step = min(build.tile, PAGE)
-    history = np.where(end > begin, cdiv(end - windows.sink // step * step, build.tile), 0)
+    history = np.where(end > windows.sink, cdiv(end - windows.sink // step * step, build.tile), 0)
     seen = np.minimum(count, cdiv(first_query + build.queries, build.gqa_group))
-    exact = cdiv(start - (end - begin) + seen, build.tile)
+    exact = cdiv(earlier + seen, build.tile)
 
     tiles = history + exact
     even = tiles * blocks / (tiles.sum() * heads)  # each one's fair share of the blocks
@@ -51,7 +56,8 @@ def schedule(batch: PrefillBatch, windows: Windows, build: Prefill, heads: int, 
     )
     ordered = np.concatenate([jobs[np.argsort(-best.costs, kind="stable")], jobs[split & (best.first == 0)]])
     placed = batch.to_device(ordered)
-    return Schedule(placed[: len(jobs)], placed[len(jobs) :], int(split.sum()), bool((end < start).any()))
+    tokens = PrefillBatch(batch.table, tuple(recalled)).tokens if rows else None
+    return Schedule(placed[: len(jobs)], placed[len(jobs) :], int(split.sum()), tokens, reads_rings)
 
 
 class _Split:

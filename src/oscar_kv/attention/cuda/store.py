@@ -23,6 +23,7 @@ _THREADS = 128  # of `decode_combine`, and of every kernel in write.cu and wide_
 _PREFILL_COMBINE_THREADS = 256
 _COMBINE_CHANNELS = 32  # that one block of wide decode's `decode_combine` takes
 _COMBINES_PER_SM = 4  # blocks of `decode_combine` an SM; past this, each block takes several queries
+MANY = 3
 _LOG2E = math.log2(math.e)
 
 _Operands = list[Tensor]  # the output, queries, keys and values of one step, each [tokens, heads, D] and 16-bit
@@ -49,10 +50,14 @@ class CudaStore(Store):
 
     def __init__(self, spec: LayerSpec, pool: Tensor, window_buffer: Tensor) -> None:
         self._gpu = gpu.gpu_of(pool.device)
-        self._format = Format.of(spec.codec, spec.dtype)
+        self._format = Format.of(spec.codec, spec.dtype, spec.windows.bits)
         _require_subnormals(self._gpu, self._format, pool.device)
         self._matrices = Matrices.of(spec.codec, spec.kv_heads, pool.device)
         self._widths = set(spec.codec.widths(spec.kv_heads))
+        mean = spec.codec.key.mean
+        centring = torch.zeros_like(spec.key_gains) + (0 if mean is None else mean.cpu()), spec.key_gains
+        self._key_centring = torch.stack([part.view(-1, 4) for part in centring], 1).to(pool.device)
+        self._tiles_taken = torch.zeros(1, dtype=torch.int32, device=pool.device)
         self._loaded: dict[tuple[Any, ...], Any] = {}
         super().__init__(spec, pool, window_buffer)
 
@@ -61,16 +66,17 @@ class CudaStore(Store):
         memory = pool.data_ptr(), window_buffer.data_ptr(), pool.stride(0), window_buffer.stride(0)
         if any(number % 16 for number in memory):
             raise ValueError(
-                "The kernels need every page and every request's windows to start at a multiple of 16 bytes"
+                "The kernels need every page and every entry of the windows to start at a multiple of 16 bytes"
             )
-        counts = self.kv_heads, self.windows.sink, self.windows.reach, self.windows.ring
-        self._layer = arguments.Layer(self._matrices.sides, *memory, *counts, self._matrices.bits_before)
+        windows, fields = self.windows, (*memory[:2], self._key_centring.data_ptr(), *memory[2:])
+        counts = self.kv_heads, windows.sink, windows.reach, windows.ring, windows.entry_size, windows.pages
+        self._layer = arguments.Layer(self._matrices.sides, *fields, *counts, self._matrices.bits_before)
 
     def kernel_loaders(self, query_heads: int, scoring: Scoring) -> dict[Hashable, Callable[[], object]]:
-        for name in ("write_tokens", "write_rings"):  # compiled already, with the probe
+        for name in ("write_tokens", "write_rings", "read_windows"):  # compiled already, with the probe
             self._gpu.kernel("write.cu", self._format.defines, name)
         variants = [self._variant(Prefill, query_heads, scoring)]
-        for query_len, many_segments in itertools.product({1, self.windows.spare + 1}, (False, True)):
+        for query_len, many_segments in itertools.product(range(1, self.windows.spare + 2), (False, True)):
             if WideDecode.serves(self._format, query_heads // self.kv_heads * query_len):
                 variants.append(self._variant(WideDecode, query_heads, scoring, query_len))
             else:
@@ -79,7 +85,7 @@ class CudaStore(Store):
 
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
         keys, values = self._checked(batch.offsets[-1], batch.table, keys, values)
-        self._write("write_tokens", keys, values, batch, with_rings=True)
+        self._copy("write_tokens", keys, values, batch.table, batch.tokens)
 
     def _run_decode(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
@@ -130,15 +136,15 @@ class CudaStore(Store):
         if WideDecode.serves(self._format, query_heads // self.kv_heads * batch.query_len):
             return self._decode_wide(tensors, batch, scoring, columns)
         blocks, tiles = self._gpu.card.sm_count, cdiv(self.windows.size, WINDOW_TILE)
-        many_segments = requests * self.kv_heads >= 3 * blocks  # with fewer, small splits lose on ragged batches
+        many_segments = requests * self.kv_heads >= MANY * blocks  # with fewer, small splits lose on ragged batches
         variant, attend, combine = self._kernels(Decode, query_heads, scoring, batch.query_len, many_segments)
         segments, per_pass = requests * variant.passes * self.kv_heads, variant.queries
         partial_count = segments * (tiles + 1) + blocks * variant.block_splits  # see `history_partial` in split_kv.cuh
-        _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass)
+        _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass, segments)
         subgroups = 4 * _THREADS // self._format.value.size  # of a combine block; a thread has 4 channels of one query
         ways = subgroups if segments * per_pass <= _COMBINES_PER_SM * blocks else 1
         args = arguments.Decode(*common, *(column.data_ptr() for column in columns), requests, blocks, tiles, ways)
-        self._gpu.launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args)
+        self._gpu.launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args, pdl=True)
         self._gpu.launch(
             combine, (segments, cdiv(per_pass * ways, subgroups), 1), _THREADS, _THREADS * 32, args, pdl=True
         )
@@ -153,7 +159,7 @@ class CudaStore(Store):
         segments, per_pass = requests * variant.passes * self.kv_heads, variant.queries
         bands, runs = cdiv(per_pass, 16), cdiv(len(keys), 16) * self.kv_heads * 2
         partial_count = segments * (tiles + 2) + blocks
-        _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass)
+        _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass, segments)
         rotated = queries.new_empty(variant.rotated_bytes(segments, runs), dtype=torch.uint8)
 
         # Spread each rotation and each combine over as many blocks as the GPU runs at once.
@@ -170,46 +176,60 @@ class CudaStore(Store):
         launch(finish, (segments, bands, slices), _THREADS, format.rotation_bytes, args, pdl=True)
 
     def _prefill(self, tensors: _Operands, batch: PrefillBatch, scoring: Scoring) -> None:
-        """Write codes and sinks first, as another request may read them. Write rings last if the old ones are read."""
+        """Write codes and sinks first, as another request may read them. Write rings once the old ones are read."""
         _, queries, keys, values = tensors
         (variant, attend, combine), heads = self._kernels(Prefill, queries.shape[1], scoring), self.kv_heads
         shape = (self.windows, variant, heads, self._gpu.card.sm_count)
         if (plan := batch.plans.get(shape)) is None:
             plan = batch.plans[shape] = schedule(batch, *shape)
-        self._write("write_tokens", keys, values, batch, with_rings=not plan.reads_rings)
+        self._copy("write_tokens", keys, values, batch.table, batch.tokens, with_rings=not plan.reads_rings)
+        old = [keys, values]
+        if plan.recalled is not None:
+            old = [new.new_empty(plan.recalled.shape[1], *new.shape[1:]) for new in old]
+            self._copy("read_windows", old[0], old[1], batch.table, plan.recalled)
+        if plan.reads_rings:
+            self._copy("write_rings", keys, values, batch.table, batch.tokens)
 
         blocks = min(self._gpu.card.sm_count, len(plan.jobs) * heads)
         partials = plan.partial_count * heads * variant.queries
         _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partials)
-        args = arguments.Prefill(*common, plan.jobs.data_ptr(), len(plan.jobs), blocks)
+        args = arguments.Prefill(*common, tuple(map(tokens, old)), plan.jobs.data_ptr(), len(plan.jobs), blocks)
         self._gpu.launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args)
         if plan.partial_count:
             args.jobs = plan.splits.data_ptr()
             grid = (cdiv(variant.queries * values.shape[2], 4 * _PREFILL_COMBINE_THREADS), heads, len(plan.splits))
             self._gpu.launch(combine, grid, _PREFILL_COMBINE_THREADS, 0, args)
-        if plan.reads_rings:
-            self._write("write_rings", keys, values, batch, with_rings=True)
 
-    def _write(self, name: str, keys: Tensor, values: Tensor, batch: PrefillBatch, *, with_rings: bool) -> None:
+    def _copy(
+        self, name: str, keys: Tensor, values: Tensor, table: BlockTable, which: Tensor, with_rings: bool = True
+    ) -> None:
+        """Launch a kernel of write.cu on the tokens that `which` describes, as `PrefillBatch.tokens` does."""
         if not len(keys):
             return
-        table, inputs = arguments.table(batch.table), (tokens(keys), tokens(values))
-        write = arguments.Write(self._layer, table, inputs, batch.tokens.data_ptr(), len(keys), with_rings)
+        inputs = tokens(keys), tokens(values)
+        write = arguments.Write(self._layer, arguments.table(table), inputs, which.data_ptr(), len(keys), with_rings)
         format, runs = self._format, 1 if self._format.wide else 4  # of 16 tokens, in a block
         shared = runs * format.packing_bytes + format.wide * format.rotation_bytes if name == "write_tokens" else 0
         grid = (cdiv(len(keys), 16 * runs), self.kv_heads, 2)
         self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, _THREADS, shared, write)
 
-    def _common_arguments(self, tensors: _Operands, table: BlockTable, scoring: Scoring, partials: int) -> Any:
+    def _common_arguments(
+        self, tensors: _Operands, table: BlockTable, scoring: Scoring, partials: int, segments: int = 0
+    ) -> Any:
         """Allocate the split-KV workspace. Return what must outlive the launch, and the arguments' leading fields."""
-        floats = partials * self._format.value.size  # float32 [partials, Dv] of outputs, then [partials] of LSEs
-        scratch, logits = tensors[0].new_empty(floats + partials, dtype=torch.float32), scoring.sink_logits
+        floats = partials * self._format.value.size  # float32 [partials, Dv], [partials] of LSEs, decode's SplitRanges
+        scratch, logits = (
+            tensors[0].new_empty(floats + partials + 2 * segments, dtype=torch.float32),
+            scoring.sink_logits,
+        )
         logits = None if logits is None else logits.to(scratch.device, torch.float32).contiguous()
         sinks = None if logits is None else logits.data_ptr()
         scores = arguments.Scoring(sinks, scoring.scale * _LOG2E, (scoring.softcap or 0) * _LOG2E)
         output, queries, *inputs = map(tokens, tensors)
         fields = self._layer, arguments.table(table), queries, tuple(inputs), output, scores
-        return [scratch, logits], (*fields, scratch.data_ptr(), scratch.data_ptr() + floats * scratch.itemsize)
+        first = scratch.data_ptr()
+        for_decode = (first + 4 * (floats + partials), self._tiles_taken.data_ptr()) if segments else ()
+        return [scratch, logits], (*fields, first, first + 4 * floats, *for_decode)
 
     def _kernels(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> tuple[Any, ...]:
         """Return (variant, *kernels), cached. A variant that `kernel_loaders` left out is compiled here, mid-step."""
@@ -232,6 +252,9 @@ class CudaStore(Store):
         device, dtype = self.pool.device, self.spec.dtype
         if (table.first_slots.dtype, table.first_slots.device) != (torch.int32, device):
             raise ValueError(f"The block table must be int32 on {device}")
+        pages, wanted = table.window_pages, self.windows.page_size and (torch.int32, device, (self.windows.pages, 1))
+        if (None if pages is None else (pages.dtype, pages.device, pages.stride())) != wanted:
+            raise ValueError(f"The block table's window pages do not fit {self.windows}")
         sizes = self._format.key.size, self._format.value.size, self._format.query_size
         for index, (tensor, size) in enumerate(zip(tensors, sizes, strict=False)):
             heads = self.kv_heads * (1 if index < 2 else max(1, tensor.shape[1] // self.kv_heads))

@@ -21,6 +21,7 @@ MAX_NARROW = 256  # the largest head size whose accumulators fit one warp
 LATENTS, MAX_ROTARY = (128, 256, 512), 64  # MLA's kv_lora_rank, and its largest qk_rope_head_dim
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
 PAGE_OVERHEAD = 12  # a page costs this plus its key and value bits; on an H100, 8 to 40 do equally well
+SPLIT_WARPS, EARLY, MANY_START = 1, 6, 32
 START_PAGES = 32  # the cost of a segment's prologue and epilogue, in pages
 WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # wide decode's costs: a segment, 16 new tokens, a window tile
 WIDE_FROM = {(256, 256): 9, (192, 128): 9}  # by head sizes, the queries a KV head from which wide decode is faster
@@ -84,10 +85,11 @@ class Format:
     value: Shape
     rounding: str
     bf16: bool
+    window_bits: int = 16
     widened: bool = False  # use the wide kernels even though a vector fits one warp
 
     @classmethod
-    def of(cls, codec: LayerCodec, dtype: torch.dtype) -> "Format":
+    def of(cls, codec: LayerCodec, dtype: torch.dtype, window_bits: int = 16) -> "Format":
         key, value = codec.key, codec.value
         if dtype not in (torch.bfloat16, torch.float16):
             raise OscarError(f"The GPU kernels do not take {dtype}. Load the model in bfloat16 or float16, {USE_TORCH}")
@@ -108,7 +110,7 @@ class Format:
                 f"Use `--method paper`, {USE_TORCH}"
             )
         shapes = Shape(key.head_dim, key.group_size, bits[0]), Shape(value.head_dim, value.group_size, bits[1])
-        return cls(*shapes, key.rounding, dtype == torch.bfloat16)
+        return cls(*shapes, key.rounding, dtype == torch.bfloat16, window_bits)
 
     @property
     def mla(self) -> bool:
@@ -147,7 +149,9 @@ class Format:
         macros = _defines(KEY_DIM=self.key.size, KEY_GROUP=self.key.group_size, KEY_BITS=self.key.bits)
         macros += _defines(VALUE_DIM=self.value.size, VALUE_GROUP=self.value.group_size, VALUE_BITS=self.value.bits)
         rounding = KERNEL_ROUNDINGS.index(self.rounding)
-        return macros + _defines(MLA=self.mla, WIDE=self.wide, ROUNDING=rounding, BF16=self.bf16)
+        return macros + _defines(
+            MLA=self.mla, WIDE=self.wide, ROUNDING=rounding, BF16=self.bf16, WINDOW_BITS=self.window_bits
+        )
 
 
 @dataclass(frozen=True)
@@ -183,8 +187,9 @@ class Decode:
         held = cdiv(queries, 8) * (key // 8 + value // 4 + 2 * format.key.groups + 4 * format.value.groups)
         warps, stages = (12, 2) if held <= 54 else (8, 2) if held <= 108 else (4, 3)
         slices = 4 if held <= 60 and queries <= 8 else 2
-        block_splits = warps // 4 if many_segments else 1
-        choices = [(block_splits, warps // block_splits, stages), *((1, fewer, 2) for fewer in range(warps, 0, -1))]
+        block_splits = warps // SPLIT_WARPS if many_segments else 1
+        choices = [(block_splits, warps // block_splits, stages)]
+        choices += [(fewer, 1, 2) if many_segments else (1, fewer, 2) for fewer in range(warps, 0, -1)]
         tma = card.architecture >= 90
         builds = (cls(format, gqa_group, query_len, softcap, *choice, slices, tma) for choice in choices)
         return _first_that_fits(builds, lambda build: build.shared_bytes, card)
@@ -226,7 +231,12 @@ class Decode:
     def defines(self) -> Defines:
         macros = self.format.defines + _defines(GQA_GROUP=self.gqa_group, QUERY_LEN=self.query_len, PASSES=self.passes)
         macros += _defines(SOFTCAP=self.softcap, BLOCK_SPLITS=self.block_splits)
-        macros += _defines(START_PAGES=START_PAGES // self.block_splits, WARPS=self.warps, STAGES=self.stages)
+        macros += _defines(
+            START_PAGES=START_PAGES if self.block_splits == 1 else MANY_START // self.block_splits,
+            EARLY=EARLY * self.block_splits // 12,
+            WARPS=self.warps,
+            STAGES=self.stages,
+        )
         macros += _defines(PIPELINE_BYTES=self.pipeline_bytes, PAGE_OVERHEAD=PAGE_OVERHEAD, SLICES=self.slices)
         return macros + _defines(USE_TMA=self.tma, WIDTHS=sum(self.widths), SHARED_BYTES=self.shared_bytes)
 
@@ -285,12 +295,14 @@ class WideDecode:
     def rotated_bytes(self, segments: int, runs: int) -> int:
         """The scratch that `decode_rotate` fills, for so many segments and runs of 16 new tokens."""
         query = 2 * (self.format.mla * self.format.value.size + self.format.key.padded) + 160
-        return segments * (16 + self.queries * query) + runs * 64 * (self.format.widest + 1)
+        return segments * self.queries * query + runs * 64 * (self.format.widest + 1)
 
     @functools.cached_property
     def defines(self) -> Defines:
         macros = self.format.defines + _defines(GQA_GROUP=self.gqa_group, QUERY_LEN=self.query_len, PASSES=self.passes)
-        macros += _defines(SOFTCAP=self.softcap, BLOCK_SPLITS=1, START_PAGES=WIDE_START_PAGES, RUN_PAGES=RUN_PAGES)
+        macros += _defines(
+            SOFTCAP=self.softcap, BLOCK_SPLITS=1, WARPS=4, START_PAGES=WIDE_START_PAGES, RUN_PAGES=RUN_PAGES
+        )
         macros += _defines(TILE_PAGES=TILE_PAGES, PAGE_OVERHEAD=PAGE_OVERHEAD, BLOCKS_PER_SM=self.max_blocks_per_sm)
         macros += _defines(USE_WGMMA=self.wgmma)
         return macros + _defines(MAINLOOP_BYTES=self.mainloop_bytes, ROTATION_BYTES=self.format.rotation_bytes)

@@ -16,33 +16,25 @@ KERNEL(decode_combine, COMBINE_THREADS, 1, Decode) {
   const int segment = blockIdx.x, subgroup = threadIdx.x / LANES;
   const int piece = (WIDE ? blockIdx.z * LANES : 0) + threadIdx.x % LANES;
   const int ways = args.ways, way = subgroup % ways, query = blockIdx.y * (SUBGROUPS / ways) + subgroup / ways;
-  const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
+  const int pass = pass_of(args, segment), head = head_of(args, segment);
   const bool wanted = subgroup < SUBGROUPS && is_wanted(pass, query);
 
+  const int pages = pages_of(args, pass);
+  Combiner own;
 #if WIDE
-  const int pages = page_count(args, packed_end(args, request_of(pass)));
   const Matrix& backward = args.layer.sides[VALUES].backward;
   if (backward.fragments && pass == 0 && blockIdx.y == 0 && threadIdx.x < 32)  // for `decode_finish`
     prefetch(fragments_of<Value>(backward, head) + blockIdx.z * LANES * VALUE_DIM / 2, 8 * LANES * VALUE_DIM);
   pdl_wait();
   pdl_launch_dependents();  // not earlier, as `decode_finish` reads the windows' partials before it waits
-  const SplitRange range = pages ? splits_of(args, segment) : SplitRange{};
-  const int first_split = range.first, last_split = range.last;
 #else
-  const SplitSchedule schedule = make_schedule(args, pass);
-  const int pages = page_count(args, packed_end(args, request_of(pass)));
-  const int start = schedule.cost_before + segments_cost(args, pages, head) + START_COST;
-  const int first_split = start / schedule.split_cost;
-  const int last_split = (start + (pages - 1) * page_cost(args, head)) / schedule.split_cost;
+  if (way == 0) own.start_with_sink(args.scoring, head * GQA_GROUP + query_index(pass, query) % GQA_GROUP);
+  pdl_wait();
+  if (segment == 0 && threadIdx.x == 0) *args.tiles_taken = 0;
 #endif
-  const int tiles = WIDE ? 0 : args.window_tiles;
-  const int partials = tiles + (pages ? last_split + 1 - first_split : 0);
-
-  Combiner own;
-  if (!WIDE) {
-    if (way == 0) own.start_with_sink(args.scoring, head * GQA_GROUP + query_index(pass, query) % GQA_GROUP);
-    pdl_wait();
-  }
+  const SplitRange range = args.ranges[segment];  // holds anything if there are no pages
+  const int tiles = WIDE ? 0 : args.window_tiles, first_split = range.first;
+  const int partials = tiles + (pages ? range.last + 1 - first_split : 0);
   for (int base = way; wanted && base < partials; base += ways * DEPTH) {
     float4 parts[DEPTH];
     float lses[DEPTH];

@@ -26,7 +26,17 @@ struct HistoryMemory {
 DEVICE int split_in_block() { return BLOCK_SPLITS == 1 ? 0 : warp_index() / WARPS; }
 DEVICE int split_index() { return blockIdx.x * BLOCK_SPLITS + split_in_block(); }
 DEVICE int split_warp() { return warp_index() - split_in_block() * WARPS; }
-DEVICE void split_barrier() { barrier<SPLIT_THREADS>(2 + split_in_block()); }
+DEVICE void split_barrier() {
+  if (WARPS == 1)
+    sync_warp();
+  else
+    barrier<SPLIT_THREADS>(2 + split_in_block());
+}
+// The 16 columns of a matrix that a warp takes at `turn`. Splits begin at different ones, so they fill L1 for each other.
+template <class S>
+DEVICE int pair_at(int turn) {
+  return BLOCK_SPLITS == 1 ? turn : (u32)(turn + split_in_block() * WARPS) % S::PAIRS;
+}
 
 // Rotate the queries into the stored basis, 16 channels a warp at a time. `columns` is preloaded for the first 16.
 DEVICE void rotate_queries(const Decode& args, HistoryMemory& memory, const Vectors<Key>& x, Columns<Key> columns,
@@ -44,8 +54,10 @@ DEVICE void rotate_queries(const Decode& args, HistoryMemory& memory, const Vect
     const float unit = args.layer.sides[KEYS].query.unit * MATRIX_GAIN * 0x1p24f * args.scoring.scale;
     UNROLLED(r, TILES) memory.unit[g + 8 * r] = fmaxf(input.unit[r] * unit, TINY);
   }
-  for (int pair = warp; pair < Key::PAIRS; pair += WARPS) {
-    if (pair > warp) columns = load_columns<Key>(args.layer.sides[KEYS].query, head, pair);
+#pragma unroll 1
+  for (int turn = warp; turn < Key::PAIRS; turn += WARPS) {
+    const int pair = pair_at<Key>(turn);
+    if (turn > warp) columns = load_columns<Key>(args.layer.sides[KEYS].query, head, pair);
     float y[2][4];
     multiply(y[0], y[1], input, columns);
     UNROLLED(r, TILES) {
@@ -138,11 +150,13 @@ DEVICE void restore_values(const Decode& args, const HistoryMemory& memory, Colu
     UNROLLED(n, Value::BLOCKS) read_block(x[n], n);
     input = to_fp16(x);
   }
-  for (int pair = warp; pair < Value::PAIRS; pair += WARPS) {
+#pragma unroll 1
+  for (int turn = warp; turn < Value::PAIRS; turn += WARPS) {
+    const int pair = pair_at<Value>(turn);
     const float2 mean[2] = {mean_at<Value>(side, head, 2 * pair), mean_at<Value>(side, head, 2 * pair + 1)};
     float y[2][4];
     if (side.backward.fragments) {
-      if (pair > warp) columns = load_columns<Value>(side.backward, head, pair);
+      if (turn > warp) columns = load_columns<Value>(side.backward, head, pair);
       multiply(y[0], y[1], input, columns);
       UNROLLED(i, 8) y[i / 4][i % 4] *= input.unit[i % 4 / 2] * side.backward.unit;
     } else {
@@ -177,17 +191,17 @@ DEVICE void attend_chunk(const Decode& args, HistoryMemory& memory, PagePipeline
   // Issue the prologue's loads first, so that they do not queue behind the pages.
   const Matrix& backward = layer.sides[VALUES].backward;
   Columns<Key> columns = {};
-  if (warp < Key::PAIRS) columns = load_columns<Key>(layer.sides[KEYS].query, head, warp);
+  if (warp < Key::PAIRS) columns = load_columns<Key>(layer.sides[KEYS].query, head, pair_at<Key>(warp));
   Vectors<Key> x;
   UNROLLED(r, 2) load_vector(x, r, query_vector(args.queries, chunk.pass, head, lane / 4 + 8 * r), is_query(r));
-  if (warp == WARPS - 1) {
+  if (warp_index() == WARPS - 1) {
     prefetch_mean<Key>(layer.sides[KEYS], head);
     prefetch_mean<Value>(layer.sides[VALUES], head);
   }
   UNROLLED(stage, STAGES) {
     if (stage < stages) fetch(stage, stage);
   }
-  if (warp == 0) prefetch_matrix<Value>(backward, head);
+  if (warp_index() == 0) prefetch_matrix<Value>(backward, head);
   rotate_queries(args, memory, x, columns, head);
   split_barrier();
   Queries q = {};
@@ -203,9 +217,9 @@ DEVICE void attend_chunk(const Decode& args, HistoryMemory& memory, PagePipeline
     stage = stage + 1 < stages ? stage + 1 : 0;
   }
 
-  const int partial = history_partial(args, chunk.pass * layer.heads + head, split_index());
+  const int partial = history_partial(args, chunk.segment(args), split_index());
   Columns<Value> back = {};
-  if (warp < Value::PAIRS && backward.fragments) back = load_columns<Value>(backward, head, warp);
+  if (warp < Value::PAIRS && backward.fragments) back = load_columns<Value>(backward, head, pair_at<Value>(warp));
   with_values(layout.widths, [&](auto values) { keep_result(values, memory.warps[warp].result, state); });
   split_barrier();
   combine_warps(args, memory, partial);
@@ -215,7 +229,7 @@ DEVICE void attend_chunk(const Decode& args, HistoryMemory& memory, PagePipeline
 
 DEVICE void attend_history(const Decode& args, HistoryMemory& memory) {
   PagePipeline pipeline(memory.warps[split_warp()].pipeline, memory.mbarriers[split_warp()]);
-  for_each_chunk(args, make_schedule(args, 0), split_index(), [&](const KvChunk& chunk, bool more) {
+  for_each_chunk(args, make_schedule(args), split_index(), [&](const KvChunk& chunk, bool more) {
     attend_chunk(args, memory, pipeline, chunk);
     if (more) {
       split_barrier();

@@ -16,6 +16,7 @@ constexpr int MAX_MIXED_HEADS = 128;
 constexpr float LOG2E = 1.4426950408889634f;
 constexpr float LOG_ZERO = -1e30f;  // finite, so that the difference of two is not NaN
 constexpr float TINY = 1e-30f;
+constexpr float WHOLE = 12582912.f;  // 1.5·2^23: adding it rounds to an integer, which lands in the lowest bits
 
 // The sizes of one side's vectors. Templates call it S.
 template <int DIM_, int GROUP_SIZE_>
@@ -63,13 +64,16 @@ struct Side {
 struct Layer {
   Side sides[2];
   char *pool, *windows;  // the two buffers of spec.py
+  const float4* key_centring;  // for 8-bit windows: [heads, KEY_DIM / 4][means, gains]
   i64 page_stride, window_stride;          // in bytes
   int heads, sink, recent_len, ring_size;  // KV heads; then sink, reach and ring of Windows (batch.py)
+  int entry_size, window_pages;  // Windows.entry_size and .pages
   // If MIXED: prefix sums of a vector's bits / COMMON_DIM, over head 0's keys, its values, head 1's keys and so on.
   u16 bits_before[2 * MAX_MIXED_HEADS + 1];
 };
 struct BlockTable {
   const int* first_slots;  // [request slots, blocks]: each block's first slot in the pool
+  const int* window_pages;  // [request slots, Layer::window_pages], or null if the windows are not paged
   i64 request_stride, page_stride;  // of `first_slots`, in entries
   int page_shift;                   // log2 of the tokens in a block
 };
@@ -158,17 +162,4 @@ DEVICE char* codes_in(char* page, Widths widths, int slot, int side) {
 DEVICE u16* scales_in(char* page, Widths widths, int slot, int side) {
   const int codes = (widths.key * KEY_PARTS + widths.value * VALUE_PARTS) * (PAGE * COMMON_DIM / 8);
   return (u16*)(page + codes) + slot % PAGE * TOKEN_SCALES + side * Key::SCALES;
-}
-
-// ---- Exact windows
-
-DEVICE int window_position(const Layer& layer, int position) {
-  return position < layer.sink ? position : layer.sink + (position - layer.sink) % layer.ring_size;
-}
-// The address of one 16-bit vector in the window buffer, [request slots][keys, values][heads, sink + ring_size, DIM].
-DEVICE char* exact_of(const Layer& layer, int request_slot, int side, int head, int window_pos) {
-  const int parts = side ? VALUE_PARTS : KEY_PARTS;
-  const int before =
-      (side * layer.heads * KEY_PARTS + head * parts) * (layer.sink + layer.ring_size) + window_pos * parts;
-  return layer.windows + request_slot * layer.window_stride + (i64)before * (COMMON_DIM * 2);
 }

@@ -241,7 +241,7 @@ DEVICE void run_consumer(const Prefill& args, PrefillMemory& memory) {
     Softmax state = {{}, {LOG_ZERO, LOG_ZERO}, {}};
     if (job.packed_tiles) {
       const int first = first_packed(args, job), end = job.packed_end - first;
-      ScoreParams params = {job.packed_begin - first, {end, end}, end};
+      ScoreParams params = {args.layer.sink - first, {end, end}, end};
       rotate_queries(args, consumer, queries, params, head);
       publish_queries();
       mainloop<false>(state, consumer, queries, args.scoring, params, job.packed_tiles);
@@ -252,7 +252,7 @@ DEVICE void run_consumer(const Prefill& args, PrefillMemory& memory) {
       if (WIDE && job.exact_tiles) fetch_queries(args, queries, job, head);
     }
     if (job.exact_tiles) {
-      auto end = [&](int query) { return exact_prefix(job) + (int)((u32)query_index(job, query) / GQA_GROUP) + 1; };
+      auto end = [&](int query) { return job.recalled + (int)((u32)query_index(job, query) / GQA_GROUP) + 1; };
       const float scale = args.scoring.scale;
       const ScoreParams params = {0, {end(own_query(0)), end(own_query(1))}, end(0), {scale, scale}, {0, 0}};
       publish_queries();

@@ -106,7 +106,7 @@ DEVICE void load_packed(const Prefill& args, PrefillMemory& memory, PipeState& a
   Packed<S, BITS, IS_BF16, PARTS> token;
   token.read(codes_in(page, widths, position, SIDE), (const char*)scales_in(page, widths, position, SIDE), part);
   const float shrink = IS_BF16 ? 1 : reciprocal(load(args.layer.sides[SIDE].units + head));
-  token.prepare(shrink, position >= job.packed_begin && position < job.packed_end);
+  token.prepare(shrink, position >= args.layer.sink && position < job.packed_end);
   mbarrier_wait(memory.mbarriers[SIDE].empty + at.stage, at.parity ^ 1);
   if (producer_thread() < PARTS * TILE) token.store(memory.tile<S>(SIDE, at.stage), producer_thread() % TILE, part);
   mbarrier_arrive(memory.mbarriers[SIDE].full + at.stage);
@@ -139,7 +139,7 @@ DEVICE void load_packed(const Prefill& args, PrefillMemory& memory, PipeState& a
     auto token = next;
     if (AHEAD) fetch(iter + 1);
     const int position = first + iter * PAGE + own;
-    token.prepare(shrink, position >= job.packed_begin && position < job.packed_end);
+    token.prepare(shrink, position >= layer.sink && position < job.packed_end);
     if (iter % PAGES == 0) mbarrier_wait(mbarriers.empty + at.stage, at.parity ^ 1);
     token.store(memory.tile<S>(SIDE, at.stage), iter % PAGES * PAGE + own);
     if (iter % PAGES < PAGES - 1) continue;
@@ -202,19 +202,14 @@ DEVICE void load_rotation(const Prefill& args, PrefillMemory& memory, PipeState&
                    {Run{0, S::DIM, rows + head * S::DIM * S::VECTOR_BYTES, S::VECTOR_BYTES}});
 }
 
-// The exact tokens in sequence order: the sink, the ring's two runs around its wrap, and the new tokens.
+// The tokens from the windows, then the new ones.
 template <class S>
 DEVICE void load_exact(S, const Prefill& args, PrefillMemory& memory, PipeState& at, const Job& job, int head, int side,
                        int from, int tiles) {
-  const Layer& layer = args.layer;
-  const int prefix = exact_prefix(job), oldest = window_position(layer, job.packed_end);
-  const int wrap = min(prefix, job.packed_begin + layer.sink + layer.ring_size - oldest);
-  const char* kept = exact_of(layer, job.request_slot, side, head, 0);
-  const Tokens& input = args.inputs[side];
-  const Run runs[] = {{0, job.packed_begin, kept, S::VECTOR_BYTES},
-                      {job.packed_begin, wrap, kept + oldest * S::VECTOR_BYTES, S::VECTOR_BYTES},
-                      {wrap, prefix, kept + layer.sink * S::VECTOR_BYTES, S::VECTOR_BYTES},
-                      {prefix, prefix + job.query_len, vector_of(input, job.query_start, head), input.token_stride}};
+  const Tokens &old = args.recalled[side], &input = args.inputs[side];
+  const Run runs[] = {
+      {0, job.recalled, vector_of(old, job.recalled_start, head), old.token_stride},
+      {job.recalled, job.recalled + job.query_len, vector_of(input, job.query_start, head), input.token_stride}};
   load_copies<S>(memory, at, side, from, tiles, runs);
 }
 

@@ -12,8 +12,8 @@ constexpr int STEP = TILE < PAGE ? TILE : PAGE;  // tokens that are dequantized 
 // A tile of one request's queries, and the keys that it attends over. From schedule.py. It runs once a KV head.
 struct Job {
   int query_start, request_slot;  // query_start is the request's entry of cu_seqlens
-  int context_len, query_len;     // its earlier tokens, and its new ones
-  int packed_begin, packed_end;   // Windows.packed_range
+  int recalled_start, recalled;   // its run of `Prefill::recalled`, and that run's length
+  int query_len, packed_end;      // its new tokens; the end of Windows.packed_range, which begins after the sink
   int first_query;                // among the request's GQA_GROUP·query_len in a KV head, token-major
   int first_tile, packed_tiles;   // of the history, counted from the STEP in which the sink ends
   int exact_tiles;                // over the sink, the ring and the new tokens: all in the last split, else 0
@@ -28,6 +28,7 @@ struct Prefill {
   Scoring scoring;
   float* partials;  // [partials, heads, QUERIES, VALUE_DIM]: normalized, in the model's basis
   float* lse;       // [partials, heads, QUERIES]: log2 of each softmax denominator
+  Tokens recalled[2];  // the earlier tokens that are in the windows, from `read_windows`
   const Job* jobs;
   int job_count, blocks;
 };
@@ -51,7 +52,6 @@ DEVICE Job job_of(const Prefill& args, int index) {
 DEVICE int first_packed(const Prefill& args, const Job& job) {
   return (u32)args.layer.sink / STEP * STEP + job.first_tile * TILE;
 }
-DEVICE int exact_prefix(const Job& job) { return job.context_len - (job.packed_end - job.packed_begin); }
 
 // One side's pipeline: producers signal `full`, and consumers `empty`.
 struct Mbarriers {

@@ -25,13 +25,23 @@ DEVICE T load(const T* from) {
   return __ldg(from);
 }
 
-// One warp brings `bytes` (a multiple of 16) into L2.
+// A load of what is read once, which the caches evict first.
+DEVICE uint4 load_streaming(const uint4* from) { return __ldcs(from); }
+
+// One thread brings `bytes` (a multiple of 16) into L2.
+DEVICE void prefetch_alone(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#else
+  for (int at = 0; at < bytes; at += 64) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)from + at));
+#endif
+}
+// One warp does.
 DEVICE void prefetch(const void* from, int bytes) {
 #if __CUDA_ARCH__ >= 900
-  if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+  if (threadIdx.x % 32 == 0) prefetch_alone(from, bytes);
 #else
-  for (int at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)from + at));
+  for (int at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64) prefetch_alone((const char*)from + at, 64);
 #endif
 }
 

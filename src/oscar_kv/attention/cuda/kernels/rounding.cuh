@@ -2,8 +2,6 @@
 #pragma once
 #include "vectors.cuh"
 
-constexpr float WHOLE = 12582912.f;  // 1.5·2^23: adding it rounds to an integer, which lands in the lowest bits
-
 template <class S>
 struct Packing {
   float4 vectors[S::BLOCKS][32];  // each lane's `Vectors`; error feedback overwrites them with their errors

@@ -3,6 +3,10 @@
 #pragma once
 #include "vectors.cuh"
 
+// The first and the last split with pages of a segment. The splits write it, for `decode_combine`.
+struct SplitRange {
+  int first, last;
+};
 struct Decode {
   Layer layer;
   BlockTable block_table;
@@ -10,11 +14,13 @@ struct Decode {
   Scoring scoring;
   float* partials;  // [partials, QUERIES, VALUE_DIM]: normalized; in the stored basis only for WIDE history
   float* lse;       // [partials, QUERIES]: log2 of each softmax denominator
+  SplitRange* ranges;  // [segments]
+  int* tiles_taken;  // of the windows, by all blocks; 0 between steps
   const int *request_slots, *seq_lens, *exact_from;  // [batch], as in DecodeBatch
-  int batch, blocks, window_tiles;  // requests; the grid of `decode_attend`; tiles in one head's exact windows
+  int batch, blocks, window_tiles;  // requests; the grid of `decode_attend`; tiles in one head's windows
   int ways;       // subgroups of `decode_combine` that share a query
   int slices;     // wide decode only: blocks that share a rotation
-  char* rotated;  // wide decode only: scratch, with arrays of SplitRange, RotatedQuery and RotatedRun
+  char* rotated;  // wide decode only: scratch, with arrays of RotatedQuery and RotatedRun
 };
 
 // A request has GQA_GROUP·QUERY_LEN queries in each KV head, token-major. One pass over its cache serves QUERIES.
@@ -22,8 +28,11 @@ constexpr int QUERIES = (GQA_GROUP * QUERY_LEN + PASSES - 1) / PASSES;
 constexpr int TILES = (QUERIES + 7) / 8;    // mma tiles of 8 queries
 constexpr int BANDS = (QUERIES + 15) / 16;  // mma tiles of 16
 
-// A request is one pass, unless its queries need more. Segment pass·heads + head is one pass in one KV head.
+// A request is one pass, unless its queries need more. Segment head·passes + pass is one pass in one KV head.
 DEVICE int pass_count(const Decode& args) { return args.batch * PASSES; }
+DEVICE int segment_count(const Decode& args) { return pass_count(args) * args.layer.heads; }
+DEVICE int pass_of(const Decode& args, int segment) { return (u32)segment % (u32)pass_count(args); }
+DEVICE int head_of(const Decode& args, int segment) { return (u32)segment / (u32)pass_count(args); }
 DEVICE int request_of(int pass) { return (u32)pass / PASSES; }
 // The index of a pass's query among its request's. The last pass is padded by repeating the last query.
 DEVICE int query_index(int pass, int query) {
@@ -39,7 +48,8 @@ DEVICE char* query_vector(const Tokens& tokens, int pass, int head, int query) {
 // Whether this quad's vector r is a real query, when the warp's vectors begin at query `first`.
 DEVICE bool is_query(int r, int first = 0) { return 8 * r < QUERIES && first + lane_index() / 4 + 8 * r < QUERIES; }
 
-// The position of a request's first new token. A CUDA graph's padding requests may have a seq_len below QUERY_LEN.
+DEVICE bool is_padding(const Decode& args, int request) { return load(args.seq_lens + request) < QUERY_LEN; }
+// The position of a request's first new token.
 DEVICE int start_of(const Decode& args, int request) { return max(load(args.seq_lens + request) - QUERY_LEN, 0); }
 // Where the packed history ends: Windows.packed_range(...).stop. It begins at the end of the sink.
 DEVICE int packed_end(const Decode& args, int request) {
@@ -60,8 +70,8 @@ struct NewTokens {
   DEVICE NewTokens(const Decode& args, int first) {
     UNROLLED(r, 2) {
       index[r] = first + lane_index() / 4 + 8 * r;
-      used[r] = index[r] < args.batch * QUERY_LEN;
       const int request = min(index[r] / QUERY_LEN, args.batch - 1);
+      used[r] = index[r] < args.batch * QUERY_LEN && !is_padding(args, request);
       request_slot[r] = load(args.request_slots + request);
       position[r] = start_of(args, request) + index[r] % QUERY_LEN;
     }
@@ -83,31 +93,46 @@ DEVICE int pages_cost(const Decode& args, int heads) {
   return UNEVEN ? heads * OVERHEAD_COST + bits_before(args.layer, heads, KEYS) : heads;
 }
 DEVICE int page_cost(const Decode& args, int head) { return pages_cost(args, head + 1) - pages_cost(args, head); }
-// The cost of a pass's first `heads` segments.
-DEVICE int segments_cost(const Decode& args, int pages, int heads) {
-  return pages ? heads * START_COST + pages * pages_cost(args, heads) : 0;
+DEVICE int pages_of(const Decode& args, int pass) {
+  const int pages = page_count(args, packed_end(args, min(request_of(pass), args.batch - 1)));
+  return pass < pass_count(args) ? pages : 0;
 }
 
+// Some passes: how many of them have a history, and their pages.
+struct Load {
+  int segments, pages;
+  // Of all of them in heads [first, last).
+  DEVICE int cost(const Decode& args, int first, int last) const {
+    return segments * (last - first) * START_COST + pages * (pages_cost(args, last) - pages_cost(args, first));
+  }
+};
 struct SplitSchedule {
+  Load total, bucket;  // of all passes, and of those in this lane's bucket
+  int bucket_size;     // the passes are in at most 32 buckets, so that a split finds its first one in two steps
   int total_cost;
-  int cost_before;  // of the passes before the one given to `make_schedule`
-  int split_cost;   // at least one page's, so that no split inside a segment is empty
+  int split_cost;  // at least one page's, so that no split inside a segment is empty
   int splits;
   int packers;  // wide decode: blocks after the splits that quantize new tokens; the rest take the windows
 };
-DEVICE SplitSchedule make_schedule(const Decode& args, int pass) {
+DEVICE SplitSchedule make_schedule(const Decode& args) {
+  constexpr int AT_ONCE = BLOCK_SPLITS > 1 ? 4 : 1;
   SplitSchedule schedule = {};
+  schedule.bucket_size = 32 * ceil_div(pass_count(args), 32 * 32);
 #pragma unroll 1
-  for (int first = 0; first < pass_count(args); first += 32) {
-    const int own = first + lane_index();
-    const int pages = own < pass_count(args) ? page_count(args, packed_end(args, request_of(own))) : 0;
-    const int cost = segments_cost(args, pages, args.layer.heads);
-    schedule.total_cost += warp_sum(cost);
-    schedule.cost_before += warp_sum(own < pass ? cost : 0);
+  for (int first = 0; first < pass_count(args); first += 32 * AT_ONCE) {
+    int pages[AT_ONCE];
+    UNROLLED(i, AT_ONCE) pages[i] = pages_of(args, first + 32 * i + lane_index());
+    UNROLLED(i, AT_ONCE) {
+      const Load some = {__popc(ballot(pages[i] > 0)), warp_sum(pages[i])};
+      schedule.total.segments += some.segments, schedule.total.pages += some.pages;
+      if ((u32)(first + 32 * i - lane_index() * schedule.bucket_size) < schedule.bucket_size)
+        schedule.bucket.segments += some.segments, schedule.bucket.pages += some.pages;
+    }
   }
+  schedule.total_cost = schedule.total.cost(args, 0, args.layer.heads);
   schedule.splits = args.blocks * BLOCK_SPLITS;
 #if WIDE  // Divide the blocks among history, new tokens and windows so that all three end together.
-  const int runs = run_count(args), tiles = pass_count(args) * args.layer.heads * args.window_tiles * BANDS;
+  const int runs = run_count(args), tiles = segment_count(args) * args.window_tiles * BANDS;
   const int windows = tiles * TILE_PAGES, both = (u32)schedule.total_cost / USUAL_PAGE + windows;
   const int each = (u32)(both + runs * RUN_PAGES) / (u32)(schedule.splits * RUN_PAGES);
   schedule.packers = min(ceil_div(runs, max(each, 1)), schedule.splits / 2);
@@ -121,6 +146,7 @@ DEVICE SplitSchedule make_schedule(const Decode& args, int pass) {
 // Pages [first, last) of one segment, whose packed history ends before position `end`.
 struct KvChunk {
   int pass, head, request_slot, end, first, last;
+  DEVICE int segment(const Decode& args) const { return head * pass_count(args) + pass; }
 };
 
 // The inclusive prefix sum of `x` over the warp.
@@ -137,37 +163,44 @@ template <class Attend>
 DEVICE void for_each_chunk(const Decode& args, const SplitSchedule& schedule, int split, Attend attend) {
   const int lane = lane_index();
   const int end = min(schedule.total_cost, (split + 1) * schedule.split_cost);
+  int at = split * schedule.split_cost, head = 0;
+  if (at >= end) return;
+  while (schedule.total.cost(args, 0, head + 1) <= at) head++;
 
-  // Each lane looks at one of 32 passes, from `passes` on. `base` is the cost of all earlier ones.
-  int passes = 0, base = 0;
-  for (int at = split * schedule.split_cost; at < end;) {
+  // Each lane looks at one of 32 passes of `head`, from `passes` on. `base` is the cost of all earlier segments.
+  int passes = 0, base = schedule.total.cost(args, 0, head);
+  if (pass_count(args) > 32) {
+    const int cost = schedule.bucket.cost(args, head, head + 1);
+    const bool is_before = base + running_sum(cost) <= at;
+    passes = __popc(ballot(is_before)) * schedule.bucket_size;
+    base += warp_sum(is_before ? cost : 0);
+  }
+  while (at < end) {
     const int request = min(request_of(passes + lane), args.batch - 1);
     const int request_slot = load(args.request_slots + request);
-    const int stop = packed_end(args, request);
-    const int own_pages = passes + lane < pass_count(args) ? page_count(args, stop) : 0;
-    const int length = segments_cost(args, own_pages, args.layer.heads);
+    const int stop = packed_end(args, request), own_pages = pages_of(args, passes + lane);
+    const int cost = page_cost(args, head), length = own_pages ? START_COST + own_pages * cost : 0;
     const int running = running_sum(length);
     const int owner = __popc(ballot(base + running <= at));  // the lane whose pass has `at`
     if (owner == 32) {
       base += warp_sum(length);
       passes += 32;
+      if (passes >= pass_count(args)) passes = 0, head++;
       continue;
     }
-    const int pages = shuffle(own_pages, owner);
-    const int before = base + shuffle(running - length, owner);
-    int head = UNEVEN ? 0 : (u32)(at - before) / (u32)segments_cost(args, pages, 1);
-    while (UNEVEN && before + segments_cost(args, pages, head + 1) <= at) head++;
-
-    const int cost = page_cost(args, head);
-    const int start = before + segments_cost(args, pages, head) + START_COST;
-    auto page_from = [&](int point) {
-      return (int)((u32)args.layer.sink / PAGE) + ceil_div(max(point - start, 0), cost);
-    };
+    const int pages = shuffle(own_pages, owner), start = base + shuffle(running - length, owner) + START_COST;
+    auto page_from = [&](int point) { return ceil_div(max(point - start, 0), cost); };
     const int first = page_from(at);
     at = min(end, start + pages * cost);
-    const int last = page_from(at);
+    const int last = page_from(at), skipped = (u32)args.layer.sink / PAGE;
     if (first >= last) continue;
-    attend(KvChunk{passes + owner, head, shuffle(request_slot, owner), shuffle(stop, owner), first, last}, at < end);
+    const KvChunk chunk = {passes + owner,       head,            shuffle(request_slot, owner),
+                           shuffle(stop, owner), skipped + first, skipped + last};
+    if (thread_index() % (32 * WARPS) == 0) {
+      if (first == 0) args.ranges[chunk.segment(args)].first = split;
+      if (last == pages) args.ranges[chunk.segment(args)].last = split;
+    }
+    attend(chunk, at < end);
   }
 }
 
@@ -176,17 +209,11 @@ DEVICE void for_each_chunk(const Decode& args, const SplitSchedule& schedule, in
 DEVICE int window_partial(const Decode& args, int segment, int tile) { return segment * args.window_tiles + tile; }
 // A chunk's index is segment + split. That is unique, as one or both grow from each chunk to the next.
 DEVICE int history_partial(const Decode& args, int segment, int split) {
-  return window_partial(args, pass_count(args) * args.layer.heads, 0) + segment + split;
+  return window_partial(args, segment_count(args), 0) + segment + split;
 }
-// The first and the last split with pages of a segment. In wide decode the splits write this to `rotated`, as
-// `decode_combine` has too many blocks there for each to recompute the schedule.
-struct alignas(16) SplitRange {
-  int first, last;
-};
-DEVICE SplitRange& splits_of(const Decode& args, int segment) { return ((SplitRange*)args.rotated)[segment]; }
 // Wide decode combines each segment's history into one more partial.
 DEVICE int combined_partial(const Decode& args, int segment) {
-  return history_partial(args, pass_count(args) * args.layer.heads, args.blocks * BLOCK_SPLITS) + segment;
+  return history_partial(args, segment_count(args), args.blocks * BLOCK_SPLITS) + segment;
 }
 DEVICE float* partial_output(const Decode& args, int partial, int query) {
   return args.partials + ((i64)partial * QUERIES + query) * VALUE_DIM;

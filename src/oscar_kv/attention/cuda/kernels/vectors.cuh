@@ -37,18 +37,6 @@ DEVICE void load_vector(float (&x)[BLOCKS][4], int r, const char* vector, bool w
   UNROLLED(n, BLOCKS) set_pair(x[n], r, unpack<BF16>(wanted ? load(own + 4 * n) : 0));
 }
 
-// A quad copies one 16-bit vector.
-template <class S>
-DEVICE void copy_vector(char* to, const char* from) {
-  constexpr int ITERS = (S::BLOCKS + 3) / 4;
-  const int t = lane_index() % 4;
-  uint4 pieces[ITERS];
-  UNROLLED(i, ITERS) pieces[i] = load((const uint4*)from + min(4 * i + t, S::BLOCKS - 1));
-  UNROLLED(i, ITERS) {
-    if (4 * i + t < S::BLOCKS) ((uint4*)to)[4 * i + t] = pieces[i];
-  }
-}
-
 template <class S>
 DEVICE float2 mean_at(const Side& side, int head, int block) {
   return side.mean ? load((const float2*)(side.mean + head * S::DIM) + lane_index() % 4 + 4 * block) : float2{0, 0};

@@ -7,7 +7,7 @@
 //   decode_rotate    rotate the queries and the new tokens into the stored basis                 warp_group.cuh
 //   decode_attend    most blocks: one split of the history -> a partial for each chunk           wide_mainloop.cuh
 //                    some: quantize the new tokens and append them to the pool                   warp_group.cuh
-//                    the rest: a tile of the exact windows -> a partial                          decode_windows.cuh
+//                    the rest: a tile of the windows ->       a partial                          decode_windows.cuh
 //   decode_combine   a segment's partials of history -> one, still in the stored basis           decode_combine.cuh
 //   decode_finish    rotate that back, and combine it with the windows' partials
 #include "decode_combine.cuh"
@@ -23,9 +23,8 @@ static_assert(sizeof(RotatedQuery) == 32 * QUERY_STEPS + 160 && sizeof(RotatedRu
                   sizeof(MainloopMemory) <= MAINLOOP_BYTES && sizeof(SharedFp16<Widest>) <= ROTATION_BYTES,
               "variant.py reserves so much memory");
 
-DEVICE int segment_count(const Decode& args) { return pass_count(args) * args.layer.heads; }
 DEVICE RotatedQuery* rotated_queries(const Decode& args, int segment) {
-  return (RotatedQuery*)&splits_of(args, segment_count(args)) + (i64)segment * QUERIES;
+  return (RotatedQuery*)args.rotated + (i64)segment * QUERIES;
 }
 DEVICE RotatedRun& rotated_run(const Decode& args, int run) {
   return ((RotatedRun*)rotated_queries(args, segment_count(args)))[run];
@@ -36,7 +35,7 @@ DEVICE RotatedRun& rotated_run(const Decode& args, int run) {
 // Rotate the channels of 16 queries that multiply one side.
 template <class S>
 DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int side, Slice slice) {
-  const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
+  const int pass = pass_of(args, segment), head = head_of(args, segment);
   const int query = first + lane_index() / 4, t = lane_index() % 4, offset = side == KEYS ? LATENT_DIM : 0;
   const Side& codec = args.layer.sides[side];
   if (WG_WARPS * slice.index >= S::PAIRS) return;
@@ -133,7 +132,7 @@ DEVICE void attend_chunk(const Decode& args, const KvChunk& chunk) {
   MainloopMemory& memory = *(MainloopMemory*)shared_memory();
   const Layer& layer = args.layer;
   const PageLayout layout = {widths_of(layer, chunk.head)};
-  const u32 segment = chunk.pass * layer.heads + chunk.head, iters = chunk.last - chunk.first;
+  const u32 segment = chunk.segment(args), iters = chunk.last - chunk.first;
   auto stage = [&](u32 iter) { return shared_memory() + MAINLOOP_BYTES + iter % 2 * layout.bytes(); };
   auto look_up = [&](u32 iter) {
     const int slot = slot_of(args.block_table, chunk.request_slot, (chunk.first + min(iter, iters - 1)) * PAGE);
@@ -143,10 +142,6 @@ DEVICE void attend_chunk(const Decode& args, const KvChunk& chunk) {
     if (iter < iters) copy_page<WG_THREADS>(stage(iter), memory.pages[iter % WG_THREADS], layout);
     cp_async_commit();
   };
-  if (thread_index() == 0) {
-    if (chunk.first == layer.sink / PAGE) splits_of(args, segment).first = blockIdx.x;
-    if (chunk.last == ceil_div(chunk.end, PAGE)) splits_of(args, segment).last = blockIdx.x;
-  }
   look_up(thread_index());
   wg_barrier();
   fetch(0);
@@ -174,7 +169,7 @@ DEVICE void attend_chunk(const Decode& args, const KvChunk& chunk) {
 
 KERNEL(decode_attend, WG_THREADS, BLOCKS_PER_SM, Decode) {
   pdl_launch_dependents();
-  const SplitSchedule schedule = make_schedule(args, 0);
+  const SplitSchedule schedule = make_schedule(args);
   const int packer = blockIdx.x - schedule.splits, window_worker = packer - schedule.packers;
   if (packer < 0) {
     for_each_chunk(args, schedule, blockIdx.x, [&](const KvChunk& chunk, bool) { attend_chunk(args, chunk); });
@@ -201,7 +196,7 @@ DEVICE float2 channels_of(const Decode& args, int partial, int query, int n) {
 // Combine the attention sinks and the windows' partials, for 16 channels of this quad's queries from `first` on.
 DEVICE void combine_windows(Combiner (&all)[QUAD_QUERIES], const Decode& args, int segment, int first, int pair) {
   constexpr int DEPTH = 6;  // partials that are loaded at once
-  const int pass = segment / args.layer.heads, head = segment % args.layer.heads;
+  const int pass = pass_of(args, segment), head = head_of(args, segment);
   UNROLLED(r, QUAD_QUERIES) {
     all[r] = {};
     all[r].start_with_sink(args.scoring, head * GQA_GROUP + query_index(pass, first + 8 * r) % GQA_GROUP);
@@ -225,7 +220,7 @@ DEVICE void combine_windows(Combiner (&all)[QUAD_QUERIES], const Decode& args, i
 
 // Grid: (segments, bands of 16 queries, slices).
 KERNEL(decode_finish, WG_THREADS, 3, Decode) {
-  const int segment = blockIdx.x, pass = segment / args.layer.heads, head = segment % args.layer.heads;
+  const int segment = blockIdx.x, pass = pass_of(args, segment), head = head_of(args, segment);
   const int first = 16 * blockIdx.y + lane_index() / 4, combined = combined_partial(args, segment);
   const Side& side = args.layer.sides[VALUES];
   const Slice slice = {(int)blockIdx.z, args.slices};

@@ -1,6 +1,7 @@
 // Writes a prefill's tokens to the pool and the windows. A warp takes 16 tokens, or in wide builds a block does. Grid:
 // (tokens, KV heads, sides).
 #include "warp_group.cuh"
+#include "windows.cuh"
 
 constexpr int THREADS = 128;
 static_assert(sizeof(Packing<Key>) == 16 * (5 * KEY_DIM + 16),
@@ -12,7 +13,7 @@ struct Write {
   Tokens inputs[2];
   const int* tokens;  // PrefillBatch.tokens: [3, count]
   int count;
-  int with_rings;  // 0 if attention has yet to read the old rings; `write_rings` then follows it
+  int with_rings;  // 0 if `read_windows` has yet to read the old rings; `write_rings` then follows it
 };
 
 // This quad's token r. `end` is its request's seq_len.
@@ -26,15 +27,18 @@ DEVICE Token token_of(const Write& args, int r) {
   return {index, load(about), load(about + args.count), load(about + 2 * args.count)};
 }
 
-template <class S>
+DEVICE WindowSlot slot_of(const Write& args, const Token& token) {
+  return window_slot(args.layer, args.block_table, token.request_slot, window_position(args.layer, token.position));
+}
+
 DEVICE void write_window(const Write& args, int r, bool sinks, bool rings) {
   const Token token = token_of(args, r);
   const int head = blockIdx.y, side = blockIdx.z;
   const Layer& layer = args.layer;
   const bool kept = token.position < layer.sink ? sinks : rings && token.position >= token.end - layer.ring_size;
-  if (token.index >= args.count || !kept) return;
-  char* to = exact_of(layer, token.request_slot, side, head, window_position(layer, token.position));
-  copy_vector<S>(to, vector_of(args.inputs[side], token.index, head));
+  const bool wanted = kept && token.index < args.count;
+  if (!ballot(wanted)) return;
+  store_in_window<4>(layer, slot_of(args, token), side, head, vector_of(args.inputs[side], token.index, head), wanted);
 }
 
 template <class S>
@@ -55,26 +59,37 @@ DEVICE void write_side(S, const Write& args) {
     Packing<S>& memory = *(Packing<S>*)shared_memory();
     auto& fp16 = *(SharedFp16<S>*)(&memory + 1);
     wg_rotate(fp16, memory.vectors, unit, codec, args.inputs[side], head, index, used, {0, 1});
-    UNROLLED(r, 2) {
-      if (warp_index() == r) write_window<S>(args, r, true, args.with_rings);
-    }
     wg_write_codes(memory, unit, args.layer, side, head, used, slot);
   } else {
     Packing<S>& memory = ((Packing<S>*)shared_memory())[threadIdx.x / 32];
     rotate_vectors(memory, unit, codec, args.inputs[side], head, index, used);
-    UNROLLED(r, 2) write_window<S>(args, r, true, args.with_rings);
     write_codes(memory, unit, args.layer, side, head, used, slot);
   }
 }
 
+// Call `body(r)` for each of this quad's tokens. In wide builds two of the block's warps have one each.
+template <class Body>
+DEVICE void for_own_tokens(Body body) {
+#pragma unroll 1
+  for (int r = WIDE ? warp_index() : 0; r < 2; r += 1 + WIDE) body(r);
+}
+
 KERNEL(write_tokens, THREADS, WIDE ? 3 : KEY_DIM > 128 ? 2 : 4, Write) {
+  for_own_tokens([&](int r) { write_window(args, r, true, args.with_rings); });
   with_shape(blockIdx.z, [&](auto shape) { write_side(shape, args); });
 }
 
 KERNEL(write_rings, THREADS, 1, Write) {
-  if (WIDE && warp_index()) return;
-  with_shape(blockIdx.z, [&](auto shape) {
-    UNROLLED(r, 2) write_window<decltype(shape)>(args, r, false, true);
+  for_own_tokens([&](int r) { write_window(args, r, false, true); });
+}
+
+// Copy tokens from the windows to `inputs`, as 16-bit vectors. Prefill then has each request's in one run.
+KERNEL(read_windows, THREADS, 1, Write) {
+  for_own_tokens([&](int r) {
+    const Token token = token_of(args, r);
+    const int head = blockIdx.y, side = blockIdx.z;
+    if (token.index < args.count)
+      load_from_window(args.layer, slot_of(args, token), side, head, vector_of(args.inputs[side], token.index, head));
   });
 }
 

@@ -1,0 +1,105 @@
+// The window buffer (spec.py) and its 8-bit format (windows.py). An entry is a request slot's windows, or a page of
+// them: [keys, values][heads, entry_size, DIM], and at 8 bits then the scales, float [heads, entry_size][keys, values].
+#pragma once
+#include "vectors.cuh"
+
+constexpr bool CODED = WINDOW_BITS == 8;
+constexpr int ELEMENT_BYTES = WINDOW_BITS / 8;
+constexpr int CODE_OFFSET = 128, TOP_CODE = 127;
+
+DEVICE int window_position(const Layer& layer, int position) {
+  return position < layer.sink ? position : layer.sink + (position - layer.sink) % layer.ring_size;
+}
+
+// Where one window position of a request is kept: BlockTable.window_slots.
+struct WindowSlot {
+  char* entry;
+  int offset;
+
+  DEVICE char* vector(const Layer& layer, int side, int head) const {
+    const int before = side * layer.heads * layer.entry_size * KEY_DIM;
+    return entry + (before + (head * layer.entry_size + offset) * dim_of(side)) * ELEMENT_BYTES;
+  }
+  DEVICE float* scales(const Layer& layer, int head) const {
+    const int codes = layer.heads * layer.entry_size * (KEY_DIM + VALUE_DIM);
+    return (float*)(entry + codes) + 2 * (head * layer.entry_size + offset);
+  }
+};
+DEVICE WindowSlot window_slot(const Layer& layer, const BlockTable& table, int request_slot, int window_pos) {
+  if (!table.window_pages) return {layer.windows + request_slot * layer.window_stride, window_pos};
+  const int mask = layer.entry_size - 1, at = window_pos + (window_pos < layer.sink ? 0 : -layer.sink & mask);
+  const int page = load(table.window_pages + request_slot * layer.window_pages + (at >> __popc(mask)));
+  return {layer.windows + page * layer.window_stride, at & mask};
+}
+
+// The mean and the gains of 4 channels from `first` on. Values have neither.
+struct Centring {
+  float mean[4] = {0, 0, 0, 0}, gain[4] = {1, 1, 1, 1};
+
+  DEVICE Centring(const Layer& layer, int side, int head, int first) {
+    if (side == VALUES) return;
+    const float4* own = layer.key_centring + (head * KEY_DIM + first) / 2;
+    spread(mean, load(own));
+    spread(gain, load(own + 1));
+  }
+  DEVICE float inverse_gain(int i) const { return __uint_as_float(0x7f000000 - __float_as_uint(gain[i])); }
+};
+DEVICE void spread(float (&to)[4], const uint2& pairs) {
+  set_pair(to, 0, unpack<BF16>(pairs.x));
+  set_pair(to, 1, unpack<BF16>(pairs.y));
+}
+
+// LANES neighbouring lanes store one 16-bit vector in the windows, if it is `wanted`. The whole warp must call this.
+template <int LANES>
+DEVICE void store_in_window(const Layer& layer, WindowSlot slot, int side, int head, const char* from, bool wanted) {
+  constexpr int AT_ONCE = LANES == 4 ? 8 : 2;
+  const int own = lane_index() % LANES, size = wanted ? dim_of(side) : 0;
+  char* to = slot.vector(layer, side, head);
+  if (!CODED) {
+#pragma unroll(AT_ONCE / 2)
+    for (int at = own; at < size / 8; at += LANES) ((uint4*)to)[at] = load((const uint4*)from + at);
+    return;
+  }
+  auto centred = [&](float (&y)[4], int at) {
+    const Centring centring(layer, side, head, 4 * at);
+    spread(y, load((const uint2*)from + at));
+    UNROLLED(i, 4) y[i] = (y[i] - centring.mean[i]) * centring.gain[i];
+  };
+  float peak = 0, poison = 0, y[4];
+#pragma unroll(AT_ONCE)
+  for (int at = own; at < size / 4; at += LANES) {
+    centred(y, at);
+    UNROLLED(i, 4) peak = fmaxf(peak, fabsf(y[i])), poison = fmaf(y[i], 0, poison);
+  }
+  // A NaN in the input makes the scale NaN. Its bits, as an integer, are above those of any peak.
+  u32 most = __float_as_uint(fabsf(peak + poison));
+  UNROLLED(i, LANES == 4 ? 2 : 4) most = max(most, shuffle_xor(most, 1 << i));
+  const float scale = __uint_as_float(most) * (1.f / TOP_CODE), per_scale = reciprocal(fmaxf(scale, TINY));
+  if (wanted && own == 0) slot.scales(layer, head)[side] = scale;
+#pragma unroll(AT_ONCE / 2)
+  for (int at = own; at < size / 4; at += LANES) {
+    centred(y, at);
+    u32 codes[4];
+    UNROLLED(i, 4) codes[i] = __float_as_uint(fmaf(y[i], per_scale, WHOLE + CODE_OFFSET));
+    ((u32*)to)[at] = permute(permute(codes[0], codes[1], 0x40), permute(codes[2], codes[3], 0x40), 0x5410);
+  }
+}
+
+// A quad does the reverse.
+DEVICE void load_from_window(const Layer& layer, WindowSlot slot, int side, int head, char* to) {
+  const char* from = slot.vector(layer, side, head);
+  const float scale = CODED ? slot.scales(layer, head)[side] : 1;
+#pragma unroll 8
+  for (int at = lane_index() % 4; at < dim_of(side) / 4; at += 4) {
+    if (!CODED) {
+      ((uint2*)to)[at] = load((const uint2*)from + at);
+      continue;
+    }
+    const Centring centring(layer, side, head, 4 * at);
+    const u32 codes = load((const u32*)from + at);
+    float x[4];
+    UNROLLED(i, 4)
+      x[i] = fmaf((int)(codes >> 8 * i & 255) - CODE_OFFSET, scale * centring.inverse_gain(i), centring.mean[i]);
+    ((uint2*)to)[at] = {pack<BF16>(x[0], x[1]), pack<BF16>(x[2], x[3])};
+  }
+}
