@@ -111,10 +111,13 @@ def test_padding_touches_no_page_and_gives_zeros(sequences, bits, real):
 
 @pytest.mark.parametrize(("rows", "heads", "share", "bits"), [(150, 3, 4, 8), (1100, 1, 2, 8), (140, 3, 20, 16)])
 def test_hundreds_of_ragged_requests(sequences, rows, heads, share, bits):
-    """Enough for splits of one warp, and for more passes than one bucket of the schedule takes at first."""
+    """Enough for splits of one warp, and for more than 32 passes in a bucket of the schedule."""
+    skip_emulated(sequences, rows != 150)
     codec = random_layer_codec(64, heads, bits=((4, 1, 2)[:heads], (1, 2, 2)[:heads]))
     run = sequences(codec, heads=heads, share=share, rows=rows, capacity=640, windows=Windows(4, 12, 0, bits, 4))
-    draw, run.store.write = random.Random(0), functools.partial(Store.write, run.store)
+    draw = random.Random(0)
+    if run.store.pool.is_cpu:  # the emulator's write is slow
+        run.store.write = functools.partial(Store.write, run.store)
     run.write({row: draw.choice([0, 9, 17, 70, 600 if row % 7 == 0 else 0]) for row in range(rows)})
     for _ in range(2):
         assert run.decode(draw.sample(range(rows), rows)) < TOLERANCE

@@ -1,6 +1,6 @@
 """The kernels' argument structures, field for field as in `kernels/`, which documents them."""
 
-from ctypes import Structure, c_float, c_int, c_int64, c_uint16, c_void_p
+from ctypes import Structure, c_float, c_int, c_int64, c_uint16, c_uint32, c_void_p
 from typing import Any
 
 from torch import Tensor
@@ -31,8 +31,9 @@ Layer = _structure(
     "Layer",
     sides=Side * 2,
     **_all(c_void_p, "pool windows key_centring"),
-    **_all(c_int64, "page_stride window_stride"),
-    **_all(c_int, "heads sink recent_len ring_size entry_size window_pages"),
+    page_stride=c_int64,
+    window_stride=c_uint32,
+    **_all(c_int, "heads sink recent_len ring_size entry_size window_pages entry_shift sink_padding"),
     bits_before=RunningBits,
 )
 Table = _structure(
@@ -49,7 +50,7 @@ Decode = _structure(
     "Decode",
     **_ATTENDING,
     **_all(c_void_p, "ranges tiles_taken request_slots seq_lens exact_from"),
-    **_all(c_int, "batch blocks window_tiles ways slices"),
+    **_all(c_int, "batch blocks window_tiles window_tile ways slices"),
     rotated=c_void_p,
 )
 Prefill = _structure("Prefill", **_ATTENDING, recalled=Tokens * 2, jobs=c_void_p, **_all(c_int, "job_count blocks"))

@@ -14,7 +14,16 @@ from oscar_kv.attention.cuda import arguments, gpu
 from oscar_kv.attention.cuda.arguments import aligned, tokens
 from oscar_kv.attention.cuda.matrices import Matrices
 from oscar_kv.attention.cuda.schedule import schedule
-from oscar_kv.attention.cuda.variant import USE_TORCH, WINDOW_TILE, Decode, Format, Prefill, WideDecode, cdiv
+from oscar_kv.attention.cuda.variant import (
+    MAX_WINDOW_TILE,
+    USE_TORCH,
+    WINDOW_TILE,
+    Decode,
+    Format,
+    Prefill,
+    WideDecode,
+    cdiv,
+)
 from oscar_kv.attention.spec import LayerSpec
 from oscar_kv.attention.store import Store
 from oscar_kv.errors import OscarError
@@ -23,7 +32,7 @@ _THREADS = 128  # of `decode_combine`, and of every kernel in write.cu and wide_
 _PREFILL_COMBINE_THREADS = 256
 _COMBINE_CHANNELS = 32  # that one block of wide decode's `decode_combine` takes
 _COMBINES_PER_SM = 4  # blocks of `decode_combine` an SM; past this, each block takes several queries
-MANY = 3
+MANY, TILES_PER_SM = 3, 32
 _LOG2E = math.log2(math.e)
 
 _Operands = list[Tensor]  # the output, queries, keys and values of one step, each [tokens, heads, D] and 16-bit
@@ -64,13 +73,16 @@ class CudaStore(Store):
     def bind(self, pool: Tensor, window_buffer: Tensor) -> None:
         super().bind(pool, window_buffer)
         memory = pool.data_ptr(), window_buffer.data_ptr(), pool.stride(0), window_buffer.stride(0)
+        if window_buffer.stride(0) >= 2**31:
+            raise OscarError("The GPU kernels take windows of under 2 GiB a request and layer. Use shorter ones.")
         if any(number % 16 for number in memory):
             raise ValueError(
                 "The kernels need every page and every entry of the windows to start at a multiple of 16 bytes"
             )
         windows, fields = self.windows, (*memory[:2], self._key_centring.data_ptr(), *memory[2:])
         counts = self.kv_heads, windows.sink, windows.reach, windows.ring, windows.entry_size, windows.pages
-        self._layer = arguments.Layer(self._matrices.sides, *fields, *counts, self._matrices.bits_before)
+        paging = (windows.entry_size - 1).bit_length(), -windows.sink % (windows.page_size or 1)
+        self._layer = arguments.Layer(self._matrices.sides, *fields, *counts, *paging, self._matrices.bits_before)
 
     def kernel_loaders(self, query_heads: int, scoring: Scoring) -> dict[Hashable, Callable[[], object]]:
         for name in ("write_tokens", "write_rings", "read_windows"):  # compiled already, with the probe
@@ -135,15 +147,20 @@ class CudaStore(Store):
             return
         if WideDecode.serves(self._format, query_heads // self.kv_heads * batch.query_len):
             return self._decode_wide(tensors, batch, scoring, columns)
-        blocks, tiles = self._gpu.card.sm_count, cdiv(self.windows.size, WINDOW_TILE)
+        blocks = self._gpu.card.sm_count
         many_segments = requests * self.kv_heads >= MANY * blocks  # with fewer, small splits lose on ragged batches
         variant, attend, combine = self._kernels(Decode, query_heads, scoring, batch.query_len, many_segments)
         segments, per_pass = requests * variant.passes * self.kv_heads, variant.queries
+        # Longer tiles have fewer prologues and partials, but there must be enough to keep every warp busy to the end.
+        tile = 16 * cdiv(self.windows.size, 16 * cdiv(TILES_PER_SM * blocks, segments))
+        tiles = cdiv(self.windows.size, tile := min(max(tile, WINDOW_TILE), MAX_WINDOW_TILE))
         partial_count = segments * (tiles + 1) + blocks * variant.block_splits  # see `history_partial` in split_kv.cuh
         _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass, segments)
         subgroups = 4 * _THREADS // self._format.value.size  # of a combine block; a thread has 4 channels of one query
         ways = subgroups if segments * per_pass <= _COMBINES_PER_SM * blocks else 1
-        args = arguments.Decode(*common, *(column.data_ptr() for column in columns), requests, blocks, tiles, ways)
+        args = arguments.Decode(
+            *common, *(column.data_ptr() for column in columns), requests, blocks, tiles, tile, ways
+        )
         self._gpu.launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args, pdl=True)
         self._gpu.launch(
             combine, (segments, cdiv(per_pass * ways, subgroups), 1), _THREADS, _THREADS * 32, args, pdl=True
@@ -167,7 +184,7 @@ class CudaStore(Store):
         slices = min(format.value.size // 64, _floor_pow2(3 * card.sm_count // (segments * bands)))
         room = _COMBINES_PER_SM * card.sm_count * subgroups
         ways = min(subgroups, _floor_pow2(room // (segments * per_pass * parts)))
-        numbers = requests, blocks, tiles, ways, slices
+        numbers = requests, blocks, tiles, WINDOW_TILE, ways, slices
         args = arguments.Decode(*common, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
         rotations = runs + segments * bands * (1 + format.mla)
         launch(rotate, (rotations * slices, 1, 1), _THREADS, format.rotation_bytes, args)

@@ -15,7 +15,7 @@ from oscar_kv.codec.rounding import QUANTIZERS
 from oscar_kv.errors import OscarError
 
 PASS_QUERIES, WIDE_PASS_QUERIES = 16, 32  # the most queries that one pass of decode over a cache serves
-WINDOW_TILE = 64  # as in decode_windows.cuh
+WINDOW_TILE, MAX_WINDOW_TILE = 64, 256  # window positions that a warp takes at once, in a small batch and a large one
 APPEND_WARPS = 4  # the warp group that quantizes a decode step's new tokens
 MAX_NARROW = 256  # the largest head size whose accumulators fit one warp
 LATENTS, MAX_ROTARY = (128, 256, 512), 64  # MLA's kv_lora_rank, and its largest qk_rope_head_dim
@@ -279,7 +279,7 @@ class WideDecode:
     def occupancy(self, widths: Iterable[tuple[int, int]], card: Card) -> tuple[int, int]:
         """Return the blocks of `decode_attend` an SM, and shared memory for each, padded so that no more fit."""
         pages = 2 * max(self.format.stage_bytes(*own) for own in widths)
-        needed = max(self.mainloop_bytes + pages, self.format.packing_bytes, 4 * 16 * WINDOW_TILE * 4)
+        needed = max(self.mainloop_bytes + pages, self.format.packing_bytes, 8192)  # the last is SharedScores
         whole = card.shared_bytes + 1024
         blocks_per_sm = min(self.max_blocks_per_sm, whole // (needed + 1024))  # the driver adds 1 KiB a block
         return blocks_per_sm, max(needed, whole // (blocks_per_sm + 1))

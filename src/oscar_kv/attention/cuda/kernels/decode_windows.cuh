@@ -1,173 +1,236 @@
-// Decode attention over the windows (sink and ring). One warp takes a tile of 64 window positions for 16 queries,
-// straight from global memory. In wide decode a block's four warps share a tile, and split its channels.
+// Decode attention over the windows (sink and ring), straight from global memory. One warp takes a tile of window
+// positions for up to 16 queries, 16 tokens a step. In wide decode a block's four warps share it, and split its channels.
+// The products are those of decode_mainloop.cuh, in the model's basis. 8-bit codes are subnormal bf16 (smem_page.cuh).
 //
-// A piece is 64 bytes of a vector, of which a lane loads 16: those from 16t on, of token g. That is not mma's order of
-// channels, which is harmless because the queries are loaded in the same order. As in the history (smem_page.cuh),
-// 8-bit codes go to the tensor cores as subnormal bf16, and their scales apply to the scores and the weights.
+// A piece is 64 bytes of a vector, of which a lane loads 16: those from 16t on, of tokens g and g + 8. That is not
+// mma's order of channels, which is harmless because the queries are loaded in the same order.
 #pragma once
 #include "split_kv.cuh"
 #include "windows.cuh"
 
-constexpr int WINDOW_TILE = 64;
-constexpr int OCTETS = WINDOW_TILE / 8;  // groups of 8 tokens
-constexpr int SHARERS = WIDE ? 4 : 1;    // warps that share a tile
-constexpr int QUAD_QUERIES = TILES > 1 ? 2 : 1;
+constexpr int SHARERS = WIDE ? 4 : 1;  // warps that share a tile
+constexpr int BAND_TILES = TILES > 1 ? 2 : 1;
 constexpr int LANE_CHANNELS = 16 / ELEMENT_BYTES, PIECE = 4 * LANE_CHANNELS;
-// How many pieces of a vector each warp loads.
+constexpr int PIECE_MMAS = PIECE / 16;
+// How many pieces of a vector each warp loads. A step takes the keys', with MLA the latent's, then the values'.
 constexpr int KEY_ITERS = (KEY_DIM + PIECE * SHARERS - 1) / (PIECE * SHARERS);
 constexpr int VALUE_ITERS = (VALUE_DIM + PIECE * SHARERS - 1) / (PIECE * SHARERS);
-constexpr int SCORE_ITERS = KEY_ITERS + (MLA ? VALUE_ITERS : 0);
+constexpr int SCORE_ITERS = KEY_ITERS + (MLA ? VALUE_ITERS : 0), STEP_ITERS = SCORE_ITERS + VALUE_ITERS;
+constexpr int largest_divisor(int of, int most) { return of % most ? largest_divisor(of, most - 1) : most; }
+constexpr int IN_FLIGHT = largest_divisor(STEP_ITERS, 5);  // pieces
 // Codes carry a factor of 2^-133. What they multiply is lifted, and DROP then leaves the true product.
 constexpr float LIFT = CODED ? 0x1p60f : 1, DROP = CODED ? 0x1p73f : 1;
-constexpr u32 OFFSET_PAIR = CODE_OFFSET * 0x10001u;
+constexpr u32 MINUS_OFFSET = (0x8000 | CODE_OFFSET) * 0x10001u;  // as a pair of codes
 constexpr bool BF16_MMA = CODED || BF16;
+constexpr float MOST_RISE = 8;  // bits by which a score may pass the reference before the sums are rescaled
 
-typedef float4 SharedScores[SHARERS][OCTETS][32];
-typedef float TileScores[OCTETS][4];  // [n][2r + e] is query g + 8r against window position 8n + 2t + e
+#define EACH_COLUMN(tile, c) \
+  UNROLLED(tile, BAND_TILES) \
+    UNROLLED(c, 2)
+typedef float StepScores[BAND_TILES][4];  // [tile][2r + c] is token g + 8r against query 8·tile + 2t + c
+typedef float4 SharedScores[2][SHARERS][BAND_TILES][32];
 
 DEVICE int piece_of(int iter) { return SHARERS * iter + thread_index() / 32 % SHARERS; }
+DEVICE int side_in(int iter) { return iter < KEY_ITERS ? KEYS : VALUES; }
+// This lane's first channel of a step's piece `iter`, and whether the vector has it.
+DEVICE int channel_in(int iter, int t = lane_index() % 4) {
+  return PIECE * piece_of(iter < KEY_ITERS ? iter : (iter - KEY_ITERS) % VALUE_ITERS) + LANE_CHANNELS * t;
+}
+DEVICE bool has_channel(int iter, int channel) {
+  return dim_of(side_in(iter)) % (PIECE * SHARERS) == 0 || channel < dim_of(side_in(iter));
+}
 DEVICE void await_sharers() {
   if (WIDE)
     barrier<32 * SHARERS>(0);
   else
     sync_warp();
 }
-// Bytes 0 and 2 of a word, or 1 and 3, as a pair.
-DEVICE u32 code_pair(u32 word, int odd) { return odd ? permute(word, 0, 0x4341) : word & 0x00ff00ff; }
 
-// A lane knows the tile's positions `lane` and `lane + 32`.
+// One piece of this quad's two tokens.
+struct Piece {
+  alignas(16) u32 words[2][4];
+
+  // Multiply by B, as the rows of mma `i` of this piece. With TURNED the channels are the rows.
+  template <bool TURNED>
+  DEVICE void multiply(float (&sums)[BAND_TILES][4], int i, const u32 (&b)[BAND_TILES][2]) const {
+    u32 a[2][2];  // [token][half of the channels]
+    UNROLLED(r, 2) {
+      UNROLLED(half, CODED ? 1 : 2) {
+        const u32 word = words[r][CODED ? i : 2 * i + half];
+        a[r][half] = TURNED ? transpose(word) : word;
+      }
+      if (CODED) a[r][1] = permute(a[r][0], 0, 0x4341), a[r][0] &= 0x00ff00ff;  // bytes 1 and 3; 0 and 2
+    }
+    UNROLLED(tile, BAND_TILES)
+      mma<BF16_MMA>(sums[tile], a[0][0], a[!TURNED][TURNED], a[TURNED][!TURNED], a[1][1], b[tile][0], b[tile][1]);
+  }
+};
+DEVICE void subtract_offset(float (&sums)[BAND_TILES][4], const u32 (&b)[BAND_TILES][2]) {
+  UNROLLED(tile, BAND_TILES * CODED)
+    mma<true>(sums[tile], MINUS_OFFSET, MINUS_OFFSET, MINUS_OFFSET, MINUS_OFFSET, b[tile][0], b[tile][1]);
+}
+
+// One request's windows in one head, as they are once this step's tokens are in them.
 struct Window {
-  int start;         // the sequence position of the first new token
-  int positions[2];  // in the sequence, or -1 if not to be read
-  WindowSlot slots[2];
+  const Decode& args;
+  int request_slot, head;
+  int start, oldest;  // sequence positions: of the first new token, and of the ring's first that is read
+  int newest, end;    // window positions: of the last new token, and the end of what this tile reads
 
-  // What the lane of position 8n + `index` has in `own`.
-  template <class T>
-  static DEVICE T of(const T (&own)[2], int n, int index) {
-    return shuffle(own[n / 4], n % 4 * 8 + index);
+  DEVICE WindowSlot slot(int at) const { return {args.layer, args.block_table, request_slot, head, at}; }
+  // The sequence position at a window position, or -1 if it is not to be read.
+  DEVICE int position(int at) const {
+    const int in_ring = start + QUERY_LEN - 1 - (newest - at) - (at > newest ? args.layer.ring_size : 0);
+    return at >= end ? -1 : at < args.layer.sink ? at : in_ring >= oldest ? in_ring : -1;
   }
-};
-
-// Find the sequence positions that a tile holds, and write this step's new keys and values into it.
-DEVICE Window open_window(const Decode& args, int request, int head, int tile_start) {
-  const Layer& layer = args.layer;
-  const int request_slot = load(args.request_slots + request);
-  Window window;
-  window.start = start_of(args, request);
-  const int last = window.start + QUERY_LEN - 1;
-  const int newest = window_position(layer, last);
-  const int oldest = max(layer.sink, packed_end(args, request));
-  const int filled = is_padding(args, request) ? 0 : min(last + 1, layer.sink + layer.ring_size);
-  UNROLLED(half, 2) {
-    const int index = 32 * half + lane_index(), window_pos = tile_start + index;
-    const int in_ring = last - (newest - window_pos) - (window_pos > newest ? layer.ring_size : 0);
-    const int position = window_pos < layer.sink ? window_pos : in_ring >= oldest ? in_ring : -1;
-    window.positions[half] = window_pos < filled ? position : -1;
-    WindowSlot& slot = window.slots[half] = {};
-    if (window.positions[half] < 0) continue;
-    slot = window_slot(layer, args.block_table, request_slot, window_pos);
-    if (piece_of(0) || slot.offset % 16) continue;
-    const int run = min(16, layer.entry_size - slot.offset) * ELEMENT_BYTES;
-    UNROLLED(side, 2) {
-      if (side == VALUES || KEY_ITERS > 2) prefetch_alone(slot.vector(layer, side, head), run * dim_of(side));
-    }
+  // Bring the first 64 positions from `first` on into L2, 8 a lane. A small batch has no other work to hide the wait.
+  DEVICE void prefetch(int first) const {
+    const int at = first + 8 * lane_index();
+    if (BLOCK_SPLITS > 1 || lane_index() >= 8 || piece_of(0) || position(at) < 0) return;
+    const WindowSlot own = slot(at);
+    const int run = min(8, (head + 1) * args.layer.entry_size - own.index) * ELEMENT_BYTES;
+    UNROLLED(side, 2) prefetch_alone(own.vector(args.layer, side), run * dim_of(side));
   }
-
-  // What the new tokens overwrite is too old for any query of this step. Half a warp stores each side.
-#pragma unroll 1
-  for (int token = piece_of(0); token < QUERY_LEN && filled; token += SHARERS) {
-    const int window_pos = QUERY_LEN == 1 ? newest : window_position(layer, window.start + token);
-    if ((u32)(window_pos - tile_start) >= WINDOW_TILE) continue;
+  // Write the new tokens that fall into the tile from `first` on. What they overwrite is too old for this step's queries.
+  DEVICE void append(int request, int first) const {
     const int side = lane_index() / 16;
-    store_in_window<16>(layer, window_slot(layer, args.block_table, request_slot, window_pos), side, head,
-                        vector_of(args.inputs[side], request * QUERY_LEN + token, head), true);
+#pragma unroll 1
+    for (int token = piece_of(0); token < QUERY_LEN; token += SHARERS) {
+      const int at = QUERY_LEN == 1 ? newest : window_position(args.layer, start + token);
+      const char* from = vector_of(args.inputs[side], request * QUERY_LEN + token, head);
+      if (at >= first && at < end) store_in_window<16>(args.layer, slot(at), side, head, from, true);
+    }
+    await_sharers();
   }
-  await_sharers();
-  return window;
-}
-
-// This lane's first channel of a piece, and whether the vector has it.
-DEVICE int channel_in(int piece) { return PIECE * piece + LANE_CHANNELS * (lane_index() % 4); }
-DEVICE bool has_piece(int dim, int piece) { return dim % (PIECE * SHARERS) == 0 || channel_in(piece) < dim; }
-
-// One piece of this quad's token in each octet. Masked tokens may hold anything, so they load as zeros.
-struct Slab {
-  uint4 words[OCTETS];
 };
-DEVICE Slab load_slab(const Layer& layer, const Window& window, int side, int head, int piece) {
-  i64 vectors[2];
-  UNROLLED(half, 2) vectors[half] = window.slots[half].entry ? (i64)window.slots[half].vector(layer, side, head) : 0;
-  Slab slab;
-  UNROLLED(n, OCTETS) {
-    const uint4* vector = (const uint4*)Window::of(vectors, n, lane_index() / 4);
-    const bool wanted = vector && has_piece(dim_of(side), piece);
-    slab.words[n] = wanted ? load_streaming(vector + channel_in(piece) / LANE_CHANNELS) : uint4{0, 0, 0, 0};
+
+// This quad's two tokens of a step. One that is not to be read has the address of another, and any bytes.
+struct StepTokens {
+  int position[2];
+  WindowSlot slots[2];
+  float2 scales[2] = {};  // of the key and the value
+
+  // `at` is the first one's window position.
+  DEVICE StepTokens(const Window& window, int at)
+      : position{window.position(at), window.position(at + 8)},
+        slots{window.slot(position[0] < 0 ? window.newest : at), window.slot(position[1] < 0 ? window.newest : at + 8)} {
+    UNROLLED(r, 2) {
+      if (CODED && position[r] >= 0) scales[r] = *(const float2*)slots[r].scales(window.args.layer);
+    }
   }
-  return slab;
-}
-DEVICE u32 word_of(const uint4& words, int w) { return w == 0 ? words.x : w == 1 ? words.y : w == 2 ? words.z : words.w; }
-
-// The causal mask: a bit for each position of the tile that new token `token` sees.
-DEVICE i64 visible_mask(const Window& window, int token) {
-  i64 visible = 0;
-  UNROLLED(i, QUERY_LEN) {
-    const u32 last = window.start + i;
-    const u32 low = ballot((u32)window.positions[0] <= last);
-    const u32 high = ballot((u32)window.positions[1] <= last);
-    if (i == token) visible = (i64)high << 32 | low;
+  DEVICE void load_piece(Piece& piece, const Window& window, int iter) const {
+    UNROLLED(r, 2) {
+      const char* vector = slots[r].vector(window.args.layer, side_in(iter));
+      const bool wanted = has_channel(iter, channel_in(iter)) && (CODED || position[r] >= 0);
+      *(uint4*)piece.words[r] = wanted ? load_streaming((const uint4*)(vector + channel_in(iter) * ELEMENT_BYTES)) : uint4{};
+    }
   }
-  return visible;
-}
+};
 
-// QK for one side of a tile, before its scales.
-struct Dots {
-  TileScores sums = {};
-  float offset[4] = {};  // what CODE_OFFSET adds to each
-  float bias[2] = {};    // this lane's part of q·mean
+// 16 of a pass's queries, from `first` on, as mma B fragments.
+struct WindowQueries {
+  u32 b[SCORE_ITERS][PIECE_MMAS][BAND_TILES][2];
+  StepScores offset[1 + MLA] = {};  // undoes CODE_OFFSET in each side's products
+  float bias[BAND_TILES][2];        // q·(the keys' mean)
 
-  // Add one piece. `queries` point to this lane's channels of it.
-  DEVICE void add(const Layer& layer, const Slab& slab, const char* (&queries)[2], int side, int head, int piece) {
-    const bool exists = has_piece(dim_of(side), piece);
-    UNROLLED(part, LANE_CHANNELS / 8) {
-      uint4 both[2] = {};
-      UNROLLED(r, QUAD_QUERIES) {
-        if (exists) both[r] = load((const uint4*)queries[r] + part);
-      }
-      UNROLLED(half, 2) {
-        uint2 q[2];
-        UNROLLED(r, 2) q[r] = {word_of(both[r], 2 * half), word_of(both[r], 2 * half + 1)};
-        if (CODED) {
-          const Centring centring(layer, side, head, exists ? channel_in(piece) + 8 * part + 4 * half : 0);
-          UNROLLED(r, QUAD_QUERIES) {
+  DEVICE WindowQueries(const Decode& args, int pass, int head, int first) {
+    float dot[BAND_TILES] = {};
+    UNROLLED(iter, SCORE_ITERS) {
+      const int side = side_in(iter);
+      const bool exists = has_channel(iter, channel_in(iter));
+      UNROLLED(i, PIECE_MMAS) {
+        const int channel = exists ? channel_in(iter) + 4 * i : 0;
+        UNROLLED(tile, BAND_TILES) {
+          const char* query = query_vector(args.queries, pass, head, first + 8 * tile + lane_index() / 4);
+          uint2 own = exists ? load((const uint2*)(query + 2 * ((side == KEYS) * LATENT_DIM + channel))) : uint2{};
+          if (CODED) {
+            const Centring centring(args.layer, side, head, channel);
             float x[4];
-            spread(x, q[r]);
-            UNROLLED(i, 4) {
-              if (side == KEYS) bias[r] = fmaf(x[i], centring.mean[i], bias[r]);
-              x[i] *= LIFT * centring.inverse_gain(i);
+            spread(x, own);
+            UNROLLED(e, 4) {
+              if (side == KEYS) dot[tile] = fmaf(x[e], centring.mean[e], dot[tile]);
+              x[e] *= centring.over_gain(LIFT, e);
             }
-            q[r] = {pack<true>(x[0], x[2]), pack<true>(x[1], x[3])};
+            own = {pack<true>(x[0], x[2]), pack<true>(x[1], x[3])};
           }
-          mma<true>(offset, q[0].x, q[1].x, q[0].y, q[1].y, OFFSET_PAIR, OFFSET_PAIR);
+          b[iter][i][tile][0] = own.x, b[iter][i][tile][1] = own.y;
         }
-        UNROLLED(n, OCTETS) {
-          u32 key[2];
-          UNROLLED(i, 2)
-            key[i] = CODED ? code_pair(word_of(slab.words[n], 2 * part + half), i) : word_of(slab.words[n], 2 * half + i);
-          mma<BF16_MMA>(sums[n], q[0].x, q[1].x, q[0].y, q[1].y, key[0], key[1]);
+        subtract_offset(offset[side], b[iter][i]);
+      }
+    }
+    EACH_COLUMN(tile, c) bias[tile][c] = CODED ? shuffle(quad_sum(dot[tile]), 4 * (lane_index() % 4 * 2 + c)) : 0;
+  }
+};
+
+// Add up the parts of the scores that the sharers have.
+DEVICE void share_scores(StepScores& scores, SharedScores& shared, int step) {
+  UNROLLED(tile, BAND_TILES)
+    shared[step % 2][piece_of(0)][tile][lane_index()] = {scores[tile][0], scores[tile][1], scores[tile][2], scores[tile][3]};
+  await_sharers();
+  UNROLLED(tile, BAND_TILES) {
+    UNROLLED(warp, SHARERS) {
+      float part[4];
+      spread(part, shared[step % 2][warp][tile][lane_index()]);
+      UNROLLED(i, 4) scores[tile][i] = warp ? scores[tile][i] + part[i] : part[i];
+    }
+  }
+}
+
+// One warp's online softmax over a tile.
+struct WindowSoftmax {
+  StepScores sums[VALUE_ITERS][PIECE_MMAS] = {};  // [2r + c] has a channel in place of the token
+  StepScores offset = {};
+  float reference[BAND_TILES][2], row_sum[BAND_TILES][2] = {};
+
+  DEVICE WindowSoftmax() { EACH_COLUMN(tile, c) reference[tile][c] = LOG_ZERO; }
+
+  // Turn a step's scores into weights, as B fragments. The values' scales go into them.
+  DEVICE void weigh(u32 (&weights)[BAND_TILES][2], const StepScores& scores, const StepTokens& tokens) {
+    bool rises = false;
+    EACH_COLUMN(tile, c) rises |= fmaxf(scores[tile][c], scores[tile][2 + c]) - reference[tile][c] > MOST_RISE;
+    if (ballot(rises)) {
+      EACH_COLUMN(tile, c) {
+        float best = fmaxf(reference[tile][c], fmaxf(scores[tile][c], scores[tile][2 + c]));
+        UNROLLED(i, 3) best = fmaxf(best, shuffle_xor(best, 4 << i));
+        const float decay = exp2_fast(reference[tile][c] - best);
+        reference[tile][c] = best, row_sum[tile][c] *= decay;
+        UNROLLED(r, 2) {
+          offset[tile][2 * r + c] *= decay;
+          UNROLLED(i, VALUE_ITERS * PIECE_MMAS) sums[i / PIECE_MMAS][i % PIECE_MMAS][tile][2 * r + c] *= decay;
         }
       }
     }
+    UNROLLED(tile, BAND_TILES) {
+      UNROLLED(r, 2) {
+        float2 own = {exp2_fast(scores[tile][2 * r] - reference[tile][0]), exp2_fast(scores[tile][2 * r + 1] - reference[tile][1])};
+        const float scale = CODED ? tokens.scales[r].y * LIFT : 1;
+        const u32 pair = pack<BF16_MMA>(own.x * scale, own.y * scale);
+        if (!CODED) own = unpack<BF16>(pair);
+        row_sum[tile][0] += own.x, row_sum[tile][1] += own.y;
+        weights[tile][r] = transpose(pair);
+      }
+    }
   }
-  DEVICE void add_to(TileScores& scores, const float (&scales)[2], bool is_first) {
-    if (CODED)
-      UNROLLED(r, QUAD_QUERIES) bias[r] = quad_sum(bias[r]);
-    UNROLLED(n, OCTETS) {
-      UNROLLED(e, 2) {
-        const float scale = CODED ? Window::of(scales, n, lane_index() % 4 * 2 + e) : 1;
-        UNROLLED(r, QUAD_QUERIES) {
-          float& score = scores[n][2 * r + e];
-          const float own = sums[n][2 * r + e];
-          score = CODED ? fmaf(own - offset[2 * r], scale, is_first ? bias[r] : score) : is_first ? own : own + score;
+
+  DEVICE void write(const Decode& args, int partial, int first) const {
+    const int g = lane_index() / 4;
+    EACH_COLUMN(tile, c) {
+      const int query = first + 8 * tile + lane_index() % 4 * 2 + c;
+      const float total = fmaxf(sum_over_tokens(row_sum[tile][c]), 1);  // it is below 1 only if the tile is empty
+      const float unit = reciprocal(total) * DROP;
+      if (query >= QUERIES) continue;
+      if (g == 0 && piece_of(0) == 0) args.lse[partial * QUERIES + query] = reference[tile][c] + log2f(total);
+      UNROLLED(iter, VALUE_ITERS) {
+        // The transposes gave row g the half-word g % 2 of each word that lane g / 2 of a quad loaded.
+        const int channel = channel_in(SCORE_ITERS + iter, g / 2);
+        if (!has_channel(SCORE_ITERS + iter, channel)) continue;
+        UNROLLED(i, PIECE_MMAS) {
+          float* to = partial_output(args, partial, query) + channel + 4 * i + g % 2 * (1 + CODED);
+          auto mean = [&](int r) { return (sums[iter][i][tile][2 * r + c] + offset[tile][c]) * unit; };
+          if (CODED)
+            *(float2*)to = {mean(0), mean(1)};
+          else
+            to[0] = mean(0), to[2] = mean(1);
         }
       }
     }
@@ -175,115 +238,61 @@ struct Dots {
 };
 
 // Attend over one tile with 16 of the pass's queries, from `first` on, and write a partial.
-DEVICE void attend_window_tile(const Decode& args, int segment, int tile, int first, SharedScores* shared) {
+DEVICE void attend_window_tile(const Decode& args, int segment, int tile_index, int first, SharedScores* shared) {
   const Layer& layer = args.layer;
-  const int t = lane_index() % 4, query = first + lane_index() / 4;
-  const int pass = pass_of(args, segment), head = head_of(args, segment);
-  const int partial = window_partial(args, segment, tile);
-  const Window window = open_window(args, request_of(pass), head, tile * WINDOW_TILE);
+  const int pass = pass_of(args, segment), head = head_of(args, segment), request = request_of(pass);
+  const int start = start_of(args, request), begin = tile_index * args.window_tile;
+  const int filled = is_padding(args, request) ? 0 : min(start + QUERY_LEN, layer.sink + layer.ring_size);
+  const Window window = {args, load(args.request_slots + request), head, start, max(layer.sink, packed_end(args, request)),
+                         window_position(layer, start + QUERY_LEN - 1), min(filled, begin + args.window_tile)};
+  WindowSoftmax state;
+  if (begin < window.end) {
+    window.prefetch(begin);
+    window.append(request, begin);
+    StepTokens tokens(window, begin + lane_index() / 4);
+    Piece pieces[IN_FLIGHT];
+    UNROLLED(iter, IN_FLIGHT) tokens.load_piece(pieces[iter], window, iter);
+    const WindowQueries q(args, pass, head, first);
 
-  // Two slabs are always in flight: the keys' pieces, with MLA the latent's, then the values'.
-  Slab slabs[2];
-  auto side_in = [](int iter) { return iter < KEY_ITERS ? KEYS : VALUES; };
-  auto piece_in = [](int iter) { return piece_of(iter < KEY_ITERS ? iter : (iter - KEY_ITERS) % VALUE_ITERS); };
-  auto fetch = [&](int iter) {
-    if (iter < SCORE_ITERS + VALUE_ITERS) slabs[iter % 2] = load_slab(layer, window, side_in(iter), head, piece_in(iter));
-  };
-  float scales[2][2] = {};  // [side][half]
-  UNROLLED(half, 2) {
-    if (!CODED || !window.slots[half].entry) continue;
-    const float2 both = *(const float2*)window.slots[half].scales(layer, head);
-    scales[KEYS][half] = both.x, scales[VALUES][half] = both.y;
-  }
-  UNROLLED(iter, 2) fetch(iter);
-  TileScores scores = {};
-  UNROLLED(side, 1 + MLA) {
-    Dots dots;
-    UNROLLED(own, side == KEYS ? KEY_ITERS : VALUE_ITERS) {
-      const int iter = side * KEY_ITERS + own, channel = (side == KEYS ? LATENT_DIM : 0) + channel_in(piece_of(own));
-      const char* queries[2];
-      UNROLLED(r, QUAD_QUERIES) queries[r] = query_vector(args.queries, pass, head, query + 8 * r) + 2 * channel;
-      dots.add(layer, slabs[iter % 2], queries, side, head, piece_of(own));
-      fetch(iter + 2);
-    }
-    dots.add_to(scores, {scales[side][0] * DROP, scales[side][1] * DROP}, side == KEYS);
-  }
-  if (WIDE) {
-    UNROLLED(n, OCTETS)
-      (*shared)[piece_of(0)][n][lane_index()] = {scores[n][0], scores[n][1], scores[n][2], scores[n][3]};
-    await_sharers();
-    UNROLLED(n, OCTETS) {
-      UNROLLED(warp, SHARERS) {
-        float part[4];
-        spread(part, (*shared)[warp][n][lane_index()]);
-        UNROLLED(i, 4) scores[n][i] = warp ? scores[n][i] + part[i] : part[i];
-      }
-    }
-  }
-
-  u32 weights[OCTETS][2] = {};
-  float unit[2];
-  UNROLLED(r, QUAD_QUERIES) {
-    const i64 visible = visible_mask(window, query_index(pass, query + 8 * r) / GQA_GROUP) >> 2 * t;
-    float row_max = LOG_ZERO, row_sum = 0;
-    UNROLLED(n, OCTETS) {
-      UNROLLED(e, 2) {
-        float& score = scores[n][2 * r + e];
-        score = SOFTCAP ? soft_cap(args.scoring, score * args.scoring.scale) : score * args.scoring.scale;
-        score = visible >> (8 * n + e) & 1 ? score : minus_infinity();
-        row_max = fmaxf(row_max, score);
-      }
-    }
-    row_max = quad_max(row_max);
-    UNROLLED(n, OCTETS) {
-      float weight[2];
-      UNROLLED(e, 2) {
-        weight[e] = exp2_fast(scores[n][2 * r + e] - row_max);
-        if (!CODED) continue;
-        row_sum += weight[e];
-        weight[e] *= Window::of({scales[VALUES][0] * LIFT, scales[VALUES][1] * LIFT}, n, 2 * t + e);
-      }
-      weights[n][r] = pack<BF16_MMA>(weight[0], weight[1]);
-      if (!CODED) row_sum += unpack<BF16>(weights[n][r]).x + unpack<BF16>(weights[n][r]).y;
-    }
-    row_sum = fmaxf(quad_sum(row_sum), TINY);
-    unit[r] = reciprocal(fmaxf(row_sum, 0.5f)) * DROP;  // the largest weight is 1, unless the tile is empty
-    if (t == 0 && piece_of(0) == 0 && is_query(r, first))
-      args.lse[partial * QUERIES + query + 8 * r] = row_max + log2f(row_sum);
-  }
-  auto multiply = [&](float (&sums)[4], int k, u32 early, u32 late) {
-    mma<BF16_MMA>(sums, weights[2 * k][0], weights[2 * k][1], weights[2 * k + 1][0], weights[2 * k + 1][1], early, late);
-  };
-  float offset[4] = {};
-  if (CODED)
-    UNROLLED(k, OCTETS / 2) multiply(offset, k, OFFSET_PAIR, OFFSET_PAIR);
-
-  // A lane's words of a piece give its channels of the output, four at a time. At 16 bits, sums[i][2r + e] is channel
-  // 2i + e of those, for query g + 8r. With codes it is channel 2e + i.
-  UNROLLED(iter, VALUE_ITERS) {
-    const Slab& slab = slabs[(SCORE_ITERS + iter) % 2];
-    UNROLLED(part, LANE_CHANNELS / 4) {
-      float sums[2][4] = {};
-      UNROLLED(k, OCTETS / 2) {
-        u32 turned[2][2];  // [i][early, late]
-        UNROLLED(late, 2) {
-          const uint4& words = slab.words[2 * k + late];
-          const u32 first = transpose(word_of(words, CODED ? part : 2 * part));
-          turned[0][late] = CODED ? code_pair(first, 0) : first;
-          turned[1][late] = CODED ? code_pair(first, 1) : transpose(word_of(words, 2 * part + 1));
+#pragma unroll 1
+    for (int step = 0; begin + 16 * step < window.end; step++) {
+      const StepTokens next(window, begin + lane_index() / 4 + 16 * step + 16);
+      auto refill = [&](int iter) {
+        (iter + IN_FLIGHT < STEP_ITERS ? tokens : next).load_piece(pieces[iter % IN_FLIGHT], window, (iter + IN_FLIGHT) % STEP_ITERS);
+      };
+      StepScores scores;
+      UNROLLED(side, 1 + MLA) {
+        StepScores dots;
+        UNROLLED(i, 4 * BAND_TILES) dots[i / 4][i % 4] = q.offset[side][i / 4][i % 2];
+        UNROLLED(own, side == KEYS ? KEY_ITERS : VALUE_ITERS) {
+          const int iter = side * KEY_ITERS + own;
+          UNROLLED(i, PIECE_MMAS) pieces[iter % IN_FLIGHT].multiply<false>(dots, i, q.b[iter][i]);
+          refill(iter);
         }
-        UNROLLED(i, 2) multiply(sums[i], k, turned[i][0], turned[i][1]);
+        UNROLLED(i, 4 * BAND_TILES) {
+          const float2 scales = tokens.scales[i % 4 / 2];
+          float& score = scores[i / 4][i % 4];
+          score = fmaf(dots[i / 4][i % 4], CODED ? (side ? scales.y : scales.x) * DROP : 1, side ? score : q.bias[i / 4][i % 2]);
+        }
       }
-      UNROLLED(r, QUAD_QUERIES) {
-        if (!is_query(r, first) || !has_piece(VALUE_DIM, piece_of(iter))) continue;
-        auto channel = [&](int c) {
-          const float sum = CODED ? sums[c % 2][2 * r + c / 2] - offset[2 * r] : sums[c / 2][2 * r + c % 2];
-          return sum * unit[r];
-        };
-        float* to = partial_output(args, partial, query + 8 * r) + channel_in(piece_of(iter));
-        ((float4*)to)[part] = {channel(0), channel(1), channel(2), channel(3)};
+      if (WIDE) share_scores(scores, *shared, step);
+      EACH_COLUMN(tile, c) {
+        const u32 last = start + (QUERY_LEN > 1) * query_index(pass, first + 8 * tile + lane_index() % 4 * 2 + c) / GQA_GROUP;
+        UNROLLED(r, 2) {
+          float& score = scores[tile][2 * r + c];
+          score = SOFTCAP ? soft_cap(args.scoring, score * args.scoring.scale) : score * args.scoring.scale;
+          score = (u32)tokens.position[r] <= last ? score : minus_infinity();
+        }
       }
+      u32 weights[BAND_TILES][2];
+      state.weigh(weights, scores, tokens);
+      subtract_offset(state.offset, weights);
+      UNROLLED(iter, VALUE_ITERS) {
+        UNROLLED(i, PIECE_MMAS) pieces[(SCORE_ITERS + iter) % IN_FLIGHT].multiply<true>(state.sums[iter][i], i, weights);
+        refill(SCORE_ITERS + iter);
+      }
+      tokens = next;
     }
-    fetch(SCORE_ITERS + iter + 2);
   }
+  state.write(args, window_partial(args, segment, tile_index), first);
 }

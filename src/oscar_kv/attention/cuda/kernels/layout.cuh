@@ -65,9 +65,11 @@ struct Layer {
   Side sides[2];
   char *pool, *windows;  // the two buffers of spec.py
   const float4* key_centring;  // for 8-bit windows: [heads, KEY_DIM / 4][means, gains]
-  i64 page_stride, window_stride;          // in bytes
+  i64 page_stride;
+  u32 window_stride;  // both in bytes
   int heads, sink, recent_len, ring_size;  // KV heads; then sink, reach and ring of Windows (batch.py)
   int entry_size, window_pages;  // Windows.entry_size and .pages
+  int entry_shift, sink_padding;  // log2 of entry_size, rounded up; the unused end of the sink's last page
   // If MIXED: prefix sums of a vector's bits / COMMON_DIM, over head 0's keys, its values, head 1's keys and so on.
   u16 bits_before[2 * MAX_MIXED_HEADS + 1];
 };

@@ -17,7 +17,8 @@ struct Decode {
   SplitRange* ranges;  // [segments]
   int* tiles_taken;  // of the windows, by all blocks; 0 between steps
   const int *request_slots, *seq_lens, *exact_from;  // [batch], as in DecodeBatch
-  int batch, blocks, window_tiles;  // requests; the grid of `decode_attend`; tiles in one head's windows
+  int batch, blocks;  // requests; the grid of `decode_attend`
+  int window_tiles, window_tile;  // tiles in one head's windows; positions in each, a multiple of 16
   int ways;       // subgroups of `decode_combine` that share a query
   int slices;     // wide decode only: blocks that share a rotation
   char* rotated;  // wide decode only: scratch, with arrays of RotatedQuery and RotatedRun

@@ -194,17 +194,17 @@ DEVICE float2 channels_of(const Decode& args, int partial, int query, int n) {
 }
 
 // Combine the attention sinks and the windows' partials, for 16 channels of this quad's queries from `first` on.
-DEVICE void combine_windows(Combiner (&all)[QUAD_QUERIES], const Decode& args, int segment, int first, int pair) {
+DEVICE void combine_windows(Combiner (&all)[BAND_TILES], const Decode& args, int segment, int first, int pair) {
   constexpr int DEPTH = 6;  // partials that are loaded at once
   const int pass = pass_of(args, segment), head = head_of(args, segment);
-  UNROLLED(r, QUAD_QUERIES) {
+  UNROLLED(r, BAND_TILES) {
     all[r] = {};
     all[r].start_with_sink(args.scoring, head * GQA_GROUP + query_index(pass, first + 8 * r) % GQA_GROUP);
   }
   for (int base = 0; base < args.window_tiles; base += DEPTH) {
-    float4 parts[QUAD_QUERIES][DEPTH];
-    float lses[QUAD_QUERIES][DEPTH];
-    UNROLLED(r, QUAD_QUERIES) {
+    float4 parts[BAND_TILES][DEPTH];
+    float lses[BAND_TILES][DEPTH];
+    UNROLLED(r, BAND_TILES) {
       UNROLLED(i, DEPTH) {
         const int partial = window_partial(args, segment, base + i), query = first + 8 * r;
         const bool exists = is_wanted(pass, query) && base + i < args.window_tiles;
@@ -214,7 +214,7 @@ DEVICE void combine_windows(Combiner (&all)[QUAD_QUERIES], const Decode& args, i
         lses[r][i] = exists ? args.lse[partial * QUERIES + query] : 2 * LOG_ZERO;
       }
     }
-    UNROLLED(r, QUAD_QUERIES) all[r].add_all(parts[r], lses[r]);
+    UNROLLED(r, BAND_TILES) all[r].add_all(parts[r], lses[r]);
   }
 }
 
@@ -227,20 +227,20 @@ KERNEL(decode_finish, WG_THREADS, 3, Decode) {
   const int first_pair = WG_WARPS * slice.index + warp_index();
   prefetch_slice<Value>(side.backward, head, slice);
   if (warp_index() == 0) prefetch_mean<Value>(side, head);
-  Combiner all[QUAD_QUERIES];
+  Combiner all[BAND_TILES];
   combine_windows(all, args, segment, first, first_pair);
   pdl_wait();
 
-  auto wanted = [&](int r) { return r < QUAD_QUERIES && is_wanted(pass, first + 8 * r); };
-  float lses[QUAD_QUERIES], unit[2], unused[2] = {};
-  UNROLLED(r, QUAD_QUERIES) lses[r] = wanted(r) ? args.lse[combined * QUERIES + first + 8 * r] : LOG_ZERO;
+  auto wanted = [&](int r) { return r < BAND_TILES && is_wanted(pass, first + 8 * r); };
+  float lses[BAND_TILES], unit[2], unused[2] = {};
+  UNROLLED(r, BAND_TILES) lses[r] = wanted(r) ? args.lse[combined * QUERIES + first + 8 * r] : LOG_ZERO;
   SharedFp16<Value>& memory = *(SharedFp16<Value>*)shared_memory();
   wg_to_fp16(memory, unit, unused,
              [&](int n, int r) { return wanted(r) ? channels_of(args, combined, first + 8 * r, n) : float2{0, 0}; });
   wg_multiply(memory, side.backward, head, slice, [&](int pair, const float (&y)[2][4]) {
     const float2 low = mean_at<Value>(side, head, 2 * pair), high = mean_at<Value>(side, head, 2 * pair + 1);
     if (pair != first_pair) combine_windows(all, args, segment, first, pair);
-    UNROLLED(r, QUAD_QUERIES) {
+    UNROLLED(r, BAND_TILES) {
       const float size = unit[r] * side.backward.unit;
       const float4 history = {fmaf(y[0][2 * r], size, low.x), fmaf(y[0][2 * r + 1], size, low.y),
                               fmaf(y[1][2 * r], size, high.x), fmaf(y[1][2 * r + 1], size, high.y)};

@@ -11,26 +11,25 @@ DEVICE int window_position(const Layer& layer, int position) {
   return position < layer.sink ? position : layer.sink + (position - layer.sink) % layer.ring_size;
 }
 
-// Where one window position of a request is kept: BlockTable.window_slots.
+// Where a request's window position is kept, in one head: BlockTable.window_slots.
 struct WindowSlot {
-  char* entry;
-  int offset;
+  char* key;
+  int index;  // of the vector among its entry's keys
 
-  DEVICE char* vector(const Layer& layer, int side, int head) const {
-    const int before = side * layer.heads * layer.entry_size * KEY_DIM;
-    return entry + (before + (head * layer.entry_size + offset) * dim_of(side)) * ELEMENT_BYTES;
+  DEVICE WindowSlot(const Layer& layer, const BlockTable& table, int request_slot, int head, int at) {
+    at += at < layer.sink ? 0 : layer.sink_padding;
+    const u32 page = at >> layer.entry_shift;
+    const u32 entry = table.window_pages ? load(table.window_pages + (request_slot * layer.window_pages + page)) : request_slot;
+    index = head * layer.entry_size + at - (page << layer.entry_shift);
+    key = layer.windows + (i64)entry * layer.window_stride + index * (KEY_DIM * ELEMENT_BYTES);
   }
-  DEVICE float* scales(const Layer& layer, int head) const {
-    const int codes = layer.heads * layer.entry_size * (KEY_DIM + VALUE_DIM);
-    return (float*)(entry + codes) + 2 * (head * layer.entry_size + offset);
+  DEVICE char* vector(const Layer& layer, int side) const {
+    return key + side * ELEMENT_BYTES * (layer.heads * layer.entry_size * KEY_DIM + index * (VALUE_DIM - KEY_DIM));
+  }
+  DEVICE float* scales(const Layer& layer) const {
+    return (float*)(key + (layer.heads * layer.entry_size * (KEY_DIM + VALUE_DIM) + index * (8 - KEY_DIM)));
   }
 };
-DEVICE WindowSlot window_slot(const Layer& layer, const BlockTable& table, int request_slot, int window_pos) {
-  if (!table.window_pages) return {layer.windows + request_slot * layer.window_stride, window_pos};
-  const int mask = layer.entry_size - 1, at = window_pos + (window_pos < layer.sink ? 0 : -layer.sink & mask);
-  const int page = load(table.window_pages + request_slot * layer.window_pages + (at >> __popc(mask)));
-  return {layer.windows + page * layer.window_stride, at & mask};
-}
 
 // The mean and the gains of 4 channels from `first` on. Values have neither.
 struct Centring {
@@ -42,7 +41,10 @@ struct Centring {
     spread(mean, load(own));
     spread(gain, load(own + 1));
   }
-  DEVICE float inverse_gain(int i) const { return __uint_as_float(0x7f000000 - __float_as_uint(gain[i])); }
+  // `power` / gain[i], where both are powers of two.
+  DEVICE float over_gain(float power, int i) const {
+    return __uint_as_float(__float_as_uint(power) + __float_as_uint(1.f) - __float_as_uint(gain[i]));
+  }
 };
 DEVICE void spread(float (&to)[4], const uint2& pairs) {
   set_pair(to, 0, unpack<BF16>(pairs.x));
@@ -54,7 +56,7 @@ template <int LANES>
 DEVICE void store_in_window(const Layer& layer, WindowSlot slot, int side, int head, const char* from, bool wanted) {
   constexpr int AT_ONCE = LANES == 4 ? 8 : 2;
   const int own = lane_index() % LANES, size = wanted ? dim_of(side) : 0;
-  char* to = slot.vector(layer, side, head);
+  char* to = slot.vector(layer, side);
   if (!CODED) {
 #pragma unroll(AT_ONCE / 2)
     for (int at = own; at < size / 8; at += LANES) ((uint4*)to)[at] = load((const uint4*)from + at);
@@ -75,7 +77,7 @@ DEVICE void store_in_window(const Layer& layer, WindowSlot slot, int side, int h
   u32 most = __float_as_uint(fabsf(peak + poison));
   UNROLLED(i, LANES == 4 ? 2 : 4) most = max(most, shuffle_xor(most, 1 << i));
   const float scale = __uint_as_float(most) * (1.f / TOP_CODE), per_scale = reciprocal(fmaxf(scale, TINY));
-  if (wanted && own == 0) slot.scales(layer, head)[side] = scale;
+  if (wanted && own == 0) slot.scales(layer)[side] = scale;
 #pragma unroll(AT_ONCE / 2)
   for (int at = own; at < size / 4; at += LANES) {
     centred(y, at);
@@ -87,8 +89,8 @@ DEVICE void store_in_window(const Layer& layer, WindowSlot slot, int side, int h
 
 // A quad does the reverse.
 DEVICE void load_from_window(const Layer& layer, WindowSlot slot, int side, int head, char* to) {
-  const char* from = slot.vector(layer, side, head);
-  const float scale = CODED ? slot.scales(layer, head)[side] : 1;
+  const char* from = slot.vector(layer, side);
+  const float scale = CODED ? slot.scales(layer)[side] : 1;
 #pragma unroll 8
   for (int at = lane_index() % 4; at < dim_of(side) / 4; at += 4) {
     if (!CODED) {
@@ -99,7 +101,7 @@ DEVICE void load_from_window(const Layer& layer, WindowSlot slot, int side, int 
     const u32 codes = load((const u32*)from + at);
     float x[4];
     UNROLLED(i, 4)
-      x[i] = fmaf((int)(codes >> 8 * i & 255) - CODE_OFFSET, scale * centring.inverse_gain(i), centring.mean[i]);
+      x[i] = fmaf((int)(codes >> 8 * i & 255) - CODE_OFFSET, scale * centring.over_gain(1, i), centring.mean[i]);
     ((uint2*)to)[at] = {pack<BF16>(x[0], x[1]), pack<BF16>(x[2], x[3])};
   }
 }
