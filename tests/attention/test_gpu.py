@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import oscar_kv
-from oscar_eval.speed.inputs import filled_store, normal
+from oscar_eval.speed.inputs import filled_store, normal, server_windows
 from oscar_kv import models
 from oscar_kv.attention import DecodeBatch, PrefillBatch, QueryRange, Scoring, Store, Windows
 from oscar_kv.attention.cuda.variant import Card, Decode, Prefill, WideDecode
@@ -28,7 +28,7 @@ def in_pytorch(store):
 
 @pytest.mark.parametrize(("case", "count"), [(USUAL, 1), (USUAL, 4), (UNEQUAL, 8), (WIDE, 4), (LATENT, 8)], ids=str)
 def test_a_graph_replays_with_other_rows_and_lengths(case, count):
-    run = case.run(on_gpu, rows=4, capacity=4096, windows=Windows(spare=count - 1))
+    run = case.run(on_gpu, rows=4, capacity=4096, windows=server_windows("refined", count - 1))
     run.write({1: 3000, 2: 318, 3: 900})
     inputs, columns = run.draw(2 * count), torch.tensor([[0, 0], [1, 1], [0, 0]], dtype=torch.int32).cuda()
     for build in run.store.kernel_loaders(case.heads * case.share, run.scoring).values():
@@ -61,7 +61,7 @@ def test_a_pool_past_two_gibibytes():
 )
 def test_long_decode_matches_pytorch_and_repeats_exactly(lengths, sharpness, bits):
     torch.manual_seed(0)
-    store, table = filled_store(random_layer_codec(128, 8, bits=bits), 8, lengths)
+    store, table = filled_store(random_layer_codec(128, 8, bits=bits), 8, lengths, Windows(page_size=8))
     count, plain = len(lengths), in_pytorch(store)
     batch = DecodeBatch(table, *torch.tensor([range(count), lengths, [0] * count], dtype=torch.int32).cuda())
     step = (normal(count, 32, 128), normal(count, 8, 128), normal(count, 8, 128), batch, Scoring(sharpness / 128**0.5))
@@ -75,7 +75,7 @@ def test_long_decode_matches_pytorch_and_repeats_exactly(lengths, sharpness, bit
 @pytest.mark.parametrize("case", [UNEQUAL, WIDE, LATENT], ids=str)
 def test_long_steps_of_other_shapes_match_pytorch_and_repeat_exactly(case, lengths):
     torch.manual_seed(0)
-    store, table = filled_store(case.codec, case.heads, lengths)
+    store, table = filled_store(case.codec, case.heads, lengths, Windows())
     plain, size = in_pytorch(store), sum(case.sizes[: 1 + case.latent])
     columns = torch.tensor([range(len(lengths)), lengths, [0] * len(lengths)], dtype=torch.int32).cuda()
     chunk = PrefillBatch(table, (QueryRange(0, lengths[0] - 300, 300),))
@@ -89,20 +89,20 @@ def test_long_steps_of_other_shapes_match_pytorch_and_repeat_exactly(case, lengt
             assert torch.equal(store.attend(queries, *step), output)
 
 
-def test_three_splits_in_a_block():
-    """A batch with at least three segments for each SM gets three splits in each block."""
+@pytest.mark.parametrize("method", ["refined", "paper"])
+def test_many_segments_get_a_warp_for_each_split(method):
     rows = -(-3 * torch.cuda.get_device_properties().multi_processor_count // 8)
     codec = random_layer_codec(128, 8, bits=((1, 1, 2, 2, 4, 4, 2, 1), (1, 4, 2, 1, 4, 2, 4, 2)))
-    run = on_gpu(codec, heads=8, rows=rows, capacity=640, windows=Windows(5, 20))
-    run.write({row: 600 if row % 7 == 0 else 30 + row for row in range(rows)})
-    assert run.decode(range(rows)) < 1e-2
-    assert [build.block_splits for build, *_ in run.store._loaded.values()] == [3]
+    run = on_gpu(codec, heads=8, rows=rows, capacity=1024, windows=server_windows(method))
+    run.write({row: 1000 if row % 7 == 0 else 30 + 9 * row for row in range(rows)})
+    assert max(run.decode(range(rows)), run.decode(range(rows))) < 1e-2
+    assert [build.warps for build, *_ in run.store._loaded.values()] == [1]
 
 
 @pytest.mark.parametrize(("start", "count"), [(0, 5000), (8192, 2048), (45000, 2048), (45000, 100), (45000, 2)])
 def test_long_prefill_matches_pytorch(start, count):
     torch.manual_seed(0)
-    store, table = filled_store(random_layer_codec(128, 2), 2, [start + count])
+    store, table = filled_store(random_layer_codec(128, 2), 2, [start + count], Windows())
     plain, batch = in_pytorch(store), PrefillBatch(table, (QueryRange(0, start, count),))
     queries, *step = (*normal(count, 12, 128).split([8, 2, 2], 1), batch, Scoring(128**-0.5))
     got, want = store.prefill(queries, *step), plain.prefill(queries.float(), *step).double().cpu()
@@ -111,7 +111,7 @@ def test_long_prefill_matches_pytorch(start, count):
 
 
 def test_scratch_does_not_grow_with_the_prefix():
-    store, table = filled_store(random_layer_codec(128, 8), 8, [410_000])
+    store, table = filled_store(random_layer_codec(128, 8), 8, [410_000], server_windows("refined"))
     inputs, peaks = [normal(8192, heads, 128) for heads in (32, 8, 8)], []
     for start in (102_400, 397_312):
         held = torch.cuda.memory_allocated()
@@ -131,7 +131,7 @@ def test_real_activations(method):
     for layer in (seen[0], seen[11], seen[29]):
         codec = profile.layers[layer.layer]
         tokens = torch.cat([layer.queries, layer.keys, layer.values]).transpose(0, 1).bfloat16()
-        run = on_gpu(codec, heads=3, share=3, rows=1, capacity=len(tokens))
+        run = on_gpu(codec, heads=3, share=3, rows=1, capacity=len(tokens), windows=server_windows(method))
         run.scoring = layer.scoring
         first, second, rest = tokens.split([900, len(tokens) - 916, 16])
         errors = [run.prefill({0: len(chunk)}, chunk.split([9, 3, 3], 1)) for chunk in (first, second)]
@@ -149,6 +149,6 @@ def test_the_build_for_ampere(monkeypatch, case):
     for kind in (Decode, WideDecode, Prefill):
         monkeypatch.setattr(kind, "choose", lambda *shape, choose=kind.choose: choose(*shape[:-1], card))
     length = 49_000 if case.sizes == (128, 128) else 3000
-    run = case.run(on_gpu, capacity=length + 1000, windows=Windows())
+    run = case.run(on_gpu, capacity=length + 1000, windows=server_windows("refined"))
     run.write({0: length, 1: 500})
     assert max(run.decode([0, 1, 2]), run.prefill({0: 40, 1: 200, 2: 9})) < 1e-2

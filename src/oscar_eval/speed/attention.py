@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from oscar_eval.speed import bf16, timing
-from oscar_eval.speed.inputs import filled_store, layer_codecs, normal
+from oscar_eval.speed.inputs import filled_store, layer_codecs, normal, server_windows
 from oscar_kv import defaults
 from oscar_kv.attention import DecodeBatch, Scoring, Windows
 from oscar_kv.codec import LayerCodec
@@ -67,11 +67,11 @@ class Case:
             "bits_per_element": 8 * token_bytes / self.elements,
         }
 
-    def bytes_read(self, codecs: list[LayerCodec]) -> float:
-        """The packed history and the exact windows, of the mean layer."""
-        packed = sum(len(Windows().packed_range(length - 1, 0)) for length in self.lengths)
+    def bytes_read(self, codecs: list[LayerCodec], windows: Windows) -> float:
+        """The packed history and the windows, of the mean layer."""
+        packed = sum(len(windows.packed_range(length - 1, 0)) for length in self.lengths)
         token = statistics.mean(codec.token_bytes(self.kv_heads) for codec in codecs)
-        return packed * token + (sum(self.lengths) - packed) * 2 * self.elements
+        return packed * token + (sum(self.lengths) - packed) * self.elements * windows.bits / 8
 
 
 CASES = (
@@ -82,6 +82,8 @@ CASES = (
     Case("8 × 32K", (32 * K,) * 8),
     Case("64 × 1K", (K,) * 64),
     Case("128 × 2K", (2 * K,) * 128),
+    *(Case(f"512 × 1K, heads {4 * n}/{n}", (K,) * 512, 4 * n, n) for n in (4, 8)),
+    *(Case(f"256 × 4K, heads {4 * n}/{n}", (4 * K,) * 256, 4 * n, n) for n in (4, 8)),
     Case("64 × 4K", (4 * K,) * 64),
     Case("32 × 8K", (8 * K,) * 32),
     Case("32 × 100K", (100 * K,) * 32),
@@ -102,19 +104,21 @@ CASES = (
 )
 
 
-def oscar_steps(case: Case, codecs: list[LayerCodec], device: str, cold_bytes: int) -> list[timing.Call]:
+def oscar_steps(
+    case: Case, codecs: list[LayerCodec], windows: Windows, device: str, cold_bytes: int
+) -> list[timing.Call]:
     """Each call rotates the queries, packs the new token, and attends over the windows and the history."""
     count, sink_logits = len(case.lengths), normal(case.query_heads) if case.sink_logits else None
     scoring = Scoring(case.query_dim**-0.5, None, sink_logits)
     columns = torch.tensor([range(count), case.lengths, [0] * count], dtype=torch.int32, device=device)
 
     def layer(codec: LayerCodec) -> timing.Call:
-        store, table = filled_store(codec, case.kv_heads, list(case.lengths), device=device)
+        store, table = filled_store(codec, case.kv_heads, list(case.lengths), windows, device)
         queries = normal(count, case.query_heads, case.query_dim, device=device)
         keys, values = (normal(count, case.kv_heads, size, device=device) for size in (case.head_dim, case.value_dim))
         return functools.partial(store.decode, queries, keys, values, DecodeBatch(table, *columns), scoring)
 
-    return [layer(codec) for codec in codecs * math.ceil(cold_bytes / case.bytes_read(codecs) / len(codecs))]
+    return [layer(codec) for codec in codecs * math.ceil(cold_bytes / case.bytes_read(codecs, windows) / len(codecs))]
 
 
 def bf16_times(case: Case) -> dict[str, float]:
@@ -139,14 +143,14 @@ def bf16_times(case: Case) -> dict[str, float]:
 
 def measure(case: Case, method: str) -> dict[str, Any] | None:
     """None where BF16, or our layers, do not fit the card."""
-    codecs = case.codecs(method)
-    if not timing.fits(max(case.bf16_bytes, int(len(codecs) * case.bytes_read(codecs))) + 2**32):
+    codecs, windows = case.codecs(method), server_windows(method)
+    if not timing.fits(max(case.bf16_bytes, int(len(codecs) * case.bytes_read(codecs, windows))) + 2**32):
         return None
-    ours = timing.replayed_microseconds(oscar_steps(case, codecs, "cuda", timing.COLD_BYTES))
+    ours = timing.replayed_microseconds(oscar_steps(case, codecs, windows, "cuda", timing.COLD_BYTES))
     return {
         **case.describe(method),
         **timing.comparison(ours, bf16_times(case)),
         "bf16_read_microseconds": case.bf16_bytes / timing.ceiling_gb_per_second() / 1e3,
-        "gb_per_second": case.bytes_read(codecs) / ours / 1e3,
+        "gb_per_second": case.bytes_read(codecs, windows) / ours / 1e3,
         "ceiling_gb_per_second": timing.ceiling_gb_per_second(),
     }

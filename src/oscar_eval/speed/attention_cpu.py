@@ -11,6 +11,7 @@ from transformers import DynamicCache
 
 from oscar_eval.speed.attention import Case, K, oscar_steps
 from oscar_eval.speed.timing import Call, hardware
+from oscar_kv.attention import Windows
 
 CASES = (
     Case("1 × 512", (512,)),
@@ -54,7 +55,7 @@ def microseconds(calls: list[Call]) -> float:
 
 @torch.inference_mode()
 def measure(case: Case, method: str) -> dict[str, Any]:
-    ours, stock, alone = microseconds(oscar_steps(case, case.codecs(method), "cpu", COLD_BYTES)), {}, {}
+    ours, stock, alone = microseconds(oscar_steps(case, case.codecs(method), Windows(), "cpu", COLD_BYTES)), {}, {}
     for name, dtype in _DTYPES.items():
         stock[name], alone[name] = map(microseconds, stock_steps(case, dtype))
     return {

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from oscar_eval.speed import timing
-from oscar_eval.speed.inputs import filled_store, layer_codecs, normal
+from oscar_eval.speed.inputs import filled_store, layer_codecs, normal, server_windows
 from oscar_kv.attention import MAX_DECODE_LEN, Batch, DecodeBatch, PrefillBatch, QueryRange, Scoring
 
 K = 1024
@@ -57,7 +57,10 @@ def oscar_step(case: Case, method: str) -> timing.Call:
     codecs = itertools.islice(itertools.cycle(layer_codecs(method, HEAD_DIM, KV_HEADS)[::-1]), case.layers)
     count, lengths = case.new_tokens, [case.starts.stop] * case.batch
     stores, tables = zip(
-        *(filled_store(codec, KV_HEADS, lengths, spare=count - 1 if case.is_draft else 0) for codec in codecs),
+        *(
+            filled_store(codec, KV_HEADS, lengths, server_windows(method, (count - 1) * case.is_draft))
+            for codec in codecs
+        ),
         strict=True,
     )
     queries, keys, values = (normal(case.batch * count, heads, HEAD_DIM) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS))

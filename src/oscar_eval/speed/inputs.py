@@ -53,20 +53,35 @@ def normal(*shape: int, device: str = "cuda") -> Tensor:
     return torch.randn(*shape, dtype=torch.bfloat16, device=device)
 
 
+def server_windows(method: str, spare: int = 0) -> Windows:
+    """As a server has them: in the largest pages that fit one of 2-bit codes."""
+    bits = methods.traits(method).window_bits
+    return Windows(spare=spare, bits=bits, page_size=2 * PAGE // bits)
+
+
 def filled_store(
-    codec: LayerCodec, kv_heads: int, lengths: list[int], spare: int = 0, device: str = "cuda"
+    codec: LayerCodec, kv_heads: int, lengths: list[int], windows: Windows, device: str = "cuda"
 ) -> tuple[Store, BlockTable]:
     """A store of random codes with plausible scales, for requests of these lengths. Their pages are shuffled."""
-    pages = [-(-length // PAGE) for length in lengths]
+    pages, entries = (
+        [-(-length // PAGE) for length in lengths],
+        len(lengths) * (windows.pages if windows.page_size else 1),
+    )
     # A layer of its own, so that its matrices are as cold as its pages.
-    spec = LayerSpec(LayerCodec(codec.key, codec.value), kv_heads, Windows(spare=spare), torch.bfloat16)
-    store = open_store(spec, *spec.allocate(sum(pages), len(lengths), device))
+    spec = LayerSpec(LayerCodec(codec.key, codec.value), kv_heads, windows, torch.bfloat16)
+    store = open_store(spec, *spec.allocate(sum(pages), entries, device))
     store.pool.random_(0, 256)
     for section in itertools.chain(*store.sections):
         section.scales.uniform_(2 / 2**section.bits, 6 / 2**section.bits)
         if codec.key.has_centre:
             section.scales[..., 1::2].normal_(0, 0.1)
-    for side in store.exact:
-        side.normal_()
+    for side in store.window_sides:
+        if side.scales is None:
+            side.vectors.normal_()
+        else:
+            side.vectors.random_(1, 256)
+            side.scales.uniform_(0.01, 0.02)
     first_slots = (torch.randperm(sum(pages), dtype=torch.int32) * PAGE).split(pages)
-    return store, BlockTable(torch.nn.utils.rnn.pad_sequence(list(first_slots), batch_first=True).to(device), PAGE)
+    table = torch.nn.utils.rnn.pad_sequence(list(first_slots), batch_first=True).to(device)
+    window_pages = torch.randperm(entries, dtype=torch.int32).view(len(lengths), -1).to(device)
+    return store, BlockTable(table, PAGE, window_pages if windows.page_size else None)

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from oscar_eval.speed import attention, attention_cpu, bf16, extend, plot
 from oscar_kv import OscarError
+from oscar_kv.attention import Windows
 from oscar_kv.cli import build_app
 from tests.released.interface import require_fields
 
@@ -18,10 +19,10 @@ def bench(*arguments):
 
 def test_the_bytes_that_a_step_must_read():
     case = attention.Case("", (1000, 100))
-    assert case.bytes_read(case.codecs("refined")) == 8 * (680 * 72 + 420 * 512)
-    assert case.bytes_read(case.codecs("paper")) == 8 * (680 * 72 + 420 * 512)
+    assert case.bytes_read(case.codecs("refined"), Windows(bits=8)) == 8 * (680 * 72 + 420 * 256)
+    assert case.bytes_read(case.codecs("paper"), Windows()) == 8 * (680 * 72 + 420 * 512)
     latent = attention.Case("", (1000, 100), 16, 1, 64, other_value_dim=512)
-    assert latent.bytes_read(latent.codecs("refined")) == 680 * 162 + 420 * 1152 and latent.query_dim == 576
+    assert latent.bytes_read(latent.codecs("refined"), Windows()) == 680 * 162 + 420 * 1152 and latent.query_dim == 576
 
 
 def test_the_plain_baseline_is_attention():
