@@ -32,7 +32,7 @@ _THREADS = 128  # of `decode_combine`, and of every kernel in write.cu and wide_
 _PREFILL_COMBINE_THREADS = 256
 _COMBINE_CHANNELS = 32  # that one block of wide decode's `decode_combine` takes
 _COMBINES_PER_SM = 4  # blocks of `decode_combine` an SM; past this, each block takes several queries
-MANY, TILES_PER_SM = 3, 32
+MANY, TILES_PER_SM, TILE = 3, 20, 0
 _LOG2E = math.log2(math.e)
 
 _Operands = list[Tensor]  # the output, queries, keys and values of one step, each [tokens, heads, D] and 16-bit
@@ -149,11 +149,11 @@ class CudaStore(Store):
             return self._decode_wide(tensors, batch, scoring, columns)
         blocks = self._gpu.card.sm_count
         many_segments = requests * self.kv_heads >= MANY * blocks  # with fewer, small splits lose on ragged batches
-        variant, attend, combine = self._kernels(Decode, query_heads, scoring, batch.query_len, many_segments)
+        variant, attend, combine, *rotate = self._kernels(Decode, query_heads, scoring, batch.query_len, many_segments)
         segments, per_pass = requests * variant.passes * self.kv_heads, variant.queries
         # Longer tiles have fewer prologues and partials, but there must be enough to keep every warp busy to the end.
         tile = 16 * cdiv(self.windows.size, 16 * cdiv(TILES_PER_SM * blocks, segments))
-        tiles = cdiv(self.windows.size, tile := min(max(tile, WINDOW_TILE), MAX_WINDOW_TILE))
+        tiles = cdiv(self.windows.size, tile := TILE or min(max(tile, WINDOW_TILE), MAX_WINDOW_TILE))
         partial_count = segments * (tiles + 1) + blocks * variant.block_splits  # see `history_partial` in split_kv.cuh
         _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass, segments)
         subgroups = 4 * _THREADS // self._format.value.size  # of a combine block; a thread has 4 channels of one query
@@ -161,6 +161,10 @@ class CudaStore(Store):
         args = arguments.Decode(
             *common, *(column.data_ptr() for column in columns), requests, blocks, tiles, tile, ways
         )
+        if rotate:
+            rotated = tensors[0].new_empty(segments * per_pass, self._format.key.size + 4, dtype=torch.float32)
+            args.rotated, grid = rotated.data_ptr(), (cdiv(len(rotated) // self.kv_heads, 16), self.kv_heads, 1)
+            self._gpu.launch(rotate[0], grid, _THREADS, 0, args, pdl=True)
         self._gpu.launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args, pdl=True)
         self._gpu.launch(
             combine, (segments, cdiv(per_pass * ways, subgroups), 1), _THREADS, _THREADS * 32, args, pdl=True

@@ -21,7 +21,7 @@ MAX_NARROW = 256  # the largest head size whose accumulators fit one warp
 LATENTS, MAX_ROTARY = (128, 256, 512), 64  # MLA's kv_lora_rank, and its largest qk_rope_head_dim
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
 PAGE_OVERHEAD = 12  # a page costs this plus its key and value bits; on an H100, 8 to 40 do equally well
-SPLIT_WARPS, EARLY, MANY_START = 1, 6, 32
+SPLIT_WARPS, PRE, MANY_START = 4, 1, 32
 START_PAGES = 32  # the cost of a segment's prologue and epilogue, in pages
 WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # wide decode's costs: a segment, 16 new tokens, a window tile
 WIDE_FROM = {(256, 256): 9, (192, 128): 9}  # by head sizes, the queries a KV head from which wide decode is faster
@@ -159,7 +159,6 @@ class Decode:
     """A variant of decode.cu."""
 
     source: ClassVar = "decode.cu"
-    kernels: ClassVar = ("decode_attend", "decode_combine")
 
     format: Format
     gqa_group: int  # query heads a KV head
@@ -201,6 +200,14 @@ class Decode:
         return dataclasses.replace(self, widths=frozenset({2}).union(*widths))
 
     @property
+    def rotates_first(self) -> bool:
+        return self.block_splits > 1 and bool(PRE)
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return ("decode_attend", "decode_combine", "decode_rotate")[: 2 + self.rotates_first]
+
+    @property
     def passes(self) -> int:
         return _passes(self.gqa_group * self.query_len, PASS_QUERIES)[0]
 
@@ -225,7 +232,7 @@ class Decode:
         result = self.queries * (self.format.key.size + 4) * 4 + 256
         append = self.format.packing_bytes + self.format.rotation_bytes + 128
         warp = max(self.pipeline_bytes, result) + 8 * self.stages
-        return self.block_splits * (self.warps * warp + result + 128) + append + 128
+        return self.block_splits * (self.warps * warp + 2 * result + 128) + append + 128
 
     @functools.cached_property
     def defines(self) -> Defines:
@@ -233,7 +240,7 @@ class Decode:
         macros += _defines(SOFTCAP=self.softcap, BLOCK_SPLITS=self.block_splits)
         macros += _defines(
             START_PAGES=START_PAGES if self.block_splits == 1 else MANY_START // self.block_splits,
-            EARLY=EARLY * self.block_splits // 12,
+            ROTATED=self.rotates_first,
             WARPS=self.warps,
             STAGES=self.stages,
         )

@@ -4,13 +4,10 @@
 // estimated cost, and cut into equal splits. So ragged batches and heads of unequal bit widths balance under a fixed
 // grid, which a CUDA graph can replay. The kernel computes this schedule itself, from seq_lens (split_kv.cuh):
 //
-//            |<--------- head 0, 4 bits ---------->|<--- head 1, 1 bit --->|
-//   segments | request 0           | request 1     | request 0  | request 1|   each: START_COST, then its pages
-//   splits   |  0           |  1           |  2           |  3             |   a page belongs to the split it begins in
-//   chunks   |  0           | 1    | 2     | 3     | 4    | 5   | 6        |   each gives a partial output and LSE
-//
-// With few segments a split is all of a block's warps. With hundreds it is one warp, so that no warp waits for another
-// between short chunks. A block's splits are mostly in one head, whose matrices then stay in its L1 cache.
+//            |<------------ request 0 ------------>|<--- request 1 --->|
+//   segments | head 0, 1 bit  | head 1, 4 bits     | head 0 | head 1   |   each: START_COST, then its pages
+//   splits   |  0        |  1        |  2        |  3        |  4      |   a page belongs to the split it begins in
+//   chunks   |  0        | 1  |  2   |  3        |4|  5     |6|  7     |   each gives a partial output and LSE
 //
 // `decode_attend` is persistent: one thread block on each SM, with BLOCK_SPLITS splits and specialized warps:
 //
@@ -38,18 +35,15 @@ static_assert(sizeof(AttendMemory) <= SHARED_BYTES, "variant.py reserves too lit
 constexpr bool MANY = BLOCK_SPLITS > 1;
 constexpr int THREADS = BLOCK_SPLITS * SPLIT_THREADS + WG_THREADS;
 
-// Attend over up to `most` tiles of the windows. With few segments they go round-robin from the last block down, as the
-// first blocks append tokens. With many, all blocks draw from one queue, which evens out errors of the schedule.
-DEVICE void attend_windows(const Decode& args, int& taken_in_block, int most) {
-  int* taken = MANY ? args.tiles_taken : &taken_in_block;
-  auto take = [&](int left) { return lane_index() == 0 && left > 0 ? atomicAdd(taken, 1) : 0; };
-  for (int next = take(most); most > 0;) {
-    const int turn = shuffle(next, 0), tile = MANY ? turn : (turn + 1) * args.blocks - 1 - blockIdx.x;
-    if (tile >= segment_count(args) * args.window_tiles) return;
-    most--;
-    if (MANY) next = take(most);  // early, to hide its latency
-    attend_window_tile(args, tile / args.window_tiles, tile % args.window_tiles, 0, nullptr);
-    if (!MANY) next = take(most);
+// A free warp takes the next tile of the windows. With few segments they go round-robin from the last block down, as
+// the first blocks append tokens. With many, all blocks draw from one queue, which evens out errors of the schedule.
+// Each segment's last tile may be short, so those come last.
+DEVICE void attend_windows(const Decode& args, int& taken_in_block) {
+  while (true) {
+    const int turn = shuffle(lane_index() == 0 ? atomicAdd(MANY ? args.tiles_taken : &taken_in_block, 1) : 0, 0);
+    const u32 item = MANY ? turn : (turn + 1) * args.blocks - 1 - blockIdx.x, segments = segment_count(args);
+    if (item >= segments * args.window_tiles) return;
+    attend_window_tile(args, item % segments, item / segments, 0, nullptr);
   }
 }
 
@@ -57,15 +51,12 @@ KERNEL(decode_attend, THREADS, 1, Decode) {
   AttendMemory& memory = *(AttendMemory*)shared_memory();
   if (threadIdx.x == 0) memory.window_tiles_taken = 0;
   barrier<THREADS>(0);
-  pdl_wait();
+  if (!ROTATED) pdl_wait();  // else `decode_rotate` has waited for the inputs, and only its results are missing
   pdl_launch_dependents();
-  // The windows are bound by memory and the history by arithmetic. So that they overlap, some splits begin with windows.
-  const int tiles = segment_count(args) * args.window_tiles;
-  const bool has_history = warp_index() < BLOCK_SPLITS * WARPS, is_early = has_history && split_in_block() < EARLY;
-#pragma unroll 1
-  for (int phase = !MANY; phase < 2; phase++) {
-    if (phase && has_history) attend_history(args, memory.history[split_in_block()]);
-    if (phase && !has_history) append_new_tokens(args, memory.append);
-    attend_windows(args, memory.window_tiles_taken, phase ? tiles : is_early * tiles / (args.blocks * THREADS / 32));
-  }
+  if (warp_index() < BLOCK_SPLITS * WARPS)
+    attend_history(args, memory.history[split_in_block()]);
+  else
+    append_new_tokens(args, memory.append);
+  attend_windows(args, memory.window_tiles_taken);
+  if (ROTATED) pdl_wait();  // so that this kernel never ends first
 }

@@ -2,10 +2,15 @@
 #pragma once
 #include "combiner.cuh"
 #include "decode_mainloop.cuh"
+#include "warp_group.cuh"
 
 constexpr int SPLIT_THREADS = WARPS * 32;
 constexpr int PADDING = 4;  // floats, so that neighbouring vectors begin in different banks
 
+// A query in the stored basis. `unit` and `bias` are as in `Queries`.
+struct alignas(16) RotatedQuery {
+  float channels[KEY_DIM], unit, bias;
+};
 struct WarpResult {
   float sums[QUERIES][VALUE_DIM + PADDING];
   float reference[QUERIES], row_sum[QUERIES];
@@ -16,10 +21,8 @@ union alignas(128) WarpMemory {
 };
 struct HistoryMemory {
   WarpMemory warps[WARPS];
-  union {
-    float queries[QUERIES][KEY_DIM + PADDING], combined[QUERIES][VALUE_DIM + PADDING];
-  };
-  float unit[16], bias[16];
+  RotatedQuery queries[ROTATED ? 1 : QUERIES];
+  float combined[QUERIES][VALUE_DIM + PADDING];
   i64 mbarriers[WARPS][STAGES];
 };
 
@@ -32,51 +35,70 @@ DEVICE void split_barrier() {
   else
     barrier<SPLIT_THREADS>(2 + split_in_block());
 }
-// The 16 columns of a matrix that a warp takes at `turn`. Splits begin at different ones, so they fill L1 for each other.
-template <class S>
-DEVICE int pair_at(int turn) {
-  return BLOCK_SPLITS == 1 ? turn : (u32)(turn + split_in_block() * WARPS) % S::PAIRS;
-}
 
-// Rotate the queries into the stored basis, 16 channels a warp at a time. `columns` is preloaded for the first 16.
-DEVICE void rotate_queries(const Decode& args, HistoryMemory& memory, const Vectors<Key>& x, Columns<Key> columns,
-                           int head) {
-  const int warp = split_warp(), g = lane_index() / 4, t = lane_index() % 4;
-  if (warp == WARPS - 1) {
-    UNROLLED(r, TILES) {
+// Rotate the first `count` of 16 queries into the stored basis, 16 channels a warp at a time. This is `warp` of SHARING.
+// `columns` is preloaded for its first 16.
+template <int SHARING>
+DEVICE void rotate_queries(const Decode& args, RotatedQuery* rotated, int count, const Vectors<Key>& x,
+                           Columns<Key> columns, int head, int warp) {
+  const int g = lane_index() / 4, t = lane_index() % 4;
+  auto exists = [&](int r) { return 8 * r < count && g + 8 * r < count; };
+  if (warp == SHARING - 1) {
+    UNROLLED(r, 2) {
+      if (8 * r >= count) break;
       const float dot = dot_with_mean<Key>(x, r, args.layer.sides[KEYS], head);
-      if (t == 0) memory.bias[g + 8 * r] = dot * args.scoring.scale;
+      if (t == 0 && exists(r)) rotated[g + 8 * r].bias = dot * args.scoring.scale;
     }
   }
   if (warp >= Key::PAIRS) return;
   const auto input = to_fp16(x);
-  if (warp == 0 && t == 0) {
-    const float unit = args.layer.sides[KEYS].query.unit * MATRIX_GAIN * 0x1p24f * args.scoring.scale;
-    UNROLLED(r, TILES) memory.unit[g + 8 * r] = fmaxf(input.unit[r] * unit, TINY);
+  const float unit = args.layer.sides[KEYS].query.unit * MATRIX_GAIN * 0x1p24f * args.scoring.scale;
+  UNROLLED(r, 2) {
+    if (warp == 0 && t == 0 && exists(r)) rotated[g + 8 * r].unit = fmaxf(input.unit[r] * unit, TINY);
   }
-#pragma unroll 1
-  for (int turn = warp; turn < Key::PAIRS; turn += WARPS) {
-    const int pair = pair_at<Key>(turn);
-    if (turn > warp) columns = load_columns<Key>(args.layer.sides[KEYS].query, head, pair);
+  for (int pair = warp; pair < Key::PAIRS; pair += SHARING) {
+    if (pair > warp) columns = load_columns<Key>(args.layer.sides[KEYS].query, head, pair);
     float y[2][4];
     multiply(y[0], y[1], input, columns);
-    UNROLLED(r, TILES) {
-      if (!is_query(r)) continue;
-      float2* to = (float2*)&memory.queries[g + 8 * r][16 * pair + 2 * t];
+    UNROLLED(r, 2) {
+      if (!exists(r)) continue;
+      float2* to = (float2*)&rotated[g + 8 * r].channels[16 * pair + 2 * t];
       UNROLLED(half, 2) to[4 * half] = {y[half][2 * r] / MATRIX_GAIN, y[half][2 * r + 1] / MATRIX_GAIN};
     }
   }
 }
 
+#if ROTATED
+// With many segments the queries are rotated beforehand, 16 a block, so that a chunk need not wait for a matrix.
+// `rotated` is [KV heads, passes, QUERIES], and the grid (tiles of 16 of a head's queries, KV heads).
+DEVICE RotatedQuery* rotated_queries(const Decode& args, int pass, int head) {
+  return (RotatedQuery*)args.rotated + (head * pass_count(args) + pass) * QUERIES;
+}
+KERNEL(decode_rotate, 128, 4, Decode) {
+  const int head = blockIdx.y, first = 16 * blockIdx.x, count = pass_count(args) * QUERIES - first;
+  const Columns<Key> columns = load_columns<Key>(args.layer.sides[KEYS].query, head, warp_index() % Key::PAIRS);
+  prefetch_slice<Key>(args.layer.sides[KEYS].query, head, {0, 1});
+  if (warp_index() == 0) prefetch_mean<Key>(args.layer.sides[KEYS], head);
+  pdl_wait();
+  pdl_launch_dependents();
+  Vectors<Key> x;
+  UNROLLED(r, 2) {
+    const u32 own = lane_index() / 4 + 8 * r, index = first + own;
+    load_vector(x, r, query_vector(args.queries, index / QUERIES, head, index % QUERIES), own < count);
+  }
+  rotate_queries<4>(args, rotated_queries(args, 0, head) + first, count, x, columns, head, warp_index());
+}
+#endif
+
 template <class Keys>
-DEVICE void read_queries(Keys, Queries& q, const HistoryMemory& memory) {
+DEVICE void read_queries(Keys, Queries& q, const RotatedQuery* rotated) {
   const int g = lane_index() / 4, t = lane_index() % 4;
   UNROLLED(tile, TILES) {
     float sum[Key::GROUPS] = {};  // of the queries as rounded to fp16, so that the codes' offset cancels exactly
     UNROLLED(p, Keys::PRODUCTS) {
       float4 x = {};
       if (is_query(tile) && 16 * Keys::plane(p) + 4 * t < Keys::BYTES)
-        x = *(const float4*)&memory.queries[g + 8 * tile][Keys::channel(p) + 4 * t];
+        x = *(const float4*)&rotated[g + 8 * tile].channels[Keys::channel(p) + 4 * t];
       const float shrink = Keys::shrink(p);
       u32(&b)[2] = q.b[tile][p];
       b[0] = pack<false>(x.x * shrink, x.z * shrink);  // in the codes' order: bytes 0 and 2, then 1 and 3
@@ -89,8 +111,8 @@ DEVICE void read_queries(Keys, Queries& q, const HistoryMemory& memory) {
       UNROLLED(c, 2) q.sum[tile][group][c] = shuffle(whole, 4 * (2 * t + c));
     }
     UNROLLED(c, 2) {
-      q.unit[tile][c] = memory.unit[8 * tile + 2 * t + c];
-      q.bias[tile][c] = memory.bias[8 * tile + 2 * t + c];
+      const RotatedQuery& own = rotated[min(8 * tile + 2 * t + c, QUERIES - 1)];
+      q.unit[tile][c] = own.unit, q.bias[tile][c] = own.bias;
     }
   }
 }
@@ -119,17 +141,25 @@ DEVICE void keep_result(Values, WarpResult& result, Softmax& state) {
   }
 }
 
-DEVICE void combine_warps(const Decode& args, HistoryMemory& memory, int partial) {
-  for (int item = threadIdx.x % SPLIT_THREADS; item < QUERIES * VALUE_DIM / 4; item += SPLIT_THREADS) {
+// Merge the warps' results. Where values are folded, that is the partial; else `restore_values` follows.
+DEVICE void combine_warps(const Decode& args, HistoryMemory& memory, const RotatedQuery* rotated, int head, int partial) {
+  const Side& side = args.layer.sides[VALUES];
+  UNROLLED(iter, (QUERIES * VALUE_DIM / 4 + SPLIT_THREADS - 1) / SPLIT_THREADS) {
+    const int item = iter * SPLIT_THREADS + threadIdx.x % SPLIT_THREADS;
+    if (item >= QUERIES * VALUE_DIM / 4) break;
     const int query = item / (VALUE_DIM / 4), channel = item % (VALUE_DIM / 4) * 4;
+    const bool is_final = !side.backward.fragments;
+    const float4 mean = is_final && side.mean ? load((const float4*)(side.mean + head * VALUE_DIM + channel)) : float4{};
+    const float bias = SOFTCAP ? 0 : rotated[query].bias;  // a soft cap has added it to the scores already
     Combiner all;
     UNROLLED(warp, WARPS) all.row_max = fmaxf(all.row_max, memory.warps[warp].result.reference[query]);
     UNROLLED(warp, WARPS) {
       const WarpResult& result = memory.warps[warp].result;
       all.add(*(const float4*)&result.sums[query][channel], result.reference[query], result.row_sum[query]);
     }
-    *(float4*)&memory.combined[query][channel] = all.mean();
-    const float bias = SOFTCAP ? 0 : memory.bias[query];  // a soft cap has added it to the scores already
+    const float4 x = all.mean();
+    float* to = is_final ? partial_output(args, partial, query) : memory.combined[query];
+    *(float4*)(to + channel) = {x.x + mean.x, x.y + mean.y, x.z + mean.z, x.w + mean.w};
     if (channel == 0) args.lse[partial * QUERIES + query] = all.row_max + log2f(all.row_sum) + bias;
   }
 }
@@ -140,28 +170,17 @@ DEVICE void restore_values(const Decode& args, const HistoryMemory& memory, Colu
   const int warp = split_warp(), g = lane_index() / 4, t = lane_index() % 4;
   const Side& side = args.layer.sides[VALUES];
   if (warp >= Value::PAIRS) return;
-  auto read_block = [&](float (&to)[4], int block) {
-    UNROLLED(r, 2)
-      set_pair(to, r, is_query(r) ? *(const float2*)&memory.combined[g + 8 * r][8 * block + 2 * t] : float2{0, 0});
-  };
-  Fp16Vectors<Value::PAIRS> input = {};
-  if (side.backward.fragments) {
-    Vectors<Value> x;
-    UNROLLED(n, Value::BLOCKS) read_block(x[n], n);
-    input = to_fp16(x);
+  Vectors<Value> x;
+  UNROLLED(n, Value::BLOCKS) {
+    UNROLLED(r, 2) set_pair(x[n], r, is_query(r) ? *(const float2*)&memory.combined[g + 8 * r][8 * n + 2 * t] : float2{0, 0});
   }
-#pragma unroll 1
-  for (int turn = warp; turn < Value::PAIRS; turn += WARPS) {
-    const int pair = pair_at<Value>(turn);
+  const auto input = to_fp16(x);
+  for (int pair = warp; pair < Value::PAIRS; pair += WARPS) {
     const float2 mean[2] = {mean_at<Value>(side, head, 2 * pair), mean_at<Value>(side, head, 2 * pair + 1)};
     float y[2][4];
-    if (side.backward.fragments) {
-      if (turn > warp) columns = load_columns<Value>(side.backward, head, pair);
-      multiply(y[0], y[1], input, columns);
-      UNROLLED(i, 8) y[i / 4][i % 4] *= input.unit[i % 4 / 2] * side.backward.unit;
-    } else {
-      UNROLLED(half, 2) read_block(y[half], 2 * pair + half);
-    }
+    if (pair > warp) columns = load_columns<Value>(side.backward, head, pair);
+    multiply(y[0], y[1], input, columns);
+    UNROLLED(i, 8) y[i / 4][i % 4] *= input.unit[i % 4 / 2] * side.backward.unit;
     UNROLLED(r, TILES) {
       if (!is_query(r)) continue;
       float2* to = (float2*)(partial_output(args, partial, g + 8 * r) + 16 * pair + 2 * t);
@@ -188,24 +207,32 @@ DEVICE void attend_chunk(const Decode& args, HistoryMemory& memory, PagePipeline
     if (iter % 32 == 31) slots = look_up(iter + 1);
   };
 
-  // Issue the prologue's loads first, so that they do not queue behind the pages.
   const Matrix& backward = layer.sides[VALUES].backward;
+#if ROTATED
+  const RotatedQuery* rotated = rotated_queries(args, chunk.pass, head);
+#else  // Issue the prologue's loads first, so that they do not queue behind the pages.
+  RotatedQuery* rotated = memory.queries;
   Columns<Key> columns = {};
-  if (warp < Key::PAIRS) columns = load_columns<Key>(layer.sides[KEYS].query, head, pair_at<Key>(warp));
+  if (warp < Key::PAIRS) columns = load_columns<Key>(layer.sides[KEYS].query, head, warp);
   Vectors<Key> x;
   UNROLLED(r, 2) load_vector(x, r, query_vector(args.queries, chunk.pass, head, lane / 4 + 8 * r), is_query(r));
-  if (warp_index() == WARPS - 1) {
+  if (warp == WARPS - 1) {
     prefetch_mean<Key>(layer.sides[KEYS], head);
     prefetch_mean<Value>(layer.sides[VALUES], head);
   }
+#endif
   UNROLLED(stage, STAGES) {
     if (stage < stages) fetch(stage, stage);
   }
-  if (warp_index() == 0) prefetch_matrix<Value>(backward, head);
-  rotate_queries(args, memory, x, columns, head);
+#if ROTATED
+  pdl_wait();
+#else
+  if (warp == 0) prefetch_matrix<Value>(backward, head);
+  rotate_queries<WARPS>(args, rotated, QUERIES, x, columns, head, warp);
   split_barrier();
+#endif
   Queries q = {};
-  with_keys(layout.widths, [&](auto keys) { read_queries(keys, q, memory); });
+  with_keys(layout.widths, [&](auto keys) { read_queries(keys, q, rotated); });
 
   Softmax state = {};
   EACH_QUERY(tile, c) state.reference[tile][c] = LOG_ZERO;
@@ -219,10 +246,11 @@ DEVICE void attend_chunk(const Decode& args, HistoryMemory& memory, PagePipeline
 
   const int partial = history_partial(args, chunk.segment(args), split_index());
   Columns<Value> back = {};
-  if (warp < Value::PAIRS && backward.fragments) back = load_columns<Value>(backward, head, pair_at<Value>(warp));
+  if (warp < Value::PAIRS && backward.fragments) back = load_columns<Value>(backward, head, warp);
   with_values(layout.widths, [&](auto values) { keep_result(values, memory.warps[warp].result, state); });
   split_barrier();
-  combine_warps(args, memory, partial);
+  combine_warps(args, memory, rotated, head, partial);
+  if (!backward.fragments) return;
   split_barrier();
   restore_values(args, memory, back, head, partial);
 }

@@ -21,7 +21,7 @@ struct Decode {
   int window_tiles, window_tile;  // tiles in one head's windows; positions in each, a multiple of 16
   int ways;       // subgroups of `decode_combine` that share a query
   int slices;     // wide decode only: blocks that share a rotation
-  char* rotated;  // wide decode only: scratch, with arrays of RotatedQuery and RotatedRun
+  char* rotated;  // scratch that `decode_rotate` fills
 };
 
 // A request has GQA_GROUP·QUERY_LEN queries in each KV head, token-major. One pass over its cache serves QUERIES.
@@ -29,11 +29,11 @@ constexpr int QUERIES = (GQA_GROUP * QUERY_LEN + PASSES - 1) / PASSES;
 constexpr int TILES = (QUERIES + 7) / 8;    // mma tiles of 8 queries
 constexpr int BANDS = (QUERIES + 15) / 16;  // mma tiles of 16
 
-// A request is one pass, unless its queries need more. Segment head·passes + pass is one pass in one KV head.
+// A request is one pass, unless its queries need more. Segment pass·heads + head is one pass in one KV head.
 DEVICE int pass_count(const Decode& args) { return args.batch * PASSES; }
 DEVICE int segment_count(const Decode& args) { return pass_count(args) * args.layer.heads; }
-DEVICE int pass_of(const Decode& args, int segment) { return (u32)segment % (u32)pass_count(args); }
-DEVICE int head_of(const Decode& args, int segment) { return (u32)segment / (u32)pass_count(args); }
+DEVICE int pass_of(const Decode& args, int segment) { return (u32)segment / (u32)args.layer.heads; }
+DEVICE int head_of(const Decode& args, int segment) { return (u32)segment % (u32)args.layer.heads; }
 DEVICE int request_of(int pass) { return (u32)pass / PASSES; }
 // The index of a pass's query among its request's. The last pass is padded by repeating the last query.
 DEVICE int query_index(int pass, int query) {
@@ -99,18 +99,15 @@ DEVICE int pages_of(const Decode& args, int pass) {
   return pass < pass_count(args) ? pages : 0;
 }
 
-// Some passes: how many of them have a history, and their pages.
-struct Load {
-  int segments, pages;
-  // Of all of them in heads [first, last).
-  DEVICE int cost(const Decode& args, int first, int last) const {
-    return segments * (last - first) * START_COST + pages * (pages_cost(args, last) - pages_cost(args, first));
-  }
-};
+// The cost of a pass's first `heads` segments.
+DEVICE int segments_cost(const Decode& args, int pages, int heads) {
+  return pages ? heads * START_COST + pages * pages_cost(args, heads) : 0;
+}
+
 struct SplitSchedule {
-  Load total, bucket;  // of all passes, and of those in this lane's bucket
-  int bucket_size;     // the passes are in at most 32 buckets, so that a split finds its first one in two steps
   int total_cost;
+  int bucket_size;  // the passes are in at most 32 buckets, so that a split finds its first one in two steps
+  int bucket_cost;  // of this lane's
   int split_cost;  // at least one page's, so that no split inside a segment is empty
   int splits;
   int packers;  // wide decode: blocks after the splits that quantize new tokens; the rest take the windows
@@ -124,13 +121,11 @@ DEVICE SplitSchedule make_schedule(const Decode& args) {
     int pages[AT_ONCE];
     UNROLLED(i, AT_ONCE) pages[i] = pages_of(args, first + 32 * i + lane_index());
     UNROLLED(i, AT_ONCE) {
-      const Load some = {__popc(ballot(pages[i] > 0)), warp_sum(pages[i])};
-      schedule.total.segments += some.segments, schedule.total.pages += some.pages;
-      if ((u32)(first + 32 * i - lane_index() * schedule.bucket_size) < schedule.bucket_size)
-        schedule.bucket.segments += some.segments, schedule.bucket.pages += some.pages;
+      const int cost = warp_sum(segments_cost(args, pages[i], args.layer.heads));
+      schedule.total_cost += cost;
+      if ((u32)(first + 32 * i - lane_index() * schedule.bucket_size) < schedule.bucket_size) schedule.bucket_cost += cost;
     }
   }
-  schedule.total_cost = schedule.total.cost(args, 0, args.layer.heads);
   schedule.splits = args.blocks * BLOCK_SPLITS;
 #if WIDE  // Divide the blocks among history, new tokens and windows so that all three end together.
   const int runs = run_count(args), tiles = segment_count(args) * args.window_tiles * BANDS;
@@ -147,7 +142,7 @@ DEVICE SplitSchedule make_schedule(const Decode& args) {
 // Pages [first, last) of one segment, whose packed history ends before position `end`.
 struct KvChunk {
   int pass, head, request_slot, end, first, last;
-  DEVICE int segment(const Decode& args) const { return head * pass_count(args) + pass; }
+  DEVICE int segment(const Decode& args) const { return pass * args.layer.heads + head; }
 };
 
 // The inclusive prefix sum of `x` over the warp.
@@ -164,32 +159,34 @@ template <class Attend>
 DEVICE void for_each_chunk(const Decode& args, const SplitSchedule& schedule, int split, Attend attend) {
   const int lane = lane_index();
   const int end = min(schedule.total_cost, (split + 1) * schedule.split_cost);
-  int at = split * schedule.split_cost, head = 0;
-  if (at >= end) return;
-  while (schedule.total.cost(args, 0, head + 1) <= at) head++;
+  int at = split * schedule.split_cost;
 
-  // Each lane looks at one of 32 passes of `head`, from `passes` on. `base` is the cost of all earlier segments.
-  int passes = 0, base = schedule.total.cost(args, 0, head);
+  // Each lane looks at one of 32 passes, from `passes` on. `base` is the cost of all earlier ones.
+  int passes = 0, base = 0;
   if (pass_count(args) > 32) {
-    const int cost = schedule.bucket.cost(args, head, head + 1);
-    const bool is_before = base + running_sum(cost) <= at;
+    const bool is_before = running_sum(schedule.bucket_cost) <= at;
     passes = __popc(ballot(is_before)) * schedule.bucket_size;
-    base += warp_sum(is_before ? cost : 0);
+    base = warp_sum(is_before ? schedule.bucket_cost : 0);
   }
   while (at < end) {
     const int request = min(request_of(passes + lane), args.batch - 1);
     const int request_slot = load(args.request_slots + request);
     const int stop = packed_end(args, request), own_pages = pages_of(args, passes + lane);
-    const int cost = page_cost(args, head), length = own_pages ? START_COST + own_pages * cost : 0;
+    const int length = segments_cost(args, own_pages, args.layer.heads);
     const int running = running_sum(length);
     const int owner = __popc(ballot(base + running <= at));  // the lane whose pass has `at`
     if (owner == 32) {
       base += warp_sum(length);
       passes += 32;
-      if (passes >= pass_count(args)) passes = 0, head++;
       continue;
     }
-    const int pages = shuffle(own_pages, owner), start = base + shuffle(running - length, owner) + START_COST;
+    const int pages = shuffle(own_pages, owner);
+    const int before = base + shuffle(running - length, owner);
+    int head = UNEVEN ? 0 : (u32)(at - before) / (u32)segments_cost(args, pages, 1);
+    while (UNEVEN && before + segments_cost(args, pages, head + 1) <= at) head++;
+
+    const int cost = page_cost(args, head);
+    const int start = before + segments_cost(args, pages, head) + START_COST;
     auto page_from = [&](int point) { return ceil_div(max(point - start, 0), cost); };
     const int first = page_from(at);
     at = min(end, start + pages * cost);
