@@ -29,16 +29,16 @@ SMALLEST = Format(Shape(16, 16, 2), Shape(16, 16, 2), "absmax", True)
 @pytest.mark.parametrize(
     ("card", "format", "queries"),
     [
-        (CARDS[0], Format(Shape(128, 128, 2), Shape(128, 128, 2), "feedback", True), 4),
+        (CARDS[0], Format(Shape(128, 128, 2), Shape(128, 128, 2), "feedback", True, 8), 4),
         (CARDS[1], Format(Shape(256, 128, 4), Shape(256, 128, 4), "feedback", False), 16),
         (CARDS[2], Format(Shape(128, 64, 2), Shape(128, 64, 4), "minmax", True), 12),
         (CARDS[2], Format(Shape(128, 128, 0), Shape(128, 128, 0), "feedback", True), 4),
-        (CARDS[4], Format(Shape(128, 128, 0), Shape(128, 128, 0), "feedback", True), 4),
+        (CARDS[4], Format(Shape(128, 128, 0), Shape(128, 128, 0), "feedback", True, 8), 4),
         (CARDS[3], Format(Shape(80, 80, 2), Shape(80, 80, 2), "feedback", True), 1),
     ],
 )
 def test_kernels_compile_for_each_generation(card, format, queries):
-    decode, prefill = Decode.choose(format, queries, True, 1, True, card), Prefill.choose(format, queries, True, card)
+    decode, prefill = Decode.choose(format, queries, True, 1, card), Prefill.choose(format, queries, True, card)
     builds = [(build.source, build.defines, build.kernels[0]) for build in (decode, prefill)]
     for source, defines, name in (*builds, ("write.cu", format.defines, "write_tokens")):
         image = compiler.build(source, defines, card.architecture)
@@ -55,14 +55,10 @@ def test_the_kernels_for_latents_compile(card):
 
 
 @needs_nvrtc
-def test_decode_stays_short_and_leaves_out_widths_that_a_layer_lacks():
+def test_decode_stays_short():
     """Each 16 KiB of code costs a step about 1 µs."""
-    whole = Decode.choose(
-        Format(Shape(128, 128, 0), Shape(128, 128, 0), "feedback", True), 4, False, 1, False, CARDS[2]
-    )
-    builds = whole, whole.trimmed([(1, 1), (2, 1)])
-    longer, shorter = (len(compiler.build(build.source, build.defines, 90)) / 1024 for build in builds)
-    assert shorter + 8 < longer < 145 and whole.trimmed([(1, 4)]) == whole
+    build = Decode.choose(Format(Shape(128, 128, 0), Shape(128, 128, 0), "feedback", True, 8), 4, False, 1, CARDS[2])
+    assert len(compiler.build(build.source, build.defines, 90)) < 155 * 1024
 
 
 def test_every_shape_fits_every_card():
@@ -76,7 +72,7 @@ def test_every_shape_fits_every_card():
             blocks_per_sm, shared = build.occupancy([(bits or 4, bits or 4)], card)
             assert blocks_per_sm == (card.shared_bytes + 1024) // (shared + 1024) >= 1
         else:
-            build = Decode.choose(format, queries, False, 8, True, card)
+            build = Decode.choose(format, queries, False, 8, card)
             assert build.shared_bytes <= card.shared_bytes and build.tma == (card.architecture >= 90)
 
 
@@ -132,7 +128,7 @@ def test_warming_up_compiles_side_by_side_and_once_for_like_layers(emulated, mon
     cache = PackedCache(SimpleNamespace(layers=[layer, layer]), "fused")
     for index in (0, 1):
         cache.bind_layer(index, *layer.allocate(1, 1, "cpu"))
-    compiled, together = [], threading.Barrier(5, timeout=60)  # prefill, and decode of 1 or 4 tokens in two sizes
+    compiled, together = [], threading.Barrier(5, timeout=60)  # prefill, and decode of 1 to 4 tokens
 
     def kernel(source, defines, name):
         if name.endswith("attend"):

@@ -90,13 +90,13 @@ def test_long_steps_of_other_shapes_match_pytorch_and_repeat_exactly(case, lengt
 
 
 @pytest.mark.parametrize("method", ["refined", "paper"])
-def test_many_segments_get_a_warp_for_each_split(method):
-    rows = -(-3 * torch.cuda.get_device_properties().multi_processor_count // 8)
+def test_many_segments(method):
+    """So many that each one's windows are a single tile."""
+    rows = -(-7 * torch.cuda.get_device_properties().multi_processor_count // 8)
     codec = random_layer_codec(128, 8, bits=((1, 1, 2, 2, 4, 4, 2, 1), (1, 4, 2, 1, 4, 2, 4, 2)))
     run = on_gpu(codec, heads=8, rows=rows, capacity=1024, windows=server_windows(method))
-    run.write({row: 1000 if row % 7 == 0 else 30 + 9 * row for row in range(rows)})
+    run.write({row: 1000 if row % 7 == 0 else 30 + 5 * row for row in range(rows)})
     assert max(run.decode(range(rows)), run.decode(range(rows))) < 1e-2
-    assert [build.warps for build, *_ in run.store._loaded.values()] == [1]
 
 
 @pytest.mark.parametrize(("start", "count"), [(0, 5000), (8192, 2048), (45000, 2048), (45000, 100), (45000, 2)])

@@ -111,7 +111,7 @@ def test_padding_touches_no_page_and_gives_zeros(sequences, bits, real):
 
 @pytest.mark.parametrize(("rows", "heads", "share", "bits"), [(150, 3, 4, 8), (1100, 1, 2, 8), (140, 3, 20, 16)])
 def test_hundreds_of_ragged_requests(sequences, rows, heads, share, bits):
-    """Enough for splits of one warp, and for more than 32 passes in a bucket of the schedule."""
+    """Enough for several buckets in the schedule, and for more than 32 passes in one."""
     skip_emulated(sequences, rows != 150)
     codec = random_layer_codec(64, heads, bits=((4, 1, 2)[:heads], (1, 2, 2)[:heads]))
     run = sequences(codec, heads=heads, share=share, rows=rows, capacity=640, windows=Windows(4, 12, 0, bits, 4))

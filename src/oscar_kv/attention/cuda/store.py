@@ -1,7 +1,6 @@
 """The store on an NVIDIA GPU: the same bytes and results as `Store`, from fused kernels."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -14,16 +13,7 @@ from oscar_kv.attention.cuda import arguments, gpu
 from oscar_kv.attention.cuda.arguments import aligned, tokens
 from oscar_kv.attention.cuda.matrices import Matrices
 from oscar_kv.attention.cuda.schedule import schedule
-from oscar_kv.attention.cuda.variant import (
-    MAX_WINDOW_TILE,
-    USE_TORCH,
-    WINDOW_TILE,
-    Decode,
-    Format,
-    Prefill,
-    WideDecode,
-    cdiv,
-)
+from oscar_kv.attention.cuda.variant import USE_TORCH, WINDOW_TILE, Decode, Format, Prefill, WideDecode, cdiv
 from oscar_kv.attention.spec import LayerSpec
 from oscar_kv.attention.store import Store
 from oscar_kv.errors import OscarError
@@ -32,7 +22,7 @@ _THREADS = 128  # of `decode_combine`, and of every kernel in write.cu and wide_
 _PREFILL_COMBINE_THREADS = 256
 _COMBINE_CHANNELS = 32  # that one block of wide decode's `decode_combine` takes
 _COMBINES_PER_SM = 4  # blocks of `decode_combine` an SM; past this, each block takes several queries
-MANY, TILES_PER_SM, TILE = 3, 20, 0
+_TILES_PER_SM = 7  # of the windows; on an H200, 20 is up to 5% slower
 _LOG2E = math.log2(math.e)
 
 _Operands = list[Tensor]  # the output, queries, keys and values of one step, each [tokens, heads, D] and 16-bit
@@ -88,11 +78,9 @@ class CudaStore(Store):
         for name in ("write_tokens", "write_rings", "read_windows"):  # compiled already, with the probe
             self._gpu.kernel("write.cu", self._format.defines, name)
         variants = [self._variant(Prefill, query_heads, scoring)]
-        for query_len, many_segments in itertools.product(range(1, self.windows.spare + 2), (False, True)):
-            if WideDecode.serves(self._format, query_heads // self.kv_heads * query_len):
-                variants.append(self._variant(WideDecode, query_heads, scoring, query_len))
-            else:
-                variants.append(self._variant(Decode, query_heads, scoring, query_len, many_segments))
+        for query_len in range(1, self.windows.spare + 2):
+            is_wide = WideDecode.serves(self._format, query_heads // self.kv_heads * query_len)
+            variants.append(self._variant(WideDecode if is_wide else Decode, query_heads, scoring, query_len))
         return {variant: functools.partial(self._load, variant) for variant in variants}
 
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
@@ -135,7 +123,7 @@ class CudaStore(Store):
         return torch.cat(outputs)
 
     def _decode(self, tensors: _Operands, batch: DecodeBatch, scoring: Scoring) -> None:
-        """Launch the two kernels of decode.cu, or the four of wide_decode.cu, which fill the output.
+        """Launch the three kernels of decode.cu, or the four of wide_decode.cu, which fill the output.
 
         No grid or buffer depends on seq_lens, so a CUDA graph can replay them. decode.cu draws segments and splits.
         """
@@ -147,28 +135,28 @@ class CudaStore(Store):
             return
         if WideDecode.serves(self._format, query_heads // self.kv_heads * batch.query_len):
             return self._decode_wide(tensors, batch, scoring, columns)
-        blocks = self._gpu.card.sm_count
-        many_segments = requests * self.kv_heads >= MANY * blocks  # with fewer, small splits lose on ragged batches
-        variant, attend, combine, *rotate = self._kernels(Decode, query_heads, scoring, batch.query_len, many_segments)
+        blocks, launch = self._gpu.card.sm_count, self._gpu.launch
+        variant, rotate, attend, combine = self._kernels(Decode, query_heads, scoring, batch.query_len)
         segments, per_pass = requests * variant.passes * self.kv_heads, variant.queries
-        # Longer tiles have fewer prologues and partials, but there must be enough to keep every warp busy to the end.
-        tile = 16 * cdiv(self.windows.size, 16 * cdiv(TILES_PER_SM * blocks, segments))
-        tiles = cdiv(self.windows.size, tile := TILE or min(max(tile, WINDOW_TILE), MAX_WINDOW_TILE))
+        tiles, tile = self._window_tiles(segments, _TILES_PER_SM * blocks)
         partial_count = segments * (tiles + 1) + blocks * variant.block_splits  # see `history_partial` in split_kv.cuh
         _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass, segments)
+        rotated = tensors[0].new_empty(segments * per_pass * (self._format.key.size + 4), dtype=torch.float32)
         subgroups = 4 * _THREADS // self._format.value.size  # of a combine block; a thread has 4 channels of one query
         ways = subgroups if segments * per_pass <= _COMBINES_PER_SM * blocks else 1
-        args = arguments.Decode(
-            *common, *(column.data_ptr() for column in columns), requests, blocks, tiles, tile, ways
-        )
-        if rotate:
-            rotated = tensors[0].new_empty(segments * per_pass, self._format.key.size + 4, dtype=torch.float32)
-            args.rotated, grid = rotated.data_ptr(), (cdiv(len(rotated) // self.kv_heads, 16), self.kv_heads, 1)
-            self._gpu.launch(rotate[0], grid, _THREADS, 0, args, pdl=True)
-        self._gpu.launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args, pdl=True)
-        self._gpu.launch(
-            combine, (segments, cdiv(per_pass * ways, subgroups), 1), _THREADS, _THREADS * 32, args, pdl=True
-        )
+        numbers = requests, blocks, tiles, tile, ways, 1
+        args = arguments.Decode(*common, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
+        launch(rotate, (cdiv(requests * variant.passes * per_pass, 16), self.kv_heads, 1), _THREADS, 0, args, pdl=True)
+        launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args, pdl=True)
+        launch(combine, (segments, cdiv(per_pass * ways, subgroups), 1), _THREADS, _THREADS * 32, args, pdl=True)
+
+    def _window_tiles(self, segments: int, wanted: int) -> tuple[int, int]:
+        """Cut each segment's windows into (tiles, positions a tile), as few as give about `wanted` tiles in all.
+
+        Each tile has a prologue and a partial output, but too few leave warps idle at the end.
+        """
+        tile = max(WINDOW_TILE, 16 * cdiv(self.windows.size, 16 * cdiv(wanted, segments)))
+        return cdiv(self.windows.size, tile), tile
 
     def _decode_wide(self, tensors: _Operands, batch: DecodeBatch, scoring: Scoring, columns: list[Tensor]) -> None:
         _, queries, keys, _ = tensors
@@ -176,9 +164,9 @@ class CudaStore(Store):
         variant, rotate, attend, combine, finish = self._kernels(WideDecode, queries.shape[1], scoring, batch.query_len)
         blocks_per_sm, shared_bytes = variant.occupancy(self._widths, card)
         blocks = max(3, blocks_per_sm * card.sm_count)  # one for each kind of work
-        tiles = cdiv(self.windows.size, WINDOW_TILE)
         segments, per_pass = requests * variant.passes * self.kv_heads, variant.queries
         bands, runs = cdiv(per_pass, 16), cdiv(len(keys), 16) * self.kv_heads * 2
+        tiles, tile = self._window_tiles(segments * bands, blocks // 2)
         partial_count = segments * (tiles + 2) + blocks
         _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass, segments)
         rotated = queries.new_empty(variant.rotated_bytes(segments, runs), dtype=torch.uint8)
@@ -188,7 +176,7 @@ class CudaStore(Store):
         slices = min(format.value.size // 64, _floor_pow2(3 * card.sm_count // (segments * bands)))
         room = _COMBINES_PER_SM * card.sm_count * subgroups
         ways = min(subgroups, _floor_pow2(room // (segments * per_pass * parts)))
-        numbers = requests, blocks, tiles, WINDOW_TILE, ways, slices
+        numbers = requests, blocks, tiles, tile, ways, slices
         args = arguments.Decode(*common, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
         rotations = runs + segments * bands * (1 + format.mla)
         launch(rotate, (rotations * slices, 1, 1), _THREADS, format.rotation_bytes, args)
@@ -262,8 +250,7 @@ class CudaStore(Store):
     def _variant(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> Any:
         """Choose a variant of `Decode`, `WideDecode` or `Prefill`."""
         gqa_group, softcap = query_heads // self.kv_heads, scoring.softcap is not None
-        variant = kind.choose(self._format, gqa_group, softcap, *shape, self._gpu.card)
-        return variant.trimmed(self._widths) if kind is Decode else variant
+        return kind.choose(self._format, gqa_group, softcap, *shape, self._gpu.card)
 
     def _load(self, variant: Any) -> list[Any]:
         return [self._gpu.kernel(variant.source, variant.defines, name) for name in variant.kernels]

@@ -11,19 +11,17 @@ import torch
 
 from oscar_kv.attention.spec import KERNEL_ROUNDINGS, PAGE
 from oscar_kv.codec import LayerCodec
-from oscar_kv.codec.rounding import QUANTIZERS
 from oscar_kv.errors import OscarError
 
 PASS_QUERIES, WIDE_PASS_QUERIES = 16, 32  # the most queries that one pass of decode over a cache serves
-WINDOW_TILE, MAX_WINDOW_TILE = 64, 256  # window positions that a warp takes at once, in a small batch and a large one
+WINDOW_TILE = 64  # the fewest positions in a tile of the windows
 APPEND_WARPS = 4  # the warp group that quantizes a decode step's new tokens
 MAX_NARROW = 256  # the largest head size whose accumulators fit one warp
 LATENTS, MAX_ROTARY = (128, 256, 512), 64  # MLA's kv_lora_rank, and its largest qk_rope_head_dim
 MAX_MIXED_HEADS = 128  # KV heads with widths of their own
 PAGE_OVERHEAD = 12  # a page costs this plus its key and value bits; on an H100, 8 to 40 do equally well
-SPLIT_WARPS, PRE, MANY_START = 4, 1, 32
 START_PAGES = 32  # the cost of a segment's prologue and epilogue, in pages
-WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # wide decode's costs: a segment, 16 new tokens, a window tile
+WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # wide decode's costs: a segment, 16 new tokens, a tile's ends
 WIDE_FROM = {(256, 256): 9, (192, 128): 9}  # by head sizes, the queries a KV head from which wide decode is faster
 USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention torch).'
 
@@ -159,6 +157,7 @@ class Decode:
     """A variant of decode.cu."""
 
     source: ClassVar = "decode.cu"
+    kernels: ClassVar = ("decode_rotate", "decode_attend", "decode_combine")
 
     format: Format
     gqa_group: int  # query heads a KV head
@@ -169,13 +168,9 @@ class Decode:
     stages: int  # pages in each warp's pipeline
     slices: int  # tiles of 16 tokens that a warp works on at once
     tma: bool
-    widths: frozenset[int] = frozenset(QUANTIZERS["feedback"].widths)  # compiled in, if bit widths vary by head
 
     @classmethod
-    def choose(
-        cls, format: Format, gqa_group: int, softcap: bool, query_len: int, many_segments: bool, card: Card
-    ) -> "Decode":
-        """With `many_segments` a block gets several splits, which hide each other's prologues and epilogues."""
+    def choose(cls, format: Format, gqa_group: int, softcap: bool, query_len: int, card: Card) -> "Decode":
         # The mainloop holds about `held` registers. With the append warps, 12 warps leave a thread 128, 8 leave 168 and
         # 4 leave 255. More stages than needed only lengthen the queue that every other load waits in.
         queries = _passes(gqa_group * query_len, PASS_QUERIES)[1]
@@ -186,26 +181,10 @@ class Decode:
         held = cdiv(queries, 8) * (key // 8 + value // 4 + 2 * format.key.groups + 4 * format.value.groups)
         warps, stages = (12, 2) if held <= 54 else (8, 2) if held <= 108 else (4, 3)
         slices = 4 if held <= 60 and queries <= 8 else 2
-        block_splits = warps // SPLIT_WARPS if many_segments else 1
-        choices = [(block_splits, warps // block_splits, stages)]
-        choices += [(fewer, 1, 2) if many_segments else (1, fewer, 2) for fewer in range(warps, 0, -1)]
+        choices = [(warps // 4, 4, stages), *((1, fewer, 2) for fewer in range(warps, 0, -1))]
         tma = card.architecture >= 90
         builds = (cls(format, gqa_group, query_len, softcap, *choice, slices, tma) for choice in choices)
         return _first_that_fits(builds, lambda build: build.shared_bytes, card)
-
-    def trimmed(self, widths: Iterable[tuple[int, int]]) -> "Decode":
-        """Drop the code for bit widths that a layer lacks. That pays in short steps, which wait for instructions."""
-        if self.format.key.bits or self.block_splits > 1:
-            return self
-        return dataclasses.replace(self, widths=frozenset({2}).union(*widths))
-
-    @property
-    def rotates_first(self) -> bool:
-        return self.block_splits > 1 and bool(PRE)
-
-    @property
-    def kernels(self) -> tuple[str, ...]:
-        return ("decode_attend", "decode_combine", "decode_rotate")[: 2 + self.rotates_first]
 
     @property
     def passes(self) -> int:
@@ -232,20 +211,15 @@ class Decode:
         result = self.queries * (self.format.key.size + 4) * 4 + 256
         append = self.format.packing_bytes + self.format.rotation_bytes + 128
         warp = max(self.pipeline_bytes, result) + 8 * self.stages
-        return self.block_splits * (self.warps * warp + 2 * result + 128) + append + 128
+        return self.block_splits * (self.warps * warp + result + 128) + append + 128
 
     @functools.cached_property
     def defines(self) -> Defines:
         macros = self.format.defines + _defines(GQA_GROUP=self.gqa_group, QUERY_LEN=self.query_len, PASSES=self.passes)
         macros += _defines(SOFTCAP=self.softcap, BLOCK_SPLITS=self.block_splits)
-        macros += _defines(
-            START_PAGES=START_PAGES if self.block_splits == 1 else MANY_START // self.block_splits,
-            ROTATED=self.rotates_first,
-            WARPS=self.warps,
-            STAGES=self.stages,
-        )
+        macros += _defines(START_PAGES=START_PAGES // self.block_splits, WARPS=self.warps, STAGES=self.stages)
         macros += _defines(PIPELINE_BYTES=self.pipeline_bytes, PAGE_OVERHEAD=PAGE_OVERHEAD, SLICES=self.slices)
-        return macros + _defines(USE_TMA=self.tma, WIDTHS=sum(self.widths), SHARED_BYTES=self.shared_bytes)
+        return macros + _defines(USE_TMA=self.tma, SHARED_BYTES=self.shared_bytes)
 
 
 @dataclass(frozen=True)

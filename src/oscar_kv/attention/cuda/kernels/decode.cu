@@ -9,14 +9,16 @@
 //   splits   |  0        |  1        |  2        |  3        |  4      |   a page belongs to the split it begins in
 //   chunks   |  0        | 1  |  2   |  3        |4|  5     |6|  7     |   each gives a partial output and LSE
 //
-// `decode_attend` is persistent: one thread block on each SM, with BLOCK_SPLITS splits and specialized warps:
+// `CudaStore._decode` in store.py launches three kernels. `decode_rotate` (decode_rotate.cuh) takes the queries to the
+// stored basis. `decode_attend` is persistent: one thread block on each SM, with specialized warps, and BLOCK_SPLITS
+// splits that hide each other's prologues and epilogues:
 //
-//   WARPS warps a split   rotate the queries -> attend over pages -> rotate back -> a partial      decode_history.cuh
+//   WARPS warps a split   attend over pages -> rotate back -> a partial                            decode_history.cuh
 //   one warp group        quantize the new tokens and append them to the pool                      decode_append.cuh
 //   then any free warp    attend over a tile of the windows -> a partial                           decode_windows.cuh
 //
 // `decode_combine` (decode_combine.cuh) then merges each segment's partials by their LSE, and writes the output. Its
-// order is fixed, so results are deterministic. `CudaStore._decode` in store.py launches both.
+// order is fixed, so results are deterministic.
 //
 // Keep `decode_attend` short. The model's other kernels evict its code from the caches between layers, and each 16 KiB
 // then costs a step 1 µs on an H200, whether it runs or not.
@@ -28,35 +30,29 @@
 struct AttendMemory {
   HistoryMemory history[BLOCK_SPLITS];
   AppendMemory append;
-  int window_tiles_taken;
 };
 static_assert(sizeof(AttendMemory) <= SHARED_BYTES, "variant.py reserves too little shared memory");
 
-constexpr bool MANY = BLOCK_SPLITS > 1;
 constexpr int THREADS = BLOCK_SPLITS * SPLIT_THREADS + WG_THREADS;
 
-// A free warp takes the next tile of the windows. With few segments they go round-robin from the last block down, as
-// the first blocks append tokens. With many, all blocks draw from one queue, which evens out errors of the schedule.
-// Each segment's last tile may be short, so those come last.
-DEVICE void attend_windows(const Decode& args, int& taken_in_block) {
+// All blocks draw tiles from one queue, which evens out errors of the schedule. A window's last tile may be short, so
+// those come last.
+DEVICE void attend_windows(const Decode& args) {
   while (true) {
-    const int turn = shuffle(lane_index() == 0 ? atomicAdd(MANY ? args.tiles_taken : &taken_in_block, 1) : 0, 0);
-    const u32 item = MANY ? turn : (turn + 1) * args.blocks - 1 - blockIdx.x, segments = segment_count(args);
+    const u32 item = shuffle(lane_index() == 0 ? atomicAdd(args.tiles_taken, 1) : 0, 0), segments = segment_count(args);
     if (item >= segments * args.window_tiles) return;
     attend_window_tile(args, item % segments, item / segments, 0, nullptr);
   }
 }
 
+// It may start once `decode_rotate` has waited for the step's inputs, so only the rotated queries need a `pdl_wait`.
 KERNEL(decode_attend, THREADS, 1, Decode) {
   AttendMemory& memory = *(AttendMemory*)shared_memory();
-  if (threadIdx.x == 0) memory.window_tiles_taken = 0;
-  barrier<THREADS>(0);
-  if (!ROTATED) pdl_wait();  // else `decode_rotate` has waited for the inputs, and only its results are missing
   pdl_launch_dependents();
   if (warp_index() < BLOCK_SPLITS * WARPS)
     attend_history(args, memory.history[split_in_block()]);
   else
     append_new_tokens(args, memory.append);
-  attend_windows(args, memory.window_tiles_taken);
-  if (ROTATED) pdl_wait();  // so that this kernel never ends first
+  attend_windows(args);
+  pdl_wait();  // so that this kernel never ends first
 }

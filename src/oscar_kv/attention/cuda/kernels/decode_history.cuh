@@ -1,16 +1,12 @@
-// One split's attention over the packed history: rotate the queries, run the mainloop, combine its warps, rotate back.
+// One split's attention over the packed history: run the mainloop, combine its warps, and rotate back.
 #pragma once
 #include "combiner.cuh"
 #include "decode_mainloop.cuh"
-#include "warp_group.cuh"
+#include "decode_rotate.cuh"
 
 constexpr int SPLIT_THREADS = WARPS * 32;
 constexpr int PADDING = 4;  // floats, so that neighbouring vectors begin in different banks
 
-// A query in the stored basis. `unit` and `bias` are as in `Queries`.
-struct alignas(16) RotatedQuery {
-  float channels[KEY_DIM], unit, bias;
-};
 struct WarpResult {
   float sums[QUERIES][VALUE_DIM + PADDING];
   float reference[QUERIES], row_sum[QUERIES];
@@ -21,7 +17,6 @@ union alignas(128) WarpMemory {
 };
 struct HistoryMemory {
   WarpMemory warps[WARPS];
-  RotatedQuery queries[ROTATED ? 1 : QUERIES];
   float combined[QUERIES][VALUE_DIM + PADDING];
   i64 mbarriers[WARPS][STAGES];
 };
@@ -29,66 +24,7 @@ struct HistoryMemory {
 DEVICE int split_in_block() { return BLOCK_SPLITS == 1 ? 0 : warp_index() / WARPS; }
 DEVICE int split_index() { return blockIdx.x * BLOCK_SPLITS + split_in_block(); }
 DEVICE int split_warp() { return warp_index() - split_in_block() * WARPS; }
-DEVICE void split_barrier() {
-  if (WARPS == 1)
-    sync_warp();
-  else
-    barrier<SPLIT_THREADS>(2 + split_in_block());
-}
-
-// Rotate the first `count` of 16 queries into the stored basis, 16 channels a warp at a time. This is `warp` of SHARING.
-// `columns` is preloaded for its first 16.
-template <int SHARING>
-DEVICE void rotate_queries(const Decode& args, RotatedQuery* rotated, int count, const Vectors<Key>& x,
-                           Columns<Key> columns, int head, int warp) {
-  const int g = lane_index() / 4, t = lane_index() % 4;
-  auto exists = [&](int r) { return 8 * r < count && g + 8 * r < count; };
-  if (warp == SHARING - 1) {
-    UNROLLED(r, 2) {
-      if (8 * r >= count) break;
-      const float dot = dot_with_mean<Key>(x, r, args.layer.sides[KEYS], head);
-      if (t == 0 && exists(r)) rotated[g + 8 * r].bias = dot * args.scoring.scale;
-    }
-  }
-  if (warp >= Key::PAIRS) return;
-  const auto input = to_fp16(x);
-  const float unit = args.layer.sides[KEYS].query.unit * MATRIX_GAIN * 0x1p24f * args.scoring.scale;
-  UNROLLED(r, 2) {
-    if (warp == 0 && t == 0 && exists(r)) rotated[g + 8 * r].unit = fmaxf(input.unit[r] * unit, TINY);
-  }
-  for (int pair = warp; pair < Key::PAIRS; pair += SHARING) {
-    if (pair > warp) columns = load_columns<Key>(args.layer.sides[KEYS].query, head, pair);
-    float y[2][4];
-    multiply(y[0], y[1], input, columns);
-    UNROLLED(r, 2) {
-      if (!exists(r)) continue;
-      float2* to = (float2*)&rotated[g + 8 * r].channels[16 * pair + 2 * t];
-      UNROLLED(half, 2) to[4 * half] = {y[half][2 * r] / MATRIX_GAIN, y[half][2 * r + 1] / MATRIX_GAIN};
-    }
-  }
-}
-
-#if ROTATED
-// With many segments the queries are rotated beforehand, 16 a block, so that a chunk need not wait for a matrix.
-// `rotated` is [KV heads, passes, QUERIES], and the grid (tiles of 16 of a head's queries, KV heads).
-DEVICE RotatedQuery* rotated_queries(const Decode& args, int pass, int head) {
-  return (RotatedQuery*)args.rotated + (head * pass_count(args) + pass) * QUERIES;
-}
-KERNEL(decode_rotate, 128, 4, Decode) {
-  const int head = blockIdx.y, first = 16 * blockIdx.x, count = pass_count(args) * QUERIES - first;
-  const Columns<Key> columns = load_columns<Key>(args.layer.sides[KEYS].query, head, warp_index() % Key::PAIRS);
-  prefetch_slice<Key>(args.layer.sides[KEYS].query, head, {0, 1});
-  if (warp_index() == 0) prefetch_mean<Key>(args.layer.sides[KEYS], head);
-  pdl_wait();
-  pdl_launch_dependents();
-  Vectors<Key> x;
-  UNROLLED(r, 2) {
-    const u32 own = lane_index() / 4 + 8 * r, index = first + own;
-    load_vector(x, r, query_vector(args.queries, index / QUERIES, head, index % QUERIES), own < count);
-  }
-  rotate_queries<4>(args, rotated_queries(args, 0, head) + first, count, x, columns, head, warp_index());
-}
-#endif
+DEVICE void split_barrier() { barrier<SPLIT_THREADS>(2 + split_in_block()); }
 
 template <class Keys>
 DEVICE void read_queries(Keys, Queries& q, const RotatedQuery* rotated) {
@@ -142,14 +78,16 @@ DEVICE void keep_result(Values, WarpResult& result, Softmax& state) {
 }
 
 // Merge the warps' results. Where values are folded, that is the partial; else `restore_values` follows.
-DEVICE void combine_warps(const Decode& args, HistoryMemory& memory, const RotatedQuery* rotated, int head, int partial) {
+DEVICE void combine_warps(const Decode& args, HistoryMemory& memory, const RotatedQuery* rotated, int head,
+                          int partial) {
   const Side& side = args.layer.sides[VALUES];
   UNROLLED(iter, (QUERIES * VALUE_DIM / 4 + SPLIT_THREADS - 1) / SPLIT_THREADS) {
     const int item = iter * SPLIT_THREADS + threadIdx.x % SPLIT_THREADS;
     if (item >= QUERIES * VALUE_DIM / 4) break;
     const int query = item / (VALUE_DIM / 4), channel = item % (VALUE_DIM / 4) * 4;
     const bool is_final = !side.backward.fragments;
-    const float4 mean = is_final && side.mean ? load((const float4*)(side.mean + head * VALUE_DIM + channel)) : float4{};
+    const float4 mean =
+        is_final && side.mean ? load((const float4*)(side.mean + head * VALUE_DIM + channel)) : float4{};
     const float bias = SOFTCAP ? 0 : rotated[query].bias;  // a soft cap has added it to the scores already
     Combiner all;
     UNROLLED(warp, WARPS) all.row_max = fmaxf(all.row_max, memory.warps[warp].result.reference[query]);
@@ -172,7 +110,8 @@ DEVICE void restore_values(const Decode& args, const HistoryMemory& memory, Colu
   if (warp >= Value::PAIRS) return;
   Vectors<Value> x;
   UNROLLED(n, Value::BLOCKS) {
-    UNROLLED(r, 2) set_pair(x[n], r, is_query(r) ? *(const float2*)&memory.combined[g + 8 * r][8 * n + 2 * t] : float2{0, 0});
+    UNROLLED(r, 2)
+      set_pair(x[n], r, is_query(r) ? *(const float2*)&memory.combined[g + 8 * r][8 * n + 2 * t] : float2{0, 0});
   }
   const auto input = to_fp16(x);
   for (int pair = warp; pair < Value::PAIRS; pair += WARPS) {
@@ -207,33 +146,16 @@ DEVICE void attend_chunk(const Decode& args, HistoryMemory& memory, PagePipeline
     if (iter % 32 == 31) slots = look_up(iter + 1);
   };
 
-  const Matrix& backward = layer.sides[VALUES].backward;
-#if ROTATED
-  const RotatedQuery* rotated = rotated_queries(args, chunk.pass, head);
-#else  // Issue the prologue's loads first, so that they do not queue behind the pages.
-  RotatedQuery* rotated = memory.queries;
-  Columns<Key> columns = {};
-  if (warp < Key::PAIRS) columns = load_columns<Key>(layer.sides[KEYS].query, head, warp);
-  Vectors<Key> x;
-  UNROLLED(r, 2) load_vector(x, r, query_vector(args.queries, chunk.pass, head, lane / 4 + 8 * r), is_query(r));
-  if (warp == WARPS - 1) {
-    prefetch_mean<Key>(layer.sides[KEYS], head);
-    prefetch_mean<Value>(layer.sides[VALUES], head);
-  }
-#endif
   UNROLLED(stage, STAGES) {
     if (stage < stages) fetch(stage, stage);
   }
-#if ROTATED
+  const Matrix& backward = layer.sides[VALUES].backward;
+  const RotatedQuery* rotated = rotated_queries(args, chunk.pass, head);
   pdl_wait();
-#else
-  if (warp == 0) prefetch_matrix<Value>(backward, head);
-  rotate_queries<WARPS>(args, rotated, QUERIES, x, columns, head, warp);
-  split_barrier();
-#endif
   Queries q = {};
   with_keys(layout.widths, [&](auto keys) { read_queries(keys, q, rotated); });
 
+  if (warp == 0 && split_index() % 16 == 0) prefetch_matrix<Value>(backward, head);  // some splits do it for all
   Softmax state = {};
   EACH_QUERY(tile, c) state.reference[tile][c] = LOG_ZERO;
   for (int iter = 0, stage = 0; iter < iters; iter++) {

@@ -1,6 +1,7 @@
 // Decode attention over the windows (sink and ring), straight from global memory. One warp takes a tile of window
-// positions for up to 16 queries, 16 tokens a step. In wide decode a block's four warps share it, and split its channels.
-// The products are those of decode_mainloop.cuh, in the model's basis. 8-bit codes are subnormal bf16 (smem_page.cuh).
+// positions for up to 16 queries, 16 tokens a step. In wide decode a block's four warps share it, and split its
+// channels. The products are those of decode_mainloop.cuh, in the model's basis. 8-bit codes are subnormal bf16
+// (smem_page.cuh).
 //
 // A piece is 64 bytes of a vector, of which a lane loads 16: those from 16t on, of tokens g and g + 8. That is not
 // mma's order of channels, which is harmless because the queries are loaded in the same order.
@@ -83,15 +84,16 @@ struct Window {
     const int in_ring = start + QUERY_LEN - 1 - (newest - at) - (at > newest ? args.layer.ring_size : 0);
     return at >= end ? -1 : at < args.layer.sink ? at : in_ring >= oldest ? in_ring : -1;
   }
-  // Bring the first 64 positions from `first` on into L2, 8 a lane. A small batch has no other work to hide the wait.
+  // Bring the tile from `first` on into L2, 8 positions a lane. Wide decode has too few warps to hide the wait.
   DEVICE void prefetch(int first) const {
     const int at = first + 8 * lane_index();
-    if (BLOCK_SPLITS > 1 || lane_index() >= 8 || piece_of(0) || position(at) < 0) return;
+    if (piece_of(0) || position(at) < 0) return;
     const WindowSlot own = slot(at);
     const int run = min(8, (head + 1) * args.layer.entry_size - own.index) * ELEMENT_BYTES;
     UNROLLED(side, 2) prefetch_alone(own.vector(args.layer, side), run * dim_of(side));
   }
-  // Write the new tokens that fall into the tile from `first` on. What they overwrite is too old for this step's queries.
+  // Write the new tokens that fall into the tile from `first` on. What they overwrite is too old for this step's
+  // queries.
   DEVICE void append(int request, int first) const {
     const int side = lane_index() / 16;
 #pragma unroll 1
@@ -113,7 +115,8 @@ struct StepTokens {
   // `at` is the first one's window position.
   DEVICE StepTokens(const Window& window, int at)
       : position{window.position(at), window.position(at + 8)},
-        slots{window.slot(position[0] < 0 ? window.newest : at), window.slot(position[1] < 0 ? window.newest : at + 8)} {
+        slots{window.slot(position[0] < 0 ? window.newest : at),
+              window.slot(position[1] < 0 ? window.newest : at + 8)} {
     UNROLLED(r, 2) {
       if (CODED && position[r] >= 0) scales[r] = *(const float2*)slots[r].scales(window.args.layer);
     }
@@ -122,7 +125,8 @@ struct StepTokens {
     UNROLLED(r, 2) {
       const char* vector = slots[r].vector(window.args.layer, side_in(iter));
       const bool wanted = has_channel(iter, channel_in(iter)) && (CODED || position[r] >= 0);
-      *(uint4*)piece.words[r] = wanted ? load_streaming((const uint4*)(vector + channel_in(iter) * ELEMENT_BYTES)) : uint4{};
+      *(uint4*)piece.words[r] =
+          wanted ? load_streaming((const uint4*)(vector + channel_in(iter) * ELEMENT_BYTES)) : uint4{};
     }
   }
 };
@@ -165,7 +169,8 @@ struct WindowQueries {
 // Add up the parts of the scores that the sharers have.
 DEVICE void share_scores(StepScores& scores, SharedScores& shared, int step) {
   UNROLLED(tile, BAND_TILES)
-    shared[step % 2][piece_of(0)][tile][lane_index()] = {scores[tile][0], scores[tile][1], scores[tile][2], scores[tile][3]};
+    shared[step % 2][piece_of(0)][tile][lane_index()] = {scores[tile][0], scores[tile][1], scores[tile][2],
+                                                         scores[tile][3]};
   await_sharers();
   UNROLLED(tile, BAND_TILES) {
     UNROLLED(warp, SHARERS) {
@@ -202,7 +207,8 @@ struct WindowSoftmax {
     }
     UNROLLED(tile, BAND_TILES) {
       UNROLLED(r, 2) {
-        float2 own = {exp2_fast(scores[tile][2 * r] - reference[tile][0]), exp2_fast(scores[tile][2 * r + 1] - reference[tile][1])};
+        float2 own = {exp2_fast(scores[tile][2 * r] - reference[tile][0]),
+                      exp2_fast(scores[tile][2 * r + 1] - reference[tile][1])};
         const float scale = CODED ? tokens.scales[r].y * LIFT : 1;
         const u32 pair = pack<BF16_MMA>(own.x * scale, own.y * scale);
         if (!CODED) own = unpack<BF16>(pair);
@@ -243,11 +249,16 @@ DEVICE void attend_window_tile(const Decode& args, int segment, int tile_index, 
   const int pass = pass_of(args, segment), head = head_of(args, segment), request = request_of(pass);
   const int start = start_of(args, request), begin = tile_index * args.window_tile;
   const int filled = is_padding(args, request) ? 0 : min(start + QUERY_LEN, layer.sink + layer.ring_size);
-  const Window window = {args, load(args.request_slots + request), head, start, max(layer.sink, packed_end(args, request)),
-                         window_position(layer, start + QUERY_LEN - 1), min(filled, begin + args.window_tile)};
+  const Window window = {args,
+                         load(args.request_slots + request),
+                         head,
+                         start,
+                         max(layer.sink, packed_end(args, request)),
+                         window_position(layer, start + QUERY_LEN - 1),
+                         min(filled, begin + args.window_tile)};
   WindowSoftmax state;
   if (begin < window.end) {
-    window.prefetch(begin);
+    if (WIDE) window.prefetch(begin);
     window.append(request, begin);
     StepTokens tokens(window, begin + lane_index() / 4);
     Piece pieces[IN_FLIGHT];
@@ -258,7 +269,8 @@ DEVICE void attend_window_tile(const Decode& args, int segment, int tile_index, 
     for (int step = 0; begin + 16 * step < window.end; step++) {
       const StepTokens next(window, begin + lane_index() / 4 + 16 * step + 16);
       auto refill = [&](int iter) {
-        (iter + IN_FLIGHT < STEP_ITERS ? tokens : next).load_piece(pieces[iter % IN_FLIGHT], window, (iter + IN_FLIGHT) % STEP_ITERS);
+        (iter + IN_FLIGHT < STEP_ITERS ? tokens : next)
+            .load_piece(pieces[iter % IN_FLIGHT], window, (iter + IN_FLIGHT) % STEP_ITERS);
       };
       StepScores scores;
       UNROLLED(side, 1 + MLA) {
@@ -272,12 +284,14 @@ DEVICE void attend_window_tile(const Decode& args, int segment, int tile_index, 
         UNROLLED(i, 4 * BAND_TILES) {
           const float2 scales = tokens.scales[i % 4 / 2];
           float& score = scores[i / 4][i % 4];
-          score = fmaf(dots[i / 4][i % 4], CODED ? (side ? scales.y : scales.x) * DROP : 1, side ? score : q.bias[i / 4][i % 2]);
+          score = fmaf(dots[i / 4][i % 4], CODED ? (side ? scales.y : scales.x) * DROP : 1,
+                       side ? score : q.bias[i / 4][i % 2]);
         }
       }
       if (WIDE) share_scores(scores, *shared, step);
       EACH_COLUMN(tile, c) {
-        const u32 last = start + (QUERY_LEN > 1) * query_index(pass, first + 8 * tile + lane_index() % 4 * 2 + c) / GQA_GROUP;
+        const u32 last =
+            start + (QUERY_LEN > 1) * query_index(pass, first + 8 * tile + lane_index() % 4 * 2 + c) / GQA_GROUP;
         UNROLLED(r, 2) {
           float& score = scores[tile][2 * r + c];
           score = SOFTCAP ? soft_cap(args.scoring, score * args.scoring.scale) : score * args.scoring.scale;
@@ -288,7 +302,8 @@ DEVICE void attend_window_tile(const Decode& args, int segment, int tile_index, 
       state.weigh(weights, scores, tokens);
       subtract_offset(state.offset, weights);
       UNROLLED(iter, VALUE_ITERS) {
-        UNROLLED(i, PIECE_MMAS) pieces[(SCORE_ITERS + iter) % IN_FLIGHT].multiply<true>(state.sums[iter][i], i, weights);
+        UNROLLED(i, PIECE_MMAS)
+          pieces[(SCORE_ITERS + iter) % IN_FLIGHT].multiply<true>(state.sums[iter][i], i, weights);
         refill(SCORE_ITERS + iter);
       }
       tokens = next;

@@ -63,19 +63,19 @@ struct Side {
 };
 struct Layer {
   Side sides[2];
-  char *pool, *windows;  // the two buffers of spec.py
+  char *pool, *windows;        // the two buffers of spec.py
   const float4* key_centring;  // for 8-bit windows: [heads, KEY_DIM / 4][means, gains]
   i64 page_stride;
-  u32 window_stride;  // both in bytes
+  u32 window_stride;                       // both in bytes
   int heads, sink, recent_len, ring_size;  // KV heads; then sink, reach and ring of Windows (batch.py)
-  int entry_size, window_pages;  // Windows.entry_size and .pages
-  int entry_shift, sink_padding;  // log2 of entry_size, rounded up; the unused end of the sink's last page
+  int entry_size, window_pages;            // Windows.entry_size and .pages
+  int entry_shift, sink_padding;           // log2 of entry_size, rounded up; the unused end of the sink's last page
   // If MIXED: prefix sums of a vector's bits / COMMON_DIM, over head 0's keys, its values, head 1's keys and so on.
   u16 bits_before[2 * MAX_MIXED_HEADS + 1];
 };
 struct BlockTable {
-  const int* first_slots;  // [request slots, blocks]: each block's first slot in the pool
-  const int* window_pages;  // [request slots, Layer::window_pages], or null if the windows are not paged
+  const int* first_slots;           // [request slots, blocks]: each block's first slot in the pool
+  const int* window_pages;          // [request slots, Layer::window_pages], or null if the windows are not paged
   i64 request_stride, page_stride;  // of `first_slots`, in entries
   int page_shift;                   // log2 of the tokens in a block
 };
@@ -131,9 +131,6 @@ DEVICE Widths widths_of(const Layer& layer, int head) {
           (bits_before(layer, head + 1, KEYS) - middle) / VALUE_PARTS};
 }
 
-#ifndef WIDTHS
-#define WIDTHS (1 | 2 | 4)  // the bit widths that a MIXED build supports; 2 is always among them
-#endif
 template <int N>
 struct Width {
   static constexpr int BITS = N;
@@ -141,14 +138,13 @@ struct Width {
 // Call `body` with a bit width as a type. BUILT is KEY_BITS or VALUE_BITS; if it is 0, dispatch on `bits` at run time.
 template <class S, int BUILT, class Body>
 DEVICE void with_width(int bits, Body body) {
-  constexpr bool ONE = (WIDTHS & 1) && S::DIM % 32 == 0, FOUR = (WIDTHS & 4) != 0;
   if constexpr (BUILT != 0)
     body(Width<BUILT>());
-  else if (bits == 2 || !(ONE || FOUR))
+  else if (bits == 2)
     body(Width<2>());
-  else if (FOUR && (bits == 4 || !ONE))
+  else if (bits == 4 || S::DIM % 32)
     body(Width<4>());
-  else if constexpr (ONE)
+  else if constexpr (S::DIM % 32 == 0)
     body(Width<1>());
 }
 

@@ -26,8 +26,8 @@ struct Prefill {
   BlockTable block_table;
   Tokens queries, inputs[2], output;
   Scoring scoring;
-  float* partials;  // [partials, heads, QUERIES, VALUE_DIM]: normalized, in the model's basis
-  float* lse;       // [partials, heads, QUERIES]: log2 of each softmax denominator
+  float* partials;     // [partials, heads, QUERIES, VALUE_DIM]: normalized, in the model's basis
+  float* lse;          // [partials, heads, QUERIES]: log2 of each softmax denominator
   Tokens recalled[2];  // the earlier tokens that are in the windows, from `read_windows`
   const Job* jobs;
   int job_count, blocks;

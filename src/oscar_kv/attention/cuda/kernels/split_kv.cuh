@@ -12,16 +12,16 @@ struct Decode {
   BlockTable block_table;
   Tokens queries, inputs[2], output;  // the inputs are the new keys and values
   Scoring scoring;
-  float* partials;  // [partials, QUERIES, VALUE_DIM]: normalized; in the stored basis only for WIDE history
-  float* lse;       // [partials, QUERIES]: log2 of each softmax denominator
+  float* partials;     // [partials, QUERIES, VALUE_DIM]: normalized; in the stored basis only for WIDE history
+  float* lse;          // [partials, QUERIES]: log2 of each softmax denominator
   SplitRange* ranges;  // [segments]
-  int* tiles_taken;  // of the windows, by all blocks; 0 between steps
+  int* tiles_taken;    // of the windows, by all blocks; 0 between steps
   const int *request_slots, *seq_lens, *exact_from;  // [batch], as in DecodeBatch
-  int batch, blocks;  // requests; the grid of `decode_attend`
-  int window_tiles, window_tile;  // tiles in one head's windows; positions in each, a multiple of 16
-  int ways;       // subgroups of `decode_combine` that share a query
-  int slices;     // wide decode only: blocks that share a rotation
-  char* rotated;  // scratch that `decode_rotate` fills
+  int batch, blocks;                                 // requests; the grid of `decode_attend`
+  int window_tiles, window_tile;                     // tiles in one head's windows; positions in each, a multiple of 16
+  int ways;                                          // subgroups of `decode_combine` that share a query
+  int slices;                                        // wide decode only: blocks that share a rotation
+  char* rotated;                                     // scratch that `decode_rotate` fills
 };
 
 // A request has GQA_GROUP·QUERY_LEN queries in each KV head, token-major. One pass over its cache serves QUERIES.
@@ -108,12 +108,12 @@ struct SplitSchedule {
   int total_cost;
   int bucket_size;  // the passes are in at most 32 buckets, so that a split finds its first one in two steps
   int bucket_cost;  // of this lane's
-  int split_cost;  // at least one page's, so that no split inside a segment is empty
+  int split_cost;   // at least one page's, so that no split inside a segment is empty
   int splits;
   int packers;  // wide decode: blocks after the splits that quantize new tokens; the rest take the windows
 };
 DEVICE SplitSchedule make_schedule(const Decode& args) {
-  constexpr int AT_ONCE = BLOCK_SPLITS > 1 ? 4 : 1;
+  constexpr int AT_ONCE = WIDE ? 1 : 4;
   SplitSchedule schedule = {};
   schedule.bucket_size = 32 * ceil_div(pass_count(args), 32 * 32);
 #pragma unroll 1
@@ -123,13 +123,15 @@ DEVICE SplitSchedule make_schedule(const Decode& args) {
     UNROLLED(i, AT_ONCE) {
       const int cost = warp_sum(segments_cost(args, pages[i], args.layer.heads));
       schedule.total_cost += cost;
-      if ((u32)(first + 32 * i - lane_index() * schedule.bucket_size) < schedule.bucket_size) schedule.bucket_cost += cost;
+      if ((u32)(first + 32 * i - lane_index() * schedule.bucket_size) < schedule.bucket_size)
+        schedule.bucket_cost += cost;
     }
   }
   schedule.splits = args.blocks * BLOCK_SPLITS;
 #if WIDE  // Divide the blocks among history, new tokens and windows so that all three end together.
   const int runs = run_count(args), tiles = segment_count(args) * args.window_tiles * BANDS;
-  const int windows = tiles * TILE_PAGES, both = (u32)schedule.total_cost / USUAL_PAGE + windows;
+  const int windows = tiles * (TILE_PAGES + args.window_tile / 16),
+            both = (u32)schedule.total_cost / USUAL_PAGE + windows;
   const int each = (u32)(both + runs * RUN_PAGES) / (u32)(schedule.splits * RUN_PAGES);
   schedule.packers = min(ceil_div(runs, max(each, 1)), schedule.splits / 2);
   schedule.splits -= schedule.packers;
@@ -192,8 +194,8 @@ DEVICE void for_each_chunk(const Decode& args, const SplitSchedule& schedule, in
     at = min(end, start + pages * cost);
     const int last = page_from(at), skipped = (u32)args.layer.sink / PAGE;
     if (first >= last) continue;
-    const KvChunk chunk = {passes + owner,       head,            shuffle(request_slot, owner),
-                           shuffle(stop, owner), skipped + first, skipped + last};
+    const KvChunk chunk = {passes + owner,  head,          shuffle(request_slot, owner), shuffle(stop, owner),
+                           skipped + first, skipped + last};
     if (thread_index() % (32 * WARPS) == 0) {
       if (first == 0) args.ranges[chunk.segment(args)].first = split;
       if (last == pages) args.ranges[chunk.segment(args)].last = split;

@@ -19,7 +19,8 @@ struct WindowSlot {
   DEVICE WindowSlot(const Layer& layer, const BlockTable& table, int request_slot, int head, int at) {
     at += at < layer.sink ? 0 : layer.sink_padding;
     const u32 page = at >> layer.entry_shift;
-    const u32 entry = table.window_pages ? load(table.window_pages + (request_slot * layer.window_pages + page)) : request_slot;
+    const u32 entry =
+        table.window_pages ? load(table.window_pages + (request_slot * layer.window_pages + page)) : request_slot;
     index = head * layer.entry_size + at - (page << layer.entry_shift);
     key = layer.windows + (i64)entry * layer.window_stride + index * (KEY_DIM * ELEMENT_BYTES);
   }

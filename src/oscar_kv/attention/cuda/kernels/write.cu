@@ -28,7 +28,8 @@ DEVICE Token token_of(const Write& args, int r) {
 }
 
 DEVICE WindowSlot slot_of(const Write& args, const Token& token) {
-  return {args.layer, args.block_table, token.request_slot, (int)blockIdx.y, window_position(args.layer, token.position)};
+  return {args.layer, args.block_table, token.request_slot, (int)blockIdx.y,
+          window_position(args.layer, token.position)};
 }
 
 DEVICE void write_window(const Write& args, int r, bool sinks, bool rings) {
