@@ -56,9 +56,7 @@ class Store:
         """Write the new tokens and attend from them, by `decode` or `prefill`. `out` is as for `decode`."""
         if isinstance(batch, DecodeBatch):
             return self.decode(queries, keys, values, batch, scoring, out)
-        self._require_output(out, queries, values)
-        output = self.prefill(queries, keys, values, batch, scoring)
-        return output if out is None else out.copy_(output)
+        return self._run_into(out, queries, keys, values, batch, scoring)
 
     @torch.no_grad()
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
@@ -101,14 +99,23 @@ class Store:
         """
         if not 1 <= batch.query_len <= (most := min(MAX_DECODE_LEN, self.windows.spare + 1)):
             raise ValueError(f"Cannot decode {batch.query_len} tokens a request in one step; this store takes {most}")
-        self._require_output(out, queries, values)
-        output = self._run_decode(queries, keys, values, batch, scoring, out)
+        return self._run_into(out, queries, keys, values, batch, scoring)
+
+    def _run_into(
+        self, out: Tensor | None, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring
+    ) -> Tensor:
+        wanted = (*queries.shape[:2], values.shape[2]), queries.dtype, queries.device
+        if out is not None and ((out.shape, out.dtype, out.device) != wanted or not out.is_contiguous()):
+            raise ValueError(f"The output must be contiguous, with the shape, dtype and device {wanted}")
+        output = self._run(queries, keys, values, batch, scoring, out)
         return output if out is None or output is out else out.copy_(output)
 
-    def _run_decode(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
+    def _run(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring, out: Tensor | None
     ) -> Tensor:
-        """Decode into `out`, or into a new tensor. On a GPU the step goes on in `CudaStore`, in cuda/store.py."""
+        """Attend into `out`, or into a new tensor. On a GPU the step goes on in `CudaStore`, in cuda/store.py."""
+        if isinstance(batch, PrefillBatch):
+            return self.prefill(queries, keys, values, batch, scoring)
         if len((step := batch.as_prefill()).ranges) == len(batch.seq_lens):
             return self.prefill(queries, keys, values, step, scoring)
         real = (batch.seq_lens >= batch.query_len).repeat_interleave(batch.query_len)
@@ -167,13 +174,6 @@ class Store:
         """Dequantize slots [n] into keys and values [KV heads, n, D] in float32, in the model's basis."""
         keys, values = self._dequantize(slots)
         return self._codec.key.restore(keys), self._codec.value.restore(values)
-
-    def _require_output(self, out: Tensor | None, queries: Tensor, values: Tensor) -> None:
-        if out is None:
-            return
-        wanted = (*queries.shape[:2], values.shape[2]), queries.dtype, queries.device
-        if (out.shape, out.dtype, out.device) != wanted or not out.is_contiguous():
-            raise ValueError(f"The output must be contiguous, with the shape, dtype and device {wanted}")
 
     def _dequantize(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = (

@@ -236,7 +236,7 @@ def test_a_replayed_step_never_waits_for_the_gpu(events, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(graphs.Decoder, "_decode", strictly)
-    monkeypatch.setattr(Store, "_run_decode", None)
+    monkeypatch.setattr(Store, "_run", None)
     generate(model, OscarCache(model, random_profile(model)), tokens(2, 400), 100)
     assert "".join(events) == "R" + 98 * "."
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oscar_kv.attention.batch import BlockTable, DecodeBatch, PrefillBatch, Scoring
+from oscar_kv.attention.batch import Batch, BlockTable, DecodeBatch, PrefillBatch, Scoring
 from oscar_kv.attention.cuda import arguments, gpu
 from oscar_kv.attention.cuda.arguments import aligned, tokens
 from oscar_kv.attention.cuda.matrices import Matrices
@@ -87,26 +87,28 @@ class CudaStore(Store):
         keys, values = self._checked(batch.offsets[-1], batch.table, keys, values)
         self._copy("write_tokens", keys, values, batch.table, batch.tokens)
 
-    def _run_decode(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: DecodeBatch, scoring: Scoring, out: Tensor | None
+    def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
+        return self._run(queries, keys, values, batch, scoring, None)
+
+    def _run(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring, out: Tensor | None
     ) -> Tensor:
-        count = len(batch.request_slots) * batch.query_len
+        parts: list[tuple[Batch, slice]]
+        if isinstance(batch, DecodeBatch):
+            count, parts = batch.seq_lens.shape[0] * batch.query_len, [(batch, slice(None))]
+        else:
+            count, parts = batch.offsets[-1], batch.parts
         keys, values, queries = self._checked(count, batch.table, keys, values, queries)
         if out is None or out.dtype != queries.dtype or out.data_ptr() % 16:
             out = queries.new_empty(*queries.shape[:2], values.shape[2])
-        self._decode([out, queries, keys, values], batch, scoring)
-        return out
-
-    def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
-        keys, values, queries = self._checked(batch.offsets[-1], batch.table, keys, values, queries)
-        tensors = [queries.new_empty(*queries.shape[:2], values.shape[2]), queries, keys, values]
-        for part, where in batch.parts:
-            own = tensors if len(batch.parts) == 1 else [tensor[where] for tensor in tensors]
+        tensors = [out, queries, keys, values]
+        for part, where in parts:
+            own = tensors if len(parts) == 1 else [tensor[where] for tensor in tensors]
             if isinstance(part, DecodeBatch):
                 self._decode(own, part, scoring)
             else:
                 self._prefill(own, part, scoring)
-        return tensors[0]
+        return out
 
     def prefill_stepwise(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring
@@ -227,10 +229,8 @@ class CudaStore(Store):
     ) -> Any:
         """Allocate the split-KV workspace. Return what must outlive the launch, and the arguments' leading fields."""
         floats = partials * self._format.value.size  # float32 [partials, Dv], [partials] of LSEs, decode's SplitRanges
-        scratch, logits = (
-            tensors[0].new_empty(floats + partials + 2 * segments, dtype=torch.float32),
-            scoring.sink_logits,
-        )
+        scratch = tensors[0].new_empty(floats + partials + 2 * segments, dtype=torch.float32)
+        logits = scoring.sink_logits
         logits = None if logits is None else logits.to(scratch.device, torch.float32).contiguous()
         sinks = None if logits is None else logits.data_ptr()
         scores = arguments.Scoring(sinks, scoring.scale * _LOG2E, (scoring.softcap or 0) * _LOG2E)

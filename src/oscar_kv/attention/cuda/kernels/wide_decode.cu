@@ -7,7 +7,7 @@
 //   decode_rotate    rotate the queries and the new tokens into the stored basis                 warp_group.cuh
 //   decode_attend    most blocks: one split of the history -> a partial for each chunk           wide_mainloop.cuh
 //                    some: quantize the new tokens and append them to the pool                   warp_group.cuh
-//                    the rest: a tile of the windows ->       a partial                          decode_windows.cuh
+//                    the rest: a tile of the windows -> a partial                                decode_windows.cuh
 //   decode_combine   a segment's partials of history -> one, still in the stored basis           decode_combine.cuh
 //   decode_finish    rotate that back, and combine it with the windows' partials
 #include "decode_combine.cuh"
