@@ -15,6 +15,11 @@ def prefill_chunk(gpu_gib: float) -> int:
     return _CHUNKS[bisect.bisect(_STEPS, gpu_gib)]
 
 
+def graph_requests(gpu_gib: float) -> int | None:
+    """How many requests our decode graphs cover by default. None leaves it to SGLang, which often stops at 256."""
+    return 1024 if gpu_gib >= _STEPS[1] else None
+
+
 def static_fraction(gpu_gib: float, tp_size: int, max_requests: int | None = None) -> float:
     """The default of --mem-fraction-static: what is left beside activations, communication and CUDA graphs."""
     batches = _GRAPH_BATCHES if tp_size < 4 else _GRAPH_BATCHES_FROM_4_RANKS

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from oscar_kv.attention import PAGE
+from oscar_kv.cache.budget import GIB
 from oscar_kv.engines.sglang import cpu, speculation, support
 from oscar_kv.engines.sglang.configs import plain_config, tokenizer_loader
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS
@@ -21,10 +22,11 @@ from oscar_kv.engines.sglang.upstream import (
 )
 from oscar_kv.errors import OscarError
 from oscar_kv.models import explained, quantization_of
-from oscar_kv.serving import checks, start
+from oscar_kv.serving import cards, checks, start
 from oscar_kv.serving.settings import DTYPE, read_settings
 
 log = logging.getLogger("sglang.oscar_kv")
+_SIZING_GRAPHS = ("cuda_graph_max_bs_decode", "cuda_graph_bs_decode", "max_running_requests", "speculative_algorithm")
 
 
 def check_flags(server_args: Any) -> None:
@@ -78,6 +80,9 @@ def check_model(server_args: Any) -> None:
         declare_resolution(server_args, "oscar_kv", cuda_graph_backend_prefill="disabled")
     if given.device == "cpu":
         declare_resolution(server_args, "oscar_kv", **cpu.defaults(given, config))
+    elif torch.cuda.is_available() and not any(getattr(given, name) for name in _SIZING_GRAPHS):
+        card = torch.cuda.get_device_properties(given.base_gpu_id).total_memory / GIB
+        declare_resolution(server_args, "oscar_kv", cuda_graph_max_bs_decode=cards.graph_requests(card))
 
 
 def apply_model_rules(server_args: Any, rules: Callable[[Any], None]) -> None:

@@ -7,6 +7,7 @@ own modules and `upstream` are imported inside the hooks.
 import atexit
 import contextlib
 import copy
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -103,6 +104,15 @@ def _check_model(
 
         support.require_model(arguments, model_config)
         launch.require_gpus(parallel_config)
+
+
+@_with_flag.around("platforms.interface:Platform.get_cudagraph_capture_defaults")
+def _capture_larger_batches(original: Hook, platform: Any, vllm_config: "VllmConfig") -> Any:
+    """Before Blackwell vLLM's graphs stop at 512 tokens, and this cache often runs more requests than that."""
+    defaults = original(platform, vllm_config)
+    if vllm_config.cache_config.cache_dtype != DTYPE:
+        return defaults
+    return dataclasses.replace(defaults, legacy_max_tokens=max(defaults.legacy_max_tokens, 1024))
 
 
 def _gather_metrics() -> None:
