@@ -201,6 +201,20 @@ def test_each_module_counts_at_its_own_width(tmp_path, in_config, in_file, atten
     assert weight_bytes(config) == weight_bytes(qwen3_8b()) - saved
 
 
+def test_vllms_windows_come_from_its_blocks(plan):
+    def fit(*flags):
+        result = plan("--engine", "vllm", *flags)
+        return [cache["requests"] for cache in result["caches"][1:]], result["most_requests"]
+
+    for context, gain in (("1K", 1.5), ("2K", 2.1), ("4K", 2.6)):
+        (fp8, _), most = fit("--context", context)
+        assert most > gain * fp8
+    assert fit("--context", "1K")[0][1] == 1024  # vLLM's own cap
+    assert fit("--max-num-seqs", 8) == ([fit()[0][0], 8], fit()[1])
+    with pytest.raises(OscarError, match="full attention in every layer"):
+        make_plan(qwen3_5_9b(), gpu_gib=80, for_vllm=True)
+
+
 def test_a_context_of_millions_does_not_cap_the_requests():
     scout = AutoConfig.for_model("llama4", text_config={"max_position_embeddings": 10 * 2**20})
     result = make_plan(scout, gpu_gib=80, tp_size=8)

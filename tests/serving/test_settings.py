@@ -20,6 +20,7 @@ from tests.tiny_models import tiny_model, tiny_tokenizer
             "Keep one",
         ),
         ({"SGLANG_MIXED_KV_RECENT_TOKENS": "-1"}, "a number of tokens"),
+        ({"OSCAR_KV_WINDOW_BITS": "4"}, "8 or 16"),
         ({"OSCAR_KV_SINK": "many"}, "a number of tokens"),
         ({"OSCAR_KV_RECENT": " "}, "is empty"),
         ({"OSCAR_KV_SINK": "8", "SGLANG_MIXED_KV_PREFIX_TOKENS": "64"}, "contradicts SGLANG_MIXED_KV_PREFIX_TOKENS=64"),

@@ -50,7 +50,7 @@ def plan(
             "--max-num-seqs",
             metavar="N",
             min=1,
-            help="The cap on running requests. Default: from memory.",
+            help="The cap on running requests. Default: the server's own.",
         ),
     ] = None,
     bits: Annotated[

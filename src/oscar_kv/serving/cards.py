@@ -1,14 +1,21 @@
-"""What SGLang chooses for a card of a given size, for `plan`, which works without SGLang."""
+"""What the servers choose for a card of a given size, for `plan`, which works without them."""
 
 import bisect
 from typing import Any
 
-# Cards below 20 GiB, below 60, below 160, and the rest.
+# vLLM takes what is free after its warm-up. This is its CUDA context, graphs, activations and margin, on an H200.
+VLLM_OWN_GIB = 3.5
+# SGLang's cards: below 20 GiB, below 60, below 160, and the rest.
 _STEPS = (20, 60, 160)
 _CHUNKS = (2048, 4096, 8192, 16384)
 _GRAPH_BATCHES = (8, 128, 256, 512)
 _GRAPH_BATCHES_FROM_4_RANKS = (8, 160, 512, 512)
 _PREFILL_GRAPHS = (42, 50, 58, 74)
+
+
+def vllm_requests(gpu_gib: float) -> int:
+    """The default of --max-num-seqs. An A100 has 256 whatever its size."""
+    return 1024 if gpu_gib >= 70 else 256
 
 
 def prefill_chunk(gpu_gib: float) -> int:

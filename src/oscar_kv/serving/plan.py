@@ -21,7 +21,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.methods import REFINED
 from oscar_kv.models import attention_layers, is_latent, model_class
 from oscar_kv.profile import ModelIdentity
-from oscar_kv.serving import cards, checks, fixed_slots, native, tiers
+from oscar_kv.serving import cards, checks, native, tiers
 from oscar_kv.serving.weight_size import stored_bytes
 
 _LARGEST_GIB = 10**6
@@ -72,7 +72,7 @@ def make_plan(
     if not (host_gib is None or 0 < host_gib < _LARGEST_GIB):
         raise OscarError(f"--host-memory must be above 0 and below {_LARGEST_GIB:,} GiB. Correct it.")
     checks.require_model(config)
-    fraction = fraction or (fixed_slots.FRACTION if for_vllm else None)
+    fraction = fraction or (1.0 if for_vllm else None)
     model, longest = _skeleton(config), longest_context(config)
     windows, context = windows or Windows(bits=REFINED.window_bits), context or min(budget.TYPICAL_CONTEXT, longest)
     chunk, weights = cards.prefill_chunk(gpu_gib), stored_bytes(model, config) / tp_size
@@ -87,7 +87,7 @@ def make_plan(
         return fraction or round(cards.static_fraction(gpu_gib, tp_size, requests) * cards.vision_factor(config), 3)
 
     def memory_with(requests: int | None) -> int:
-        return int(gpu_gib * GIB * share(requests) - weights)
+        return int((gpu_gib * share(requests) - for_vllm * cards.VLLM_OWN_GIB) * GIB - weights)
 
     def too_many(requests: int) -> bool:
         try:
@@ -97,12 +97,12 @@ def make_plan(
 
     if (memory := memory_with(max_requests)) <= 0:
         raise OscarError(
-            f"The weights need {weights / GIB:.1f} GiB on each GPU, of the {gpu_gib * share(max_requests):.1f} GiB for "
+            f"The weights need {weights / GIB:.1f} GiB on each GPU, of the {(weights + memory) / GIB:.1f} GiB for "
             "weights and cache. Raise --tp or --gpu-memory."
         )
     if for_vllm:
-        cap = max_requests or fixed_slots.default_requests(config, windows, memory, tp_size, max(context, longest))
-        (tokens, running, most), native_bytes = fixed_slots.capacity(memory, cost, cap, context), 0
+        tokens, most = _in_vllm(memory, cost, context, max(context, longest))
+        running, native_bytes = min(most, max_requests or cards.vllm_requests(gpu_gib)), 0
     else:
         ours = divide(memory, requests=max_requests)
         tokens, running, native_bytes = ours.tokens, ours.running(context), ours.native_bytes
@@ -121,6 +121,15 @@ def make_plan(
     elif host_gib:
         flags = f"--enable-hierarchical-cache --hicache-size {tiers.hicache_size(cost, tp_size, host_gib)}"
     return Plan(context, *sizes, caches, max(most, running), share(max_requests), chunk, native_bytes / GIB, flags)
+
+
+def _in_vllm(memory: int, cost: budget.Costs, context: int, longest: int) -> tuple[int, int]:
+    """The tokens that vLLM's log gives, which are those of `longest` requests, and how many of `context` fit."""
+    if cost.native.request:
+        raise OscarError("For vLLM, plan knows only models with full attention in every layer. Its log has the rest.")
+    page = PAGE * cost.token
+    blocks, windows = max(1, (memory - cost.fixed) // page), cost.windows // page
+    return blocks * longest // (-(-longest // PAGE) + windows), (blocks - 1) // (-(-context // PAGE) + windows)
 
 
 def _plain(name: str, bits: int, memory: int, cost: budget.Costs, context: int) -> Capacity:
