@@ -9,11 +9,10 @@ import openai
 import pytest
 import torch
 
-from oscar_kv import OscarCache
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang import servers as sglang
-from tests.engines.sglang.servers import CHUNK, Answer, after_a_hit, last_logprobs, replay
+from tests.engines.sglang.servers import CHUNK, Answer, after_a_hit, last_logprobs, replay, server_cache
 from tests.engines.vllm import servers as vllm
 from tests.released.interface import require_metrics
 
@@ -21,10 +20,10 @@ pytestmark = [pytest.mark.model, pytest.mark.slow]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SGLANG = [*sglang.SERVER, "--enable-metrics", "--enable-cache-report", "--max-running-requests", 2]
-# vLLM's pool has two requests of 448 tokens with their sinks of 15 blocks, and its null block.
+# vLLM's pool has two requests of 448 tokens with their windows of 20 blocks, and its null block.
 ENGINES = {
     "sglang": (sglang.running, [*SGLANG, "--max-total-tokens", 2048]),
-    "vllm": (vllm.running, [*vllm.SERVER, "--max-num-seqs", 2, "--num-gpu-blocks-override", 2 * (7 + 15) + 1]),
+    "vllm": (vllm.running, [*vllm.SERVER, "--max-num-seqs", 2, "--num-gpu-blocks-override", 2 * (7 + 20) + 1]),
 }
 CLOSE = {"atol": 0.05, "rtol": 0}  # room for a code that rounds the other way
 # Text that every Python has and that calibration has not seen.
@@ -79,7 +78,7 @@ def as_answer(tokenizer, choice):
 
 def drift(server, tokenizer, text):
     """The mean over all layers and both sides, after a prompt of `text`."""
-    server.generate(tokenizer(text)["input_ids"][:400], 3)
+    server.generate(tokenizer(text)["input_ids"][:400], 34)  # a step samples one of the 30 layers
     ratios = server.metric("oscar_kv:drift")
     assert len(ratios) == 60
     return statistics.mean(ratios)
@@ -162,7 +161,7 @@ def test_a_hit_within_one_step(engine, server, loaded, profile):
     first = second[: CHUNK + 128]  # its second step writes the last two pages, and has room for 64 tokens of the other
     _, hit = server.generate_together([first, second], 2)
     assert hit.cached == len(first)
-    cache = prefilled(model, OscarCache(model, profile), second, [CHUNK, len(first), len(second)])
+    cache = prefilled(model, server_cache(model, profile), second, [CHUNK, len(first), len(second)])
     cache.crop(len(first) - len(second))
     prefilled(model, cache, second, [len(first) + 64, len(first) + 64 + CHUNK - 1])
     assert agrees(hit, replay(model, profile, second, hit, cache=cache), "a hit within one step")
@@ -176,7 +175,7 @@ def test_a_preempted_request_goes_on_from_its_own_prefix(engine, server, loaded,
     _, answer = server.generate_together([first, second], 8)
     assert server.metric("vllm:num_preemptions_total") == [1]
     # Its third token needs an eighth block. When the other request has ended, it finds three blocks of its own.
-    cache, again = OscarCache(model, profile), second + answer.tokens[:3]
+    cache, again = server_cache(model, profile), second + answer.tokens[:3]
     before, after = (Answer(answer.tokens[at], answer.logprobs[at], 0, 0) for at in (slice(3), slice(3, None)))
     prefilled(model, cache, second, [136, 136 + CHUNK - 1])
     assert agrees(before, replay(model, profile, second, before, cache=cache), "before preemption")

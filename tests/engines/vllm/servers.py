@@ -8,8 +8,9 @@ import httpx
 import pytest
 import torch
 
+from oscar_kv.models import is_latent
 from tests.engines.sglang import servers
-from tests.engines.sglang.servers import CHUNK, ROOT, Answer, after_a_hit, launched, random_tokens, replay
+from tests.engines.sglang.servers import CHUNK, ROOT, Answer, after_a_hit, folded, launched, random_tokens, replay
 
 _NEVER = 1800  # seconds, for a request or a step that takes one or two
 LONG = bool(os.environ.get("OSCAR_KV_TEST_LONG"))
@@ -73,6 +74,7 @@ class Server(servers.Server):
 
 def check_cold_and_hit(model, profile, cold, hit):
     assert (cold.cached, hit.cached) == (0, 448)
+    model = model if is_latent(model.config) else folded(model, profile)
     torch.testing.assert_close(cold.logprobs, replay(model, profile, FIRST, cold), **CLOSE)
     cache = after_a_hit(model, profile, FIRST, 448)
     torch.testing.assert_close(hit.logprobs, replay(model, profile, SECOND, hit, cache=cache), **CLOSE)

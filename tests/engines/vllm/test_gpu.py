@@ -20,9 +20,10 @@ from oscar_kv.engines.servers import VLLM
 from oscar_kv.engines.transformers import StepwiseCache
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
+from oscar_kv.serving.plan import make_plan
 from tests.engines.sglang.drafting import forced, save_eagle3, shortfall
 from tests.engines.sglang.families import FAMILIES
-from tests.engines.sglang.servers import after_a_hit, random_tokens, replay
+from tests.engines.sglang.servers import after_a_hit, random_tokens, replay, server_cache
 from tests.engines.vllm.servers import GPU_SERVER, SHARED_GPU, running
 from tests.serving.configs import qwen3_8b
 from tests.tiny_models import for_any_weights, random_profile, save_adapter, save_tiny_model, tiny_tokenizer
@@ -52,7 +53,7 @@ def mean_error(answer, expected):
 
 
 def median_error(model, profile, prompt, answer):
-    expected = forced(model, StepwiseCache(model, profile), prompt, answer.tokens)
+    expected = forced(model, server_cache(model, profile, StepwiseCache), prompt, answer.tokens)
     return float((expected[range(len(expected)), answer.tokens] - answer.logprobs).abs().median())
 
 
@@ -104,7 +105,7 @@ def test_hits_aborts_and_preemptions_leak_nothing(trained, tmp_path):
         assert min(sum(server.metric(f"{name}_total")) for name in ("vllm:num_preemptions", "oscar_kv:sink_hits")) >= 2
         assert 0 < statistics.mean(server.metric("oscar_kv:error")) < 0.6
     for prompt, answer in turns[3::5]:
-        expected = forced(model, StepwiseCache(model, profile), prompt, answer.tokens)
+        expected = forced(model, server_cache(model, profile, StepwiseCache), prompt, answer.tokens)
         assert mean_error(answer, expected[range(len(expected)), answer.tokens]) < MEAN_ERROR
 
 
@@ -146,7 +147,7 @@ def test_a_lora_adapter_beside_the_plain_model(tmp_path):
 
 
 def test_capacity_with_no_other_flag(tmp_path):
-    if torch.cuda.get_device_properties(0).total_memory < 75 * 2**30:
+    if (gib := torch.cuda.get_device_properties(0).total_memory / 2**30) < 75:
         pytest.skip("needs a GPU of 80 GB")
     name, config, tokens = tmp_path / "model", qwen3_8b(), []
     config.save_pretrained(name)
@@ -156,5 +157,7 @@ def test_capacity_with_no_other_flag(tmp_path):
         command = [*VLLM.launcher, name, "--load-format", "dummy", "--kv-cache-dtype", dtype]
         with running(command, tmp_path, on_gpu=True, OSCAR_KV_PROFILE=path) as server:
             tokens.append(int(re.findall(r"KV cache size: ([\d,]+) tokens", server.log)[-1].replace(",", "")))
-    print(f"{tokens[1]:,} tokens against BF16's {tokens[0]:,}")
+    planned = [cache.tokens for cache in make_plan(config, gpu_gib=gib, for_vllm=True).caches[::2]]
+    print(f"{tokens[1]:,} tokens against BF16's {tokens[0]:,}; plan says {planned[1]:,} and {planned[0]:,}")
+    assert planned == pytest.approx(tokens, rel=0.05) and f"an element: {tokens[1]:,} tokens" in server.log
     assert tokens[1] >= 6.5 * tokens[0] and "fused attention" in server.log

@@ -77,6 +77,7 @@ def test_layers_of_different_widths_waste_nothing(tiny):
     tiny.use(dataclasses.replace(tiny.profile, layers={0: narrow, 1: wide}))
     with engine(tiny.name) as vllm:
         assert vllm.cache.spec.folded and vllm.scheduler.scheduler_config.async_scheduling
+        assert (vllm.cache.spec.windows.bits, vllm.cache.spec.windows.pages) == (8, 20)
         assert vllm.pool.num_gpu_blocks == OPTIONS["kv_cache_memory_bytes"] // vllm.cache.spec.page_bytes
         check_cold_and_hits(tiny, vllm)
 
@@ -104,6 +105,22 @@ def test_layers_of_different_widths_waste_nothing(tiny):
         for export in ("save_sharded_state", "save_tensorized_model"):
             with pytest.raises(OscarError, match="no longer the checkpoint's"):
                 vllm.llm.collective_rpc(export, args=(None,))
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_lone_longest_request_fits_and_a_hit_shares_the_sink(tiny, bits):
+    tiny = tiny("llama", num_hidden_layers=1)
+    if bits == 16:
+        tiny.keep_16_bits()
+    sink, ring = (4, 16) if bits == 8 else (16, 64)  # in blocks; the model is in float32
+    with engine(tiny.name, max_model_len=704, num_gpu_blocks_override=1 + 11 + sink + ring) as vllm:
+        tiny.expect(FIRST, vllm.generate([FIRST], 4)[0])
+    with engine(tiny.name) as vllm:
+        vllm.submit([FIRST, SECOND], 4)
+        vllm.llm.llm_engine.step()
+        held = vllm.pool.num_gpu_blocks - 1 - vllm.pool.get_num_free_blocks()
+        assert held == 11 + (11 - 384 // 64) + sink + 2 * ring
+        tiny.expect(SECOND, vllm.finish()[1], earlier=FIRST)
 
 
 def test_a_hit_on_a_sink_that_is_half_written(tiny):

@@ -4,13 +4,14 @@ import json
 import re
 
 import pytest
+import torch
 
 from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from tests.engines.latent_models import FULL_SIZE, LATENT, save_latent
 from tests.engines.sglang.drafting import forced
 from tests.engines.sglang.servers import after_a_hit, replay
-from tests.engines.vllm.servers import FIRST, GPU_SERVER, SECOND, SERVER, check_cold_and_hit, long, running
+from tests.engines.vllm.servers import CLOSE, FIRST, GPU_SERVER, SECOND, SERVER, check_cold_and_hit, long, running
 from tests.tiny_models import random_profile
 
 pytestmark = pytest.mark.vllm
@@ -32,8 +33,9 @@ def test_two_ranks_calibrate_on_first_use(family, tmp_path):
         inside, cold, hit = (server.generate(prompt, 6) for prompt in (SECOND[-250:], FIRST, SECOND))
         assert len(server.metric("oscar_kv:drift", tp_rank=1)) == 4
     (path,) = (tmp_path / "profiles").glob("*.safetensors")
-    assert error(model, None, SECOND[-250:], inside).max() < 2e-4
-    check_cold_and_hit(model, load_profile(path), cold, hit)
+    profile = load_profile(path)
+    torch.testing.assert_close(inside.logprobs, replay(model, profile, SECOND[-250:], inside), **CLOSE)
+    check_cold_and_hit(model, profile, cold, hit)
 
 
 @pytest.mark.gpu

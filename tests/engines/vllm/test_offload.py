@@ -16,7 +16,7 @@ from tests.tiny_models import random_profile, save_tiny_model
 pytestmark = pytest.mark.vllm
 
 MODEL = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-SMALL = ["--kv-offloading-size", 0.25, "--num-gpu-blocks-override", 40]
+SMALL = ["--kv-offloading-size", 0.25, "--num-gpu-blocks-override", 48]
 ON_GPU = [*GPU_SERVER, "--max-num-seqs", 4]
 
 
@@ -35,7 +35,7 @@ def test_a_prefix_that_left_the_pool_comes_back_as_an_ordinary_hit(on_gpu, tmp_p
         server.generate(first, 1, cache_salt="near")
         ordinary = server.generate(second, 16, cache_salt="near")
         assert not server.generate(first, 1, cache_salt="far").cached and not from_the_host(server)
-        for start in (1, 2, 3):  # with their sinks, these are more than the pool
+        for start in (1, 2, 3):  # with their windows, these are more than the pool
             server.generate(text[start : start + 640], 1)
         restored = server.generate(second, 16, cache_salt="far")
         assert ordinary.cached == restored.cached == from_the_host(server) == 384

@@ -31,7 +31,7 @@ class CpuStore(Store):
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         # MLA has so many query heads that even one token is a large matrix product, where PyTorch is faster.
         short = [seq.query_len <= SHORT and not self.is_mla(queries) for seq in batch.ranges]
-        if all(short):
+        if short and all(short):
             return self._attend(queries, keys, values, batch, scoring)
         if not any(short):
             return super().prefill(queries, keys, values, batch, scoring)
