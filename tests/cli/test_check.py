@@ -50,6 +50,16 @@ def test_json_has_every_figure_and_the_gate_sets_the_status(folder):
     assert ours["lengths"] == [] and "no room" in report["lengths_left_out"] in failed.stderr
 
 
+def test_the_windows_have_a_servers_bits_unless_others_are_asked_for(folder):
+    arguments = [folder, *_QUICK, "--profile", folder / "refined", "--method", "naive", "--no-far", "--sequences", 1]
+    (ours, naive), (wide, same) = (
+        json.loads(_run(*arguments, "--json", *more).stdout)["results"] for more in ([], ["--window-bits", 16])
+    )
+    assert (ours["window_bits"], wide["window_bits"], naive["window_bits"]) == (8, 16, 16) and naive == same
+    assert ours["near"]["kl"] != wide["near"]["kl"]
+    assert ours["bits_per_element_with_windows"] < wide["bits_per_element_with_windows"]
+
+
 def test_lengths_are_reported_and_gated(folder):
     arguments = [folder, *_SMALL_WINDOWS, "--method", "naive", "--json"]
     result = _run(*arguments, "--method", "fp8", "--context", "2k,1K", "--sequences", 0, "--max-kl", 1e-4)
@@ -90,6 +100,7 @@ def test_the_page_is_self_contained_and_names_stay_text(folder, tmp_path):
     profiles = ["--profile", tmp_path / name, "--profile", folder / "refined"]
     result = _run(folder, *_QUICK, *profiles, "--text", tmp_path / f"{name}.txt", "--report", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
+    assert "at 8 bits for refined" in page
     assert r"<b>[red]$x_$\x1b[2J.txt" in result.stdout and "\x1b" not in result.stdout + page
     assert "&lt;b&gt;[red]" in page and not re.search("<b>|<script|<link|https?:", page)
     images = re.findall(r'src="data:image/svg\+xml;base64,([^"]+)"', page)
@@ -121,6 +132,7 @@ def test_mistakes_are_refused_before_the_weights_load(folder, tmp_path, monkeypa
         (["--text", tmp_path / "missing.txt"], "missing.txt"),
         (["--context", 9000], "takes 8,192 tokens"),
         (["--recent", 4000], "too little to measure"),
+        (["--window-bits", 4], "8 or 16"),
         (["--method", "best"], "no method"),
         (["--profile", short], "short.txt"),
         (["--max-kl", "inf"], "finite"),

@@ -51,6 +51,7 @@ def check(
     far: Annotated[bool, typer.Option(help="Also measure at positions past 100,000.")] = True,
     sink: options.SinkOption = defaults.SINK,
     recent: options.RecentOption = defaults.RECENT,
+    window_bits: options.WindowBitsOption = None,
     device: options.DeviceOption = "auto",
     dtype: options.DtypeOption = "auto",
     attention: options.AttentionOption = "auto",
@@ -89,7 +90,7 @@ def check(
     from oscar_kv.resolve import resolve_profile
 
     # Whatever can be refused without the weights is refused before they load.
-    windows = Windows(sink, recent)
+    windows = Windows(sink, recent, bits=16 if window_bits is None else window_bits)
     require_attention(attention)
     chosen, config, tokenizer = requests(model, profile or (), method or ()), load_config(model), load_tokenizer(model)
     passages, haystack, left_out = [], None, None
@@ -106,7 +107,7 @@ def check(
     loaded = load_model(model, dtype=dtype, device=device, reserve=working_bytes(config, haystack) if haystack else 0)
     with explained(model):
         compared = [
-            Candidate(resolve_profile(model, profile=source, method=name, loaded=loaded), source)
+            Candidate(resolve_profile(model, profile=source, method=name, loaded=loaded), source, window_bits)
             for source, name in chosen
         ]
         found = measure(

@@ -10,7 +10,7 @@ from oscar_eval.cli import engines
 from oscar_eval.cli.exits import interruptible
 from oscar_eval.tasks.matching import RULES
 from oscar_eval.tasks.options import BF16, Options, plain_name, token_limits
-from oscar_kv.cli.options import JsonOption, ProfileOption, RecentOption, SinkOption
+from oscar_kv.cli.options import JsonOption, ProfileOption, RecentOption, SinkOption, WindowBitsOption
 from oscar_kv.errors import OscarError
 from oscar_kv.files import user_path
 from oscar_kv.methods import ALL
@@ -66,6 +66,7 @@ def evaluate(
     top_k: Annotated[int, _option("0 for no limit.", _SAMPLING)] = Options.top_k,
     sink: SinkOption = Options.sink,
     recent: RecentOption = Options.recent,
+    window_bits: WindowBitsOption = None,
     engine: engines.Engine = "auto",
     sglang_args: engines.SglangArgs = "",
     vllm_args: engines.VllmArgs = "",

@@ -10,7 +10,7 @@ from oscar_eval.cli import engines
 from oscar_eval.cli.exits import GATE_FAILED, GATE_UNDECIDED, interruptible
 from oscar_eval.tasks.options import Options
 from oscar_kv import defaults
-from oscar_kv.cli.options import JsonOption, ModelArgument, ProfileOption, RecentOption, SinkOption
+from oscar_kv.cli.options import JsonOption, ModelArgument, ProfileOption, RecentOption, SinkOption, WindowBitsOption
 from oscar_kv.errors import OscarError
 from oscar_kv.files import write_atomically
 from oscar_kv.methods import ALL
@@ -54,6 +54,7 @@ def replay(
     as_json: JsonOption = False,
     sink: SinkOption = Options.sink,
     recent: RecentOption = Options.recent,
+    window_bits: WindowBitsOption = None,
     engine: engines.Engine = "auto",
     sglang_args: engines.SglangArgs = "",
     vllm_args: engines.VllmArgs = "",

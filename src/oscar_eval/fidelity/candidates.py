@@ -15,15 +15,20 @@ from oscar_kv.resolve import find_profile, resolve_profile
 class Candidate:
     profile: Profile
     source: str | None = None  # as given to --profile
+    window_bits: int | None = None  # None for those of a server
 
     def windows(self, asked: Windows) -> Windows:
-        return asked if traits(self.profile.method).windows else Windows(0, 0)
+        if not (method := traits(self.profile.method)).windows:
+            return Windows(0, 0)
+        return Windows(asked.sink, asked.recent, bits=self.window_bits or method.window_bits)
 
     def cache(self, model: Any, asked: Windows, attention: str) -> StepwiseCache:
         if attention == "auto" and not traits(self.profile.method).fused:
             attention = "torch"  # the report names the path that was used
         windows = self.windows(asked)
-        return StepwiseCache(model, self.profile, sink=windows.sink, recent=windows.recent, attention=attention)
+        return StepwiseCache(
+            model, self.profile, sink=windows.sink, recent=windows.recent, window_bits=windows.bits, attention=attention
+        )
 
 
 def requests(model_name: str, sources: Sequence[str], methods: Sequence[str]) -> list[tuple[str | None, str | None]]:

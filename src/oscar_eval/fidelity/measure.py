@@ -40,6 +40,7 @@ class Result:
     attention: str
     sink: int
     recent: int
+    window_bits: int  # 16 is the model's dtype
     near: Figures | None  # None without passages
     far: Figures | None
     layers: list[LayerError]
@@ -107,6 +108,7 @@ def measure(
             held.attention,
             candidate.windows(windows).sink,
             candidate.windows(windows).recent,
+            candidate.windows(windows).bits,
             figures.get((candidate, 0)),
             figures.get((candidate, FAR)),
             errors.get(candidate, []),

@@ -30,7 +30,7 @@ def outline(report: Report, *, brief: bool) -> Iterator[Block]:
     if report.scored_tokens:
         sizes = ", ".join(f"{label} {r.bits_per_element_with_windows:.2f}" for label, r in report.labelled())
         yield "table", tables.summary(report)
-        yield "text", f"Bits include scales. With the exact windows, at {report.context:,} tokens, they are: {sizes}."
+        yield "text", f"Bits include scales. With the windows, at {report.context:,} tokens, they are: {sizes}."
         yield "plot", "KL against bits"
         yield "table", tables.by_text(report)
         if brief:
@@ -65,6 +65,8 @@ def _conditions(report: Report) -> str:
         for label, result in named
         if (result.sink, result.recent) != (report.sink, report.recent)
     )
+    if narrow := [label for label, result in named if result.window_bits == 8]:
+        bare = f", at 8 bits for {', '.join(narrow)}{bare}"
     far = f"Far adds {report.far_offset:,} to every position. " if report.far_offset else ""
     return (
         f"{scope} against the exact cache in {report.dtype} on {report.device} (attention: {'; '.join(paths)}). "

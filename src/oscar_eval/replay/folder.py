@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
-from oscar_eval.folders import merged
+from oscar_eval.folders import add_old_window_bits, merged
 from oscar_eval.replay.answers import Answer
 from oscar_eval.replay.requests import Logged
 from oscar_kv.errors import OscarError
 from oscar_kv.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2 adds the windows' bits
 _FORMAT = "oscar-kv replay"
 
 
@@ -33,6 +33,8 @@ class Folder:
                 raise OscarError(f"{path} is a run of format {stored['version']}, newer than this. Upgrade oscar-kv.")
             self.caches = {name: dict(own) for name, own in stored["caches"].items() if self.has_answers(name)}
             self.settings = dict(stored["settings"]) if self.caches else {}
+            if stored["version"] == 1:
+                add_old_window_bits(self.settings, self.caches)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise OscarError(f"{manifest} is damaged, or not from `oscar-kv replay`. Use another --output.") from error
 

@@ -48,7 +48,7 @@ class InProcess:
             raise OscarError(f"{request.where}: {error}") from error
 
     def prepare(self, name: str, method: str, profile: Path, stored: dict[str, Any]) -> dict[str, Any]:
-        settings = self._runner.prepare(method, profile)
+        settings = self._runner.prepare(method, profile, stored)
         self._caches[name] = self._runner.caches[method]
         return settings
 

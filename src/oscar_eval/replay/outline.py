@@ -100,6 +100,8 @@ def _notes(found: dict[str, Any], settings: dict[str, Any]) -> Iterator[str]:
         f"Requests that never left the {found['exact_tokens']} exact tokens prove nothing, and are left out: "
         f"{found['inside_windows']:,}."
     )
+    if "window_bits" in settings:
+        yield f"The windows have {settings['window_bits']} bits."
     if found["reference_cut_off"]:
         yield f"Replies of BF16 that reached their limit or --max-tokens: {found['reference_cut_off']:,}."
     if found["outcome"] != WORSE and (spans := [_span(group) for group in found["by_length"] if group["is_worse"]]):

@@ -80,6 +80,8 @@ class _Run:
             from oscar_eval.tasks.runners.profiles import verify_profile
 
             verify_profile(self._plan.options, cache, profile)
+        if not self._plan.urls:
+            folder.describe(self._plan.options.window_settings(cache, folder.caches.get(cache, {})), cache)
         names = (BF16, NOISE) if cache == BF16 else (cache,)
         if cache in self._plan.urls or not all(folder.has(name, r) for name in names for r in self._log.requests):
             folder.describe(self._engine.prepare(cache, cache, profile, folder.caches.get(cache, {})), cache)
@@ -103,11 +105,12 @@ class _Run:
         folder, (held, rest) = self._folder, search.split(self._log.requests)
         for bits in search.BITS:
             cache = f"{defaults.METHOD}-{bits:g}-bits"
-            folder.describe({"calibration": digest([request.key for request in held])}, cache)
+            windows = self._plan.options.window_settings(defaults.METHOD, folder.caches.get(cache, {}))
+            folder.describe({"calibration": digest([request.key for request in held]), **windows}, cache)
             if not folder.has_answers(cache):
                 say(f"Calibrating {cache} on {counted(len(held), 'conversation')} of the log.")
                 search.calibrate(self._plan.options, held, bits, folder.profile_path(cache))
-            folder.describe(self._engine.prepare(cache, defaults.METHOD, folder.profile_path(cache), {}), cache)
+            folder.describe(self._engine.prepare(cache, defaults.METHOD, folder.profile_path(cache), windows), cache)
             self.answer(cache, rest)
             trials.append(self.compare(cache, rest) | {"bits": folder.caches[cache]["bits"], "worst": []})
             say(trials[-1]["verdict"])

@@ -34,7 +34,7 @@ class Started:
 
     def prepare(self, name: str, method: str, profile: Path, stored: dict[str, Any]) -> dict[str, Any]:
         self._runners[name] = (runner := self._new_runner()), method
-        return runner.prepare(method, profile)
+        return runner.prepare(method, profile, stored)
 
     @contextlib.contextmanager
     def serving(self, name: str) -> Iterator[Callable[[Pass], None]]:

@@ -131,9 +131,11 @@ def stored_settings(
 
     methods: dict[str, dict[str, Any]] = {method: {} for method in options.methods}
     for method, settings in methods.items():
+        has_replies = any(key.method == method and result.reply for key, result in before.results.items())
+        settings |= options.window_settings(method, before.methods.get(method, {}) if has_replies else {})
         if method in CALIBRATED:
             settings["profile"] = {None: "calibrated", "zoo": "zoo"}.get(options.profile, "file")
-            if any(key.method == method and result.reply for key, result in before.results.items()):
+            if has_replies:
                 verify_profile(options, method, before.profile_path(method))
                 del settings["profile"]  # the same one may now come from elsewhere
         if not traits(method).windows:

@@ -18,7 +18,7 @@ from oscar_kv.errors import OscarError
 from oscar_kv.files import write_atomically
 from oscar_kv.methods import traits
 
-FORMAT_VERSION = 2  # 2 adds the times of replies, and the settings that `_upgrade` fills in
+FORMAT_VERSION = 3  # 2 adds the times of replies and the settings that `_upgrade` fills in, and 3 the windows' bits
 _FORMAT = "oscar-kv eval"
 _EVENTS: dict[str, Any] = {"reply": Reply, "failure": Failure, "verdict": Verdict}
 
@@ -87,6 +87,8 @@ class Run:
             self.settings, self.tasks, self.methods = (dict(stored[part]) for part in ("settings", "tasks", "methods"))
             if (version := stored["version"]) == 1:
                 self._upgrade()
+            if version < 3:
+                folders.add_old_window_bits(self.settings, self.methods)
             self.version = version
             self.seeds = {(cell["task"], cell["method"]): int(cell["seeds"]) for cell in stored["plan"]}
             if not all(self.tasks[task]["problems"] and method in self.methods for task, method in self.seeds):

@@ -39,6 +39,7 @@ class Options:
     top_k: int = 40
     sink: int = defaults.SINK
     recent: int = defaults.RECENT
+    window_bits: int | None = None
     engine: str = "auto"
     base_url: str | None = None
     tokenizer: str | None = None
@@ -78,6 +79,8 @@ class Options:
                 raise OscarError(f"{flag(name)} {value} is out of range. Use a value from {low} to {high:,}.")
         if absent := [task for task, _ in self.task_max_tokens if task not in self.tasks]:
             raise OscarError(f"--max-tokens names {absent[0]}, a task that is not asked for. Add it, or leave it out.")
+        if self.window_bits not in (None, 8, 16):
+            raise OscarError(f"--window-bits {self.window_bits} is no width of the windows. Use 8 or 16.")
         if self.engine not in ENGINES:
             raise OscarError(f"There is no engine {self.engine!r}. Use one of: {', '.join(ENGINES)}, or --base-url.")
         if self.match not in (None, *RULES):
@@ -101,13 +104,19 @@ class Options:
         self.refuse_unless("livecodebench" in self.tasks, "the task livecodebench", "lcb_version", "lcb_dates")
         self.refuse_unless("prompts" in self.tasks, "the task prompts", "match")
         self.refuse_unless(self.base_url is not None, "--base-url", "tokenizer")
-        self.refuse_unless(self.base_url is None, "runs without --base-url", "engine", "profile")
+        self.refuse_unless(self.base_url is None, "runs without --base-url", "engine", "profile", "window_bits")
 
     def refuse_unless(self, condition: bool, purpose: str, *names: str) -> None:
         """An option that would have no effect is an error, so that nobody reports a setting that was not used."""
         for name in () if condition else names:
             if getattr(self, name) != getattr(Options, name):
                 raise OscarError(f"{flag(name)} is only for {purpose}. Leave it out.")
+
+    def window_settings(self, method: str, stored: dict[str, Any]) -> dict[str, int]:
+        """The windows' bits: as asked, or else as `stored` with the method's replies, or else as in a server."""
+        if method == BF16 or not ALL[method].windows:
+            return {}
+        return {"window_bits": self.window_bits or stored.get("window_bits") or ALL[method].window_bits}
 
     @property
     def has_lengths(self) -> bool:

@@ -55,7 +55,7 @@ def run_benchmarks(options: Options, finish: Callable[[Run], None]) -> None:
         for method in options.methods:
             run.describe(method, runner.verify(method, run.methods[method], bool(wanted[method])))
         for method in filter(wanted.get, options.methods):
-            run.describe(method, runner.prepare(method, run.profile_path(method)))
+            run.describe(method, runner.prepare(method, run.profile_path(method), run.methods[method]))
         try:
             # After a change of grader these have no grades either, and a comparison needs both sides.
             _grade(run, [method for method in run.methods if method not in options.methods], graded, sandbox)

@@ -39,6 +39,10 @@ ValueClipOption = Annotated[
 ]
 SinkOption = Annotated[int, typer.Option("--sink", min=0, help="First tokens that are also kept exact.")]
 RecentOption = Annotated[int, typer.Option("--recent", min=0, help="Last tokens that are also kept exact.")]
+WindowBitsOption = Annotated[
+    int | None,
+    typer.Option("--window-bits", metavar="N", help="Of those tokens: 8 or 16. Default: a server's, 8 for refined."),
+]
 DeviceOption = Annotated[str, typer.Option(help="auto, cpu, or a GPU such as cuda:0.")]
 DtypeOption = Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")]
 AttentionOption = Annotated[str, typer.Option(help="auto, fused (NVIDIA GPUs) or torch (any device).")]

@@ -57,7 +57,8 @@ def test_a_wrong_profile_fails_with_the_kl_of_decoding_along_bf16s_reply(run_rep
         return probabilities(zip(map(str, ids.tolist()), values.tolist(), strict=True))
 
     for text, reference, answer in zip(texts, stored("bf16"), stored("refined"), strict=True):
-        ids, cache = tokenizer(text).input_ids, OscarCache(model, load_profile("wrong.safetensors"), sink=4, recent=16)
+        ids = tokenizer(text).input_ids
+        cache = OscarCache(model, load_profile("wrong.safetensors"), sink=4, recent=16, window_bits=8)
         exact = model(torch.tensor([ids + reference["tokens"][:-1]])).logits[0, len(ids) - 1 :]
         steps = [ids, *([token] for token in reference["tokens"][:-1])]
         packed = [model(torch.tensor([step]), past_key_values=cache).logits[0, -1] for step in steps]
@@ -65,6 +66,7 @@ def test_a_wrong_profile_fails_with_the_kl_of_decoding_along_bf16s_reply(run_rep
         assert answer["kl"] == pytest.approx(list(map(kl, map(top, exact), map(top, packed))), abs=2e-3)
 
     assert run_replay(*command, "wrong.safetensors").report == result.report
+    assert "window_bits was 8 and is now 16" in run_replay(*command, "wrong.safetensors", "--window-bits", 16).error
     random_profile(model).save("other.safetensors")
     assert "another profile" in run_replay(*command, "other.safetensors").error
 

@@ -89,6 +89,20 @@ def test_a_run_that_was_cut_resumes_with_the_same_profile_and_replies(run_eval, 
     assert "of another profile" in run_eval(*command).error
 
 
+def test_the_windows_have_a_servers_bits_and_a_resumed_run_keeps_its_own(run_eval, command, tmp_path, monkeypatch):
+    seen, prefill = set(), Store.prefill
+    monkeypatch.setattr(Store, "prefill", lambda store, *given: seen.add(store.windows.bits) or prefill(store, *given))
+    random_profile(tiny_model(eos_token_id=STOPS)).save(tmp_path / "profile")
+    command = [*command, "--limit", 1, "--method", "refined", "--profile", "profile", "-o", "run"]
+    assert "Bits of the sink and the recent window: 8 (refined)." in run_eval(*command).report["notes"] and seen == {8}
+    assert "window_bits was 8 and is now 16" in run_eval(*command, "--window-bits", 16).error
+    old = json.loads((manifest := tmp_path / "run" / "run.json").read_text()) | {"version": 2}
+    del old["methods"]["refined"]["window_bits"]
+    manifest.write_text(json.dumps(old))
+    seen.clear()
+    assert run_eval(*command, "--seeds", 2).report["methods"]["refined"]["window_bits"] == 16 and seen == {16}
+
+
 @pytest.mark.parametrize("source", [[], ["--profile", "zoo"]], ids=["cached", "zoo"])
 def test_replies_are_never_reported_for_a_profile_that_replaced_theirs(run_eval, command, model, empty_cache, source):
     path = pulled_path(model) if source else cached_profile_path(model, None)
@@ -187,7 +201,7 @@ def test_every_kind_of_method_runs_and_a_slow_path_is_announced(tmp_path, monkey
     monkeypatch.setattr(local, "say", said.append)
     runner = local.LocalRunner(Options(("gpqa",), name, dtype="bfloat16", device=device))
     for method in ("bf16", "quarot", "turboquant", "fp8"):
-        assert runner.prepare(method, tmp_path / method)["device"] == device
+        assert runner.prepare(method, tmp_path / method, {})["device"] == device
         results = {}
         runner.answer(method, requests, set(requests), results.__setitem__)
         assert set(results) == set(requests)

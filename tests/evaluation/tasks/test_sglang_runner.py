@@ -57,6 +57,7 @@ def test_each_method_gets_its_own_server_on_loopback(run_eval, command, monkeypa
     assert "--kv-cache-dtype" not in stock and "--kv-cache-dtype int2" in packed
     assert all("--tp-size 2 --host 127.0.0.1" in flags for flags in (stock, packed))
     assert load_profile(starts()[1]["settings"]["OSCAR_KV_PROFILE"]).method == "paper"
+    assert starts()[1]["settings"]["OSCAR_KV_WINDOW_BITS"] == "16"
     assert "SGLANG_OSCAR_K_CLIP_RATIO" not in starts()[1]["settings"]
     assert not any(file.stat().st_mode & 0o077 for file in [Path("run"), *Path("run").glob("[rs]*")])
     wait_for_all_to_stop()
@@ -85,7 +86,7 @@ def test_bf16_stays_bf16_where_the_checkpoint_asks_for_fp8(run_eval, command, tm
 def test_fp8_is_the_servers_own_cache(server, monkeypatch, tmp_path):
     monkeypatch.setattr(Server, "is_installed", True)
     runner = ServerRunner(server, Options(("gpqa",), "m", ("fp8",)), None, tmp_path, print)
-    assert runner.prepare("fp8", tmp_path / "profile") == {}
+    assert runner.prepare("fp8", tmp_path / "profile", {}) == {}
     assert runner.command("fp8")[:-1] == [*server.launcher, "m", "--kv-cache-dtype", "fp8_e4m3"]
 
 

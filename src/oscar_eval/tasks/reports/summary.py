@@ -198,6 +198,8 @@ def _notes(run: Run, rows: list[_Row]) -> Iterator[str]:
             f"PARTIAL RUN: {graded:,} of {planned:,} replies are graded (failed requests: {failed:,}). "
             "Scores cover the graded replies only; the rest count as neither right nor wrong."
         )
+    if widths := [f"{own['window_bits']} ({name})" for name, own in run.methods.items() if "window_bits" in own]:
+        yield f"Bits of the sink and the recent window: {', '.join(widths)}."
     windows = run.settings["sink"] + run.settings["recent"]
     for task in run.tasks:
         own = [row for row in rows if row["task"] == task and row["graded"]]

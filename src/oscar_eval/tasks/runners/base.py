@@ -84,10 +84,11 @@ class Runner(Protocol):
         """Refuse if what answers has changed behind the method's `stored` settings. Returns more settings to store."""
         return {}
 
-    def prepare(self, method: str, profile: Path) -> dict[str, Any]:
+    def prepare(self, method: str, profile: Path, stored: dict[str, Any]) -> dict[str, Any]:
         """Check a method before any work starts, and return the settings that decide its replies, as JSON values.
 
         The method's profile, if it has one, is read from `profile`, and saved there first if it is missing.
+        `stored` are the settings that the run has for it so far.
         """
         return {}
 

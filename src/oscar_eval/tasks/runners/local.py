@@ -44,7 +44,7 @@ class LocalRunner(Runner):
     def loaded(self) -> tuple[Any, Any]:
         return load_model(self._options.model, dtype=self._options.dtype, device=self._options.device)
 
-    def prepare(self, method: str, profile: Path) -> dict[str, Any]:
+    def prepare(self, method: str, profile: Path, stored: dict[str, Any]) -> dict[str, Any]:
         model, options = self.loaded[0], self._options
         settings = {"dtype": str(model.dtype).removeprefix("torch."), "device": model.device.type}
         if method == BF16:
@@ -54,8 +54,10 @@ class LocalRunner(Runner):
         attention = "auto" if traits(method).fused else "torch"
         if attention == "torch" and model.device.type == "cuda":
             say(f"{method} has no fused kernel: it runs on the PyTorch attention path, which is much slower.")
-        sink, recent = (options.sink, options.recent) if traits(method).windows else (0, 0)
-        self.caches[method] = lambda: OscarCache(model, pinned, sink=sink, recent=recent, attention=attention)
+        windows = {"sink": 0, "recent": 0}
+        if traits(method).windows:
+            windows = {"sink": options.sink, "recent": options.recent, **options.window_settings(method, stored)}
+        self.caches[method] = lambda: OscarCache(model, pinned, attention=attention, **windows)
         self.caches[method]()  # whatever it refuses, it refuses before the other methods have run for hours
         return settings | described
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _OWN_FLAGS = (
     *("--host", "--port", "--model-path", "--served-model-name", "--api-key", "--allow-auto-truncate"),
     *("--kv-cache-dtype", "--kv-cache-quant-group-size", "--profile", "--method", "--sink", "--recent"),
-    *("--engine", "--uds"),
+    *("--window-bits", "--engine", "--uds"),
 )
 # A run stores its servers' flags, and its report shows them. A file of flags would escape that and the check above.
 _UNSTORABLE_FLAGS = ("--config", "--admin-api-key", "--ssl-keyfile-password", "--watermark-config", "--hf-token")
@@ -48,9 +48,9 @@ class ServerRunner(Runner):
                 raise OscarError(f"A run stores its settings, and cannot store {hidden}. {remove}")
         self._options, self._tokenizer, self._folder, self._say = options, tokenizer, folder, say
         self._server = server
-        self._profiles: dict[str, Path] = {}
+        self._cache_flags: dict[str, list[str]] = {}
 
-    def prepare(self, method: str, profile: Path) -> dict[str, Any]:
+    def prepare(self, method: str, profile: Path, stored: dict[str, Any]) -> dict[str, Any]:
         if method == BF16 or method in SERVER_DTYPES:
             return {}
         from oscar_eval.tasks.runners.profiles import pinned_profile
@@ -58,7 +58,8 @@ class ServerRunner(Runner):
 
         if method in CALIBRATED and self._options.profile is None and not profile.exists():
             calibrate_apart(self._options.model, method=method)
-        self._profiles[method] = profile
+        window_bits = self._options.window_settings(method, stored)["window_bits"]
+        self._cache_flags[method] = ["--profile", str(profile), "--window-bits", str(window_bits)]
         return pinned_profile(self._options, method, profile)[1]
 
     def answer(self, method: str, requests: Sequence[Request], wanted: Collection[Request], deliver: Deliver) -> None:
@@ -90,7 +91,7 @@ class ServerRunner(Runner):
         elif method in SERVER_DTYPES:
             start = [*server.launcher, options.model, "--kv-cache-dtype", SERVER_DTYPES[method]]
         else:
-            start = ["oscar_kv", "serve", options.model, "--profile", str(self._profiles[method])]
+            start = ["oscar_kv", "serve", options.model, *self._cache_flags[method]]
             start += ["--engine", server.name, "--method", method]
             start += ["--sink", str(options.sink), "--recent", str(options.recent)]
         return [*start, server.reports_hits, *options.server_flags]
