@@ -39,8 +39,9 @@ def error(served, name, **options):
 
 
 def test_inside_the_windows_it_is_the_stock_cache(served):
-    """But for the windows' 8 bits."""
-    assert error(served, "inside") < EXACT and error(served, "inside", packed=False) < CLOSE
+    """But for the windows' 8 bits, which show most in Gemma 4: its random weights have unscaled scores."""
+    assert error(served, "inside") < EXACT
+    assert error(served, "inside", packed=False) < error(served, "outside", packed=False) / 3
 
 
 def test_outside_them_it_is_oscar_cache(served):
