@@ -39,6 +39,27 @@ def test_it_calibrates_once_and_then_needs_no_weights(model_folder, monkeypatch)
         assert again.layers[1].key.feedback.equal(first.layers[1].key.feedback)
 
 
+def test_each_budget_is_calibrated_once(model_folder, calibrations):
+    for bits in (3, None, 1.5, 3.0, None):
+        resolve_profile(model_folder, bits=bits)
+    assert [settings["bits"] for settings in calibrations] == [3, None, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"profile": "zoo"}, "its own bits"),
+        ({"rotations": ("k", "v")}, "its own bits"),
+        ({"method": "Paper"}, "not paper"),
+        ({"method": "fp8"}, "not fp8"),
+        *(({"bits": bits}, "1.5 to 4") for bits in (0, 1.4, 4.1, float("nan"), "3")),
+    ],
+)
+def test_bits_that_contradict_or_are_out_of_range_are_refused(options, words):
+    with pytest.raises(OscarError, match=words):
+        find_profile("model", **{"bits": 3} | options)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_key_is_the_same_before_and_after_the_model_is_built(tmp_path, family):
     (model := tiny_model(family)).config.save_pretrained(tmp_path)
@@ -63,6 +84,8 @@ def test_the_key_covers_identity_revision_settings_and_recipe(tmp_path, monkeypa
         path(config={"num_key_value_heads": 4}),
         path(config={"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
         path(group_size=64),
+        path(bits=1.5),
+        path(bits=3),
         path(method="paper"),
         path(method="paper", key_clip=0.9),
         path(method="paper", value_clip=0.9),

@@ -60,3 +60,15 @@ def method_named(name: str) -> Method:
 def traits(name: str) -> Method:
     """The method that a profile's file names. One that this release lacks gets the default traits."""
     return ALL.get(name) or Method(name)
+
+
+def require_budget(bits: float | None, method: str | None = None, *, has_profile: bool = False) -> None:
+    """Refuse `bits` for a calibration on first use, if they are out of range or contradict the method or a profile."""
+    if bits is None:
+        return
+    if has_profile:
+        raise OscarError("A given profile has its own bits. Leave out the profile or the bits.")
+    if not traits(method or defaults.METHOD).budget:
+        raise OscarError(f"Only {defaults.METHOD} takes bits on first use, not {method}. Leave out one of the two.")
+    if not (isinstance(bits, int | float) and defaults.LEAST_BITS <= bits <= defaults.MOST_BITS):
+        raise OscarError(f"{bits!r} bits are out of range. Ask for {defaults.LEAST_BITS} to {defaults.MOST_BITS}.")

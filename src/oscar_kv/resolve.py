@@ -1,4 +1,4 @@
-"""The one place that turns `--profile` and `--method` into a profile."""
+"""The one place that turns `--profile`, `--method` and `--bits` into a profile."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ from oscar_kv.calibration.upgrade import upgrade
 from oscar_kv.codec import fit_group_size
 from oscar_kv.errors import OscarError
 from oscar_kv.files import WEIGHT_SUFFIXES, cache_dir, opened, user_path, write_atomically
-from oscar_kv.methods import BASELINES, method_named, traits
+from oscar_kv.methods import BASELINES, method_named, require_budget, traits
 from oscar_kv.models import attention_layers, explained, load_config, load_model, load_tokenizer
 from oscar_kv.printing import say
 from oscar_kv.profile import ModelIdentity, Profile, load_profile
@@ -48,12 +48,14 @@ class ProfileRequest:
     group_size: int | None = None
     key_clip: float | None = None
     value_clip: float | None = None
+    bits: float | None = None
 
     def __post_init__(self) -> None:
         if self.method is not None:
             object.__setattr__(self, "method", method_named(self.method).name)
         if self.profile == "":  # as from an unset shell variable
             raise OscarError("`--profile` is empty. Give a file, a folder or `zoo`, or leave it out.")
+        require_budget(self.bits, self.method, has_profile=bool(self.profile or self.rotations))
 
     @property
     def is_cached(self) -> bool:
@@ -63,10 +65,15 @@ class ProfileRequest:
     @property
     def calibration(self) -> Settings:
         size = defaults.GROUP_SIZE if self.group_size is None else self.group_size
-        return Settings(self.method or defaults.METHOD, defaults.TOKENS, size, None, self.key_clip, self.value_clip)
+        return Settings(
+            self.method or defaults.METHOD, defaults.TOKENS, size, self.bits, self.key_clip, self.value_clip
+        )
 
     def cache_entry(self, config: Any = None, identity: ModelIdentity | None = None) -> "CacheEntry":
-        """Where the calibrated profile is kept. It needs no weights, so that a server need not load any."""
+        """Where the calibrated profile is kept. It needs no weights, so that a server need not load any.
+
+        Each budget has its own entry. The default entry, which `oscar-kv calibrate` fills, serves its budget too.
+        """
         config, settings = config or load_config(self.model), self.calibration
         code_bits(config, settings)  # refuse now what calibration would refuse
         shapes = ModelIdentity.from_config(config)
@@ -82,7 +89,10 @@ class ProfileRequest:
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
         label = re.sub(r"[^A-Za-z0-9_.-]+", "-", os.path.basename(os.path.abspath(self.model)))[:80]
         path = cache_dir() / "profiles" / f"{label}-{settings.method}-{digest[:16]}.safetensors"
-        return CacheEntry(path, self.model, identity or shapes)
+        entry = CacheEntry(path, self.model, identity or shapes)
+        if self.bits is None or ((default := entry.read()) and default.budget == self.bits):
+            return entry
+        return dataclasses.replace(entry, path=path.with_stem(f"{path.stem}-{self.bits:g}-bits"))
 
     def find(self, loaded: Any = None, *, served: Any = None) -> Profile | None:
         """The profile, or None if it has yet to be calibrated.
@@ -155,10 +165,10 @@ def resolve_profile(
     return entry.fill(lambda: calibrate(*(loaded or load_model(model, download_dir=download_dir)), **settings))
 
 
-def default_profile(model: Any, tokenizer: Any = None) -> Profile:
+def default_profile(model: Any, tokenizer: Any = None, bits: float | None = None) -> Profile:
     """The cached profile of a loaded model. Only calibration needs the tokenizer, which the model's name may find."""
     name = model.config.name_or_path or f"unnamed-{model.config.model_type}"
-    if found := ProfileRequest(name).find(model):
+    if found := ProfileRequest(name, bits=bits).find(model):
         return found
     if tokenizer is None and not model.config.name_or_path:
         raise OscarError("This model has no name to find its tokenizer by, and calibration needs it. Pass tokenizer=.")
@@ -166,7 +176,7 @@ def default_profile(model: Any, tokenizer: Any = None) -> Profile:
         tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     except OscarError as error:
         raise OscarError(f"{error} Or pass tokenizer=.") from error
-    return resolve_profile(name, loaded=(model, tokenizer))
+    return resolve_profile(name, bits=bits, loaded=(model, tokenizer))
 
 
 def calibrate_apart(

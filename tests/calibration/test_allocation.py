@@ -7,8 +7,9 @@ import re
 import pytest
 import torch
 
-from oscar_kv import calibrate
+from oscar_kv import OscarError, calibrate
 from oscar_kv.attention import Windows
+from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.calibration.allocation import allocate
 from oscar_kv.calibration.gains import layer_gains
 from oscar_kv.calibration.lookups import with_lookups
@@ -75,3 +76,15 @@ def test_without_logits_to_weigh_layers_by_no_head_gets_one_bit(tokenizer):
     model = tiny_model().requires_grad_(False)
     model.model.layers[0].self_attn.o_proj.weight.mul_(1e-3)
     assert {codec.bits for *_, codec in calibrate(model.model, tokenizer, tokens=512).codecs()} == {(2, 2)}
+    with pytest.raises(OscarError, match="needs 1-bit codes"):
+        calibrate(model.model, tokenizer, tokens=512, bits=2)
+
+
+def test_the_least_budget_is_kept_and_its_pages_hold_paged_windows(tokenizer):
+    model = tiny_model(head_dim=64)
+    profile = calibrate(model, tokenizer, tokens=512, bits=1.5)
+    assert profile.bits_per_element == 1.5
+    for bits, dtype, positions in ((8, torch.bfloat16, 8), (16, torch.bfloat16, 4), (16, torch.float32, 2)):
+        spec = CacheSpec.of(profile, profile.identity, profile.layers, windows=Windows(bits=bits), dtype=dtype)
+        paged = spec.paged(spec.page_bytes)
+        assert paged.windows.page_size == positions and paged.window_bytes <= spec.page_bytes

@@ -53,7 +53,8 @@ def test_the_profile_lands_where_other_commands_look(folder, tmp_path, monkeypat
     result = _run(folder, "--data", tmp_path / "text.txt", "--bits", 3, "--json")
     assert json.loads(result.stdout).items() >= {"bits_per_element": 3.0, "tokens": 1091}.items()
     assert "only 1,091 of the 8,192 tokens" in result.stderr
-    assert find_profile(folder).origin["bits"] == 3
+    assert find_profile(folder).origin == find_profile(folder, bits=3).origin and find_profile(folder).budget == 3
+    assert find_profile(folder, bits=2.25) is None
 
 
 @pytest.mark.parametrize("method", ["paper", "refined"])
@@ -82,7 +83,8 @@ def test_mistakes_are_refused_before_the_weights_load(folder, dump, tmp_path, mo
         (["-o", f"{folder}/model.safetensors"], "taken for weights"),
         (["-o", tmp_path], "is a folder"),
         (["-o", short / "profile"], "not a writable folder"),
-        (["--bits", 2], "too small"),
+        (["--bits", 1.4], "too small"),
+        (["--from-dump", dump, "--bits", 2], "needs 1-bit codes"),
         (["--tokens", 0], "at least 512"),
         (["--from-dump", dump, "--data", short], "in place of text"),
         (["--from-dump", dump, "--method", "paper", "--bits", 3], "gradients"),

@@ -11,7 +11,7 @@ from oscar_eval.fidelity import measure
 from oscar_eval.fidelity.candidates import requests
 from oscar_eval.fidelity.figures import Estimate
 from oscar_eval.fidelity.lengths import RecallChange, at_length
-from oscar_kv import OscarError, calibrate, models
+from oscar_kv import OscarError, calibrate, defaults, models
 from oscar_kv.cli import build_app
 from tests.tiny_models import save_tiny_model, tiny_model, tiny_tokenizer
 
@@ -119,7 +119,16 @@ def test_profiles_and_methods_combine(folder):
         ([paper], ["refined"], [(paper, "refined")]),
         ([paper], ["refined", "paper"], [(paper, "paper"), (paper, "refined")]),
     ]:
-        assert requests(str(folder), sources, methods) == expected
+        assert requests(str(folder), sources, methods) == [(*each, None) for each in expected]
+
+
+def test_bits_give_a_curve(folder, empty_cache, monkeypatch):
+    monkeypatch.setattr(defaults, "TOKENS", 512)
+    arguments = ["--bits", 4, "--bits", 1.5, "--method", "fp8", "--no-far", "--sequences", 1, "--json", "--max-kl", 0]
+    result = _run(folder, *_QUICK, *arguments)
+    narrow, wide, fp8 = json.loads(result.stdout)["results"]
+    assert [found["bits_per_element"] for found in (narrow, wide, fp8)] == [1.5, 4, 8]
+    assert narrow["near"]["kl"] > 2 * wide["near"]["kl"] and "(refined (1.5), near)" in result.stderr
 
 
 def test_mistakes_are_refused_before_the_weights_load(folder, tmp_path, monkeypatch):
@@ -133,6 +142,8 @@ def test_mistakes_are_refused_before_the_weights_load(folder, tmp_path, monkeypa
         (["--context", 9000], "takes 8,192 tokens"),
         (["--recent", 4000], "too little to measure"),
         (["--window-bits", 4], "8 or 16"),
+        (["--bits", 3, "--profile", folder / "refined"], "its own bits"),
+        (["--bits", 3, "--method", "paper"], "not paper"),
         (["--method", "best"], "no method"),
         (["--profile", short], "short.txt"),
         (["--max-kl", "inf"], "finite"),

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from oscar_kv.cli import build_app
 from oscar_kv.engines.servers import Server
+from oscar_kv.serving.profiles import request_of
 from oscar_kv.serving.settings import read_settings
 
 
@@ -35,8 +36,9 @@ def test_a_flag_overrides_both_names_of_its_variable(monkeypatch):
     monkeypatch.setattr(os, "execve", lambda _, __, environment: started.append(read_settings(environment)))
     for name in ("OSCAR_KV_SINK", "SGLANG_MIXED_KV_PREFIX_TOKENS", "SGLANG_MIXED_KV_RECENT_TOKENS"):
         monkeypatch.setenv(name, "32")
-    CliRunner().invoke(build_app(), ["serve", "m", "--sink", "8"], catch_exceptions=False)
+    CliRunner().invoke(build_app(), ["serve", "m", "--sink", "8", "--bits", "3"], catch_exceptions=False)
     assert (started[0].sink, started[0].recent) == (8, 32)
+    assert request_of("m", started[0]).calibration.bits == 3
 
 
 @pytest.mark.parametrize(

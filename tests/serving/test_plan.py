@@ -93,7 +93,9 @@ def test_bits_and_windows_cost_memory(plan):
     assert ours("--sink", 0)["requests"] > usual["requests"]
 
 
-@pytest.mark.parametrize(("head_dim", "layers", "bits"), [(128, 8, None), (32, 2, 3.5), (48, 2, 3.1), (32, 2, None)])
+@pytest.mark.parametrize(
+    ("head_dim", "layers", "bits"), [(128, 8, None), (32, 2, 3.5), (48, 2, 3.1), (32, 2, None), (64, 2, 1.5)]
+)
 def test_plan_counts_what_a_calibrated_profile_takes(head_dim, layers, bits):
     model = tiny_model(head_dim=head_dim, num_hidden_layers=layers, architectures=["LlamaForCausalLM"])
     profile = calibrate(model, tiny_tokenizer(), tokens=512, bits=bits)
@@ -154,7 +156,7 @@ def test_plan_counts_quantized_weights(quantization, gigabytes):
         ("--context 0", "no length"),
         ("--context 32KB", "no length"),
         ("--tp 3", "cannot be divided"),
-        ("--bits 2", "too small"),
+        ("--bits 1.4", "too small"),
         ("--bits inf", "not a number of bits"),
         ("--recent 100000000", "out of range"),
         ("--max-running-requests 2000000 --mem-fraction-static 0.8", "Lower --max-running-requests"),

@@ -39,6 +39,9 @@ def check(
         list[str] | None,
         typer.Option(metavar="M", help=f"{', '.join(ALL)}; repeat to compare."),
     ] = None,
+    bits: Annotated[
+        list[float] | None, typer.Option(metavar="B", help=f"{options.BITS_HELP} Repeat it for a curve.")
+    ] = None,
     context: Annotated[
         str | None, typer.Option(metavar="N,N", help="Lengths in tokens, such as 4K,32K (2048). K is 1,024.")
     ] = None,
@@ -92,7 +95,8 @@ def check(
     # Whatever can be refused without the weights is refused before they load.
     windows = Windows(sink, recent, bits=16 if window_bits is None else window_bits)
     require_attention(attention)
-    chosen, config, tokenizer = requests(model, profile or (), method or ()), load_config(model), load_tokenizer(model)
+    chosen = requests(model, profile or (), method or (), bits or ())
+    config, tokenizer = load_config(model), load_tokenizer(model)
     passages, haystack, left_out = [], None, None
     if sequences != 0:
         length = contexts[0] if len(contexts) == 1 else None
@@ -107,8 +111,10 @@ def check(
     loaded = load_model(model, dtype=dtype, device=device, reserve=working_bytes(config, haystack) if haystack else 0)
     with explained(model):
         compared = [
-            Candidate(resolve_profile(model, profile=source, method=name, loaded=loaded), source, window_bits)
-            for source, name in chosen
+            Candidate(
+                resolve_profile(model, profile=source, method=name, bits=own, loaded=loaded), source, window_bits, own
+            )
+            for source, name, own in chosen
         ]
         found = measure(
             loaded[0], passages, compared, windows, far=far, attention=attention, haystack=haystack, tokenizer=tokenizer

@@ -10,7 +10,7 @@ from oscar_eval.cli import engines
 from oscar_eval.cli.exits import interruptible
 from oscar_eval.tasks.matching import RULES
 from oscar_eval.tasks.options import BF16, Options, plain_name, token_limits
-from oscar_kv.cli.options import JsonOption, ProfileOption, RecentOption, SinkOption, WindowBitsOption
+from oscar_kv.cli.options import BitsOption, JsonOption, ProfileOption, RecentOption, SinkOption, WindowBitsOption
 from oscar_kv.errors import OscarError
 from oscar_kv.files import user_path
 from oscar_kv.methods import ALL
@@ -42,6 +42,7 @@ def evaluate(
         _option(f"Repeat it: {', '.join((BF16, *ALL))} (the first two).", None, "M"),
     ] = None,
     profile: ProfileOption = None,
+    bits: BitsOption = None,
     seeds: Annotated[int, _option("Replies to each problem; for niah and lookups, new texts.")] = Options.seeds,
     data: Annotated[
         list[str] | None,

@@ -10,7 +10,15 @@ from oscar_eval.cli import engines
 from oscar_eval.cli.exits import GATE_FAILED, GATE_UNDECIDED, interruptible
 from oscar_eval.tasks.options import Options
 from oscar_kv import defaults
-from oscar_kv.cli.options import JsonOption, ModelArgument, ProfileOption, RecentOption, SinkOption, WindowBitsOption
+from oscar_kv.cli.options import (
+    BitsOption,
+    JsonOption,
+    ModelArgument,
+    ProfileOption,
+    RecentOption,
+    SinkOption,
+    WindowBitsOption,
+)
 from oscar_kv.errors import OscarError
 from oscar_kv.files import write_atomically
 from oscar_kv.methods import ALL
@@ -31,6 +39,7 @@ def replay(
         typer.Option(metavar="M", help=f"The cache to judge ({defaults.METHOD}); repeat it: {', '.join(ALL)}."),
     ] = None,
     profile: ProfileOption = None,
+    bits: BitsOption = None,
     no_worse_than: Annotated[
         str | None,
         typer.Option(

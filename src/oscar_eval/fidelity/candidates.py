@@ -1,12 +1,13 @@
-"""Which profiles `--profile` and `--method` ask to compare, and the cache that each is measured with."""
+"""Which profiles `--profile`, `--method` and `--bits` ask to compare, and the cache that each is measured with."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from oscar_kv import defaults
 from oscar_kv.attention import Windows
 from oscar_kv.engines.transformers import StepwiseCache
-from oscar_kv.methods import traits
+from oscar_kv.methods import CALIBRATED, traits
 from oscar_kv.profile import Profile
 from oscar_kv.resolve import find_profile, resolve_profile
 
@@ -16,6 +17,7 @@ class Candidate:
     profile: Profile
     source: str | None = None  # as given to --profile
     window_bits: int | None = None  # None for those of a server
+    bits: float | None = None  # as given to --bits
 
     def windows(self, asked: Windows) -> Windows:
         if not (method := traits(self.profile.method)).windows:
@@ -31,13 +33,18 @@ class Candidate:
         )
 
 
-def requests(model_name: str, sources: Sequence[str], methods: Sequence[str]) -> list[tuple[str | None, str | None]]:
-    """Each candidate's source and method. It needs no weights, so wrong ones are refused before those load.
+def requests(
+    model_name: str, sources: Sequence[str], methods: Sequence[str], budgets: Sequence[float] = ()
+) -> list[tuple[str | None, str | None, float | None]]:
+    """Each candidate's source, method and bits. It needs no weights, so wrong ones are refused before those load.
 
     Every given profile is measured. A method that none of them has is added, except that `refined` upgrades the given
     `paper` profiles, which are then measured as they are only if `paper` is asked for too.
+    Each of the `budgets` gives one `refined` profile.
     """
     wanted = list(dict.fromkeys(method.lower() for method in methods))
+    if budgets and not set(wanted) & set(CALIBRATED):
+        wanted.insert(0, defaults.METHOD)
     found = {source: resolve_profile(model_name, profile=source).method for source in sources}
     chosen: list[tuple[str | None, str | None]] = []
     for source, method in found.items():
@@ -48,6 +55,11 @@ def requests(model_name: str, sources: Sequence[str], methods: Sequence[str]) ->
         if upgraded:
             chosen.append((source, better))
     chosen += [(None, method) for method in wanted if method not in {served for _, served in chosen}]
-    for given, served in chosen:
-        find_profile(model_name, profile=given, method=served)
-    return chosen or [(None, None)]
+    asked = [
+        (given, served, bits)
+        for given, served in chosen
+        for bits in (sorted(set(budgets)) if budgets and (given or served in CALIBRATED) else [None])
+    ]
+    for given, served, bits in asked:
+        find_profile(model_name, profile=given, method=served, bits=bits)
+    return asked or [(None, None, None)]

@@ -35,6 +35,7 @@ _Caches = Mapping[Candidate, Callable[[], StepwiseCache]]  # each makes an empty
 class Result:
     method: str
     profile: str | None
+    budget: float | None  # as given to --bits
     bits_per_element: float  # of the pool of packed pages
     bits_per_element_with_windows: float  # of all that the packed layers hold, at the report's `context`
     attention: str
@@ -66,11 +67,12 @@ class Report:
     lengths_left_out: str | None = None  # why there is no haystack
 
     def labelled(self) -> list[tuple[str, Result]]:
-        """Each result under its method's name, and its file's where that tells two apart."""
+        """Each result under its method's name, and its file's or its budget where that tells two apart."""
         methods = [result.method for result in self.results]
-        names = [PurePath(result.profile or "cached").name.removesuffix(".safetensors") for result in self.results]
+        sources = [result.profile or (f"{result.budget:g}" if result.budget else "cached") for result in self.results]
+        names = [PurePath(source).name.removesuffix(".safetensors") for source in sources]
         if len(set(zip(methods, names, strict=True))) < len(names):
-            names = [result.profile or "cached" for result in self.results]
+            names = sources
         return [
             (printable(result.method if methods.count(result.method) == 1 else f"{result.method} ({name})"), result)
             for result, name in zip(self.results, names, strict=True)
@@ -103,6 +105,7 @@ def measure(
         Result(
             candidate.profile.method,
             candidate.source,
+            candidate.bits,
             held.history_bits_per_element,
             held.bits_per_element,
             held.attention,

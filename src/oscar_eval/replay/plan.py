@@ -47,7 +47,7 @@ def make_plan(
         raise OscarError("Give each --base-url a short name of its own, as in --base-url bf16=http://HOST:PORT/v1.")
     yardstick = (yardstick or YARDSTICK).lower()
     if urls:
-        unused = ("engine", "profile", "sglang_args", "vllm_args", "dtype", "device", "window_bits")
+        unused = ("engine", "profile", "sglang_args", "vllm_args", "dtype", "device", "bits", "window_bits")
         options.refuse_unless(False, "runs without --base-url", *unused)
         if options.methods or search:
             raise OscarError("A running server has one cache. With --base-url, leave out --method and --search.")

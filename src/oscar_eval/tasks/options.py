@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from oscar_eval.tasks.matching import RULES
 from oscar_kv import defaults
 from oscar_kv.errors import OscarError
-from oscar_kv.methods import ALL, CALIBRATED
+from oscar_kv.methods import ALL, CALIBRATED, require_budget
 
 BF16 = "bf16"
 SERVER_DTYPES = {"fp8": "fp8_e4m3"}  # by method: the caches that vLLM and SGLang have themselves
@@ -28,6 +28,7 @@ class Options:
     model: str
     methods: tuple[str, ...] = ()
     profile: str | None = None
+    bits: float | None = None
     seeds: int = 1
     data: tuple[str, ...] = ()
     limit: int | None = None
@@ -93,6 +94,8 @@ class Options:
                 raise OscarError(
                     f"--profile serves only {' and '.join(CALIBRATED)}. Add one as a --method, or drop it."
                 )
+            for method in [name for name in self.methods if name in CALIBRATED] or self.methods or [defaults.METHOD]:
+                require_budget(self.bits, method, has_profile=bool(self.profile))
         elif len(self.methods) > 1 or not all(map(LABEL.fullmatch, self.methods)):
             raise OscarError(
                 "A server has one cache, and with --base-url, --method only names it. Give one short name; "
@@ -104,7 +107,7 @@ class Options:
         self.refuse_unless("livecodebench" in self.tasks, "the task livecodebench", "lcb_version", "lcb_dates")
         self.refuse_unless("prompts" in self.tasks, "the task prompts", "match")
         self.refuse_unless(self.base_url is not None, "--base-url", "tokenizer")
-        self.refuse_unless(self.base_url is None, "runs without --base-url", "engine", "profile", "window_bits")
+        self.refuse_unless(self.base_url is None, "runs without --base-url", "engine", "profile", "bits", "window_bits")
 
     def refuse_unless(self, condition: bool, purpose: str, *names: str) -> None:
         """An option that would have no effect is an error, so that nobody reports a setting that was not used."""

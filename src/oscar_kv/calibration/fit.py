@@ -78,8 +78,8 @@ def _fit_refined(
     stream("Calibrating", add)
     sizes = {(index, side): result.samples[index].vectors[side].shape[2] for index in ropes for side in SIDES}
     groups = {at: fit_group_size(settings.group_size, size) for at, size in sizes.items()}
-    # 1-bit codes need `gains` to tell which heads are idle, and groups that fill whole 32-bit words.
-    widths, costs = WIDTHS if gains and all(group % 32 == 0 for group in groups.values()) else WIDTHS[1:], {}
+    # 1-bit codes need `gains` to tell which heads are idle.
+    widths, costs = WIDTHS if gains and settings.has_one_bit(*sizes.values()) else WIDTHS[1:], {}
     with one_thread():
         for index, rope in track(ropes.items(), "Fitting rotations"):
             layer = moments.pop(index)

@@ -102,7 +102,7 @@ def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Setti
     if is_latent(config):
         raise OscarError("A dump of keys and values does not hold a model's latent. Calibrate without --from-dump.")
     counts = collections.Counter[int]()
-    code_bits(config, settings)
+    _require_two_bits(config, settings, "a dump has no model to tell which heads can bear them")
     length = settings.traits.sequence
 
     def stream(task: str, observer: Observer, tokens: float = math.inf) -> None:
@@ -175,7 +175,15 @@ def _fit_to(observed: ObservedModel, data: CalibrationText, settings: Settings) 
 
     first = next(iter(data))
     ropes = _measured_ropes(observed, first)
-    return fit(stream, ropes, settings, observed.gains(first[:_GAIN_TOKENS]) if settings.traits.by_head else {})
+    gains = observed.gains(first[:_GAIN_TOKENS]) if settings.traits.by_head else {}
+    if not gains:
+        _require_two_bits(observed.config, settings, "this model's logits or output projections are out of reach")
+    return fit(stream, ropes, settings, gains)
+
+
+def _require_two_bits(config: Any, settings: Settings, cause: str) -> None:
+    if code_bits(config, settings) < 2 - 1e-9:
+        raise OscarError(f"A budget of {settings.bits:g} bits needs 1-bit codes, and {cause}. Ask for more bits.")
 
 
 def _measured_ropes(observed: ObservedModel, ids: Tensor) -> dict[int, Rope]:

@@ -50,13 +50,19 @@ class Settings:
         return ALL[self.method]
 
     def code_bits(self, *head_dims: int) -> float:
-        """The mean bits of a code, 2 to 4, that the budget leaves beside the scales at these head sizes."""
+        """The mean bits of a code, at most 4, that the budget leaves beside the scales at these head sizes."""
         groups = sum(Codec(size, 2, fit_group_size(self.group_size, size), "absmax").scale_count for size in head_dims)
-        least = 2 + 16 * QUANTIZERS[self.traits.rounding].scales * groups / sum(head_dims)
-        if self.bits is not None and self.bits < least - 1e-9:
+        scales = 16 * QUANTIZERS[self.traits.rounding].scales * groups / sum(head_dims)
+        if self.bits is None:
+            return max(2.0, (self.traits.budget or 0) - scales)
+        least = max(defaults.LEAST_BITS, (1 if self.has_one_bit(*head_dims) else 2) + scales)
+        if self.bits < least - 1e-9:
             raise OscarError(
-                f"A budget of {self.bits:g} bits is too small: with their scales, 2-bit codes take {least:.4g} here. "
+                f"A budget of {self.bits:g} bits is too small: with their scales, the codes take {least:.4g} here. "
                 "Ask for more, or leave the budget out."
             )
-        budget = self.bits or self.traits.budget or least
-        return 2 + min(2.0, max(0.0, budget - least))
+        return min(4.0, self.bits - scales)
+
+    def has_one_bit(self, *head_dims: int) -> bool:
+        """Whether heads may get 1-bit codes, whose groups must fill whole 32-bit words."""
+        return self.traits.by_head and all(fit_group_size(self.group_size, size) % 32 == 0 for size in head_dims)

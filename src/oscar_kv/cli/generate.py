@@ -35,6 +35,7 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     profile: options.ProfileOption = None,
     method: options.MethodOption = None,
+    bits: options.BitsOption = None,
     group_size: options.GroupSizeOption = None,
     key_clip: options.KeyClipOption = None,
     value_clip: options.ValueClipOption = None,
@@ -101,7 +102,7 @@ def generate(
     document = read_prompt(source) if prompt is None else prompt
     config, tokenizer = load_config(model), load_tokenizer(model)
     asked_for: dict[str, Any] = {"profile": profile, "method": method, "group_size": group_size}
-    asked_for |= {"key_clip": key_clip, "value_clip": value_clip}
+    asked_for |= {"key_clip": key_clip, "value_clip": value_clip, "bits": bits}
     if saved is None or whole_prompt:
         ids = encode_prompt(tokenizer, config, document, raw=raw)
     else:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from oscar_kv.defaults import GROUP_SIZE, KEY_CLIP, METHOD, VALUE_CLIP
+from oscar_kv.defaults import BITS, GROUP_SIZE, KEY_CLIP, LEAST_BITS, METHOD, MOST_BITS, VALUE_CLIP
 from oscar_kv.methods import BASELINES, CALIBRATED
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model id, or a model's folder.")]
@@ -27,6 +27,8 @@ MethodOption = Annotated[
         f"Default: that of --profile, or else {METHOD}.",
     ),
 ]
+BITS_HELP = f"Bits an element of a profile that is calibrated on first use: {LEAST_BITS} to {MOST_BITS} ({BITS})."
+BitsOption = Annotated[float | None, typer.Option("--bits", metavar="B", help=BITS_HELP)]
 GroupSizeOption = Annotated[
     int | None, typer.Option("--group-size", help=f"Channels that share a scale: 32, 64 or 128 ({GROUP_SIZE}).")
 ]

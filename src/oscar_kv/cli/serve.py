@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 import yaml
 
-from oscar_kv.cli.options import MethodOption, ModelArgument, ProfileOption, WindowBitsOption
+from oscar_kv.cli.options import BitsOption, MethodOption, ModelArgument, ProfileOption, WindowBitsOption
 from oscar_kv.engines import servers
 from oscar_kv.errors import OscarError
 from oscar_kv.serving import settings
@@ -43,6 +43,7 @@ def serve(
     engine: EngineOption = None,
     profile: ProfileOption = None,
     method: MethodOption = None,
+    bits: BitsOption = None,
     sink: Annotated[int | None, typer.Option(min=0, help="First tokens that are also kept exact (64).")] = None,
     recent: Annotated[int | None, typer.Option(min=0, help="Last tokens that are also kept exact (256).")] = None,
     window_bits: WindowBitsOption = None,
@@ -50,7 +51,7 @@ def serve(
     """Start an OpenAI-compatible server with the 2-bit cache. Other flags after MODEL go to SGLang or vLLM."""
     server = require_server(engine, model, context.args)
     chosen = {settings.PROFILE: profile, settings.METHOD: method, settings.SINK: sink, settings.RECENT: recent}
-    chosen[settings.WINDOW_BITS] = window_bits
+    chosen |= {settings.BITS: bits, settings.WINDOW_BITS: window_bits}
     given = {name: str(value) for name, value in chosen.items() if value is not None}
     overridden = {settings.ORIGINAL_NAMES.get(name) for name in given}
     environment = {name: value for name, value in os.environ.items() if name not in overridden} | given

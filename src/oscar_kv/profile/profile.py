@@ -37,6 +37,11 @@ class Profile:
             elements += heads * (layer.key.head_dim + layer.value.head_dim)
         return 8 * size / elements
 
+    @property
+    def budget(self) -> float:
+        """The bits that it was calibrated with. Whole heads get a width, so it may take a little less."""
+        return self.origin.get("bits", self.bits_per_element)
+
     def kv_heads(self, index: int) -> int:
         """A layer's number of KV heads; 1 where the profile serves any number."""
         return self.identity.shape(index).kv_heads or max(codec.heads for *_, codec in self.codecs())

@@ -7,11 +7,13 @@ from typing import TypeVar
 
 from oscar_kv import defaults
 from oscar_kv.errors import OscarError
+from oscar_kv.methods import require_budget
 
 DTYPE = "int2"  # the value of --kv-cache-dtype
 
 PROFILE = "OSCAR_KV_PROFILE"
 METHOD = "OSCAR_KV_METHOD"
+BITS = "OSCAR_KV_BITS"
 SINK = "OSCAR_KV_SINK"
 RECENT = "OSCAR_KV_RECENT"
 WINDOW_BITS = "OSCAR_KV_WINDOW_BITS"
@@ -44,6 +46,7 @@ T = TypeVar("T")
 class Settings:
     profile: str | None
     method: str | None
+    bits: float | None
     rotations: tuple[str, str] | None  # the original's key file and value file
     group_size: int | None
     key_clip: float | None
@@ -81,13 +84,18 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     names = (PROFILE, METHOD, KEY_ROTATION, VALUE_ROTATION)
     profile, method, keys, values = map(environment.get, names)
     # A template that left one blank would otherwise get the default cache without a word.
-    for name in (*names, *_HONOURED, WINDOWS, SINK, RECENT, WINDOW_BITS, SINK_ENTRIES):
+    for name in (*names, *_HONOURED, BITS, WINDOWS, SINK, RECENT, WINDOW_BITS, SINK_ENTRIES):
         if name in environment and not environment[name].strip():
             raise OscarError(f"{name}, or the flag that sets it, is empty. Give it a value, or leave it out.")
     if (keys is None) != (values is None):
         raise OscarError(f"Only one of {KEY_ROTATION} and {VALUE_ROTATION} is set. Set both or neither.")
     if keys and profile:
         raise OscarError(f"Both a profile ({PROFILE} or --profile) and {KEY_ROTATION} are given. Keep one.")
+    bits = read(BITS, float, None, "a number such as 3")
+    try:
+        require_budget(bits, method and method.lower(), has_profile=bool(profile or keys))
+    except OscarError as error:
+        raise OscarError(f"{BITS}, or --bits: {error}") from error
     for name in _OTHER_ROUNDING:
         if _SWITCH.get(environment.get(name, "").strip().lower() or "0", True):
             raise OscarError(f"{name} asks for a rounding of the original's that oscar-kv does not have. Unset it.")
@@ -96,6 +104,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     return Settings(
         profile=profile,
         method=method and method.lower(),
+        bits=bits,
         rotations=(keys, values) if keys and values else None,
         group_size=read(GROUP_SIZE, int, None, "32, 64 or 128"),
         key_clip=read(KEY_CLIP, _ratio, None, "a ratio such as 0.96"),

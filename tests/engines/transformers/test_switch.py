@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig, G
 import oscar_kv
 from oscar_kv import OscarCache, OscarError, resolve
 from oscar_kv.calibration.observed import TransformersModel
+from oscar_kv.engines.transformers import Footprint
 from oscar_kv.models import cache_argument
 from tests.engines.transformers.support import error, forward, generate, tokens
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model, tiny_tokenizer
@@ -188,6 +189,20 @@ def test_a_cache_is_refused_whole_after_disable(family, tmp_path):
         forward(model, cache, tokens(1, 3))
     cache.save(tmp_path / "cache")
     assert torch.equal(forward(model, OscarCache.load(tmp_path / "cache", model, profile), tokens(1, 3)), expected)
+
+
+def test_bits_choose_the_profile_that_is_made_on_first_use(tmp_path, monkeypatch, empty_cache):
+    monkeypatch.setattr(resolve.defaults, "TOKENS", 512)
+    model = AutoModelForCausalLM.from_pretrained(name := save_tiny_model(tmp_path / "model"))
+    oscar_kv.enable(model, bits=3, fold_values=True)
+    assert Footprint.of(cache := _cache_of(model)).history_bits_per_element == 3
+    assert resolve.find_profile(name) is None
+    cache.save(tmp_path / "saved")
+    assert OscarCache.load(tmp_path / "saved", AutoModelForCausalLM.from_pretrained(name), bits=3).get_seq_length()
+    with pytest.raises(OscarError, match="3 bits is folded"):
+        OscarCache(model, bits=2)
+    with pytest.raises(OscarError, match="its own bits"):
+        OscarCache(model, resolve.find_profile(name, bits=3), bits=3)
 
 
 def test_the_default_profile_is_the_one_that_the_commands_cache(tmp_path, monkeypatch):

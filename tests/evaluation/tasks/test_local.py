@@ -9,6 +9,7 @@ from oscar_eval.tasks.runners.base import Request, Sampling
 from oscar_eval.tasks.runners.chat import encode
 from oscar_eval.tasks.runners.local import sample
 from oscar_eval.tasks.suites import Gpqa
+from oscar_kv import defaults
 from oscar_kv.attention import Store
 from oscar_kv.models import load_model
 from oscar_kv.profile.zoo import pulled_path
@@ -101,6 +102,14 @@ def test_the_windows_have_a_servers_bits_and_a_resumed_run_keeps_its_own(run_eva
     manifest.write_text(json.dumps(old))
     seen.clear()
     assert run_eval(*command, "--seeds", 2).report["methods"]["refined"]["window_bits"] == 16 and seen == {16}
+
+
+def test_bits_are_those_of_refined_and_do_not_change_in_a_run(run_eval, command, empty_cache, monkeypatch):
+    monkeypatch.setattr(defaults, "TOKENS", 512)
+    command = [*command, "--limit", 1, "-o", "run", "--bits"]
+    assert "not paper" in run_eval(*command, 3, "--method", "paper").error
+    assert run_eval(*command, 3).report["methods"]["refined"]["bits"] == 3
+    assert "of another profile" in run_eval(*command, 2).error
 
 
 @pytest.mark.parametrize("source", [[], ["--profile", "zoo"]], ids=["cached", "zoo"])

@@ -15,8 +15,8 @@ from oscar_kv.resolve import find_profile, resolve_profile
 def pinned_profile(options: Options, method: str, path: Path, loaded: Any = None) -> tuple[Profile, dict[str, Any]]:
     """The run's copy of the method's profile, saved to `path` if it is missing, and settings that identify it."""
     if not path.exists():
-        source = options.profile if method in CALIBRATED else None
-        resolve_profile(options.model, profile=source, method=method, loaded=loaded).save(path)
+        source, bits = (options.profile, options.bits) if method in CALIBRATED else (None, None)
+        resolve_profile(options.model, profile=source, method=method, bits=bits, loaded=loaded).save(path)
     profile = load_profile(path)
     with path.open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()[:16]
@@ -25,8 +25,13 @@ def pinned_profile(options: Options, method: str, path: Path, loaded: Any = None
 
 def verify_profile(options: Options, method: str, path: Path) -> None:
     """Refuse if the cached profile, the Zoo's or the file of `--profile` is no longer the run's copy at `path`."""
-    now = find_profile(options.model, profile=options.profile, method=method) if path.exists() else None
-    if now is not None and _codecs_digest(now) != _codecs_digest(load_profile(path)):
+    if not path.exists():
+        return
+    own, now = (
+        load_profile(path),
+        find_profile(options.model, profile=options.profile, method=method, bits=options.bits),
+    )
+    if options.bits not in (None, own.budget) or (now is not None and _codecs_digest(now) != _codecs_digest(own)):
         raise OscarError(
             f"The saved replies of {method} are of another profile than today's. Choose another --output, or go on "
             f"with `--method {method} --profile {path} --output {path.parents[1]}`."

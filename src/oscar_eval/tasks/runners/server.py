@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _OWN_FLAGS = (
     *("--host", "--port", "--model-path", "--served-model-name", "--api-key", "--allow-auto-truncate"),
     *("--kv-cache-dtype", "--kv-cache-quant-group-size", "--profile", "--method", "--sink", "--recent"),
-    *("--window-bits", "--engine", "--uds"),
+    *("--bits", "--window-bits", "--engine", "--uds"),
 )
 # A run stores its servers' flags, and its report shows them. A file of flags would escape that and the check above.
 _UNSTORABLE_FLAGS = ("--config", "--admin-api-key", "--ssl-keyfile-password", "--watermark-config", "--hf-token")
@@ -57,7 +57,7 @@ class ServerRunner(Runner):
         from oscar_kv.resolve import calibrate_apart
 
         if method in CALIBRATED and self._options.profile is None and not profile.exists():
-            calibrate_apart(self._options.model, method=method)
+            calibrate_apart(self._options.model, method=method, bits=self._options.bits)
         window_bits = self._options.window_settings(method, stored)["window_bits"]
         self._cache_flags[method] = ["--profile", str(profile), "--window-bits", str(window_bits)]
         return pinned_profile(self._options, method, profile)[1]

@@ -48,6 +48,7 @@ class OscarCache(RoutedCache):
         model: a decoder-only transformers model. It behaves as before with any other cache.
         profile: from `calibrate` or `load_profile`. By default the model's cached profile, calibrated on first use.
         tokenizer: for that calibration, if the model's name does not lead to it.
+        bits: that calibration's budget, from 1.5 to 4 bits an element. Each budget has its own cached profile.
         sink: how many of a sequence's first tokens attention reads exactly.
         recent: how many of its latest tokens attention reads exactly.
         window_bits: 16 keeps those tokens in the model's dtype. 8 rounds them as the servers do by default.
@@ -65,6 +66,7 @@ class OscarCache(RoutedCache):
         profile: Profile | None = None,
         *,
         tokenizer: Any = None,
+        bits: float | None = None,
         sink: int = defaults.SINK,
         recent: int = defaults.RECENT,
         window_bits: int = 16,
@@ -73,7 +75,7 @@ class OscarCache(RoutedCache):
     ) -> None:
         model = unwrapped(model)
         windows = Windows(sink, recent, bits=window_bits)
-        profile = checked_profile(model, profile, tokenizer, attention, sink, recent)
+        profile = checked_profile(model, profile, tokenizer, attention, sink, recent, bits)
         with _setup_lock:
             self._model, fold, self._identity = state_of(model).token, state_of(model).fold, identity_of(model)
             indices, shared = attention_layers(model.config), readers(model.config).values()
@@ -105,13 +107,14 @@ class OscarCache(RoutedCache):
         profile: Profile | None = None,
         *,
         tokenizer: Any = None,
+        bits: float | None = None,
         attention: str = "auto",
         fold_values: bool = False,
     ) -> Self:
         """A cache from `save`, on the model's devices. It needs the weights and the profile that filled it."""
         model = unwrapped(model)
         return cls._restored(
-            read_snapshot(path), model, profile, tokenizer, attention=attention, fold_values=fold_values
+            read_snapshot(path), model, profile, tokenizer, bits, attention=attention, fold_values=fold_values
         )
 
     def save(self, path: PathLike) -> None:
@@ -236,11 +239,17 @@ class OscarCache(RoutedCache):
 
     @classmethod
     def _restored(
-        cls, saved: snapshot.Snapshot, model: Any, profile: Profile | None, tokenizer: Any = None, **settings: Any
+        cls,
+        saved: snapshot.Snapshot,
+        model: Any,
+        profile: Profile | None,
+        tokenizer: Any = None,
+        bits: float | None = None,
+        **settings: Any,
     ) -> Self:
         identity, sink, recent = identity_of(model), saved.windows.sink, saved.windows.recent
         saved.require_model(identity, saved.digests and checks.digests_of(model))  # before a calibration
-        profile = checked_profile(model, profile, tokenizer, settings["attention"], sink, recent)
+        profile = checked_profile(model, profile, tokenizer, settings["attention"], sink, recent, bits)
         require_fit(saved, model.config, identity, profile)
         native = states.restore(model, saved)
         if not saved.digests:

@@ -16,6 +16,7 @@ from oscar_kv.engines.transformers.generation import rope_switch
 from oscar_kv.engines.transformers.placement import require_attention
 from oscar_kv.engines.transformers.positions import media_tokens
 from oscar_kv.errors import OscarError
+from oscar_kv.methods import require_budget
 from oscar_kv.models import attention_layers, cache_argument, decoder_of, evaluating, input_device, is_latent
 from oscar_kv.models.attention_check import require_plain_attention
 from oscar_kv.models.state import state_of
@@ -25,18 +26,22 @@ from oscar_kv.resolve import default_profile
 
 
 def checked_profile(
-    model: Any, profile: Profile | None, tokenizer: Any, attention: str, sink: int, recent: int
+    model: Any, profile: Profile | None, tokenizer: Any, attention: str, sink: int, recent: int, bits: float | None
 ) -> Profile:
     """The given profile or the model's own. Wrong settings are refused before a calibration, not after it."""
     require_attention(attention)
     Windows(sink, recent)
+    require_budget(bits, has_profile=profile is not None)
     if attention != "torch" and model.device.type == "cuda":
         identity = ModelIdentity.from_config(model.config)
         for index in attention_layers(model.config):
             require_sizes(*identity.shape(index)[2:])
     if profile is None:
-        fold = state_of(model).fold
-        return (fold and fold.profile) or default_profile(model, tokenizer)
+        if not ((fold := state_of(model).fold) and fold.profile):
+            return default_profile(model, tokenizer, bits)
+        if bits not in (None, fold.profile.budget):
+            raise OscarError(f"A profile of {fold.profile.budget:g} bits is folded into this model. Load it again.")
+        return fold.profile
     if not isinstance(profile, Profile):
         raise OscarError(f"Expected a profile, not a {type(profile).__name__}. Use oscar_kv.load_profile(path).")
     require_own_rotations(profile, model)

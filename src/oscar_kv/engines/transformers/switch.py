@@ -17,6 +17,7 @@ def enable(
     profile: Profile | None = None,
     *,
     tokenizer: Any = None,
+    bits: float | None = None,
     sink: int = defaults.SINK,
     recent: int = defaults.RECENT,
     attention: str = "auto",
@@ -29,7 +30,7 @@ def enable(
     model = unwrapped(model)
     if not model.can_generate():
         raise OscarError(f"A {type(model).__name__} cannot generate. Pass the model with its language-model head.")
-    profile = checked_profile(model, profile, tokenizer, attention, sink, recent)
+    profile = checked_profile(model, profile, tokenizer, attention, sink, recent, bits)
     settings: dict[str, Any] = {"profile": profile, "sink": sink, "recent": recent, "attention": attention}
     OscarCache(model, **settings, fold_values=fold_values)  # so that any refusal comes now
     patches.set_default(model, functools.partial(_new_cache, **settings))
