@@ -72,23 +72,27 @@ def test_lengths_are_reported_and_gated(folder):
 
 
 def test_the_gate_covers_a_length_however_it_is_written(folder, monkeypatch):
-    harmful = {"text_kl": Estimate(9.0, None), "recall_change": RecallChange(1, 0, Estimate(-25.0, None))}
+    harmful = {"text_kl": Estimate(9.0, None), "recall_change": RecallChange(1, 0, Estimate(-25.0, (-30, -20)))}
     monkeypatch.setattr(measure, "at_length", lambda *given: dataclasses.replace(at_length(*given), **harmful))
     arguments = [folder, *_SMALL_WINDOWS, "--method", "fp8", "--no-far", "--sequences", 1, "--max-kl", 1, "--context"]
     assert _run(*arguments, 1024).exit_code == 3
-    failed = _run(*arguments, "1K", "--max-recall-loss", 5)
+    failed = _run(*arguments, "1K", "--max-recall-loss", 5, "--questions", 1)
     assert failed.exit_code == 3 and "Failed: the highest mean KL is 9 (fp8, 1,024 tokens)" in failed.stderr
-    assert "Failed: the largest loss of recall is 25 points" in failed.stderr
+    assert "Failed: the loss of recall is 25.0 points [20.0, 30.0]" in failed.stderr
 
 
 def test_examples_stay_text(folder, tmp_path):
     (text := tmp_path / "text.txt").write_text("".join(f"<b>{index}[red]\x1b\u202e " for index in range(200)))
     arguments = ["--context", "1K", "--sequences", 0, "--text", text, "--method", "naive", "--method", "fp8"]
-    result = _run(folder, *_SMALL_WINDOWS, *arguments, "--report", tmp_path / "page.html", "--max-recall-loss", 0)
+    arguments += ["--max-recall-loss", 2, "--questions", 13]
+    result = _run(folder, *_SMALL_WINDOWS, *arguments, "--report", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert result.exit_code == 0 and "Passed: the largest loss of recall is 0 points" in result.stderr
+    assert result.exit_code == 4 and "Undecided: the exact cache answers only 0 of 15" in result.stderr
     for shown in (" ".join(result.stdout.split()), page):
-        assert all(words in shown for words in ("fp8 has no exact windows", "Each method less naive", r"\u202e"))
+        assert all(
+            words in shown
+            for words in ("fp8 has no exact windows", "Each method less naive", "Only these kinds", r"\u202e")
+        )
         assert shown.replace("\n", "").isprintable()
     assert "&lt;b&gt;" in page and "<b>" not in page and page.count("<img") == 1
 

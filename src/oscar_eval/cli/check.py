@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from oscar_eval.arguments import parse_numbers, require_packages
-from oscar_eval.cli.exits import GATE_FAILED
+from oscar_eval.cli.exits import GATE_FAILED, GATE_UNDECIDED
 from oscar_kv import defaults
 from oscar_kv.cli import options
 from oscar_kv.errors import OscarError
@@ -51,6 +51,15 @@ def check(
             min=0, max=1000, metavar="N", help="The most whole sequences of each text (3 in all); 0 skips them."
         ),
     ] = None,
+    questions: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=100_000,
+            metavar="N",
+            help="The fewest look-ups at each length. Default: four prefixes' worth, or what --max-recall-loss needs.",
+        ),
+    ] = None,
     far: Annotated[bool, typer.Option(help="Also measure at positions past 100,000.")] = True,
     sink: options.SinkOption = defaults.SINK,
     recent: options.RecentOption = defaults.RECENT,
@@ -65,7 +74,9 @@ def check(
     max_recall_loss: Annotated[
         float | None,
         typer.Option(
-            min=0, metavar="POINTS", help="Exit with status 3 if recall falls further below the exact cache's."
+            min=0,
+            metavar="POINTS",
+            help="Exit with status 3 if recall falls further below the exact cache's, and with 4 if that is in doubt.",
         ),
     ] = None,
     as_json: options.JsonOption = False,
@@ -81,7 +92,7 @@ def check(
 
     from oscar_eval.blocks import show
     from oscar_eval.fidelity.candidates import Candidate, requests
-    from oscar_eval.fidelity.gate import gate
+    from oscar_eval.fidelity.gate import Outcome, gate, questions_for
     from oscar_eval.fidelity.haystack import NoRoom
     from oscar_eval.fidelity.measure import measure
     from oscar_eval.fidelity.outline import outline
@@ -101,10 +112,12 @@ def check(
     if sequences != 0:
         length = contexts[0] if len(contexts) == 1 else None
         passages = read_passages(text or (), tokenizer, config, windows, context=length, count=sequences)
+    if questions is None and max_recall_loss is not None:
+        questions = questions_for(max_recall_loss)
     try:
-        haystack = read_haystack(text or (), tokenizer, config, windows, contexts)
+        haystack = read_haystack(text or (), tokenizer, config, windows, contexts, questions or 0)
     except NoRoom as error:
-        if not passages or len(contexts) > 1 or max_recall_loss is not None:  # nothing else gives what was asked
+        if not passages or len(contexts) > 1 or questions:  # nothing else gives what was asked
             raise
         left_out = f"Recall and KL by length are left out. {error}"
         print(left_out, file=sys.stderr)
@@ -121,9 +134,10 @@ def check(
         )
     found = dataclasses.replace(found, lengths_left_out=left_out)
 
-    passed, verdicts = gate(found, max_kl, max_recall_loss)
+    outcome, verdicts = gate(found, max_kl, max_recall_loss)
     if as_json:
-        limits = {"max_kl": max_kl, "max_recall_loss": max_recall_loss, "passed": passed}
+        limits = {"max_kl": max_kl, "max_recall_loss": max_recall_loss}
+        limits |= {"passed": outcome and outcome is Outcome.PASSED, "undecided": outcome is Outcome.UNDECIDED}
         print(json.dumps(dataclasses.asdict(found) | limits, indent=2))
     else:
         print(printable(found.model))
@@ -135,5 +149,5 @@ def check(
         print(f"Wrote {printable(str(report))}", file=sys.stderr)
     for verdict in verdicts:
         print(verdict, file=sys.stderr)
-    if passed is False:
-        raise typer.Exit(GATE_FAILED)
+    if outcome in (Outcome.FAILED, Outcome.UNDECIDED):
+        raise typer.Exit(GATE_FAILED if outcome is Outcome.FAILED else GATE_UNDECIDED)

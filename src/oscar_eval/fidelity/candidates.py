@@ -6,7 +6,7 @@ from typing import Any
 
 from oscar_kv import defaults
 from oscar_kv.attention import Windows
-from oscar_kv.engines.transformers import StepwiseCache
+from oscar_kv.engines.transformers import OscarCache, StepwiseCache
 from oscar_kv.methods import CALIBRATED, traits
 from oscar_kv.profile import Profile
 from oscar_kv.resolve import find_profile, resolve_profile
@@ -24,11 +24,11 @@ class Candidate:
             return Windows(0, 0)
         return Windows(asked.sink, asked.recent, bits=self.window_bits or method.window_bits)
 
-    def cache(self, model: Any, asked: Windows, attention: str) -> StepwiseCache:
+    def cache(self, model: Any, asked: Windows, attention: str, kind: type[OscarCache] = StepwiseCache) -> OscarCache:
         if attention == "auto" and not traits(self.profile.method).fused:
             attention = "torch"  # the report names the path that was used
         windows = self.windows(asked)
-        return StepwiseCache(
+        return kind(
             model, self.profile, sink=windows.sink, recent=windows.recent, window_bits=windows.bits, attention=attention
         )
 

@@ -14,21 +14,22 @@ from transformers import DynamicCache
 
 from oscar_eval.fidelity.candidates import Candidate
 from oscar_eval.fidelity.figures import Figures, compare, require_finite, summarize
+from oscar_eval.fidelity.haystack import Probe
 from oscar_eval.fidelity.layers import LayerError, layer_errors
 from oscar_eval.fidelity.lengths import AtLength, at_length
 from oscar_eval.fidelity.passages import Haystack, Passage
-from oscar_eval.fidelity.probing import ProbeRunner, logits_at
+from oscar_eval.fidelity.probing import Predictions, ProbeRunner, logits_at, look_up
 from oscar_kv.attention import Windows
 from oscar_kv.calibration.progress import track
 from oscar_kv.calibration.rope import model_rope
-from oscar_kv.engines.transformers import Footprint, StepwiseCache
+from oscar_kv.engines.transformers import Footprint, OscarCache
 from oscar_kv.models import attention_layers, evaluating
 from oscar_kv.printing import printable
 
 FAR = 100_000  # added to every position: RoPE is relative, so only the cache notices
 _CHUNK = 2048
 
-_Caches = Mapping[Candidate, Callable[[], StepwiseCache]]  # each makes an empty one
+_Caches = Mapping[Candidate, Callable[..., OscarCache]]  # each makes an empty one, stepwise unless it is given a class
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def measure(
 ) -> Report:
     """Compares each candidate's predictions with the exact cache's, on the passages and on the haystack's probes.
 
-    Every scored position sees the packed cache as it would in decode. A haystack needs the tokenizer, for examples.
+    Text sees the packed cache as it would in decode. A haystack needs the tokenizer, for examples.
     """
     has_rope = len(model_rope(model.config, attention_layers(model.config)[0]).frequencies) > 0
     offsets = [0, FAR] if passages and far and has_rope else [0]
@@ -159,12 +160,30 @@ def _passages(
 def _lengths(
     model: Any, tokenizer: Any, haystack: Haystack, caches: _Caches
 ) -> tuple[dict[Candidate, list[AtLength]], dict[Candidate, Footprint]]:
+    answers = _lookups(model, haystack, caches)
     runner, first, lengths, footprints = ProbeRunner(model, haystack), None, {}, {}
+    exact = runner.exact | answers[None]
     for candidate, empty_cache in caches.items():
-        own = runner.packed(cache := empty_cache(), candidate.profile.method)
-        lengths[candidate] = [at_length(probes, runner.exact, own, first, tokenizer) for probes in haystack.lengths]
+        own = runner.packed(cache := empty_cache(), candidate.profile.method) | answers[candidate]
+        lengths[candidate] = [
+            at_length(probes, lookups, exact, own, first, tokenizer)
+            for probes, lookups in zip(haystack.lengths, haystack.lookups, strict=True)
+        ]
         footprints[candidate], first = Footprint.of(cache), first or own
     return lengths, footprints
+
+
+def _lookups(model: Any, haystack: Haystack, caches: _Caches) -> dict[Candidate | None, dict[Probe, Predictions]]:
+    """None stands for the exact cache."""
+    answers = collections.defaultdict[Candidate | None, dict[Probe, Predictions]](dict)
+    for probes, lookups in zip(haystack.lengths, haystack.lookups, strict=True):
+        task = f"{sum(len(entries.questions) for entries in lookups):,} look-ups at {probes.context:,} tokens"
+        for entries in track(lookups, task):
+            ask = functools.partial(look_up, model, entries, probes.context)
+            answers[None] |= ask(DynamicCache(config=model.config), "the exact cache")
+            for candidate, empty_cache in caches.items():
+                answers[candidate] |= ask(empty_cache(OscarCache), repr(candidate.profile.method))
+    return answers
 
 
 def _layers(

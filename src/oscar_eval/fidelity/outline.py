@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from oscar_eval.blocks import Block
 from oscar_eval.fidelity import tables
 from oscar_eval.fidelity.measure import Report
+from oscar_eval.tasks.suites.lookups import KINDS
 
 _LAYERS = (
     "Each layer by itself, on the exact model's activations. The error of keys is no ranking of methods: refined gives "
@@ -12,15 +13,14 @@ _LAYERS = (
     "model or text."
 )
 _LENGTHS = (
-    "Each cache holds a long text with facts planted outside the exact windows. It then continues the text, repeats "
-    "the facts and copies them into tool calls. The prefix's hidden states are exact, so errors do not pile up along "
-    "it as they can in a server."
+    "For KL, each cache packs the exact keys and values of a long text. It then continues the text, and copies planted "
+    "records into tool calls."
 )
 _REPEATS = " The built-in text repeats as filler; the scored text is no repeat."
 _RECALL = (
-    "Recall counts planted nine-digit numbers whose every token is the top choice, so a lost fact is a wrong answer "
-    "that the exact cache gave right. The loss of an answer is minus the log of its probability, and moves before "
-    "recall does. A difference whose interval holds 0 may be chance."
+    "Recall counts the look-ups among look-alike entries whose answer is the top choice at every token. Their prefixes "
+    "are read in chunks through the cache, so errors pile up as in a server. The loss of an answer is minus the log of "
+    "its probability, and moves before recall does. A difference whose interval holds 0 may be chance."
 )
 
 
@@ -43,9 +43,13 @@ def outline(report: Report, *, brief: bool) -> Iterator[Block]:
             yield from (("folded", (label, tables.by_layer(result))) for label, result in report.labelled())
     if report.results[0].lengths:
         yield from (("heading", "KL and recall by length"), ("text", _LENGTHS + _REPEATS * report.filler_repeats))
-        yield from (("table", tables.by_length(report)), ("text", _RECALL), ("plot", "KL and recall by length"))
+        yield from (("table", tables.by_length(report)), ("text", _RECALL))
+        for found in report.results[0].lengths:
+            if len(found.kinds) < len(KINDS):
+                yield "text", f"Only these kinds of look-up fit {found.context:,} tokens: {', '.join(found.kinds)}."
+        yield "plot", "KL and recall by length"
         if len(report.results) > 1:
-            yield "heading", f"Each method less {report.labelled()[0][0]}, on the same tokens and facts"
+            yield "heading", f"Each method less {report.labelled()[0][0]}, on the same tokens and questions"
             yield "table", tables.differences(report)
         if len(examples := tables.examples(report, brief=brief)) > 1:
             yield "heading", "Top tokens that changed" + " (--json and --report have more)" * brief

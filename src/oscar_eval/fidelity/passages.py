@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from oscar_eval.fidelity.haystack import TEXT_TOKENS, NoRoom, Probes, plant
+from oscar_eval.fidelity.lookups import Entries, draw_lookups
 from oscar_kv.attention import Windows
 from oscar_kv.calibration.sequences import pieces, sequences
 from oscar_kv.errors import OscarError
@@ -36,6 +37,7 @@ class Haystack:
     ids: list[int]
     lengths: list[Probes]
     repeats: bool  # whether its filler does; the scored text never does
+    lookups: list[list[Entries]]  # for each of the lengths; they have prefixes of their own
 
 
 def read_passages(
@@ -68,9 +70,9 @@ def read_passages(
 
 
 def read_haystack(
-    paths: Sequence[Path], tokenizer: Any, config: Any, windows: Windows, contexts: Sequence[int]
+    paths: Sequence[Path], tokenizer: Any, config: Any, windows: Windows, contexts: Sequence[int], questions: int = 0
 ) -> Haystack:
-    """The files joined in order, or the built-in texts, with facts planted for each of the ascending `contexts`."""
+    """The files joined in order, or the built-in texts, and `questions` look-ups at each ascending context."""
     longest = _length(config, max(contexts, default=None))
     contexts, files = contexts or [longest], list(dict.fromkeys(paths)) or _BUILT_IN
     parts = (piece for path in files for piece in pieces(tokenizer, read_texts(path)))
@@ -88,7 +90,8 @@ def read_haystack(
     def encode(words: str) -> list[int]:
         return tokenizer(words, add_special_tokens=False)["input_ids"]
 
-    return Haystack(*plant(text, contexts, encode, windows.sink, windows.recent), repeats)
+    ids, lengths = plant(text, contexts, encode, windows.sink, windows.recent)
+    return Haystack(ids, lengths, repeats, [draw_lookups(tokenizer, each, windows, questions) for each in contexts])
 
 
 def _stretched(text: list[int], contexts: Sequence[int]) -> tuple[list[int], bool]:

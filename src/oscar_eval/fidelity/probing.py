@@ -1,4 +1,4 @@
-"""One exact pass over the haystack, and the probes that go on from it through each cache."""
+"""What each cache predicts at the probes: those of the haystack, and the look-ups."""
 
 import copy
 import itertools
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from oscar_eval.fidelity.figures import compare, require_finite
 from oscar_eval.fidelity.haystack import Probe
+from oscar_eval.fidelity.lookups import Entries
 from oscar_eval.fidelity.passages import Haystack
+from oscar_eval.tasks.runners.decoder import PREFILL_CHUNK
 from oscar_kv.calibration.progress import track
 from oscar_kv.engines.transformers.exact import ExactCache
 from oscar_kv.engines.transformers.generation import rope_switch
@@ -27,11 +29,11 @@ class Predictions:
 
     top: Tensor
     loss: Tensor
-    kl: Tensor  # from the exact cache; 0 for facts, whose exact logits are too many to keep
+    kl: Tensor  # from the exact cache; 0 for look-ups, whose exact logits are too many to keep
 
 
 class ProbeRunner:
-    """Runs the probes through each cache. All start from one exact prefill, so only their rounding differs."""
+    """Runs the haystack's probes through each cache. All start from one exact prefill, so only rounding differs."""
 
     def __init__(self, model: Any, haystack: Haystack) -> None:
         self._model, self._offset = model, _offset(model.config, len(haystack.ids))
@@ -47,27 +49,36 @@ class ProbeRunner:
         self._exact_logits: dict[Probe, Tensor] = {}
         for probe in track(self._probes, "Asking, exact"):
             cache = ExactCache.after(model, self._prefixes[probe.start])
-            self.exact[probe], logits = self._read(cache, probe, "the exact cache")
-            if all(probe is not each.facts for each in haystack.lengths):
-                self._exact_logits[probe] = logits.cpu()
+            self.exact[probe], logits = _read(model, cache, probe, self._offset, "the exact cache")
+            self._exact_logits[probe] = logits.cpu()
 
     def packed(self, cache: Any, method: str) -> dict[Probe, Predictions]:
         """Runs the probes through an empty cache, in order of their starts so that each token is quantized once."""
         predictions = {}
         for probe in track(self._probes, f"Asking, {method}"):
             cache.fill(self._prefixes[probe.start])
-            is_last = probe is self._probes[-1]
-            predictions[probe] = self._read(cache if is_last else copy.deepcopy(cache), probe, repr(method))[0]
+            own, exact = cache if probe is self._probes[-1] else copy.deepcopy(cache), self._exact_logits[probe]
+            predictions[probe] = _read(self._model, own, probe, self._offset, repr(method), exact)[0]
         return predictions
 
-    def _read(self, cache: Any, probe: Probe, name: str) -> tuple[Predictions, Tensor]:
-        """What the cache predicts at the probe's n scored tokens, and its logits [n, vocabulary]."""
-        ids, scored = torch.tensor(probe.ids), torch.tensor(probe.scored)
-        logits = logits_at(self._model, cache, ids, scored - 1, probe.start + self._offset, _CHUNK)
-        kl, _, loss, _ = compare(self._exact_logits.get(probe, logits).to(logits.device), logits, ids[scored]).T
-        loss = loss.nan_to_num(torch.nan, _IMPOSSIBLE)
-        require_finite(kl + loss, name, self._model.dtype)
-        return Predictions(logits.argmax(-1).cpu(), loss, kl), logits
+
+def look_up(model: Any, entries: Entries, context: int, cache: Any, name: str) -> dict[Probe, Predictions]:
+    """Asks an empty cache the questions. As in a server, each chunk of the prefix reads the earlier ones from it."""
+    offset = _offset(model.config, context)
+    logits_at(model, cache, torch.tensor(entries.ids), torch.tensor([0]), offset, PREFILL_CHUNK)
+    return {probe: _read(model, copy.deepcopy(cache), probe, offset, name)[0] for probe in entries.questions}
+
+
+def _read(
+    model: Any, cache: Any, probe: Probe, offset: int, name: str, exact: Tensor | None = None
+) -> tuple[Predictions, Tensor]:
+    """What the cache predicts at the probe's n scored tokens, and its logits [n, vocabulary], like those of `exact`."""
+    ids, scored = torch.tensor(probe.ids), torch.tensor(probe.scored)
+    logits = logits_at(model, cache, ids, scored - 1, probe.start + offset, _CHUNK)
+    kl, _, loss, _ = compare(logits if exact is None else exact.to(logits.device), logits, ids[scored]).T
+    loss = loss.nan_to_num(torch.nan, _IMPOSSIBLE)
+    require_finite(kl + loss, name, model.dtype)
+    return Predictions(logits.argmax(-1).cpu(), loss, kl), logits
 
 
 def logits_at(model: Any, cache: Any, ids: Tensor, wanted: Tensor, start: int, chunk: int) -> Tensor:
@@ -87,9 +98,9 @@ def logits_at(model: Any, cache: Any, ids: Tensor, wanted: Tensor, start: int, c
 
 
 def working_bytes(config: Any, haystack: Haystack) -> int:
-    """About the most that a ProbeRunner's caches hold: the 16-bit prefix, and an 8-bit cache with its copy."""
+    """About the most that the caches hold: a native one in float32, with its copy."""
     shapes = map(ModelIdentity.from_config(config).shape, attention_layers(config))
-    return 4 * len(haystack.ids) * sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes)
+    return 8 * len(haystack.ids) * sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes)
 
 
 def _offset(config: Any, length: int) -> int:

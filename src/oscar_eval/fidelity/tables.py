@@ -80,7 +80,7 @@ def by_length(report: Report) -> Table:
 
 
 def differences(report: Report) -> Table:
-    return [[*_COLUMNS, "Facts", "Recall, points", "Loss an answer"]] + [
+    return [[*_COLUMNS, "Answers", "Recall, points", "Loss an answer"]] + [
         [
             context,
             label,

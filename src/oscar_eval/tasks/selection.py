@@ -6,9 +6,9 @@ from typing import Any
 
 from oscar_eval.arguments import parse_numbers
 from oscar_eval.tasks.options import Options, plain_name
-from oscar_eval.tasks.runners.chat import encode, render
+from oscar_eval.tasks.runners.chat import layout, render
 from oscar_eval.tasks.suites import TASKS, LiveCodeBench, Lookups, Niah, Prompts, lookups, niah
-from oscar_eval.tasks.suites.base import Layout, Task
+from oscar_eval.tasks.suites.base import Task
 from oscar_kv.errors import OscarError
 from oscar_kv.files import user_path
 from oscar_kv.printing import say
@@ -81,13 +81,6 @@ def _lengths(options: Options, usual: Sequence[int], context: int | None) -> lis
     return lengths
 
 
-def _layout(options: Options, task: type[Task], tokenizer: Any) -> Layout:
-    def count(texts: list[str]) -> list[int]:
-        return [len(ids) for ids in tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]]
-
-    return Layout(count, len(encode(tokenizer, task, ".")), options.sink, options.recent)
-
-
 def _kinds(given: str | None, known: Iterable[str]) -> list[str]:
     return list(map(plain_name, known if given is None else given.split(",")))
 
@@ -96,7 +89,8 @@ def _lookups(options: Options, files: list[Path], tokenizer: Any, context: int |
     if files:
         raise OscarError("The task lookups generates its own text. Leave out its --data.")
     lengths = _lengths(options, lookups.LENGTHS if context else lookups.LENGTHS[:1], context)
-    return Lookups(_layout(options, Lookups, tokenizer), lengths, _kinds(options.kinds, lookups.KINDS), options.limit)
+    sizes = layout(tokenizer, Lookups, options.sink, options.recent)
+    return Lookups(sizes, lengths, _kinds(options.kinds, lookups.KINDS), options.limit)
 
 
 def _niah(options: Options, files: list[Path], tokenizer: Any, context: int | None) -> Niah:
@@ -106,4 +100,5 @@ def _niah(options: Options, files: list[Path], tokenizer: Any, context: int | No
     depths = niah.DEPTHS if options.depths is None else parse_numbers("--depths", options.depths, "0,50,100", least=0)
     documents = [document for file in files for document in read_texts(file)]
     texts = [text if isinstance(text, str) else " ".join(str(turn["content"]) for turn in text) for text in documents]
-    return Niah(_layout(options, Niah, tokenizer), lengths, depths, kinds, " ".join(texts), options.limit)
+    sizes = layout(tokenizer, Niah, options.sink, options.recent)
+    return Niah(sizes, lengths, depths, kinds, " ".join(texts), options.limit)

@@ -50,8 +50,8 @@ def serve(
 ) -> None:
     """Start an OpenAI-compatible server with the 2-bit cache. Other flags after MODEL go to SGLang or vLLM."""
     server = require_server(engine, model, context.args)
-    chosen = {settings.PROFILE: profile, settings.METHOD: method, settings.SINK: sink, settings.RECENT: recent}
-    chosen |= {settings.BITS: bits, settings.WINDOW_BITS: window_bits}
+    chosen = {settings.PROFILE: profile, settings.METHOD: method, settings.BITS: bits}
+    chosen |= {settings.SINK: sink, settings.RECENT: recent, settings.WINDOW_BITS: window_bits}
     given = {name: str(value) for name, value in chosen.items() if value is not None}
     overridden = {settings.ORIGINAL_NAMES.get(name) for name in given}
     environment = {name: value for name, value in os.environ.items() if name not in overridden} | given

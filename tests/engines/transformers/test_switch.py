@@ -195,7 +195,8 @@ def test_bits_choose_the_profile_that_is_made_on_first_use(tmp_path, monkeypatch
     monkeypatch.setattr(resolve.defaults, "TOKENS", 512)
     model = AutoModelForCausalLM.from_pretrained(name := save_tiny_model(tmp_path / "model"))
     oscar_kv.enable(model, bits=3, fold_values=True)
-    assert Footprint.of(cache := _cache_of(model)).history_bits_per_element == 3
+    cache = _cache_of(model)
+    assert Footprint.of(cache).history_bits_per_element == 3
     assert resolve.find_profile(name) is None
     cache.save(tmp_path / "saved")
     assert OscarCache.load(tmp_path / "saved", AutoModelForCausalLM.from_pretrained(name), bits=3).get_seq_length()

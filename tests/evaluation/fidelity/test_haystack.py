@@ -3,7 +3,10 @@ import re
 import pytest
 
 from oscar_eval.fidelity.haystack import plant
+from oscar_eval.fidelity.lookups import draw_lookups
 from oscar_eval.fidelity.passages import read_haystack
+from oscar_eval.tasks.runners.chat import encode, layout
+from oscar_eval.tasks.suites.lookups import KINDS, Lookups
 from oscar_kv import OscarError
 from oscar_kv.attention import Windows
 from tests.tiny_models import tiny_config, tiny_tokenizer
@@ -16,18 +19,36 @@ def _words(text):
 
 
 @pytest.mark.parametrize(
-    ("encode", "sink", "recent", "asked"),
-    [(_words, 64, 256, [32, 100]), (list, 64, 256, [16, 100]), (_words, 0, 3300, [16, 100])],
+    ("split", "sink", "recent", "asked"),
+    [(_words, 64, 256, [4, 8]), (list, 64, 256, [4, 8]), (list, 0, 3300, [2, 8])],
 )
-def test_every_answer_stands_once_outside_the_windows(encode, sink, recent, asked):
-    ids, lengths = plant(_FILLER, [4096, 2**15], encode, sink, recent)
-    assert len(ids) == 2**15 and [len(probes.facts.targets) for probes in lengths] == asked
+def test_every_answer_stands_once_outside_the_windows(split, sink, recent, asked):
+    ids, lengths = plant(_FILLER, [4096, 2**15], split, sink, recent)
+    assert len(ids) == 2**15 and [len(probes.calls.targets) for probes in lengths] == asked
     for probes in lengths:
         assert all(probe.start + len(probe.ids) == probes.context for probe in probes.all)
-        for probe, pattern in ((probes.facts, r"\d{9}"), (probes.calls, r'/srv/[^"]+')):
-            packed = "".join(ids[max(sink, 1) : probe.start - recent])
-            answers = {re.findall(pattern, "".join(probe.ids[at.start : at.stop]))[0] for at in probe.targets}
-            assert len(answers) == len(probe.targets) and all(packed.count(answer) == 1 for answer in answers)
+        calls = probes.calls
+        packed = "".join(ids[max(sink, 1) : calls.start - recent])
+        answers = {re.findall(r'/srv/[^"]+', "".join(calls.ids[at.start : at.stop]))[0] for at in calls.targets}
+        assert len(answers) == len(calls.targets) and all(packed.count(answer) == 1 for answer in answers)
+
+
+def test_look_ups_are_evals_prompts_with_answers_that_its_grader_accepts():
+    tokenizer = tiny_tokenizer()
+    task, drawn = Lookups(layout(tokenizer, Lookups, 4, 16), [4096]), draw_lookups(tokenizer, 4096, Windows(4, 16), 49)
+    assert sorted(entries.kind for entries in drawn[:4]) == sorted(KINDS) and len(drawn) == 5
+    for problem, (entries, probe) in zip(task.problems, ((e, p) for e in drawn for p in e.questions), strict=False):
+        prompt, whole = encode(tokenizer, task, task.prompt(problem, 0)), entries.ids + probe.ids
+        assert whole[: len(prompt)] == prompt and probe.start == len(entries.ids) and len(whole) <= 4096
+        assert task.grade(problem, 0, tokenizer.decode(whole[len(prompt) :]) + ")", None).score == 1
+        assert tokenizer.decode(probe.ids[probe.scored[0] :]) == task.entry(problem, 0).value
+
+
+def test_look_ups_go_on_to_new_seeds_with_the_kinds_that_fit():
+    drawn = draw_lookups(tiny_tokenizer(), 1024, Windows(4, 16), 60)
+    assert len({tuple(entries.ids) for entries in drawn}) == 20 and "tools" not in {entries.kind for entries in drawn}
+    with pytest.raises(OscarError, match="no room"):
+        draw_lookups(tiny_tokenizer(), 1024, Windows(4, 800), 0)
 
 
 def test_a_longer_context_extends_a_shorter_one():
@@ -37,7 +58,7 @@ def test_a_longer_context_extends_a_shorter_one():
 
 def test_contexts_without_room_are_refused():
     for contexts, recent, message in [
-        ([700], 256, "no room"),
+        ([500], 256, "no room"),
         ([4096], 4000, "no room"),
         ([4096, 4500], 256, "too close"),
         (range(2048, 20000, 2048), 256, "at most 8"),

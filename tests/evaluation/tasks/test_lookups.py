@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from oscar_eval.tasks.runners import local
+from oscar_eval.tasks.runners.decoder import Decoder
 from oscar_eval.tasks.suites import Lookups, lookups
 from oscar_eval.tasks.suites.base import Layout
 from oscar_kv.errors import OscarError
@@ -107,8 +107,8 @@ def test_a_server_reads_each_prefix_once_and_holds_few_at_a_time(run_eval, tmp_p
 def test_in_process_a_shared_prefix_gives_the_replies_of_separate_prompts(run_eval, tmp_path, monkeypatch):
     model = ("--model", save_tiny_model(tmp_path / "tiny", max_position_embeddings=2048), "--device", "cpu")
     command = ("lookups", "--kinds", "json", "--limit", 3, "--max-tokens", 4, *model, "--method", "bf16")
-    fed, forward = [], local.LocalRunner._forward
-    monkeypatch.setattr(local.LocalRunner, "_forward", lambda *a: fed.append(a[1].numel()) or forward(*a))
+    fed, forward = [], Decoder._forward
+    monkeypatch.setattr(Decoder, "_forward", lambda *a: fed.append(a[1].numel()) or forward(*a))
     assert run_eval(*command, "--method", "quarot", "-o", "shared").report["complete"] and sum(fed) < 2 * 2400
     monkeypatch.setattr(Lookups, "shared_prefix", lambda _, problem: problem)
     run_eval(*command, "-o", "apart")

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from oscar_eval.tasks.suites.base import Task
+from oscar_eval.tasks.suites.base import Layout, Task
 from oscar_kv.texts import chat
 from oscar_kv.texts.prompts import tokenize
 
@@ -24,3 +24,10 @@ def render(tokenizer: Any, task: type[Task] | Task, prompt: chat.Document) -> st
 
 def encode(tokenizer: Any, task: type[Task] | Task, prompt: chat.Document) -> list[int]:
     return tokenize(tokenizer, render(tokenizer, task, prompt), special=not tokenizer.chat_template)
+
+
+def layout(tokenizer: Any, task: type[Task], sink: int, recent: int) -> Layout:
+    def count(texts: list[str]) -> list[int]:
+        return [len(ids) for ids in tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]]
+
+    return Layout(count, len(encode(tokenizer, task, ".")), sink, recent)

@@ -54,7 +54,7 @@ class LocalRunner(Runner):
         attention = "auto" if traits(method).fused else "torch"
         if attention == "torch" and model.device.type == "cuda":
             say(f"{method} has no fused kernel: it runs on the PyTorch attention path, which is much slower.")
-        windows = {"sink": 0, "recent": 0}
+        windows: dict[str, Any] = {"sink": 0, "recent": 0}
         if traits(method).windows:
             windows = {"sink": options.sink, "recent": options.recent, **options.window_settings(method, stored)}
         self.caches[method] = lambda: OscarCache(model, pinned, attention=attention, **windows)

@@ -17,6 +17,7 @@ from oscar_eval.tasks.suites.base import QUESTION_TOKENS, Layout, Task, Verdict,
 from oscar_kv.errors import OscarError
 
 LENGTHS = tuple(1024 * size for size in (32, 64, 128, 256, 512, 1024))
+SHORTEST = 1024
 PREFIXES = 10  # of each kind and length, for each seed
 QUESTIONS = 25  # on one prefix
 _TOKENS_A_QUESTION = 320  # a short prefix has fewer questions
@@ -46,11 +47,14 @@ _TOOLS = {"restart_server": "Restart", "stop_server": "Stop", "delete_server": "
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     text: str
     question: str
     # Pairs of a pattern and a text: the first match of each pattern in a right reply is that text.
     answer: tuple[tuple[str, str], ...]
+    # One right reply, for `check`: a start that is given to the model, and the rest, which it must look up.
+    lead: str
+    value: str
 
 
 class _Draw(random.Random):
@@ -72,33 +76,37 @@ class _Draw(random.Random):
         return sorted(items, key=lambda _: self.random())
 
 
-def _entries(draw: _Draw, stem: str) -> Iterator[_Entry]:
+def _entries(draw: _Draw, stem: str) -> Iterator[Entry]:
     for first in draw.shuffled(_NAMES.split()):
         name, code = f"{first} {stem.title()}", str(draw.number(6))
         note = " ".join(draw.pick(part.split("|")) for part in _NOTES)
         question = f"What is the locker code of {name}? Reply with the code only."
-        yield _Entry(f"The locker code of {name} is {code}. {note}.\n", question, ((r"\d{6,}", code),))
+        yield Entry(
+            f"The locker code of {name} is {code}. {note}.\n", question, ((r"\d{6,}", code),), "The code is ", code
+        )
 
 
-def _json(draw: _Draw, stem: str) -> Iterator[_Entry]:
+def _json(draw: _Draw, stem: str) -> Iterator[Entry]:
     start = stem if stem in _WORDS.split() else digest(stem)[:8]
     while True:
         key, value = f"{start}-{draw.hex(4)}-{draw.hex(4)}", draw.hex(12)
         question = f'What is the value of the key "{key}" in the JSON object above? Reply with the value only.'
-        yield _Entry(f'  "{key}": "{value}",\n', question, ((r"[0-9a-f]{12,}", value),))
+        yield Entry(f'  "{key}": "{value}",\n', question, ((r"[0-9a-f]{12,}", value),), 'The value is "', value)
 
 
-def _code(draw: _Draw, stem: str) -> Iterator[_Entry]:
+def _code(draw: _Draw, stem: str) -> Iterator[Entry]:
     for verb in draw.shuffled(_VERBS.split()):
         steps = [step.format(draw.number(3)) for step in draw.shuffled(_STEPS)[: int(draw.pick("123"))]]
         body = "".join(f"    {line}\n" for line in (f"total = {draw.number(3)}", *steps))
         body += f"    return min(total, {draw.number(3)})\n"
         question = f"Copy the function `{verb}_{stem}` from the module above, exactly. Reply with its code only."
         answer = (r"(?s)total *=.*?return.*?\)", body)
-        yield _Entry(f"def {verb}_{stem}(items, limit):\n{body}\n", question, (answer,))
+        head = f"def {verb}_{stem}(items, limit):\n"
+        given, _, rest = body.rstrip(")\n").partition("= ")
+        yield Entry(f"{head}{body}\n", question, (answer,), f"```python\n{head}{given}= ", rest)
 
 
-def _tools(draw: _Draw, stem: str) -> Iterator[_Entry]:
+def _tools(draw: _Draw, stem: str) -> Iterator[Entry]:
     for role in draw.shuffled(_ROLES.split()):
         name, server, zone = f"{stem}-{role}", f"srv-{draw.hex(8)}", f"{draw.pick(_ZONES.split())}-{draw.number(1)}"
         text = (
@@ -112,11 +120,13 @@ def _tools(draw: _Draw, stem: str) -> Iterator[_Entry]:
             "Take its server_id and its zone from the history above, and reply with the one call only, as JSON."
         )
         zones = _ZONES.replace(" ", "|")
-        yield _Entry(text, question, (("|".join(_TOOLS), tool), (r"srv-\w+", server), (rf"(?:{zones})-\d+", zone)))
+        answer = ("|".join(_TOOLS), tool), (r"srv-\w+", server), (rf"(?:{zones})-\d+", zone)
+        lead = f'{{"name": "{tool}", "arguments": {{"server_id": "'
+        yield Entry(text, question, answer, lead, f'{server}", "zone": "{zone}')
 
 
 # Of each kind: the text before the entries, one family of entries, and the text after them.
-KINDS: dict[str, tuple[str, Callable[[_Draw, str], Iterator[_Entry]], str]] = {
+KINDS: dict[str, tuple[str, Callable[[_Draw, str], Iterator[Entry]], str]] = {
     "entries": ("Here is a register of locker codes. You will be asked for one of them.\n\n", _entries, "\n"),
     "json": ("Here is a JSON object. You will be asked for the value of one key.\n\n{\n", _json, '  "end": ""\n}\n\n'),
     "code": ("Here is a Python module. You will be asked to copy one function.\n\n```python\n", _code, "```\n\n"),
@@ -143,7 +153,7 @@ class Lookups(Task):
     def __init__(
         self, layout: Layout, lengths: Sequence[int], kinds: Sequence[str] = tuple(KINDS), limit: int | None = None
     ) -> None:
-        if wrong := [length for length in lengths if not 1024 <= length <= LENGTHS[-1]]:
+        if wrong := [length for length in lengths if not SHORTEST <= length <= LENGTHS[-1]]:
             raise OscarError(f"A prefix of {wrong[0]} tokens is out of range. Use --lengths from 1K to 1024K.")
         if unknown := [kind for kind in kinds if kind not in KINDS]:
             raise OscarError(f"There are no look-ups of the kind {unknown[0]!r}. Use any of: {', '.join(KINDS)}.")
@@ -162,15 +172,18 @@ class Lookups(Task):
     def fingerprint(self) -> str:
         return digest(1, list(self.problems), [self.prompt(name, 0) for name in self.problems if name.endswith("/0/0")])
 
-    def prompt(self, problem: str, seed: int) -> str:
+    def entry(self, problem: str, seed: int) -> Entry:
+        """The one that is asked for."""
         length, kind, prefix, number = self.problems[problem]
-        return self._text(length, kind, prefix, seed) + _asked(length, kind, prefix, seed)[number].question
+        return _asked(length, kind, prefix, seed)[number]
+
+    def prompt(self, problem: str, seed: int) -> str:
+        return self._text(*self.problems[problem][:3], seed) + self.entry(problem, seed).question
 
     def grade(self, problem: str, seed: int, answer: str, sandbox: Sandbox | None) -> Verdict:
         """Wording, markup, comments and spacing do not count. Of several guesses, only the first does."""
-        length, kind, prefix, number = self.problems[problem]
         answer = _IGNORED.sub("", answer.lower())
-        for pattern, wanted in _asked(length, kind, prefix, seed)[number].answer:
+        for pattern, wanted in self.entry(problem, seed).answer:
             if not (found := re.search(pattern, answer)):
                 return Verdict(0, "no answer found")
             if "".join(found[0].split()) != "".join(wanted.split()):
@@ -209,7 +222,7 @@ def _questions(length: int) -> int:
     return min(QUESTIONS, length // _TOKENS_A_QUESTION)
 
 
-def _families(length: int, kind: str, prefix: int, seed: int) -> Iterator[list[_Entry]]:
+def _families(length: int, kind: str, prefix: int, seed: int) -> Iterator[list[Entry]]:
     draw = _Draw(digest("entries", length, kind, prefix, seed))
     words, used = draw.shuffled(_WORDS.split()), set(_WORDS.split())
     for number, (is_word, size) in enumerate(itertools.cycle(_LEVELS)):
@@ -222,5 +235,5 @@ def _families(length: int, kind: str, prefix: int, seed: int) -> Iterator[list[_
 
 
 @functools.lru_cache(64)
-def _asked(length: int, kind: str, prefix: int, seed: int) -> list[_Entry]:
+def _asked(length: int, kind: str, prefix: int, seed: int) -> list[Entry]:
     return [family[0] for family in itertools.islice(_families(length, kind, prefix, seed), QUESTIONS)]
