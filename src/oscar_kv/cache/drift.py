@@ -46,7 +46,8 @@ class DriftSampler:
     def before_step(self, slots: np.ndarray, seq_lens: np.ndarray, exact_from: np.ndarray, prompt_tokens: int) -> None:
         """Choose among a step's request `slots` [n], which it brings to `seq_lens` [n]. `exact_from` is by slot."""
         self._credit = min(self._credit + 1 + prompt_tokens // _PREFILL_TOKENS, self._most_credit)
-        if self._credit < INTERVAL or self._safe <= 0:
+        # A sample would delay a first token, so a prefill takes one only where decode steps are too few to.
+        if self._credit < (self._most_credit if prompt_tokens else INTERVAL) or self._safe <= 0:
             return
         enough = np.flatnonzero(seq_lens - np.maximum(exact_from[slots], self._windows.sink) >= self._tokens)
         if len(enough):

@@ -93,7 +93,8 @@ def test_trained_weights_on_two_ranks(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.model
 @pytest.mark.parametrize("fp8", [False, True])
-def test_trained_weights_on_a_gpu(fp8, tmp_path):
+def test_trained_weights_on_a_gpu(fp8, tmp_path, monkeypatch):
+    monkeypatch.delenv("OSCAR_KV_PROFILE", raising=False)
     name = served = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
     if fp8:
         for part in load_model(name, dtype="bfloat16", device="cpu"):

@@ -3,9 +3,10 @@
 from ctypes import Structure, c_float, c_int, c_int64, c_uint16, c_uint32, c_void_p
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from oscar_kv.attention.batch import BlockTable
+from oscar_kv.attention.batch import BlockTable, Windows
 from oscar_kv.attention.cuda.variant import MAX_MIXED_HEADS
 from oscar_kv.attention.spec import PAGE
 from oscar_kv.errors import OscarError
@@ -74,10 +75,15 @@ def tokens(tensor: Tensor) -> Any:
     return Tokens(tensor.data_ptr(), 2 * token_stride, 2 * head_stride)
 
 
-def table(pages: BlockTable) -> Any:
+def table(pages: BlockTable, windows: Windows, device: torch.device) -> Any:
+    if (pages.first_slots.dtype, pages.first_slots.device) != (torch.int32, device):
+        raise ValueError(f"The block table must be int32 on {device}")
+    own, wanted = pages.window_pages, windows.page_size and (torch.int32, device, (windows.pages, 1))
+    if (None if own is None else (own.dtype, own.device, own.stride())) != wanted:
+        raise ValueError(f"The block table's window pages do not fit {windows}")
     if pages.page_size < PAGE or pages.page_size.bit_count() != 1:
         raise OscarError(f"The GPU kernels cannot use pages of {pages.page_size} tokens. Use 64, 128 or 256.")
-    window_pages = None if pages.window_pages is None else pages.window_pages.data_ptr()
+    window_pages = None if own is None else own.data_ptr()
     return Table(
         pages.first_slots.data_ptr(), window_pages, *pages.first_slots.stride(), pages.page_size.bit_length() - 1
     )

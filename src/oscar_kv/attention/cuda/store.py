@@ -57,6 +57,9 @@ class CudaStore(Store):
         centring = torch.zeros_like(spec.key_gains) + (0 if mean is None else mean.cpu()), spec.key_gains
         self._key_centring = torch.stack([part.view(-1, 4) for part in centring], 1).to(pool.device)
         self._tiles_taken = torch.zeros(1, dtype=torch.int32, device=pool.device)
+        names = "write_tokens", "write_rings", "read_windows"
+        self._copiers = {name: self._gpu.kernel("write.cu", self._format.defines, name) for name in names}
+        self._checked_table: BlockTable | None = None
         self._loaded: dict[tuple[Any, ...], Any] = {}
         super().__init__(spec, pool, window_buffer)
 
@@ -75,8 +78,6 @@ class CudaStore(Store):
         self._layer = arguments.Layer(self._matrices.sides, *fields, *counts, *paging, self._matrices.bits_before)
 
     def kernel_loaders(self, query_heads: int, scoring: Scoring) -> dict[Hashable, Callable[[], object]]:
-        for name in ("write_tokens", "write_rings", "read_windows"):  # compiled already, with the probe
-            self._gpu.kernel("write.cu", self._format.defines, name)
         variants = [self._variant(Prefill, query_heads, scoring)]
         for query_len in range(1, self.windows.spare + 2):
             is_wide = WideDecode.serves(self._format, query_heads // self.kv_heads * query_len)
@@ -85,7 +86,7 @@ class CudaStore(Store):
 
     def write(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> None:
         keys, values = self._checked(batch.offsets[-1], batch.table, keys, values)
-        self._copy("write_tokens", keys, values, batch.table, batch.tokens)
+        self._copy("write_tokens", keys, values, batch.tokens)
 
     def prefill(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PrefillBatch, scoring: Scoring) -> Tensor:
         return self._run(queries, keys, values, batch, scoring, None)
@@ -129,7 +130,7 @@ class CudaStore(Store):
 
         No grid or buffer depends on seq_lens, so a CUDA graph can replay them. decode.cu draws segments and splits.
         """
-        requests, query_heads, device = len(batch.request_slots), tensors[1].shape[1], self.pool.device
+        requests, query_heads, device = batch.request_slots.shape[0], tensors[1].shape[1], self.pool.device
         columns = [column.contiguous() for column in (batch.request_slots, batch.seq_lens, batch.exact_from)]
         if any((column.dtype, column.shape, column.device) != (torch.int32, (requests,), device) for column in columns):
             raise ValueError(f"A decode batch needs int32 tensors of {requests} entries on {device}")
@@ -142,7 +143,7 @@ class CudaStore(Store):
         segments, per_pass = requests * variant.passes * self.kv_heads, variant.queries
         tiles, tile = self._window_tiles(segments, _TILES_PER_SM * blocks)
         partial_count = segments * (tiles + 1) + blocks * variant.block_splits  # see `history_partial` in split_kv.cuh
-        _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass, segments)
+        _keep_alive, common = self._common_arguments(tensors, scoring, partial_count * per_pass, segments)
         rotated = tensors[0].new_empty(segments * per_pass * (self._format.key.size + 4), dtype=torch.float32)
         subgroups = 4 * _THREADS // self._format.value.size  # of a combine block; a thread has 4 channels of one query
         ways = subgroups if segments * per_pass <= _COMBINES_PER_SM * blocks else 1
@@ -162,7 +163,7 @@ class CudaStore(Store):
 
     def _decode_wide(self, tensors: _Operands, batch: DecodeBatch, scoring: Scoring, columns: list[Tensor]) -> None:
         _, queries, keys, _ = tensors
-        format, card, launch, requests = self._format, self._gpu.card, self._gpu.launch, len(batch.request_slots)
+        format, card, launch, requests = self._format, self._gpu.card, self._gpu.launch, batch.request_slots.shape[0]
         variant, rotate, attend, combine, finish = self._kernels(WideDecode, queries.shape[1], scoring, batch.query_len)
         blocks_per_sm, shared_bytes = variant.occupancy(self._widths, card)
         blocks = max(3, blocks_per_sm * card.sm_count)  # one for each kind of work
@@ -170,7 +171,7 @@ class CudaStore(Store):
         bands, runs = cdiv(per_pass, 16), cdiv(len(keys), 16) * self.kv_heads * 2
         tiles, tile = self._window_tiles(segments * bands, blocks // 2)
         partial_count = segments * (tiles + 2) + blocks
-        _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partial_count * per_pass, segments)
+        _keep_alive, common = self._common_arguments(tensors, scoring, partial_count * per_pass, segments)
         rotated = queries.new_empty(variant.rotated_bytes(segments, runs), dtype=torch.uint8)
 
         # Spread each rotation and each combine over as many blocks as the GPU runs at once.
@@ -193,40 +194,35 @@ class CudaStore(Store):
         shape = (self.windows, variant, heads, self._gpu.card.sm_count)
         if (plan := batch.plans.get(shape)) is None:
             plan = batch.plans[shape] = schedule(batch, *shape)
-        self._copy("write_tokens", keys, values, batch.table, batch.tokens, with_rings=not plan.reads_rings)
+        self._copy("write_tokens", keys, values, batch.tokens, with_rings=not plan.reads_rings)
         old = [keys, values]
         if plan.recalled is not None:
             old = [new.new_empty(plan.recalled.shape[1], *new.shape[1:]) for new in old]
-            self._copy("read_windows", old[0], old[1], batch.table, plan.recalled)
+            self._copy("read_windows", old[0], old[1], plan.recalled)
         if plan.reads_rings:
-            self._copy("write_rings", keys, values, batch.table, batch.tokens)
+            self._copy("write_rings", keys, values, batch.tokens)
 
-        blocks = min(self._gpu.card.sm_count, len(plan.jobs) * heads)
+        blocks = min(self._gpu.card.sm_count, plan.jobs.shape[0] * heads)
         partials = plan.partial_count * heads * variant.queries
-        _keep_alive, common = self._common_arguments(tensors, batch.table, scoring, partials)
-        args = arguments.Prefill(*common, tuple(map(tokens, old)), plan.jobs.data_ptr(), len(plan.jobs), blocks)
+        _keep_alive, common = self._common_arguments(tensors, scoring, partials)
+        args = arguments.Prefill(*common, tuple(map(tokens, old)), plan.jobs.data_ptr(), plan.jobs.shape[0], blocks)
         self._gpu.launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args)
         if plan.partial_count:
             args.jobs = plan.splits.data_ptr()
             grid = (cdiv(variant.queries * values.shape[2], 4 * _PREFILL_COMBINE_THREADS), heads, len(plan.splits))
             self._gpu.launch(combine, grid, _PREFILL_COMBINE_THREADS, 0, args)
 
-    def _copy(
-        self, name: str, keys: Tensor, values: Tensor, table: BlockTable, which: Tensor, with_rings: bool = True
-    ) -> None:
+    def _copy(self, name: str, keys: Tensor, values: Tensor, which: Tensor, with_rings: bool = True) -> None:
         """Launch a kernel of write.cu on the tokens that `which` describes, as `PrefillBatch.tokens` does."""
-        if not len(keys):
+        if not (count := keys.shape[0]):
             return
         inputs = tokens(keys), tokens(values)
-        write = arguments.Write(self._layer, arguments.table(table), inputs, which.data_ptr(), len(keys), with_rings)
+        write = arguments.Write(self._layer, self._table, inputs, which.data_ptr(), count, with_rings)
         format, runs = self._format, 1 if self._format.wide else 4  # of 16 tokens, in a block
         shared = runs * format.packing_bytes + format.wide * format.rotation_bytes if name == "write_tokens" else 0
-        grid = (cdiv(len(keys), 16 * runs), self.kv_heads, 2)
-        self._gpu.launch(self._gpu.kernel("write.cu", self._format.defines, name), grid, _THREADS, shared, write)
+        self._gpu.launch(self._copiers[name], (cdiv(count, 16 * runs), self.kv_heads, 2), _THREADS, shared, write)
 
-    def _common_arguments(
-        self, tensors: _Operands, table: BlockTable, scoring: Scoring, partials: int, segments: int = 0
-    ) -> Any:
+    def _common_arguments(self, tensors: _Operands, scoring: Scoring, partials: int, segments: int = 0) -> Any:
         """Allocate the split-KV workspace. Return what must outlive the launch, and the arguments' leading fields."""
         floats = partials * self._format.value.size  # float32 [partials, Dv], [partials] of LSEs, decode's SplitRanges
         scratch = tensors[0].new_empty(floats + partials + 2 * segments, dtype=torch.float32)
@@ -235,7 +231,7 @@ class CudaStore(Store):
         sinks = None if logits is None else logits.data_ptr()
         scores = arguments.Scoring(sinks, scoring.scale * _LOG2E, (scoring.softcap or 0) * _LOG2E)
         output, queries, *inputs = map(tokens, tensors)
-        fields = self._layer, arguments.table(table), queries, tuple(inputs), output, scores
+        fields = self._layer, self._table, queries, tuple(inputs), output, scores
         first = scratch.data_ptr()
         for_decode = (first + 4 * (floats + partials), self._tiles_taken.data_ptr()) if segments else ()
         return [scratch, logits], (*fields, first, first + 4 * floats, *for_decode)
@@ -256,13 +252,13 @@ class CudaStore(Store):
         return [self._gpu.kernel(variant.source, variant.defines, name) for name in variant.kernels]
 
     def _checked(self, count: int, table: BlockTable, *tensors: Tensor) -> list[Tensor]:
-        """Check keys, values and optionally queries, which the kernels trust. Return them aligned, in `spec.dtype`."""
+        """Check and take the step's table. Check keys, values and optionally queries, and return them aligned.
+
+        The kernels trust them all.
+        """
         device, dtype = self.pool.device, self.spec.dtype
-        if (table.first_slots.dtype, table.first_slots.device) != (torch.int32, device):
-            raise ValueError(f"The block table must be int32 on {device}")
-        pages, wanted = table.window_pages, self.windows.page_size and (torch.int32, device, (self.windows.pages, 1))
-        if (None if pages is None else (pages.dtype, pages.device, pages.stride())) != wanted:
-            raise ValueError(f"The block table's window pages do not fit {self.windows}")
+        if table is not self._checked_table:  # a server has one for life
+            self._table, self._checked_table = arguments.table(table, self.windows, device), table
         sizes = self._format.key.size, self._format.value.size, self._format.query_size
         for index, (tensor, size) in enumerate(zip(tensors, sizes, strict=False)):
             heads = self.kv_heads * (1 if index < 2 else max(1, tensor.shape[1] // self.kv_heads))

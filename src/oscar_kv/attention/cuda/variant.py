@@ -110,15 +110,15 @@ class Format:
         shapes = Shape(key.head_dim, key.group_size, bits[0]), Shape(value.head_dim, value.group_size, bits[1])
         return cls(*shapes, key.rounding, dtype == torch.bfloat16, window_bits)
 
-    @property
+    @functools.cached_property
     def mla(self) -> bool:
         return is_mla(self.key.size, self.value.size)
 
-    @property
+    @functools.cached_property
     def wide(self) -> bool:
         return self.widened or is_wide(self.key.size, self.value.size)
 
-    @property
+    @functools.cached_property
     def query_size(self) -> int:
         return self.key.size + self.mla * self.value.size
 
@@ -126,12 +126,12 @@ class Format:
     def widest(self) -> int:
         return max(self.key.size, self.value.size)
 
-    @property
+    @functools.cached_property
     def packing_bytes(self) -> int:
         """Shared memory for quantizing 16 vectors: sizeof(Packing)."""
         return 16 * (5 * self.widest + 16)
 
-    @property
+    @functools.cached_property
     def rotation_bytes(self) -> int:
         """Shared memory for a warp group to rotate 16 vectors: sizeof(SharedFp16)."""
         return 32 * self.widest + 512
@@ -186,15 +186,15 @@ class Decode:
         builds = (cls(format, gqa_group, query_len, softcap, *choice, slices, tma) for choice in choices)
         return _first_that_fits(builds, lambda build: build.shared_bytes, card)
 
-    @property
+    @functools.cached_property
     def passes(self) -> int:
         return _passes(self.gqa_group * self.query_len, PASS_QUERIES)[0]
 
-    @property
+    @functools.cached_property
     def queries(self) -> int:
         return _passes(self.gqa_group * self.query_len, PASS_QUERIES)[1]
 
-    @property
+    @functools.cached_property
     def threads(self) -> int:
         return 32 * (self.block_splits * self.warps + APPEND_WARPS)
 
@@ -339,7 +339,7 @@ class Prefill:
         builds = (cls(format, gqa_group, softcap, hopper, consumers, *choice) for choice in choices)
         return _first_that_fits(builds, lambda build: build.shared_bytes, card)
 
-    @property
+    @functools.cached_property
     def queries(self) -> int:
         return 64 if self.format.wide else 64 * self.consumers
 
@@ -348,11 +348,11 @@ class Prefill:
         """The cost of a job's rotations, in tiles."""
         return 1024 // self.tile if self.format.wide else 2
 
-    @property
+    @functools.cached_property
     def threads(self) -> int:
         return 128 * (self.consumers + 1)
 
-    @property
+    @functools.cached_property
     def shared_bytes(self) -> int:
         query, key, value = (
             cdiv(size, 64) * 128 for size in (self.format.query_size, self.format.key.size, self.format.value.size)

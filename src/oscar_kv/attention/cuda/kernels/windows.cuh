@@ -52,57 +52,59 @@ DEVICE void spread(float (&to)[4], const uint2& pairs) {
   set_pair(to, 1, unpack<BF16>(pairs.y));
 }
 
+// Call `body(at)` for this lane's runs of SIZE channels among the first `channels`, of which LANES lanes take turns.
+// Every lane takes as many turns: after a loop that some leave early, CUDA 13.0's assembler may not rejoin the warp.
+template <int SIZE, int LANES, class Body>
+DEVICE void for_own_runs(int channels, Body body) {
+  constexpr int TURNS = ((KEY_DIM > VALUE_DIM ? KEY_DIM : VALUE_DIM) + SIZE * LANES - 1) / (SIZE * LANES);
+#pragma unroll(LANES == 4 ? 4 : 2)
+  for (int turn = 0; turn < TURNS; turn++) {
+    const int at = turn * LANES + lane_index() % LANES;
+    if (at * SIZE < channels) body(at);
+  }
+}
+
 // LANES neighbouring lanes store one 16-bit vector in the windows, if it is `wanted`. The whole warp must call this.
 template <int LANES>
 DEVICE void store_in_window(const Layer& layer, WindowSlot slot, int side, int head, const char* from, bool wanted) {
-  constexpr int AT_ONCE = LANES == 4 ? 8 : 2;
-  const int own = lane_index() % LANES, size = wanted ? dim_of(side) : 0;
+  const int size = wanted ? dim_of(side) : 0;
   char* to = slot.vector(layer, side);
-  if (!CODED) {
-#pragma unroll(AT_ONCE / 2)
-    for (int at = own; at < size / 8; at += LANES) ((uint4*)to)[at] = load((const uint4*)from + at);
-    return;
-  }
-  auto centred = [&](float (&y)[4], int at) {
+  if (!CODED) return for_own_runs<8, LANES>(size, [&](int at) { ((uint4*)to)[at] = load((const uint4*)from + at); });
+  float peak = 0, poison = 0, y[4];
+  auto centre = [&](int at) {
     const Centring centring(layer, side, head, 4 * at);
     spread(y, load((const uint2*)from + at));
     UNROLLED(i, 4) y[i] = (y[i] - centring.mean[i]) * centring.gain[i];
   };
-  float peak = 0, poison = 0, y[4];
-#pragma unroll(AT_ONCE)
-  for (int at = own; at < size / 4; at += LANES) {
-    centred(y, at);
+  for_own_runs<4, LANES>(size, [&](int at) {
+    centre(at);
     UNROLLED(i, 4) peak = fmaxf(peak, fabsf(y[i])), poison = fmaf(y[i], 0, poison);
-  }
+  });
   // A NaN in the input makes the scale NaN. Its bits, as an integer, are above those of any peak.
   u32 most = __float_as_uint(fabsf(peak + poison));
   UNROLLED(i, LANES == 4 ? 2 : 4) most = max(most, shuffle_xor(most, 1 << i));
   const float scale = __uint_as_float(most) * (1.f / TOP_CODE), per_scale = reciprocal(fmaxf(scale, TINY));
-  if (wanted && own == 0) slot.scales(layer)[side] = scale;
-#pragma unroll(AT_ONCE / 2)
-  for (int at = own; at < size / 4; at += LANES) {
-    centred(y, at);
+  if (wanted && lane_index() % LANES == 0) slot.scales(layer)[side] = scale;
+  for_own_runs<4, LANES>(size, [&](int at) {
+    centre(at);
     u32 codes[4];
     UNROLLED(i, 4) codes[i] = __float_as_uint(fmaf(y[i], per_scale, WHOLE + CODE_OFFSET));
     ((u32*)to)[at] = permute(permute(codes[0], codes[1], 0x40), permute(codes[2], codes[3], 0x40), 0x5410);
-  }
+  });
 }
 
 // A quad does the reverse.
 DEVICE void load_from_window(const Layer& layer, WindowSlot slot, int side, int head, char* to) {
   const char* from = slot.vector(layer, side);
   const float scale = CODED ? slot.scales(layer)[side] : 1;
-#pragma unroll 8
-  for (int at = lane_index() % 4; at < dim_of(side) / 4; at += 4) {
-    if (!CODED) {
-      ((uint2*)to)[at] = load((const uint2*)from + at);
-      continue;
-    }
+  if (!CODED)
+    return for_own_runs<8, 4>(dim_of(side), [&](int at) { ((uint4*)to)[at] = load((const uint4*)from + at); });
+  for_own_runs<4, 4>(dim_of(side), [&](int at) {
     const Centring centring(layer, side, head, 4 * at);
     const u32 codes = load((const u32*)from + at);
     float x[4];
     UNROLLED(i, 4)
       x[i] = fmaf((int)(codes >> 8 * i & 255) - CODE_OFFSET, scale * centring.over_gain(1, i), centring.mean[i]);
     ((uint2*)to)[at] = {pack<BF16>(x[0], x[1]), pack<BF16>(x[2], x[3])};
-  }
+  });
 }
