@@ -17,10 +17,13 @@ _MOST_GAIN = 8  # bits, either way
 
 
 def channel_gains(codec: Codec) -> Tensor:
-    """Float32 [heads, D], about 1 / each channel's spread. As powers of two, they divide 16-bit queries exactly."""
-    if codec.forward is None or codec.backward is None:
+    """Float32 [heads, D], about 1 / sqrt(each channel's spread). As powers of two, they divide 16-bit queries exactly.
+
+    Queries are large in the same channels as keys, so evening the keys out fully would more than double the error.
+    """
+    if codec.forward is None:
         return torch.ones(1, codec.head_dim, dtype=torch.float32, device="cpu")
-    bits = (codec.forward.cpu().norm(dim=2) / codec.backward.cpu().norm(dim=1)).log2().nan_to_num(0, 0, 0) / 2
+    bits = codec.forward.cpu().norm(dim=2).log2().nan_to_num(0, 0, 0) / 2
     return (bits - bits.median(1, keepdim=True).values).round().clamp(-_MOST_GAIN, _MOST_GAIN).exp2()
 
 
