@@ -9,6 +9,7 @@ import openai
 import pytest
 import torch
 
+from oscar_kv import OscarCache
 from oscar_kv.models import load_model
 from oscar_kv.resolve import resolve_profile
 from tests.engines.sglang import servers as sglang
@@ -37,7 +38,9 @@ def loaded():
 
 @pytest.fixture(scope="module")
 def profile(loaded):
-    return resolve_profile(MODEL, loaded=loaded)
+    profile = resolve_profile(MODEL, loaded=loaded)
+    OscarCache(loaded[0], profile, fold_values=True)  # so that 8-bit windows round the same values as a server's
+    return profile
 
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ENGINES])
