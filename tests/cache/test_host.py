@@ -85,6 +85,10 @@ def test_a_file_of_version_1_is_still_written_and_read(tmp_path):
 
 @pytest.mark.parametrize(("bits", "tolerance"), [(16, 0), (8, 0.05)])
 def test_a_sinks_file_is_version_1s_whatever_the_windows(bits, tolerance):
+    check_sink_files(bits, tolerance, torch.device("cpu"))
+
+
+def check_sink_files(bits, tolerance, device):
     spec = uneven_spec(Windows(20, 24, bits=bits))
     spec, page_bytes, first = spec.paged(spec.page_bytes), spec.page_bytes, 0
     shapes = [(layer.kv_heads, 20, side.head_dim) for layer in spec.layers.values() for side in layer.sides]
@@ -94,7 +98,7 @@ def test_a_sinks_file_is_version_1s_whatever_the_windows(bits, tolerance):
     contents = torch.cat([side.flatten() for side in sides])
     assert contents.nbytes == stored.sink_bytes(spec)
 
-    pages = stored.import_sink(spec, contents.view(torch.uint8), page_bytes)
+    pages = stored.import_sink(spec, contents.view(torch.uint8).to(device), page_bytes).cpu()
     table = BlockTable(torch.zeros(1, 1), 64, torch.arange(spec.windows.pages)[None])
     for layer, keys, values in zip(spec.layers.values(), sides[::2], sides[1::2], strict=True):
         store = Store(layer, pages[:, : layer.page_bytes], pages.narrow(1, first, layer.window_bytes))

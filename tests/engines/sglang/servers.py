@@ -41,6 +41,8 @@ DRAFTING = [
 LEAK_CHECKS = {f"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_{when}": 1 for when in ("IDLE", "BUSY")}
 # Arithmetic in another order tips a few codes. A cache without its sink, or a 16-bit one, is off by ten times this.
 CLOSE = {"atol": 0.02, "rtol": 0}
+# In a crowd a prompt is cut elsewhere. Its tokens then read other ones at 8 bits, which tips more codes.
+CUT_ELSEWHERE = {"atol": 0.05, "rtol": 0}
 LONG = pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="slow: set OSCAR_KV_TEST_LONG=1")
 
 

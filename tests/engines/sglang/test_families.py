@@ -129,9 +129,9 @@ def crowd(ask):
 @pytest.mark.parametrize(
     ("name", "pool", "flag"),
     [
-        ("gpt_oss", 12288, "--enable-mixed-chunk"),
-        ("gpt_oss", 12288, "--disable-radix-cache"),
-        ("qwen3_5", 8192, "--max-mamba-cache-size=13"),
+        ("gpt_oss", 9216, "--enable-mixed-chunk"),
+        ("gpt_oss", 8192, "--disable-radix-cache"),
+        ("qwen3_5", 5120, "--max-mamba-cache-size=13"),
     ],
 )
 def test_a_crowd_in_small_pools(name, pool, flag, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from oscar_kv.models import load_model
-from tests.cache.test_host import check_pages, check_sinks
+from tests.cache.test_host import check_pages, check_sink_files, check_sinks
 from tests.engines.sglang.servers import CHUNK, LEAK_CHECKS, random_tokens, running
 from tests.tiny_models import random_profile, save_tiny_model
 
@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 def test_copies_to_and_from_pinned_memory():
     check_pages(torch.device("cuda", 0))
     check_sinks(torch.device("cuda", 0))
+    check_sink_files(8, 0.05, torch.device("cuda", 0))
 
 
 def test_a_crowd_gets_its_prefixes_back_from_the_host(tmp_path):

@@ -18,6 +18,7 @@ from tests.engines.latent_models import save_latent
 from tests.engines.sglang.pairs import peers, router, side
 from tests.engines.sglang.servers import (
     CLOSE,
+    CUT_ELSEWHERE,
     FORKING,
     LONG,
     SERVER,
@@ -51,16 +52,16 @@ def pair(model, profile, folder, *flags, prefill=(), **variables):
 
 
 def require_right_answers(front, tiny):
-    """Cold, after a hit, and in a crowd that needs every row."""
+    """Cold, after a hit, and in a crowd that needs every request slot."""
     for length in (5, 64, 321):
         answer = front.generate(prompt := random_tokens(length, seed=length), 8)
         torch.testing.assert_close(answer.logprobs, replay(tiny.model, tiny.profile, prompt, answer), **CLOSE)
     require_cold_and_hit(front, tiny.model, tiny.profile)
-    prompts = [random_tokens(304 + seed, seed) for seed in range(14)]  # read exactly, in whatever chunks
+    prompts = [random_tokens(304 + seed, seed) for seed in range(14)]  # inside the windows, in whatever chunks
     with ThreadPoolExecutor(len(prompts)) as clients:
         answers = list(clients.map(lambda prompt: front.generate(prompt, 24), prompts))
     for prompt, answer in zip(prompts, answers, strict=True):
-        torch.testing.assert_close(answer.logprobs, replay(tiny.model, tiny.profile, prompt, answer), **CLOSE)
+        torch.testing.assert_close(answer.logprobs, replay(tiny.model, tiny.profile, prompt, answer), **CUT_ELSEWHERE)
     return answers
 
 
@@ -131,7 +132,7 @@ def test_servers_whose_caches_differ_refuse_to_pair(tiny, other, tmp_path):
 @LONG
 @pytest.mark.parametrize("victim", ["prefill", "decode"])
 def test_a_side_dies_in_mid_transfer(tiny, victim, tmp_path):
-    """Pages leave after each chunk. SGLang stops if a page or a row is unaccounted for when it is next idle."""
+    """Pages leave after each chunk. SGLang stops if a page or a request slot is unaccounted for once it is idle."""
     pool = ["--max-total-tokens", 24576]
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(3) as clients:
 

@@ -12,6 +12,7 @@ from oscar_kv.profile import load_profile
 from tests.engines.latent_models import LATENT, save_latent
 from tests.engines.sglang.servers import (
     CLOSE,
+    CUT_ELSEWHERE,
     FORKING,
     LEAK_CHECKS,
     LONG,
@@ -41,14 +42,14 @@ def require_one_ranks_answers(server, model, profile, groups):
         require_cold_and_hit(server, model, profile, **{"routed_dp_rank": group} if groups > 1 else {})
 
     def ask(seed):
-        """A prompt this short is read exactly, in whatever chunks. Its answer then leaves the windows."""
+        """A prompt this short stays in the windows, in whatever chunks. Its answer then leaves the windows."""
         if seed % 3 == 2:
             assert abort_midway(server, random_tokens(400, seed), f"abort-{seed}", None)
         return (prompt := random_tokens(300 + seed, seed)), server.generate(prompt, 40 + 3 * seed)
 
     with ThreadPoolExecutor(4) as clients:
         for prompt, answer in list(clients.map(ask, range(6))):
-            torch.testing.assert_close(answer.logprobs, replay(model, profile, prompt, answer), **CLOSE)
+            torch.testing.assert_close(answer.logprobs, replay(model, profile, prompt, answer), **CUT_ELSEWHERE)
     server.http.post("/flush_cache", params={"timeout": 60}).raise_for_status()
     assert "hit an exception" not in server.log
 

@@ -196,6 +196,7 @@ def fetch_sink(slots: Slots, key: bytes | None, tree: Any) -> None:
     found = torch.tensor([int(sink is not None)])
     tree._all_reduce_attn_groups(found, torch.distributed.ReduceOp.MIN)
     if found and sink is not None:
+        sink = sink.to(slots.cache.device)  # the scheduler waits for the conversion, which is slow on a CPU
         sinks.adopt(key, stored.import_sink(spec, sink, slots.cache.page_bytes), slots.offered)
 
 
