@@ -14,6 +14,7 @@ from pathlib import Path
 
 from oscar_kv.errors import OscarError
 from oscar_kv.printing import printable
+from oscar_kv.serving.cards import VLLM_VARIABLES
 
 _HOST = "127.0.0.1"
 _STOP_SECONDS = 20
@@ -58,6 +59,7 @@ def launched(arguments: Sequence[str], log: Path) -> Iterator[Launched]:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", *arguments, "--host", _HOST, "--port", str(port)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_OWN_VARIABLES)}
+    environment = VLLM_VARIABLES | environment  # the plugin's defaults, so that the baselines gain from them too
     log.touch(0o600)  # it may quote users' prompts
     with log.open("ab") as output:
         server = subprocess.Popen(

@@ -1,15 +1,17 @@
-"""What the servers choose for a card of a given size, for `plan`, which works without them."""
+"""The servers' defaults with this cache, by the size of the card. `plan` reads them without a server."""
 
 import bisect
 from typing import Any
 
 # vLLM takes what is free after its warm-up. This is its CUDA context, graphs, activations and margin, on an H200.
 VLLM_OWN_GIB = 3.5
+# vLLM's API server streams 5,000 to 8,000 chunks a second, and this cache can give it more tokens than that. If it takes
+# each step's outputs in one piece, then whenever it falls behind it sends a request's waiting tokens as one chunk.
+VLLM_VARIABLES = {"VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": "65536"}
 # SGLang's cards: below 20 GiB, below 60, below 160, and the rest.
 _STEPS = (20, 60, 160)
 _CHUNKS = (2048, 4096, 8192, 16384)
-_GRAPH_BATCHES = (8, 128, 256, 512)
-_GRAPH_BATCHES_FROM_4_RANKS = (8, 160, 512, 512)
+_GRAPH_BATCHES, _GRAPH_BATCHES_FROM_4_RANKS = (8, 128), (8, 160)  # on the cards that `graph_requests` leaves to it
 _PREFILL_GRAPHS = (42, 50, 58, 74)
 
 
@@ -31,7 +33,7 @@ def static_fraction(gpu_gib: float, tp_size: int, max_requests: int | None = Non
     """The default of --mem-fraction-static: what is left beside activations, communication and CUDA graphs."""
     batches = _GRAPH_BATCHES if tp_size < 4 else _GRAPH_BATCHES_FROM_4_RANKS
     size = bisect.bisect(_STEPS, gpu_gib)
-    graphs_mib = 2 * (max_requests or batches[size]) + 8 * _PREFILL_GRAPHS[size]
+    graphs_mib = 2 * (max_requests or graph_requests(gpu_gib) or batches[size]) + 8 * _PREFILL_GRAPHS[size]
     reserved_mib = 512 + 1.5 * _CHUNKS[size] + 128 * tp_size + graphs_mib
     if gpu_gib > 60:
         reserved_mib = max(reserved_mib, 10 * 1024)

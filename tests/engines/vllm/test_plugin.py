@@ -19,7 +19,7 @@ print("imported:", *sorted(set(sys.modules) - before))
 """
     result = patience.run([vllm_python(), "-c", script], env=environment())
     imported = result.stdout.split("imported:")[1].split()
-    assert len(imported) <= 10 and all(name.startswith("oscar_kv") for name in imported), imported
+    assert len(imported) <= 11 and all(name.startswith("oscar_kv") for name in imported), imported
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
@@ -40,6 +40,7 @@ def test_a_plain_script_starts_under_vllms_default_fork(tmp_path, on_gpu):
 import torch, vllm
 llm = vllm.LLM({name!r}, kv_cache_dtype="int2", **{options})
 assert not torch.cuda.is_initialized()
+assert vllm.envs.VLLM_V1_OUTPUT_PROC_CHUNK_SIZE >= llm.llm_engine.vllm_config.scheduler_config.max_num_seqs > 128
 (reply,) = llm.generate("word " * 80, vllm.SamplingParams(temperature=0, max_tokens=4, ignore_eos=True))
 print("tokens:", len(reply.outputs[0].token_ids))
 """)

@@ -1,13 +1,14 @@
 """What the launcher does for `--kv-cache-dtype int2`: it sets the defaults of other flags, and sees to the profile."""
 
 import contextlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 from oscar_kv.attention import PAGE
 from oscar_kv.engines.vllm import support, upstream
 from oscar_kv.engines.vllm.upstream import EngineArgs, VllmConfig, current_platform
 from oscar_kv.errors import OscarError
-from oscar_kv.serving import start
+from oscar_kv.serving import cards, start
 
 
 def choose_format(arguments: EngineArgs) -> None:
@@ -43,6 +44,8 @@ def require_gpus(parallel: upstream.ParallelConfig) -> None:
 
 def set_defaults(config: VllmConfig, chose_max_num_seqs: bool) -> None:
     cache, drafts, has_native = config.cache_config, config.speculative_config, support.has_native_layers(config)
+    for name, value in cards.VLLM_VARIABLES.items():
+        os.environ.setdefault(name, value)
     if not chose_max_num_seqs:  # vLLM's default, unless small steps would make `support` refuse it
         scheduler = config.scheduler_config
         scheduler.max_num_seqs = max(1, min(scheduler.max_num_seqs, support.most_requests(config)))
