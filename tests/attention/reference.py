@@ -160,7 +160,10 @@ class Sequences:
         )
 
     def error(self, output, queries, batch, decoded=()):
-        """The GPU's decode reads a step's own tokens from the windows. Every other path reads them as they come."""
+        """The GPU's decode reads a step's own tokens from the windows. Every other path reads them as they come.
+
+        The GPU's prefill reads the windows through the model's dtype.
+        """
         assert output.shape == (*queries.shape[:2], self.sizes[1])
         assert (output.dtype, output.is_contiguous()) == (queries.dtype, True)
         wanted = []
@@ -169,8 +172,11 @@ class Sequences:
             exact = (position > span.start - self.windows.recent) & (position >= span.exact_from)
             exact |= (position < self.windows.sink) | (position >= span.start)
             kept, packed = self.seen[span.request_slot][:, :, position], self.stored(span.request_slot)[:, :, position]
-            held = (position < span.start) | (self.store.path == "fused" and span.request_slot in decoded)
-            kept = torch.where(held[:, None], as_in_windows(self.store.spec, kept), kept)
+            held, rounded = position < span.start, as_in_windows(self.store.spec, kept)
+            if self.store.path == "fused":
+                held |= span.request_slot in decoded
+                rounded = rounded if span.request_slot in decoded else rounded.to(kept.dtype).double()
+            kept = torch.where(held[:, None], rounded, kept)
             keys, values = torch.where(exact[:, None], kept, packed)
             keys, values = keys[..., : self.sizes[0]], values[..., : self.sizes[1]]
             keys = torch.cat([values, keys], 2) if self.latent else keys
