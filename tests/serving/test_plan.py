@@ -33,13 +33,13 @@ def test_plan_for_qwen3_8b(plan):
     result = plan()
     bf16, fp8, ours = result["caches"]
     assert result["weight_gib"] == pytest.approx(2 * 8.19e9 / GIB, rel=1e-3)
-    assert (result["mem_fraction_static"], result["chunked_prefill_size"]) == (0.83, 8192)
+    assert (result["mem_fraction_static"], result["chunked_prefill_size"]) == (0.812, 8192)
     assert bf16["tokens"] == int(result["cache_gib"] * GIB) // (36 * 8 * 128 * 2 * 2) == fp8["tokens"] // 2
     assert ours["bits_per_element"] == 2.25
-    assert ours["tokens"] >= 6.8 * bf16["tokens"] and ours["requests"] == 76
+    assert ours["tokens"] >= 6.8 * bf16["tokens"] and ours["requests"] == 74
     table = plan("--context", 2048, as_json=False)
     assert f"{ours['tokens']:,}" in table and "--max-running-requests" not in table
-    assert "With --max-running-requests 76," in plan("--max-running-requests", 8, as_json=False)
+    assert "With --max-running-requests 77," in plan("--max-running-requests", 8, as_json=False)
 
 
 def test_short_requests_do_not_lose(plan):
@@ -221,4 +221,4 @@ def test_a_context_of_millions_does_not_cap_the_requests():
     scout = AutoConfig.for_model("llama4", text_config={"max_position_embeddings": 10 * 2**20})
     result = make_plan(scout, gpu_gib=80, tp_size=8)
     bf16, _, ours = (cache.requests for cache in result.caches)
-    assert bf16 == 79 and ours >= 0.95 * result.most_requests > bf16
+    assert bf16 == 77 and ours >= 0.95 * result.most_requests > bf16

@@ -90,6 +90,7 @@ def resolve_on_cards(flags, cards, cuda="13.0"):
     torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: len(cards)
     torch.cuda.get_device_name = lambda device=0: cards[getattr(device, "index", device)][0]
     torch.cuda.get_device_capability = lambda device=0: tuple(cards[getattr(device, "index", device)][1:])
+    torch.cuda.get_device_properties = lambda device=0: SimpleNamespace(total_memory=80 * 2**30)
     return resolve(flags)
 
 
@@ -110,10 +111,14 @@ def memory_settings(flags, cases):
     from sglang.srt.arg_groups import memory_hook
     from sglang.srt.arg_groups.model_override_base import resolving_view
 
+    from oscar_kv.serving import cards
+
     found = []
     for gib, ranks, requests in cases:
         memory_hook.get_device_memory_capacity = lambda _, gib=gib: gib * 1024
         cap = [f"--max-running-requests={requests}"] if requests else []
+        if not requests and (graphs := cards.graph_requests(gib)):
+            cap = [f"--cuda-graph-max-bs-decode={graphs}"]
         arguments = prepare_server_args([*flags, f"--tp-size={ranks}", *cap])
         arguments.resolve_once()
         final = resolving_view(arguments)
