@@ -38,7 +38,7 @@ def test_plan_for_qwen3_8b(plan):
     assert ours["bits_per_element"] == 2.25
     assert ours["tokens"] >= 6.8 * bf16["tokens"] and ours["requests"] == 74
     table = plan("--context", 2048, as_json=False)
-    assert f"{ours['tokens']:,}" in table and "--max-running-requests" not in table
+    assert f"{ours['tokens']:,}" in table and "With --max-running-requests 771," in table  # fewer graphs than for 1,024
     assert "With --max-running-requests 77," in plan("--max-running-requests", 8, as_json=False)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 # vLLM takes what is free after its warm-up. This is its CUDA context, graphs, activations and margin, on an H200.
 VLLM_OWN_GIB = 3.5
-# vLLM's API server streams 5,000 to 8,000 chunks a second, and this cache can give it more tokens than that. If it takes
+# vLLM's API server streams under 10,000 chunks a second, and this cache can give it more tokens than that. If it takes
 # each step's outputs in one piece, then whenever it falls behind it sends a request's waiting tokens as one chunk.
 VLLM_VARIABLES = {"VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": "65536"}
 # SGLang's cards: below 20 GiB, below 60, below 160, and the rest.
