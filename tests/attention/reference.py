@@ -159,10 +159,10 @@ class Sequences:
             self.store.pool, self.store.codec, self.store.kv_heads, self.table.slots(row, positions).long()
         )
 
-    def error(self, output, queries, batch, decoded=()):
-        """The GPU's decode reads a step's own tokens from the windows. Every other path reads them as they come.
+    def error(self, output, queries, batch, decoded=(), chosen=None, all_held=False):
+        """The GPU's dense decode reads a step's own tokens from the windows. So does a step with `all_held`.
 
-        The GPU's prefill reads the windows through the model's dtype.
+        The GPU's other kernels read the windows through the model's dtype.
         """
         assert output.shape == (*queries.shape[:2], self.sizes[1])
         assert (output.dtype, output.is_contiguous()) == (queries.dtype, True)
@@ -172,7 +172,7 @@ class Sequences:
             exact = (position > span.start - self.windows.recent) & (position >= span.exact_from)
             exact |= (position < self.windows.sink) | (position >= span.start)
             kept, packed = self.seen[span.request_slot][:, :, position], self.stored(span.request_slot)[:, :, position]
-            held, rounded = position < span.start, as_in_windows(self.store.spec, kept)
+            held, rounded = (position < span.start) | all_held, as_in_windows(self.store.spec, kept)
             if self.store.path == "fused":
                 held |= span.request_slot in decoded
                 rounded = rounded if span.request_slot in decoded else rounded.to(kept.dtype).double()
@@ -181,6 +181,8 @@ class Sequences:
             keys, values = keys[..., : self.sizes[0]], values[..., : self.sizes[1]]
             keys = torch.cat([values, keys], 2) if self.latent else keys
             visible = (position <= position[span.start :, None]).numpy()
+            if chosen is not None:
+                visible &= np.array([np.isin(position, own) for own in chosen[where].tolist()])
             wanted.append(softmax_attention(queries[where], keys, values, visible, self.scoring))
         return worst_error(output, torch.cat(wanted))
 

@@ -1,6 +1,7 @@
 """A whole decode step of one layer, beside the fastest BF16 attention on the same card."""
 
 import collections
+import contextlib
 import functools
 import math
 import statistics
@@ -29,6 +30,7 @@ class Case:
     group_size: int = defaults.GROUP_SIZE
     other_value_dim: int | None = None  # one above `head_dim` is a latent, beside its rotary key
     sink_logits: bool = False
+    chosen: int | None = None  # with sparse attention, the tokens that a query reads
 
     @property
     def value_dim(self) -> int:
@@ -48,8 +50,12 @@ class Case:
         return self.kv_heads * (self.head_dim + self.value_dim)
 
     @property
+    def read_lengths(self) -> list[int]:
+        return [min(length, self.chosen or length) for length in self.lengths]
+
+    @property
     def bf16_bytes(self) -> int:
-        return 2 * sum(self.lengths) * self.elements
+        return 2 * sum(self.read_lengths) * self.elements
 
     def codecs(self, method: str) -> list[LayerCodec]:
         return layer_codecs(method, self.head_dim, self.kv_heads, self.group_size, self.value_dim)
@@ -69,9 +75,9 @@ class Case:
 
     def bytes_read(self, codecs: list[LayerCodec], windows: Windows) -> float:
         """The packed history and the windows, of the mean layer."""
-        packed = sum(len(windows.packed_range(length - 1, 0)) for length in self.lengths)
+        packed = sum(len(windows.packed_range(length - 1, 0)) for length in self.read_lengths)
         token = statistics.mean(codec.token_bytes(self.kv_heads) for codec in codecs)
-        return packed * token + (sum(self.lengths) - packed) * self.elements * windows.bits / 8
+        return packed * token + (sum(self.read_lengths) - packed) * self.elements * windows.bits / 8
 
 
 CASES = (
@@ -101,7 +107,21 @@ CASES = (
     *(Case(f"{n} × 100K, Gemma 4's 32/4 of 512", (100 * K,) * n, 32, 4, 512) for n in (1, 8)),
     Case("16 × 32K, MiMo-V2's 64/4 of 192 and 128", (32 * K,) * 16, 64, 4, 192, other_value_dim=128),
     *(Case(f"16 × 32K, latent, {n} heads", (32 * K,) * 16, n, 1, 64, other_value_dim=512) for n in (16, 64, 128)),
+    *(
+        Case(f"16 × 100K, sparse latent, {n} heads", (100 * K,) * 16, n, 1, 64, other_value_dim=512, chosen=2 * K)
+        for n in (16, 128)
+    ),
 )
+
+
+def chosen_positions(case: Case, device: str) -> Tensor:
+    """int32 [requests, chosen], shuffled: all tokens of the default windows, and others at random."""
+    rows = []
+    for length in case.lengths:
+        scores = torch.rand(length, device=device)
+        scores[defaults.SINK : length - defaults.RECENT] -= 1
+        rows.append(scores.topk(case.chosen or length).indices[torch.randperm(case.chosen or length)])
+    return torch.stack(rows).int()
 
 
 def oscar_steps(
@@ -116,13 +136,16 @@ def oscar_steps(
         store, table = filled_store(codec, case.kv_heads, list(case.lengths), windows, device)
         queries = normal(count, case.query_heads, case.query_dim, device=device)
         keys, values = (normal(count, case.kv_heads, size, device=device) for size in (case.head_dim, case.value_dim))
-        return functools.partial(store.decode, queries, keys, values, DecodeBatch(table, *columns), scoring)
+        step = queries, keys, values, DecodeBatch(table, *columns), scoring
+        if case.chosen:
+            return functools.partial(store.attend_chosen, *step, chosen_positions(case, device))
+        return functools.partial(store.decode, *step)
 
     return [layer(codec) for codec in codecs * math.ceil(cold_bytes / case.bytes_read(codecs, windows) / len(codecs))]
 
 
 def bf16_times(case: Case) -> dict[str, float]:
-    """Attention alone over contiguous tensors, with no write and no paging: every choice favours BF16."""
+    """Attention alone over contiguous tensors, with no write, no paging and no gather: every choice favours BF16."""
 
     def draw(count: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
         keys = normal(count, case.kv_heads, length, case.query_dim)
@@ -130,7 +153,7 @@ def bf16_times(case: Case) -> dict[str, float]:
         return normal(count, case.query_heads, 1, case.query_dim), keys, values
 
     layers = [
-        [draw(count, length) for length, count in collections.Counter(case.lengths).items()]
+        [draw(count, length) for length, count in collections.Counter(case.read_lengths).items()]
         for _ in range(-(-timing.COLD_BYTES // case.bf16_bytes))
     ]
     times = {}
@@ -141,15 +164,43 @@ def bf16_times(case: Case) -> dict[str, float]:
     return times
 
 
+def sparse_fp8_microseconds(case: Case) -> float | None:
+    """vLLM's build of FlashMLA's sparse FP8 kernel, where it runs: attention alone, on at least 64 heads as in vLLM."""
+    with contextlib.suppress(ImportError):
+        from vllm.v1.attention.ops import flashmla
+
+        if not flashmla.is_flashmla_sparse_supported()[0]:
+            return None
+        count, length = len(case.lengths), max(case.lengths)
+        # A token is 512 FP8 codes, their 4 scales and a 16-bit rotary key. With such bytes all three are finite.
+        pages = torch.randint(64, (count * length // 64, 64, 1, 656), dtype=torch.uint8, device="cuda")
+        firsts = length * torch.arange(count, dtype=torch.int32, device="cuda")[:, None, None]
+        inputs = (
+            normal(count, 1, max(case.query_heads, 64), 576),
+            pages,
+            None,
+            None,
+            512,
+            flashmla.get_mla_metadata()[0],
+        )
+        attend = functools.partial(flashmla.flash_mla_with_kvcache, *inputs, is_fp8_kvcache=True)
+        layers = range(math.ceil(timing.COLD_BYTES / (656 * sum(case.read_lengths))))
+        slots = [chosen_positions(case, "cuda")[:, None] + firsts for _ in layers]
+        return timing.replayed_microseconds([functools.partial(attend, indices=own) for own in slots])
+    return None
+
+
 def measure(case: Case, method: str) -> dict[str, Any] | None:
     """None where BF16, or our layers, do not fit the card."""
     codecs, windows = case.codecs(method), server_windows(method)
-    if not timing.fits(max(case.bf16_bytes, int(len(codecs) * case.bytes_read(codecs, windows))) + 2**32):
+    held = max(len(codecs) * case.bytes_read(codecs, windows), timing.COLD_BYTES) * sum(case.lengths)
+    if not timing.fits(max(case.bf16_bytes, int(held / sum(case.read_lengths))) + 2**32):
         return None
     ours = timing.replayed_microseconds(oscar_steps(case, codecs, windows, "cuda", timing.COLD_BYTES))
     return {
         **case.describe(method),
         **timing.comparison(ours, bf16_times(case)),
+        **({"sparse_fp8_microseconds": sparse_fp8_microseconds(case)} if case.chosen else {}),
         "bf16_read_microseconds": case.bf16_bytes / timing.ceiling_gb_per_second() / 1e3,
         "gb_per_second": case.bytes_read(codecs, windows) / ours / 1e3,
         "ceiling_gb_per_second": timing.ceiling_gb_per_second(),

@@ -34,6 +34,12 @@ class Partial:
         return self.output.transpose(0, 1)
 
 
+def chosen_mask(chosen: Tensor, length: int) -> Tensor:
+    """Positions [..., k] as bool [..., length]. Those out of range are dropped."""
+    mask = chosen.new_zeros(*chosen.shape[:-1], length + 2, dtype=torch.bool)
+    return mask.scatter_(-1, chosen.long().clamp(-1, length) + 1, True)[..., 1:-1]
+
+
 def attend(
     queries: Tensor,
     keys: Tensor,

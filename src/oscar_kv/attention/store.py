@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention.batch import Batch, BlockTable, DecodeBatch, PrefillBatch, QueryRange, Scoring
-from oscar_kv.attention.partial import Partial, attend
+from oscar_kv.attention.partial import Partial, attend, chosen_mask
 from oscar_kv.attention.spec import LayerSpec, gather, scatter
 from oscar_kv.codec import LayerCodec
 
 MAX_DECODE_LEN = 8  # tokens a request in one decode step: the sampled one and the speculative ones
 BLOCK = 4096  # the most tokens that are quantized or dequantized at once, which bounds memory
-_BAND = 128  # queries that share one mask in `prefill_stepwise`
+_BAND = 128  # queries that share one mask
 
 
 class Store:
@@ -46,7 +46,9 @@ class Store:
     def is_mla(self, queries: Tensor) -> bool:
         return queries.shape[-1] == self.codec.key.head_dim + self.codec.value.head_dim
 
-    def kernel_loaders(self, query_heads: int, scoring: Scoring) -> dict[Hashable, Callable[[], object]]:
+    def kernel_loaders(
+        self, query_heads: int, scoring: Scoring, sparse: bool = False
+    ) -> dict[Hashable, Callable[[], object]]:
         """A function that compiles and loads each variant of the kernels that a step may need, keyed by the variant."""
         return {}
 
@@ -97,9 +99,12 @@ class Store:
 
         The result goes to `out` if given, which must be contiguous, have the queries' dtype, and overlap no input.
         """
+        self._require_spare(batch)
+        return self._run_into(out, queries, keys, values, batch, scoring)
+
+    def _require_spare(self, batch: DecodeBatch) -> None:
         if not 1 <= batch.query_len <= (most := min(MAX_DECODE_LEN, self.windows.spare + 1)):
             raise ValueError(f"Cannot decode {batch.query_len} tokens a request in one step; this store takes {most}")
-        return self._run_into(out, queries, keys, values, batch, scoring)
 
     def _run_into(
         self, out: Tensor | None, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scoring: Scoring
@@ -165,9 +170,67 @@ class Store:
             leaving = range(max(sink, self.windows.packed_range(seq.start, seq.exact_from).stop), end - ring)
             if leaving:
                 late = leaving.start + ring - seq.start
-                partial = self._attend_packed(own[:, late:], batch.table, seq, leaving, scoring, True)
-                result.absorb(partial, late)
+                slots = self._slots(batch.table, seq, leaving)
+                result.absorb(self._attend_packed(own[:, late:], slots, scoring, causal=True), late)
             output[where] = result.finish(scoring)
+        return output
+
+    @torch.no_grad()
+    def attend_chosen(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: Batch,
+        scoring: Scoring,
+        chosen: Tensor,
+        *,
+        stepwise: bool = False,
+    ) -> Tensor:
+        """Sparse attention: write the new tokens, and attend from each to its `chosen` positions, int32 [tokens, k].
+
+        A query's positions are distinct and in any order. Negative ones and those past its own are ignored, and if
+        that leaves none its output is zero. Tokens are read as in `prefill`. With `stepwise`, each query reads the
+        codes that it would read if the tokens were decoded one by one.
+        """
+        if (chosen.ndim, len(chosen), chosen.dtype, chosen.device) != (2, len(queries), torch.int32, self.pool.device):
+            raise ValueError(f"Expected int32 positions [{len(queries)}, k] on {self.pool.device}")
+        if isinstance(batch, DecodeBatch):
+            self._require_spare(batch)
+        return self._run_chosen(queries, keys, values, batch, scoring, chosen, stepwise)
+
+    def _run_chosen(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: Batch,
+        scoring: Scoring,
+        chosen: Tensor,
+        stepwise: bool,
+    ) -> Tensor:
+        output = queries.new_zeros(*queries.shape[:2], values.shape[2])
+        arange = functools.partial(torch.arange, device=self.pool.device)
+        real = arange(len(queries))
+        if isinstance(batch, DecodeBatch):
+            real, batch = real[(batch.seq_lens > 0).repeat_interleave(batch.query_len)], batch.as_prefill()
+        prefixes = self._write_and_recall(keys[real], values[real], batch)
+        for (seq, where), (before, old) in zip(batch.pieces(), prefixes, strict=True):
+            every, tokens = arange(seq.start + seq.query_len), real[where]
+            held, new = torch.cat([before, every[seq.start :]]), [keys[tokens], values[tokens]]
+            if stepwise:
+                new = [side.rounded(x) for side, x in zip(self.window_sides, new, strict=True)]
+            exact = [torch.cat([early, x.transpose(0, 1)], 1) for early, x in zip(old, new, strict=True)]
+            for band, at in zip(tokens.split(_BAND), every[seq.start :, None].split(_BAND), strict=True):
+                own = queries[band].transpose(0, 1).float()
+                visible = chosen_mask(chosen[band], len(every)) & (every <= at)
+                packed = (every <= (at if stepwise else seq.start) - self.windows.reach) | (every < seq.exact_from)
+                packed = visible & packed & (every >= self.windows.sink)
+                result = attend(own, exact[0], exact[1], scoring, visible=(visible & ~packed)[:, held])
+                for block in filter(len, every[packed.any(0)].split(BLOCK)):
+                    slots = batch.table.slots(seq.request_slot, block)
+                    result.absorb(self._attend_packed(own, slots, scoring, visible=packed[:, block]))
+                output[band] = result.finish(scoring).where(visible.any(1)[:, None, None], 0).to(output.dtype)
         return output
 
     def read_packed(self, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -204,21 +267,23 @@ class Store:
     def _add_history(self, to: Partial, queries: Tensor, table: BlockTable, seq: QueryRange, scoring: Scoring) -> None:
         packed = self.windows.packed_range(seq.start, seq.exact_from)
         for first in range(0, len(packed), BLOCK):
-            to.absorb(self._attend_packed(queries, table, seq, packed[first : first + BLOCK], scoring, False))
+            to.absorb(self._attend_packed(queries, self._slots(table, seq, packed[first : first + BLOCK]), scoring))
+
+    def _slots(self, table: BlockTable, seq: QueryRange, tokens: range) -> Tensor:
+        return table.slots(seq.request_slot, torch.arange(tokens.start, tokens.stop, device=self.pool.device))
 
     def _attend_packed(
-        self, queries: Tensor, table: BlockTable, seq: QueryRange, tokens: range, scoring: Scoring, causal: bool
+        self, queries: Tensor, slots: Tensor, scoring: Scoring, *, causal: bool = False, visible: Tensor | None = None
     ) -> Partial:
         """Attend from queries [query heads, n, D] over codes. It rotates the queries and outputs, not the history."""
         key, value, shape = self._codec.key, self._codec.value, queries.shape
-        positions = torch.arange(tokens.start, tokens.stop, device=queries.device)
-        keys, values = self._dequantize(table.slots(seq.request_slot, positions))
+        keys, values = self._dequantize(slots)
         grouped = queries.reshape(self.kv_heads, -1, shape[2])
         sides = (value, key) if self.is_mla(queries) else (key,)
         parts = list(zip(sides, grouped.split([side.head_dim for side in sides], 2), strict=True))
         biases = [(part @ side.mean[..., None]).view(shape[:2]) for side, part in parts if side.mean is not None]
         grouped = torch.cat([part if side.backward is None else part @ side.backward.mT for side, part in parts], 2)
         bias = functools.reduce(torch.add, biases) if biases else None
-        result = attend(grouped.view(shape), keys, values, scoring, causal=causal, bias=bias)
+        result = attend(grouped.view(shape), keys, values, scoring, causal=causal, visible=visible, bias=bias)
         output = value.restore(result.output.reshape(*grouped.shape[:2], -1))
         return Partial(output.view(*shape[:2], -1), result.lse)

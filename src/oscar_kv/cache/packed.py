@@ -28,11 +28,11 @@ class PackedCache:
             store.bind(pool, windows)
         return store
 
-    def warm_up(self, layers: Mapping[int, tuple[int, Scoring]]) -> None:
+    def warm_up(self, layers: Mapping[int, tuple[int, Scoring]], sparse: bool = False) -> None:
         """Compile every kernel that layers with these query heads need, side by side: each takes a few seconds."""
         loaders: dict[Hashable, Callable[[], object]] = {}
         for index, (query_heads, scoring) in layers.items():
-            loaders |= self.stores[index].kernel_loaders(query_heads, scoring)
+            loaders |= self.stores[index].kernel_loaders(query_heads, scoring, sparse)
         with ThreadPoolExecutor() as threads:
             list(threads.map(operator.call, loaders.values()))
 

@@ -25,6 +25,16 @@ def test_the_bytes_that_a_step_must_read():
     assert latent.bytes_read(latent.codecs("refined"), Windows()) == 680 * 162 + 420 * 1152 and latent.query_dim == 576
 
 
+def test_a_sparse_step_reads_the_windows_and_other_chosen_tokens():
+    case = attention.Case("", (1000, 700), 4, 1, 64, other_value_dim=512, chosen=400)
+    codecs = case.codecs("refined")
+    assert case.bytes_read(codecs, Windows()) == 2 * (80 * 162 + 320 * 1152)
+    for row, length in zip(attention.chosen_positions(case, "cpu").tolist(), case.lengths, strict=True):
+        assert len(set(row)) == 400 and {*range(64), *range(length - 256, length)} < set(row) < set(range(length))
+    output = attention.oscar_steps(case, codecs, Windows(), "cpu", 1)[0]()
+    assert output.shape == (2, 4, 512) and output.isfinite().all()
+
+
 def test_the_plain_baseline_is_attention():
     queries, keys, values = torch.randn(2, 8, 1, 48), torch.randn(2, 2, 33, 48), torch.randn(2, 2, 33, 32)
     expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, enable_gqa=True)

@@ -58,6 +58,13 @@ Prefill = _structure("Prefill", **_ATTENDING, recalled=Tokens * 2, jobs=c_void_p
 Write = _structure(
     "Write", layer=Layer, block_table=Table, inputs=Tokens * 2, tokens=c_void_p, **_all(c_int, "count with_rings")
 )
+Sparse = _structure(
+    "Sparse",
+    **_ATTENDING,
+    **_all(c_void_p, "rotated request_slots seq_lens exact_from starts chosen"),
+    chosen_stride=c_int64,
+    **_all(c_int, "chosen_count query_len first count query_heads splits slices packers"),
+)
 Probe = _structure("Probe", sums=c_void_p)
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention.batch import Batch, BlockTable, DecodeBatch, PrefillBatch, Scoring
-from oscar_kv.attention.cuda import arguments, gpu
+from oscar_kv.attention.cuda import arguments, gpu, sparse
 from oscar_kv.attention.cuda.arguments import aligned, tokens
 from oscar_kv.attention.cuda.matrices import Matrices
 from oscar_kv.attention.cuda.schedule import schedule
-from oscar_kv.attention.cuda.variant import USE_TORCH, WINDOW_TILE, Decode, Format, Prefill, WideDecode, cdiv
+from oscar_kv.attention.cuda.variant import USE_TORCH, WINDOW_TILE, Decode, Format, Prefill, Sparse, WideDecode, cdiv
 from oscar_kv.attention.spec import LayerSpec
 from oscar_kv.attention.store import Store
 from oscar_kv.errors import OscarError
@@ -77,9 +77,11 @@ class CudaStore(Store):
         paging = (windows.entry_size - 1).bit_length(), -windows.sink % (windows.page_size or 1)
         self._layer = arguments.Layer(self._matrices.sides, *fields, *counts, *paging, self._matrices.bits_before)
 
-    def kernel_loaders(self, query_heads: int, scoring: Scoring) -> dict[Hashable, Callable[[], object]]:
-        variants = [self._variant(Prefill, query_heads, scoring)]
-        for query_len in range(1, self.windows.spare + 2):
+    def kernel_loaders(
+        self, query_heads: int, scoring: Scoring, sparse: bool = False
+    ) -> dict[Hashable, Callable[[], object]]:
+        variants = [self._variant(Sparse if sparse else Prefill, query_heads, scoring)]
+        for query_len in () if sparse else range(1, self.windows.spare + 2):
             is_wide = WideDecode.serves(self._format, query_heads // self.kv_heads * query_len)
             variants.append(self._variant(WideDecode if is_wide else Decode, query_heads, scoring, query_len))
         return {variant: functools.partial(self._load, variant) for variant in variants}
@@ -130,10 +132,7 @@ class CudaStore(Store):
 
         No grid or buffer depends on seq_lens, so a CUDA graph can replay them. decode.cu draws segments and splits.
         """
-        requests, query_heads, device = batch.request_slots.shape[0], tensors[1].shape[1], self.pool.device
-        columns = [column.contiguous() for column in (batch.request_slots, batch.seq_lens, batch.exact_from)]
-        if any((column.dtype, column.shape, column.device) != (torch.int32, (requests,), device) for column in columns):
-            raise ValueError(f"A decode batch needs int32 tensors of {requests} entries on {device}")
+        requests, query_heads, columns = batch.request_slots.shape[0], tensors[1].shape[1], self._columns(batch)
         if not requests:
             return
         if WideDecode.serves(self._format, query_heads // self.kv_heads * batch.query_len):
@@ -152,6 +151,13 @@ class CudaStore(Store):
         launch(rotate, (cdiv(requests * variant.passes * per_pass, 16), self.kv_heads, 1), _THREADS, 0, args, pdl=True)
         launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args, pdl=True)
         launch(combine, (segments, cdiv(per_pass * ways, subgroups), 1), _THREADS, _THREADS * 32, args, pdl=True)
+
+    def _columns(self, batch: DecodeBatch) -> list[Tensor]:
+        requests, device = batch.request_slots.shape[0], self.pool.device
+        columns = [column.contiguous() for column in (batch.request_slots, batch.seq_lens, batch.exact_from)]
+        if any((column.dtype, column.shape, column.device) != (torch.int32, (requests,), device) for column in columns):
+            raise ValueError(f"A decode batch needs int32 tensors of {requests} entries on {device}")
+        return columns
 
     def _window_tiles(self, segments: int, wanted: int) -> tuple[int, int]:
         """Cut each segment's windows into (tiles, positions a tile), as few as give about `wanted` tiles in all.
@@ -212,6 +218,37 @@ class CudaStore(Store):
             grid = (cdiv(variant.queries * values.shape[2], 4 * _PREFILL_COMBINE_THREADS), heads, len(plan.splits))
             self._gpu.launch(combine, grid, _PREFILL_COMBINE_THREADS, 0, args)
 
+    def _run_chosen(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: Batch,
+        scoring: Scoring,
+        chosen: Tensor,
+        stepwise: bool,
+    ) -> Tensor:
+        """Launch the kernels of sparse.cu. They write a decode step's tokens too, and a CUDA graph can replay them."""
+        if not self._format.mla or self.kv_heads > 1:
+            raise OscarError(f"The GPU kernels have sparse attention only for MLA. Use another model, {USE_TORCH}")
+        count = len(batch.seq_lens) * batch.query_len if isinstance(batch, DecodeBatch) else batch.offsets[-1]
+        keys, values, queries = self._checked(count, batch.table, keys, values, queries)
+        output = queries.new_empty(*queries.shape[:2], values.shape[2])
+        _keep_alive, common = self._common_arguments([output, queries, keys, values], scoring, 0)
+        kernels = self._kernels(Sparse, queries.shape[1], scoring)
+        launch = functools.partial(sparse.launch, self._gpu, kernels, arguments.Sparse(*common), queries, chosen)
+        if isinstance(batch, DecodeBatch):
+            launch(self._columns(batch), batch.query_len, range(count), True)
+        elif stepwise:
+            columns = sparse.token_columns(batch)[:3]
+            for token in range(count):
+                launch(columns, 1, range(token, token + 1), True)
+        else:  # as in `_prefill`
+            self._copy("write_tokens", keys, values, batch.tokens, with_rings=False)
+            launch(sparse.token_columns(batch), 1, range(count), False)
+            self._copy("write_rings", keys, values, batch.tokens)
+        return output
+
     def _copy(self, name: str, keys: Tensor, values: Tensor, which: Tensor, with_rings: bool = True) -> None:
         """Launch a kernel of write.cu on the tokens that `which` describes, as `PrefillBatch.tokens` does."""
         if not (count := keys.shape[0]):
@@ -244,7 +281,7 @@ class CudaStore(Store):
         return found
 
     def _variant(self, kind: Any, query_heads: int, scoring: Scoring, *shape: Any) -> Any:
-        """Choose a variant of `Decode`, `WideDecode` or `Prefill`."""
+        """Choose a variant of `Decode`, `WideDecode`, `Prefill` or `Sparse`."""
         gqa_group, softcap = query_heads // self.kv_heads, scoring.softcap is not None
         return kind.choose(self._format, gqa_group, softcap, *shape, self._gpu.card)
 

@@ -23,6 +23,8 @@ PAGE_OVERHEAD = 12  # a page costs this plus its key and value bits; on an H100,
 START_PAGES = 32  # the cost of a segment's prologue and epilogue, in pages
 WIDE_START_PAGES, RUN_PAGES, TILE_PAGES = 1, 12, 4  # wide decode's costs: a segment, 16 new tokens, a tile's ends
 WIDE_FROM = {(256, 256): 9, (192, 128): 9}  # by head sizes, the queries a KV head from which wide decode is faster
+SPARSE_SPLIT = 2048  # the most chosen tokens that one block of sparse attention takes
+SPARSE_QUERIES = 2**14  # the most queries of one launch, which bounds its scratch
 USE_TORCH = 'or ask for the slow PyTorch path (attention="torch", or --attention torch).'
 
 Defines = tuple[tuple[str, int], ...]
@@ -287,6 +289,31 @@ class WideDecode:
         macros += _defines(TILE_PAGES=TILE_PAGES, PAGE_OVERHEAD=PAGE_OVERHEAD, BLOCKS_PER_SM=self.max_blocks_per_sm)
         macros += _defines(USE_WGMMA=self.wgmma)
         return macros + _defines(MAINLOOP_BYTES=self.mainloop_bytes, ROTATION_BYTES=self.format.rotation_bytes)
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A variant of sparse.cu."""
+
+    source: ClassVar = "sparse.cu"
+    kernels: ClassVar = ("sparse_rotate", "sparse_attend", "sparse_finish")
+
+    format: Format
+    bands: int  # of 16 query heads, that share one unpacked tile
+
+    @classmethod
+    def choose(cls, format: Format, gqa_group: int, softcap: bool, card: Card) -> "Sparse":
+        return cls(format, 1 + (gqa_group > 16))
+
+    @property
+    def shared_bytes(self) -> int:
+        """sizeof(Memory), or what the blocks that quantize need."""
+        attending = 64 * (self.format.query_size + 8) + 8192 * self.bands + 4 * SPARSE_SPLIT + 16
+        return max(attending, self.format.packing_bytes + self.format.rotation_bytes)
+
+    @functools.cached_property
+    def defines(self) -> Defines:
+        return self.format.defines + _defines(BANDS=self.bands, SPLIT=SPARSE_SPLIT, SHARED_BYTES=self.shared_bytes)
 
 
 def _passes(queries: int, most: int) -> tuple[int, int]:
