@@ -55,6 +55,14 @@ def test_the_kernels_for_latents_compile(card):
 
 
 @needs_nvrtc
+@pytest.mark.parametrize(("architecture", "nearest"), [(103, 100), (121, 120), (130, 120)])
+def test_a_card_that_nvrtc_does_not_know_gets_ptx(monkeypatch, architecture, nearest):
+    monkeypatch.setattr(compiler._nvrtc(), "nvrtcGetSupportedArchs", lambda: (0, [80, 86, 89, 90, 100, 120]))
+    image = compiler.build("write.cu", SMALLEST.defines, architecture)
+    assert f".target sm_{nearest}\n".encode() in image and b".entry write_tokens" in image and image.endswith(b"\0")
+
+
+@needs_nvrtc
 def test_decode_stays_short():
     """Each 16 KiB of code costs a step about 1 µs."""
     build = Decode.choose(Format(Shape(128, 128, 0), Shape(128, 128, 0), "feedback", True, 8), 4, False, 1, CARDS[2])

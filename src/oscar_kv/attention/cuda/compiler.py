@@ -24,8 +24,10 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def build(name: str, defines: Defines, architecture: int) -> bytes:
-    """The machine code of `kernels/<name>`."""
-    target = f"sm_{architecture}{'a' if architecture == 90 else ''}"  # wgmma needs sm_90a
+    """The machine code of `kernels/<name>`. For a card newer than NVRTC it is PTX, which the driver then compiles."""
+    nearest = max(known for known in checked(_nvrtc().nvrtcGetSupportedArchs()) if known <= architecture)
+    target = f"sm_{nearest}" if nearest == architecture else f"compute_{nearest}"
+    target += "a" if architecture == 90 else ""  # for wgmma
     options = [f"-arch={target}", "-std=c++17", "-default-device"]  # generic lambdas need the last
     options += [f"-D{key}={value}" for key, value in defines]
     return compiled((name, options, checked(_nvrtc().nvrtcVersion()), sources()), lambda: _compile(name, options))
@@ -53,8 +55,9 @@ def _compile(name: str, options: list[str]) -> bytes:
                 f"NVRTC could not build {name} with {options[0]}: {' '.join(log.decode().split())[:1000]} "
                 "Install a PyTorch whose CUDA version supports this GPU."
             )
-        image = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
-        checked(nvrtc.nvrtcGetCUBIN(program, image))
+        kind = "CUBIN" if options[0].startswith("-arch=sm_") else "PTX"
+        image = bytes(checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+        checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, image))
         return image
     finally:
         nvrtc.nvrtcDestroyProgram(program)
