@@ -178,15 +178,14 @@ def test_hooks_on_all_modules_are_not_skipped(kind, events, capsys):
 
 
 @both_paths
-@pytest.mark.parametrize("failures", [1, 2])
-def test_a_recording_without_memory_is_tried_again_and_then_left(path, events, capsys, failures):
-    model, left = path.model(), [None] * failures
+@pytest.mark.parametrize("errors", [[torch.OutOfMemoryError], [RuntimeError], [torch.OutOfMemoryError] * 2])
+def test_a_recording_without_memory_is_tried_again_and_then_left(path, events, capsys, errors):
+    model, left, failures = path.model(), list(errors), len(errors)
     cache = OscarCache(model, random_profile(model))
 
     def allocate(states):
         if cache._recorded and left:
-            left.pop()
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+            raise left.pop()("CUDA out of memory.")
         return states
 
     _before_the_norm(model, allocate)

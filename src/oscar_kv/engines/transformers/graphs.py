@@ -88,7 +88,9 @@ class Decoder:
 
     def _record(self, step: Step, device: torch.device) -> Graph | None:
         for again in (False, True):
-            if again:  # the allocator cannot give back its cached blocks during a recording
+            # The allocator cannot give back its cached blocks during a recording. From PyTorch 2.13 on it does not know
+            # of ours and tries, so a lack of memory may come as any error of CUDA's.
+            if again:
                 torch.cuda.empty_cache()
             try:
                 self._cache._recorded = True
@@ -96,9 +98,7 @@ class Decoder:
             except (RuntimeError, OscarError) as error:  # nothing has run, and a fault that is not the graph's recurs
                 step.attended.clear()
                 cause = str(error).strip().partition("\n")[0][:120].rstrip(".")
-                if not isinstance(error, torch.OutOfMemoryError):
-                    break
-                cause = "too little GPU memory is free"
+                cause = "too little GPU memory is free" if isinstance(error, torch.OutOfMemoryError) else cause
             finally:
                 self._cache._recorded = False
         self._possible = self._allows(f"its step cannot be recorded ({cause})")
