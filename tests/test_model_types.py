@@ -24,8 +24,9 @@ _REASONS = {
     "no full-attention layer": "gemma4_unified_assistant recurrent_gemma",
     "no attention layers": "falcon_mamba mamba mamba2 rwkv xlstm",
     "not one stack of layers": "blt pi0 pi05",
-    "sparse attention": "axk2 deepseek_v32 deepseek_v4 dots3_note dots3_note_text glm5_next glm_moe_dsa hy_v4 "
-    "hy_v4_vl kolibri1_1 mistral_large4 qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text",
+    "compressed attention": "deepseek_v4",
+    "sparse attention": "dots3_note dots3_note_text glm5_next kolibri1_1 qwen4 qwen4_exp qwen4_exp_text qwen4_moe "
+    "qwen4_moe_text qwen4_text",
     "linear state and full attention in one layer": "falcon_h1 inkling2 inkling2_loop inkling2_loop_text "
     "inkling2_text inkling_mm_model inkling_text zamba zamba2 zaya",
     "cache of its own": "minimax unlimited_ocr",

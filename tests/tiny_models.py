@@ -74,12 +74,18 @@ FAMILIES = {
     },
     "gpt_oss": {**_SLIDING, "num_experts_per_tok": 2, "num_local_experts": 4, "max_position_embeddings": 131072},
 }
+_INDEXER = {"index_topk": 24, "index_n_heads": 16, "index_head_dim": 64}  # with few heads, scores would tie at zero
+SPARSE = {
+    "deepseek_v32": FAMILIES["deepseek_v3"] | _INDEXER,
+    # Layer 1 attends to the tokens that layer 0 has chosen.
+    "glm_moe_dsa": FAMILIES["deepseek_v3"] | _INDEXER | {"num_hidden_layers": 3, "index_topk_pattern": "FSF"},
+}
 _ALIASES = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "qwen3_5": "qwen3_5_text"}
 
 
 def tiny_config(family="llama", **config):
     family = _ALIASES.get(family, family)
-    return AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | config)
+    return AutoConfig.for_model(family, **_COMMON | (FAMILIES | SPARSE).get(family, {}) | config)
 
 
 def tiny_model(family="llama", *, seed=0, dtype=torch.float32, attn_implementation=None, **config):

@@ -86,7 +86,7 @@ def attend(
         if causal:
             scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu_(first + 1), _MASKED)
         if visible is not None:
-            scores.masked_fill_(~visible[part], _MASKED)
+            scores.masked_fill_(~visible[part, :seen], _MASKED)
         row_max = scores.amax(-1, keepdim=True)
         row_sum = scores.sub_(row_max).exp_().sum(-1, keepdim=True)
         result.output[:, part] = (scores.view(len(keys), -1, seen) @ values[:, :seen]).view(heads, -1, width) / row_sum

@@ -21,7 +21,7 @@ from oscar_kv.tensor_file import PathLike, TensorFile
 
 CACHE_FILE = TensorFile("saved cache", "oscar_kv_cache", 2, 256 * 2**30, "oscar-kv generate --save-cache")
 
-_STATE = re.compile(r"states\.(\d{1,4}\.(?:keys|values|(?:convolution|recurrence)\.\d{1,2}))", re.ASCII)
+_STATE = re.compile(r"states\.(\d{1,4}\.(?:keys|values|index_keys|(?:convolution|recurrence)\.\d{1,2}))", re.ASCII)
 _MODEL_FIELDS = ("name", "model_type", "layer_count", "query_heads", "kv_heads", "head_dim", "rope", "fingerprint")
 
 

@@ -26,6 +26,7 @@ class GrowingCache(PackedCache):
     """
 
     ids: Tensor  # int32 [sequences, columns], padding included; never written in place, as forks share it
+    index_keys: dict[int, Tensor]  # likewise: a sparse model's own [sequences, columns, D], by layer
 
     def __init__(self, spec: CacheSpec, path: str = "auto") -> None:
         super().__init__(spec, path)
@@ -35,6 +36,7 @@ class GrowingCache(PackedCache):
     def clear(self) -> None:
         """Forget every token, and leave the pool to the forks."""
         self.adopt(Pool(), {}, (), torch.empty(0, 0, dtype=torch.int32))
+        self.index_keys = {}
 
     def adopt(self, pool: Pool, windows: dict[int, Tensor], sequences: Iterable[Sequence], ids: Tensor) -> None:
         """Hold these sequences in place of all others. Each layer's `windows` are in their order."""
@@ -94,9 +96,20 @@ class GrowingCache(PackedCache):
         return step
 
     def attend(
-        self, index: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, *, stepwise: bool = False
+        self,
+        index: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scoring: Scoring,
+        *,
+        stepwise: bool = False,
+        chosen: Tensor | None = None,
     ) -> Tensor:
-        """One layer's part of the step, on tensors [sequences·columns, heads, D]. Padding gets zeros."""
+        """One layer's part of the step, on tensors [sequences·columns, heads, D]. Padding gets zeros.
+
+        With sparse attention each query attends to its `chosen` columns, [sequences, new columns, k].
+        """
         step, count = self._step_for(index), len(queries)
         if not step.ranges:
             return values.new_zeros(count, queries.shape[1], values.shape[2])
@@ -105,7 +118,11 @@ class GrowingCache(PackedCache):
             queries, keys, values = queries[real], keys[real], values[real]
         with self.pool.lock:
             self.store(index)
-            if stepwise and not isinstance(batch, DecodeBatch):
+            if chosen is not None:
+                chosen = self.layout.positions(step, chosen.flatten(1).to(values.device, torch.int32)).view(count, -1)
+                own = queries, keys, values, batch, scoring, chosen if real is None else chosen[real]
+                output = self.stores[index].attend_chosen(*own, stepwise=stepwise)
+            elif stepwise and not isinstance(batch, DecodeBatch):
                 output = self.store_for(index, batch).prefill_stepwise(queries, keys, values, batch, scoring)
             else:
                 output = self.run(index, queries, keys, values, batch, scoring)
@@ -128,6 +145,7 @@ class GrowingCache(PackedCache):
         with self.pool.lock:
             self.layout.crop(columns)
         self.ids = self.ids[:, :columns]
+        self.index_keys = {index: keys[:, :columns] for index, keys in self.index_keys.items()}
 
     def shared_with(self, prompts: Tensor) -> int | None:
         """How many columns all sequences share with `prompts` [batch, tokens], which beams and samples repeat."""
@@ -150,6 +168,7 @@ class GrowingCache(PackedCache):
             moves = self.layout.select(indices)
             self._grow()
         self.ids = self.ids[indices]
+        self.index_keys = {index: keys[indices] for index, keys in self.index_keys.items()}
         for windows in self.window_buffers.values():
             moves.apply(windows)
 
@@ -157,6 +176,7 @@ class GrowingCache(PackedCache):
         """A cache with the same tokens, which shares their pages and has windows of its own."""
         twin = GrowingCache(self.spec, self.path)
         twin.adopt(self.pool, self._live_windows(self.devices), self.layout.sequences, self.ids)
+        twin.index_keys = dict(self.index_keys)
         return twin
 
     def move(self, devices: Mapping[int, torch.device]) -> None:
@@ -169,6 +189,7 @@ class GrowingCache(PackedCache):
             pool.buffers = {index: buffer[chosen].to(devices[index]) for index, buffer in self.pool.buffers.items()}
         sequences = [dataclasses.replace(old, pages=np.searchsorted(live, old.pages)) for old in sequences]
         self.adopt(pool, self._live_windows(devices), sequences, self.ids.to(devices[min(devices)]))
+        self.index_keys = {index: keys.to(devices[index]) for index, keys in self.index_keys.items()}
 
     def _open(self, index: int) -> Store:
         with torch.inference_mode(False):  # for the store's views

@@ -66,6 +66,7 @@ class Step:
     page_moves: Moves
     real: Tensor | None  # the new tokens that are not padding, as indices into [batch·columns]; None for all
     attended: set[int] = field(default_factory=set)  # layers
+    positions: Tensor | None = None  # see `Layout.positions`
     placed: dict[torch.device, tuple[Batch, Tensor | None]] = field(default_factory=dict)
 
 
@@ -149,6 +150,19 @@ class Layout:
                 batch = DecodeBatch(batch.table, request_slots, seq_lens, exact_from)
             step.placed[device] = batch, None if step.real is None else step.real.to(device)
         return step.placed[device]
+
+    def positions(self, step: Step, columns: Tensor) -> Tensor:
+        """The positions of `columns`, int32 [sequences, n], in their sequences. Padding, and column -1, give -1."""
+        if not any(sequence.gaps for sequence in step.after):
+            return columns
+        if step.positions is None:
+            real = torch.ones(len(step.after), self.columns + step.columns + 1, dtype=torch.bool)
+            for row, sequence in zip(real, step.after, strict=True):
+                for start, stop in ((-1, 0), *sequence.gaps):
+                    row[start + 1 : stop + 1] = False
+            step.positions = real.cumsum(1, dtype=torch.int32) * real - 1
+        step.positions = step.positions.to(columns.device)
+        return step.positions.gather(1, columns.long() + 1)
 
     def commit(self, step: Step) -> None:
         self.sequences, self.step = step.after, None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from oscar_kv.attention import Scoring
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, evaluating, input_device, is_latent, readers
-from oscar_kv.models.intercept import Interceptor, intercepting, scoring_of
+from oscar_kv.models.intercept import Interceptor, chosen_of, intercepting, scoring_of
 from oscar_kv.models.latent import Expansion
 from oscar_kv.profile.identity import attention_modules
 
@@ -40,6 +40,7 @@ class Activations:
     # With MLA: the rotary key and the latent, which are cached, and how they gave the keys and values.
     latent: tuple[Tensor, Tensor] | None = None
     expansion: Expansion | None = None
+    chosen: Tensor | None = None  # with sparse attention: the positions [tokens, k] that each query attends to
 
     @property
     def cached(self) -> tuple[Tensor, Tensor]:
@@ -115,12 +116,14 @@ def watching(model: Any, observer: Observer) -> Iterator[None]:
     def keep_latent(module: nn.Module, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         expanding[module] = inputs[0].detach()
 
-    def report(module: nn.Module, qkv: list[Tensor], scoring: Scoring, output: Tensor) -> None:
+    def report(module: nn.Module, qkv: list[Tensor], options: dict[str, Any], output: Tensor) -> None:
         if (layer := getattr(module, "layer_idx", -1)) not in unseen:
             return
         queries, keys, values = (tensor.detach()[0].float() for tensor in qkv)
-        projection = output_projection(module)
+        projection, scoring = output_projection(module), scoring_of(qkv[0], options)
         seen = Activations(sources.get(layer, layer), queries, keys, values, scoring, output, projection)
+        if (chosen := chosen_of(module, options)) is not None:
+            seen = dataclasses.replace(seen, chosen=chosen[0].to(queries.device))
         require_finite(seen, output.dtype)
         if module in expanding:
             latent = expanding[module][0].float()
@@ -164,7 +167,7 @@ class _Watcher(Interceptor):
 
     def attention(self, native: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
         result = super().attention(self._backend, module, *args, **options)
-        self._report(module, args[:3], scoring_of(args[0], options), result[0])
+        self._report(module, args[:3], options, result[0])
         return result
 
     def mask(self, native: str, **arguments: Any) -> Any:

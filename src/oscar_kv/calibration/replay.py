@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention import Windows
+from oscar_kv.attention.partial import chosen_mask
 from oscar_kv.calibration.capture import Activations
 from oscar_kv.codec import Codec
 
@@ -27,7 +28,9 @@ class AttentionTile:
         self.values = seen.values[:, :end]
         tokens = torch.arange(end, device=positions.device)
         self.packed = (tokens >= windows.sink) & (tokens <= positions[:, None] - windows.ring)
-        self._future = tokens > positions[:, None]
+        self._hidden = tokens > positions[:, None]
+        if seen.chosen is not None:
+            self._hidden |= ~chosen_mask(seen.chosen[positions], end)
         self._products = grouped_product(self.queries, seen.keys[:, :end].mT)
         self.weights = self._softmax(self._products)
         self.output = grouped_product(self.weights, self.values)
@@ -47,7 +50,7 @@ class AttentionTile:
         scores, cap, sinks = products * self._scoring.scale, self._scoring.softcap, self._scoring.sink_logits
         if cap is not None:
             scores.div_(cap).tanh_().mul_(cap)
-        top = scores.masked_fill_(self._future, -torch.inf).amax(-1, keepdim=True)
+        top = scores.masked_fill_(self._hidden, -torch.inf).amax(-1, keepdim=True)
         weights = scores.sub_(top).clamp_min_(_NEGLIGIBLE).exp_()
         total = weights.sum(-1, keepdim=True)
         if sinks is not None:

@@ -1,7 +1,7 @@
 """Hugging Face models: loading them, explaining their failures, and the shapes of their layers."""
 
 from oscar_kv.models.failures import explained
-from oscar_kv.models.layers import attention_layers, readers
+from oscar_kv.models.layers import attention_layers, indexed_layers, readers
 from oscar_kv.models.loading import (
     cache_argument,
     config_of,
@@ -15,7 +15,7 @@ from oscar_kv.models.loading import (
     model_class,
     quantization_of,
 )
-from oscar_kv.profile.identity import is_latent
+from oscar_kv.profile.identity import is_latent, is_sparse
 
 __all__ = [
     "attention_layers",
@@ -24,8 +24,10 @@ __all__ = [
     "decoder_of",
     "evaluating",
     "explained",
+    "indexed_layers",
     "input_device",
     "is_latent",
+    "is_sparse",
     "is_widened",
     "load_config",
     "load_model",

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from oscar_kv.attention.partial import attend
+from oscar_kv.attention.partial import attend, chosen_mask
 from oscar_kv.errors import OscarError
-from oscar_kv.models.intercept import Interceptor, eager_of, intercepting, scoring_of
+from oscar_kv.models.intercept import Interceptor, chosen_of, eager_of, intercepting, scoring_of
 from oscar_kv.models.latent import Expansion
 from oscar_kv.models.layers import attention_layers, readers
 from oscar_kv.models.loading import cache_argument, decoder_of, evaluating, input_device
@@ -81,6 +81,8 @@ class _AttentionCheck(Interceptor):
             return "attends more than once in a pass"
         cached = self.cache.returned.get(self._sources[index])
         if cached is not None and self._identity.latent:
+            if cached[0].shape[1] > 1:
+                return "caches its latent expanded, as sparse attention does before transformers 5.18"
             cached = cached[::-1]
             intact = _expands(module, cached, keys, values)
         else:
@@ -101,7 +103,8 @@ class _AttentionCheck(Interceptor):
         rest = [each.float() if isinstance(each, Tensor) and each.is_floating_point() else each for each in rest]
         with torch.autocast(queries.device.type, enabled=False):
             theirs = super().attention(backend, module, *made, *rest, **options)[0]
-            ours = attend(made[0][0], made[1][0], made[2][0], scoring, causal=True).finish(scoring)
+            visible = None if (chosen := chosen_of(module, options)) is None else chosen_mask(chosen[0], _TOKENS)
+            ours = attend(made[0][0], made[1][0], made[2][0], scoring, causal=True, visible=visible).finish(scoring)
         if theirs.numel() != ours.numel() or not (theirs.reshape(ours.shape) - ours).norm() <= _TOLERANCE * ours.norm():
             return "has a bias or a mask of its own, or is not softmax attention"
         return None

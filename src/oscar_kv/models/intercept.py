@@ -11,15 +11,19 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from oscar_kv.attention import Scoring
+from oscar_kv.attention.partial import chosen_mask
 from oscar_kv.errors import OscarError
+from oscar_kv.profile.identity import is_sparse
 
 _PREFIX = "oscar_kv|"
+_SPARSE = "flash|"  # with this in the name, a sparse model passes its chosen tokens on, and makes no mask of them
 
 
 class Interceptor:
@@ -27,6 +31,8 @@ class Interceptor:
 
     def attention(self, native: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
         """`args` start with the queries, keys and values [batch, heads, tokens, D] and the mask."""
+        if native in ("eager", "sdpa") and (chosen := chosen_of(module, options)) is not None:
+            args = (*args[:3], _only_chosen(args[3], chosen, args[1]), *args[4:])
         # FlashAttention reads its own name from the config.
         unswitched = Overlay(module, config=Overlay(getattr(module, "config", None), _attn_implementation=native))
         return ALL_ATTENTION_FUNCTIONS.get_interface(native, eager_of(module))(unswitched, *args, **options)
@@ -60,6 +66,18 @@ def scoring_of(queries: Tensor, options: dict[str, Any]) -> Scoring:
     return Scoring(options.get("scaling") or queries.shape[-1] ** -0.5, options.get("softcap"), options.get("s_aux"))
 
 
+def chosen_of(module: Any, options: dict[str, Any]) -> Tensor | None:
+    """With sparse attention, the columns [batch, tokens, k] that each query may attend to. -1 is none."""
+    return options["indices"] if options.get("indices") is not None and is_sparse(module.config) else None
+
+
+def _only_chosen(mask: Tensor | None, chosen: Tensor, keys: Tensor) -> Tensor:
+    visible = chosen_mask(chosen, keys.shape[2])[:, None]
+    if mask is not None and mask.dtype == torch.bool:
+        return mask & visible
+    return torch.where(visible, keys.new_zeros(()) if mask is None else mask, torch.finfo(keys.dtype).min)
+
+
 @contextlib.contextmanager
 def intercepting(model: Any, interceptor: Interceptor) -> Iterator[None]:
     try:
@@ -75,7 +93,7 @@ def start(model: Any, interceptor: Interceptor) -> None:
     with _lock:
         _active.pop(key, None)
         _active[key] = id(config), interceptor
-        _rename(config, _register(_native(config)))
+        _rename(config, _register(_native(config), hasattr(config, "index_topk") and is_sparse(config)))
 
 
 def stop(model: Any, kind: type[Interceptor]) -> None:
@@ -94,7 +112,7 @@ def _text_config(model: Any) -> Any:
 
 
 def _native(config: Any) -> str:
-    return str(config._attn_implementation or "eager").removeprefix(_PREFIX)
+    return str(config._attn_implementation or "eager").removeprefix(_PREFIX).removeprefix(_SPARSE)
 
 
 def _rename(config: Any, name: str) -> None:
@@ -106,10 +124,11 @@ def _rename(config: Any, name: str) -> None:
 
 
 @functools.cache
-def _register(native: str) -> str:
-    AttentionInterface.register(_PREFIX + native, _dispatch("attention", native))
-    AttentionMaskInterface.register(_PREFIX + native, _dispatch("mask", native))
-    return _PREFIX + native
+def _register(native: str, sparse: bool) -> str:
+    name = _PREFIX + _SPARSE * sparse + native
+    AttentionInterface.register(name, _dispatch("attention", native))
+    AttentionMaskInterface.register(name, _dispatch("mask", native))
+    return name
 
 
 def _dispatch(method: str, native: str) -> Callable[..., Any]:

@@ -3,11 +3,17 @@
 from typing import Any
 
 from oscar_kv.errors import OscarError
+from oscar_kv.profile.identity import attention_modules, is_sparse
 
 _INSTEAD = "Use a decoder-only model with multi-head, grouped-query or latent attention."
+_COMPRESSED = "has compressed attention, whose cache keeps one pooled entry for several tokens"
+_OTHER_INDEX = "has sparse attention that chooses groups of tokens, or not over MLA in every layer"
+_INDEXED = {"DynamicCompressedLayer", "DynamicIndexedLayer"}  # the second before transformers 5.27
 _GROWING = {  # by a part of the name of transformers' cache layer: why one that grows is not packed
-    "Compressed": "has sparse attention with an index of its own",
-    "Indexed": "has sparse attention with an index of its own",
+    "WindowCompressed": _COMPRESSED,
+    "CACache": _COMPRESSED,  # before transformers 5.27, in DeepSeek-V4's own classes
+    "Compressed": _OTHER_INDEX,
+    "Indexed": _OTHER_INDEX,
     "AndFull": "keeps a linear state and full attention in one layer",
 }
 
@@ -36,12 +42,24 @@ def attention_layers(config: Any) -> list[int]:
         kinds = [type(layer) for layer in DynamicCache(config=config).layers]
     except KeyError as kind:
         raise refusal(f"has a cache of its own for its {kind} layers") from None
+    if (
+        {kind.__name__ for kind in kinds} <= _INDEXED
+        and is_sparse(config)
+        and getattr(text, "index_group_size", 1) == 1
+    ):
+        return list(range(len(kinds)))
     for part, reason in _GROWING.items():
         if any(part in kind.__name__ for kind in kinds):
             raise refusal(reason)
     if not (layers := [index for index, kind in enumerate(kinds) if kind is DynamicLayer]):
         raise OscarError(f"{name} has no full-attention layer, so there is nothing to pack. Use its native cache.")
     return layers
+
+
+def indexed_layers(model: Any) -> list[int]:
+    """With sparse attention, the layers that keep index keys. The others reuse an earlier layer's choice of tokens."""
+    modules = attention_modules(model) if is_sparse(model.config) else {}
+    return [index for index, module in modules.items() if getattr(module, "indexer", None) is not None]
 
 
 def readers(config: Any) -> dict[int, int]:

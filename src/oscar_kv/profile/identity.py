@@ -54,7 +54,7 @@ class ModelIdentity:
     def from_config(cls, config: Any) -> ModelIdentity:
         text = config.get_text_config(decoder=True)
         kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-        full = [index for index, kind in enumerate(kinds) if kind == "full_attention"] or [0]
+        full = [index for index, kind in enumerate(kinds) if kind == "full_attention" or is_sparse(config)] or [0]
         shapes = {index: _shape(layer_config(text, index)) for index in full}
         first = shapes[full[0]]
         uneven = {str(index): list(shape) for index, shape in shapes.items() if shape != (*first[:3], first.key_dim)}
@@ -128,6 +128,12 @@ def layer_config(text: Any, index: int) -> Any:
 def is_latent(config: Any) -> bool:
     """Whether a model's full-attention layers have MLA."""
     return bool(getattr(layer_config(config.get_text_config(decoder=True), 0), "kv_lora_rank", None))
+
+
+def is_sparse(config: Any) -> bool:
+    """Whether a model's MLA layers attend only to the tokens that an indexer chooses."""
+    text = layer_config(config.get_text_config(decoder=True), 0)
+    return is_latent(config) and bool(getattr(text, "index_topk", None))
 
 
 def attention_modules(model: Any) -> dict[int, Any]:

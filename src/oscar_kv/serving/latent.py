@@ -13,13 +13,15 @@ from torch import Tensor
 
 from oscar_kv.codec import Codec, LayerCodec
 from oscar_kv.errors import OscarError
-from oscar_kv.models import is_latent
+from oscar_kv.models import is_latent, is_sparse
 from oscar_kv.profile import ModelIdentity, Profile
 
 _KNOWN = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite")  # each has been compared with transformers in both servers
 
 
 def require_known_order(config: Any) -> None:
+    if is_sparse(config):
+        raise OscarError("In a server the 2-bit cache has no sparse attention. Use another --kv-cache-dtype.")
     if is_latent(config) and (kind := ModelIdentity.from_config(config).model_type) not in _KNOWN:
         raise OscarError(
             f"In a server the 2-bit cache takes latent attention only as in DeepSeek-V2 and V3, Kimi-K2 and "

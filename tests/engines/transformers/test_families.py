@@ -157,7 +157,7 @@ def test_a_multimodal_model_takes_text_and_refuses_image_masks():
 @pytest.mark.parametrize(
     ("family", "message"),
     [
-        ("deepseek_v32", "sparse attention"),
+        ("deepseek_v4", "compressed.attention"),
         ("t5", "encoder-decoder"),
         ("mistral", "no full-attention layer"),  # its first release slides in every layer
         ("mamba", "no attention layers"),

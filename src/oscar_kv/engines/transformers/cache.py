@@ -126,7 +126,7 @@ class OscarCache(RoutedCache):
             )
         if (model := self._source()) is not None and not self._has_its_weights(model):
             raise OscarError(OTHER_WEIGHTS)
-        saved = snapshot.export(self._packed, self._identity, states.export(self._native_layers()))
+        saved = snapshot.export(self._packed, self._identity, states.export(self._native_layers(), self._index_keys))
         write_snapshot(dataclasses.replace(saved, digests=None if model is None else checks.digests_of(model)), path)
 
     def fork(self) -> Self:
@@ -173,8 +173,12 @@ class OscarCache(RoutedCache):
 
     @property
     def nbytes(self) -> int:
-        """What it keeps alive: pages, shared or not, exact windows, and sliding and linear layers' states."""
-        return states.held_bytes(self._native_layers().values()) + self._packed.nbytes
+        """What it keeps alive: pages, shared or not, exact windows, and the model's native states and index keys."""
+        return states.held_bytes(self._native_layers().values(), *self._index_keys.values()) + self._packed.nbytes
+
+    @property
+    def _index_keys(self) -> dict[int, Tensor]:  # type: ignore[override]
+        return self._packed.index_keys
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         if self._recorded:
@@ -251,13 +255,14 @@ class OscarCache(RoutedCache):
         saved.require_model(identity, saved.digests and checks.digests_of(model))  # before a calibration
         profile = checked_profile(model, profile, tokenizer, settings["attention"], sink, recent, bits)
         require_fit(saved, model.config, identity, profile)
-        native = states.restore(model, saved)
+        native, index_keys = states.restore(model, saved)
         if not saved.digests:
             checks.require_same_values(saved, model, profile)
         cache = cls(model, profile, sink=sink, recent=recent, **settings)  # it may fold, so all refusals come first
         devices, dtype = layer_devices(model), None if model.dtype == torch.float32 else model.dtype
         snapshot.restore(saved, cache._packed, {index: devices[index] for index in cache._packed.spec.layers}, dtype)
         cache.layers = [native.get(index, layer) for index, layer in enumerate(cache.layers)]
+        cache._index_keys.update({index: keys.to(devices[index]) for index, keys in index_keys.items()})
         cache._shift, cache._weights = None, WeightsRecord(model)
         return cache
 
@@ -373,5 +378,6 @@ class StepwiseCache(OscarCache):
         if prefix.length != (first := self._packed.layout.columns):
             layers = {index: [side[None, :, first:] for side in pair] for index, pair in prefix.keys_values.items()}
             self._write(1, prefix.length - first, prefix.dtype, layers)
+        self._index_keys.update(prefix.index_keys)
         for index, other in prefix.others.items():
             self.layers[index] = copy.deepcopy(other)

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from oscar_kv.attention import Scoring
-from oscar_kv.attention.partial import Partial, attend
+from oscar_kv.attention.partial import Partial, attend, chosen_mask
 from oscar_kv.engines.transformers.layer import RoutedLayer
 from oscar_kv.engines.transformers.patches import attach
 from oscar_kv.engines.transformers.routing import RoutedCache
@@ -32,6 +32,7 @@ class Prefix:
     keys_values: Mapping[int, Pair]  # by full-attention layer
     others: Mapping[int, Any]  # the sliding and linear layers of a native cache
     dtype: torch.dtype  # in which the model made `keys_values`
+    index_keys: Mapping[int, Tensor]  # with sparse attention
 
 
 class ExactLayer(RoutedLayer):
@@ -69,13 +70,17 @@ class ExactLayer(RoutedLayer):
             self.length = stop
         return result
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, chosen: Tensor | None) -> Tensor:
         own = queries[0].to(keys.device, torch.float32)
-        result = attend(own, keys[0], values[0], scoring, causal=True)
-        # No mask tells one query of the past from another, so a KV head's query heads are simply more queries.
-        grouped = own.reshape(keys.shape[1], -1, own.shape[-1])
-        for block in self._past:
-            part = attend(grouped, block[0], block[1], scoring)
+        sizes = [*(block[0].shape[1] for block in self._past), keys.shape[2]]
+        masks: Sequence[Tensor | None] = [None] * len(sizes)
+        if chosen is not None:
+            masks = chosen_mask(chosen[0].to(own.device), sum(sizes)).split(sizes, 1)
+        result = attend(own, keys[0], values[0], scoring, causal=True, visible=masks[-1])
+        # Where no mask tells one query of the past from another, a KV head's query heads are simply more queries.
+        grouped = own.reshape(keys.shape[1], -1, own.shape[-1]) if chosen is None else own
+        for block, visible in zip(self._past, masks, strict=False):
+            part = attend(grouped, block[0], block[1], scoring, visible=visible)
             result.absorb(Partial(part.output.reshape(result.output.shape), part.lse.reshape(own.shape[:2])))
         return result.finish(scoring).to(queries.device, values.dtype).contiguous()[None]
 
@@ -93,13 +98,14 @@ class ExactCache(RoutedCache):
         attach(model)
         kept, latent = torch.bfloat16 if is_widened(model) else None, is_latent(model.config)
         self._exact = {index: ExactLayer(capacity, kept, latent) for index in attention_layers(model.config)}
-        native = DynamicCache(config=model.config).layers
+        native, self._index_keys = DynamicCache(config=model.config).layers, {}
         super().__init__(layers=[self._exact.get(index, layer) for index, layer in enumerate(native)])
 
     @classmethod
     def after(cls, model: Any, prefix: Prefix) -> ExactCache:
         """It shares the prefix's keys and values."""
         cache = cls(model, 0)
+        cache._index_keys.update(prefix.index_keys)
         for index, layer in cache._exact.items():
             layer.buffers, layer.length = prefix.keys_values[index], prefix.length
         for index, other in prefix.others.items():
@@ -111,4 +117,5 @@ class ExactCache(RoutedCache):
         keys_values = {index: layer.held for index, layer in self._exact.items()}
         others = {index: copied(layer) for index, layer in enumerate(self.layers) if index not in keys_values}
         first = next(iter(self._exact.values()))
-        return Prefix(first.length, keys_values, others, first.dtype)
+        index_keys = {index: keys[:, : first.length] for index, keys in self._index_keys.items()}
+        return Prefix(first.length, keys_values, others, first.dtype, index_keys)

@@ -11,7 +11,7 @@ from oscar_kv.engines.transformers.states import held_bytes
 
 @dataclass(frozen=True)
 class Footprint:
-    """Sliding and linear layers count in both byte figures and not in the bits."""
+    """Sliding and linear layers and index keys count in both byte figures and not in the bits."""
 
     cache_bytes: int
     bf16_bytes: int
@@ -23,7 +23,8 @@ class Footprint:
     def together(caches: list[OscarCache]) -> int:
         """The bytes that several caches keep alive. Forks' pages count once."""
         native = [layer for cache in caches for layer in cache._native_layers().values()]
-        return held_bytes(native, *(buffer for cache in caches for buffer in cache._packed.buffers))
+        index_keys = [keys for cache in caches for keys in cache._index_keys.values()]
+        return held_bytes(native, *index_keys, *(buffer for cache in caches for buffer in cache._packed.buffers))
 
     @classmethod
     def of(cls, cache: OscarCache) -> Footprint:

@@ -124,6 +124,8 @@ def _obstacle(model: Any, cache: Any, inputs: dict[str, Any], output: Any) -> st
     others = extras(inputs) + extras({name: value for name, value in output.items() if name != "logits"})
     if len(cache.layers) > len(packed.spec.layers):
         return "it has sliding or linear layers"
+    if packed.index_keys:
+        return "its index keys grow with every token"
     if len(devices) > 1:
         return "it is offloaded, or spread over several devices"
     if packed.path == "torch":

@@ -69,8 +69,11 @@ class RoutedLayer(CacheLayerMixin):
         self._latent = latent
 
     @abc.abstractmethod
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Attend from the new tokens: [batch, heads, tokens, D] to [batch, tokens, heads, D]."""
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, chosen: Tensor | None) -> Tensor:
+        """Attend from the new tokens: [batch, heads, tokens, D] to [batch, tokens, heads, D].
+
+        With sparse attention, `chosen` [batch, tokens, k] has each one's columns.
+        """
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """With MLA the model expands the returned tensors, so the handle waits for `take_latent`."""
@@ -110,11 +113,11 @@ class PackedLayer(RoutedLayer):
         self.cache.allocate(self.index, value_states.device, self._window_dtype or value_states.dtype)
         self.is_initialized = True
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, chosen: Tensor | None) -> Tensor:
         """It stores the new tokens too."""
         if torch.is_autocast_enabled(kind := values.device.type):
             with torch.autocast(kind, enabled=False):  # the store chooses its own precision
-                return self.attend(queries, keys, values, scoring)
+                return self.attend(queries, keys, values, scoring, chosen)
         step, (size, heads, columns, _) = self.cache.layout.step, queries.shape
         if step is None or (size, columns) != (len(step.after), step.columns):
             raise OscarError(NOT_ROUTED)
@@ -122,12 +125,12 @@ class PackedLayer(RoutedLayer):
             if self.index not in self.cache.spec.shared:
                 raise OscarError(NOT_ROUTED)
             if queries.device != values.device:
-                return self.attend(queries.to(values.device), keys, values, scoring).to(queries.device)
+                return self.attend(queries.to(values.device), keys, values, scoring, chosen).to(queries.device)
         self._place(keys, values)
         if queries.dtype != values.dtype or keys.dtype != values.dtype:  # under autocast, RoPE widens them
             queries, keys = queries.to(values.dtype), keys.to(values.dtype)
         tokens = _by_token(queries), _by_token(keys), _by_token(values)
-        output = self.cache.attend(self.index, *tokens, scoring, stepwise=self._stepwise)
+        output = self.cache.attend(self.index, *tokens, scoring, stepwise=self._stepwise, chosen=chosen)
         return output.to(values.dtype).view(size, columns, heads, -1)
 
     def write(self, keys: Tensor, values: Tensor) -> None:

@@ -12,7 +12,8 @@ from transformers.cache_utils import CacheLayerMixin
 from oscar_kv.engines.transformers.layer import NOT_ROUTED, Handle, RoutedLayer, take_latent
 from oscar_kv.engines.transformers.masks import NOT_CAUSAL, require_causal
 from oscar_kv.errors import OscarError
-from oscar_kv.models.intercept import Interceptor, scoring_of
+from oscar_kv.models import is_sparse
+from oscar_kv.models.intercept import Interceptor, chosen_of, scoring_of
 from oscar_kv.models.latent import Expansion
 
 
@@ -24,6 +25,7 @@ class RoutedCache(Cache):
 
     _masking_ours = False  # whether the mask that transformers is making is for those layers
     _hidden_by: int | None = None  # the id of the module that leaves it out of its output
+    _index_keys: dict[int, Tensor]  # a sparse model's own [batch, columns, D], by layer; never written in place
     max_cache_len = -1  # no limit; PEFT asks every cache but a DynamicCache
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
@@ -31,6 +33,26 @@ class RoutedCache(Cache):
         layer = next((layer for layer in self.layers[layer_idx:] if isinstance(layer, CacheLayerMixin)), None)
         self._masking_ours = isinstance(layer, RoutedLayer)
         return super().get_mask_sizes(query_length, layer_idx)
+
+    def update_indexer(self, keys: Tensor, layer_idx: int) -> Tensor:
+        """Add a layer's new index keys [batch, tokens, D], and return all. transformers calls this before 5.27."""
+        old = self._index_keys.get(layer_idx, keys[:, :0]).to(keys)
+        self._index_keys[layer_idx] = torch.cat([old, keys.detach()], 1)
+        return self._index_keys[layer_idx]
+
+    def update_compressed_states(self, keys: Tensor, layer_idx: int, counts: Tensor, q_len: int) -> Tensor:
+        """As `update_indexer`, but with each sequence's real tokens first. `counts` is a running sum of the mask.
+
+        Such a model makes no other mask, so this is where its pass is planned.
+        """
+        real = counts.diff() > 0
+        self._plan(len(real), q_len, real)
+        if real.all():
+            return self.update_indexer(keys, layer_idx)
+        every = self.update_indexer(
+            keys.take_along_dim((real[:, -q_len:, None].cumsum(1) - 1).clamp_min(0), 1), layer_idx
+        )
+        return every.take_along_dim(real.argsort(dim=1, descending=True, stable=True)[..., None], 1)
 
     def _generating(self, model: Any, arguments: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
         """Around a `generate` that goes on from this cache."""
@@ -81,6 +103,8 @@ class Router(Interceptor):
                 return None  # some models make a sliding mask though no layer slides
             require_causal(arguments)
             self.cache._plan(size, q_len, arguments.get("attention_mask"))
+            if hasattr(arguments.get("config"), "index_topk") and is_sparse(arguments["config"]):
+                return super().mask("sdpa", **arguments)  # the indexer reads it
             return torch.empty(size, 1, q_len, 0, dtype=torch.bool, device=arguments["device"])
         # Gemma 4 drops queries before its shared layers, and checks for a skipped mask only under the name "sdpa".
         if q_len > 1 and getattr(arguments.get("config"), "num_kv_shared_layers", None):
@@ -98,9 +122,10 @@ class Router(Interceptor):
         if len(rest) > 1 or value is not key:
             raise OscarError(NOT_ROUTED)
         mask = rest[0] if rest else options.get("attention_mask")
-        if mask is None:
+        chosen = chosen_of(module, options)
+        if chosen is None and mask is None:
             raise OscarError(NOT_CAUSAL)
-        if not isinstance(mask, Tensor) or mask.numel():
+        if chosen is None and (not isinstance(mask, Tensor) or mask.numel()):
             raise OscarError("OscarCache cannot apply a prepared mask. Pass a 2D attention_mask of ones and zeros.")
         if options.get("dropout"):
             raise OscarError("OscarCache is for inference, and attention dropout is on. Call model.eval().")
@@ -114,9 +139,9 @@ class Router(Interceptor):
         if (skipped := key.new_keys.shape[2] - query.shape[2]) > 0:
             query = torch.nn.functional.pad(query, (0, 0, skipped, 0))
         if torch.is_grad_enabled() and (query.requires_grad or key.new_values.requires_grad):
-            output = _WithoutGradient.apply(key.layer, query, key.new_keys, key.new_values, scoring)
+            output = _WithoutGradient.apply(key.layer, query, key.new_keys, key.new_values, scoring, chosen)
         else:
-            output = key.layer.attend(query, key.new_keys, key.new_values, scoring)
+            output = key.layer.attend(query, key.new_keys, key.new_values, scoring, chosen)
         output = output if expansion is None else expansion.restore(output)
         return output[:, skipped:] if skipped > 0 else output, None
 

@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from oscar_kv.cache.snapshot import Snapshot
 from oscar_kv.errors import OscarError
-from oscar_kv.models import cache_argument, evaluating, input_device
+from oscar_kv.models import cache_argument, evaluating, indexed_layers, input_device
 
 # Those whose whole state `_states` finds.
 _KNOWN = {
@@ -71,16 +71,17 @@ def can_drop(layer: Any, count: int, columns: int) -> bool:
     return True
 
 
-def export(layers: Mapping[int, Any]) -> dict[str, Tensor]:
+def export(layers: Mapping[int, Any], index_keys: Mapping[int, Tensor]) -> dict[str, Tensor]:
     """The layers' states under the file's names, without what was recorded to roll speculative tokens back."""
     if other := {type(layer).__name__ for layer in layers.values()} - _KNOWN:
         raise OscarError(f"A saved cache cannot hold this model's {min(other)}. Keep a cache.fork() in memory instead.")
-    return {f"{index}.{name}": state for index, layer in layers.items() for name, state in _states(layer).items()}
+    found = {f"{index}.{name}": state for index, layer in layers.items() for name, state in _states(layer).items()}
+    return found | {f"{index}.index_keys": keys for index, keys in index_keys.items()}
 
 
 @torch.inference_mode(False)  # or the states could never be written outside that mode
-def restore(model: Any, snapshot: Snapshot) -> dict[int, Any]:
-    """The layers that are not packed. One token through the model shows each state's size, dtype and device."""
+def restore(model: Any, snapshot: Snapshot) -> tuple[dict[int, Any], dict[int, Tensor]]:
+    """The layers that are not packed, and the index keys. One token shows each state's size, dtype and device."""
     probe, saved, source = DynamicCache(config=model.config), snapshot.states, snapshot.source
     indices = [index for index in range(len(probe.layers)) if index not in snapshot.layers]
     sequences, columns = snapshot.ids.shape
@@ -88,7 +89,11 @@ def restore(model: Any, snapshot: Snapshot) -> dict[int, Any]:
         with evaluating(model):
             model(torch.zeros(1, 1, dtype=torch.long, device=input_device(model)), **cache_argument(model, probe))
     layers = {index: probe.layers[index] for index in indices}
-    if saved.keys() != export(layers).keys():
+    index_keys = {index: saved.get(f"{index}.index_keys", torch.empty(0)) for index in indexed_layers(model)}
+    size = getattr(model.config.get_text_config(decoder=True), "index_head_dim", None)
+    if any(keys.shape != (sequences, columns, size) for keys in index_keys.values()):
+        raise OscarError(f"{source} does not hold this model's index keys. Read the text again.")
+    if saved.keys() != export(layers, index_keys).keys():
         raise OscarError(f"{source} does not hold this model's sliding and linear layers. Read the text again.")
     for index, layer in layers.items():
         for name, example in _states(layer).items():
@@ -105,7 +110,7 @@ def restore(model: Any, snapshot: Snapshot) -> dict[int, Any]:
             layer.cumulative_length = columns
         if hasattr(layer, "cumulative_length_linear"):
             layer.cumulative_length_linear.fill_(columns)
-    return layers
+    return layers, index_keys
 
 
 def _states(layer: Any) -> dict[str, Tensor]:
