@@ -8,7 +8,7 @@ source "$(dirname "$0")/engine-env.sh" vllm "$@"
 install --editable "$root" torch==2.13.0 'transformers<5.26' 'fastapi<0.137' aiohttp blake3 cachetools cbor2 \
   cloudpickle einops jsonschema msgspec openai orjson partial-json-parser pillow prometheus_client protobuf py-cpuinfo \
   pybase64 pydantic python-multipart pyzmq requests sentencepiece setproctitle uvicorn uvloop httpx pytest
-install --no-deps vllm==0.35.0 triton==3.9.0 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 xgrammar==0.2.9 \
+install --no-deps vllm==0.36.0 triton==3.9.0 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 xgrammar==0.2.9 \
   'llguidance<1.8' 'model-hosting-container-standards<1' jmespath loguru oss-harmony prometheus-fastapi-instrumentator \
   supervisor torchvision==0.28.0 watchfiles
 

@@ -17,7 +17,7 @@ from oscar_kv.serving.settings import read_settings
         ("sglang vllm", "", "sglang.launch_server --model-path m --kv-cache-dtype int2"),
         ("sglang vllm", "--engine vLLM -tp 2", "serve m --kv-cache-dtype int2 -tp 2 --host 127.0.0.1"),
         ("vllm", "--host=localhost", "vllm.entrypoints.cli.main serve m --kv-cache-dtype int2 --host=localhost"),
-        ("sglang", "--engine vllm", "Run `pip install vllm==0.35.0`."),
+        ("sglang", "--engine vllm", "Run `pip install vllm==0.36.0`."),
         ("vllm", "--engine tgi", "Use one of: sglang, vllm."),
         ("vllm", "--kv_cache_dtype=fp8", "sets --kv-cache-dtype itself. Leave it out."),
     ],

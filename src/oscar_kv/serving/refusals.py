@@ -1,13 +1,14 @@
 """Refusing a server's flags and versions, and how a refusal leaves its launcher."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from oscar_kv.errors import OscarError
 
-VLLM_VERSION = "0.35.0"
+OLDEST_VLLM, VLLM_VERSION = "0.35.0", "0.36.0"  # .ci/run tests both
 VLLM_RELEASE = f"vLLM {VLLM_VERSION}"
 # By a server's argument: the feature that it turns on, and the value that leaves it off if that is not a false one.
 Features = Mapping[str, tuple[str, Any]]
@@ -30,12 +31,22 @@ def refuse_features(arguments: Any, features: Features, beside: str | None = Non
         )
 
 
-def require_version(server: str, supported: str, installed: str) -> None:
-    if installed.split("+")[0].split(".post")[0] != supported:
+def require_version(server: str, oldest: str, installed: str) -> None:
+    """A later release may start, if its signatures are as expected and, where `is_newer`, it passes the self-test."""
+    if _release(installed) < _release(oldest):
         raise OscarError(
-            f"The 2-bit cache hooks into the internals of {server} {supported}, and this is {installed}. "
-            f"Run `pip install {server.lower()}=={supported}`."
+            f"The 2-bit cache needs {server} {oldest} or later, and this is {installed}. "
+            f"Run `pip install '{server.lower()}>={oldest}'`."
         )
+
+
+def is_newer(installed: str, tested: str) -> bool:
+    """Patch releases count as tested."""
+    return _release(installed)[:2] > _release(tested)[:2]
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
 @contextlib.contextmanager

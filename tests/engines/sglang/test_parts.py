@@ -11,7 +11,7 @@ import torch
 
 from oscar_kv import OscarError
 from oscar_kv.engines.sglang import cpu, requests, speculation, support
-from oscar_kv.serving.refusals import require_version
+from oscar_kv.serving.refusals import is_newer, require_version
 from tests.serving.configs import qwen3_8b
 from tests.tiny_models import tiny_config
 
@@ -58,9 +58,13 @@ def test_sglangs_internals_come_through_upstream():
     assert importing == {"patches.py"}  # for the plugin's registration; the rest goes through `upstream.py`
 
 
-def test_other_versions_are_refused():
-    with pytest.raises(OscarError, match=r"this is 1\.0\.10"):
-        require_version("SGLang", support.SGLANG_VERSION, "1.0.10")
+def test_older_versions_are_refused_and_newer_ones_are_known_as_such():
+    for older in ("1.0.0", "0.5.23", "1.0.0.post2"):
+        with pytest.raises(OscarError, match=f"this is {older}"):
+            require_version("SGLang", "1.0.1", older)
+    for later, newer in {"1.0.1+cpu": False, "1.0.10": False, "1.1.0rc1": True, "1.10": True, "2.0.0": True}.items():
+        require_version("SGLang", "1.0.1", later)
+        assert is_newer(later, "1.0.1") == newer
 
 
 def test_cpu_defaults_fill_only_what_was_left_out():

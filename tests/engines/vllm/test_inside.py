@@ -602,7 +602,7 @@ def test_offloaded_history_without_its_sink_is_a_miss(tiny):
     with engine(tiny.name, kv_offloading_size=2**-6) as vllm:
         vllm.generate([FIRST], 2)
         host = vllm.scheduler.connector.scheduler.manager._policy
-        host.remove(next(key for key in host.chunks if key[-1] == 1))
+        host.remove(next(key for key in host.chunks if len(key) == 32 + 4 + 4))  # a hash, a sink's block and a group
         evict(vllm, 0, 1)
         (miss,) = vllm.generate([FIRST], 2)
         evict(vllm, 0, 1)
@@ -656,18 +656,14 @@ def test_refusals(tiny, tmp_path):
         pass
 
 
-CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector"
+CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1"
 CHANGES = {  # what another vLLM might have (None: nothing), and the refusal's words
-    "version": ("vllm.__version__", "0.36.0", "pip install vllm==0.35.0"),
-    "import": ("vllm.v1.kv_offload.base.StoreTrigger", None, "StoreTrigger"),
+    "version": ("vllm.__version__", "0.34.1", "pip install 'vllm>=0.35.0'"),
+    "import": ("vllm.v1.core.single_type_kv_cache_manager.CircularBufferManager", None, "CircularBufferManager"),
     "call": ("vllm.v1.core.block_pool.BlockPool._insert_block_hash", None, "_insert_block_hash: it is missing"),
     "hook": ("vllm.v1.worker.gpu.model_states.resolve_model_state_cls", lambda model, vllm_config: 0, "`vllm_config`"),
-    "override": (
-        f"{CONNECTOR}.OffloadingConnector._max_loadable_tokens",
-        lambda self, request, hit: 0,
-        "(self, request, hit)",
-    ),
-    "added": (f"{CONNECTOR}.OffloadingConnectorScheduler.on_new_request", lambda self, request, new=0: 0, "`new`"),
+    "override": (f"{CONNECTOR}.get_num_new_matched_tokens", lambda self, request, hit: 0, "(self, request, hit)"),
+    "added": (f"{CONNECTOR}.on_new_request", lambda self, request, new=0: 0, "`new`"),
 }
 
 
@@ -676,8 +672,35 @@ def test_a_changed_vllm_is_refused_in_one_line(tiny, monkeypatch, change):
     tiny, (target, value, words) = tiny("qwen3"), CHANGES[change]
     patches.install()
     monkeypatch.setattr(patches, "install", patches.install.__wrapped__)
-    for module in ("upstream", "offload"):  # each checks vLLM as it is imported
+    for module in ("upstream", "sink_first", "offload"):  # each checks vLLM as it is imported
         monkeypatch.delitem(sys.modules, f"oscar_kv.engines.vllm.{module}")
         monkeypatch.delattr(f"oscar_kv.engines.vllm.{module}")
     monkeypatch.delattr(target) if value is None else monkeypatch.setattr(target, value)
     assert words in refusal(tiny.name)
+
+
+FAULTS = {  # what a newer vLLM might do differently behind the same signatures
+    "none": None,
+    "blocks": ("oscar_kv.engines.vllm.state.State.add_blocks", lambda *_: None),
+    "sink": (
+        "oscar_kv.engines.vllm.managers.WindowManager.find_longest_cache_hit",
+        lambda max_length, **_: (([],), max_length),
+    ),
+    "steps": ("oscar_kv.engines.vllm.steps.Steps.begin_step", lambda *_: []),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_newer_vllm_starts_only_if_it_passes_the_self_test(tiny, monkeypatch, fault):
+    tiny = tiny("qwen3")
+    monkeypatch.setattr("vllm.__version__", "0.99.0")
+    if FAULTS[fault] is None:
+        with engine(tiny.name, max_num_batched_tokens=200, speculative_config=dict(NGRAM)) as vllm:
+            assert vllm.llm.llm_engine.engine_core.engine_core.oscar_kv_tested and "run" not in vars(vllm.cache)
+            assert vllm.pool.get_num_free_blocks() == vllm.pool.num_gpu_blocks - 1
+            assert len(vllm.generate([FIRST], 2)[0].tokens) == 2
+        return
+    patches.install()
+    monkeypatch.setattr(*FAULTS[fault])
+    with pytest.raises(OscarError, match="failed its self-test: layer"), engine(tiny.name):
+        pass

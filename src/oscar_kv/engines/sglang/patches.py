@@ -21,7 +21,7 @@ from oscar_kv.engines.sglang import requests, speculation
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS, SGLANG_VERSION, require_storage
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.patching import Hook, Patches
-from oscar_kv.serving.refusals import FOLDED, in_one_line, require_version
+from oscar_kv.serving.refusals import FOLDED, in_one_line, is_newer, require_version
 from oscar_kv.serving.settings import DTYPE, GROUP_SIZE
 
 _CONFIGURATOR = "mem_cache.kv_cache_configurator:KVCacheConfigurator"
@@ -33,6 +33,8 @@ _always, _workers, _transfers = (Patches("sglang.srt", f"SGLang {SGLANG_VERSION}
 
 # A scheduler process serves one model.
 slots: Any = None
+_self_test: tuple[Any, int] | None = None  # while it runs: the test, and its prompt's tokens
+_is_untested = is_newer(sglang.__version__, SGLANG_VERSION)
 _sizes: Any = None
 _images_are_causal = True
 
@@ -336,11 +338,26 @@ def _refuse_peer(original: Hook, self: Any, info: Any) -> str | None:
 def _begin_step(original: Hook, batch: Any, model_runner: Any, **options: Any) -> Any:
     """Tell the cache of a step. This runs on the step's stream, and is the last place that sees whole requests."""
     if not (model_runner.is_draft_worker or batch.forward_mode.is_idle()):
-        slots.begin_step(*requests.of_batch(batch))
+        _, seq_lens, prompt_tokens = scheduled = requests.of_batch(batch)
+        if _is_untested:
+            _test_first_prompt(prompt_tokens if seq_lens.tolist() == [prompt_tokens] else 0)
+        slots.begin_step(*scheduled)
     step = original(batch, model_runner, **options)
     if batch.forward_mode.is_decode() and step.is_extend_in_batch:
         step.req_pool_indices_cpu = batch.req_pool_indices_cpu  # beside another rank's prefill, it may be run as one
     return step
+
+
+def _test_first_prompt(tokens: int) -> None:
+    """Follow the first step that is one prompt's first `tokens`, which is SGLang's warm-up. The next step judges it."""
+    from oscar_kv.serving.self_test import MOST_TOKENS, SelfTest, require_passed
+
+    global _self_test, _is_untested
+    if _self_test is not None:
+        require_passed("SGLang", SGLANG_VERSION, [_self_test[0].finish(_self_test[1])])
+        _self_test, _is_untested = None, False
+    elif 0 < tokens <= MOST_TOKENS:
+        _self_test = SelfTest(slots.cache), tokens
 
 
 @_workers.around("speculative.cpp_ngram.ngram_corpus:NgramCorpus.batch_get")

@@ -42,6 +42,7 @@ class WindowManager(SingleTypeKVCacheManager):
         sink_blocks: int
         sink: int
         shared_from: int  # the seq_len from which a request's sink is offered to others
+        namespace: str | None  # names all that decides the blocks' bytes, if they leave the server
 
     @classmethod
     def max_allocated_blocks_per_request(cls, config: ManagerConfig, *_: Any, **__: Any) -> int:

@@ -21,11 +21,26 @@ import vllm
 
 from oscar_kv.errors import OscarError
 from oscar_kv.serving.patching import Hook, Patches
-from oscar_kv.serving.refusals import FOLDED, VLLM_RELEASE, VLLM_VERSION, in_one_line, require_version
+from oscar_kv.serving.refusals import (
+    FOLDED,
+    OLDEST_VLLM,
+    VLLM_RELEASE,
+    VLLM_VERSION,
+    in_one_line,
+    is_newer,
+    require_version,
+)
 from oscar_kv.serving.settings import DTYPE
 
 if TYPE_CHECKING:
-    from oscar_kv.engines.vllm.upstream import Attention, EngineArgs, ModelConfig, ParallelConfig, VllmConfig
+    from oscar_kv.engines.vllm.upstream import (
+        Attention,
+        EngineArgs,
+        EngineCore,
+        ModelConfig,
+        ParallelConfig,
+        VllmConfig,
+    )
 
 _always, _with_flag = Patches("vllm", VLLM_RELEASE), Patches("vllm", VLLM_RELEASE)
 _prometheus = Patches("prometheus_client", "prometheus-client")
@@ -54,7 +69,7 @@ def register() -> None:
 @functools.cache
 def install() -> None:
     """Compare our hooks, stubs and overrides with vLLM, then patch. Stubs and overrides are compared on import."""
-    require_version("vLLM", VLLM_VERSION, vllm.__version__)
+    require_version("vLLM", OLDEST_VLLM, vllm.__version__)
     try:
         for module in ("upstream", "state", "mla", "offload"):
             importlib.import_module(f"{__package__}.{module}")
@@ -130,6 +145,21 @@ def _add_process_series(original: Hook, collector: Any) -> list[Any]:
     """A lone API server also reports on its own process, and those series are in no file."""
     own = (_prometheus.resolve(f"{name}_COLLECTOR") for name in ("PROCESS", "PLATFORM", "GC"))
     return [*original(collector), *(series for one in own for series in one.collect())]
+
+
+# The engine
+
+
+@_always.around("v1.engine.core:EngineCore.get_supported_tasks")
+def _test_a_newer_release(original: Hook, core: "EngineCore") -> Any:
+    """Every frontend asks this before its first request. The engine's `__init__` is too early: it loads the plugins."""
+    is_first = not hasattr(core, "oscar_kv_tested")
+    if is_first and core.vllm_config.cache_config.cache_dtype == DTYPE and is_newer(vllm.__version__, VLLM_VERSION):
+        from oscar_kv.engines.vllm import self_test
+
+        self_test.run(core)
+        core.oscar_kv_tested = True
+    return original(core)
 
 
 # A worker. One process may hold several engines, so these hooks too look at the dtype.

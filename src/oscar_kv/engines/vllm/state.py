@@ -91,7 +91,7 @@ class State(upstream.ModelState):
         # A shorter request is cheap to compute again, and its sink may still hold speculative tokens.
         shared_from = windows.sink + max(windows.reach, 2 * windows.spare + 1)
         return WindowManager.layer_config(
-            spec, blocks=sink + ring, sink_blocks=sink, sink=windows.sink, shared_from=shared_from
+            spec, blocks=sink + ring, sink_blocks=sink, sink=windows.sink, shared_from=shared_from, namespace=None
         )
 
     def _bind(self, blocks: Tensor) -> None:

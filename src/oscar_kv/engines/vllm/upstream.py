@@ -14,11 +14,8 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import CUDAGraphMode, ModelConfig, ParallelConfig, VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import RequestOffloadState
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import (
-    OffloadingConnector,
-    OffloadingConnectorScheduler,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
@@ -27,9 +24,15 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.platforms import current_platform
+from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SingleTypeKVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import (
+    CircularBufferManager,
+    FullAttentionManager,
+    SingleTypeKVCacheManager,
+)
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     KVCacheConfig,
@@ -39,7 +42,6 @@ from vllm.v1.kv_cache_interface import (
     ManagerConfig,
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.kv_offload.base import LookupResult, StoreTrigger
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.model_states.interface import ModelState
@@ -78,11 +80,22 @@ class BlockPool:
     def _insert_block_hash(self, block_hash_with_group_id: bytes, block: Any, num_tokens: int) -> None: ...
 
 
-@calls("v1.kv_offload.base:GPULoadStoreSpec")
-class GPULoadStoreSpec:
-    def __init__(self, block_ids: list[int], group_sizes: list[int], block_indices: list[int]) -> None: ...
+@calls("v1.engine.core:EngineCore")
+class EngineCore:
+    vllm_config: VllmConfig
+    scheduler: Any
+    request_block_hasher: Any
+    batch_queue: Any
+    step_fn: Any
+    oscar_kv_tested: bool  # ours
+
+    def post_step(self, model_executed: bool) -> None: ...
+    def collective_rpc(self, method: Any, *, args: tuple[Any, ...] = ()) -> list[Any]: ...
 
 
+calls("v1.request:Request")(
+    lambda request_id, prompt_token_ids, sampling_params, pooling_params, *, cache_salt, block_hasher: None
+)
 # The arguments of `Attention` that `patches`, `worker` and `mla` read or set by name.
 calls("model_executor.layers.attention.attention:Attention")(
     lambda *, num_heads, head_size, head_size_v, scale, num_kv_heads, cache_config, quant_config, prefix: None
@@ -116,8 +129,6 @@ def set_env_var(key: str, value: str) -> AbstractContextManager[None]: ...
 def encode_layer_name(layer_name: str) -> Any: ...
 @calls("v1.core.kv_cache_utils.make_block_hash_with_group_id")
 def make_block_hash_with_group_id(block_hash: bytes, group_id: int) -> bytes: ...
-@calls("v1.kv_offload.base.make_offload_key")
-def make_offload_key(block_hash: bytes, group_idx: int) -> bytes: ...
 
 
 def hub_token(hf_token: bool | str | None) -> AbstractContextManager[None]:

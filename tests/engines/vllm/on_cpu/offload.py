@@ -5,6 +5,7 @@ import os
 
 import torch
 from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
+from vllm.v1.kv_offload.cpu.shared_offload_region import SharedOffloadRegion
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
 
@@ -12,6 +13,12 @@ class Worker(OffloadingWorker):
     def __init__(self, spec, caches):
         (blocks,) = (each.tensor for each in caches.tensors)
         size, self._done = spec.num_chunks * blocks.shape[1], []
+        if hasattr(spec, "secondary_tier_configs"):  # the scheduler's process copies between this memory and files
+            rank = 0 if spec.replicated_layout else spec.config.parallel.rank
+            sizes = spec.num_chunks, rank, spec.kv_bytes_per_chunk, spec.cpu_page_size_per_worker
+            self._region = SharedOffloadRegion(spec._engine_id, *sizes)
+            self._host = self._region.create_next_worker_view(blocks.shape[1])
+            return
         if spec.replicated_layout:  # the first rank writes, and all read
             path = os.path.join(os.environ["OSCAR_KV_CACHE"], f"host-{spec.config.engine_id}")
             memory = torch.from_file(path, shared=True, size=size, dtype=torch.uint8)
@@ -39,10 +46,15 @@ class Worker(OffloadingWorker):
     def wait(self, jobs):
         pass
 
+    def make_compute_wait(self, jobs):
+        pass
 
-class Spec(CPUOffloadingSpec):
-    def _uses_shared_region(self):
-        return True
+    def shutdown(self):
+        if hasattr(self, "_region"):
+            del self._host
+            self._region.cleanup()
 
-    def get_worker(self, caches):
-        return Worker(self, caches)
+
+def install():
+    CPUOffloadingSpec._uses_shared_region = lambda _: True
+    CPUOffloadingSpec.get_worker = lambda spec, caches: Worker(spec, caches)

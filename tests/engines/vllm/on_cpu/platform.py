@@ -24,6 +24,9 @@ class Platform(CpuPlatform):
         from vllm.utils import cpu_resource_utils
         from vllm.v1.sample.ops import topk_topp_sampler
 
+        from on_cpu import offload
+
+        offload.install()
         super().register_triton_kernel_overrides()
         cpu_resource_utils.get_worker_memory_nodes = lambda _: [0]  # or each replica wants a NUMA node of its own
         topk_topp_sampler.HAS_TRITON = False  # that kernel fails in the interpreter
@@ -44,11 +47,10 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, config):
-        if config.cache_config.kv_offloading_size and config.kv_transfer_config is None:
-            from vllm.config import KVTransferConfig
+        if config.cache_config.kv_offloading_size or config.kv_transfer_config:
+            from on_cpu import offload
 
-            own = {"spec_name": "Spec", "spec_module_path": "on_cpu.offload"}
-            config.kv_transfer_config = KVTransferConfig(kv_connector_extra_config=own)
+            offload.install()
         config.parallel_config.worker_cls = "vllm.v1.worker.cpu_worker.CPUWorker"
         config.compilation_config.custom_ops = ["none"]
         config.compilation_config.pass_config.fuse_norm_quant = False
