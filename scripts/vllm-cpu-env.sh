@@ -10,7 +10,7 @@ install --editable "$root" torch==2.13.0 'transformers<5.26' 'fastapi<0.137' aio
   pybase64 pydantic python-multipart pyzmq requests sentencepiece setproctitle uvicorn uvloop httpx pytest
 install --no-deps vllm==0.36.0 triton==3.9.0 apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 xgrammar==0.2.9 \
   'llguidance<1.8' 'model-hosting-container-standards<1' jmespath loguru oss-harmony prometheus-fastapi-instrumentator \
-  supervisor torchvision==0.28.0 watchfiles
+  meteorjson nixl==1.5.2 nixl-cu13==1.5.2 supervisor torchvision==0.28.0 watchfiles
 
 # The tests' own platform, on which vLLM's GPU model runner works without a GPU.
 mkdir -p "$site/vllm_on_cpu-0.dist-info"

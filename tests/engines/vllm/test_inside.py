@@ -1,12 +1,15 @@
 """`LLM(..., kv_cache_dtype="int2")` against `OscarCache`. Each test is relayed to vLLM's interpreter."""
 
+import collections
 import dataclasses
 import functools
 import gc
 import itertools
 import json
 import os
+import random
 import sys
+import time
 import types
 from unittest import mock
 
@@ -17,6 +20,7 @@ from safetensors.torch import load_file, save_file
 from oscar_kv import OscarCache, OscarError
 from oscar_kv.serving import profiles
 from tests.engines.latent_models import save_latent
+from tests.engines.sglang import patience
 from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp
 from tests.engines.sglang.families import FAMILIES
 from tests.engines.sglang.servers import last_logprobs, random_tokens
@@ -367,11 +371,13 @@ def test_streamed_input_goes_on_in_its_own_windows(tiny, options, lost):
 
         def send(name, part, **sampling):
             sampling = SamplingParams(temperature=0, logprobs=0, ignore_eos=True, **sampling)
-            prompt, outputs = {"type": "token", "prompt_token_ids": list(part)}, []
+            prompt, outputs, scored = {"type": "token", "prompt_token_ids": list(part)}, [], None
             core.add_request(inputs.process_inputs(name, prompt, sampling, ("generate",), resumable=True))
             while not (outputs and outputs[-1].finish_reason is not None) or core.engine_core.batch_queue:
-                outputs += core.get_output().outputs
-            return [token for output in outputs for token in output.new_token_ids], outputs[-1].new_logprobs.logprobs
+                outputs += (step := core.get_output()).outputs
+                scored = step if step.outputs else scored
+            scores = getattr(scored, "packed_logprobs", None) or outputs[-1].new_logprobs  # vLLM 0.36, or 0.35
+            return [token for output in outputs for token in output.new_token_ids], scores.logprobs
 
         for seed in range(4):
             first = random_tokens(580, seed) + [5] * 20
@@ -610,6 +616,110 @@ def test_offloaded_history_without_its_sink_is_a_miss(tiny):
     tiny.expect(FIRST, miss)
 
 
+def connector(name, **extra):
+    return {"kv_transfer_config": {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}}
+
+
+def on_disk(folder):
+    tiers = [{"type": "fs", "root_dir": str(folder), "n_read_threads": 1, "n_write_threads": 1}]
+    return connector(
+        "OffloadingConnector", spec_name="TieringOffloadingSpec", cpu_bytes_to_use=2**22, secondary_tiers=tiers
+    )
+
+
+def test_a_hit_from_disk_after_a_restart(tiny, tmp_path, monkeypatch):
+    def cached(prompt=SECOND, **options):
+        with engine(tiny.name, **on_disk(folder) | options) as vllm:
+            return vllm.generate([prompt], 1, salt="tenant")[0].cached
+
+    tiny, folder = tiny("qwen3"), tmp_path / "blocks"
+    with engine(tiny.name, max_num_batched_tokens=40, **on_disk(folder)) as vllm:  # a sink takes two steps
+        vllm.generate([FIRST], 2, salt="tenant")
+        (ordinary,) = vllm.generate([SECOND[:640]], 4, salt="tenant")
+        assert patience.wait_for(lambda: time.sleep(0.05) or len([*folder.rglob("*.bin")]) >= 4 + 6, os.getpid())
+    with engine(tiny.name, max_num_batched_tokens=40, **on_disk(folder)) as vllm:
+        assert vllm.generate([SECOND], 1, salt="another")[0].cached == 0
+        (hit,) = vllm.generate([SECOND[:640]], 4, salt="tenant")
+        assert hit.cached == vllm.counted("external_prefix_cache_hits") == 384
+    assert hit.tokens == ordinary.tokens and torch.equal(hit.logprobs, ordinary.logprobs)
+
+    own = tiny.profile
+    tiny.use(random_profile(tiny.model, seed=1))
+    assert cached() == 0
+    tiny.use(own)
+    with monkeypatch.context() as changed:
+        changed.setenv("OSCAR_KV_SINK", "32")
+        assert cached() == 0
+    weights = load_file(path := tmp_path / "model/model.safetensors")
+    tuned = {name: weight * (1.01 if "down_proj" in name else 1) for name, weight in weights.items()}
+    save_file(tuned, path, {"format": "pt"})  # which the profile still takes for its own
+    assert cached() == 0
+
+
+def test_priority_scheduling_offers_no_blocks_of_a_step_that_it_takes_back(tiny):
+    """The urgent request needs a block in the very step that would have written the other's tokens 192 to 384."""
+    tiny, blocks = tiny("llama", num_hidden_layers=1), 1 + 2 * 20 + 6 + 1
+    options = {"long_prefill_token_threshold": 192, "scheduler_reserve_full_isl": False, "async_scheduling": False}
+    with engine(
+        tiny.name, scheduling_policy="priority", num_gpu_blocks_override=blocks, max_model_len=704, **options
+    ) as vllm:
+        vllm.spoil(vllm.pool.blocks[1:])
+        vllm.submit([FIRST[:640]], 3, priority=[9])
+        vllm.submit([SECOND[-64:]], 3, priority=[9])
+        vllm.llm.llm_engine.step()
+        vllm.scheduler.running[1].priority = 0
+        late, urgent = vllm.finish()
+        assert vllm.counted("num_preemptions") >= 1
+    tiny.expect(SECOND[-64:], urgent)
+    tiny.expect(FIRST[:640], dataclasses.replace(late, cached=192), earlier=FIRST)
+
+
+def test_a_subscriber_to_the_events_predicts_every_hit(tiny, tmp_path):
+    """It knows only what routers do: chains of blocks, stored and removed. A hit ends 256 tokens early."""
+    import msgspec
+    import zmq
+    from vllm.config import KVEventsConfig
+    from vllm.distributed.kv_events import BlockStored, KVEventBatch
+
+    tiny, draw, address = tiny("llama", num_hidden_layers=1), random.Random(0), f"ipc://{tmp_path}/events"
+    events = KVEventsConfig(enable_kv_cache_events=True, endpoint=address)
+    prefixes, held, hits = {None: ()}, collections.Counter(), []
+    with (
+        engine(tiny.name, kv_events_config=events, num_gpu_blocks_override=80, max_model_len=1024) as vllm,
+        zmq.Context() as context,
+        context.socket(zmq.SUB) as subscriber,
+    ):
+        subscriber.connect(address)
+        subscriber.subscribe(b"")
+        publisher = vllm.scheduler.kv_event_publisher
+
+        def follow():
+            """Up to an empty batch, which vLLM itself never sends."""
+            publisher.publish(KVEventBatch(ts=0, events=[]))
+            while batch := msgspec.msgpack.decode(subscriber.recv_multipart()[-1], type=KVEventBatch).events:
+                for event in batch:
+                    if isinstance(event, BlockStored):
+                        prefix, tokens = prefixes[event.parent_block_hash], iter(event.token_ids)
+                        for name in event.block_hashes:
+                            prefix = prefixes[name] = (*prefix, *itertools.islice(tokens, event.block_size))
+                    for name in event.block_hashes:
+                        held[prefixes[name]] += 1 if isinstance(event, BlockStored) else -1
+
+        while not subscriber.poll(100):  # until it has joined
+            publisher.publish(KVEventBatch(ts=0, events=[]))
+        while subscriber.poll(200):
+            subscriber.recv_multipart()
+        for seed in range(40):
+            shared = random_tokens(700, draw.randrange(100, 106))[: draw.randrange(60, 700)]
+            prompt = shared + random_tokens(draw.choice([1, 100, 300]), seed)
+            ends = range(64, len(prompt) - 256 + 1, 64)
+            predicted = max(itertools.takewhile(lambda end, own=prompt: held[tuple(own[:end])], ends), default=0)
+            hits.append(vllm.generate([prompt], 1)[0].cached)
+            assert hits[-1] == predicted
+            follow()
+    assert sum(map(bool, hits)) > 10 and hits.count(0) > 10 and 0 in held.values()
+
+
 def test_without_the_flag_vllm_is_stock_even_beside_a_packed_engine(tiny):
     tiny = tiny("qwen3")
     patches.install()
@@ -621,12 +731,15 @@ def test_without_the_flag_vllm_is_stock_even_beside_a_packed_engine(tiny):
 
 REFUSED = {
     "pipeline parallelism": {"pipeline_parallel_size": 2},
-    "KV connectors": {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}},
-    "an external KV cache": {"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"},
+    "MooncakeConnector would not move": connector("MultiConnector", connectors=[{"kv_connector": "MooncakeConnector"}]),
+    "with this transfer_mode": connector("NixlConnector", transfer_mode="push"),
+    "with this bidirectional_kv_xfer": connector("NixlConnector", bidirectional_kv_xfer=True),
+    "with this canonical_layout": connector("OffloadingConnector", canonical_layout=True),
+    "with this p2p tier": connector("OffloadingConnector", secondary_tiers=[{"type": "p2p"}]),
+    "could outlive its weights": on_disk("unused") | {"enable_lora": True},
     "only with prefix caching": {"kv_offloading_size": 1, "enable_prefix_caching": False},
     "without --disable-sliding-window": {"disable_sliding_window": True},
     "a multiple of 64": {"block_size": 16},
-    "priority scheduling": {"scheduling_policy": "priority"},
     "only models that generate": {"runner": "pooling"},
     "suffix speculation": {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}},
     "at most 7 speculative tokens": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}},

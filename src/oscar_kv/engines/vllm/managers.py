@@ -14,6 +14,11 @@ class HistoryManager(FullAttentionManager):
     @dataclass(frozen=True, slots=True)
     class Params(FullAttentionManager.Params):
         recomputed: int  # how many of a request's last tokens a hit never covers
+        shared_from: int  # as for the sink, without which the history is no hit
+
+    def cache_blocks(self, request: upstream.Request, num_tokens: int, *rest: Any, **more: Any) -> None:
+        if num_tokens >= self.manager_config.params.shared_from:
+            super().cache_blocks(request, num_tokens, *rest, **more)
 
     @classmethod
     def find_longest_cache_hit(

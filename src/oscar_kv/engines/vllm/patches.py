@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         EngineCore,
         ModelConfig,
         ParallelConfig,
+        Request,
         VllmConfig,
     )
 
@@ -89,7 +90,7 @@ def _configure(original: Hook, arguments: "EngineArgs", usage_context: Any = Non
         return original(arguments, usage_context, *rest, **more)
     with in_one_line():
         install()
-        from oscar_kv.engines.vllm import launch, support, upstream
+        from oscar_kv.engines.vllm import connectors, launch, support, upstream
 
         support.require_flags(arguments)
         chose_max_num_seqs = bool(arguments.max_num_seqs or arguments.max_num_active_seqs)
@@ -98,6 +99,7 @@ def _configure(original: Hook, arguments: "EngineArgs", usage_context: Any = Non
             config = original(arguments, usage_context, *rest, **more)
             launch.set_defaults(config, chose_max_num_seqs)
             support.require_config(config)
+            connectors.use_our_subclasses(config.kv_transfer_config)
             launch.prepare_profile(arguments, config)
     if usage_context == upstream.UsageContext.OPENAI_API_SERVER:
         _gather_metrics()
@@ -160,6 +162,28 @@ def _test_a_newer_release(original: Hook, core: "EngineCore") -> Any:
         self_test.run(core)
         core.oscar_kv_tested = True
     return original(core)
+
+
+@_with_flag.around("v1.core.sched.scheduler:Scheduler._preempt_request")
+def _withdraw_blocks(original: Hook, scheduler: Any, request: "Request", *rest: Any, **more: Any) -> None:
+    """Priority scheduling may take back a request whose blocks it has just offered to others as computed."""
+    if scheduler.cache_config.cache_dtype == DTYPE:
+        manager, computed = scheduler.kv_cache_manager, request.num_computed_tokens
+        held = (block for group in manager.get_blocks(request.request_id).blocks for block in group)
+        manager.evict_blocks({block.block_id for block in held if (block.block_hash_num_tokens or 0) > computed})
+    original(scheduler, request, *rest, **more)
+
+
+@_with_flag.around("v1.core.kv_cache_manager:KVCacheManager.take_events")
+def _hide_the_windows(original: Hook, manager: Any) -> list[Any]:
+    """A router needs only the history's events, as `managers` keeps a sink for as long as any history behind it."""
+    if not (events := original(manager)):
+        return events
+    from oscar_kv.engines.vllm.managers import WindowManager
+
+    groups = manager.kv_cache_config.kv_cache_groups
+    windows = [at for at, group in enumerate(groups) if group.manager_cls is WindowManager]
+    return [event for event in events if getattr(event, "group_idx", None) not in windows]
 
 
 # A worker. One process may hold several engines, so these hooks too look at the dtype.

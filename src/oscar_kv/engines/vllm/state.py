@@ -46,9 +46,12 @@ class State(upstream.ModelState):
         layers, token_bytes = config.compilation_config.static_forward_context, cache.page_bytes // PAGE
         for name, index in self._opened.names.items():
             layers[name].impl.steps, layers[name].impl.layer_index = self.steps, index
+        # A shorter request is not shared: it is cheap to compute again, and its sink may still hold speculative tokens.
+        windows = cache.spec.windows
+        shared_from = windows.sink and windows.sink + max(windows.reach, 2 * windows.spare + 1)
         # A prefix hit recomputes its last tokens, to refill the recent window. At least 2: with one token left it would
         # run as a decode, perhaps in the step that writes its history.
-        self._history = HistoryManager.config(recomputed=max(cache.spec.windows.recent, 2))
+        self._history = HistoryManager.config(recomputed=max(windows.recent, 2), shared_from=shared_from)
         # In this order, so that of one request's blocks vLLM evicts the sink last. Draft layers move behind them, so
         # that history and windows both begin at a block's first byte, and one view of the blocks serves both.
         layers[HISTORY] = Pages(token_bytes, self._describe_history, self._bind)
@@ -88,10 +91,14 @@ class State(upstream.ModelState):
         # int8 beside the history's uint8 makes vLLM zero every other group's new blocks. Old windows could read as NaN.
         spec, windows = self._spec(torch.int8), self.cache.spec.windows
         sink, ring = (-(-pages * PAGE // spec.block_size) for pages in (windows.sink_pages, windows.ring_pages))
-        # A shorter request is cheap to compute again, and its sink may still hold speculative tokens.
-        shared_from = windows.sink + max(windows.reach, 2 * windows.spare + 1)
+        shared_from = self._history.params.shared_from
         return WindowManager.layer_config(
-            spec, blocks=sink + ring, sink_blocks=sink, sink=windows.sink, shared_from=shared_from, namespace=None
+            spec,
+            blocks=sink + ring,
+            sink_blocks=sink,
+            sink=windows.sink,
+            shared_from=shared_from,
+            namespace=self._opened.namespace,
         )
 
     def _bind(self, blocks: Tensor) -> None:
@@ -147,7 +154,10 @@ class State(upstream.ModelState):
         if self._is_streaming:
             self.steps.resume(req_index, num_computed, self._config.max_concurrent_batches - 1)
             return
-        self.steps.admit(req_index, num_computed, new_req_data.block_ids[self._groups[WINDOWS]])
+        # No prefix hit ends this late, so the tokens come from a prefill server, and with them its ring.
+        has_ring = len(new_req_data.prefill_token_ids) - num_computed < self._history.params.recomputed
+        exact_from = max(0, num_computed + 1 - self.cache.spec.windows.reach) if has_ring else num_computed
+        self.steps.admit(req_index, exact_from, new_req_data.block_ids[self._groups[WINDOWS]])
         if num_computed and self._warmed_up and self.cache.metrics is not None:
             self.cache.metrics.hits.inc()
 

@@ -48,13 +48,13 @@ class Steps:
         pages = (len(blocks) - 1) * self._block_stride + self._block_pages
         self.cache.bind(blocks.as_strided((pages, page), (stride, 1)))
 
-    def admit(self, slot: int, num_cached: int, window_blocks: Sequence[int]) -> None:
+    def admit(self, slot: int, exact_from: int, window_blocks: Sequence[int]) -> None:
         """Start a request, or a preempted one again. The ring's blocks follow the sink's, which a hit shares."""
         windows, pages = self.cache.spec.windows, self._pages(window_blocks)
         ring = -(-windows.sink_pages // self._block_pages) * self._block_pages
         pages = pages[: windows.sink_pages] + pages[ring:][: windows.ring_pages]
         # vLLM's warm-up makes up too few blocks. Their pages repeat.
-        self.cache.admit(slot, num_cached, np.resize(pages, windows.pages).tolist())
+        self.cache.admit(slot, exact_from, np.resize(pages, windows.pages).tolist())
         self._admitted.append(slot)
         self._requests = None
 

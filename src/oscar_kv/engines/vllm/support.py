@@ -3,6 +3,7 @@
 from typing import Any
 
 from oscar_kv.attention import MAX_DECODE_LEN, PAGE
+from oscar_kv.engines.vllm import connectors
 from oscar_kv.engines.vllm.upstream import EngineArgs, ModelConfig, VllmConfig, current_platform, envs
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, is_latent, readers
@@ -19,9 +20,6 @@ _UNSUPPORTED: Features = {
     "enable_elastic_ep": ("elastic expert parallelism", None),
     "enable_dbo": ("microbatches", None),
     "ubatch_size": ("microbatches", 1),
-    "kv_transfer_config": ("KV connectors", None),
-    "kv_offloading_backend": ("an external KV cache", "native"),
-    "kv_events_config": ("cache events", None),
     "kv_cache_dtype_skip_layers": ("skipped layers", None),
     "kv_sharing_fast_prefill": ("shared keys and values", None),
     "disable_hybrid_kv_cache_manager": ("a single cache group", None),
@@ -31,8 +29,6 @@ _UNSUPPORTED: Features = {
     "weight_transfer_config": ("new weights", None),
     "diffusion_config": ("diffusion decoding", None),
     "monokernel": ("whole-model kernels", None),
-    # It may take back a request whose blocks, the sink's among them, it has just offered to others as computed.
-    "scheduling_policy": ("priority scheduling", "fcfs"),
 }
 
 
@@ -40,6 +36,7 @@ def require_flags(arguments: EngineArgs) -> None:
     refuse_features(arguments, _UNSUPPORTED)
     if "ray" in (arguments.distributed_executor_backend, arguments.data_parallel_backend):
         raise OscarError(f"The 2-bit cache does not support Ray workers. Start with the `mp` backend, {_OTHER}")
+    connectors.require_known(arguments.kv_transfer_config, current_platform.is_cuda())
     read_settings()
     if envs.VLLM_BATCH_INVARIANT:
         raise OscarError("The 2-bit cache is not batch-invariant. Unset VLLM_BATCH_INVARIANT.")
@@ -88,10 +85,17 @@ def require_config(config: VllmConfig) -> None:
         raise OscarError(f"The 2-bit cache needs --max-num-batched-tokens of at least {least}. Raise it.")
     if cache.kv_offloading_size is not None and envs.VLLM_USE_SIMPLE_KV_OFFLOAD:
         raise OscarError("The 2-bit cache offloads through vLLM's usual connector. Unset VLLM_USE_SIMPLE_KV_OFFLOAD.")
-    if cache.kv_offloading_size is not None and (has_native_layers(config) or not cache.enable_prefix_caching):
+    connectors.require_known(config.kv_transfer_config, current_platform.is_cuda())
+    kinds = connectors.kinds(config.kv_transfer_config)
+    if kinds - {"nixl"} and (has_native_layers(config) or not cache.enable_prefix_caching):
         raise OscarError(
             "The 2-bit cache is offloaded only with prefix caching, and full attention in every layer. "
-            "Leave out --kv-offloading-size."
+            "Leave out --kv-offloading-size, or the connector."
+        )
+    if kinds & {"files", "lmcache"} and config.lora_config is not None:
+        raise OscarError(
+            "vLLM names an adapter's blocks by its path, so stored ones could outlive its weights. "
+            "Start without --enable-lora, or offload to host memory only."
         )
 
 

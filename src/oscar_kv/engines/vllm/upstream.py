@@ -50,7 +50,7 @@ from oscar_kv.serving.patching import Patches
 from oscar_kv.serving.refusals import VLLM_RELEASE
 
 _vllm = Patches("vllm", VLLM_RELEASE)
-calls, overrides = _vllm.calls, _vllm.overrides
+calls, overrides, resolve = _vllm.calls, _vllm.overrides, _vllm.resolve
 
 
 @calls("v1.worker.gpu.input_batch:InputBatch")
@@ -70,6 +70,7 @@ class NewRequestData:
     req_id: str
     block_ids: tuple[list[int], ...]  # by cache group
     num_computed_tokens: int
+    prefill_token_ids: list[int]
 
 
 @calls("v1.core.block_pool:BlockPool")
@@ -107,6 +108,8 @@ calls("model_executor.layers.attention.attention:Attention")(
 
 @calls("config.get_current_vllm_config")
 def get_current_vllm_config() -> VllmConfig: ...
+@calls("distributed.get_pp_group")
+def get_pp_group() -> Any: ...
 @calls("distributed.get_tp_group")
 def get_tp_group() -> Any: ...
 @calls("model_executor.layers.attention.attention._init_kv_cache_quant")

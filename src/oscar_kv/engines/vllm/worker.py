@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oscar_kv.cache import stored
+from oscar_kv.cache.spec import CacheSpec
 from oscar_kv.calibration.capture import output_projection
-from oscar_kv.engines.vllm import upstream
+from oscar_kv.engines.vllm import connectors, upstream
 from oscar_kv.engines.vllm.backend import Impl
 from oscar_kv.engines.vllm.folding import why_not_foldable
 from oscar_kv.errors import OscarError
@@ -16,6 +18,7 @@ from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.serving import checks, start, weights
 from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.identity import hides_weights, model_digest
 from oscar_kv.serving.metrics import Metrics
 from oscar_kv.threads import one_thread
 
@@ -27,6 +30,7 @@ class Opened:
     names: dict[str, int]  # each packed layer's index, by vLLM's name for it
     rank: int
     folding: str  # for the log
+    namespace: str | None  # names all that decides the blocks' bytes, if they leave the server
 
 
 def is_packed(layer: dict[str, Any]) -> bool:
@@ -79,7 +83,10 @@ def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torc
         expected = packed.kv_heads, *(side.head_dim for side in packed.sides)
         if (layer.num_kv_heads, layer.head_size, layer.head_size_v) != expected:
             raise OscarError(f"vLLM reshapes the heads of {layer.layer_name}. Use another --kv-cache-dtype.")
+    exports = connectors.kinds(config.kv_transfer_config) - {"offload"}
+    digest = _digest(config, model) if exports else None
     spec, folding = start.fold(loaded, spec)
+    namespace = digest and _namespace(config, spec, page_bytes, loaded, digest)
     labels = {"model_name": own.served_model_name, "tp_rank": str(loaded.rank)}
     labels["dp_rank"] = str(config.parallel_config.data_parallel_index)
     cache = ServerCache(
@@ -91,7 +98,28 @@ def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torc
         device=device,
         metrics=Metrics(profile, spec.windows, labels) if "PROMETHEUS_MULTIPROC_DIR" in os.environ else None,
     )
-    return Opened(cache, profile, names, loaded.rank, folding)
+    return Opened(cache, profile, names, loaded.rank, folding, namespace)
+
+
+def _digest(config: upstream.VllmConfig, model: torch.nn.Module) -> str:
+    if hides_weights(model, "local_num_experts") or config.offload_config.prefetch.offload_group_size:
+        raise OscarError(
+            "vLLM keeps some of this model's weights where the 2-bit cache cannot hash them, so blocks could reach "
+            "another model. Use another --moe-backend and no --offload-group-size, or no --kv-transfer-config."
+        )
+    own, drafts = config.model_config, config.speculative_config
+    rope = str(getattr(own.hf_text_config, "rope_parameters", ""))
+    longest = own.max_model_len if "longrope" in rope or "dynamic" in rope else None  # which their angles depend on
+    return model_digest(model, own.hf_config, [own.quantization, longest, drafts and (drafts.method, drafts.model)])
+
+
+def _namespace(config: upstream.VllmConfig, spec: CacheSpec, page_bytes: int, loaded: start.Loaded, digest: str) -> str:
+    """The same on all ranks, as every rank's weights shape each key."""
+    cache = config.cache_config
+    layout = page_bytes, cache.block_size, spec.windows.bits, spec.windows.entry_size
+    states = cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
+    own = stored.namespace(spec, ModelIdentity.from_config(loaded.config), layout=layout, states=states, weights=digest)
+    return f"oscar-kv-{stored.digest({}, ' '.join(loaded.gather(own)))}"
 
 
 def _packed_layer(block: torch.nn.Module) -> upstream.Attention | None:
