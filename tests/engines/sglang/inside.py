@@ -150,6 +150,17 @@ def generate_with_lora(flags, prompt):
     return generate([*flags, *lora.split()], prompt)
 
 
+def generate_as_newer(flags, prompt, is_faulty):
+    """The fault is a step that is one position off."""
+    from oscar_kv.engines.sglang import patches
+    from oscar_kv.serving.cache import ServerCache
+
+    batch, patches._is_untested = ServerCache.prefill_batch, True
+    if is_faulty:
+        ServerCache.prefill_batch = lambda own, requests: batch(own, [(slot, at + 1, n) for slot, at, n in requests])
+    return generate(flags, prompt) | {"passed": not patches._is_untested}
+
+
 def generate(flags, prompt):
     runner = load_runner(flags)
     token, logits, batch = prefill(runner, [prompt])

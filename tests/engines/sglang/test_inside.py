@@ -71,6 +71,7 @@ REFUSED = {
     "bidirectional": "The attention of layer 1 is not causal",
     "other shapes": "kv_heads is 1 in the profile and 2 in the model",
     "other weights": "the weights differ",
+    "newer and faulty": "failed its self-test: layer 0 got 0 of 500 tokens",
     "other rope": "RoPE's rope_theta",
     "no hook": "could not hook into sglang.srt.managers.req",
     "no guard on weights": "weight_updater._unsupported_derived_weight_cache_error",
@@ -132,6 +133,8 @@ def jobs(folder):
         "dropped cap": job("generate", *INT2, "--model-impl", "transformers", model="gemma2", prompt=PROMPT),
         "other shapes": job("resolve", *INT2, profile="shapes"),
         "other weights": job("generate", *INT2, profile="weights", prompt=PROMPT),
+        "newer": job("generate_as_newer", *INT2, prompt=PROMPT, is_faulty=False),
+        "newer and faulty": job("generate_as_newer", *INT2, prompt=PROMPT, is_faulty=True),
         "no hook": job("resolve_without", *INT2, owner="managers.req:Req", name="_compute_max_prefix_len"),
         "no guard on weights": job("resolve_without", *INT2, owner=UPDATER, name=GUARD),
         "other arguments": job(
@@ -208,6 +211,10 @@ def test_without_the_flag_sglang_is_unchanged(results):
     with torch.no_grad():
         logits = tiny_model()(torch.tensor([PROMPT + result["tokens"][:-1]])).logits[0, -6:]
     torch.testing.assert_close(torch.tensor(result["logprobs"]), logits.log_softmax(-1).amax(-1), atol=1e-4, rtol=0)
+
+
+def test_a_newer_sglang_that_passes_the_self_test_answers_as_ever(results):
+    assert results["newer"] == results["llama"] | {"passed": True}
 
 
 def test_only_chunked_layers_need_flash_attention(results):

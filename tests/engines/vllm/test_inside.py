@@ -732,6 +732,7 @@ def test_without_the_flag_vllm_is_stock_even_beside_a_packed_engine(tiny):
 REFUSED = {
     "pipeline parallelism": {"pipeline_parallel_size": 2},
     "MooncakeConnector would not move": connector("MultiConnector", connectors=[{"kv_connector": "MooncakeConnector"}]),
+    "Install LMCache": {"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"},
     "with this transfer_mode": connector("NixlConnector", transfer_mode="push"),
     "with this bidirectional_kv_xfer": connector("NixlConnector", bidirectional_kv_xfer=True),
     "with this canonical_layout": connector("OffloadingConnector", canonical_layout=True),

@@ -1,5 +1,6 @@
 """What the plugin can serve. Everything else stops the start, before any weights are loaded."""
 
+import importlib
 from typing import Any
 
 from oscar_kv.attention import MAX_DECODE_LEN, PAGE
@@ -37,6 +38,10 @@ def require_flags(arguments: EngineArgs) -> None:
     if "ray" in (arguments.distributed_executor_backend, arguments.data_parallel_backend):
         raise OscarError(f"The 2-bit cache does not support Ray workers. Start with the `mp` backend, {_OTHER}")
     connectors.require_known(arguments.kv_transfer_config, current_platform.is_cuda())
+    if "lmcache" in connectors.kinds(arguments.kv_transfer_config) or (
+        arguments.kv_offloading_size and arguments.kv_offloading_backend == "lmcache"
+    ):
+        _require_lmcache()
     read_settings()
     if envs.VLLM_BATCH_INVARIANT:
         raise OscarError("The 2-bit cache is not batch-invariant. Unset VLLM_BATCH_INVARIANT.")
@@ -114,6 +119,13 @@ def most_requests(config: VllmConfig) -> int:
 def has_native_layers(config: VllmConfig) -> bool:
     """Whether sliding or recurrent layers keep vLLM's own cache."""
     return len(attention_layers(config.model_config.hf_config)) < config.model_config.hf_text_config.num_hidden_layers
+
+
+def _require_lmcache() -> None:
+    try:
+        importlib.import_module("lmcache.integration.vllm.lmcache_mp_connector")
+    except ImportError as error:
+        raise OscarError(f"LMCache does not load beside this vLLM ({error}). Install LMCache 0.5.8 or later.") from None
 
 
 def _require_speculation(given: Any) -> None:
