@@ -219,7 +219,7 @@ def _converse(ask):
         list(clients.map(lambda seed: ask(f"crowded-{seed}", random_tokens(660, seed), 30), (5, 6)))
 
 
-def replay(served, turn, packed=True, earlier=None):
+def replay(served, turn, packed=True, earlier=None, **windows):
     """What transformers gives a turn's answer. A hit is on the first life of `earlier`, or else on its own."""
     model, tokens, found, earlier = served.model, turn.prompt + turn.answer.tokens, {}, earlier or turn
 
@@ -232,7 +232,7 @@ def replay(served, turn, packed=True, earlier=None):
         return model(ids, past_key_values=cache, logits_to_keep=1, **more).logits[0, -1].float().log_softmax(-1)
 
     def up_to(length):
-        cache = server_cache(model, served.profile) if packed else DynamicCache(config=model.config)
+        cache = server_cache(model, served.profile, **windows) if packed else DynamicCache(config=model.config)
         for start, end in earlier.lives[0]:
             if start < length:
                 step(cache, start, min(end, length))

@@ -50,7 +50,9 @@ def test_outside_them_it_is_oscar_cache(served):
 
 def test_the_closest_turn_is_exact(served):
     """A tipped code moves only some turns. A window that is one token short moves all, but by less than `CLOSE`."""
-    assert min(error(served, name) for name in ("outside", "crowded-5", "crowded-6")) < EXACT / 4
+    turns = ("outside", "crowded-5", "crowded-6")
+    right, short = (min(error(served, name, recent=recent) for name in turns) for recent in (256, 255))
+    assert right < min(EXACT, short / 4)
 
 
 def test_the_next_turn_hits(served, family):
