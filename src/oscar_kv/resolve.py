@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -49,6 +50,7 @@ class ProfileRequest:
     key_clip: float | None = None
     value_clip: float | None = None
     bits: float | None = None
+    revision: str | None = None  # of a Hub id: a branch, a tag or a commit
 
     def __post_init__(self) -> None:
         if self.method is not None:
@@ -74,7 +76,7 @@ class ProfileRequest:
 
         Each budget has its own entry. The default entry, which `oscar-kv calibrate` fills, serves its budget too.
         """
-        config, settings = config or load_config(self.model), self.calibration
+        config, settings = config or load_config(self.model, self.revision), self.calibration
         code_bits(config, settings)  # refuse now what calibration would refuse
         shapes = ModelIdentity.from_config(config)
         sizes = [size for index in attention_layers(config) for size in shapes.shape(index)[2:]]
@@ -82,7 +84,7 @@ class ProfileRequest:
         clips = self.key_clip or defaults.KEY_CLIP, self.value_clip or defaults.VALUE_CLIP
         key = {  # any change here hides the profiles that users have cached
             "identity": dataclasses.replace(shapes, name=None).describe(),
-            "revision": model_revision(self.model),
+            "revision": model_revision(self.model, self.revision),
             "settings": [settings.method, *groups, *map(float, clips)],
             "recipe": [settings.traits.recipe, 1, defaults.TOKENS],
         }
@@ -100,7 +102,7 @@ class ProfileRequest:
         It is checked against the `loaded` transformers model, or the config that an engine has `served`, or else the
         checkpoint's config.
         """
-        config = served or (load_config(self.model) if loaded is None else loaded.config)
+        config = served or (load_config(self.model, self.revision) if loaded is None else loaded.config)
         attention_layers(config)  # refuse an unsupported model before anything is fetched for it
         identity = None if loaded is None else ModelIdentity.from_model(loaded)
         if self.rotations:  # these are named as in the original, which clips only when told to
@@ -130,7 +132,7 @@ class ProfileRequest:
         if profile is not None and profile.identity.rope in (None, rope):
             return profile
         try:
-            own = ModelIdentity.from_config(load_config(self.model)).rope or {}
+            own = ModelIdentity.from_config(load_config(self.model, self.revision)).rope or {}
         except OscarError:  # an engine may run a model whose config transformers alone cannot load
             return profile
         if profile is not None and profile.identity.rope != own:
@@ -162,7 +164,8 @@ def resolve_profile(
     config, identity = (loaded[0].config, ModelIdentity.from_model(loaded[0])) if loaded else (None, None)
     entry = request.cache_entry(config, identity)
     settings = dataclasses.asdict(request.calibration)
-    return entry.fill(lambda: calibrate(*(loaded or load_model(model, download_dir=download_dir)), **settings))
+    load = functools.partial(load_model, model, download_dir=download_dir, revision=request.revision)
+    return entry.fill(lambda: calibrate(*(loaded or load()), **settings))
 
 
 def default_profile(model: Any, tokenizer: Any = None, bits: float | None = None) -> Profile:
@@ -215,13 +218,14 @@ def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -
     return upgrade(profile, config)
 
 
-def model_revision(model_name: str) -> Any:
+def model_revision(model_name: str, revision: str | None = None) -> Any:
     """What changes when the weights do: the files of a folder, or the commit that the Hub's client last fetched."""
     if os.path.isdir(folder := user_path(model_name)):
         weights = [file for file in sorted(folder.iterdir()) if file.suffix in WEIGHT_SUFFIXES and file.exists()]
         return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weights]
     with contextlib.suppress(ValueError):  # a model built in memory may have any name
-        if isinstance(config := huggingface_hub.try_to_load_from_cache(model_name, "config.json"), str):
+        config = huggingface_hub.try_to_load_from_cache(model_name, "config.json", revision=revision)
+        if isinstance(config, str):
             return [model_name, Path(config).parent.name]
     return [model_name]
 

@@ -49,14 +49,6 @@ def test_the_checkpoints_profile_serves_only_a_slower_rope(tmp_path, empty_cache
             request.find(served=config)
 
 
-def test_only_calibration_minds_a_revision(model_folder, apart):
-    config, where = load_config(model_folder), _WHERE | {"revision": "old"}
-    with pytest.raises(OscarError, match="cannot choose a --revision"):
-        profiles.prepare_profile(model_folder, config, read_settings({}), **where)
-    settings = read_settings({"OSCAR_KV_METHOD": "quarot"})
-    assert profiles.prepare_profile(model_folder, config, settings, **where).method == "quarot" and not apart
-
-
 def test_a_cache_that_cannot_be_written_is_refused_before_the_weights_load(model_folder, empty_cache):
     empty_cache.write_text("a file")
     with pytest.raises(OscarError, match="OSCAR_KV_CACHE"):
@@ -75,5 +67,5 @@ def test_a_rank_on_another_machine_gets_a_copy(model_folder, tmp_path, monkeypat
         paths.append(resolve.ProfileRequest(model_folder).cache_entry().path)
         if not rank:
             random_profile(tiny_model("qwen3")).save(paths[0])
-        profiles.hand_round(model_folder, read_settings({}), rank, gather)
+        profiles.hand_round(resolve.ProfileRequest(model_folder), rank, gather)
     assert paths[0] != paths[1] and paths[0].read_bytes() == paths[1].read_bytes()

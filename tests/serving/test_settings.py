@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from oscar_kv import OscarError, calibrate
 from oscar_kv.cli import build_app
 from oscar_kv.profile.original import write_original
-from oscar_kv.serving.profiles import require_profile
+from oscar_kv.serving.profiles import request_of, require_profile
 from oscar_kv.serving.settings import GROUP_SIZE, KEY_ROTATION, METHOD, VALUE_ROTATION, read_settings
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
@@ -47,7 +47,7 @@ def test_the_originals_files_take_the_group_size_with_either_method(tmp_path, me
     model = tiny_model("qwen3", head_dim=64)
     keys, values = write_original(calibrate(model, tiny_tokenizer(), method="paper", tokens=1024), tmp_path)
     variables = {KEY_ROTATION: str(keys), VALUE_ROTATION: str(values), GROUP_SIZE: "32", METHOD: method}
-    profile = require_profile(str(tmp_path), model.config, read_settings(variables))
+    profile = require_profile(request_of(str(tmp_path), read_settings(variables)), model.config)
     assert (profile.method, profile.layers[0].key.group_size, profile.layers[0].key.clip) == (method, 32, 1.0)
 
 

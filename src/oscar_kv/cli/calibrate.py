@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import time
 from pathlib import Path
 from typing import Annotated
@@ -22,6 +23,9 @@ def register(app: typer.Typer) -> None:
 
 def calibrate(
     model: options.ModelArgument,
+    revision: Annotated[
+        str | None, typer.Option(metavar="REV", help="A branch, tag or commit on the Hub. Default: main.")
+    ] = None,
     data: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Text, JSON, JSON Lines, CSV or a folder. Default: built in.")
     ] = None,
@@ -55,6 +59,8 @@ def calibrate(
     """Fit a profile to a model, in one file."""
     if from_dump is not None and (data is not None or tokens is not None):
         raise OscarError("A dump is read whole, in place of text. Leave out --data and --tokens, or --from-dump.")
+    if revision is not None and (not revision or os.path.isdir(model)):  # transformers would ignore it
+        raise OscarError("--revision takes a branch, tag or commit of a model on the Hub. Give both, or leave it out.")
 
     from oscar_kv.calibration import run
     from oscar_kv.calibration.settings import Settings
@@ -72,9 +78,11 @@ def calibrate(
     if output is not None:
         output = require_writable(output, inputs=[data])
         PROFILE_FILE.require_replaceable(output)
-    config = load_config(model)
+    config = load_config(model, revision)
     run.code_bits(config, settings)
-    request = ProfileRequest(model, method=method, group_size=group_size, key_clip=key_clip, value_clip=value_clip)
+    request = ProfileRequest(
+        model, method=method, group_size=group_size, key_clip=key_clip, value_clip=value_clip, revision=revision
+    )
     path = output or request.cache_entry(config).path
     if output is None:
         require_writable(path, inputs=[], fix="Set OSCAR_KV_CACHE to a writable folder, or give -o FILE")
@@ -83,9 +91,9 @@ def calibrate(
             started = time.perf_counter()
             profile = run.calibrate_dumps(from_dump, config, settings)
         else:
-            if (found := run.CalibrationText(config, load_tokenizer(model), texts, settings).tokens) < wanted:
+            if (found := run.CalibrationText(config, load_tokenizer(model, revision), texts, settings).tokens) < wanted:
                 say(f"The text has only {found:,} of the {wanted:,} tokens asked for.")
-            loaded = load_model(model, dtype=dtype, device=device)
+            loaded = load_model(model, dtype=dtype, device=device, revision=revision)
             started = time.perf_counter()
             profile = run.calibrate(*loaded, texts, **dataclasses.asdict(settings))
     seconds = time.perf_counter() - started
@@ -102,4 +110,5 @@ def calibrate(
     print(
         f"Packed history takes {profile.bits_per_element:.3f} bits an element: keys and values {width_shares(profile)}."
     )
-    print(f"Saved {printable(str(path))}" + ("" if output else ", where the other commands find it without --profile."))
+    finders = "servers with this --revision" if revision else "the other commands"
+    print(f"Saved {printable(str(path))}" + ("" if output else f", where {finders} find it without --profile."))

@@ -44,6 +44,8 @@ def _explain(name: str, causes: list[BaseException]) -> str | None:
         return f"The disk filled up while working with {name}. Free some space, or point HF_HOME at a larger disk."
     if among(hub.GatedRepoError):
         return f"{name} is gated. Ask for access at https://huggingface.co/{name}, then run `hf auth login`."
+    if among(hub.RevisionNotFoundError):
+        return f"{name} has no such revision. Give one of its branches, tags or commits."
     if among(hub.RepositoryNotFoundError, hub.HFValidationError):
         return (
             f"{name} is neither a folder nor a repository on the Hugging Face Hub. "

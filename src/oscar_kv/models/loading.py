@@ -21,14 +21,15 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 is_evaluating = contextvars.ContextVar("is_evaluating", default=False)
 
 
-def load_config(name: str) -> Any:
+def load_config(name: str, revision: str | None = None) -> Any:
     """In transformers' own class, even where an engine has registered another for the model's type."""
     import transformers
 
     with _loading(name, "config"):
-        if (fields := transformers.PreTrainedConfig.get_config_dict(name)[0]).get("model_type") in SAME_MODELS:
+        fields = transformers.PreTrainedConfig.get_config_dict(name, revision=revision)[0]
+        if fields.get("model_type") in SAME_MODELS:
             return config_of(fields, name)
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         return config if type(config).__module__.startswith("transformers.") else config_of(fields, name, config)
 
 
@@ -51,13 +52,13 @@ def quantization_of(config: Any) -> Any:
     return next(filter(None, (getattr(owner, "quantization_config", None) for owner in owners)), None)
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig
 
     with _loading(name, "tokenizer"):
-        is_renamed = PreTrainedConfig.get_config_dict(name)[0].get("model_type") in SAME_MODELS
-        config = load_config(name) if is_renamed else None
-        tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
+        is_renamed = PreTrainedConfig.get_config_dict(name, revision=revision)[0].get("model_type") in SAME_MODELS
+        config = load_config(name, revision) if is_renamed else None
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config, revision=revision, trust_remote_code=False)
     # Without tokenizer files, transformers builds an empty tokenizer from the config.
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise OscarError(f"{name} has no tokenizer files. Save the model's tokenizer beside its weights.")
@@ -71,6 +72,7 @@ def load_model(
     device: str | None = None,
     reserve: int = 0,
     download_dir: str | None = None,
+    revision: str | None = None,
 ) -> tuple[Any, Any]:
     """A causal language model and its tokenizer, spread over the devices at hand unless `device` names one.
 
@@ -85,10 +87,10 @@ def load_model(
             raise OscarError(f"There is no dtype {dtype!r}. Use one of: {', '.join(DTYPES)}.")
         dtype = DTYPES.get(dtype)
     placement = "auto" if device in (None, "auto") else named_device(device)
-    attention_layers(config := load_config(name))  # refuse before downloading the weights
+    attention_layers(config := load_config(name, revision))  # refuse before downloading the weights
     _require_known_format(name, config)
-    tokenizer = load_tokenizer(name)
-    options = {"device_map": placement, "config": config}
+    tokenizer = load_tokenizer(name, revision)
+    options = {"device_map": placement, "config": config, "revision": revision}
     if download_dir:  # it may hold nothing but the weights
         options |= {"cache_dir": download_dir, "generation_config": GenerationConfig()}
     with _loading(name, "weights"):

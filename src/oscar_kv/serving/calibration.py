@@ -57,20 +57,20 @@ class Engine(Protocol):
 
 def calibrate(loaded: Loaded, engine: Engine, tokenizer: profiles.TokenizerLoader) -> None:
     """Make and save the profile, unless it exists. Every rank calls this."""
-    served, settings = _Served(loaded, engine), read_settings()
+    served, request = _Served(loaded, engine), profiles.request_of(loaded.model, read_settings(), loaded.revision)
     if loaded.rank:
         while job := loaded.gather(None)[0]:
             served.run(*job)
     else:
         try:
-            profiles.make_profile(loaded.model, settings, served, tokenizer)
+            profiles.make_profile(request, served, tokenizer)
         finally:
             if not served.running:  # or the others are in the middle of a pass, and end with this process
                 loaded.gather(None)
     if loaded.device.type == "cuda":
         torch.cuda.empty_cache()
     if loaded.ranks > 1:
-        profiles.hand_round(loaded.model, settings, loaded.rank, loaded.gather)
+        profiles.hand_round(request, loaded.rank, loaded.gather)
 
 
 class _Served:

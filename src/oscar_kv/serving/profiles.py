@@ -17,13 +17,14 @@ from oscar_kv.serving.latent import in_servers_order
 from oscar_kv.serving.settings import PROFILE, Settings
 from oscar_kv.serving.weights import Attention
 
-TokenizerLoader = Callable[[str], Any]  # from the model's name, for a calibration inside the server
+TokenizerLoader = Callable[[str, str | None], Any]  # from a name and a revision, for a calibration inside the server
 
 
-def request_of(model: str, settings: Settings) -> resolve.ProfileRequest:
+def request_of(model: str, settings: Settings, revision: str | None = None) -> resolve.ProfileRequest:
     """Take the settings that are also fields of a `ProfileRequest`."""
     fields = resolve.ProfileRequest.__annotations__
-    return resolve.ProfileRequest(model, **{name: value for name, value in vars(settings).items() if name in fields})
+    taken = {name: value for name, value in vars(settings).items() if name in fields}
+    return resolve.ProfileRequest(model, revision=revision, **taken)
 
 
 def prepare_profile(
@@ -41,30 +42,29 @@ def prepare_profile(
 
     `inside` says that the workers can calibrate. A baseline of the same shapes is then returned in the profile's place.
     """
-    request = request_of(model, settings)
-    if revision and request.is_cached:
-        raise OscarError(f"Calibration cannot choose a --revision. Download it, calibrate it, and set {PROFILE}.")
+    request = request_of(model, settings, revision)
     if (profile := request.find(served=config)) is not None:
         return profile
     entry = request.cache_entry()
     if inside and not entry.identity.differences(ModelIdentity.from_config(config)):  # the cache is the checkpoint's
-        tokenizer(model)  # refuse a model without one before its weights load
+        tokenizer(model, revision)  # refuse a model without one before its weights load
         require_writable(entry.path, inputs=[], fix="Set OSCAR_KV_CACHE to a writable folder")
         return baseline_profile("naive", config, group_size=request.calibration.group_size)
     fix = f"A profile made elsewhere can be named in {PROFILE}."
     resolve.calibrate_apart(**vars(request), download_dir=download_dir, on_cpu=on_cpu, fix=fix)
-    return require_profile(model, config, settings)
+    return require_profile(request, config)
 
 
-def make_profile(model: str, settings: Settings, served: ObservedModel, tokenizer: TokenizerLoader) -> None:
+def make_profile(request: resolve.ProfileRequest, served: ObservedModel, tokenizer: TokenizerLoader) -> None:
     """In the first rank: calibrate the loaded model into the cache, unless the profile exists."""
-    if (request := request_of(model, settings)).find(served=served.config) is None:
-        request.cache_entry().fill(lambda: calibrate_served(served, tokenizer(model), request.calibration))
+    if request.find(served=served.config) is None:
+        own = request.model, request.revision
+        request.cache_entry().fill(lambda: calibrate_served(served, tokenizer(*own), request.calibration))
 
 
-def hand_round(model: str, settings: Settings, rank: int, gather: Callable[[Any], list[Any]]) -> None:
+def hand_round(request: resolve.ProfileRequest, rank: int, gather: Callable[[Any], list[Any]]) -> None:
     """Copy the first rank's cached profile to the ranks on other machines that have none."""
-    if not (request := request_of(model, settings)).is_cached:
+    if not request.is_cached:
         return
     entry = request.cache_entry()
     if any(gather(lacking := entry.read() is None)):
@@ -74,9 +74,9 @@ def hand_round(model: str, settings: Settings, rank: int, gather: Callable[[Any]
             write_atomically(entry.path, content, shared=True)
 
 
-def require_profile(model: str, config: Any, settings: Settings) -> Profile:
+def require_profile(request: resolve.ProfileRequest, config: Any) -> Profile:
     """In a worker: the profile, with the channels of its keys in the order that the server uses."""
-    if (profile := request_of(model, settings).find(served=config)) is None:
+    if (profile := request.find(served=config)) is None:
         raise OscarError("The model's cached profile has gone since it was made. Start again.")
     return in_servers_order(profile, config)
 

@@ -41,6 +41,7 @@ class Loaded:
     """What an engine knows once its model is loaded."""
 
     model: str
+    revision: str | None
     config: Any
     identity: ModelIdentity
     layers: Mapping[int, Attention]
@@ -71,7 +72,7 @@ class Worker(Loaded):
 def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
     """The profile, checked against the loaded model, and each tensor-parallel rank's spec."""
     settings = read_settings()
-    profile = profiles.require_profile(worker.model, worker.config, settings)
+    profile = profiles.require_profile(profiles.request_of(worker.model, settings, worker.revision), worker.config)
     layers, shared = attention_layers(worker.config), readers(worker.config).values()
     bits = settings.window_bits or traits(profile.method).window_bits
     windows = Windows(settings.sink, settings.recent, spare=worker.decode_len - 1, bits=bits)

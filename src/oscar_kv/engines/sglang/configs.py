@@ -23,14 +23,14 @@ def plain_config(arguments: Any, sglang_config: Any) -> Any:
     return config
 
 
-def tokenizer_loader(path: str | None, trust_remote_code: bool) -> Callable[[str], Any]:
+def tokenizer_loader(path: str | None, trust_remote_code: bool) -> Callable[[str, str | None], Any]:
     """Load calibration's tokenizer as the server does, if its flags name another or allow a repository's code."""
 
-    def load(model: str) -> Any:
+    def load(model: str, revision: str | None) -> Any:
         if path in (None, model) and not trust_remote_code:
-            return load_tokenizer(model)
+            return load_tokenizer(model, revision)
         with explained(path or model):
-            return get_tokenizer(path or model, trust_remote_code=trust_remote_code)
+            return get_tokenizer(path or model, trust_remote_code=trust_remote_code, tokenizer_revision=revision)
 
     return load
 

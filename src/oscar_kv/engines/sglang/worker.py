@@ -58,6 +58,7 @@ def open_cache(runner: ModelRunner) -> tuple[Slots, MemoryPoolConfig]:
         identity = weights.identify(config, weight_of(next(tables, None)), layers.packed)
     worker = start.Worker(
         model=loading.model_path,
+        revision=loading.revision,
         config=config,
         identity=identity,
         layers=layers.packed,

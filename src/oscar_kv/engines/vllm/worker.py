@@ -66,6 +66,7 @@ def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torc
 
     loaded = start.Loaded(
         model=own.model,
+        revision=own.revision,
         config=own.hf_config,
         identity=identity,
         layers=layers,
