@@ -3,8 +3,8 @@
 #   scripts/system-packages.sh FOLDER
 set -euo pipefail
 # bubblewrap is the sandbox for generated code. SGLang builds the hash of its file storage with ninja and OpenSSL.
-# Mooncake links the last three.
-packages=(bubblewrap ninja-build libssl-dev libibverbs1 libnuma1 libcurl4)
+# prometheus has promtool, which checks the alerts. Mooncake links the last three.
+packages=(bubblewrap ninja-build libssl-dev prometheus libibverbs1 libnuma1 libcurl4)
 folder=$(realpath -m "$1")
 [ "$(cat "$folder/.built" 2>/dev/null)" != "${packages[*]}" ] || exit 0
 ! dpkg -s "${packages[@]}" >/dev/null 2>&1 || exit 0

@@ -57,6 +57,15 @@ def test_the_same_content_gives_the_same_bytes(path, tmp_path):
         assert (tmp_path / "again").read_bytes() == path.read_bytes()
 
 
+def test_the_digest_names_the_codecs_alone(path):
+    profile = make_profile()
+    assert profile.digest == load_profile(path).digest == make_profile(origin={}, statistics={}).digest
+    key = profile.layers[3].key
+    changes = {"clip": 0.5}, {"bits": 4}, {"forward": -key.forward}
+    others = [dataclasses.replace(profile.layers[3], key=dataclasses.replace(key, **change)) for change in changes]
+    assert len({profile.digest, *(make_profile(layers=profile.layers | {3: other}).digest for other in others)}) == 4
+
+
 def test_a_loaded_profile_does_not_depend_on_its_file(path):
     loaded = load_profile(path)
     path.write_bytes(bytes(path.stat().st_size))

@@ -1,6 +1,7 @@
 """The value that calibration produces."""
 
 import dataclasses
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -41,6 +42,17 @@ class Profile:
     def budget(self) -> float:
         """The bits that it was calibrated with. Whole heads get a width, so it may take a little less."""
         return self.origin.get("bits", self.bits_per_element)
+
+    @property
+    def digest(self) -> str:
+        """A hash of all that decides how vectors are stored, and not of how the profile was made."""
+        sha = hashlib.sha256()
+        for index, side, codec in self.codecs():
+            numbers = [index, *codec.widths(), codec.group_size, codec.clip, *codec.steps()]
+            sha.update(f"{side} {codec.rounding} {list(map(float, numbers))}".encode())
+            for name, tensor in codec.tensors().items():
+                sha.update(name.encode() + tensor.numpy(force=True).tobytes())
+        return sha.hexdigest()[:16]
 
     def kv_heads(self, index: int) -> int:
         """A layer's number of KV heads; 1 where the profile serves any number."""

@@ -23,6 +23,7 @@ def summarize(profile: Profile) -> dict[str, Any]:
         }
     return {
         "method": profile.method,
+        "digest": profile.digest,
         "bits_per_element": profile.bits_per_element,
         "model": _model(profile),
         "origin": dict(profile.origin),
@@ -38,6 +39,7 @@ def describe(profile: Profile) -> str:
         ("Model", name or "not recorded"),
         ("Must match", _pairs(identity | (rope or {})) + ", a sample of the weights" * bool(weights)),
         ("Method", profile.method),
+        ("Digest", profile.digest),
         ("Packed size", f"{profile.bits_per_element:.2f} bits an element"),
     ]
     if any(isinstance(codec.bits, tuple) for *_, codec in profile.codecs()):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from oscar_kv import __version__
 from oscar_kv.attention import Windows
 from oscar_kv.profile import Profile
 
@@ -25,6 +26,8 @@ class Metrics:
         self._samples = counter("drift_samples", "Samples of the rounding error, each of one layer.")
         self.hits = counter("sink_hits", "Prefix hits, each with its exact sink.")
         self.misses = counter("sink_misses", "Requests that could not use the prefix cache: their sink was evicted.")
+        names = {"version": __version__, "method": profile.method, "profile": profile.digest}
+        gauge("info", "The release of oscar-kv, and the profile's digest.", *names).labels(**labels, **names).set(1)
         gauge("bits_per_element", "Of packed history, scales included.").labels(**labels).set(profile.bits_per_element)
         exact = gauge("window_tokens", "The size of each exact window.", "window")
         exact.labels(**labels, window="sink").set(windows.sink)

@@ -13,7 +13,6 @@ from oscar_kv.errors import OscarError
 from oscar_kv.files import require_writable, write_atomically
 from oscar_kv.models import load_tokenizer
 from oscar_kv.profile import ModelIdentity, Profile
-from oscar_kv.serving.latent import in_servers_order
 from oscar_kv.serving.settings import PROFILE, Settings
 from oscar_kv.serving.weights import Attention
 
@@ -75,10 +74,10 @@ def hand_round(request: resolve.ProfileRequest, rank: int, gather: Callable[[Any
 
 
 def require_profile(request: resolve.ProfileRequest, config: Any) -> Profile:
-    """In a worker: the profile, with the channels of its keys in the order that the server uses."""
+    """In a worker: the profile that the launcher or the first rank has seen to."""
     if (profile := request.find(served=config)) is None:
         raise OscarError("The model's cached profile has gone since it was made. Start again.")
-    return in_servers_order(profile, config)
+    return profile
 
 
 def require_own_rotations(

@@ -17,6 +17,7 @@ from oscar_kv.models import attention_layers, readers
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.serving import checks, profiles
 from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.latent import in_servers_order
 from oscar_kv.serving.metrics import Metrics
 from oscar_kv.serving.settings import read_settings
 from oscar_kv.serving.weights import Attention
@@ -76,7 +77,8 @@ def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
     layers, shared = attention_layers(worker.config), readers(worker.config).values()
     bits = settings.window_bits or traits(profile.method).window_bits
     windows = Windows(settings.sink, settings.recent, spare=worker.decode_len - 1, bits=bits)
-    spec = functools.partial(CacheSpec.of, profile, worker.identity, layers, windows=windows, dtype=worker.dtype)
+    ordered = in_servers_order(profile, worker.config)
+    spec = functools.partial(CacheSpec.of, ordered, worker.identity, layers, windows=windows, dtype=worker.dtype)
     specs = [spec(rank=rank, ranks=worker.ranks, shared=shared) for rank in range(worker.ranks)]
     profiles.require_own_rotations(profile, specs[worker.rank], worker.identity, worker.layers, worker.gather)
     return profile, specs

@@ -32,8 +32,9 @@ def test_two_ranks_calibrate_on_first_use(family, tmp_path):
     with running(["oscar_kv", "serve", name, *SERVER, "-tp", 2], tmp_path, OSCAR_KV_CACHE=tmp_path) as server:
         inside, cold, hit = (server.generate(prompt, 6) for prompt in (SECOND[-250:], FIRST, SECOND))
         assert len(server.metric("oscar_kv:drift", tp_rank=1)) == 4
-    (path,) = (tmp_path / "profiles").glob("*.safetensors")
-    profile = load_profile(path)
+        (path,) = (tmp_path / "profiles").glob("*.safetensors")
+        profile = load_profile(path)
+        assert server.metric("oscar_kv:info", profile=profile.digest) == [1, 1]
     torch.testing.assert_close(inside.logprobs, replay(model, profile, SECOND[-250:], inside), **CLOSE)
     check_cold_and_hit(model, profile, cold, hit)
 

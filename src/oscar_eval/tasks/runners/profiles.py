@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from oscar_eval.tasks.options import Options
-from oscar_kv.cache.stored import digest
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import CALIBRATED
 from oscar_kv.profile import Profile, load_profile
@@ -31,14 +30,8 @@ def verify_profile(options: Options, method: str, path: Path) -> None:
         load_profile(path),
         find_profile(options.model, profile=options.profile, method=method, bits=options.bits),
     )
-    if options.bits not in (None, own.budget) or (now is not None and _codecs_digest(now) != _codecs_digest(own)):
+    if options.bits not in (None, own.budget) or (now is not None and now.digest != own.digest):
         raise OscarError(
             f"The saved replies of {method} are of another profile than today's. Choose another --output, or go on "
             f"with `--method {method} --profile {path} --output {path.parents[1]}`."
         )
-
-
-def _codecs_digest(profile: Profile) -> str:
-    codecs = {f"{index}.{side}": codec for index, side, codec in profile.codecs()}
-    tensors = {f"{place}.{name}": each for place, codec in codecs.items() for name, each in codec.tensors().items()}
-    return digest(tensors, repr([(c.bits, c.group_size, c.rounding, c.clip, c.step) for c in codecs.values()]))
