@@ -1,6 +1,7 @@
 """What the folders of `eval` and `replay` share: one process at a time, and no mixing of settings."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,27 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextlib.contextmanager
+def manifest(path: Path, kind: str, version: int) -> Iterator[dict[str, Any]]:
+    """Yield the `run.json` of the command `kind`, in a format up to `version`. What the block trips over is damage."""
+    try:
+        stored = json.loads((path / "run.json").read_bytes())
+        if stored["format"] != kind:
+            raise ValueError(stored["format"])
+        if stored["version"] > version:
+            raise OscarError(f"{path} is a run of format {stored['version']}, newer than this. Upgrade oscar-kv.")
+        yield stored
+    except OSError as error:
+        raise OscarError(f"Cannot read {error.filename}: {error.strerror}. Name a run's folder.") from error
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise OscarError(f"{path / 'run.json'} is damaged, or not from `{kind}`. Use another folder.") from error
+
+
+def profile_path(path: Path, cache: str) -> Path:
+    """Where a run keeps its own copy of a cache's profile."""
+    return path / "profiles" / f"{cache}.safetensors"
 
 
 def add_old_window_bits(settings: dict[str, Any], caches: dict[str, dict[str, Any]]) -> None:

@@ -4,6 +4,8 @@ import huggingface_hub.constants
 import pytest
 from typer.testing import CliRunner
 
+from oscar_eval.tasks.options import Options
+from oscar_eval.tasks.runners.profiles import pinned_profile
 from oscar_kv import OscarError, resolve
 from oscar_kv.cli import build_app
 from oscar_kv.models import load_config
@@ -48,6 +50,12 @@ def test_a_server_finds_the_calibrated_commit_under_any_name():
     for revision in ("v1", OLD):
         _require_old(profile := _served(revision))
         assert profile.origin["tokens"] < 1000  # and not a new calibration
+
+
+@pytest.mark.parametrize("flags", ["--revision v1 -tp 2", "--revision=v1"])
+def test_eval_and_replay_take_the_revision_from_the_servers_flags(flags, tmp_path):
+    _calibrate(MODEL, "--revision", "v1")
+    _require_old(pinned_profile(Options((), MODEL, vllm_args=flags), "refined", tmp_path / "own.safetensors")[0])
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from oscar_eval.folders import add_old_window_bits, merged
+from oscar_eval import folders
 from oscar_eval.replay.answers import Answer
 from oscar_eval.replay.requests import Logged
 from oscar_kv.errors import OscarError
@@ -23,32 +23,25 @@ class Folder:
         self.path = path
         self.settings: dict[str, Any] = {}
         self.caches: dict[str, dict[str, Any]] = {}
-        if not (manifest := path / "run.json").exists():
+        if not (path / "run.json").exists():
             return
-        try:
-            stored = json.loads(manifest.read_bytes())
-            if stored["format"] != _FORMAT:
-                raise ValueError(stored["format"])
-            if stored["version"] > FORMAT_VERSION:
-                raise OscarError(f"{path} is a run of format {stored['version']}, newer than this. Upgrade oscar-kv.")
+        with folders.manifest(path, _FORMAT, FORMAT_VERSION) as stored:
             self.caches = {name: dict(own) for name, own in stored["caches"].items() if self.has_answers(name)}
             self.settings = dict(stored["settings"]) if self.caches else {}
             if stored["version"] == 1:
-                add_old_window_bits(self.settings, self.caches)
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise OscarError(f"{manifest} is damaged, or not from `oscar-kv replay`. Use another --output.") from error
+                folders.add_old_window_bits(self.settings, self.caches)
 
     def describe(self, settings: dict[str, Any], cache: str | None = None) -> None:
         """Store settings of the run or of one cache, unless answers to others are here."""
         if cache is None:
-            self.settings = merged("The run", self.path, self.settings, settings)
+            self.settings = folders.merged("The run", self.path, self.settings, settings)
         else:
-            self.caches[cache] = merged(f"The cache {cache}", self.path, self.caches.get(cache, {}), settings)
+            self.caches[cache] = folders.merged(f"The cache {cache}", self.path, self.caches.get(cache, {}), settings)
         manifest = {"format": _FORMAT, "version": FORMAT_VERSION, "settings": self.settings, "caches": self.caches}
         write_atomically(self.path / "run.json", json.dumps(manifest, indent=1) + "\n")
 
     def profile_path(self, cache: str) -> Path:
-        return self.path / "profiles" / f"{cache}.safetensors"
+        return folders.profile_path(self.path, cache)
 
     def has_answers(self, cache: str) -> bool:
         return any((self.path / "answers" / cache).glob("*.json"))

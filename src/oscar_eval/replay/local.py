@@ -14,11 +14,10 @@ from oscar_eval.tasks.runners.decoder import BATCH, PREFILL_CHUNK, Decoder, batc
 from oscar_eval.tasks.runners.local import LocalRunner
 from oscar_eval.tasks.suites.base import QUESTION_TOKENS, digest
 from oscar_kv.errors import OscarError
-from oscar_kv.texts.chat import Chat, render
+from oscar_kv.texts.chat import TEMPLATE_FIELDS, Chat, render
 from oscar_kv.texts.prompts import tokenize
 
-_TEMPLATE_FIELDS = ("tools", "documents", "chat_template_kwargs")
-_TAKEN = {*_TEMPLATE_FIELDS, "messages", "prompt", "max_tokens", "stop", "stop_token_ids", "add_special_tokens"}
+_TAKEN = {*TEMPLATE_FIELDS, "messages", "prompt", "max_tokens", "stop", "stop_token_ids", "add_special_tokens"}
 _STOP_TOKENS = 64  # the last ones of a reply, in which a stop text is looked for
 
 _Row = tuple[list[int], list[Top]]  # at each step: the likeliest token, and the probabilities
@@ -41,7 +40,7 @@ class InProcess:
                 if max(prompt) >= len(tokenizer) or len(prompt) >= (self._context or 2**31):
                     raise OscarError("Its tokens do not fit this model's vocabulary or context. Log it as text.")
                 return prompt
-            chat = Chat(body.get("messages", ()), {name: body[name] for name in _TEMPLATE_FIELDS if name in body})
+            chat = Chat(body.get("messages", ()), {name: body[name] for name in TEMPLATE_FIELDS if name in body})
             text = prompt or render(tokenizer, chat, reply=True)
             return tokenize(tokenizer, text, special=body.get("add_special_tokens", special), context=self._context)
         except OscarError as error:

@@ -1,15 +1,17 @@
 """The summary as headings, paragraphs and tables, for the terminal and for the page alike."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from oscar_eval.blocks import Block, Table
 from oscar_eval.replay.answers import NOISE, first_difference
 from oscar_eval.replay.comparison import RATES
-from oscar_eval.replay.verdict import PASSED, UNDECIDED, WORSE, counted
-from oscar_eval.tasks.options import BF16
-from oscar_eval.tasks.reports.text import length_label
+from oscar_eval.replay.verdict import PASSED, UNDECIDED, WORSE, counted, span
+from oscar_eval.tasks.options import BF16, flag
+from oscar_kv import defaults
+from oscar_kv.methods import traits
 from oscar_kv.printing import printable
 
 _LABELS = {
@@ -42,7 +44,7 @@ def outline(summary: dict[str, Any], *, brief: bool) -> Iterator[Block]:
             yield "table", _figures(found["overall"], found)
             yield "table", _lengths(found, () if brief else ("differs", "other_call", "other_json"))
             for group in found["by_length"]:
-                yield "folded", (f"All measures for prompts of {_span(group)}", _figures(group, found))
+                yield "folded", (f"All measures for prompts of {span(group)}", _figures(group, found))
         if trials := summary["search"].get(found["cache"]):
             yield "heading", "Profiles calibrated on a share of the log, and judged on the rest"
             yield from (("text", trial["verdict"]) for trial in trials)
@@ -62,22 +64,33 @@ def verdicts(summary: dict[str, Any]) -> Iterator[Block]:
     """For each cache: the verdict, and what to do."""
     for found in summary["comparisons"]:
         yield "verdict", found["verdict"]
-        trials, profile = summary["search"].get(found["cache"]), found.get("profile")
+        trials = summary["search"].get(found["cache"])
         if found["missing"]:
             advice = "Repeat the command for the missing answers; the rest is kept."
         elif trials and trials[-1]["outcome"] == PASSED:
             least = trials[-1]
-            advice = f"The least that passes has {least['bits']:g} bits. Serve with --profile {least['profile']}"
+            advice = f"The least that passes has {least['bits']:g} bits. Serve with {_flags(summary, least)}"
         elif trials:
             is_open = any(trial["outcome"] == UNDECIDED for trial in trials)
             advice = "No profile that was tried passes. " + ("Replay a longer log." if is_open else "Keep your cache.")
         else:
+            flags = found["profile"] and _flags(summary, found)
+            can_search = summary["settings"]["engine"] != "base-url" and trials is None
             advice = {
-                PASSED: "Try it on a small share of your traffic" + (f", with --profile {profile}" if profile else "."),
-                WORSE: "Calibrate on your traffic, or with more bits. With --search, replay tries both.",
+                PASSED: "Try it on a small share of your traffic" + (f", with {flags}" if flags else "."),
+                WORSE: "Calibrate on your traffic, or with more bits." + " --search tries both." * can_search,
                 UNDECIDED: "Replay more conversations, with long prompts.",
             }[found["outcome"]]
         yield "advice", printable(advice)
+
+
+def _flags(summary: dict[str, Any], found: dict[str, Any]) -> str:
+    """Those of `oscar-kv serve` for the very cache that was judged."""
+    own = summary["settings"] | summary["caches"][found["cache"]]
+    bits = traits(found["cache"].partition("-")[0]).window_bits  # a trial's name begins with its method
+    usual = {"sink": defaults.SINK, "recent": defaults.RECENT, "window_bits": bits}
+    others = [f"{flag(name)} {own[name]}" for name, value in usual.items() if own.get(name, value) != value]
+    return " ".join([f"--profile {shlex.quote(found['profile'])}", *others])
 
 
 def _log_notes(log: dict[str, Any], most: int | None) -> Iterator[str]:
@@ -104,8 +117,6 @@ def _notes(found: dict[str, Any], settings: dict[str, Any]) -> Iterator[str]:
         yield f"The windows have {settings['window_bits']} bits."
     if found["reference_cut_off"]:
         yield f"Replies of BF16 that reached their limit or --max-tokens: {found['reference_cut_off']:,}."
-    if found["outcome"] != WORSE and (spans := [_span(group) for group in found["by_length"] if group["is_worse"]]):
-        yield f"Taken alone, prompts of {' and of '.join(spans)} are worse."
     if settings.get("shows_oscar_kv") is False:
         yield "This server's metrics do not show oscar-kv's cache, so check that it is the one that you mean."
 
@@ -128,7 +139,7 @@ def _lengths(found: dict[str, Any], rates: tuple[str, ...]) -> Table:
     for group in found["by_length"]:
         measures = group["measures"]
         excess = [_cells(name, measures[name])[-1] if name in measures else "–" for name in shown]
-        rows.append([_span(group), f"{group['requests']:,}", *_cells("kl", measures["kl"]), *excess])
+        rows.append([span(group), f"{group['requests']:,}", *_cells("kl", measures["kl"]), *excess])
     return rows
 
 
@@ -139,11 +150,6 @@ def _cells(name: str, measure: dict[str, Any]) -> list[str]:
         return form(estimate["mean"]) + bounds
 
     return [*(cell(estimate, "") for estimate in measure["caches"].values()), cell(measure["difference"], "+")]
-
-
-def _span(group: dict[str, Any]) -> str:
-    start, end = group["from_tokens"], length_label(group["below_tokens"])
-    return f"{length_label(start)} to {end}" if start else f"under {end}"
 
 
 def _example(example: dict[str, Any], cache: str) -> Iterator[Block]:

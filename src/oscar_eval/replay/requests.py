@@ -34,9 +34,7 @@ class Logged:
     where: str  # its place in the log
     key: str  # a hash of the body
     conversation: str  # requests that continue one another have the same
-    body: dict[
-        str, Any
-    ]  # as OpenAI's API takes it: `messages` or `prompt`, `max_tokens`, and what else decides a reply
+    body: dict[str, Any]  # for OpenAI's API: `messages` or `prompt`, `max_tokens`, and what else decides a reply
 
     @property
     def is_constrained(self) -> bool:

@@ -11,11 +11,11 @@ from oscar_eval.arguments import require_packages
 from oscar_eval.replay import search
 from oscar_eval.replay.answers import NOISE, Answer, Engine, Pass
 from oscar_eval.replay.folder import Folder
-from oscar_eval.replay.log import Log, read_log
+from oscar_eval.replay.log import Log, by_conversation, read_log
 from oscar_eval.replay.plan import Plan
 from oscar_eval.replay.requests import Logged
 from oscar_eval.replay.summary import compare, summarize
-from oscar_eval.replay.verdict import PASSED, WORSE, counted
+from oscar_eval.replay.verdict import PASSED, TO_PASS, WORSE, counted
 from oscar_eval.tasks import configuration
 from oscar_eval.tasks.options import BF16
 from oscar_eval.tasks.progress import progress
@@ -103,6 +103,9 @@ class _Run:
     def search(self, trials: list[dict[str, Any]]) -> None:
         """Add a trial for each width, up to the first that passes."""
         folder, (held, rest) = self._folder, search.split(self._log.requests)
+        if (left := len(by_conversation(rest))) < TO_PASS:  # before five calibrations, none of which could pass
+            say(f"No search: it leaves {counted(left, 'conversation')} to judge by, and a pass takes {TO_PASS}.")
+            return
         for bits in search.BITS:
             cache = f"{defaults.METHOD}-{bits:g}-bits"
             windows = self._plan.options.window_settings(defaults.METHOD, folder.caches.get(cache, {}))

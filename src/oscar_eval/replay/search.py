@@ -40,6 +40,7 @@ def calibrate(options: Options, requests: list[Logged], bits: float, profile: Pa
         data.flush()
         flags = {"--data": data.name, "--bits": bits, "--output": profile}
         flags |= {"--dtype": options.dtype or "auto", "--device": options.device or "auto"}
+        flags |= {"--revision": options.revision} if options.revision else {}
         command = [sys.executable, "-m", "oscar_kv", "calibrate", options.model]
         command += [f"{flag}={value}" for flag, value in flags.items()]
         if status := subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).returncode:

@@ -23,10 +23,13 @@ def compare(
     exact = int(float(windows["sink"]) + float(windows["recent"]))
     cases, inside = comparison.read_cases(folder, requests, caches, exact)
     overall, missing = comparison.figures(cases, cache, yardstick), len(requests) - len(cases) - inside
+    lengths = comparison.by_length(cases, cache, yardstick)
     outcome, line = verdict(overall, cache, yardstick)
+    by_length = [verdict(group, cache, yardstick) for group in lengths]
+    if outcome != WORSE:  # many short chats would hide a cache that fails the few long ones
+        outcome, line = next((own for own in reversed(by_length) if own[0] == WORSE), (outcome, line))
     if missing:
         outcome, line = UNDECIDED, f"No verdict on {cache}: answers to {counted(missing, 'request')} are missing."
-    lengths = comparison.by_length(cases, cache, yardstick)
     return {
         "cache": cache,
         "yardstick": yardstick,
@@ -37,7 +40,7 @@ def compare(
         "inside_windows": inside,
         "reference_cut_off": sum(case.reference_cut_off for case in cases),
         "overall": overall,
-        "by_length": [group | {"is_worse": verdict(group, cache, yardstick)[0] == WORSE} for group in lengths],
+        "by_length": [group | {"is_worse": own[0] == WORSE} for group, own in zip(lengths, by_length, strict=True)],
         "worst": [_example(folder, case, with_text) for case in comparison.worst(cases, cache, yardstick)],
     }
 
@@ -49,7 +52,7 @@ def summarize(
     return {
         "version": REPORT_VERSION,
         "settings": folder.settings,
-        "caches": {name: _described(settings) for name, settings in folder.caches.items()},
+        "caches": {name: _described(folder, name) for name in folder.caches},
         "log": {
             "requests": len(log.requests),
             "repeats": log.repeats,
@@ -63,9 +66,15 @@ def summarize(
     }
 
 
-def _described(settings: dict[str, Any]) -> dict[str, Any]:
-    """Of a running server, only whether its metrics show this project's cache."""
-    return {"shows_oscar_kv": bool(settings["server"]["window size"])} if "server" in settings else settings
+def _described(folder: Folder, cache: str) -> dict[str, Any]:
+    """Of a running server, only whether its metrics show this project's cache. A profile has those metrics' digest."""
+    if "server" in (settings := folder.caches[cache]):
+        return {"shows_oscar_kv": bool(settings["server"]["window size"])}
+    if not (profile := folder.profile_path(cache)).exists():
+        return settings
+    from oscar_kv.profile import load_profile
+
+    return settings | {"profile_digest": load_profile(profile).digest}
 
 
 def _example(folder: Folder, case: comparison.Case, with_text: bool) -> dict[str, Any]:

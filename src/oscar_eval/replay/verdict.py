@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from oscar_eval.tasks.reports.text import length_label
+
 PASSED, WORSE, UNDECIDED = "no worse", "worse", "undecided"
 MARGIN = 0.25  # of the yardstick's KL
 LEAST_MARGIN = 0.0005  # nats; a yardstick without noise could otherwise never be met
@@ -14,6 +16,7 @@ def verdict(figures: dict[str, Any], cache: str, yardstick: str) -> tuple[str, s
     """The outcome, and one line that says it."""
     count, measures = figures["conversations"], figures["measures"]
     sample = f"{counted(figures['requests'], 'request')} in {counted(count, 'conversation')}"
+    sample += f" with prompts of {span(figures)}" if "from_tokens" in figures else ""
     too_few = f"Too few requests to tell whether {cache} is worse than {yardstick}"
     if count < TO_FAIL:
         return UNDECIDED, f"{too_few}: {sample} tested the cache, and a pass takes {TO_PASS} conversations."
@@ -32,6 +35,11 @@ def verdict(figures: dict[str, Any], cache: str, yardstick: str) -> tuple[str, s
     if excess["high"] > margin:
         return UNDECIDED, f"{too_few}: on {sample} {said}, but may be up to {theirs + excess['high']:#.2g}."
     return PASSED, f"{cache} is no worse than {yardstick} on {sample}: {said}."
+
+
+def span(group: dict[str, Any]) -> str:
+    start, end = group["from_tokens"], length_label(group["below_tokens"])
+    return f"{length_label(start)} to {end}" if start else f"under {end}"
 
 
 def counted(count: int, thing: str) -> str:

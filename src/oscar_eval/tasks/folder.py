@@ -72,18 +72,11 @@ class Run:
         return self.tasks.get(task, {}).get("grader", 1)
 
     def profile_path(self, method: str) -> Path:
-        return self.path / "profiles" / f"{method}.safetensors"
+        return folders.profile_path(self.path, method)
 
     def _load(self) -> None:
-        self.results, manifest = {}, self.path / "run.json"
-        try:
-            stored = json.loads(manifest.read_bytes())
-            if stored["format"] != _FORMAT:
-                raise ValueError(stored["format"])
-            if stored["version"] > FORMAT_VERSION:
-                raise OscarError(
-                    f"{self.path} is a run of format {stored['version']}, newer than this. Upgrade oscar-kv."
-                )
+        self.results = {}
+        with folders.manifest(self.path, _FORMAT, FORMAT_VERSION) as stored:
             self.settings, self.tasks, self.methods = (dict(stored[part]) for part in ("settings", "tasks", "methods"))
             if (version := stored["version"]) == 1:
                 self._upgrade()
@@ -102,10 +95,6 @@ class Run:
                         # Old and new grades never meet: a verdict of another grader is as good as none.
                         if event["event"] != "verdict" or event.pop("grader", 1) == self.grader(key.task):
                             self._apply(key, _EVENTS[event.pop("event")](**event))
-        except OSError as error:
-            raise OscarError(f"Cannot read {error.filename}: {error.strerror}. Name a run's folder.") from error
-        except (ValueError, TypeError, KeyError) as error:
-            raise OscarError(f"{manifest} is damaged, or not from `oscar-kv eval`. Use another folder.") from error
 
     def _upgrade(self) -> None:
         """State what format 1 took for granted, so that a resume never mixes its replies with different ones."""

@@ -1,5 +1,6 @@
 """What the user asks of a run. Importing this loads nothing heavy."""
 
+import itertools
 import re
 import shlex
 from dataclasses import dataclass
@@ -133,6 +134,12 @@ class Options:
         except ValueError as error:
             name = "sglang_args" if self.sglang_args else "vllm_args"
             raise OscarError(f"Cannot split {flag(name)}: {error}. Quote it as in a shell.") from error
+
+    @property
+    def revision(self) -> str | None:
+        """The one that the server's flags choose, for which its profile must be made."""
+        words = [part for word in self.server_flags for part in word.split("=", 1)]
+        return dict(itertools.pairwise(words)).get("--revision")
 
     @property
     def api_root(self) -> str:

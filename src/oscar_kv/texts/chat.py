@@ -11,6 +11,7 @@ from oscar_kv.errors import OscarError
 Message = dict[str, Any]
 Document = str | list[Message]
 
+TEMPLATE_FIELDS = ("tools", "documents", "chat_template_kwargs")  # of a request, those that `render` applies
 _INSTRUCTIONS = ("system", "developer")
 
 

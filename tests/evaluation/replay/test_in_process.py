@@ -70,6 +70,13 @@ def test_a_wrong_profile_fails_with_the_kl_of_decoding_along_bf16s_reply(run_rep
     random_profile(model).save("other.safetensors")
     assert "another profile" in run_replay(*command, "other.safetensors").error
 
+    result = run_replay(*command, "wrong.safetensors", "--search")
+    assert "No search: it leaves 4 conversations" in result.stderr and result.report["search"] == {"refined": []}
+    shutil.rmtree("run/answers/refined")  # another profile, against the same answers of BF16 and FP8
+    result = run_replay(*command, "other.safetensors")
+    assert result.report["caches"]["refined"]["profile_digest"] == load_profile("other.safetensors").digest
+    assert "refined: answers" in result.stderr and "bf16: answers" not in result.stderr
+
 
 def test_a_reply_of_one_token_reads_the_cache_too(run_replay, model_folder, tmp_path):
     log = saved(tmp_path, [{"prompt": prompts(1, 200)[0], "max_tokens": 1}])
@@ -133,4 +140,4 @@ def test_the_search_names_the_least_bits_that_pass(run_replay, model_folder, tmp
     assert result.status == 3 and [trial["outcome"] for trial in trials] == ["worse", "no worse"]
     assert trials[1]["overall"]["requests"] == 24 and load_profile(trials[1]["profile"]).bits_per_element > 4
     monkeypatch.delattr(search, "calibrate")  # a second run has nothing to do
-    assert f"Serve with --profile {trials[1]['profile']}" in run_replay(*command, as_json=False).stdout
+    assert f"with --profile {trials[1]['profile']} --sink 4 --recent 16\n" in run_replay(*command, as_json=False).stdout

@@ -56,9 +56,16 @@ def test_the_gate(replay, count, sure, status, line):
 
 def test_only_a_gate_fails_and_bf16_may_be_the_yardstick(replay):
     assert (result := replay(chats(6), as_json=False, ours=Model(0.7))).status == 0
-    assert "\nours is worse than fp8" in result.stdout and "--search" in result.stdout
+    assert "\nours is worse than fp8" in result.stdout and "--search" not in result.stdout  # it starts servers
     result = replay(chats(6), "--no-worse-than", "bf16", ours=Model(0.7))
     assert result.status == 3 and [found["yardstick"] for found in result.report["comparisons"]] == ["bf16-again"] * 2
+
+
+def test_many_short_chats_do_not_hide_worse_long_ones(replay):
+    rows = chats(40) + chats(46, filler="More history. " * 200)[40:]
+    result = replay(rows, *GATE, ours=Model(lambda n: 0.89 if n < 40 else 0.8))
+    assert result.found["overall"]["measures"]["kl"]["difference"]["high"] < 0
+    assert result.status == 3 and "6 conversations with prompts of 2K to 4K: its KL" in result.found["verdict"]
 
 
 def test_kl_goes_on_along_the_reference_after_a_difference(replay):

@@ -15,7 +15,8 @@ def pinned_profile(options: Options, method: str, path: Path, loaded: Any = None
     """The run's copy of the method's profile, saved to `path` if it is missing, and settings that identify it."""
     if not path.exists():
         source, bits = (options.profile, options.bits) if method in CALIBRATED else (None, None)
-        resolve_profile(options.model, profile=source, method=method, bits=bits, loaded=loaded).save(path)
+        asked = {"profile": source, "method": method, "bits": bits, "revision": options.revision}
+        resolve_profile(options.model, loaded=loaded, **asked).save(path)
     profile = load_profile(path)
     with path.open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()[:16]
@@ -26,9 +27,9 @@ def verify_profile(options: Options, method: str, path: Path) -> None:
     """Refuse if the cached profile, the Zoo's or the file of `--profile` is no longer the run's copy at `path`."""
     if not path.exists():
         return
-    own, now = (
-        load_profile(path),
-        find_profile(options.model, profile=options.profile, method=method, bits=options.bits),
+    own = load_profile(path)
+    now = find_profile(
+        options.model, profile=options.profile, method=method, bits=options.bits, revision=options.revision
     )
     if options.bits not in (None, own.budget) or (now is not None and now.digest != own.digest):
         raise OscarError(

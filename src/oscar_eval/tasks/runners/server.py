@@ -57,7 +57,9 @@ class ServerRunner(Runner):
         from oscar_kv.resolve import calibrate_apart
 
         if method in CALIBRATED and self._options.profile is None and not profile.exists():
-            calibrate_apart(self._options.model, method=method, bits=self._options.bits)
+            calibrate_apart(
+                self._options.model, method=method, bits=self._options.bits, revision=self._options.revision
+            )
         window_bits = self._options.window_settings(method, stored)["window_bits"]
         self._cache_flags[method] = ["--profile", str(profile), "--window-bits", str(window_bits)]
         return pinned_profile(self._options, method, profile)[1]

@@ -10,7 +10,7 @@ from oscar_eval.tasks.expected import expected_answers, expressions, readings
 from oscar_eval.tasks.matching import CHOICES, DEFAULT_RULE, RULES
 from oscar_eval.tasks.suites.base import MatchedTask, digest
 from oscar_kv.errors import OscarError
-from oscar_kv.texts.chat import Chat, Document
+from oscar_kv.texts.chat import TEMPLATE_FIELDS, Chat, Document
 from oscar_kv.texts.records import REQUEST_FIELDS, clean, field_documents, request_fields
 from oscar_kv.texts.tables import as_records, listed
 
@@ -18,7 +18,6 @@ _PROMPT = ("prompt", "messages", "question", "problem", "input", "instruction", 
 _ANSWER = ("answer", "answers", "expected", "expected_answer", "expected_output", "target", "reference", "ideal")
 _CONTEXT = ("context", "document", "passage")
 _DECODING = ("stop", "logit_bias", "structured_outputs", "reasoning_effort", "parallel_tool_calls")  # sent as they are
-_TEMPLATE_FIELDS = ("tools", "documents", "chat_template_kwargs")
 # Without these a prompt would silently be another.
 _UNSENT = ("choices", "options", "extra_body", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
@@ -37,7 +36,7 @@ class Prompts(MatchedTask):
         super().__init__(data, limit)
         self.grader = digest(3, self.expected)
         fields = {name for problem in self.problems.values() for name in problem.get("fields", ())}
-        self.server_fields = sorted(fields.difference(_TEMPLATE_FIELDS))  # a chat template cannot apply these
+        self.server_fields = sorted(fields.difference(TEMPLATE_FIELDS))  # a chat template cannot apply these
 
     def read(self, row: Row) -> dict[str, Any]:
         if unsent := [name for name, value in row.filled(*_UNSENT).items() if value]:
