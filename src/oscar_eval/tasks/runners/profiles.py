@@ -15,7 +15,7 @@ def pinned_profile(options: Options, method: str, path: Path, loaded: Any = None
     """The run's copy of the method's profile, saved to `path` if it is missing, and settings that identify it."""
     if not path.exists():
         source, bits = (options.profile, options.bits) if method in CALIBRATED else (None, None)
-        asked = {"profile": source, "method": method, "bits": bits, "revision": options.revision}
+        asked: dict[str, Any] = {"profile": source, "method": method, "bits": bits, "revision": options.revision}
         resolve_profile(options.model, loaded=loaded, **asked).save(path)
     profile = load_profile(path)
     with path.open("rb") as file:
