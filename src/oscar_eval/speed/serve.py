@@ -19,7 +19,7 @@ from oscar_kv.engines.servers import SGLANG, VLLM, Server
 from oscar_kv.errors import OscarError
 from oscar_kv.models import load_config, load_tokenizer
 from oscar_kv.printing import say
-from oscar_kv.serving import checks
+from oscar_kv.serving import cards, checks
 from oscar_kv.texts.chat import render
 from oscar_kv.texts.documents import read_texts
 from oscar_kv.texts.prompts import tokenize
@@ -65,8 +65,10 @@ def caches_of(server: Server) -> tuple[str, ...]:
 
 
 def command(server: Server, cache: str, model: str, profile: str | None, flags: Sequence[str]) -> list[str]:
-    """What follows `python -m`. The flags that we add only make the server report."""
-    own, wanted = [server.reports_hits, *["--enable-metrics"] * (server is SGLANG)], True
+    """What follows `python -m`. The flags that we add make the server report, and stream as the plugin does."""
+    own, wanted = [server.reports_hits], True
+    if server is SGLANG:
+        own += ["--enable-metrics", f"--batch-notify-size={cards.OUTPUTS_AT_ONCE}"]
     for word in flags:  # only the server with drafts gets those that begin with --speculative
         if word.startswith("--"):
             wanted = cache == DRAFTS or not word.startswith("--speculative")

@@ -5,9 +5,10 @@ from typing import Any
 
 # vLLM takes what is free after its warm-up. This is its CUDA context, graphs, activations and margin, on an H200.
 VLLM_OWN_GIB = 3.5
-# vLLM's API server streams under 10,000 chunks a second, and this cache can give it more tokens than that. If it takes
-# each step's outputs in one piece, then whenever it falls behind it sends a request's waiting tokens as one chunk.
-VLLM_VARIABLES = {"VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": "65536"}
+# An API server streams under 10,000 chunks a second, and this cache can give it more tokens than that. If it takes each
+# step's outputs in one piece, then whenever it falls behind it sends a request's waiting tokens as one chunk.
+OUTPUTS_AT_ONCE = 65536
+VLLM_VARIABLES = {"VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": str(OUTPUTS_AT_ONCE)}
 # SGLang's cards: below 20 GiB, below 60, below 160, and the rest.
 _STEPS = (20, 60, 160)
 _CHUNKS = (2048, 4096, 8192, 16384)

@@ -38,7 +38,8 @@ def resolve(flags):
 
     arguments = prepare_server_args(flags)
     arguments.resolve_once()
-    return {name: getattr(resolving_view(arguments), name) for name in ("attention_backend", "page_size")}
+    names = "attention_backend", "page_size", "batch_notify_size"
+    return {name: getattr(resolving_view(arguments), name) for name in names}
 
 
 def prefill_graphs(flags):

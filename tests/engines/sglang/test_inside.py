@@ -31,6 +31,7 @@ PROMPT = random_tokens(500, seed=0)
 UNFOLDED = ["unfolded", "quantized", "lora"]
 ROOMY = ["--max-total-tokens", "4096"]  # for several requests' windows
 INT2 = ["--kv-cache-dtype", "int2"]
+DEFAULTS = {"attention_backend": "oscar", "page_size": 64, "batch_notify_size": 65536}
 REFUSED_FLAGS = {
     "--speculative-algorithm NGRAM": "speculative decoding needs a GPU",
     "--speculative-algorithm DFLASH": "does not support DFLASH",
@@ -226,11 +227,11 @@ def test_phi_gets_no_prefill_graphs(results):
 
 
 def test_yarn_keeps_the_profile(results):
-    assert results["yarn"] == {"attention_backend": "oscar", "page_size": 64}
+    assert results["yarn"] == DEFAULTS
 
 
 def test_an_undistributed_cache_takes_all_to_all_backends_and_dynamic_chunks(results):
-    assert results["one pool's flags"] == {"attention_backend": "oscar", "page_size": 64}
+    assert results["one pool's flags"] == DEFAULTS
 
 
 def test_a_padded_graph_replay_equals_the_eager_step(results):

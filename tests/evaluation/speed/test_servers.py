@@ -33,8 +33,8 @@ def test_only_the_server_with_drafts_gets_their_flags():
     flags = ["--speculative-algorithm", "EAGLE3", "--tp-size", "2", "--speculative-num-steps=2"]
     lines = {cache: " ".join(serve.command(SGLANG, cache, "m", "p", flags)) for cache in serve.caches_of(SGLANG)}
     assert (
-        lines["2-bit"]
-        == "oscar_kv serve m --engine sglang --profile p --enable-cache-report --enable-metrics --tp-size 2"
+        lines["2-bit"] == "oscar_kv serve m --engine sglang --profile p --enable-cache-report --enable-metrics "
+        "--batch-notify-size=65536 --tp-size 2"
     )
     assert lines["FP8"].startswith("sglang.launch_server --model-path m --kv-cache-dtype fp8_e4m3 ")
     assert "NGRAM" in lines["drafts"] and " ".join(flags) in lines["drafts"] and "EAGLE3" not in lines["FP8"]
