@@ -9,7 +9,6 @@ from typing import Any
 import filelock
 
 from oscar_kv.errors import OscarError
-from oscar_kv.methods import traits
 
 
 @contextlib.contextmanager
@@ -50,13 +49,6 @@ def manifest(path: Path, kind: str, version: int) -> Iterator[dict[str, Any]]:
 def profile_path(path: Path, cache: str) -> Path:
     """Where a run keeps its own copy of a cache's profile."""
     return path / "profiles" / f"{cache}.safetensors"
-
-
-def add_old_window_bits(settings: dict[str, Any], caches: dict[str, dict[str, Any]]) -> None:
-    """Formats that did not store the windows' bits had 16. A running server's are not known."""
-    for name, cache in caches.items():
-        if settings["engine"] != "base-url" and name != "bf16" and traits(name).windows:
-            cache["window_bits"] = 16
 
 
 def merged(what: str, path: Path, stored: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from oscar_eval.replay.requests import Logged
 from oscar_kv.errors import OscarError
 from oscar_kv.files import write_atomically
 
-FORMAT_VERSION = 2  # 2 adds the windows' bits
+FORMAT_VERSION = 1
 _FORMAT = "oscar-kv replay"
 
 
@@ -28,8 +28,6 @@ class Folder:
         with folders.manifest(path, _FORMAT, FORMAT_VERSION) as stored:
             self.caches = {name: dict(own) for name, own in stored["caches"].items() if self.has_answers(name)}
             self.settings = dict(stored["settings"]) if self.caches else {}
-            if stored["version"] == 1:
-                folders.add_old_window_bits(self.settings, self.caches)
 
     def describe(self, settings: dict[str, Any], cache: str | None = None) -> None:
         """Store settings of the run or of one cache, unless answers to others are here."""

@@ -80,8 +80,9 @@ class Run:
             self.settings, self.tasks, self.methods = (dict(stored[part]) for part in ("settings", "tasks", "methods"))
             if (version := stored["version"]) == 1:
                 self._upgrade()
-            if version < 3:
-                folders.add_old_window_bits(self.settings, self.methods)
+            for name, method in self.methods.items() if version < 3 else ():  # a running server's bits are not known
+                if self.settings["engine"] != "base-url" and name != "bf16" and traits(name).windows:
+                    method["window_bits"] = 16
             self.version = version
             self.seeds = {(cell["task"], cell["method"]): int(cell["seeds"]) for cell in stored["plan"]}
             if not all(self.tasks[task]["problems"] and method in self.methods for task, method in self.seeds):

@@ -227,7 +227,7 @@ def test_a_folder_of_format_1_opens_and_a_later_one_is_refused(replay):
     assert not bf16.bodies + ours.bodies and means(result, "other_json") == {"bf16-again": 0, "fp8": 0, "ours": 1}
     next(Path("run/answers/ours").iterdir()).write_text("{")
     assert "Delete it" in replay(chats(1), ours=ours).error
-    Path("run/run.json").write_text(Path("run/run.json").read_text().replace('"version": 2', '"version": 3'))
+    Path("run/run.json").write_text(Path("run/run.json").read_text().replace('"version": 1', '"version": 2'))
     assert "Upgrade" in replay(chats(1), ours=ours).error
 
 
