@@ -1,5 +1,6 @@
 """Several ranks, refusals and our other commands, each with real servers and a tiny model."""
 
+import dataclasses
 import json
 import sys
 
@@ -10,6 +11,7 @@ from oscar_kv.engines.servers import VLLM, Server
 from oscar_kv.models import load_model
 from oscar_kv.profile import load_profile
 from tests.engines.sglang import patience
+from tests.engines.sglang.servers import random_tokens
 from tests.engines.vllm.servers import (
     CPU,
     FIRST,
@@ -27,6 +29,8 @@ from tests.profile.helpers import cached_profile_path
 from tests.tiny_models import random_profile, save_tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.vllm
+
+NEWER, PASSED = {"TEST_VLLM_VERSION": "0.99.0"}, "passed the self-test"  # which makes one prefix hit
 
 
 @pytest.fixture(scope="module")
@@ -83,9 +87,9 @@ def test_structured_output_and_a_tool_call(server):
 
 def test_a_refusal_is_one_line(name):
     command = [vllm_python(), "-m", *VLLM.launcher, name, "--kv-cache-dtype", "int2", "--host", "127.0.0.1"]
-    result = patience.run([*command, "--port", "0", "--enable-sleep-mode"], env=environment())
+    result = patience.run([*command, "--port", "0", "--enable-dbo"], env=environment())
     assert result.returncode == 1 and "OscarError" not in result.stdout + result.stderr
-    assert "oscar-kv: The 2-bit cache does not support sleep mode" in result.stderr.splitlines()[-1]
+    assert "oscar-kv: The 2-bit cache does not support microbatches" in result.stderr.splitlines()[-1]
 
 
 @long
@@ -97,6 +101,41 @@ def test_data_parallel_replicas_calibrate_on_first_use(name, model, tmp_path):
             server.http.headers["X-data-parallel-rank"] = rank
             check_cold_and_hit(model, profile, server.generate(FIRST, 6), server.generate(SECOND, 6))
             assert server.metric("oscar_kv:sink_hits_total", dp_rank=rank) == [1]
+
+
+@long
+def test_two_stages_whose_layers_differ_in_width(name, model, tmp_path):
+    """The hit comes from the host."""
+    narrow, wide = (random_profile(model, bits=bits) for bits in ((1, 2), (4, 2)))
+    profile = dataclasses.replace(narrow, layers={0: narrow.layers[0], 1: wide.layers[1]})
+    profile.save(path := tmp_path / "profile")
+    flags = ["-pp", 2, "--kv-offloading-size", 0.05, "--num-gpu-blocks-override", 64]
+    with running(["oscar_kv", "serve", name, "--profile", path, *SERVER, *flags], tmp_path, **NEWER) as server:
+        assert PASSED in server.log
+        cold = server.generate(FIRST, 6)
+        for seed in (1, 2, 3):
+            server.generate(random_tokens(1200, seed), 1)
+        check_cold_and_hit(model, profile, cold, server.generate(SECOND, 6))
+        assert server.metric("oscar_kv:sink_hits_total", pp_rank=1) == [2] and server.log.count("tokens fit") == 1
+        assert sum(server.metric("vllm:external_prefix_cache_hits_total")) == 448
+
+
+@long
+def test_data_parallel_ranks_that_share_experts(tmp_path):
+    """While one rank serves, the other runs dummy steps."""
+    name = save_tiny_model(tmp_path / "model", "qwen3_moe")
+    model = load_model(name, dtype="float32", device="cpu")[0]
+    (profile := random_profile(model)).save(path := tmp_path / "profile")
+    command = ["oscar_kv", "serve", name, "--profile", path, *SERVER, "-dp", 2, "--api-server-count", 1]
+    with running(command, tmp_path, TEST_STAND_INS=1, **NEWER) as server:
+        assert server.log.count(PASSED) == 2
+        colds = []
+        for rank in "01":
+            server.http.headers["X-data-parallel-rank"] = rank
+            colds.append(server.generate(FIRST, 6))
+        for rank, cold in zip("01", colds, strict=True):
+            server.http.headers["X-data-parallel-rank"] = rank
+            check_cold_and_hit(model, profile, cold, server.generate(SECOND, 6))
 
 
 @long

@@ -87,6 +87,21 @@ def test_trained_weights_under_graphs(trained, tmp_path, drafts):
 
 
 @pytest.mark.model
+def test_sleep_and_new_weights(trained, tmp_path):
+    """The deeper sleep discards the weights, so they are loaded again."""
+    _, profile, text = trained
+    with serve(MODEL, profile, tmp_path, *FLAGS, "--enable-sleep-mode") as server:
+        before = server.generate(text[:640], 16)
+        for level in (1, 2):
+            server.http.post("/sleep", params={"level": level}).raise_for_status()
+            server.http.post("/wake_up").raise_for_status()
+            if level == 2:
+                server.http.post("/collective_rpc", json={"method": "reload_weights"}).raise_for_status()
+            after = server.generate(text[:640], 16)
+            assert after.cached == 0 and after.tokens == before.tokens and mean_error(after, before.logprobs) < 0.01
+
+
+@pytest.mark.model
 def test_hits_aborts_and_preemptions_leak_nothing(trained, tmp_path):
     model, profile, text = trained
     # A request's windows take 20 blocks, and its prompt up to 11.

@@ -1,9 +1,11 @@
 """`LLM(..., kv_cache_dtype="int2")` against `OscarCache`. Each test is relayed to vLLM's interpreter."""
 
+import base64
 import collections
 import dataclasses
 import functools
 import gc
+import io
 import itertools
 import json
 import os
@@ -20,9 +22,9 @@ from safetensors.torch import load_file, save_file
 from oscar_kv import OscarCache, OscarError
 from oscar_kv.serving import profiles
 from tests.engines.latent_models import save_latent
-from tests.engines.sglang import patience
+from tests.engines.sglang import patience, vision
 from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp
-from tests.engines.sglang.families import FAMILIES
+from tests.engines.sglang.families import FAMILIES, save
 from tests.engines.sglang.servers import last_logprobs, random_tokens
 from tests.engines.sglang.test_soak import TOLERANCE, decode_errors
 from tests.engines.vllm.relay import INSIDE
@@ -222,6 +224,73 @@ def test_sliding_layers_keep_their_stock_cache(tiny, family):
     with engine(tiny.name) as vllm:
         assert list(vllm.cache.stores) == [1] and vllm.cache.spec.folded
         check_short(tiny, vllm)
+
+
+def test_layers_that_read_an_earlier_ones_keys(tiny):
+    """The last step has a decode and a prefill, so each reader runs two batches."""
+    tiny = tiny("gemma4")
+    tiny.set_windows(4, 16)
+    with engine(tiny.name) as vllm:
+        assert vllm.cache.spec.shared == {*vllm.cache.stores} == {1} and not vllm.cache.spec.folded
+        vllm.submit([FIRST[:70]], 4)
+        vllm.llm.llm_engine.step()
+        vllm.submit([FIRST[:64] + SECOND[-20:]], 2)
+        cold, hit = vllm.finish()
+    assert hit.cached == 64
+    tiny.expect(FIRST[:70], cold)
+    tiny.expect(FIRST[:64] + SECOND[-20:], hit, earlier=FIRST)
+
+
+@long
+def test_chunked_layers_keep_their_stock_cache(tiny):
+    """vLLM's loader also reorders the channels of Llama 4's queries and keys."""
+    tiny = tiny("llama4_text", **FAMILIES["llama4"].config | {"attention_chunk_size": 64})
+    tiny.set_windows(4, 16)
+    tiny.keep_16_bits()
+    with engine(tiny.name) as vllm:
+        assert list(vllm.cache.stores) == [3] and vllm.cache.layers[3].convention.splits_pairs
+        check_short(tiny, vllm)
+
+
+def test_images(tiny, tmp_path):
+    """The image is in the sink, so another one must not hit."""
+    from PIL import Image
+
+    model = save(FAMILIES["qwen3_vl"], tmp_path / "model")
+    tiny = tiny("qwen3_vl", save=lambda folder, _: str(folder))
+    tiny.keep_16_bits()
+    with engine(tiny.name, limit_mm_per_prompt={"image": 1, "video": 0}) as vllm:
+        for seed, cached in ((0, 0), (1, 0), (1, 384)):
+            tokens, fields, inputs = vision.picture("qwen3_vl", seed)
+            image = Image.open(io.BytesIO(base64.b64decode(fields["image_data"].partition(",")[2])))
+            sampling = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)
+            vllm.llm.enqueue([{"prompt": fields["text"], "multi_modal_data": {"image": image}}], sampling)
+            (answer,) = vllm.finish()
+            assert answer.cached == cached
+            cache, ids = OscarCache(model, tiny.profile), torch.tensor([tokens])
+            with torch.no_grad():
+                steps = [model(ids, past_key_values=cache, **inputs(ids)).logits[0, -1].log_softmax(-1)]
+            if cached:
+                cache.crop(cached - len(tokens))
+                steps = [last_logprobs(model, cache, tokens[cached:])]
+            steps += [last_logprobs(model, cache, [token]) for token in answer.tokens[:-1]]
+            torch.testing.assert_close(answer.logprobs, torch.stack(steps)[range(3), answer.tokens], atol=0.01, rtol=0)
+
+
+def test_new_weights_under_the_same_profile(tiny, tmp_path, monkeypatch):
+    tiny = tiny("qwen3")
+    monkeypatch.setattr("on_cpu.platform.Platform.is_sleep_mode_available", lambda _: True)
+    with engine(tiny.name, enable_sleep_mode=True) as vllm:
+        (before,) = vllm.generate([FIRST], 2)
+        with torch.no_grad():
+            for weight in tiny.model.parameters():
+                weight *= 1.01
+        tiny.model.save_pretrained(tmp_path / "trained")
+        vllm.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "trained")})
+        assert vllm.llm.reset_prefix_cache()
+        tiny.profile = for_any_weights(tiny.profile)
+        check_cold_and_hits(tiny, vllm)
+        assert not torch.allclose(before.logprobs, vllm.generate([FIRST], 2, salt="cold")[0].logprobs, atol=1e-3)
 
 
 @pytest.mark.parametrize("strategy", ["tensor", "attn_head"])
@@ -562,6 +631,33 @@ def test_a_draft_model_keeps_a_stock_cache_in_the_same_blocks(tiny, tmp_path, me
         assert vllm.counted("spec_decode_num_draft_tokens") > 0
 
 
+def save_dflash(folder):
+    name = save_tiny_model(folder, "qwen3", num_hidden_layers=1)
+    weights, config = load_file(path := folder / "model.safetensors"), folder / "config.json"
+    own = {key.removeprefix("model."): weights[key] for key in weights if "layers" in key or key == "model.norm.weight"}
+    save_file(own | {"fc.weight": torch.eye(64), "hidden_norm.weight": torch.ones(64)}, path, {"format": "pt"})
+    drafting = {"architectures": ["DFlashDraftModel"], "dflash_config": {"mask_token_id": 2, "target_layer_ids": [0]}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | drafting))
+    return name
+
+
+@pytest.mark.parametrize("method", ["suffix", *outside_ci("draft_model", "dflash")])
+def test_other_drafters(tiny, tmp_path, method):
+    """With one layer, each token has one right answer for each place in a chain. A draft model is the model itself."""
+    tiny = tiny("qwen3", num_hidden_layers=1)
+    tiny.keep_16_bits()
+    drafts = {"method": method, "num_speculative_tokens": 3}
+    if method != "suffix":
+        drafts["model"] = tiny.name if method == "draft_model" else save_dflash(tmp_path / "draft")
+    prompt = FIRST[:330]
+    with engine(tiny.name, speculative_config=drafts) as vllm:
+        answers = [vllm.generate([prompt], 12)[0] for _ in range(2)]
+        accepted, drafted = (vllm.counted(f"spec_decode_num_{kind}_tokens") for kind in ("accepted", "draft"))
+    assert drafted and (accepted or method == "dflash") and answers[1].cached == 64
+    for answer in answers:
+        assert decode_errors(tiny.model, tiny.profile, prompt, answer, 4).max() < TOLERANCE
+
+
 def evict(vllm, *groups, after=0):
     """From the device: these groups' blocks beyond a number of tokens."""
     blocks = [block for block in vllm.pool.blocks if block.block_hash and block.block_hash[-1] in groups]
@@ -730,7 +826,7 @@ def test_without_the_flag_vllm_is_stock_even_beside_a_packed_engine(tiny):
 
 
 REFUSED = {
-    "pipeline parallelism": {"pipeline_parallel_size": 2},
+    "microbatches": {"enable_dbo": True},
     "MooncakeConnector would not move": connector("MultiConnector", connectors=[{"kv_connector": "MooncakeConnector"}]),
     "Install LMCache": {"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"},
     "with this transfer_mode": connector("NixlConnector", transfer_mode="push"),
@@ -742,7 +838,6 @@ REFUSED = {
     "without --disable-sliding-window": {"disable_sliding_window": True},
     "a multiple of 64": {"block_size": 16},
     "only models that generate": {"runner": "pooling"},
-    "suffix speculation": {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}},
     "at most 7 speculative tokens": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}},
 }
 
@@ -754,12 +849,13 @@ def refusal(name, **options):
     return str(caught.value)
 
 
-def test_refusals(tiny, tmp_path):
+def test_refusals(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lmcache", None)
     tiny = tiny("qwen3")
     for cause, options in REFUSED.items():
         assert cause in refusal(tiny.name, **options)
-    experts = save_tiny_model(tmp_path / "experts", "qwen3_moe")
-    assert "with experts" in refusal(experts, data_parallel_size=2)
+    save(FAMILIES["gemma3_vl"], tmp_path / "gemma3")
+    assert "attend to later ones" in refusal(str(tmp_path / "gemma3"))
     latent = save_latent(tmp_path / "latent", "deepseek_v3")
     assert "no LoRA for MLA" in refusal(latent, enable_lora=True)
     assert "own MLA layers" in refusal(latent, model_impl="transformers")

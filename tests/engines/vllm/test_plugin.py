@@ -1,9 +1,11 @@
 """What the plugin does to a fresh process of vLLM."""
 
+import os
+
 import pytest
 
 from tests.engines.sglang import patience
-from tests.engines.vllm.servers import environment, vllm_python
+from tests.engines.vllm.servers import environment, long, vllm_python
 from tests.tiny_models import random_profile, save_tiny_model, tiny_model
 
 pytestmark = pytest.mark.vllm
@@ -48,3 +50,15 @@ print("tokens:", len(reply.outputs[0].token_ids))
     log = result.stdout + result.stderr
     assert result.returncode == 0 and "tokens: 4" in log, log[-6000:]
     assert not on_gpu or "fused attention" in log
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("on_gpu", [pytest.param(False, marks=long), pytest.param(True, marks=pytest.mark.gpu)])
+def test_trained_weights_in_bfloat16_pass_the_self_test(tmp_path, on_gpu):
+    model = os.environ.get("OSCAR_KV_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = {"kv_cache_memory_bytes": 2**27, "max_model_len": 1024, "dtype": "bfloat16"}
+    options |= {"gpu_memory_utilization": 0.03} if on_gpu else {"enforce_eager": True}
+    script = f"import vllm; vllm.__version__ = '0.99.0'; vllm.LLM({model!r}, kv_cache_dtype='int2', **{options})"
+    result = patience.run([vllm_python(), "-c", script], env=environment(on_gpu, VLLM_ENABLE_V1_MULTIPROCESSING=0))
+    log = result.stdout + result.stderr
+    assert result.returncode == 0 and "passed the self-test" in log, log[-6000:]

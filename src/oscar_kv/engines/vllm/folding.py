@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from oscar_kv.engines.vllm import upstream
+from oscar_kv.models import readers
 from oscar_kv.serving.value_path import ValuePath
 
 _TOKENS = 16
@@ -20,6 +21,10 @@ def why_not_foldable(config: upstream.VllmConfig, blocks: Mapping[int, Any], dev
     """`blocks` hold the packed layers. Their projections are rewritten in place, so they must be this process's own."""
     if config.model_config.use_mla:
         return "the latent serves as keys too"
+    if readers(config.model_config.hf_config):
+        return "later layers read these values too"
+    if config.model_config.enable_sleep_mode or config.weight_transfer_config is not None:
+        return "new weights may be loaded"
     if config.lora_config is not None:
         return "LoRA adapters add to the projections"
     if config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size:

@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from oscar_kv.attention import PAGE
-from oscar_kv.engines.vllm import support, upstream
+from oscar_kv.engines.vllm import connectors, support, upstream
 from oscar_kv.engines.vllm.upstream import EngineArgs, VllmConfig, current_platform
 from oscar_kv.errors import OscarError
 from oscar_kv.serving import cards, start
@@ -51,8 +51,7 @@ def set_defaults(config: VllmConfig, chose_max_num_seqs: bool) -> None:
         scheduler.max_num_seqs = max(1, min(scheduler.max_num_seqs, support.most_requests(config)))
     if drafts is not None:
         drafts.kv_cache_dtype = drafts.kv_cache_dtype or "auto"
-    if cache.kv_offloading_size is not None:
-        config.kv_transfer_config.kv_connector_module_path = "oscar_kv.engines.vllm.offload"
+    connectors.use_our_subclasses(config.kv_transfer_config)
     # A draft model's layers and linear states share our blocks. Sliding layers fit them better with small ones.
     if not cache.user_specified_block_size and (config.model_config.is_hybrid or drafts is not None or not has_native):
         cache.block_size, cache.user_specified_block_size = PAGE, True

@@ -16,3 +16,7 @@ class LMCacheMPConnector(SinkFirst, _Base):  # type: ignore[misc, valid-type]
         config = copy.copy(vllm_config)
         config.kv_events_config = None  # its events would show a router the tokens that `SinkFirst` makes up
         super().__init__(config, role, kv_cache_config)
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        """The windows' layer is a second view of the same blocks, which LMCache would copy too."""
+        super().register_kv_caches({name: kv_caches[name] for name in self._history.layer_names})

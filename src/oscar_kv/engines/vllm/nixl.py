@@ -49,10 +49,10 @@ class NixlPullConnector(_Base):  # type: ignore[misc, valid-type]
 
     def on_new_request(self, request: Request) -> None:
         super().on_new_request(request)
-        if (params := request.kv_transfer_params or {}).get("do_remote_prefill"):
-            tokens, seal = params.get("remote_num_tokens"), params.pop(_SEAL, None)
-            if isinstance(tokens, int) and seal is not None and seal == self._seal(request, tokens):
-                params[_SEAL] = tokens
+        params = request.kv_transfer_params or {}
+        tokens, seal = params.get("remote_num_tokens"), params.pop(_SEAL, None)
+        if isinstance(tokens, int) and seal is not None and seal == self._seal(request, tokens):
+            params[_SEAL] = tokens  # which may be loaded
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
         found, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)

@@ -90,7 +90,7 @@ def _configure(original: Hook, arguments: "EngineArgs", usage_context: Any = Non
         return original(arguments, usage_context, *rest, **more)
     with in_one_line():
         install()
-        from oscar_kv.engines.vllm import connectors, launch, support, upstream
+        from oscar_kv.engines.vllm import launch, support, upstream
 
         support.require_flags(arguments)
         chose_max_num_seqs = bool(arguments.max_num_seqs or arguments.max_num_active_seqs)
@@ -99,7 +99,6 @@ def _configure(original: Hook, arguments: "EngineArgs", usage_context: Any = Non
             config = original(arguments, usage_context, *rest, **more)
             launch.set_defaults(config, chose_max_num_seqs)
             support.require_config(config)
-            connectors.use_our_subclasses(config.kv_transfer_config)
             launch.prepare_profile(arguments, config)
     if usage_context == upstream.UsageContext.OPENAI_API_SERVER:
         _gather_metrics()
@@ -209,6 +208,8 @@ def _choose_backend(original: Hook, layer: "Attention", *arguments: Any, **keywo
         return original(layer, *arguments, **keywords)
     if not is_draft and worker.is_packed(given):
         given["attn_backend"] = backend.Backend
+        if worker.is_reader(given):  # `State` points it to its source, which is in none of vLLM's cache groups
+            given["kv_sharing_target_layer_name"] = None
         layer.get_kv_cache_config = lambda _: None  # `backend.Pages` asks for all packed layers' memory at once
     else:
         given["cache_config"] = _native(given["cache_config"])
@@ -218,6 +219,14 @@ def _choose_backend(original: Hook, layer: "Attention", *arguments: Any, **keywo
     original(*call.args, **call.kwargs)
     if quant_config is not None:
         upstream.init_kv_cache_quant(layer, quant_config, given.get("prefix", ""))
+
+
+@_with_flag.around("model_executor.layers.attention.chunked_local_attention.get_attn_backend")
+def _keep_chunks_native(
+    original: Hook, head_size: int, dtype: Any, kv_cache_dtype: Any, *rest: Any, **more: Any
+) -> Any:
+    """Llama 4's chunked layers choose their backend before `_choose_backend` can give them a 16-bit cache."""
+    return original(head_size, dtype, "auto" if kv_cache_dtype == DTYPE else kv_cache_dtype, *rest, **more)
 
 
 @_with_flag.around("model_executor.layers.mla.MLAAttention")
@@ -256,7 +265,9 @@ def _pass_blocks_on(original: Hook, tables: Any, req_index: int, new_block_ids: 
 @_with_flag.around("v1.worker.gpu_worker:Worker.reload_weights")
 def _refuse_new_weights(original: Hook, worker: Any, *arguments: Any, **keywords: Any) -> None:
     if worker.cache_config.cache_dtype == DTYPE:
-        raise OscarError("The 2-bit cache's profile belongs to the first weights. Restart with the new ones.")
+        from oscar_kv.engines.vllm import support
+
+        support.require_replaceable_weights(worker.vllm_config, worker.model_runner.model_state.cache.spec.folded)
     original(worker, *arguments, **keywords)
 
 

@@ -28,6 +28,7 @@ from oscar_kv.engines.vllm.replays import Groups, Replays
 from oscar_kv.engines.vllm.steps import Scheduled, Steps
 from oscar_kv.engines.vllm.upstream import InputBatch, KVCacheLayerConfig, VllmConfig
 from oscar_kv.errors import OscarError
+from oscar_kv.models import readers
 from oscar_kv.serving.start import ALIGNMENT, startup_line
 
 log = logging.getLogger("vllm.oscar_kv")
@@ -44,8 +45,9 @@ class State(upstream.ModelState):
         self.cache = cache = self._opened.cache
         self.steps = Steps(cache)
         layers, token_bytes = config.compilation_config.static_forward_context, cache.page_bytes // PAGE
+        sources = readers(config.model_config.hf_config)
         for name, index in self._opened.names.items():
-            layers[name].impl.steps, layers[name].impl.layer_index = self.steps, index
+            layers[name].impl.steps, layers[name].impl.layer_index = self.steps, sources.get(index, index)
         # A shorter request is not shared: it is cheap to compute again, and its sink may still hold speculative tokens.
         windows = cache.spec.windows
         shared_from = windows.sink and windows.sink + max(windows.reach, 2 * windows.spare + 1)
@@ -136,7 +138,7 @@ class State(upstream.ModelState):
         requests = min(config.scheduler_config.max_num_seqs, (blocks - 1) // (windows + 1))
         notes = [f"their windows take the room of {windows * history.block_size:,} tokens each"]
         line = startup_line(opened.profile, cache, *capacity, requests, notes, opened.folding)
-        (log.debug if opened.rank else log.info)(line)
+        (log.info if opened.is_first else log.debug)(line)
 
     # Requests
 

@@ -33,6 +33,7 @@ class Steps:
     def __init__(self, cache: ServerCache) -> None:
         self.cache = cache
         self._block_pages = self._block_stride = 1  # in pages
+        self._shared: dict[int, tuple[Tensor, Tensor]] = {}  # this step's keys and values, by shared layer
         self._admitted: list[int] = []  # the slots whose requests have not had a step
         self._requests: tuple[bytes, int] | None = None  # what `set_requests` last got: slots, and their padded count
 
@@ -115,6 +116,8 @@ class Steps:
         if not step:
             output.zero_()
             return
+        if index in self.cache.spec.shared:  # its readers bring no keys and values
+            key, value = self._shared[index] = self._shared[index] if key is None else (key.clone(), value.clone())
         for batch, tokens in step:
             if not (isinstance(tokens, slice) and output.is_contiguous()):
                 output[tokens] = self.cache.attend(index, query[tokens], key[tokens], value[tokens], batch)

@@ -12,10 +12,9 @@ from oscar_kv.serving import checks
 from oscar_kv.serving.refusals import Features, refuse_features
 from oscar_kv.serving.settings import DTYPE, read_settings
 
-_DRAFTERS = ("ngram", "ngram_gpu", "eagle", "eagle3", "mtp")
+_DRAFTERS = ("ngram", "ngram_gpu", "eagle", "eagle3", "mtp", "suffix", "draft_model", "dflash")
 _OTHER = "or with another --kv-cache-dtype."
 _UNSUPPORTED: Features = {
-    "pipeline_parallel_size": ("pipeline parallelism", 1),
     "prefill_context_parallel_size": ("context parallelism", 1),
     "decode_context_parallel_size": ("context parallelism", 1),
     "enable_elastic_ep": ("elastic expert parallelism", None),
@@ -26,8 +25,6 @@ _UNSUPPORTED: Features = {
     "disable_hybrid_kv_cache_manager": ("a single cache group", None),
     "disable_sliding_window": ("sliding layers without their window", None),
     "prefix_match_unit": ("hits inside a block", None),
-    "enable_sleep_mode": ("sleep mode", None),
-    "weight_transfer_config": ("new weights", None),
     "diffusion_config": ("diffusion decoding", None),
     "monokernel": ("whole-model kernels", None),
 }
@@ -35,8 +32,6 @@ _UNSUPPORTED: Features = {
 
 def require_flags(arguments: EngineArgs) -> None:
     refuse_features(arguments, _UNSUPPORTED)
-    if "ray" in (arguments.distributed_executor_backend, arguments.data_parallel_backend):
-        raise OscarError(f"The 2-bit cache does not support Ray workers. Start with the `mp` backend, {_OTHER}")
     connectors.require_known(arguments.kv_transfer_config, current_platform.is_cuda())
     if "lmcache" in connectors.kinds(arguments.kv_transfer_config) or (
         arguments.kv_offloading_size and arguments.kv_offloading_backend == "lmcache"
@@ -59,14 +54,11 @@ def require_model(arguments: EngineArgs, model: ModelConfig) -> None:
     checks.require_model(model.hf_config)
     if model.runner_type != "generate":
         raise OscarError(f"The 2-bit cache serves only models that generate. Start with --runner generate, {_OTHER}")
-    # MiMo-V2 names a chunk size, and has no chunks.
-    slides = getattr(model.hf_text_config, "hybrid_layer_pattern", None)
-    if model.attention_chunk_size and not slides:
-        raise OscarError("In vLLM the 2-bit cache does not support chunked attention. Use another --kv-cache-dtype.")
-    if model.is_moe and arguments.data_parallel_size > 1:
-        raise OscarError("The 2-bit cache does not support --data-parallel-size with experts. Start separate servers.")
-    if model.supports_multimodal_inputs:
-        raise OscarError(f"In vLLM the 2-bit cache serves text only. Start with --language-model-only, {_OTHER}")
+    if model.is_mm_prefix_lm:
+        raise OscarError(
+            "This model's image tokens attend to later ones, and the 2-bit cache's kernels are causal. "
+            f"Start with --language-model-only, {_OTHER}"
+        )
     if is_latent(model.hf_config) and (not model.use_mla or model.using_transformers_backend()):
         raise OscarError(
             "The 2-bit cache packs MLA only in vLLM's own MLA layers. "
@@ -74,8 +66,6 @@ def require_model(arguments: EngineArgs, model: ModelConfig) -> None:
         )
     if is_latent(model.hf_config) and arguments.enable_lora:
         raise OscarError(f"In vLLM the 2-bit cache has no LoRA for MLA. Start without --enable-lora, {_OTHER}")
-    if readers(model.hf_config):
-        raise OscarError("In vLLM the 2-bit cache does not support KV sharing. Use another --kv-cache-dtype.")
 
 
 def require_config(config: VllmConfig) -> None:
@@ -86,7 +76,7 @@ def require_config(config: VllmConfig) -> None:
     if scheduler.disable_hybrid_kv_cache_manager or config.kernel_config.monokernel:
         raise OscarError("vLLM chose a single cache group or whole-model kernels for these flags. Start with fewer.")
     if scheduler.max_num_seqs > most_requests(config):
-        least = scheduler.max_num_seqs * (1 + config.num_speculative_tokens) + 1
+        least = scheduler.max_num_seqs * _tokens_with_drafting(config) + 1
         raise OscarError(f"The 2-bit cache needs --max-num-batched-tokens of at least {least}. Raise it.")
     if cache.kv_offloading_size is not None and envs.VLLM_USE_SIMPLE_KV_OFFLOAD:
         raise OscarError("The 2-bit cache offloads through vLLM's usual connector. Unset VLLM_USE_SIMPLE_KV_OFFLOAD.")
@@ -102,6 +92,26 @@ def require_config(config: VllmConfig) -> None:
             "vLLM names an adapter's blocks by its path, so stored ones could outlive its weights. "
             "Start without --enable-lora, or offload to host memory only."
         )
+    if config.parallel_config.pipeline_parallel_size > 1 and "nixl" in kinds:
+        raise OscarError("NIXL cannot split blocks that hold all layers. Start without --pipeline-parallel-size.")
+    if config.parallel_config.pipeline_parallel_size > 1 and readers(config.model_config.hf_config):
+        raise OscarError(
+            "This model's last layers read an earlier one's cache. Start without --pipeline-parallel-size."
+        )
+    if config.weight_transfer_config is not None:
+        require_replaceable_weights(config, is_folded=False)
+
+
+def require_replaceable_weights(config: VllmConfig, is_folded: bool) -> None:
+    if is_folded:
+        raise OscarError(
+            "These weights hold the 2-bit cache's value rotation, and new ones would not. "
+            "Restart with the new ones, or with --enable-sleep-mode or --weight-transfer-config."
+        )
+    if config.model_config.use_mla:
+        raise OscarError("With MLA the 2-bit cache keeps its own view of some weights. Restart with the new ones.")
+    if connectors.kinds(config.kv_transfer_config) - {"offload"}:
+        raise OscarError("Blocks leave this server under the name of its first weights. Restart with the new ones.")
 
 
 def most_requests(config: VllmConfig) -> int:
@@ -113,7 +123,16 @@ def most_requests(config: VllmConfig) -> int:
     if not config.compilation_config.cudagraph_mode.has_full_cudagraphs():
         return scheduler.max_num_seqs
     step_tokens = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
-    return (step_tokens - 1) // (1 + config.num_speculative_tokens)
+    return min(
+        (step_tokens - 1) // (1 + config.num_speculative_tokens),
+        (scheduler.max_num_batched_tokens - 1) // _tokens_with_drafting(config),
+    )
+
+
+def _tokens_with_drafting(config: VllmConfig) -> int:
+    """What one decoding request takes of --max-num-batched-tokens."""
+    drafts = config.speculative_config
+    return 1 + config.num_speculative_tokens + (drafts.max_num_new_slots_for_drafting if drafts else 0)
 
 
 def has_native_layers(config: VllmConfig) -> bool:
@@ -140,5 +159,7 @@ def _require_speculation(given: Any) -> None:
     for name in ("enable_adaptive_verification", "parallel_drafting", "num_speculative_tokens_per_batch_size"):
         if getattr(given, name):
             raise OscarError(f"The 2-bit cache does not support {name}. Leave it out of --speculative-config.")
+    if given.draft_model_config and given.draft_model_config.hf_config.model_type == "gemma4_mtp":
+        raise OscarError("Gemma 4's assistant reads the model's own cache, which is packed. Use another method.")
     if given.kv_cache_dtype == DTYPE:
         raise OscarError("A draft model keeps a 16-bit cache. Leave kv_cache_dtype out of --speculative-config.")

@@ -14,12 +14,13 @@ from oscar_kv.engines.vllm import connectors, upstream
 from oscar_kv.engines.vllm.backend import Impl
 from oscar_kv.engines.vllm.folding import why_not_foldable
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers
+from oscar_kv.models import attention_layers, readers
 from oscar_kv.profile import ModelIdentity, Profile
-from oscar_kv.serving import checks, start, weights
+from oscar_kv.serving import checks, profiles, start, weights
 from oscar_kv.serving.cache import ServerCache
 from oscar_kv.serving.identity import hides_weights, model_digest
 from oscar_kv.serving.metrics import Metrics
+from oscar_kv.serving.settings import read_settings
 from oscar_kv.threads import one_thread
 
 
@@ -28,7 +29,7 @@ class Opened:
     cache: ServerCache
     profile: Profile
     names: dict[str, int]  # each packed layer's index, by vLLM's name for it
-    rank: int
+    is_first: bool  # of the engine's ranks
     folding: str  # for the log
     namespace: str | None  # names all that decides the blocks' bytes, if they leave the server
 
@@ -42,28 +43,41 @@ def is_packed(layer: dict[str, Any]) -> bool:
     window = layer.get("per_layer_sliding_window") or layer["cache_config"].sliding_window
     if window and window < model.max_model_len:
         return False
-    return upstream.extract_layer_index(layer["prefix"]) in attention_layers(model.hf_config)
+    return upstream.extract_layer_index(layer["prefix"]) in attention_layers(model.hf_config) or is_reader(layer)
+
+
+def is_reader(layer: dict[str, Any]) -> bool:
+    """Whether it attends to an earlier packed layer's keys and values."""
+    sources = readers(upstream.get_current_vllm_config().model_config.hf_config)
+    return upstream.extract_layer_index(layer["prefix"]) in sources
 
 
 @checks.with_a_servers_fix()
 @one_thread()
 def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torch.device) -> Opened:
     """Check the profile, fold, and build the cache, to which vLLM gives its blocks later."""
-    own, group = config.model_config, upstream.get_tp_group()
+    own, group, stages = config.model_config, upstream.get_tp_group(), upstream.get_pp_group()
+    parallel = config.parallel_config
     blocks = {layer: block for block in model.modules() if (layer := _packed_layer(block)) is not None}
     names = {layer.layer_name: upstream.extract_layer_index(layer.layer_name) for layer in blocks}
-    if sorted(names.values()) != attention_layers(own.hf_config):
+    sources, stage = readers(own.hf_config), range(*own.get_layers_start_end_indices(parallel))
+    if sorted(names.values()) != [index for index in [*attention_layers(own.hf_config), *sources] if index in stage]:
         raise OscarError("vLLM builds this model's attention in a way of its own. Use another --kv-cache-dtype.")
-    layers = {names[layer.layer_name]: _attention(block, layer) for layer, block in blocks.items()}
+    if not names:
+        raise OscarError("A pipeline stage has no full-attention layer. Lower --pipeline-parallel-size.")
+    blocks = {layer: block for layer, block in blocks.items() if names[layer.layer_name] not in sources}
+    convention = weights.Convention(any(hasattr(one, "permute_qk_weight_for_rotary") for one in model.modules()))
+    layers = {names[layer.layer_name]: _attention(block, layer, convention) for layer, block in blocks.items()}
     identity = ModelIdentity.from_config(own.hf_config)
     if not (group.rank_in_group or config.load_config.load_format == "dummy"):
         identity = weights.identify(own.hf_text_config, _embedding(model), layers)
 
     def gather(value: Any) -> list[Any]:
-        values = [value] * group.world_size
-        torch.distributed.all_gather_object(values, value, group=group.cpu_group)
-        return values
+        return [one for ranks in _gather(stages, _gather(group, value)) for one in ranks]
 
+    if parallel.distributed_executor_backend == "ray" != parallel.data_parallel_backend:  # only rank 0 ran a launcher
+        request = profiles.request_of(own.model, read_settings(), own.revision)
+        profiles.hand_round(request, group.rank_in_group + stages.rank_in_group, gather)
     loaded = start.Loaded(
         model=own.model,
         revision=own.revision,
@@ -89,7 +103,9 @@ def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torc
     spec, folding = start.fold(loaded, spec)
     namespace = digest and _namespace(config, spec, page_bytes, loaded, digest)
     labels = {"model_name": own.served_model_name, "tp_rank": str(loaded.rank)}
-    labels["dp_rank"] = str(config.parallel_config.data_parallel_index)
+    labels["dp_rank"] = str(parallel.data_parallel_index)
+    labels |= {"pp_rank": str(stages.rank_in_group)} if stages.world_size > 1 else {}
+    reports = os.path.isdir(os.environ.get("PROMETHEUS_MULTIPROC_DIR", ""))  # only on the API server's machine
     cache = ServerCache(
         spec,
         layers,
@@ -97,9 +113,15 @@ def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torc
         request_slots=config.scheduler_config.max_num_seqs,
         context=own.max_model_len + loaded.decode_len,
         device=device,
-        metrics=Metrics(profile, spec.windows, labels) if "PROMETHEUS_MULTIPROC_DIR" in os.environ else None,
+        metrics=Metrics(profile, spec.windows, labels) if reports else None,
     )
-    return Opened(cache, profile, names, loaded.rank, folding, namespace)
+    return Opened(cache, profile, names, not (loaded.rank or stages.rank_in_group), folding, namespace)
+
+
+def _gather(group: Any, value: Any) -> list[Any]:
+    values = [value] * group.world_size
+    torch.distributed.all_gather_object(values, value, group=group.cpu_group)
+    return values
 
 
 def _digest(config: upstream.VllmConfig, model: torch.nn.Module) -> str:
@@ -128,14 +150,16 @@ def _packed_layer(block: torch.nn.Module) -> upstream.Attention | None:
     return layer if isinstance(getattr(layer, "impl", None), Impl) else None
 
 
-def _attention(block: torch.nn.Module, layer: upstream.Attention) -> weights.Attention:
+def _attention(block: torch.nn.Module, layer: upstream.Attention, convention: weights.Convention) -> weights.Attention:
     keys, values, bias = _weight(getattr(block, "kv_b_proj", None)), None, None
     rows, projection = layer.num_kv_heads * layer.head_size, getattr(block, "qkv_proj", None)
     if (qkv := _weight(projection)) is not None and layer.head_size == layer.head_size_v:
         keys, values, bias = qkv[-2 * rows : -rows], qkv[-rows:], weights.without_lora(projection).bias
         bias = None if bias is None else bias.data[-rows:]
+        if convention.splits_pairs:  # as vLLM's loader of Llama 4 does
+            keys = convention.in_order(keys.T.unflatten(1, (layer.num_kv_heads, -1))).flatten(1).T
     output = _weight(output_projection(block))
-    return weights.Attention(layer.num_heads, layer.impl.scoring, keys, values, bias, output)
+    return weights.Attention(layer.num_heads, layer.impl.scoring, keys, values, bias, output, convention)
 
 
 def _weight(projection: Any) -> Tensor | None:

@@ -6,12 +6,18 @@ from vllm.platforms import interface
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from on_cpu import lmcache_bridge
+
 
 class Platform(CpuPlatform):
     """Where vLLM's CPU platform differs from CUDA's and need not, this follows CUDA's."""
 
     has_graphs = False
     update_block_size_for_backend = classmethod(interface.Platform.update_block_size_for_backend.__func__)
+
+    @classmethod
+    def pre_register_and_update(cls, parser=None):
+        lmcache_bridge.install()
 
     @classmethod
     def import_kernels(cls):
@@ -27,6 +33,13 @@ class Platform(CpuPlatform):
         from on_cpu import offload
 
         offload.install()
+        lmcache_bridge.install()
+        if "TEST_STAND_INS" in os.environ:  # in a server's worker, where no test can install them
+            import pytest
+
+            from on_cpu import stand_ins
+
+            stand_ins.install(pytest.MonkeyPatch())
         super().register_triton_kernel_overrides()
         cpu_resource_utils.get_worker_memory_nodes = lambda _: [0]  # or each replica wants a NUMA node of its own
         topk_topp_sampler.HAS_TRITON = False  # that kernel fails in the interpreter

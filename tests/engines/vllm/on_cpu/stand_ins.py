@@ -14,6 +14,37 @@ def install(monkeypatch):
     monkeypatch.setattr(f"{recurrent}.cpu.causal_conv1d.causal_conv1d_update_cpu", _convolve_one_token)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     monkeypatch.setattr(f"{recurrent}.cpu.gdn_attention.cpu_gdn_attention_core", _gated_delta_rule)
+    monkeypatch.setattr("vllm._custom_ops.rms_norm", _norm)
+    monkeypatch.setattr("vllm._custom_ops.rotary_embedding", _rotate)
+    communicator = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+    monkeypatch.setattr(f"{communicator}.all_gatherv", _gather_uneven)
+    monkeypatch.setattr(f"{communicator}.reduce_scatterv", _scatter_uneven)
+
+
+def _gather_uneven(group, inputs, dim=0, sizes=None):
+    if isinstance(inputs, list):
+        return [_gather_uneven(group, one, dim) for one in inputs]
+    parts = [None] * group.world_size
+    torch.distributed.all_gather_object(parts, inputs, group=group.cpu_group)
+    return torch.cat(parts, dim)
+
+
+def _scatter_uneven(group, inputs, dim=-1, sizes=None):
+    total = _gather_uneven(group, inputs[None]).sum(0)
+    return total.split(sizes or total.shape[dim] // group.world_size, dim)[group.rank_in_group]
+
+
+def _norm(output, inputs, weight, epsilon):
+    """`weight` is [size], or [layers, size] for inputs that begin with the layer."""
+    weight = weight.view(*weight.shape[:-1], *[1] * (inputs.ndim - weight.ndim), -1)
+    output.copy_(functional.rms_norm(inputs, inputs.shape[-1:], eps=epsilon) * weight)
+
+
+def _rotate(positions, query, key, size, angles, is_neox):
+    assert key is None and is_neox
+    heads, (cos, sin) = query.view(len(positions), -1, size), angles[positions, None].chunk(2, -1)
+    first, second = heads.chunk(2, -1)
+    heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
 
 
 def _experts(output, hidden, up, down, up_bias, down_bias, weights, chosen, activation, *_):
