@@ -7,6 +7,8 @@ import os
 import socket
 import statistics
 import subprocess
+import uuid
+from pathlib import Path
 
 import pytest
 import torch
@@ -61,7 +63,12 @@ def test_a_prefix_that_left_the_pool_comes_back_as_an_ordinary_hit(on_gpu, tmp_p
 @contextlib.contextmanager
 def on_disk(folder):
     tiers = {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [{"type": "fs", "root_dir": str(folder / "kv")}]}
-    yield ["--kv-offloading-size", 0.25, "--kv-transfer-config", json.dumps({"kv_connector_extra_config": tiers})]
+    transfer = {"engine_id": (name := uuid.uuid4().hex), "kv_connector_extra_config": tiers}
+    try:
+        yield ["--kv-offloading-size", 0.25, "--kv-transfer-config", json.dumps(transfer)]
+    finally:
+        for path in Path("/dev/shm").glob(f"vllm_offload_{name}*"):  # the host memory of a server that was stopped
+            path.unlink()
 
 
 @contextlib.contextmanager
@@ -112,8 +119,6 @@ def test_a_stored_prefix_is_an_ordinary_hit_after_a_restart(store, on_gpu, tmp_p
             assert not server.generate(second, 1, cache_salt="another").cached
             restored = server.generate(second, 16, cache_salt="tenant")
             assert ordinary.cached == restored.cached == from_the_host(server) == 384
-            server.process.terminate()  # or vLLM leaves its host memory behind, as a file
-            server.process.wait()
     assert restored.tokens == ordinary.tokens and torch.equal(restored.logprobs, ordinary.logprobs)
 
 
