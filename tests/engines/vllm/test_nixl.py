@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from oscar_kv.models import load_model, load_tokenizer
+from tests.engines.latent_models import save_latent
 from tests.engines.sglang import patience
 from tests.engines.sglang.servers import CHUNK, random_tokens
 from tests.engines.vllm.servers import CLOSE, GPU_SERVER, SERVER, completion, long, running
@@ -50,8 +51,8 @@ def pair(arguments, folder, **options):
     return started(*(side(role, arguments, folder, **options) for role in ("kv_producer", "kv_consumer")))
 
 
-def tiny(folder, family="qwen3", seed=0, **config):
-    name = save_tiny_model(folder / "model", family, **config)
+def tiny(folder, family="qwen3", seed=0):
+    name = (save_latent if family == "deepseek_v3" else save_tiny_model)(folder / "model", family)
     random_profile(load_model(name, dtype="float32", device="cpu")[0], seed=seed).save(
         path := folder / f"profile{seed}"
     )
@@ -147,10 +148,13 @@ def test_a_peer_with_another_profile_is_a_miss(tmp_path):
 
 
 @long
-@pytest.mark.parametrize("case", ["sliding", "drafts", "two ranks", "offloading"])
+@pytest.mark.parametrize("case", ["sliding", "linear", "latent", "drafts", "two ranks", "offloading"])
 def test_other_pairs(case, tmp_path):
-    arguments, prompt, options = tiny(tmp_path, "gemma3" if case == "sliding" else "qwen3"), FIRST, {}
-    if case == "sliding":  # whose stock attention is slow in Triton's interpreter
+    family = {"sliding": "gemma3", "linear": "qwen3_5", "latent": "deepseek_v3"}.get(case, "qwen3")
+    arguments, prompt, options = tiny(tmp_path, family), FIRST, {"TEST_STAND_INS": 1}
+    if case == "linear":
+        arguments += ["--no-enable-prefix-caching"]  # which would cut the prompt elsewhere
+    elif case == "sliding":  # whose stock attention is slow in Triton's interpreter
         arguments, prompt = [*arguments, "--sink", 4, "--recent", 16, "--max-num-batched-tokens", 32], FIRST[:65]
     elif case == "drafts":
         arguments += [
@@ -159,13 +163,13 @@ def test_other_pairs(case, tmp_path):
         ]
     elif case == "two ranks":
         arguments += ["-tp", 2]
-    else:
+    elif case == "offloading":
         memory = {"cpu_bytes_to_use": 2**24}
         store = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": memory}
         arguments, options = [*arguments, "--num-gpu-blocks-override", 48], {"stores": [store]}
     with pair(arguments, tmp_path, **options) as (prefill, decode):
         answer, loaded = decoded(decode, prompt, prefilled(prefill, prompt))
-        assert loaded == len(prompt)
+        assert loaded == len(prompt) - (case == "linear")  # a recurrent state stops before the last token
         check_all_blocks_come_back(prefill)
         check_alike(answer, prefill.generate(prompt, 6, cache_salt="alone"))
         if case == "offloading":  # what the decode server received has gone on to its host

@@ -204,8 +204,9 @@ class State(upstream.ModelState):
             if self._warmed_up and self.cache.drift is not None:
                 verified = starts + np.where(prefills, query_lens, 1 - self.cache.spec.windows.spare)
                 self.cache.observe(slots, verified, int(query_lens @ prefills))
-        elif for_capture:
-            step = self.steps.padding_step(input_batch.num_reqs, input_batch.num_tokens // input_batch.num_reqs)
+        elif for_capture:  # or an idle data-parallel rank's replay, in which every row must be padding
+            query_len = input_batch.num_tokens // input_batch.num_reqs
+            step = self.steps.padding_step(input_batch.num_reqs_after_padding, query_len)
         else:  # an eager dummy run, or a draft model's call: the packed layers have nothing to do
             step = []
         return metadata | dict.fromkeys(self._opened.names, step)
