@@ -120,6 +120,18 @@ def test_sinks_whose_history_is_gone_leave_before_the_prefix_caches_pages():
     ]
 
 
+def test_a_preemption_takes_the_prefix_caches_pages_before_the_sinks_of_admitted_requests():
+    engine = Engine()
+    for token in (1, 2):
+        engine.start({1: token})
+        engine.end(1)
+    admitted = [(token, engine.slots.longest_prefix(key(token), LENGTH), key(token)) for token in (1, 2)]
+    engine.slots.evict(10**6, cached_tokens=PAGE)  # their own history is locked, and so not among these
+    engine.slots.take(admitted)
+    engine.slots.begin_step(np.array([1, 2]), np.full(2, LENGTH), LENGTH)
+    assert all((engine.slots.cache.pool[engine.pages(slot)[0]] == slot).all() for slot in (1, 2))
+
+
 def test_a_request_that_just_ended_can_hit_though_more_run_than_the_host_holds():
     engine = Engine(host_entries=2)
     engine.start({slot: slot for slot in range(1, 6)})

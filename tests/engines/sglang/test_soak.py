@@ -84,7 +84,9 @@ def test_soak(tmp_path, drafts, conversations, bits, pool):
     command += [*SERVER, "--enable-metrics", "--max-total-tokens", pool, "--max-running-requests", 6]
     command += ["--schedule-conservativeness", 0.1]
     variables = LEAK_CHECKS | {"SGLANG_TEST_RETRACT": 1, "SGLANG_TEST_RETRACT_INTERVAL": 23}
-    variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_WINDOW_BITS": bits, "OSCAR_KV_SINK_ENTRIES": 3}
+    variables |= {"OSCAR_KV_PROFILE": path, "OSCAR_KV_WINDOW_BITS": bits}
+    if limits_sinks := drafts > 1:  # otherwise only a full pool evicts them
+        variables["OSCAR_KV_SINK_ENTRIES"] = 3
     with running(command, tmp_path, **variables) as server, ThreadPoolExecutor(CLIENTS) as clients:
         results = []
         for half in (range(conversations // 4), range(conversations // 4, conversations)):
@@ -104,9 +106,8 @@ def test_soak(tmp_path, drafts, conversations, bits, pool):
     aborts, retractions = sum(aborts for _, aborts in results), sum(answer.retractions for _, answer in turns)
     accepted = sum(len(answer.tokens) - 1 - answer.retractions - answer.steps for _, answer in turns)
     print(f"{len(turns)} answers, {aborts=}, {retractions=}, {hits=}, {misses=}, {fullest=}, {accepted=}")
-    assert (
-        len(turns) >= 2.5 * conversations and min(aborts, retractions, hits, misses, accepted) >= 5 and fullest >= 0.9
-    )
+    assert len(turns) >= 2.5 * conversations and min(aborts, retractions, hits, accepted) >= 5 and fullest >= 0.9
+    assert misses >= 5 if limits_sinks else misses == 0
     model = folded(model, profile)
     for prompt, answer in turns:
         # The step after each retraction is a prefill, which reads its own chunk exactly.

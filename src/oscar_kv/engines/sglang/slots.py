@@ -150,7 +150,8 @@ class Slots:
     def evict(self, tokens: int, cached_tokens: int = 0) -> None:
         """Give back up to `tokens` in idle sinks, but keep those behind the prefix cache's unused `cached_tokens`."""
         for _ in range(0, tokens, self._sink_tokens or PAGE):
-            key = self._shared.oldest(self.offered) or self._shared.oldest()
+            # An offered sink goes last of all: a preemption may evict between its request's admission and `take`.
+            key = self._shared.oldest(self.offered) or (None if cached_tokens else self._shared.oldest())
             if key is None or not self._shared.is_stale(key, cached_tokens):
                 return
             self._give_back(self._shared.evict(key))
