@@ -10,15 +10,18 @@ import pytest
 import torch
 
 from oscar_kv import OscarError
+from oscar_kv.cache.sinks import sink_key
 from oscar_kv.engines.sglang import cpu, requests, speculation, support
 from oscar_kv.serving.refusals import is_newer, require_version
 from tests.serving.configs import qwen3_8b
 from tests.tiny_models import tiny_config
 
 
-def key(tokens, output=(), **fields):
+def key(tokens, output=(), images=(), **fields):
+    """`images` has the digest of all images up to each position."""
     plain = dict.fromkeys(("extra_key", "cache_salt", "lora_id", "skip_radix_cache_insert"))
     plain |= dict.fromkeys(("input_embeds", "positional_embed_overrides"))
+    plain["media_prefix_identity"] = SimpleNamespace(at=dict(enumerate(images)).get)
     ids = {"origin_input_ids": array("q", tokens), "output_ids": array("q", output)}
     return requests.key_of(SimpleNamespace(**ids | plain | fields), 3)()
 
@@ -29,6 +32,12 @@ def test_sink_keys_keep_tenants_apart():
     tenants += [{"cache_salt": "\ud800"}]
     assert len({key([1, 2, 3], **tenant) for tenant in tenants}) == len(tenants)
     assert key([1], output=[2, 3, 4]) == key([1, 2, 3, 9])
+
+
+def test_sink_keys_keep_images_apart_whose_tokens_are_alike():
+    text = sink_key([1, 2, 3], (None, None, None))  # files are named by it
+    assert key([1, 2, 3]) == key([1, 2, 3, 4], images=[None, None, None, b"a"]) == text
+    assert len({text, key([1, 2, 3], images=[None, b"a", b"a"]), key([1, 2, 3], images=[None, b"b", b"b"])}) == 3
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ def key_of(request: Any, sink: int) -> Key:
         tokens = [*prompt, *request.output_ids[: sink - len(prompt)]]
         if len(tokens) < sink or embedded or request.skip_radix_cache_insert:
             return None
-        return sink_key(tokens, (request.extra_key, request.cache_salt, request.lora_id))
+        tenant = request.extra_key, request.cache_salt, request.lora_id
+        images = request.media_prefix_identity.at(sink - 1)  # SGLang does not trust the tokens to tell them apart
+        return sink_key(tokens, tenant if images is None else (*tenant, images.hex()))
 
     return key
 
