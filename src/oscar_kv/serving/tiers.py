@@ -25,20 +25,18 @@ def plain(token_bytes: int, context: int, ranks: int, copies: int, host_gib: flo
 
 
 def in_vllm(cost: Costs, context: int, ranks: int, host_gib: float | None, copies: int) -> Tier:
-    """For the 2-bit cache in vLLM, where a sink takes whole blocks, on the host too."""
-    page = PAGE * cost.token
-    size = page * (-(-context // PAGE) + -(-cost.sink // page))
+    """For the 2-bit cache in vLLM. A transfer and the host both add the sink."""
+    size = -(-context // PAGE) * PAGE * cost.token + cost.sink
     return Tier(ranks * size, None if host_gib is None else int(host_gib * GIB) // (copies * size))
 
 
 def in_sglang(cost: Costs, context: int, ranks: int, host_gib: float | None) -> Tier:
-    """For the 2-bit cache in SGLang. A transfer adds both windows, in whole pages, and the host only the sink."""
-    page, prefixes = PAGE * cost.token, None
-    history = -(-context // PAGE) * page
+    """For the 2-bit cache in SGLang. A transfer adds both windows, and the host only the sink."""
+    history, prefixes = -(-context // PAGE) * PAGE * cost.token, None
     if host_gib is not None:
         pages = hicache_size(cost, ranks, host_gib) * _GB
         prefixes = min(pages // history, host.sink_entries(pages, cost.sink) or pages)
-    return Tier(ranks * (history + -(-cost.windows // page) * page), prefixes)
+    return Tier(ranks * (history + cost.windows), prefixes)
 
 
 def hicache_size(cost: Costs, ranks: int, host_gib: float) -> int:
