@@ -1,5 +1,7 @@
 """How a server's memory is divided."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -83,8 +85,9 @@ def test_native_states_are_kept_for_as_many_requests_as_the_pool_holds(spec, meg
     "case", [*FUSED, Case("64", (64, 64), (2, 2), share=1), Case("128", (128, 128), (2, 2))], ids=str
 )
 def test_the_bound_on_decodes_scratch_is_what_the_kernels_are_given(case, windows, monkeypatch):
-    """No kernel is built or launched."""
+    """No kernel is built or launched. The card is so large that the windows are cut into the most tiles."""
     card = EmulatedGpu()
+    card.card = dataclasses.replace(card.card, sm_count=1024)
     card.kernel = card.launch = lambda *_, **__: None
     monkeypatch.setattr(gpu, "gpu_of", lambda device: card)
     monkeypatch.setattr(store, "_require_subnormals", lambda *_: None)
