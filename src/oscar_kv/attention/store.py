@@ -37,7 +37,6 @@ class Store:
                 raise ValueError(f"Expected uint8 entries of {size} adjacent bytes, got {list(buffer.shape)}")
         self.pool, self.window_buffer = pool, window_buffer
         self.window_sides, self.sections = self.spec.window_sides(window_buffer), self.spec.sections(pool)
-        self.exact = tuple(side.vectors for side in self.window_sides)
 
     @functools.cached_property
     def _codec(self) -> LayerCodec:

@@ -100,7 +100,7 @@ class CacheSpec:
         )
 
     def describe(self) -> dict[str, Any]:
-        """JSON values that are equal for two caches exactly when each can read the other's bytes."""
+        """JSON values that are equal for two caches exactly when each can read the other's packed pages."""
         layers = {
             str(index): {
                 "kv_heads": layer.kv_heads,

@@ -1,6 +1,7 @@
 """Windows in borrowed pages and shared sinks, under a model of SGLang whose scheduler runs a step ahead."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -120,16 +121,29 @@ def test_sinks_whose_history_is_gone_leave_before_the_prefix_caches_pages():
     ]
 
 
-def test_a_preemption_takes_the_prefix_caches_pages_before_the_sinks_of_admitted_requests():
+@pytest.mark.parametrize(("cached_tokens", "is_preempting"), [(PAGE, False), (0, True)])
+def test_an_eviction_keeps_the_sinks_of_admitted_requests(cached_tokens, is_preempting):
     engine = Engine()
     for token in (1, 2):
         engine.start({1: token})
         engine.end(1)
     admitted = [(token, engine.slots.longest_prefix(key(token), LENGTH), key(token)) for token in (1, 2)]
-    engine.slots.evict(10**6, cached_tokens=PAGE)  # their own history is locked, and so not among these
+    engine.slots.is_preempting = is_preempting
+    engine.slots.evict(10**6, cached_tokens)  # their own history is locked, and so not among these
     engine.slots.take(admitted)
     engine.slots.begin_step(np.array([1, 2]), np.full(2, LENGTH), LENGTH)
     assert all((engine.slots.cache.pool[engine.pages(slot)[0]] == slot).all() for slot in (1, 2))
+
+
+def test_a_transfer_waits_for_the_steps_that_may_still_write_its_slot(monkeypatch):
+    engine, waits = Engine(fixed=True, host_entries=4), []
+    for slot in (1, 2, 3):
+        engine.start({slot: slot})
+    engine.slots.cache = SimpleNamespace(device=torch.device("cuda"))
+    for slot in (1, 2, 3, 4):
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda _, slot=slot: waits.append(slot))
+        engine.slots.await_steps([slot])
+    assert waits == [2, 3]
 
 
 def test_a_request_that_just_ended_can_hit_though_more_run_than_the_host_holds():

@@ -232,6 +232,13 @@ def _evict_sinks(original: Hook, self: Any, demand: Any) -> Any:
     return evicted
 
 
+@_workers.around(f"{_ADDER}.preempt_to_schedule")
+def _keep_admitted_sinks(original: Hook, *arguments: Any, **keywords: Any) -> bool:
+    slots.is_preempting = True
+    preempted, slots.is_preempting = original(*arguments, **keywords), False
+    return preempted
+
+
 @_workers.around("managers.scheduler_components.invariant_checker:SchedulerInvariantChecker._get_total_uncached_sizes")
 def _count_windows(original: Hook, *arguments: Any, **keywords: Any) -> tuple[int, Any]:
     """Account for the pages that windows have borrowed, or SGLang's check would report them as a leak."""
@@ -321,6 +328,12 @@ def _offer_windows(original: Hook, *arguments: Any, **options: Any) -> Any:
     from oscar_kv.engines.sglang import transfer
 
     return transfer.with_windows(original(*arguments, **options), slots)
+
+
+@_transfers.around("disaggregation.decode:DecodeReqToTokenPool.alloc")
+def _await_last_steps(original: Hook, self: Any, reqs: list[Any]) -> list[int] | None:
+    slots.await_steps((taken := original(self, reqs)) or [])
+    return taken
 
 
 @_transfers.around("disaggregation.mooncake.conn:MooncakeKVManager._kv_layout_mismatch")

@@ -11,7 +11,7 @@ With disaggregation, a transfer names a request's windows by its slot. So each s
 """
 
 import contextlib
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -63,7 +63,9 @@ class Slots:
         self.offered: set[bytes | None] = set()  # sinks that requests of the next step may have been admitted with
         self.has_sinks, self._most_idle = caches_prefixes and self.windows.sink > 0, most_idle
         self._sink_tokens, self._ring_tokens = (budget.page_size * n for n in (budget.sink_pages, budget.ring_pages))
+        self.is_preempting = False  # SGLang then evicts between some requests' admission and their `take`
         self._seq_lens = np.zeros(budget.requests + 1, np.int64)
+        self._in_flight: deque[np.ndarray] = deque(maxlen=2)  # the slots of the steps that may still be running
         self._copied: torch.cuda.Event | None = None
         self.clear()
 
@@ -129,6 +131,11 @@ class Slots:
         self._requests |= new
         self._new |= new
 
+    def await_steps(self, slots: Sequence[int]) -> None:
+        """Call it before a transfer may fill these slots' windows. Their last requests' steps could overwrite them."""
+        if any(np.isin(slots, step).any() for step in self._in_flight) and self.cache.device.type == "cuda":
+            torch.cuda.synchronize(self.cache.device)
+
     def release(self, slot: int) -> None:
         """Free a request's windows, once its last step has begun. Its sink stays for its next turn."""
         if (request := self._requests.pop(slot, None)) is None:  # a decode server's requests take nothing
@@ -150,8 +157,8 @@ class Slots:
     def evict(self, tokens: int, cached_tokens: int = 0) -> None:
         """Give back up to `tokens` in idle sinks, but keep those behind the prefix cache's unused `cached_tokens`."""
         for _ in range(0, tokens, self._sink_tokens or PAGE):
-            # An offered sink goes last of all: a preemption may evict between its request's admission and `take`.
-            key = self._shared.oldest(self.offered) or (None if cached_tokens else self._shared.oldest())
+            keeps_offered = cached_tokens or self.is_preempting
+            key = self._shared.oldest(self.offered) or (None if keeps_offered else self._shared.oldest())
             if key is None or not self._shared.is_stale(key, cached_tokens):
                 return
             self._give_back(self._shared.evict(key))
@@ -204,6 +211,7 @@ class Slots:
         """Prepare a step that brings request `slots` [n] to `seq_lens` [n]. Call it just before, on its stream."""
         self._end_step()
         self._copied, self._seq_lens[slots] = None, seq_lens
+        self._in_flight.append(slots)
         if self._new:
             self._admit()
         self.offered.clear()
