@@ -134,7 +134,7 @@ def test_two_ranks(latent, tmp_path):
         ["oscar_kv", "serve", name, "--profile", path, *SERVER, *SMALL, "-tp", 2], tmp_path, OSCAR_KV_CACHE=tmp_path
     ) as server:
         cold = server.generate(FIRST, 6)
-        for seed in (1, 2):
+        for seed in (1, 2, 3):
             server.generate(random_tokens(1000, seed), 1)
         check_cold_and_hit(model, profile, cold, server.generate(SECOND, 6))
         assert from_the_host(server) == 448 and len(list(tmp_path.glob("host-*"))) == latent
