@@ -86,16 +86,16 @@ def _sink_sides(spec: CacheSpec, pages: Tensor) -> Iterator[tuple[WindowSide, tu
         first += layer.window_bytes
 
 
-def open_folder(given: str | None) -> Path:
-    """Create the folder of pages, closed to other users. Without `given` it is this user's own, in `cache_dir`."""
-    folder = Path(given) if given else cache_dir() / f"pages-{os.getuid()}"
+def open_folder(given: str | None, parent: Path | None = None, setting: str = "--file-storage-path") -> Path:
+    """Create the folder of pages, closed to other users. Without `given` it is this user's own, in `parent`."""
+    folder = Path(given) if given else (parent or cache_dir()) / f"pages-{os.getuid()}"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if not given:
             folder.chmod(0o700)  # also fails if another user made it
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise OscarError(f"Cannot store pages in {folder}: {error.strerror}. Change --file-storage-path.") from None
+        raise OscarError(f"Cannot store pages in {folder}: {error.strerror}. Change {setting}.") from None
     return folder
 
 

@@ -738,6 +738,7 @@ def test_a_hit_from_disk_after_a_restart(tiny, tmp_path, monkeypatch):
         (hit,) = vllm.generate([SECOND[:640]], 4, salt="tenant")
         assert hit.cached == vllm.counted("external_prefix_cache_hits") == 384
     assert hit.tokens == ordinary.tokens and torch.equal(hit.logprobs, ordinary.logprobs)
+    assert [entry.stat().st_mode & 0o777 for entry in folder.iterdir()] == [0o700]
 
     own = tiny.profile
     tiny.use(random_profile(tiny.model, seed=1))
