@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.tiny_models import FAMILIES, save_tiny_model, tiny_config, tiny_tokenizer
+from tests.tiny_models import FAMILIES, SPARSE, save_tiny_model, tiny_config, tiny_tokenizer
 
 _SIZES = FAMILIES["deepseek_v3"] | {"n_shared_experts": 1}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 512}
@@ -21,6 +21,7 @@ LATENT = {
     "kimi_k2": ("deepseek_v3", _SIZES | _ROUTING | {"rope_parameters": _YARN | {"beta_fast": 1.0}}),
     "glm4_moe_lite": ("glm4_moe_lite", _SIZES | {"topk_method": "noaux_tc", "v_head_dim": 80}),
 }
+_SERVED_SPARSE = _ROUTING | {"n_shared_experts": 1, "index_head_dim": 128}
 # DeepSeek-V2-Lite's attention, with no experts.
 FULL_SIZE = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "head_dim": 64, "v_head_dim": 128}
 FULL_SIZE |= {"num_attention_heads": 16, "num_key_value_heads": 16, "first_k_dense_replace": 3, "q_lora_rank": 128}
@@ -28,10 +29,10 @@ FULL_SIZE |= {"hidden_size": 256, "intermediate_size": 256, "initializer_range":
 
 
 def save_latent(folder, family, mtp=False, **more):
-    """With `mtp`, the checkpoint has a third layer that drafts."""
+    """With `mtp`, the checkpoint has one more layer that drafts."""
     if family == "kimi_k25":
         return _save_wrapper(folder, LATENT["kimi_k2"][1] | more)
-    kind, config = LATENT[family]
+    kind, config = LATENT.get(family) or (family, SPARSE[family] | _SERVED_SPARSE)
     name = save_tiny_model(folder, kind, **config | more | {"num_nextn_predict_layers": int(mtp)})
     fields = _respell(folder, model_type=family)
     if family == "kimi_k2":  # as its config spells RoPE
@@ -41,11 +42,12 @@ def save_latent(folder, family, mtp=False, **more):
         (folder / "config.json").write_text(json.dumps(fields))
     if mtp:
         weights, hidden = load_file(folder / "model.safetensors"), fields["hidden_size"]
-        own = {key.removeprefix("model.layers.1."): value for key, value in weights.items() if "layers.1." in key}
+        last = f"model.layers.{fields['num_hidden_layers'] - 1}."
+        own = {key.removeprefix(last): value for key, value in weights.items() if key.startswith(last)}
         own |= {f"{norm}.weight": torch.ones(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
         own["eh_proj.weight"] = torch.eye(hidden).repeat(1, 2)
-        third = {f"model.layers.2.{key}": value.clone() for key, value in own.items()}
-        save_file(weights | third, folder / "model.safetensors", {"format": "pt"})
+        drafter = {f"model.layers.{fields['num_hidden_layers']}.{key}": value.clone() for key, value in own.items()}
+        save_file(weights | drafter, folder / "model.safetensors", {"format": "pt"})
     return name
 
 

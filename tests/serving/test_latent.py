@@ -41,7 +41,7 @@ def test_kimi_k2_is_read_as_deepseek_v3(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "words"), [("minicpm3", "not that of a minicpm3 model"), ("glm_moe_dsa", "sparse attention")]
+    ("family", "words"), [("minicpm3", "not that of a minicpm3 model"), ("hy_v4", "not that of a hy_v4 model")]
 )
 def test_refusals(family, words):
     with pytest.raises(OscarError, match=words):
@@ -58,6 +58,20 @@ def test_every_rank_keeps_the_whole_latent(for_vllm):
     assert bf16.tokens == int(plan.cache_gib * 2**30) // (61 * 1152)
     assert ours.bits_per_element * 576 / 8 == 162 and ours.tokens > 6.3 * bf16.tokens
     assert bf16.host_prefixes == (477 if for_vllm else 59) and ours.host_prefixes > 6 * bf16.host_prefixes
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "indexed"), [("deepseek_v32", {}, 61), ("glm_moe_dsa", {"index_topk_freq": 4}, 21)]
+)
+def test_index_keys_count_in_every_cache(family, settings, indexed):
+    config = AutoConfig.for_model(family, quantization_config={"quant_method": "fp8"}, **settings)
+    plan = make_plan(config, gpu_gib=140, tp_size=8, for_vllm=True, host_gib=1024)
+    (bf16, fp8, ours), memory, layers = plan.caches, int(plan.cache_gib * 2**30), config.num_hidden_layers
+    assert [bf16.tokens, fp8.tokens] == [memory // (layers * size + indexed * 132) for size in (1152, 656)]
+    assert 2.5 * fp8.tokens < ours.tokens < memory // (layers * 162 + indexed * 132)
+    assert ours.transfer_bytes == 8 * (32768 + 4 * 64) * (layers * 162 + indexed * 132)
+    with pytest.raises(OscarError, match="In SGLang the 2-bit cache has no sparse attention"):
+        make_plan(config, gpu_gib=140, tp_size=8)
 
 
 def test_a_wrapper_may_keep_its_quantization_with_its_text_model():

@@ -42,7 +42,7 @@ class Costs:
     table: int  # a request's part of the block tables
     sink: int  # the part of `windows` that requests on one prefix share
     fixed: int  # the profile's matrices, and scratch
-    draft_token: int = 0  # in a draft model's native cache
+    draft_token: int = 0  # in a draft model's native cache, or in index keys
     native: NativeStates = NONE
     typical: int = TYPICAL_CONTEXT  # or the model's context, if that is shorter
     prefill: int = 0  # the part of `fixed` that is a prefill's scratch

@@ -54,7 +54,8 @@ class ServerCache(PackedCache):
         self._decode_args = [self._tables.new_zeros(3, request_slots).unbind()]
         self._new: dict[int, tuple[Tensor, Tensor]] = {}  # this step's keys and values of the shared layers
         self.bind(torch.zeros(1, page_bytes, dtype=torch.uint8, device=device))  # so that kernels load before sizing
-        self.warm_up({index: (layer.query_heads, layer.scoring) for index, layer in layers.items()})
+        sparse = any(layer.is_sparse for layer in layers.values())
+        self.warm_up({index: (layer.query_heads, layer.scoring) for index, layer in layers.items()}, sparse)
         self.drift = None if metrics is None else DriftSampler(self, self.table, metrics.report_errors)
 
     def bind(self, pool: Tensor) -> None:
@@ -144,6 +145,12 @@ class ServerCache(PackedCache):
         if scale == 1:
             return self.run(index, queries, keys, values, batch, layer.scoring, out)
         return self.run(index, queries, keys, values * scale, batch, layer.scoring, out).div_(scale)
+
+    def attend_chosen(
+        self, index: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, chosen: Tensor
+    ) -> Tensor:
+        """In place of `attend`, for sparse attention: see `Store.attend_chosen`."""
+        return self.stores[index].attend_chosen(queries, keys, values, batch, self.layers[index].scoring, chosen)
 
     def to_device(self, numbers: object) -> Tensor:
         """Upload as int32, without waiting for the device."""

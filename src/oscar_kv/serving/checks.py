@@ -9,7 +9,7 @@ import torch
 from oscar_kv.attention.cuda.gpu import require_card
 from oscar_kv.attention.cuda.variant import USE_TORCH, Format
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers
+from oscar_kv.models import attention_layers, is_sparse
 from oscar_kv.profile import Profile
 from oscar_kv.serving.latent import require_known_order
 
@@ -29,6 +29,12 @@ def require_model(config: Any) -> None:
     """`config` is a transformers config. What only the loaded model shows is for the engine to check."""
     attention_layers(config)
     require_known_order(config)
+
+
+def require_dense(config: Any) -> None:
+    """For SGLang, whose indexer works only with its own pool and attention backend."""
+    if is_sparse(config):
+        raise OscarError("In SGLang the 2-bit cache has no sparse attention. Use vLLM, with --engine vllm.")
 
 
 @with_a_servers_fix()

@@ -16,16 +16,15 @@ from oscar_kv.errors import OscarError
 from oscar_kv.models import is_latent, is_sparse
 from oscar_kv.profile import ModelIdentity, Profile
 
-_KNOWN = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite")  # each has been compared with transformers in both servers
+# Each has been compared with transformers in the servers that take it.
+_KNOWN = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa")
 
 
 def require_known_order(config: Any) -> None:
-    if is_sparse(config):
-        raise OscarError("In a server the 2-bit cache has no sparse attention. Use another --kv-cache-dtype.")
     if is_latent(config) and (kind := ModelIdentity.from_config(config).model_type) not in _KNOWN:
         raise OscarError(
-            f"In a server the 2-bit cache takes latent attention only as in DeepSeek-V2 and V3, Kimi-K2 and "
-            f"GLM-4.7-Flash, and not that of a {kind} model. Use another --kv-cache-dtype."
+            f"In a server the 2-bit cache takes latent attention only as in DeepSeek-V2 to V3.2, Kimi-K2, "
+            f"GLM-4.7-Flash and GLM-5, and not that of a {kind} model. Use another --kv-cache-dtype."
         )
 
 
@@ -44,7 +43,8 @@ def in_profiles_order(rotary: Tensor, config: Any) -> Tensor:
 
 def _is_moved(config: Any) -> bool:
     text = config.get_text_config(decoder=True)
-    return is_latent(config) and text.model_type != "deepseek_v2" and getattr(text, "rope_interleave", True)
+    moves = is_sparse(config) or getattr(text, "rope_interleave", True)
+    return is_latent(config) and text.model_type != "deepseek_v2" and moves
 
 
 def _paired(codec: Codec) -> Codec:

@@ -19,7 +19,7 @@ from oscar_kv.codec import LayerCodec
 from oscar_kv.codec.synthetic import random_codec
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import REFINED
-from oscar_kv.models import attention_layers, is_latent, model_class
+from oscar_kv.models import attention_layers, indexed_layers, is_latent, is_sparse, model_class
 from oscar_kv.profile import ModelIdentity
 from oscar_kv.serving import cards, checks, native, tiers
 from oscar_kv.serving.weight_size import stored_bytes
@@ -72,12 +72,16 @@ def make_plan(
     if not (host_gib is None or 0 < host_gib < _LARGEST_GIB):
         raise OscarError(f"--host-memory must be above 0 and below {_LARGEST_GIB:,} GiB. Correct it.")
     checks.require_model(config)
+    if not for_vllm:
+        checks.require_dense(config)
     fraction = fraction or (1.0 if for_vllm else None)
     model, longest = _skeleton(config), longest_context(config)
     windows, context = windows or Windows(bits=REFINED.window_bits), context or min(budget.TYPICAL_CONTEXT, longest)
     chunk, weights = cards.prefill_chunk(gpu_gib), stored_bytes(model, config) / tp_size
     cost = _costs(config, windows, bits, tp_size, max(context, longest), chunk)
     cost = dataclasses.replace(cost, native=native.of_model(model, tp_size, max(context, longest), chunk))
+    cost = dataclasses.replace(cost, draft_token=_index_bytes(model))  # they lie in the same blocks, as a draft's do
+    plain = _plain_bytes(config, cost)
     if host_gib and cost.native.request:
         raise OscarError("Only a model with full attention in every layer is offloaded. Leave out --host-memory.")
     staging = STAGING_BYTES if host_gib else 0
@@ -107,12 +111,12 @@ def make_plan(
         ours = divide(memory, requests=max_requests)
         tokens, running, native_bytes = ours.tokens, ours.running(context), ours.native_bytes
         most = bisect.bisect_left(range(1, int(gpu_gib * GIB) // cost.windows), True, key=too_many)
-    caches = [_plain(name, width, memory, cost, context) for name, width in (("BF16", 16), ("FP8", 8))]
+    caches = [_plain(*own, memory, cost, context) for own in zip(("BF16", "FP8"), (16, 8), plain, strict=True)]
     caches.append(Capacity("2-bit", 16 * cost.token / cost.bf16_token, tokens, running))
     sizes, flags = (weights / GIB, memory / GIB), None
     if not cost.native.request:
         copies = 1 if for_vllm and is_latent(config) else tp_size  # vLLM knows that its ranks hold the same
-        moved = [tiers.plain(cost.bf16_token // part, context, tp_size, copies, host_gib) for part in (1, 2)]
+        moved = [tiers.plain(token, context, tp_size, copies, host_gib) for token in plain]
         packed = functools.partial(tiers.in_vllm, copies=copies) if for_vllm else tiers.in_sglang
         moved.append(packed(cost, context, tp_size, host_gib))
         caches = [dataclasses.replace(cache, **vars(tier)) for cache, tier in zip(caches, moved, strict=True)]
@@ -127,14 +131,28 @@ def _in_vllm(memory: int, cost: budget.Costs, context: int, longest: int) -> tup
     """The tokens that vLLM's log gives, which are those of `longest` requests, and how many of `context` fit."""
     if cost.native.request:
         raise OscarError("For vLLM, plan knows only models with full attention in every layer. Its log has the rest.")
-    page = PAGE * cost.token
-    blocks, windows = max(1, (memory - cost.fixed) // page), cost.windows // page
+    blocks = max(1, (memory - cost.fixed) // (PAGE * (cost.token + cost.draft_token)))
+    windows = cost.windows // (PAGE * cost.token)
     return blocks * longest // (-(-longest // PAGE) + windows), (blocks - 1) // (-(-context // PAGE) + windows)
 
 
-def _plain(name: str, bits: int, memory: int, cost: budget.Costs, context: int) -> Capacity:
+def _index_bytes(model: Any) -> int:
+    """A token's index keys in a server, under any cache: FP8, with a float32 scale for every 128 channels."""
+    size = getattr(model.config.get_text_config(decoder=True), "index_head_dim", 0)
+    return sum(size + size // 128 * 4 for _ in indexed_layers(model))
+
+
+def _plain_bytes(config: Any, cost: budget.Costs) -> tuple[int, int]:
+    """A token in BF16 and in FP8. Sparse attention's FP8 has scales as the index keys do, and a 16-bit rotary key."""
+    fp8 = cost.bf16_token // 2
+    if is_sparse(config):
+        *_, rotary, latent = ModelIdentity.from_config(config).shape(0)
+        fp8 += len(attention_layers(config)) * (rotary + latent // 128 * 4)
+    return cost.bf16_token + cost.draft_token, fp8 + cost.draft_token
+
+
+def _plain(name: str, bits: int, token: int, memory: int, cost: budget.Costs, context: int) -> Capacity:
     """The capacity of a BF16 or FP8 cache, beside 16-bit sliding or recurrent states for the requests that fit."""
-    token = cost.bf16_token * bits // 16
     requests = max(0, memory - cost.native.fixed) // (context * token + cost.native.request)
     return Capacity(name, bits, max(0, memory - cost.native.size(requests)) // token, requests)
 

@@ -36,6 +36,7 @@ class Attention:
     value_bias: Tensor | None
     output_weight: Tensor | None
     convention: Convention = Convention()
+    is_sparse: bool = False
 
     @property
     def is_plain(self) -> bool:

@@ -24,6 +24,7 @@ HISTORY, WINDOWS = "oscar_kv.history", "oscar_kv.windows"  # the names of the tw
 class Impl(upstream.AttentionImpl):
     steps: Steps  # `State` sets both once the model is loaded
     layer_index: int
+    chosen: Tensor | None = None  # with sparse attention, where vLLM's indexers put positions [num_tokens, k]
 
     def __init__(
         self,
@@ -58,7 +59,7 @@ class Impl(upstream.AttentionImpl):
         **_: Any,
     ) -> Tensor:
         """Write the new keys and values too: there is no slot mapping or separate cache update. See `steps.py`."""
-        self.steps.attend(self.layer_index, query, key, value, output, attn_metadata)
+        self.steps.attend(self.layer_index, query, key, value, output, attn_metadata, self.chosen)
         return output
 
 

@@ -19,6 +19,9 @@ class AbsorbedMLA(upstream.Attention):
         super().__init__(head_size=qk_rope_head_dim, head_size_v=kv_lora_rank, num_kv_heads=1, **shared)
         self.kv_b_proj, self._sizes = given["kv_b_proj"], (qk_nope_head_dim, v_head_dim)
         self.kv_b_proj._cpu_skip_gemm_dispatch = True  # which would pack its weight
+        if given["use_sparse"]:
+            self.impl.chosen = given["topk_indices_buffer"]
+            self.impl.record_logical_topk_ready = lambda: None  # vLLM's backends then look slots up on another stream
 
     def process_weights_after_loading(self) -> None:
         super().process_weights_after_loading()

@@ -116,9 +116,10 @@ def _check_model(
     """Check the model and the GPUs, as this is the first call that knows them."""
     original(arguments, usage_context, model_config, parallel_config)
     if arguments.kv_cache_dtype == DTYPE:
-        from oscar_kv.engines.vllm import launch, support
+        from oscar_kv.engines.vllm import launch, sparse, support
 
         support.require_model(arguments, model_config)
+        sparse.prepare(arguments, model_config)
         launch.require_gpus(parallel_config)
 
 

@@ -54,11 +54,12 @@ class State(upstream.ModelState):
         # A prefix hit recomputes its last tokens, to refill the recent window. At least 2: with one token left it would
         # run as a decode, perhaps in the step that writes its history.
         self._history = HistoryManager.config(recomputed=max(windows.recent, 2), shared_from=shared_from)
-        # In this order, so that of one request's blocks vLLM evicts the sink last. Draft layers move behind them, so
-        # that history and windows both begin at a block's first byte, and one view of the blocks serves both.
+        # In this order, so that of one request's blocks vLLM evicts the sink last. Draft layers and index keys move
+        # behind them, so that history and windows both begin at a block's first byte, and one view serves both.
         layers[HISTORY] = Pages(token_bytes, self._describe_history, self._bind)
         layers[WINDOWS] = Pages(token_bytes, self._describe_windows, None)
-        for name in [name for name, layer in layers.items() if getattr(layer, "is_draft_layer", False)]:
+        drafts = {name for name, layer in layers.items() if getattr(layer, "is_draft_layer", False)}
+        for name in [name for name in layers if name in drafts or name.endswith(".indexer.k_cache")]:
             layer = layers[name] = layers.pop(name)
             layer.get_kv_cache_config = functools.partial(self._beside_history, layer.get_kv_cache_config)
         self._groups: dict[str, int] = {}  # each layer's cache group, once vLLM has allocated
@@ -85,7 +86,7 @@ class State(upstream.ModelState):
         return KVCacheLayerConfig(self._history, self._spec(torch.uint8))
 
     def _beside_history(self, describe: Callable[[VllmConfig], Any], config: VllmConfig) -> KVCacheLayerConfig:
-        """Put a draft model's layer in the history's group. In its own, each of its pages would take a whole block."""
+        """Put a stock layer in the history's group. In its own, each of its pages would take a whole block."""
         own = describe(config)
         return replace(own, manager_config=self._history) if own.manager_cls is upstream.FullAttentionManager else own
 

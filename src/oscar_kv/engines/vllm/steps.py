@@ -108,7 +108,16 @@ class Steps:
             step.append((cache.prefill_batch(requests), tokens))
         return step
 
-    def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, output: Tensor, step: Step | None) -> None:
+    def attend(
+        self,
+        index: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        step: Step | None,
+        chosen: Tensor | None = None,
+    ) -> None:
         """Store layer `index`'s new keys and values and attend, into `output`. Shapes are as in `Impl.forward`."""
         if step is None:  # vLLM is profiling memory, so take what a real step would
             decode = len(self.cache.exact_from) * decode_scratch(self.cache.spec.layers[index], query.shape[1])
@@ -119,7 +128,10 @@ class Steps:
         if index in self.cache.spec.shared:  # its readers bring no keys and values
             key, value = self._shared[index] = self._shared[index] if key is None else (key.clone(), value.clone())
         for batch, tokens in step:
-            if not (isinstance(tokens, slice) and output.is_contiguous()):
+            if chosen is not None:
+                new = query[tokens], key[tokens], value[tokens]
+                output[tokens] = self.cache.attend_chosen(index, *new, batch, chosen[tokens])
+            elif not (isinstance(tokens, slice) and output.is_contiguous()):
                 output[tokens] = self.cache.attend(index, query[tokens], key[tokens], value[tokens], batch)
             elif tokens == slice(0, query.shape[0]):  # four views would cost the host as much as a launch
                 self.cache.attend(index, query, key, value, batch, output)

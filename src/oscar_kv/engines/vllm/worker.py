@@ -159,7 +159,8 @@ def _attention(block: torch.nn.Module, layer: upstream.Attention, convention: we
         if convention.splits_pairs:  # as vLLM's loader of Llama 4 does
             keys = convention.in_order(keys.T.unflatten(1, (layer.num_kv_heads, -1))).flatten(1).T
     output = _weight(output_projection(block))
-    return weights.Attention(layer.num_heads, layer.impl.scoring, keys, values, bias, output, convention)
+    is_sparse = layer.impl.chosen is not None
+    return weights.Attention(layer.num_heads, layer.impl.scoring, keys, values, bias, output, convention, is_sparse)
 
 
 def _weight(projection: Any) -> Tensor | None:

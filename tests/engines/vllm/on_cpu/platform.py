@@ -44,6 +44,10 @@ class Platform(CpuPlatform):
         cpu_resource_utils.get_worker_memory_nodes = lambda _: [0]  # or each replica wants a NUMA node of its own
         topk_topp_sampler.HAS_TRITON = False  # that kernel fails in the interpreter
         topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch  # needs the CPU build
+        if os.environ.get("TEST_INDEXER"):
+            from on_cpu import indexer
+
+            indexer.install()
 
     @classmethod
     def get_attn_backend_cls(cls, *_, attn_selector_config, **__):
