@@ -21,7 +21,15 @@ LATENT = {
     "kimi_k2": ("deepseek_v3", _SIZES | _ROUTING | {"rope_parameters": _YARN | {"beta_fast": 1.0}}),
     "glm4_moe_lite": ("glm4_moe_lite", _SIZES | {"topk_method": "noaux_tc", "v_head_dim": 80}),
 }
-_SERVED_SPARSE = _ROUTING | {"n_shared_experts": 1, "index_head_dim": 128}
+_ATTENTION = {name: size for name, size in _SIZES.items() if name.endswith(("_rank", "_dim", "_heads"))}
+_LONGCAT = {"num_layers": 1, "ffn_hidden_size": 64, "expert_ffn_hidden_size": 32, "n_routed_experts": 4, "moe_topk": 2}
+_LONGCAT |= {"zero_expert_num": 0, "zero_expert_type": None, "mla_scale_q_lora": True, "mla_scale_kv_lora": True}
+_LONGCAT |= {"rope_parameters": _YARN}  # SGLang cannot build it without a scaled RoPE
+_MINICPM = {"scale_emb": 2, "dim_model_base": 64, "tie_word_embeddings": False}
+OTHERS = {"longcat_flash": ("longcat_flash", _ATTENTION | _LONGCAT), "minicpm3": ("minicpm3", _ATTENTION | _MINICPM)}
+_SPARSE = {
+    name: (name, own | _ROUTING | {"n_shared_experts": 1, "index_head_dim": 128}) for name, own in SPARSE.items()
+}
 # DeepSeek-V2-Lite's attention, with no experts.
 FULL_SIZE = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "head_dim": 64, "v_head_dim": 128}
 FULL_SIZE |= {"num_attention_heads": 16, "num_key_value_heads": 16, "first_k_dense_replace": 3, "q_lora_rank": 128}
@@ -32,10 +40,10 @@ def save_latent(folder, family, mtp=False, **more):
     """With `mtp`, the checkpoint has one more layer that drafts."""
     if family == "kimi_k25":
         return _save_wrapper(folder, LATENT["kimi_k2"][1] | more)
-    kind, config = LATENT.get(family) or (family, SPARSE[family] | _SERVED_SPARSE)
+    kind, config = (LATENT | OTHERS | _SPARSE)[family]
     name = save_tiny_model(folder, kind, **config | more | {"num_nextn_predict_layers": int(mtp)})
     fields = _respell(folder, model_type=family)
-    if family == "kimi_k2":  # as its config spells RoPE
+    if family in ("kimi_k2", "longcat_flash"):  # as their configs spell RoPE
         scaling = dict(fields.pop("rope_parameters"))
         fields |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
         scaling["type"] = scaling.pop("rope_type")

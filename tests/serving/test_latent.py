@@ -41,11 +41,17 @@ def test_kimi_k2_is_read_as_deepseek_v3(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "words"), [("minicpm3", "not that of a minicpm3 model"), ("hy_v4", "not that of a hy_v4 model")]
+    ("family", "server", "words"),
+    [
+        ("mistral4", None, "not that of a mistral4 model"),
+        ("hy_v4", "vLLM", "not that of a hy_v4 model"),
+        ("minicpm3", "vLLM", "latent attention of a minicpm3 model. Use SGLang"),
+        ("glm_moe_dsa", "SGLang", "sparse attention of a glm_moe_dsa model. Use vLLM"),
+    ],
 )
-def test_refusals(family, words):
+def test_refusals(family, server, words):
     with pytest.raises(OscarError, match=words):
-        require_model(tiny_config(family))
+        require_model(tiny_config(family), server)
 
 
 @pytest.mark.parametrize("for_vllm", [False, True])
@@ -70,7 +76,7 @@ def test_index_keys_count_in_every_cache(family, settings, indexed):
     assert [bf16.tokens, fp8.tokens] == [memory // (layers * size + indexed * 132) for size in (1152, 656)]
     assert 2.5 * fp8.tokens < ours.tokens < memory // (layers * 162 + indexed * 132)
     assert ours.transfer_bytes == 8 * (32768 + 4 * 64) * (layers * 162 + indexed * 132)
-    with pytest.raises(OscarError, match="In SGLang the 2-bit cache has no sparse attention"):
+    with pytest.raises(OscarError, match="with --engine vllm"):
         make_plan(config, gpu_gib=140, tp_size=8)
 
 

@@ -45,12 +45,16 @@ class PackedCache:
         batch: Batch,
         scoring: Scoring,
         out: Tensor | None = None,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         """One layer's part of a step: store the new tokens and attend from them. All layers take the same batch.
 
         Queries and the result are [tokens, query heads, D], and keys and values [tokens, KV heads, D].
         With cross-layer KV sharing, a reader passes its own queries, and the `index`, keys and values of its source.
+        Sparse attention gives `chosen`, as for `Store.attend_chosen`, and no `out`.
         """
+        if chosen is not None:
+            return self.stores[index].attend_chosen(queries, keys, values, batch, scoring, chosen)
         return self.store_for(index, batch).attend(queries, keys, values, batch, scoring, out)
 
     def store_for(self, index: int, batch: Batch) -> Store:

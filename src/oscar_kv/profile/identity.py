@@ -133,7 +133,7 @@ def is_latent(config: Any) -> bool:
 def is_sparse(config: Any) -> bool:
     """Whether a model's MLA layers attend only to the tokens that an indexer chooses."""
     text = layer_config(config.get_text_config(decoder=True), 0)
-    return is_latent(config) and bool(getattr(text, "index_topk", None))
+    return is_latent(config) and all(getattr(text, name, None) for name in ("index_topk", "layer_types"))
 
 
 def attention_modules(model: Any) -> dict[int, Any]:

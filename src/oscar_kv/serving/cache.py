@@ -132,9 +132,16 @@ class ServerCache(PackedCache):
 
     @torch.no_grad()
     def attend(
-        self, index: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor | None = None
+        self,
+        index: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: Batch,
+        out: Tensor | None = None,
+        chosen: Tensor | None = None,
     ) -> Tensor:
-        """Store layer `index`'s new keys and values, and attend. Shapes and `out` are as for `Store.attend`.
+        """Store layer `index`'s new keys and values, and attend. The arguments are as for `PackedCache.run`.
 
         A layer that reads a shared layer's cache gives no keys or values.
         """
@@ -143,14 +150,8 @@ class ServerCache(PackedCache):
             keys, values = self._new[index] = self._new[index] if keys is None else (keys.clone(), values.clone())
         queries, keys, scale = *map(layer.convention.in_order, (queries, keys)), layer.convention.value_scale
         if scale == 1:
-            return self.run(index, queries, keys, values, batch, layer.scoring, out)
-        return self.run(index, queries, keys, values * scale, batch, layer.scoring, out).div_(scale)
-
-    def attend_chosen(
-        self, index: int, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, chosen: Tensor
-    ) -> Tensor:
-        """In place of `attend`, for sparse attention: see `Store.attend_chosen`."""
-        return self.stores[index].attend_chosen(queries, keys, values, batch, self.layers[index].scoring, chosen)
+            return self.run(index, queries, keys, values, batch, layer.scoring, out, chosen)
+        return self.run(index, queries, keys, values * scale, batch, layer.scoring, out, chosen).div_(scale)
 
     def to_device(self, numbers: object) -> Tensor:
         """Upload as int32, without waiting for the device."""

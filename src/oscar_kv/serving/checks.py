@@ -9,9 +9,9 @@ import torch
 from oscar_kv.attention.cuda.gpu import require_card
 from oscar_kv.attention.cuda.variant import USE_TORCH, Format
 from oscar_kv.errors import OscarError
-from oscar_kv.models import attention_layers, is_sparse
+from oscar_kv.models import attention_layers
 from oscar_kv.profile import Profile
-from oscar_kv.serving.latent import require_known_order
+from oscar_kv.serving.latent import require_known_order, require_server
 
 _USE_CPU = "or serve slowly on the CPU with `oscar-kv serve MODEL --device cpu`."
 
@@ -25,16 +25,12 @@ def with_a_servers_fix() -> Iterator[None]:
         raise OscarError(str(error).replace(USE_TORCH, _USE_CPU)) from None
 
 
-def require_model(config: Any) -> None:
+def require_model(config: Any, server: str | None = None) -> None:
     """`config` is a transformers config. What only the loaded model shows is for the engine to check."""
     attention_layers(config)
     require_known_order(config)
-
-
-def require_dense(config: Any) -> None:
-    """For SGLang, whose indexer works only with its own pool and attention backend."""
-    if is_sparse(config):
-        raise OscarError("In SGLang the 2-bit cache has no sparse attention. Use vLLM, with --engine vllm.")
+    if server:
+        require_server(config, server)
 
 
 @with_a_servers_fix()

@@ -17,14 +17,24 @@ from oscar_kv.models import is_latent, is_sparse
 from oscar_kv.profile import ModelIdentity, Profile
 
 # Each has been compared with transformers in the servers that take it.
-_KNOWN = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa")
+_IN_BOTH = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "longcat_flash")
+# SGLang's indexer works only with its own pool and attention backend, and vLLM caches MiniCPM3's latent expanded.
+_ONLY_IN = {"deepseek_v32": "vLLM", "glm_moe_dsa": "vLLM", "minicpm3": "SGLang"}
 
 
 def require_known_order(config: Any) -> None:
-    if is_latent(config) and (kind := ModelIdentity.from_config(config).model_type) not in _KNOWN:
+    if is_latent(config) and (kind := ModelIdentity.from_config(config).model_type) not in (*_IN_BOTH, *_ONLY_IN):
         raise OscarError(
             f"In a server the 2-bit cache takes latent attention only as in DeepSeek-V2 to V3.2, Kimi-K2, "
-            f"GLM-4.7-Flash and GLM-5, and not that of a {kind} model. Use another --kv-cache-dtype."
+            f"GLM-4.7-Flash, GLM-5, LongCat and MiniCPM3, and not that of a {kind} model. Use another --kv-cache-dtype."
+        )
+
+
+def require_server(config: Any, server: str) -> None:
+    if (other := _ONLY_IN.get(kind := config.get_text_config(decoder=True).model_type, server)) != server:
+        raise OscarError(
+            f"In {server} the 2-bit cache cannot serve the {'sparse' if is_sparse(config) else 'latent'} attention of "
+            f"a {kind} model. Use {other}, with --engine {other.lower()}."
         )
 
 
@@ -44,7 +54,7 @@ def in_profiles_order(rotary: Tensor, config: Any) -> Tensor:
 def _is_moved(config: Any) -> bool:
     text = config.get_text_config(decoder=True)
     moves = is_sparse(config) or getattr(text, "rope_interleave", True)
-    return is_latent(config) and text.model_type != "deepseek_v2" and moves
+    return is_latent(config) and text.model_type not in ("deepseek_v2", "minicpm3") and moves
 
 
 def _paired(codec: Codec) -> Codec:

@@ -71,9 +71,7 @@ def make_plan(
         )
     if not (host_gib is None or 0 < host_gib < _LARGEST_GIB):
         raise OscarError(f"--host-memory must be above 0 and below {_LARGEST_GIB:,} GiB. Correct it.")
-    checks.require_model(config)
-    if not for_vllm:
-        checks.require_dense(config)
+    checks.require_model(config, "vLLM" if for_vllm else "SGLang")
     fraction = fraction or (1.0 if for_vllm else None)
     model, longest = _skeleton(config), longest_context(config)
     windows, context = windows or Windows(bits=REFINED.window_bits), context or min(budget.TYPICAL_CONTEXT, longest)

@@ -46,6 +46,7 @@ class SelfTest:
         batch: Batch,
         scoring: Scoring,
         out: Tensor | None = None,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         """`PackedCache.run`. It only notes a fault, as other ranks would wait for one that raised."""
         ranges = (batch.as_prefill() if isinstance(batch, DecodeBatch) else batch).ranges
@@ -57,8 +58,9 @@ class SelfTest:
                     self._exact_from[index] = start
                 self._written[index] = start + count
                 own = PrefillBatch(self._table, (QueryRange(0, start, count, self._exact_from[index]),))
-                expected = self._stores[index].attend(queries[:count], keys[:count], values[:count], own, scoring)
-        result = self._run(index, queries, keys, values, batch, scoring, out)
+                store, step = self._stores[index], (queries[:count], keys[:count], values[:count], own, scoring)
+                expected = store.attend(*step) if chosen is None else store.attend_chosen(*step, chosen[:count])
+        result = self._run(index, queries, keys, values, batch, scoring, out, chosen)
         if expected is not None:
             error = float((result[:count].float() - expected).norm() / expected.float().norm().clamp_min(1e-30))
             if not error <= _TOLERANCE:

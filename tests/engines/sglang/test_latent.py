@@ -12,7 +12,7 @@ import torch
 
 from oscar_kv import calibrate, load_profile
 from oscar_kv.models import load_model
-from tests.engines.latent_models import FULL_SIZE, LATENT, save_latent
+from tests.engines.latent_models import FULL_SIZE, LATENT, OTHERS, save_latent
 from tests.engines.sglang import families
 from tests.engines.sglang.drafting import shortfall
 from tests.engines.sglang.families import Family
@@ -36,7 +36,7 @@ class Own(PreTrainedTokenizerFast):
 
 
 def modules(name):
-    return name if name in ("glm4_moe_lite", "kimi_k25") else "deepseek_v2"
+    return name if name in ("glm4_moe_lite", "kimi_k25", *OTHERS) else "deepseek_v2"
 
 
 def saved(folder, name, **config):
@@ -65,7 +65,7 @@ def errors(name, folder, monkeypatch, flags, variables, summary, **config):
     ("name", "ranks"),
     [
         pytest.param(name, ranks, marks=[] if (name, ranks) == ("deepseek_v2", 1) else long)
-        for name in (*LATENT, "kimi_k25")
+        for name in (*LATENT, *OTHERS, "kimi_k25")
         for ranks in (1, 2)
     ],
 )
@@ -76,9 +76,10 @@ def test_it_is_the_stock_cache_inside_the_windows_and_oscar_cache_outside(name, 
 
 
 @pytest.mark.slow
-def test_two_ranks_calibrate_the_profile_that_transformers_gives(tmp_path):
+@pytest.mark.parametrize("name", ["kimi_k2", *(pytest.param(name, marks=long) for name in OTHERS)])
+def test_two_ranks_calibrate_the_profile_that_transformers_gives(name, tmp_path):
     model, prompt = (
-        saved(tmp_path / "model", "kimi_k2"),
+        saved(tmp_path / "model", name),
         tiny_tokenizer().encode(inspect.getdoc(textwrap.TextWrapper))[:500],
     )
     command = ["tests.engines.sglang.stand_ins", "--model-path", tmp_path / "model", "--kv-cache-dtype", "int2"]
@@ -89,7 +90,7 @@ def test_two_ranks_calibrate_the_profile_that_transformers_gives(tmp_path):
     settings = json.loads((path := tmp_path / "model/tokenizer_config.json").read_text())
     path.write_text(json.dumps(settings | {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}))
     with running(
-        command, tmp_path, TEST_MODELS="deepseek_v2", OSCAR_KV_CACHE=tmp_path, HF_MODULES_CACHE=tmp_path, **two_ranks()
+        command, tmp_path, TEST_MODELS=modules(name), OSCAR_KV_CACHE=tmp_path, HF_MODULES_CACHE=tmp_path, **two_ranks()
     ) as server:
         answer, log = server.generate(prompt, 8), server.log
         drift = server.metric("oscar_kv:drift")
@@ -98,7 +99,8 @@ def test_two_ranks_calibrate_the_profile_that_transformers_gives(tmp_path):
 
     (path,) = (tmp_path / "profiles").glob("*.safetensors")
     inside, outside = load_profile(path), calibrate(model, tiny_tokenizer())
-    assert inside.origin == outside.origin and "layer 1 key" in inside.identity.fingerprint
+    assert inside.origin == outside.origin
+    assert name == "minicpm3" or "layer 1 key" in inside.identity.fingerprint  # that model deletes its kv_b_proj
     assert not inside.identity.differences(outside.identity)
     for (*place, ours), (*_, theirs) in zip(inside.codecs(), outside.codecs(), strict=True):
         assert ours.widths() == theirs.widths(), place

@@ -178,11 +178,14 @@ def test_only_values_that_go_straight_through_are_folded(tiny, what):
     assert reason is None if what == "nothing" else reason.startswith("layer 3")
 
 
-@pytest.mark.parametrize("family", ["deepseek_v2", "kimi_k2", *outside_ci("deepseek_v3", "glm4_moe_lite", "kimi_k25")])
+@pytest.mark.parametrize(
+    "family", ["deepseek_v2", "kimi_k2", *outside_ci("deepseek_v3", "glm4_moe_lite", "kimi_k25", "longcat_flash")]
+)
 def test_latent_attention(tiny, family, monkeypatch):
     if family == "kimi_k25":  # vLLM expects this of the remote code that reads its images
         monkeypatch.setattr("transformers.Kimi_K25ImageProcessor.media_tokens_calculator", None, raising=False)
-    tiny = tiny(family, save=save_latent)
+    more = {"zero_expert_type": "identity"} if family == "longcat_flash" else {}
+    tiny = tiny(family, save=save_latent, **more)
     tiny.keep_16_bits()
     with engine(tiny.name, language_model_only=True) as vllm:
         assert vllm.cache.spec.elements == 2 * (64 + 32)

@@ -67,6 +67,14 @@ def test_the_stock_cache_inside_the_windows_and_hits_outside(sparse, family):
 
 
 @inside
+@long
+def test_the_self_test_of_a_newer_vllm_follows_the_chosen_tokens(sparse, monkeypatch):
+    monkeypatch.setattr("vllm.__version__", "0.99.0")
+    with engine(sparse("glm_moe_dsa").name) as vllm:
+        assert vllm.llm.llm_engine.engine_core.engine_core.oscar_kv_tested
+
+
+@inside
 def test_index_keys_are_offloaded_with_their_blocks(sparse):
     tiny = sparse("deepseek_v32")
     with engine(tiny.name, kv_offloading_size=2**-6) as vllm:

@@ -17,12 +17,12 @@ from oscar_kv.serving.latent import in_profiles_order
 
 
 def is_latent(block: Any) -> bool:
-    return hasattr(block, "attn_mqa")
+    return hasattr(block, "w_kc")
 
 
 def children(block: Any) -> Iterable[Any]:
     """List a block's modules. Of MLA's two attention layers, only the absorbed one runs."""
-    return [block.attn_mqa] if is_latent(block) else block.children()
+    return [block.attn_mqa] if hasattr(block, "attn_mqa") else block.children()
 
 
 def always_absorb(model: Any) -> None:
@@ -43,6 +43,9 @@ class Unabsorbed:
         self._config, self._project = config, project
 
     def hook(self, block: Any, hooks: contextlib.ExitStack) -> None:
+        if not hasattr(block, "_split_q_nope_pe"):  # MiniCPM3
+            hooks.enter_context(block.q_b_proj.register_forward_hook(functools.partial(self._keep_projected, block)))
+            return
         block._split_q_nope_pe = functools.partial(self._keep, block._split_q_nope_pe)
         hooks.callback(delattr, block, "_split_q_nope_pe")
 
@@ -50,12 +53,19 @@ class Unabsorbed:
         self._q_nope, *_ = parts = split(*arguments)  # the queries' channels without RoPE
         return parts
 
+    def _keep_projected(self, block: Any, _: Any, __: Any, output: tuple[Tensor, ...]) -> None:
+        self._q_nope = output[0].unflatten(1, (-1, block.qk_head_dim))[..., : block.qk_nope_head_dim]
+
     def heads(self, block: Any, absorbed: Heads) -> Heads:
         """Expand the call that `block` is making. `absorbed` has queries [tokens, heads, latent + RoPE channels]."""
         queries, keys, latent, mixed, scoring, _ = absorbed
         rank = latent.shape[2]
-        weight = self._project(block.kv_b_proj, torch.eye(rank).to(latent)).T
-        expansion = Expansion.from_weight(weight, queries.shape[1], block.v_head_dim)
+        if hasattr(block, "kv_b_proj"):
+            weight = self._project(block.kv_b_proj, torch.eye(rank).to(latent)).T
+            expansion = Expansion.from_weight(weight, queries.shape[1], block.v_head_dim)
+        else:  # MiniCPM3 keeps only its two halves
+            scale = 1 if block.w_scale is None else block.w_scale
+            expansion = Expansion(block.w_kc.to(latent) * scale, block.w_vc.mT.to(latent) * scale)
         q_rope, k_rope = (in_profiles_order(each[..., rank:], self._config) for each in (queries, keys))
         output = expansion.restore(mixed[None])[0]
         return Heads(torch.cat([self._q_nope, q_rope], 2), k_rope, latent, output, scoring, expansion)

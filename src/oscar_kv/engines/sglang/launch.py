@@ -75,8 +75,7 @@ def check_model(server_args: Any) -> None:
     overrides = json.loads(given.json_model_override_args)
     with explained(given.model_path):
         config = plain_config(given, get_config(given.model_path, given.trust_remote_code, given.revision, overrides))
-    checks.require_model(config)
-    checks.require_dense(config)
+    checks.require_model(config, "SGLang")
     if any(name.startswith("rope_") for name in overrides):
         log.warning("oscar-kv: RoPE is overridden. A profile that was calibrated without that may fit less well.")
     if config.model_type == "phi":  # SGLang's prefill graphs would swap two of that model's arguments

@@ -130,7 +130,7 @@ class Steps:
         for batch, tokens in step:
             if chosen is not None:
                 new = query[tokens], key[tokens], value[tokens]
-                output[tokens] = self.cache.attend_chosen(index, *new, batch, chosen[tokens])
+                output[tokens] = self.cache.attend(index, *new, batch, chosen=chosen[tokens])
             elif not (isinstance(tokens, slice) and output.is_contiguous()):
                 output[tokens] = self.cache.attend(index, query[tokens], key[tokens], value[tokens], batch)
             elif tokens == slice(0, query.shape[0]):  # four views would cost the host as much as a launch

@@ -51,7 +51,7 @@ def require_flags(arguments: EngineArgs) -> None:
 
 def require_model(arguments: EngineArgs, model: ModelConfig) -> None:
     """Refuse a model before vLLM's own rules run, whose complaints about an unknown dtype would mislead."""
-    checks.require_model(model.hf_config)
+    checks.require_model(model.hf_config, "vLLM")
     if model.runner_type != "generate":
         raise OscarError(f"The 2-bit cache serves only models that generate. Start with --runner generate, {_OTHER}")
     if model.is_mm_prefix_lm:

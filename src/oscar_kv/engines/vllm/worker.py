@@ -43,13 +43,13 @@ def is_packed(layer: dict[str, Any]) -> bool:
     window = layer.get("per_layer_sliding_window") or layer["cache_config"].sliding_window
     if window and window < model.max_model_len:
         return False
-    return upstream.extract_layer_index(layer["prefix"]) in attention_layers(model.hf_config) or is_reader(layer)
+    return _index(layer["prefix"]) in attention_layers(model.hf_config) or is_reader(layer)
 
 
 def is_reader(layer: dict[str, Any]) -> bool:
     """Whether it attends to an earlier packed layer's keys and values."""
     sources = readers(upstream.get_current_vllm_config().model_config.hf_config)
-    return upstream.extract_layer_index(layer["prefix"]) in sources
+    return _index(layer["prefix"]) in sources
 
 
 @checks.with_a_servers_fix()
@@ -59,8 +59,9 @@ def open_cache(config: upstream.VllmConfig, model: torch.nn.Module, device: torc
     own, group, stages = config.model_config, upstream.get_tp_group(), upstream.get_pp_group()
     parallel = config.parallel_config
     blocks = {layer: block for block in model.modules() if (layer := _packed_layer(block)) is not None}
-    names = {layer.layer_name: upstream.extract_layer_index(layer.layer_name) for layer in blocks}
-    sources, stage = readers(own.hf_config), range(*own.get_layers_start_end_indices(parallel))
+    names = {layer.layer_name: _index(layer.layer_name) for layer in blocks}
+    sources, each = readers(own.hf_config), 2 if own.hf_text_config.model_type == "longcat_flash" else 1
+    stage = range(*(each * end for end in own.get_layers_start_end_indices(parallel)))
     if sorted(names.values()) != [index for index in [*attention_layers(own.hf_config), *sources] if index in stage]:
         raise OscarError("vLLM builds this model's attention in a way of its own. Use another --kv-cache-dtype.")
     if not names:
@@ -143,6 +144,10 @@ def _namespace(config: upstream.VllmConfig, spec: CacheSpec, page_bytes: int, lo
     states = cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
     own = stored.namespace(spec, ModelIdentity.from_config(loaded.config), layout=layout, states=states, weights=digest)
     return f"oscar-kv-{stored.digest({}, ' '.join(loaded.gather(own)))}"
+
+
+def _index(name: str) -> int:
+    return upstream.extract_layer_index(name, 2)  # LongCat's names have a second number: it attends twice in a block
 
 
 def _packed_layer(block: torch.nn.Module) -> upstream.Attention | None:

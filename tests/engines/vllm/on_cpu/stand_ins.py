@@ -11,6 +11,7 @@ def install(monkeypatch):
     experts, recurrent = "vllm.model_executor.layers.fused_moe.experts.cpu_moe", "vllm.model_executor.layers.mamba.ops"
     monkeypatch.setattr(f"{experts}.cpu_prepack_moe_weight", lambda weight, _: weight)
     monkeypatch.setattr(f"{experts}.cpu_fused_moe", _experts)
+    monkeypatch.setattr("vllm._custom_ops.topk_softmax", _route)
     monkeypatch.setattr(f"{recurrent}.cpu.causal_conv1d.causal_conv1d_update_cpu", _convolve_one_token)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     monkeypatch.setattr(f"{recurrent}.cpu.gdn_attention.cpu_gdn_attention_core", _gated_delta_rule)
@@ -45,6 +46,13 @@ def _rotate(positions, query, key, size, angles, is_neox):
     heads, (cos, sin) = query.view(len(positions), -1, size), angles[positions, None].chunk(2, -1)
     first, second = heads.chunk(2, -1)
     heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+
+
+def _route(weights, chosen, _, logits, renormalize, bias, **__):
+    """LongCat's router."""
+    assert not renormalize
+    scores = logits.softmax(1)
+    weights.copy_(scores.gather(1, chosen.copy_((scores + bias).topk(chosen.shape[1]).indices).long()))
 
 
 def _experts(output, hidden, up, down, up_bias, down_bias, weights, chosen, activation, *_):
