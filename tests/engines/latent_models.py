@@ -30,6 +30,7 @@ OTHERS = {"longcat_flash": ("longcat_flash", _ATTENTION | _LONGCAT), "minicpm3":
 _SPARSE = {
     name: (name, own | _ROUTING | {"n_shared_experts": 1, "index_head_dim": 128}) for name, own in SPARSE.items()
 }
+_SPARSE["deepseek_v32"][1]["rope_parameters"] = _YARN
 # DeepSeek-V2-Lite's attention, with no experts.
 FULL_SIZE = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "head_dim": 64, "v_head_dim": 128}
 FULL_SIZE |= {"num_attention_heads": 16, "num_key_value_heads": 16, "first_k_dense_replace": 3, "q_lora_rank": 128}

@@ -80,6 +80,11 @@ def test_index_keys_count_in_every_cache(family, settings, indexed):
         make_plan(config, gpu_gib=140, tp_size=8)
 
 
+def test_kimi_linears_states_count():
+    plan = make_plan(AutoConfig.for_model("kimi_linear"), gpu_gib=140, max_requests=10)
+    assert plan.stock_gib * 2**30 == 51 * 21 * (2 * 3 * 12288 + 4 * 32 * 128 * 128)
+
+
 def test_a_wrapper_may_keep_its_quantization_with_its_text_model():
     text = {"model_type": "kimi_k2", "num_hidden_layers": 8}
     plain, fp8 = ({"text_config": text | more} for more in ({}, {"quantization_config": {"quant_method": "fp8"}}))

@@ -18,14 +18,15 @@ from oscar_kv.profile import ModelIdentity, Profile
 
 # Each has been compared with transformers in the servers that take it.
 _IN_BOTH = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "longcat_flash")
-# SGLang's indexer works only with its own pool and attention backend, and vLLM caches MiniCPM3's latent expanded.
-_ONLY_IN = {"deepseek_v32": "vLLM", "glm_moe_dsa": "vLLM", "minicpm3": "SGLang"}
+# SGLang's indexer works only with its own pool and attention backend. vLLM caches MiniCPM3's latent expanded, and
+# writes Kimi-Linear's from a fused kernel.
+_ONLY_IN = {"deepseek_v32": "vLLM", "glm_moe_dsa": "vLLM", "kimi_linear": "SGLang", "minicpm3": "SGLang"}
 
 
 def require_known_order(config: Any) -> None:
     if is_latent(config) and (kind := ModelIdentity.from_config(config).model_type) not in (*_IN_BOTH, *_ONLY_IN):
         raise OscarError(
-            f"In a server the 2-bit cache takes latent attention only as in DeepSeek-V2 to V3.2, Kimi-K2, "
+            f"In a server the 2-bit cache takes latent attention only as in DeepSeek-V2 to V3.2, Kimi-K2, Kimi-Linear, "
             f"GLM-4.7-Flash, GLM-5, LongCat and MiniCPM3, and not that of a {kind} model. Use another --kv-cache-dtype."
         )
 
@@ -54,7 +55,7 @@ def in_profiles_order(rotary: Tensor, config: Any) -> Tensor:
 def _is_moved(config: Any) -> bool:
     text = config.get_text_config(decoder=True)
     moves = is_sparse(config) or getattr(text, "rope_interleave", True)
-    return is_latent(config) and text.model_type not in ("deepseek_v2", "minicpm3") and moves
+    return is_latent(config) and text.model_type not in ("deepseek_v2", "kimi_linear", "minicpm3") and moves
 
 
 def _paired(codec: Codec) -> Codec:

@@ -66,5 +66,6 @@ def _slot_bytes(module: Any) -> int:
     if not hasattr(module, "layer_idx") or not hasattr(convolution, "kernel_size"):
         return 0
     matrices = getattr(module, "value_dim", 0) * getattr(module, "head_k_dim", 0)
+    matrices += getattr(module, "qkv_dim", 0) * getattr(module, "head_dim", 0)  # Kimi's delta rule
     matrices += getattr(module, "intermediate_size", 0) * getattr(module, "ssm_state_size", 0)
     return 2 * convolution.in_channels * (convolution.kernel_size[0] - 1) + 4 * matrices

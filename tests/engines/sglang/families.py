@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import DynamicCache
 
 from tests.engines.sglang import vision
@@ -25,6 +26,10 @@ _LINEAR = {
     "linear_num_value_heads": 6,  # at this ratio SGLang splits their projections without a GPU kernel
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_KIMI = {"num_hidden_layers": 4, "first_k_dense_replace": 4, "num_key_value_heads": 4, "mla_use_nope": True}
+_KIMI |= {"kv_lora_rank": 128, "qk_nope_head_dim": 48, "qk_rope_head_dim": 32, "v_head_dim": 16}
+_KIMI["linear_attn_config"] = {"kda_layers": [1, 3], "full_attn_layers": [2, 4], "head_dim": 32, "num_heads": 4}
+_KIMI["linear_attn_config"]["short_conv_kernel_size"] = 4
 _CHUNKED = {"num_hidden_layers": 4, "attention_chunk_size": 96, "floor_scale": 128, "use_qk_norm": False}
 _CHUNKED |= {"intermediate_size_mlp": 64, "interleave_moe_layer_step": 5}  # SGLang runs its experts only on GPUs
 _MROPE = {
@@ -94,6 +99,7 @@ FAMILIES = {
         folded=False,
         states="recurrent",
     ),
+    "kimi_linear": Family("kimi_linear", "kimi_linear", _KIMI, folded=False, states="recurrent"),
     "gpt_oss": Family("gpt_oss", "gpt_oss", _SLIDING, states="sliding"),
     "gpt_oss_triton": Family("gpt_oss", "gpt_oss", _SLIDING, states="sliding", variables={"TRITON_INTERPRET": 1}),
     "gpt_oss_on_two": Family(
@@ -155,6 +161,9 @@ def save(family, folder):
     model = tiny_model(family.kind, **family.config)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+    if family.kind == "kimi_linear":  # transformers saves its dense layers under the experts' name
+        weights = load_file(path := folder / "model.safetensors")
+        save_file({key.replace("block_sparse_moe", "mlp"): weights[key] for key in weights}, path, {"format": "pt"})
     if family.released is not None:
         fields = json.loads((path := folder / "config.json").read_text()) | family.released
         del fields["rope_parameters"]

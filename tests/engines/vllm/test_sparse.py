@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from oscar_eval.speed.inputs import synthetic_profile
-from oscar_kv import OscarError
+from oscar_kv import OscarCache, OscarError
 from oscar_kv.models import load_config, load_model
 from oscar_kv.profile import load_profile
 from tests.engines.latent_models import FULL_SIZE, save_latent
@@ -24,8 +24,10 @@ from tests.engines.vllm.test_latent import error
 from tests.tiny_models import random_profile
 
 if INSIDE:
+    from vllm.engine.arg_utils import EngineArgs
+
     from oscar_kv.engines.vllm import patches, upstream
-    from tests.engines.vllm.engine import GRAPHS, engine, imitate_graphs
+    from tests.engines.vllm.engine import GRAPHS, OPTIONS, engine, imitate_graphs
     from tests.engines.vllm.on_cpu import indexer
 
 pytestmark = pytest.mark.vllm
@@ -62,8 +64,9 @@ def test_the_stock_cache_inside_the_windows_and_hits_outside(sparse, family):
         check_cold_and_hits(tiny, vllm)
     exact = forced(tiny.model, None, FIRST[:250], short.tokens)
     torch.testing.assert_close(short.logprobs, exact[range(8), short.tokens], atol=2e-4, rtol=0)
-    with pytest.raises((OscarError, SystemExit), match="Leave out --block-size"), engine(tiny.name, block_size=128):
-        pass
+    for flag, value in {"block_size": 128, "pipeline_parallel_size": 2}.items():
+        with pytest.raises((OscarError, SystemExit), match=f"Leave out --{flag.replace('_', '-')}"):
+            EngineArgs(model=tiny.name, **OPTIONS, **{flag: value}).create_engine_config()
 
 
 @inside
@@ -120,11 +123,13 @@ def test_beside_its_own_draft_layer(sparse, family, monkeypatch):
 
 
 @long
-def test_two_ranks_calibrate_on_first_use_and_report_drift(tmp_path):
+def test_two_ranks_calibrate_on_first_use_and_report_drift(tmp_path, monkeypatch):
+    """With 16-bit windows, as sums in another order tip some 8-bit codes."""
+    monkeypatch.setattr("tests.engines.sglang.servers.server_cache", OscarCache)
     name = save_sparse(tmp_path / "model", "glm_moe_dsa", first_k_dense_replace=3)  # no experts run on a CPU
     model, _ = load_model(name, dtype="float32", device="cpu")
     command = ["oscar_kv", "serve", name, *SERVER, "-tp", 2]
-    with running(command, tmp_path, OSCAR_KV_CACHE=tmp_path, TEST_INDEXER=1) as server:
+    with running(command, tmp_path, OSCAR_KV_CACHE=tmp_path, OSCAR_KV_WINDOW_BITS=16, TEST_INDEXER=1) as server:
         cold, hit = server.generate(servers.FIRST, 6), server.generate(servers.SECOND, 6)
         drift = server.metric("oscar_kv:drift", tp_rank=1)
     assert len(drift) == 6 and 0.3 < min(drift) <= max(drift) < 5  # random tokens are unlike the calibration's text

@@ -31,14 +31,18 @@ class Pool(KVCache):
 
     head_num = 1  # so that a transfer never splits a page by heads
 
-    def __init__(self, slots: Slots | None, size: int, page_size: int, layer_num: int, device: str) -> None:
+    def __init__(
+        self, slots: Slots | None, size: int, page_size: int, layer_num: int, device: str, is_latent: bool
+    ) -> None:
         # SGLang's fused RoPE kernel writes keys straight into any pool that claims to be bfloat16.
         super().__init__(size, page_size, torch.uint8, layer_num, device, enable_memory_saver=False)
         self.slots: Any = slots
-        self.mem_usage = self.get_kv_size_bytes()[0] / GIB
+        self._bytes, self._is_latent = 0 if slots is None else slots.cache.pool.nbytes, is_latent
+        self.mem_usage = self._bytes / GIB
 
-    def get_kv_size_bytes(self) -> tuple[int, int]:
-        return 0 if self.slots is None else self.slots.cache.pool.nbytes, 0
+    def get_kv_size_bytes(self) -> int | tuple[int, int]:
+        """SGLang expects one number of an MLA pool, and of others the keys' and the values'."""
+        return self._bytes if self._is_latent else (self._bytes, 0)
 
     def move_kv_cache(self, target: Tensor, source: Tensor) -> None:
         """SGLang moves accepted speculative tokens to the front. Those of a chain are there already."""
@@ -94,7 +98,7 @@ def create_pool(slots: Slots | None, model_dtype: torch.dtype, size: int, **opti
     """Build a pool where SGLang would call its pool class. Sliding layers get its own, at 16 bits."""
     if options.get("allocation_label") == "SWA":
         return MHATokenToKVPool(size, **options | {"dtype": model_dtype})
-    return Pool(slots, size, *(options[name] for name in ("page_size", "layer_num", "device")))
+    return Pool(slots, size, options["page_size"], options["layer_num"], options["device"], "kv_lora_rank" in options)
 
 
 def packed_pool(pool: KVCache) -> Pool:

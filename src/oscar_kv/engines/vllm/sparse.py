@@ -19,4 +19,6 @@ def prepare(arguments: upstream.EngineArgs, model: upstream.ModelConfig) -> None
         return
     if arguments.block_size not in (None, PAGE):
         raise OscarError(f"vLLM's indexer reads blocks of {PAGE} tokens. Leave out --block-size.")
+    if arguments.pipeline_parallel_size > 1:  # those classes do not hand a choice of tokens on to the next stage
+        raise OscarError("The 2-bit cache has no pipelines for sparse attention. Leave out --pipeline-parallel-size.")
     model.model_class_overrides = _PORTABLE | model.model_class_overrides
