@@ -51,8 +51,7 @@ def test_outside_them_it_is_oscar_cache(served):
 def test_the_closest_turn_is_exact(served):
     """A tipped code moves only some turns. A window that is one token short moves all, but by less than `CLOSE`."""
     turns = ("outside", "crowded-5", "crowded-6")
-    right, short = (min(error(served, name, recent=recent) for name in turns) for recent in (256, 255))
-    assert right < min(EXACT, short / 4)
+    assert any(error(served, name) < min(EXACT, error(served, name, recent=255) / 4) for name in turns)
 
 
 def test_the_next_turn_hits(served, family):

@@ -100,7 +100,7 @@ def folder(tmp_path_factory):
     random_profile(tiny_model(rope_theta=7.0)).save(folder / "rope.profile")
     random_profile(tiny_model(), bits=WIDTHS).save(folder / "widths.profile")
     random_profile(tiny_model(seed=1)).save(folder / "weights.profile")
-    tiny_config("minicpm3", architectures=["MiniCPM3ForCausalLM"]).save_pretrained(folder / "mla")
+    tiny_config("mistral4", architectures=["Mistral4ForCausalLM"]).save_pretrained(folder / "mla")
     random_profile(families.save(families.FAMILIES["phi"], folder / "phi")).save(folder / "phi.profile")
     families.save(families.FAMILIES["llama4"], folder / "chunked")
     for family, config in (("gemma2", {}), ("qwen3_next", {"full_attention_interval": 2})):
@@ -265,5 +265,5 @@ def test_bench_model(folder):
     require_fields("bench model", result := json.loads(ended.stdout))
     cases = [(row["case"], row["context"], row["batch"], row["bf16_batch"]) for row in result["rows"]]
     assert cases == [("batch 1", 100, 1, 1), ("batch 1", 600, 1, 1), ("full", 600, 2, 5)]
-    assert result["tokens"] - 1280 == result["bf16_tokens"] == 4096  # ours has one request's windows too
+    assert result["tokens"] - 2560 == result["bf16_tokens"] == 4096  # and one request's windows, of 8 tokens a page
     assert all(row["milliseconds"] > 0 < row["bf16_milliseconds"] for row in result["rows"])
