@@ -3,7 +3,7 @@
 A page holds either PAGE packed tokens of all layers, or `windows.page_size` exact ones. So a request's windows come
 from the same pool as its history, and requests on one prefix can share the sink's pages. For each step the engine calls
 
-    admit, set_pages    for new requests and new pages; these only keep accounts
+    admit, set_pages    for new requests and pages, unless it writes the tables on the device
     begin_step          uploads those changes, in one copy
     set_requests, set_seq_lens, decode_batch; or prefill_batch
     attend              for each layer
@@ -73,8 +73,6 @@ class ServerCache(PackedCache):
 
         Those are `windows.pages` page numbers, the sink's first. They need no zeroing.
         """
-        if len(window_pages) != self.spec.windows.pages:
-            raise ValueError(f"A request's windows take {self.spec.windows.pages} pages, not {len(window_pages)}")
         self.set_exact_from(slot, num_cached)
         self._stage(1, slot, 0, window_pages)
 
@@ -130,6 +128,12 @@ class ServerCache(PackedCache):
         ranges = (QueryRange(slot, start, count, int(self.exact_from[slot])) for slot, start, count in requests)
         return PrefillBatch(self.table, tuple(ranges))
 
+    def share(self, index: int, keys: Tensor | None, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Keep a shared layer's new keys and values, and give them to its readers, which bring none."""
+        if keys is not None:
+            self._new[index] = keys.clone(), values.clone()
+        return self._new[index]
+
     @torch.no_grad()
     def attend(
         self,
@@ -141,13 +145,8 @@ class ServerCache(PackedCache):
         out: Tensor | None = None,
         chosen: Tensor | None = None,
     ) -> Tensor:
-        """Store layer `index`'s new keys and values, and attend. The arguments are as for `PackedCache.run`.
-
-        A layer that reads a shared layer's cache gives no keys or values.
-        """
+        """Store layer `index`'s new keys and values, and attend. The arguments are as for `PackedCache.run`."""
         layer = self.layers[index]
-        if index in self.spec.shared:
-            keys, values = self._new[index] = self._new[index] if keys is None else (keys.clone(), values.clone())
         queries, keys, scale = *map(layer.convention.in_order, (queries, keys)), layer.convention.value_scale
         if scale == 1:
             return self.run(index, queries, keys, values, batch, layer.scoring, out, chosen)

@@ -196,6 +196,8 @@ class Backend(AttentionBackend):
             require_plain_call(layer, k, save_kv_cache, extra)
         if self._is_latent:  # absorbed MLA's key is the latent, then the RoPE channels
             k = k[..., v.shape[2] :]
+        if layer.layer_id in self._cache.spec.shared:
+            k, v = self._cache.share(layer.layer_id, k, v)
         q = q.view(len(q), layer.tp_q_head_num, -1)
         return self._cache.attend(layer.layer_id, q, k, v, self.forward_metadata).flatten(1)
 

@@ -33,7 +33,6 @@ class Steps:
     def __init__(self, cache: ServerCache) -> None:
         self.cache = cache
         self._block_pages = self._block_stride = 1  # in pages
-        self._shared: dict[int, tuple[Tensor, Tensor]] = {}  # this step's keys and values, by shared layer
         self._admitted: list[int] = []  # the slots whose requests have not had a step
         self._requests: tuple[bytes, int] | None = None  # what `set_requests` last got: slots, and their padded count
 
@@ -125,8 +124,8 @@ class Steps:
         if not step:
             output.zero_()
             return
-        if index in self.cache.spec.shared:  # its readers bring no keys and values
-            key, value = self._shared[index] = self._shared[index] if key is None else (key.clone(), value.clone())
+        if index in self.cache.spec.shared:
+            key, value = self.cache.share(index, key, value)
         for batch, tokens in step:
             if chosen is not None:
                 new = query[tokens], key[tokens], value[tokens]
