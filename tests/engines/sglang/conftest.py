@@ -14,6 +14,7 @@ def tiny(tmp_path_factory):
     name = save_tiny_model(folder / "model", "qwen2")
     model, _ = load_model(name, dtype="float32", device="cpu")
     (profile := random_profile(model, bits=(1, 4))).save(folder / "profile")
+    random_profile(model, bits=(1, 4), seed=1).save(folder / "other")  # of the same sizes
     return SimpleNamespace(
         name=name, model=folded(model, profile), profile=profile, path=folder / "profile", folder=folder
     )

@@ -27,7 +27,6 @@ from tests.engines.sglang.servers import (
     running,
     two_ranks,
 )
-from tests.tiny_models import random_profile
 
 pytestmark = pytest.mark.sglang
 
@@ -165,8 +164,7 @@ def test_files_of_release_1_are_served_only_once_adopted(server, tiny, stored, t
 
 @LONG
 def test_another_profile_misses(tiny, stored):
-    random_profile(tiny.model, bits=(1, 4), seed=1).save(path := tiny.folder / "other")
-    with serve(tiny.name, path, tiny.folder) as other:
+    with serve(tiny.name, tiny.folder / "other", tiny.folder) as other:
         assert other.generate(stored[0], 1, cache_salt="a").cached == 0
 
 

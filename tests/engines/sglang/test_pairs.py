@@ -115,8 +115,7 @@ def test_trained_weights_give_a_single_servers_tokens(tmp_path):
 @LONG
 @pytest.mark.parametrize("other", ["profile", "ranks"])
 def test_servers_whose_caches_differ_refuse_to_pair(tiny, other, tmp_path):
-    random_profile(tiny.model, bits=(1, 4), seed=1).save(path := tmp_path / "other")  # of the same sizes
-    given = (path, tmp_path) if other == "profile" else (tiny.path, tmp_path, "--tp-size", 2)
+    given = (tiny.folder / "other", tmp_path) if other == "profile" else (tiny.path, tmp_path, "--tp-size", 2)
     with (
         side("prefill", tiny.name, tiny.path, tmp_path) as prefill,
         side("decode", tiny.name, *given, **two_ranks() if other == "ranks" else {}) as decode,

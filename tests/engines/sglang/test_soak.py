@@ -71,7 +71,7 @@ def decode_errors(model, profile, prompt, answer, drafts, **options):
     return errors[1:]
 
 
-@pytest.mark.parametrize(("drafts", "conversations", "bits", "pool"), [(1, 56, 8, POOL), (3, 48, 16, 3 * POOL)])
+@pytest.mark.parametrize(("drafts", "conversations", "bits", "pool"), [(1, 56, 8, POOL), (3, 48, 16, 5 * POOL // 2)])
 @pytest.mark.slow
 def test_soak(tmp_path, drafts, conversations, bits, pool):
     name = save_tiny_model(tmp_path / "model", "llama", num_hidden_layers=1)
