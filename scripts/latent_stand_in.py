@@ -1,9 +1,13 @@
 """The latent code's KL on trained weights, for want of a trained model with latent attention.
 
     python scripts/latent_stand_in.py HuggingFaceTB/SmolLM3-3B --text encyclopedia.txt --text novel.txt
+    python scripts/latent_stand_in.py HuggingFaceTB/SmolLM3-3B --text novel.txt --chosen 2048 --context 16384
 
 It rewrites a Llama-like model exactly in latent form. A few KV heads share one latent, which holds their values and
 their slowly turning key channels, and one rotary key, which holds their fastest quarter of key channels.
+
+With --chosen it is sparse, with either cache. Like an indexer, each layer keeps its keys unrounded too, and each query
+attends to the tokens that get the most weight from all its heads together, which is what indexers are trained to find.
 """
 
 import argparse
@@ -27,17 +31,19 @@ from oscar_kv.calibration.baselines import baseline_profile
 from oscar_kv.calibration.rope import model_rope
 from oscar_kv.codec import LayerCodec
 from oscar_kv.models import load_model
+from oscar_kv.models.attention_check import require_plain_attention
+from oscar_kv.models.intercept import Interceptor, intercepting
 from oscar_kv.profile import ModelIdentity, Shape, identity
 from oscar_kv.resolve import resolve_profile
 
 
 class LatentAttention(nn.Module):
-    def __init__(self, plain, shape, together):
+    def __init__(self, plain, shape, together, chosen):
         super().__init__()
         self.config, self.layer_idx, self.scaling = plain.config, plain.layer_idx, plain.scaling
         self.q_proj, self.o_proj, self.down = plain.q_proj, plain.o_proj, nn.ModuleList([plain.k_proj, plain.v_proj])
         self.is_causal, self.num_key_value_groups, self.turns = True, 1, getattr(plain, "use_rope", True)
-        self.size, self.together = shape.key_dim, together
+        self.size, self.together, self.chosen, self.index_keys = shape.key_dim, together, chosen, None
         self.fast = torch.arange(self.size) % (self.size // 2) < self.size // 8
         kv_head = torch.arange(shape.query_heads) * shape.kv_heads // shape.query_heads
         self.latent_of, self.own = kv_head // together, nn.functional.one_hot(kv_head % together, together)
@@ -52,14 +58,19 @@ class LatentAttention(nn.Module):
         )
         if self.turns:
             queries, keys = apply_rotary_pos_emb(queries, keys, *position_embeddings)
+        cache = past_key_values if cache is None else cache
+        if self.chosen:
+            options["indices"] = self.choose(
+                queries, keys, 0 if cache is None else cache.get_seq_length(self.layer_idx)
+            )
         latent, rotary = (
             part.unflatten(1, (-1, self.together)).transpose(2, 3)
             for part in (torch.cat([keys[..., ~self.fast], values], 3), keys[..., self.fast])
         )
         latent, rotary = latent.flatten(3), _halves_apart(rotary)
-        if (cache := past_key_values if cache is None else cache) is not None:
+        if cache is not None:
             latent, rotary = cache.update(latent, rotary, self.layer_idx)
-        heads = torch.arange(queries.shape[1])
+        heads = torch.arange(queries.shape[1], device=queries.device)
         expanded = self.kv_b_proj(latent).unflatten(3, (len(heads), -1)).transpose(2, 3)[:, self.latent_of, heads]
         keys, values = (
             torch.cat([expanded[..., : -self.size], rotary[:, self.latent_of]], 3),
@@ -71,19 +82,31 @@ class LatentAttention(nn.Module):
         output, _ = attend(self, queries, keys, values, attention_mask, scaling=self.scaling, **options)
         return self.o_proj(output.flatten(2)), None
 
+    @torch.no_grad()
+    def choose(self, queries, keys, past):
+        """Each query's columns [batch, tokens, k], with -1 for none. `past` tokens came in the passes just before."""
+        self.index_keys = keys = torch.cat([self.index_keys, keys], 2) if past else keys
+        scores = queries.float().unflatten(1, (keys.shape[1], -1)) @ keys.float()[:, :, None].mT
+        later = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(past + 1)
+        weights = scores.mul_(self.scaling).masked_fill_(later, -torch.inf).softmax(-1).sum((1, 2))
+        top = weights.masked_fill(later, -1).topk(min(self.chosen, keys.shape[2]))
+        return top.indices.masked_fill(top.values < 0, -1)
+
 
 def _halves_apart(heads):
     """[..., heads, n] as one vector whose channels pair up as RoPE's do."""
     return heads.unflatten(-1, (2, -1)).transpose(-2, -3).flatten(-3)
 
 
-def rewrite(model):
+def rewrite(model, chosen):
     """Returns a context in which oscar-kv sees the new shapes. No real config has several latents in a layer."""
+    require_plain_attention(model)  # it is asked once, and would refuse those
     shape, rope = ModelIdentity.from_config(model.config).shape(0), model_rope(model.config, 0)
     fitting = [count for count in range(1, 512 // (2 * shape.key_dim) + 1) if shape.kv_heads % count == 0]
     together = fitting[-1]
     for layer in model.model.layers:
-        layer.self_attn = LatentAttention(layer.self_attn, shape, together).eval()
+        with layer.self_attn.q_proj.weight.device:
+            layer.self_attn = LatentAttention(layer.self_attn, shape, together, chosen).eval()
     rotary = together * shape.key_dim // 4
     model.config.kv_lora_rank = 7 * rotary
     latent = Shape(shape.query_heads, shape.kv_heads // together, rotary, 7 * rotary)
@@ -93,6 +116,9 @@ def rewrite(model):
     patches = contextlib.ExitStack()
     patches.enter_context(mock.patch.object(identity, "_shape", lambda config: latent))
     patches.enter_context(mock.patch.object(run, "model_rope", lambda config, layer: rope))
+    if chosen:
+        model.config.index_topk, model.config.layer_types = chosen, ["full_attention"] * len(model.model.layers)
+        patches.enter_context(intercepting(model, Interceptor()))  # it applies the choice with the exact cache
     return patches
 
 
@@ -105,7 +131,8 @@ def hadamard(config):
 
 def report(model, passages, profiles):
     candidates = [Candidate(profile) for profile in profiles.values()]
-    results = measure(model, passages, candidates, Windows(), far=False).results
+    attention = "auto" if model.device.type == "cpu" else "torch"  # the GPU kernels do not take these latents
+    results = measure(model, passages, candidates, Windows(), far=False, attention=attention).results
     for (name, profile), result in zip(profiles.items(), results, strict=True):
         figures, (low, high) = result.near, result.near.kl_interval
         kl, same = f"KL {figures.kl:.4f} [{low:.4f}, {high:.4f}]", f"same top token {figures.top_token_agreement:.1%}"
@@ -116,15 +143,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--text", type=Path, action="append", default=[])
+    parser.add_argument("--context", type=int, help="tokens of each text, of which up to 1,024 at the end are scored")
+    parser.add_argument("--chosen", type=int, help="tokens that each query attends to; the default is all")
     given = parser.parse_args()
     model, tokenizer = loaded = load_model(given.model)
-    passages = read_passages(given.text, tokenizer, model.config, Windows(), context=None, count=1)
-    report(model, passages, {"keys and values, refined": resolve_profile(given.model, loaded=loaded)})
-    with rewrite(model):
-        profiles = {
-            "latent, refined": calibrate(model, tokenizer),
-            "latent, Hadamard and min-max": hadamard(model.config),
-        }
+    passages = read_passages(given.text, tokenizer, model.config, Windows(), context=given.context, count=1)
+    if not given.chosen:
+        report(model, passages, {"keys and values, refined": resolve_profile(given.model, loaded=loaded)})
+    with rewrite(model, given.chosen):
+        if given.chosen:
+            profiles = {f"latent, refined, {given.chosen:,} chosen": calibrate(model, tokenizer)}
+        else:
+            profiles = {
+                "latent, refined": calibrate(model, tokenizer),
+                "latent, Hadamard and min-max": hadamard(model.config),
+            }
         report(model, passages, profiles)
 
 
