@@ -40,7 +40,7 @@ def test_heads_of_each_rank(heads, ranks, firsts, count):
 
 @pytest.mark.parametrize(("gib", "page_size", "draft"), [(4, 64, 0), (20, 256, 0), (50, 64, 4096), (100, 64, 0)])
 def test_the_budget_is_spent_and_not_exceeded(spec, gib, page_size, draft):
-    plan = budget.divide(gib * GIB, cost := costs(spec, draft_token=draft), page_size=page_size)
+    plan = budget.divide(gib * GIB, cost := costs(spec, unpacked_token=draft), page_size=page_size)
     assert (plan.sink_pages, plan.ring_pages) == (4 * 64 // page_size, 16 * 64 // page_size)
     spent = (plan.tokens + page_size) * (cost.token + draft)
     spent += (plan.requests + 1) * cost.table + cost.with_scratch(plan.requests)

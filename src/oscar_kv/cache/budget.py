@@ -42,7 +42,7 @@ class Costs:
     table: int  # a request's part of the block tables
     sink: int  # the part of `windows` that requests on one prefix share
     fixed: int  # the profile's matrices, and scratch
-    draft_token: int = 0  # in a draft model's native cache, or in index keys
+    unpacked_token: int = 0  # what the engine keeps beside each packed token: a draft model's cache, or index keys
     native: NativeStates = NONE
     typical: int = TYPICAL_CONTEXT  # or the model's context, if that is shorter
     prefill: int = 0  # the part of `fixed` that is a prefill's scratch
@@ -103,7 +103,7 @@ def costs(
     query_heads: int,
     context: int,
     chunk: int,
-    draft_token: int = 0,
+    unpacked_token: int = 0,
     native: NativeStates = NONE,
 ) -> Costs:
     """Count one rank's bytes, for paged windows. `chunk` is the most tokens of one prefill step."""
@@ -119,7 +119,7 @@ def costs(
         table=4 * (context + context // PAGE),
         sink=spec.windows.sink_pages * page_bytes,
         fixed=matrices + QUERY_COPIES * queries + windows,  # copies to the host take as many pages at a time
-        draft_token=draft_token,
+        unpacked_token=unpacked_token,
         native=native,
         typical=min(context, TYPICAL_CONTEXT),
         prefill=QUERY_COPIES * queries,
@@ -149,7 +149,7 @@ def divide(
     With `fixed_windows` every request's windows are set aside, like native states, and take no pages.
     """
     sink, ring = (-(-size // (page_size * cost.token)) for size in (cost.sink, cost.windows - cost.sink))
-    page, borrowed = page_size * (cost.token + cost.draft_token), 0 if fixed_windows else sink + ring
+    page, borrowed = page_size * (cost.token + cost.unpacked_token), 0 if fixed_windows else sink + ring
     most_pages = min(memory // page, (max_tokens or memory) // page_size + borrowed)
     shortest = 1 if fixed_windows else 1 + ring  # in pages, of a request on a shared sink
     if requests is None:

@@ -93,7 +93,7 @@ def start(model: Any, interceptor: Interceptor) -> None:
     with _lock:
         _active.pop(key, None)
         _active[key] = id(config), interceptor
-        _rename(config, _register(_native(config), hasattr(config, "index_topk") and is_sparse(config)))
+        _rename(config, _register(_native(config), is_sparse(config)))
 
 
 def stop(model: Any, kind: type[Interceptor]) -> None:

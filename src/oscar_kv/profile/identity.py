@@ -132,8 +132,9 @@ def is_latent(config: Any) -> bool:
 
 def is_sparse(config: Any) -> bool:
     """Whether a model's MLA layers attend only to the tokens that an indexer chooses."""
-    text = layer_config(config.get_text_config(decoder=True), 0)
-    return is_latent(config) and all(getattr(text, name, None) for name in ("index_topk", "layer_types"))
+    if not hasattr(text := config.get_text_config(decoder=True), "index_topk"):
+        return False  # every pass asks, and a layer's config may be slow to make
+    return is_latent(config) and bool(text.index_topk and getattr(text, "layer_types", None))
 
 
 def attention_modules(model: Any) -> dict[int, Any]:

@@ -78,7 +78,7 @@ def make_plan(
     chunk, weights = cards.prefill_chunk(gpu_gib), stored_bytes(model, config) / tp_size
     cost = _costs(config, windows, bits, tp_size, max(context, longest), chunk)
     cost = dataclasses.replace(cost, native=native.of_model(model, tp_size, max(context, longest), chunk))
-    cost = dataclasses.replace(cost, draft_token=_index_bytes(model))  # they lie in the same blocks, as a draft's do
+    cost = dataclasses.replace(cost, unpacked_token=_index_bytes(model))
     plain = _plain_bytes(config, cost)
     if host_gib and cost.native.request:
         raise OscarError("Only a model with full attention in every layer is offloaded. Leave out --host-memory.")
@@ -129,7 +129,7 @@ def _in_vllm(memory: int, cost: budget.Costs, context: int, longest: int) -> tup
     """The tokens that vLLM's log gives, which are those of `longest` requests, and how many of `context` fit."""
     if cost.native.request:
         raise OscarError("For vLLM, plan knows only models with full attention in every layer. Its log has the rest.")
-    blocks = max(1, (memory - cost.fixed) // (PAGE * (cost.token + cost.draft_token)))
+    blocks = max(1, (memory - cost.fixed) // (PAGE * (cost.token + cost.unpacked_token)))
     windows = cost.windows // (PAGE * cost.token)
     return blocks * longest // (-(-longest // PAGE) + windows), (blocks - 1) // (-(-context // PAGE) + windows)
 
@@ -146,7 +146,7 @@ def _plain_bytes(config: Any, cost: budget.Costs) -> tuple[int, int]:
     if is_sparse(config):
         *_, rotary, latent = ModelIdentity.from_config(config).shape(0)
         fp8 += len(attention_layers(config)) * (rotary + latent // 128 * 4)
-    return cost.bf16_token + cost.draft_token, fp8 + cost.draft_token
+    return cost.bf16_token + cost.unpacked_token, fp8 + cost.unpacked_token
 
 
 def _plain(name: str, bits: int, token: int, memory: int, cost: budget.Costs, context: int) -> Capacity:

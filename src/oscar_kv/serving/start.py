@@ -122,7 +122,7 @@ def open_cache(worker: Worker, memory: int, labels: dict[str, str] | None) -> tu
         query_heads=max(layer.query_heads for layer in worker.layers.values()),
         context=worker.context,
         chunk=worker.chunk,
-        draft_token=worker.draft_token_bytes,
+        unpacked_token=worker.draft_token_bytes,
         native=worker.native,
     )
     cost = budget.largest(worker.gather(cost))  # so that all ranks count alike
@@ -154,7 +154,7 @@ def open_cache(worker: Worker, memory: int, labels: dict[str, str] | None) -> tu
     notes += [f"--max-total-tokens keeps {plan.tokens:,}"] if worker.max_tokens else []
     notes += [f"{plan.native_bytes / budget.GIB:.2f} GiB of native states"] if plan.native_bytes else []
     left = memory - uncapped.native_bytes
-    bf16_tokens = left // (cost.bf16_token + cost.draft_token)
+    bf16_tokens = left // (cost.bf16_token + cost.unpacked_token)
     return cache, plan, startup_line(profile, cache, uncapped.tokens, left, bf16_tokens, plan.requests, notes, folding)
 
 

@@ -26,7 +26,7 @@ def plain(token_bytes: int, context: int, ranks: int, copies: int, host_gib: flo
 
 def in_vllm(cost: Costs, context: int, ranks: int, host_gib: float | None, copies: int) -> Tier:
     """For the 2-bit cache in vLLM. A transfer and the host both add the sink."""
-    size = (-(-context // PAGE) * PAGE + cost.sink // cost.token) * (cost.token + cost.draft_token)
+    size = (-(-context // PAGE) * PAGE + cost.sink // cost.token) * (cost.token + cost.unpacked_token)
     return Tier(ranks * size, None if host_gib is None else int(host_gib * GIB) // (copies * size))
 
 

@@ -103,7 +103,7 @@ class Router(Interceptor):
                 return None  # some models make a sliding mask though no layer slides
             require_causal(arguments)
             self.cache._plan(size, q_len, arguments.get("attention_mask"))
-            if hasattr(arguments.get("config"), "index_topk") and is_sparse(arguments["config"]):
+            if is_sparse(arguments["config"]):
                 return super().mask("sdpa", **arguments)  # the indexer reads it
             return torch.empty(size, 1, q_len, 0, dtype=torch.bool, device=arguments["device"])
         # Gemma 4 drops queries before its shared layers, and checks for a skipped mask only under the name "sdpa".
