@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -24,6 +24,7 @@ class _Sink:
     pages: Tensor
     users: int = 0
     length: int = 0  # of the longest request that has ended on it
+    opening: object = None  # how the prefix cache knows the first pages of the last one
 
 
 class SharedSinks:
@@ -51,8 +52,9 @@ class SharedSinks:
             self._idle_length -= sink.length
         return sink.pages
 
-    def release(self, key: bytes, length: int) -> None:
+    def release(self, key: bytes, length: int, opening: object) -> None:
         sink = self._sinks[key]
+        sink.opening = sink.opening if opening is None else opening
         sink.users, sink.length = sink.users - 1, max(sink.length, length)
         if not sink.users:
             self.idle[key] = sink
@@ -61,12 +63,18 @@ class SharedSinks:
     def oldest(self, keep: Container[bytes | None] = ()) -> bytes | None:
         return next((key for key in self.idle if key not in keep), None)
 
-    def is_stale(self, key: bytes, cached_tokens: int) -> bool:
-        """Whether the other idle sinks' requests account for all the prefix cache's unused `cached_tokens`.
+    def stale(self, cached_tokens: int, is_cached: Callable[[object], bool]) -> Iterator[bytes]:
+        """The idle sinks whose opening has left the prefix cache, which has `cached_tokens` unused.
 
-        That cache also evicts the least recently used. So the history behind the oldest sink is then gone.
+        That cache mostly evicts the least recently used too. So it is asked only about the oldest sinks, for as long
+        as the later ones' requests account for all its tokens.
         """
-        return self._idle_length - self.idle[key].length >= cached_tokens
+        later = self._idle_length
+        for key, sink in self.idle.items():
+            if (later := later - sink.length) < cached_tokens:
+                return
+            if sink.opening is None or not is_cached(sink.opening):
+                yield key
 
     def evict(self, key: bytes) -> Tensor:
         """Forget an idle sink, and return its pages."""

@@ -122,7 +122,7 @@ def crowd(ask):
         for turn in range(3):
             prompt = ask(f"{number}-{turn}", prompt, (4, 70, 12)[(number + turn) % 3]) + random_tokens(90, turn)
 
-    with ThreadPoolExecutor(8) as clients:
+    with ThreadPoolExecutor(6) as clients:  # with more, nearly every history is evicted while its next turn waits
         list(clients.map(converse, range(32)))
 
 
@@ -142,5 +142,6 @@ def test_a_crowd_in_small_pools(name, pool, flag, tmp_path):
     fresh = [name for name, turn in served.turns.items() if not any(life[0][0] for life in turn.lives)]
     hits = sum(bool(turn.answer.cached) for turn in served.turns.values())
     assert len(served.turns) == 96 and len(fresh) >= 8 and (hits >= 5) == (flag != "--disable-radix-cache")
+    assert "has history but no sink" not in served.log
     assert max(map(float, re.findall(r"full token usage: ([\d.]+)", served.log))) > 0.8
     assert max(error(served, name) for name in fresh) < EXACT  # on the server's own pages, once they are checked

@@ -32,6 +32,7 @@ class Engine:
         cache = ServerCache(spec, layers, page_bytes=page_bytes, request_slots=6, context=LENGTH, device=device)
         self.slots, self.each = Slots(cache, plan, True, most_idle), page_size // PAGE
         self.slots.allocator, self.free, self.running = self, list(range(1, plan.tokens // page_size + 1)), {}
+        self.cached = set()  # the tokens whose history the prefix cache holds
         if host_entries:
             self.slots.keep_sinks_in(on_host(device, host_entries, self.slots.sink_bytes))
 
@@ -44,18 +45,24 @@ class Engine:
     def give_back(self, pages):
         self.free += (pages[:: self.each] // self.each).tolist()
 
+    def is_cached(self, opening):
+        return opening in self.cached
+
+    def admit(self, slot, token):
+        return slot, self.slots.longest_prefix(key(token), LENGTH), key(token), lambda: token
+
     def start(self, tokens):
         """Admit requests by slot, run a step, and return how many tokens each found cached."""
-        new = [(slot, self.slots.longest_prefix(key(token), LENGTH), key(token)) for slot, token in tokens.items()]
+        new = [self.admit(slot, token) for slot, token in tokens.items()]
         self.slots.take(new)
         self.running |= tokens
         self.slots.begin_step(np.array(list(tokens), int), np.full(len(tokens), LENGTH), LENGTH)
-        for slot, cached, _ in new:
+        for slot, cached, *_ in new:
             sink, ring = self.pages(slot)
             self.slots.cache.pool[ring] = 100 + slot
             if not cached:
                 self.slots.cache.pool[sink] = tokens[slot]
-        return [cached for _, cached, _ in new]
+        return [cached for _, cached, *_ in new]
 
     def end(self, slot):
         self.slots.release(slot)
@@ -107,29 +114,36 @@ def test_requests_on_one_prefix_share_the_sinks_pages(host_entries):
     assert engine.slots.used_tokens == (plan.sink_pages + 3 * plan.ring_pages) * PAGE
 
 
-def test_sinks_whose_history_is_gone_leave_before_the_prefix_caches_pages():
+def with_idle_sinks(*tokens):
     engine = Engine()
-    for token in (1, 2, 3, 4):
+    for token in tokens:
         engine.start({1: token})
         engine.end(1)
-    engine.slots.evict(10**6, cached_tokens=LENGTH + 1)
-    assert [bool(engine.slots.longest_prefix(key(token), LENGTH)) for token in (1, 2, 3, 4)] == [
-        False,
-        False,
-        True,
-        True,
-    ]
+    return engine
 
 
-@pytest.mark.parametrize(("cached_tokens", "is_preempting"), [(PAGE, False), (0, True)])
-def test_an_eviction_keeps_the_sinks_of_admitted_requests(cached_tokens, is_preempting):
-    engine = Engine()
-    for token in (1, 2):
-        engine.start({1: token})
-        engine.end(1)
-    admitted = [(token, engine.slots.longest_prefix(key(token), LENGTH), key(token)) for token in (1, 2)]
+@pytest.mark.parametrize("cached", [[3, 4], [1, 4], [1, 2, 3, 4]], ids=str)
+def test_only_sinks_whose_history_is_gone_leave_before_the_prefix_caches_pages(cached):
+    """That cache keeps an old history for a waiting request, and of a hybrid's only what precedes a kept state."""
+    engine = with_idle_sinks(1, 2, 3, 4)
+    engine.cached = set(cached)
+    engine.slots.evict_stale(10**6, cached_tokens=LENGTH)
+    assert [token for token in (1, 2, 3, 4) if engine.slots.longest_prefix(key(token), LENGTH)] == cached
+
+
+def test_the_prefix_cache_is_asked_only_about_the_oldest_sinks():
+    engine, asked = with_idle_sinks(1, 2, 3, 4), []
+    engine.is_cached = lambda opening: asked.append(opening) or True
+    engine.slots.evict_stale(10**6, cached_tokens=3 * LENGTH)
+    assert asked == [1]
+
+
+@pytest.mark.parametrize("is_preempting", [False, True])
+def test_an_eviction_keeps_the_sinks_of_admitted_requests(is_preempting):
+    engine = with_idle_sinks(1, 2)
+    admitted = [engine.admit(token, token) for token in (1, 2)]
     engine.slots.is_preempting = is_preempting
-    engine.slots.evict(10**6, cached_tokens)  # their own history is locked, and so not among these
+    engine.slots.evict(10**6) if is_preempting else engine.slots.evict_stale(10**6, 0)
     engine.slots.take(admitted)
     engine.slots.begin_step(np.array([1, 2]), np.full(2, LENGTH), LENGTH)
     assert all((engine.slots.cache.pool[engine.pages(slot)[0]] == slot).all() for slot in (1, 2))
@@ -155,4 +169,4 @@ def test_a_request_that_just_ended_can_hit_though_more_run_than_the_host_holds()
 
 def test_a_prefix_without_its_sink_is_never_served():
     with pytest.raises(RuntimeError, match="sink is not held"):
-        Engine().slots.take([(1, 64, key(1))])
+        Engine().slots.take([(1, 64, key(1), lambda: 1)])

@@ -18,6 +18,7 @@ from oscar_kv.engines.sglang.upstream import (
     MHATokenToKVPool,
     ModelRunner,
     RadixAttention,
+    RadixKey,
     SharedReadEnds,
     overrides,
     verify_mask,
@@ -92,6 +93,15 @@ class Allocator:
     def give_back(self, pages: Tensor) -> None:
         each = self._pages.page_size // PAGE
         self._pages.free_page_ids(pages if each == 1 else pages[::each] // each)
+
+    def opening(self, request: Any, sink: int) -> Any:
+        """The prefix cache's key for the pages that cover a request's sink. With EAGLE it takes the next token too."""
+        count = -(-sink // self._pages.page_size) * self._pages.page_size + 1
+        return RadixKey.from_req(request, request.origin_input_ids[:count] + request.output_ids[:count])[:count]
+
+    def is_cached(self, opening: Any) -> bool:
+        """Ask without counting it as a use."""
+        return self._tree.tree_core.match_full_device_prefix(opening)[0] >= len(opening.token_ids) - 1
 
 
 def create_pool(slots: Slots | None, model_dtype: torch.dtype, size: int, **options: Any) -> KVCache:

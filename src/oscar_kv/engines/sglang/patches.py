@@ -196,9 +196,13 @@ def _charge_windows(original: Hook, self: Any, req: Any, **options: Any) -> int:
 def _take_slots(original: Hook, storage: Any, state: Any, reqs: list[Any], tree_cache: Any) -> list[int]:
     from oscar_kv.engines.sglang.backend import Allocator
 
+    def names(req: Any) -> tuple[Any, Any]:
+        sink = slots.windows.sink
+        return requests.key_of(req, sink), functools.partial(slots.allocator.opening, req, sink)
+
     new = [req for req in reqs if not req.kv.holds_kv]
     taken, slots.allocator = original(storage, state, reqs, tree_cache), Allocator(tree_cache)
-    slots.take([(req.kv.req_pool_idx, req.prefix_len, requests.key_of(req, slots.windows.sink)) for req in new])
+    slots.take([(req.kv.req_pool_idx, req.prefix_len, *names(req)) for req in new])
     return taken
 
 
@@ -225,7 +229,8 @@ def _count_idle_sinks(original: Hook, self: Any) -> int:
 def _evict_sinks(original: Hook, self: Any, demand: Any) -> Any:
     """Evict the sinks whose history is gone, then the prefix cache's pages, and then any other idle sinks."""
     if slots.idle_tokens:
-        slots.evict(demand.full_tokens - slots.allocator.free_tokens, self.full_evictable_size() - slots.idle_tokens)
+        cached = self.full_evictable_size() - slots.idle_tokens
+        slots.evict_stale(demand.full_tokens - slots.allocator.free_tokens, cached)
     evicted = original(self, demand)
     if slots.idle_tokens:
         slots.evict(demand.full_tokens - slots.allocator.free_tokens)

@@ -11,8 +11,9 @@ With disaggregation, a transfer names a request's windows by its slot. So each s
 """
 
 import contextlib
+import itertools
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -35,10 +36,14 @@ class Allocator(Protocol):
 
     def give_back(self, pages: Tensor) -> None: ...
 
+    def is_cached(self, opening: object) -> bool:
+        """Whether the prefix cache holds these first pages of a request."""
+
 
 @dataclass
 class _Request:
     key: Key
+    opening: Callable[[], object]
     num_cached: int
     ring: Tensor | None = None  # borrowed pages, like `sink`
     sink: Tensor | None = None
@@ -117,9 +122,9 @@ class Slots:
             self.offered.add(wanted)
         return length if self.budget.native_bytes else max(length - self.windows.recent, 0)
 
-    def take(self, requests: Sequence[tuple[int, int, Key]]) -> None:
-        """Find pages for new requests, each given by its slot, its tokens from the prefix cache, and its key."""
-        new = {slot: _Request(key, num_cached) for slot, num_cached, key in requests}
+    def take(self, requests: Sequence[tuple[int, int, Key, Callable[[], object]]]) -> None:
+        """Find pages for new requests, each given by its slot, its cached tokens, its key and its opening."""
+        new = {slot: _Request(key, opening, num_cached) for slot, num_cached, key, opening in requests}
         for request in new.values() if self.has_sinks else ():  # first, as borrowing may evict idle sinks
             self._find_sink(request)
         if new and not self.budget.fixed_windows:
@@ -142,11 +147,12 @@ class Slots:
             return
         seq_len = 0 if self._new.pop(slot, None) else int(self._seq_lens[slot])
         key = self._publish(slot, request, seq_len)
+        opening = None if key is None else request.opening()
         if request.shared_as is None and key is not None and key in self._shared:  # another's copy is used last
             self._shared.acquire(key)
-            self._shared.release(key, seq_len)
+            self._shared.release(key, seq_len, opening)
         if request.shared_as is not None:
-            self._shared.release(request.shared_as, seq_len)
+            self._shared.release(request.shared_as, seq_len, opening)
         for pages in (request.ring, None if request.shared_as else request.sink):
             if pages is not None:
                 self._give_back(pages)
@@ -154,12 +160,17 @@ class Slots:
         while most is not None and len(self._shared.idle) > most and (key := self._shared.oldest(self.offered)):
             self._give_back(self._shared.evict(key))
 
-    def evict(self, tokens: int, cached_tokens: int = 0) -> None:
-        """Give back up to `tokens` in idle sinks, but keep those behind the prefix cache's unused `cached_tokens`."""
+    def evict_stale(self, tokens: int, cached_tokens: int) -> None:
+        """Give back up to `tokens` in idle sinks whose history is gone. The prefix cache has `cached_tokens` unused."""
+        stale = (key for key in self._shared.stale(cached_tokens, self.allocator.is_cached) if key not in self.offered)
+        for key in list(itertools.islice(stale, len(range(0, tokens, self._sink_tokens)))):
+            self._give_back(self._shared.evict(key))
+
+    def evict(self, tokens: int) -> None:
+        """Give back up to `tokens` in idle sinks, the oldest first."""
         for _ in range(0, tokens, self._sink_tokens or PAGE):
-            keeps_offered = cached_tokens or self.is_preempting
-            key = self._shared.oldest(self.offered) or (None if keeps_offered else self._shared.oldest())
-            if key is None or not self._shared.is_stale(key, cached_tokens):
+            key = self._shared.oldest(self.offered) or (None if self.is_preempting else self._shared.oldest())
+            if key is None:
                 return
             self._give_back(self._shared.evict(key))
 

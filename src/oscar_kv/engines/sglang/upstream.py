@@ -72,6 +72,13 @@ MHATokenToKVPool: Any = resolve("mem_cache.memory_pool:MHATokenToKVPool")
 HYBRID_POOLS = resolve("mem_cache.swa_memory_pool:SWAKVPool"), resolve("mem_cache.memory_pool:HybridLinearKVPool")
 MemoryPoolConfig: Any = resolve("model_executor.pool_configurator:MemoryPoolConfig")
 KVDemand: Any = resolve("mem_cache.kv.alloc.demand:KVDemand")
+@_calls("mem_cache.radix_cache:RadixKey")
+class RadixKey(_Open):
+    @classmethod
+    def from_req(cls, req: Any, token_ids: Any) -> Any: ...
+@_calls("mem_cache.unified_cache.unified_tree_core_interface:UnifiedTreeCoreInterface")
+class TreeCore(_Open):
+    def match_full_device_prefix(self, key: RadixKey) -> tuple[int, Any, int]: ...
 @_calls("mem_cache.kv_cache_configurator:KVCacheConfigurator")
 class KVCacheConfigurator(_Open):
     model_dtype: torch.dtype

@@ -5,6 +5,7 @@ import os
 import torch
 from sglang.srt.layers.dp_attention import DpPaddingMode
 from sglang.srt.mem_cache.pool_host import base
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.model_executor import model_runner
 from sglang.srt.runtime_context import get_parallel
 
@@ -31,7 +32,16 @@ if steps := os.environ.get("TEST_STEPS"):
                 print(request.rid, request.retraction_count, start, end, request.seqlen, file=file)
                 if folder := os.environ.get("TEST_PAGES"):
                     record_pages(folder, batch.req_to_token_pool.req_to_token[slot, :end:64], request, start)
+                    if not start and has_lost_its_sink(request, batch.tree_cache):
+                        print(request.rid, "has history but no sink", flush=True)
         return found
+
+    def has_lost_its_sink(request, tree):
+        slots, windows = patches.slots, patches.slots.windows
+        if not slots.has_sinks or requests.key_of(request, windows.sink)() in slots._shared:
+            return False
+        key = RadixKey.from_req(request, request.origin_input_ids + request.output_ids)
+        return tree.tree_core.match_full_device_prefix(key)[0] >= windows.sink + windows.reach
 
     def record_pages(folder, slots, request, start):
         """Those that a request has filled since its last step, and those that the prefix cache has swapped."""
