@@ -16,7 +16,7 @@ _TOLERANCE = 0.05  # relative; the kernels are within 0.01, and may round a few 
 
 
 class SelfTest:
-    """Follows one prompt, alone in its steps, and hits on it. A CUDA graph's steps run unseen."""
+    """Follows one prompt, the first in its steps, and hits on it. A CUDA graph's steps run unseen."""
 
     def __init__(self, cache: ServerCache) -> None:
         def entries(count: int, size: int) -> Tensor:
@@ -51,9 +51,9 @@ class SelfTest:
         """`PackedCache.run`. It only notes a fault, as other ranks would wait for one that raised."""
         ranges = (batch.as_prefill() if isinstance(batch, DecodeBatch) else batch).ranges
         expected = None
-        if index in self._stores and len(ranges) == 1:
-            start, count = ranges[0].start, ranges[0].query_len
-            if start <= self._written[index] and start + count <= MOST_TOKENS:
+        if index in self._stores and ranges:
+            start, count = ranges[0].start, min(ranges[0].query_len, MOST_TOKENS - ranges[0].start)
+            if start <= self._written[index] and count > 0:
                 if start < self._written[index] - self._cache.spec.windows.spare:  # a hit, and not rejected drafts
                     self._exact_from[index] = start
                 self._written[index] = start + count
@@ -70,6 +70,7 @@ class SelfTest:
     def finish(self, tokens: int) -> str | None:
         """Stop, and say what went wrong. Every layer must have got at least so many `tokens`, without a gap."""
         del self._cache.run
+        tokens = min(tokens, MOST_TOKENS)
         lacking = [
             f"layer {index} got {got} of {tokens} tokens" for index, got in self._written.items() if got < tokens
         ]

@@ -21,8 +21,9 @@ from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
-from oscar_kv.engines.sglang import support, worker  # noqa: F401 (before `generate_quantized` changes what it imports)
+from oscar_kv.engines.sglang import patches, support, worker  # noqa: F401 (before `generate_quantized` changes imports)
 from oscar_kv.errors import OscarError
+from oscar_kv.serving.cache import ServerCache
 from tests.engines.sglang.patience import wait_for
 
 
@@ -151,15 +152,18 @@ def generate_with_lora(flags, prompt):
     return generate([*flags, *lora.split()], prompt)
 
 
-def generate_as_newer(flags, prompt, is_faulty):
-    """The fault is a step that is one position off."""
-    from oscar_kv.engines.sglang import patches
-    from oscar_kv.serving.cache import ServerCache
+def generate_as_newer(flags, prompt):
+    patches._is_untested = True
+    return generate(flags, prompt) | {"passed": not patches._is_untested}
 
+
+def first_step_as_newer(flags, prompts, is_faulty):
+    """The fault is a step that is one position off."""
     batch, patches._is_untested = ServerCache.prefill_batch, True
     if is_faulty:
         ServerCache.prefill_batch = lambda own, requests: batch(own, [(slot, at + 1, n) for slot, at, n in requests])
-    return generate(flags, prompt) | {"passed": not patches._is_untested}
+    prefill(load_runner(flags), prompts)
+    return {"passed": not patches._is_untested}
 
 
 def generate(flags, prompt):

@@ -8,6 +8,7 @@ import torch
 
 from oscar_kv.models import load_model
 from oscar_kv.serving import cards
+from oscar_kv.serving.self_test import MOST_TOKENS
 from tests.engines.sglang import families, patience
 from tests.engines.sglang.servers import (
     CPU,
@@ -28,6 +29,7 @@ FAMILIES = ["llama", "mistral", "qwen3", "qwen3_moe", "glm4_moe", "minimax_m2"]
 # What the released checkpoint's config spells out, and transformers takes for granted.
 MINIMAX = {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True, "rotary_dim": 16}
 PROMPT = random_tokens(500, seed=0)
+CROWD = [random_tokens(MOST_TOKENS + 100, seed=1), PROMPT]
 UNFOLDED = ["unfolded", "quantized", "lora"]
 ROOMY = ["--max-total-tokens", "4096"]  # for several requests' windows
 INT2 = ["--kv-cache-dtype", "int2"]
@@ -73,6 +75,7 @@ REFUSED = {
     "other shapes": "kv_heads is 1 in the profile and 2 in the model",
     "other weights": "the weights differ",
     "newer and faulty": "failed its self-test: layer 0 got 0 of 500 tokens",
+    "newer, crowded and faulty": f"failed its self-test: layer 0 got 0 of {MOST_TOKENS} tokens",
     "other rope": "RoPE's rope_theta",
     "no hook": "could not hook into sglang.srt.managers.req",
     "no guard on weights": "weight_updater._unsupported_derived_weight_cache_error",
@@ -120,6 +123,7 @@ def jobs(folder):
         }
 
     yarn = json.dumps({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}})
+    crowded = "--max-total-tokens", "8192", "--context-length", "4096"
     jobs = {flags: job("resolve", *INT2, *flags.split()) for flags in REFUSED_FLAGS}
     jobs |= {family: job("generate", *INT2, model=family, prompt=PROMPT) for family in FAMILIES}
     jobs |= {
@@ -134,8 +138,12 @@ def jobs(folder):
         "dropped cap": job("generate", *INT2, "--model-impl", "transformers", model="gemma2", prompt=PROMPT),
         "other shapes": job("resolve", *INT2, profile="shapes"),
         "other weights": job("generate", *INT2, profile="weights", prompt=PROMPT),
-        "newer": job("generate_as_newer", *INT2, prompt=PROMPT, is_faulty=False),
-        "newer and faulty": job("generate_as_newer", *INT2, prompt=PROMPT, is_faulty=True),
+        "newer": job("generate_as_newer", *INT2, prompt=PROMPT),
+        "newer and faulty": job("first_step_as_newer", *INT2, prompts=[PROMPT], is_faulty=True),
+        "newer and crowded": job("first_step_as_newer", *INT2, *crowded, prompts=CROWD, is_faulty=False),
+        "newer, crowded and faulty": job("first_step_as_newer", *INT2, *crowded, prompts=CROWD, is_faulty=True),
+        "own notify size": job("resolve", "--batch-notify-size", "16", *INT2),
+        "stock notify size": job("resolve"),
         "no hook": job("resolve_without", *INT2, owner="managers.req:Req", name="_compute_max_prefix_len"),
         "no guard on weights": job("resolve_without", *INT2, owner=UPDATER, name=GUARD),
         "other arguments": job(
@@ -216,6 +224,14 @@ def test_without_the_flag_sglang_is_unchanged(results):
 
 def test_a_newer_sglang_that_passes_the_self_test_answers_as_ever(results):
     assert results["newer"] == results["llama"] | {"passed": True}
+
+
+def test_the_verdict_comes_before_the_first_token_even_of_several_long_prompts(results):
+    assert results["newer and crowded"] == {"passed": True}
+
+
+def test_only_this_caches_default_notify_size_is_raised(results):
+    assert results["own notify size"]["batch_notify_size"] == results["stock notify size"]["batch_notify_size"] == 16
 
 
 def test_only_chunked_layers_need_flash_attention(results):

@@ -48,8 +48,6 @@ def check_flags(server_args: Any) -> None:
     chosen: dict[str, Any] = dict.fromkeys(backends) | {"attention_backend": BACKEND}
     if given.enable_hierarchical_cache:  # whole pages, whose numbers SGLang then hands over on the host
         chosen |= {"hicache_io_backend": "direct", "hicache_mem_layout": "page_first_direct"}
-    if given.batch_notify_size == 16:  # SGLang's default
-        chosen["batch_notify_size"] = cards.OUTPUTS_AT_ONCE
     if given.speculative_algorithm:
         chosen |= speculation.defaults(given)
     declare_resolution(server_args, "oscar_kv", page_size=page_size, device=_device(given), **chosen)

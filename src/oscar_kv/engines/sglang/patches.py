@@ -20,6 +20,7 @@ from sglang.srt.layers.attention.attention_registry import register_attention_ba
 from oscar_kv.engines.sglang import requests, speculation
 from oscar_kv.engines.sglang.support import BACKEND, BACKEND_ARGUMENTS, SGLANG_VERSION, require_storage
 from oscar_kv.errors import OscarError
+from oscar_kv.serving.cards import OUTPUTS_AT_ONCE
 from oscar_kv.serving.patching import Hook, Patches
 from oscar_kv.serving.refusals import FOLDED, in_one_line, is_newer, require_version
 from oscar_kv.serving.settings import DTYPE, GROUP_SIZE
@@ -33,7 +34,6 @@ _always, _workers, _transfers = (Patches("sglang.srt", f"SGLang {SGLANG_VERSION}
 
 # A scheduler process serves one model.
 slots: Any = None
-_self_test: tuple[Any, int] | None = None  # while it runs: the test, and its prompt's tokens
 _is_untested = is_newer(sglang.__version__, SGLANG_VERSION)
 _sizes: Any = None
 _images_are_causal = True
@@ -104,11 +104,23 @@ class _GroupSize(argparse.Action):
         os.environ[GROUP_SIZE] = str(value)
 
 
+class _LeftOut(int):
+    """A flag's default, as distinct from the same number given by hand."""
+
+
 @_always.around("server_args:ServerArgs.add_cli_args")
 def _add_flags(original: Hook, parser: argparse.ArgumentParser) -> None:
     original(parser)
     text = f"With --kv-cache-dtype {DTYPE}: the channels that share a scale."
     parser.add_argument("--kv-cache-quant-group-size", type=int, choices=(32, 64, 128), action=_GroupSize, help=text)
+    parser.set_defaults(batch_notify_size=_LeftOut(parser.get_default("batch_notify_size")))
+
+
+@_always.around("server_args:ServerArgs.from_cli_args")
+def _raise_notify_size(original: Hook, args: argparse.Namespace) -> Any:
+    if isinstance(size := getattr(args, "batch_notify_size", None), _LeftOut):
+        args.batch_notify_size = OUTPUTS_AT_ONCE if args.kv_cache_dtype == DTYPE else int(size)
+    return original(args)
 
 
 @_always.around("mem_cache.kv_cache_dtype.configure_kv_cache_dtype")
@@ -280,6 +292,8 @@ def _refuse_images(original: Hook, req: Any, *arguments: Any, **options: Any) ->
 
 @_workers.around("managers.req:Req._compute_max_prefix_len")
 def _cap_prefix(original: Hook, self: Any, input_len: int) -> int:
+    if _is_untested:  # the self-test needs a prompt from its start, and files could hold that
+        return 0
     return min(original(self, input_len), slots.longest_prefix(requests.key_of(self, slots.windows.sink), input_len))
 
 
@@ -356,26 +370,28 @@ def _refuse_peer(original: Hook, self: Any, info: Any) -> str | None:
 def _begin_step(original: Hook, batch: Any, model_runner: Any, **options: Any) -> Any:
     """Tell the cache of a step. This runs on the step's stream, and is the last place that sees whole requests."""
     if not (model_runner.is_draft_worker or batch.forward_mode.is_idle()):
-        _, seq_lens, prompt_tokens = scheduled = requests.of_batch(batch)
-        if _is_untested:
-            _test_first_prompt(prompt_tokens if seq_lens.tolist() == [prompt_tokens] else 0)
-        slots.begin_step(*scheduled)
+        slots.begin_step(*requests.of_batch(batch))
     step = original(batch, model_runner, **options)
     if batch.forward_mode.is_decode() and step.is_extend_in_batch:
         step.req_pool_indices_cpu = batch.req_pool_indices_cpu  # beside another rank's prefill, it may be run as one
     return step
 
 
-def _test_first_prompt(tokens: int) -> None:
-    """Follow the first step that is one prompt's first `tokens`, which is SGLang's warm-up. The next step judges it."""
-    from oscar_kv.serving.self_test import MOST_TOKENS, SelfTest, require_passed
+@_workers.around("model_executor.model_runner:ModelRunner.forward")
+def _test_first_prompt(original: Hook, self: Any, forward_batch: Any, *arguments: Any, **options: Any) -> Any:
+    """Judge a newer release by its first prefill, on all ranks, before a token is sampled from it."""
+    global _is_untested
+    if not _is_untested or self.is_draft_worker or not forward_batch.forward_mode.is_extend_without_speculative():
+        return original(self, forward_batch, *arguments, **options)
+    from oscar_kv.engines.sglang.upstream import context
+    from oscar_kv.serving.self_test import SelfTest, require_passed
 
-    global _self_test, _is_untested
-    if _self_test is not None:
-        require_passed("SGLang", SGLANG_VERSION, [_self_test[0].finish(_self_test[1])])
-        _self_test, _is_untested = None, False
-    elif 0 < tokens <= MOST_TOKENS:
-        _self_test = SelfTest(slots.cache), tokens
+    test, tokens = SelfTest(slots.cache), forward_batch.extend_seq_lens_cpu[0]
+    output = original(self, forward_batch, *arguments, **options)
+    faults = context.get_parallel().attn_tp_group.all_gather_object(test.finish(tokens))
+    require_passed("SGLang", SGLANG_VERSION, faults)
+    _is_untested = False
+    return output
 
 
 @_workers.around("speculative.cpp_ngram.ngram_corpus:NgramCorpus.batch_get")
