@@ -1,9 +1,10 @@
 """One layer's paged KV store and its attention, shared by every engine. A query reads a request in three parts:
 
-    |  sink: first tokens, 16-bit  |  history: quantized ("packed"), paged  |  recent window: a 16-bit ring buffer  |
+    |  sink: the first tokens  |  history: quantized ("packed"), paged  |  recent window: a ring buffer  |
 
-The sink and the ring are the exact windows, indexed by request slot. Every token is also quantized into the pool as it
-arrives, so nothing moves when it leaves the ring. A slot alone is a token's index in the pool, as in a slot mapping.
+The sink and the ring are the exact windows, of 8 or 16 bits, indexed by request slot. Every token is also quantized
+into the pool as it arrives, so nothing moves when it leaves the ring. A slot alone is a token's index in the pool, as
+in a slot mapping.
 """
 
 from torch import Tensor

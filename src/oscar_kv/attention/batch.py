@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from oscar_kv import defaults
@@ -159,9 +160,13 @@ class PrefillBatch:
         return self.to_device(tokens)
 
     def to_device(self, numbers: np.ndarray) -> Tensor:
-        """Upload as int32 through pinned memory. From pageable memory, the host would wait for all queued work."""
-        device, tensor = self.table.first_slots.device, torch.from_numpy(np.ascontiguousarray(numbers, np.int32))
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+        return upload(numbers, self.table.first_slots.device)
+
+
+def upload(numbers: ArrayLike, device: torch.device) -> Tensor:
+    """As int32, through pinned memory. From pageable memory, the host would wait for all queued work."""
+    tensor = torch.from_numpy(np.ascontiguousarray(numbers, np.int32))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,9 +16,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from oscar_kv.attention import PAGE, Batch, BlockTable, DecodeBatch, PrefillBatch, QueryRange
+from oscar_kv.attention.batch import upload
 from oscar_kv.cache.drift import DriftSampler
 from oscar_kv.cache.packed import PackedCache
 from oscar_kv.cache.spec import CacheSpec
@@ -152,6 +154,5 @@ class ServerCache(PackedCache):
             return self.run(index, queries, keys, values, batch, layer.scoring, out, chosen)
         return self.run(index, queries, keys, values * scale, batch, layer.scoring, out, chosen).div_(scale)
 
-    def to_device(self, numbers: object) -> Tensor:
-        """Upload as int32, without waiting for the device."""
-        return PrefillBatch(self.table, ()).to_device(np.asarray(numbers))
+    def to_device(self, numbers: ArrayLike) -> Tensor:
+        return upload(numbers, self.device)
