@@ -1,5 +1,6 @@
 """Tiny random models with latent attention, saved as each family's checkpoints are."""
 
+import dataclasses
 import json
 import re
 
@@ -7,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from tests.engines.sglang import families, vision
 from tests.tiny_models import FAMILIES, SPARSE, save_tiny_model, tiny_config, tiny_tokenizer
 
 _SIZES = FAMILIES["deepseek_v3"] | {"n_shared_experts": 1}
@@ -26,7 +28,13 @@ _LONGCAT = {"num_layers": 1, "ffn_hidden_size": 64, "expert_ffn_hidden_size": 32
 _LONGCAT |= {"zero_expert_num": 0, "zero_expert_type": None, "mla_scale_q_lora": True, "mla_scale_kv_lora": True}
 _LONGCAT |= {"rope_parameters": _YARN}  # SGLang cannot build it without a scaled RoPE
 _MINICPM = {"scale_emb": 2, "dim_model_base": 64, "tie_word_embeddings": False}
+_MINICPM["rms_norm_eps"] = 1e-6  # which transformers gives the latent's norm, where the servers read the config
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 8192, "factor": 1.0}
+LONG_ROPE |= {f"{reach}_factor": [1 + pair / 4 for pair in range(16)] for reach in ("short", "long")}  # as in MiniCPM3
 OTHERS = {"longcat_flash": ("longcat_flash", _ATTENTION | _LONGCAT), "minicpm3": ("minicpm3", _ATTENTION | _MINICPM)}
+# vLLM takes only the released sizes of its latent. Queries grow with their position from the 128th on.
+_MISTRAL = _SIZES | {"kv_lora_rank": 256, "qk_rope_head_dim": 64, "head_dim": 48 + 64}
+_MISTRAL["rope_parameters"] = _YARN | {"original_max_position_embeddings": 128, "llama_4_scaling_beta": 0.1}
 _SPARSE = {
     name: (name, own | _ROUTING | {"n_shared_experts": 1, "index_head_dim": 128}) for name, own in SPARSE.items()
 }
@@ -41,6 +49,11 @@ def save_latent(folder, family, mtp=False, **more):
     """With `mtp`, the checkpoint has one more layer that drafts."""
     if family == "kimi_k25":
         return _save_wrapper(folder, LATENT["kimi_k2"][1] | more)
+    if family == "mistral4":
+        vision.save_wrapper(folder, "mistral3", family, **_MISTRAL | more)
+        return str(folder)
+    if family == "kimi_linear":
+        return _save_kimi_linear(folder)
     kind, config = (LATENT | OTHERS | _SPARSE)[family]
     name = save_tiny_model(folder, kind, **config | more | {"num_nextn_predict_layers": int(mtp)})
     fields = _respell(folder, model_type=family)
@@ -64,6 +77,17 @@ def _respell(folder, **changes):
     fields = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps(fields))
     return fields
+
+
+def _save_kimi_linear(folder):
+    """The released config has no lists of layer types, and a RoPE that the model never applies."""
+    own = families.FAMILIES["kimi_linear"]
+    linear = own.config["linear_attn_config"] | {"head_dim": 16, "num_heads": 2}  # a state fits a block of 128 tokens
+    families.save(dataclasses.replace(own, config=own.config | {"linear_attn_config": linear}), folder)
+    fields = _respell(folder, rope_theta=1e4, rope_scaling=None)
+    del fields["layer_types"], fields["mlp_layer_types"]
+    (folder / "config.json").write_text(json.dumps(fields))
+    return str(folder)
 
 
 def _save_wrapper(folder, text):

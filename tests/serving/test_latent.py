@@ -43,10 +43,10 @@ def test_kimi_k2_is_read_as_deepseek_v3(tmp_path):
 @pytest.mark.parametrize(
     ("family", "server", "words"),
     [
-        ("mistral4", None, "not that of a mistral4 model"),
+        ("youtu", None, "not that of a youtu model"),
         ("hy_v4", "vLLM", "not that of a hy_v4 model"),
-        ("minicpm3", "vLLM", "latent attention of a minicpm3 model. Use SGLang"),
-        ("glm_moe_dsa", "SGLang", "sparse attention of a glm_moe_dsa model. Use vLLM"),
+        ("mistral4", "SGLang", "a mistral4 model: it reads the model only in Mistral's own layout.* Use vLLM"),
+        ("glm_moe_dsa", "SGLang", "a glm_moe_dsa model: its indexer .* Use vLLM"),
     ],
 )
 def test_refusals(family, server, words):

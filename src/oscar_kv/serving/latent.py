@@ -17,25 +17,27 @@ from oscar_kv.models import is_latent, is_sparse
 from oscar_kv.profile import ModelIdentity, Profile
 
 # Each has been compared with transformers in the servers that take it.
-_IN_BOTH = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "longcat_flash")
-# SGLang's indexer works only with its own pool and attention backend. vLLM caches MiniCPM3's latent expanded, and
-# writes Kimi-Linear's from a fused kernel.
-_ONLY_IN = {"deepseek_v32": "vLLM", "glm_moe_dsa": "vLLM", "kimi_linear": "SGLang", "minicpm3": "SGLang"}
+_IN_BOTH = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_linear", "longcat_flash", "minicpm3")
+_NOT_IN_SGLANG = {  # with the reason
+    **dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], "its indexer works only with its own pool and attention backend"),
+    "mistral4": "it reads the model only in Mistral's own layout, and a profile fits transformers'",
+}
 
 
 def require_known_order(config: Any) -> None:
-    if is_latent(config) and (kind := ModelIdentity.from_config(config).model_type) not in (*_IN_BOTH, *_ONLY_IN):
+    if is_latent(config) and (kind := ModelIdentity.from_config(config).model_type) not in (*_IN_BOTH, *_NOT_IN_SGLANG):
         raise OscarError(
-            f"In a server the 2-bit cache takes latent attention only as in DeepSeek-V2 to V3.2, Kimi-K2, Kimi-Linear, "
-            f"GLM-4.7-Flash, GLM-5, LongCat and MiniCPM3, and not that of a {kind} model. Use another --kv-cache-dtype."
+            "In a server the 2-bit cache takes latent attention only as in DeepSeek-V2 to V3.2, Kimi-K2, Kimi-Linear, "
+            f"GLM-4.7-Flash, GLM-5, LongCat, MiniCPM3 and Mistral 4, and not that of a {kind} model. "
+            "Use another --kv-cache-dtype."
         )
 
 
 def require_server(config: Any, server: str) -> None:
-    if (other := _ONLY_IN.get(kind := config.get_text_config(decoder=True).model_type, server)) != server:
+    if server == "SGLang" and (kind := config.get_text_config(decoder=True).model_type) in _NOT_IN_SGLANG:
         raise OscarError(
-            f"In {server} the 2-bit cache cannot serve the {'sparse' if is_sparse(config) else 'latent'} attention of "
-            f"a {kind} model. Use {other}, with --engine {other.lower()}."
+            f"In SGLang the 2-bit cache cannot serve a {kind} model: {_NOT_IN_SGLANG[kind]}. "
+            "Use vLLM, with --engine vllm."
         )
 
 
@@ -55,7 +57,8 @@ def in_profiles_order(rotary: Tensor, config: Any) -> Tensor:
 def _is_moved(config: Any) -> bool:
     text = config.get_text_config(decoder=True)
     moves = is_sparse(config) or getattr(text, "rope_interleave", True)
-    return is_latent(config) and text.model_type not in ("deepseek_v2", "kimi_linear", "minicpm3") and moves
+    alike = "deepseek_v2", "kimi_linear", "minicpm3", "mistral4"  # vLLM runs transformers' own code for the last
+    return is_latent(config) and text.model_type not in alike and moves
 
 
 def _paired(codec: Codec) -> Codec:

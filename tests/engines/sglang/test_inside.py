@@ -63,7 +63,7 @@ REFUSED_FLAGS = {
     "--cuda-graph-backend-prefill full": "plans each prefill on the host",
 }
 REFUSED = {
-    "mla": "takes latent attention only",
+    "mla": "only in Mistral's own layout",
     "drafts beside windows": "speculation beside recurrent or sliding layers",
     "one pool": "Leave out --disable-hybrid-swa-memory",
     "states on a CPU": "recurrent layers need a GPU",

@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 
 from oscar_kv import OscarCache, OscarError
 from oscar_kv.serving import profiles
-from tests.engines.latent_models import save_latent
+from tests.engines.latent_models import LONG_ROPE, save_latent
 from tests.engines.sglang import patience, vision
 from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp
 from tests.engines.sglang.families import FAMILIES, save
@@ -179,20 +179,44 @@ def test_only_values_that_go_straight_through_are_folded(tiny, what):
 
 
 @pytest.mark.parametrize(
-    "family", ["deepseek_v2", "kimi_k2", *outside_ci("deepseek_v3", "glm4_moe_lite", "kimi_k25", "longcat_flash")]
+    "family",
+    [
+        "deepseek_v2",
+        "kimi_k2",
+        "minicpm3",
+        "mistral4",
+        *outside_ci("deepseek_v3", "glm4_moe_lite", "kimi_k25", "longcat_flash"),
+    ],
 )
 def test_latent_attention(tiny, family, monkeypatch):
     if family == "kimi_k25":  # vLLM expects this of the remote code that reads its images
         monkeypatch.setattr("transformers.Kimi_K25ImageProcessor.media_tokens_calculator", None, raising=False)
-    more = {"zero_expert_type": "identity"} if family == "longcat_flash" else {}
-    tiny = tiny(family, save=save_latent, **more)
+    more = {"longcat_flash": {"zero_expert_type": "identity"}, "minicpm3": {"rope_parameters": LONG_ROPE}}
+    tiny = tiny(family, save=save_latent, **more.get(family, {}))
     tiny.keep_16_bits()
-    with engine(tiny.name, language_model_only=True) as vllm:
-        assert vllm.cache.spec.elements == 2 * (64 + 32)
-        (inside,) = vllm.generate([FIRST[:250]], 8)
+    is_mistral = family == "mistral4"
+    with engine(tiny.name, language_model_only=True, model_impl="transformers" if is_mistral else "auto") as vllm:
+        assert vllm.cache.spec.elements == 2 * (256 + 64 if is_mistral else 64 + 32)
+        check_inside_the_windows(tiny, vllm)
         check_cold_and_hits(tiny, vllm)
+
+
+def check_inside_the_windows(tiny, vllm):
+    """Against transformers' own cache."""
+    (inside,) = vllm.generate([FIRST[:250]], 8)
     exact = forced(tiny.model, None, FIRST[:250], inside.tokens)
     torch.testing.assert_close(inside.logprobs, exact[range(8), inside.tokens], atol=2e-4, rtol=0)
+
+
+def test_latent_attention_between_linear_layers(tiny, monkeypatch):
+    tiny = tiny("kimi_linear", save=save_latent)
+    tiny.keep_16_bits()
+    stand_ins.install_for_kimi_linear(monkeypatch)
+    with engine(tiny.name) as vllm:
+        assert list(vllm.cache.stores) == [1, 3] and vllm.cache.spec.elements == 2 * (128 + 32)
+        check_recurrent(tiny, vllm, FIRST[:400], 128, cuts_last=False)
+        check_inside_the_windows(tiny, vllm)
+    assert "Kimi-K3's gated" in refusal(tiny.name, hf_overrides={"mla_use_output_gate": True})
 
 
 @long
@@ -327,12 +351,15 @@ def test_values_of_another_size_than_the_keys(tiny, hits):
             tiny.expect(FIRST[:24], vllm.generate([FIRST[:24]], 3)[0])
 
 
-def check_recurrent(tiny, vllm, prompt, cached):
-    """vLLM ends a chunk where it wants to keep a state: at the last block, and where a hit could have ended."""
-    last = len(prompt) // vllm.scheduler.block_size * vllm.scheduler.block_size
+def check_recurrent(tiny, vllm, prompt, cached, cuts_last=True):
+    """vLLM ends a chunk where it wants to keep a state: at the last block, and where a hit could have ended.
+
+    Kimi-Linear's kernel keeps the last block's state without that.
+    """
+    last = [len(prompt) // vllm.scheduler.block_size * vllm.scheduler.block_size] * cuts_last
     answers = [vllm.generate([prompt], 4)[0] for _ in range(3)]
     assert [answer.cached for answer in answers] == [0, 0, cached]
-    for answer, chunks in zip(answers, ([last], [cached, last], [last]), strict=True):
+    for answer, chunks in zip(answers, (last, [cached, *last], last), strict=True):
         tiny.expect(prompt, answer, earlier=prompt, chunks=chunks)
 
 
@@ -863,6 +890,11 @@ def test_refusals(tiny, tmp_path, monkeypatch):
     latent = save_latent(tmp_path / "latent", "deepseek_v3")
     assert "no LoRA for MLA" in refusal(latent, enable_lora=True)
     assert "own MLA layers" in refusal(latent, model_impl="transformers")
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+    assert "own MLA layers" in refusal(save_latent(tmp_path / "minicpm3", "minicpm3"))
+    assert "with --model-impl transformers" in refusal(
+        save_latent(tmp_path / "mistral4", "mistral4"), model_impl="transformers"
+    )
     tiny.use(random_profile(tiny_model("qwen3", num_key_value_heads=1)))
     assert "kv_heads is 1 in the profile" in refusal(tiny.name)
     tiny.use(random_profile(tiny_model("qwen3", seed=1)))

@@ -24,12 +24,15 @@ def error(model, cache, prompt, answer):
 
 
 @long
-@pytest.mark.parametrize("family", [family for family in LATENT if family != "glm4_moe_lite"])
+@pytest.mark.parametrize(
+    "family", [family for family in (*LATENT, "minicpm3", "mistral4") if family != "glm4_moe_lite"]
+)
 def test_two_ranks_calibrate_on_first_use(family, tmp_path):
     """Without experts, for which vLLM's usual build has no operator on a CPU. It builds no GLM without them."""
     name = save_latent(tmp_path / "model", family, first_k_dense_replace=2, **{"mlp_layer_types": ["dense"] * 2})
     model, _ = load_model(name, dtype="float32", device="cpu")
-    with running(["oscar_kv", "serve", name, *SERVER, "-tp", 2], tmp_path, OSCAR_KV_CACHE=tmp_path) as server:
+    flags = ["-tp", 2, *["--model-impl", "transformers"] * (family == "mistral4")]
+    with running(["oscar_kv", "serve", name, *SERVER, *flags], tmp_path, OSCAR_KV_CACHE=tmp_path) as server:
         inside, cold, hit = (server.generate(prompt, 6) for prompt in (SECOND[-250:], FIRST, SECOND))
         assert len(server.metric("oscar_kv:drift", tp_rank=1)) == 4
         (path,) = (tmp_path / "profiles").glob("*.safetensors")

@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     )
 
 _always, _with_flag = Patches("vllm", VLLM_RELEASE), Patches("vllm", VLLM_RELEASE)
+# By model type. Only a start with such a model imports its code.
+_for_model = {kind: Patches("vllm", VLLM_RELEASE) for kind in ("kimi_linear", "minicpm3", "mistral4")}
 _prometheus = Patches("prometheus_client", "prometheus-client")
 
 
@@ -81,6 +83,13 @@ def install() -> None:
     _with_flag.apply()
 
 
+@functools.cache
+def _install_for(model_type: str) -> None:
+    if model_type in _for_model:
+        _for_model[model_type].check()
+        _for_model[model_type].apply()
+
+
 # The launcher
 
 
@@ -116,8 +125,9 @@ def _check_model(
     """Check the model and the GPUs, as this is the first call that knows them."""
     original(arguments, usage_context, model_config, parallel_config)
     if arguments.kv_cache_dtype == DTYPE:
-        from oscar_kv.engines.vllm import launch, sparse, support
+        from oscar_kv.engines.vllm import launch, mla, sparse, support
 
+        mla.complete_config(model_config)
         support.require_model(arguments, model_config)
         sparse.prepare(arguments, model_config)
         launch.require_gpus(parallel_config)
@@ -194,6 +204,7 @@ def _start_worker(original: Hook, worker: Any, *arguments: Any, **keywords: Any)
     original(worker, *arguments, **keywords)
     if worker.vllm_config.cache_config.cache_dtype == DTYPE:
         install()
+        _install_for(worker.vllm_config.model_config.hf_text_config.model_type)
 
 
 @_with_flag.around("model_executor.layers.attention.attention:Attention.__init__")
@@ -231,6 +242,7 @@ def _keep_chunks_native(
 
 
 @_with_flag.around("model_executor.layers.mla.MLAAttention")
+@_for_model["mistral4"].around("model_executor.models.transformers.base.MLAAttention")
 def _absorb_mla(original: Hook, **given: Any) -> Any:
     from oscar_kv.engines.vllm import mla, worker
 
@@ -239,6 +251,17 @@ def _absorb_mla(original: Hook, **given: Any) -> Any:
     if worker.is_packed(given):
         return mla.AbsorbedMLA(**given)
     return original(**given | {"cache_config": _native(cache)})
+
+
+@_for_model["kimi_linear"].around("models.kimi_k3.nvidia.model.MultiHeadLatentAttention")
+@_for_model["minicpm3"].around("model_executor.models.minicpm3.MiniCPM3Attention")
+def _use_the_usual_mla(original: Hook, *, cache_config: Any, **given: Any) -> Any:
+    """Kimi-Linear's own block writes the latent from a fused kernel, and MiniCPM3's caches it expanded."""
+    from oscar_kv.engines.vllm import mla
+
+    if cache_config.cache_dtype != DTYPE:
+        return original(cache_config=cache_config, **given)
+    return mla.usual_block(original(cache_config=_native(cache_config), **given), cache_config=cache_config, **given)
 
 
 def _native(cache_config: Any) -> Any:

@@ -59,12 +59,26 @@ def require_model(arguments: EngineArgs, model: ModelConfig) -> None:
             "This model's image tokens attend to later ones, and the 2-bit cache's kernels are causal. "
             f"Start with --language-model-only, {_OTHER}"
         )
-    if is_latent(model.hf_config) and (not model.use_mla or model.using_transformers_backend()):
+    if is_latent(model.hf_config):
+        _require_latent(arguments, model)
+
+
+def _require_latent(arguments: EngineArgs, model: ModelConfig) -> None:
+    text = model.hf_text_config
+    if text.model_type == "mistral4":
+        if not (model.use_mla and model.using_transformers_backend()):
+            raise OscarError(
+                "The 2-bit cache needs Mistral 4 in transformers' layout, which vLLM's own classes do not read. "
+                "Start with --model-impl transformers, and without VLLM_MLA_DISABLE."
+            )
+    elif not model.use_mla or model.using_transformers_backend():
         raise OscarError(
             "The 2-bit cache packs MLA only in vLLM's own MLA layers. "
             "Start without VLLM_MLA_DISABLE and --model-impl transformers."
         )
-    if is_latent(model.hf_config) and arguments.enable_lora:
+    if getattr(text, "mla_use_output_gate", None) or getattr(text, "dsa_config", None):
+        raise OscarError("The 2-bit cache does not take Kimi-K3's gated or sparse MLA. Use another --kv-cache-dtype.")
+    if arguments.enable_lora:
         raise OscarError(f"In vLLM the 2-bit cache has no LoRA for MLA. Start without --enable-lora, {_OTHER}")
 
 

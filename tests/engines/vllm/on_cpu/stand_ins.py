@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 from vllm.forward_context import get_forward_context
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
+from vllm.v1.worker import workspace
 
 
 def install(monkeypatch):
@@ -20,6 +21,17 @@ def install(monkeypatch):
     communicator = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
     monkeypatch.setattr(f"{communicator}.all_gatherv", _gather_uneven)
     monkeypatch.setattr(f"{communicator}.reduce_scatterv", _scatter_uneven)
+
+
+def install_for_kimi_linear(monkeypatch):
+    """Apart, as its modules are slow to import. vLLM's own code still moves the states."""
+    kernels = "vllm.models.kimi_k3.nvidia.ops.third_party.kda"
+    monkeypatch.setattr("vllm.models.kimi_k3.nvidia.model.maybe_init_gemm_rs_ar", lambda *_: False)
+    monkeypatch.setattr(f"{kernels}.chunk_kda_with_fused_gate", _kda_prefill)
+    monkeypatch.setattr(f"{kernels}.fused_recurrent_kda_packed_decode", _kda_decode)
+    monkeypatch.setattr(
+        workspace, "_manager", workspace.WorkspaceManager(torch.device("cpu"))
+    )  # a GPU's worker has one
 
 
 def _gather_uneven(group, inputs, dim=0, sizes=None):
@@ -67,7 +79,7 @@ def _experts(output, hidden, up, down, up_bias, down_bias, weights, chosen, acti
     output.copy_((each * weights[..., None]).sum(1))
 
 
-def _convolve_one_token(inputs, states, weight, bias, activation, conv_state_indices, **_):
+def _convolve_one_token(inputs, states, weight, bias, activation, conv_state_indices, *_, **__):
     window = torch.cat([states[conv_state_indices], inputs[..., None]], -1)
     states[conv_state_indices] = window[..., 1:]
     result = (window * weight).sum(-1) + (0 if bias is None else bias)
@@ -110,3 +122,29 @@ def _gated_delta_rule(inputs: Tensor, betas: Tensor, gates: Tensor, core_attn_ou
         blocks, last = step.spec_state_indices_tensor[at], step.num_accepted_tokens[at] - 1
         padded, after = run(tokens, tails[blocks[0], last : last + kept], states[blocks[last]])
         tails[blocks[0], : len(padded) - 1], states[blocks[: len(after)]] = padded[1:], torch.stack(after)
+
+
+def _kda_step(state, query, key, value, gate, beta, rates, bias):
+    """Kimi's delta rule for one token. It updates `state` [heads, D, D] in place."""
+    query, key = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
+    state *= (-rates.view(-1, 1).exp() * functional.softplus(gate + bias.view_as(gate))).exp()[:, None]
+    state += ((value - (state @ key[..., None])[..., 0]) * beta.sigmoid()[:, None])[..., None] * key[:, None]
+    return (state @ query[..., None])[..., 0] * key.shape[1] ** -0.5
+
+
+def _kda_prefill(q, k, v, raw_g, raw_beta, g_bias, initial_state, cu_seqlens, checkpoint_offsets, **more):
+    output, states = torch.zeros_like(v), initial_state.clone()
+    for at, state in enumerate(states):
+        for count, token in enumerate(range(cu_seqlens[at], cu_seqlens[at + 1]), 1):
+            output[0, token] = _kda_step(
+                state, *(x[0, token] for x in (q, k, v, raw_g, raw_beta)), more["A_log"], g_bias
+            )
+            if checkpoint_offsets is not None and count == checkpoint_offsets[at]:
+                more["checkpoint_state"][at] = state
+    return output, states
+
+
+def _kda_decode(mixed_qkv, raw_g, raw_beta, dt_bias, initial_state, state_indices, **more):
+    tokens = zip(state_indices, mixed_qkv.unflatten(1, (3, *raw_g.shape[2:])), raw_g[0], raw_beta[0], strict=False)
+    outputs = [_kda_step(initial_state[int(at)], *qkv, *rest, more["A_log"], dt_bias) for at, qkv, *rest in tokens]
+    return torch.stack(outputs)[None], initial_state
