@@ -3,6 +3,7 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 import torch
 
@@ -154,3 +155,14 @@ def test_each_group_has_its_own_host_memory_and_all_share_the_files(tmp_path):
         hit, back = go_round(server, prompt := random_tokens(700, seed=0), routed_dp_rank=0)
         read = server.generate(prompt, 8, routed_dp_rank=1)
     assert same(back, hit) and alike(read, hit) and read.tiers == (0, 0, HIT)
+
+
+@LONG
+def test_a_newer_sglang_sends_no_token_if_any_rank_fails_the_self_test(tmp_path):
+    name = save_tiny_model(tmp_path / "model", "qwen3")
+    random_profile(load_model(name, dtype="float32", device="cpu")[0]).save(path := tmp_path / "profile")
+    command = [*FORKING, "--model-path", name, *SERVER, "--tp-size", 2]
+    with running(command, tmp_path, OSCAR_KV_PROFILE=path, TEST_NEWER=1, **two_ranks()) as server:
+        with pytest.raises(httpx.HTTPError):
+            server.generate(random_tokens(100, seed=1), 1)
+        assert "failed its self-test: layer 0" in server.log

@@ -10,6 +10,7 @@ from sglang.srt.model_executor import model_runner
 from sglang.srt.runtime_context import get_parallel
 
 from oscar_kv.engines.sglang import patches, requests
+from oscar_kv.serving.cache import ServerCache
 
 # With fewer KV heads than ranks, SGLang replicates them on GPUs but pads them on a CPU. The tests want the GPUs' way.
 model_runner.adjust_config_with_unaligned_cpu_tp = lambda model_config, *_: model_config
@@ -19,6 +20,13 @@ base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # SGLang would leave 10 GiB free
 # As under prefill graphs: idle ranks invent a request, and decoding ones run theirs as prefills of one token.
 if os.environ.get("TEST_EVEN_RANKS"):
     DpPaddingMode.get_dp_padding_mode = lambda *_: DpPaddingMode.MAX_LEN
+
+# A newer release, whose steps are one position off on the ranks that are listed.
+if (faulty := os.environ.get("TEST_NEWER")) is not None:
+    patches._is_untested, prefill_batch = True, ServerCache.prefill_batch
+    ServerCache.prefill_batch = lambda cache, ranges: prefill_batch(
+        cache, [(slot, start + (str(get_parallel().tp_rank) in faulty), count) for slot, start, count in ranges]
+    )
 
 # A request's answer depends on its hits, chunks and retractions, so a test that replays it needs its steps.
 if steps := os.environ.get("TEST_STEPS"):
