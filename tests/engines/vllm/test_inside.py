@@ -783,6 +783,23 @@ def test_a_hit_from_disk_after_a_restart(tiny, tmp_path, monkeypatch):
     assert cached() == 0
 
 
+def test_a_truncated_file_is_a_miss(tiny, tmp_path):
+    """Each in turn, be it the sink's or the history's."""
+    tiny, folder = tiny("qwen3"), tmp_path / "blocks"
+    with engine(tiny.name, **on_disk(folder)) as vllm:
+        vllm.generate([FIRST[:400]], 4)
+        assert patience.wait_for(lambda: time.sleep(0.05) or len([*folder.rglob("*.bin")]) == 4 + 6, os.getpid())
+    whole, cached = {path: path.read_bytes() for path in folder.rglob("*.bin")}, []
+    for damaged in whole:
+        for path, contents in whole.items():
+            path.write_bytes(contents[: len(contents) // 2] if path == damaged else contents)
+        with engine(tiny.name, **on_disk(folder)) as vllm:
+            (later,) = vllm.generate([FIRST[:400]], 4)
+        tiny.expect(FIRST[:400], later, earlier=FIRST)
+        cached.append(later.cached)
+    assert sorted(cached) == [0] * (4 + 1) + [64] + [128] * 4  # a hit needs the sink's four, and ends after two more
+
+
 def test_priority_scheduling_offers_no_blocks_of_a_step_that_it_takes_back(tiny):
     """The urgent request needs a block in the very step that would have written the other's tokens 192 to 384."""
     tiny, blocks = tiny("llama", num_hidden_layers=1), 1 + 2 * 20 + 6 + 1
