@@ -132,7 +132,7 @@ def test_hybrids_with_random_weights(tmp_path, family):
     name = save_tiny_model(tmp_path / "model", family, head_dim=64, **linear if family == "qwen3_5" else {})
     model = load_model(name, dtype="float32", device="cpu")[0]
     profile, prompts = random_profile(model), [random_tokens(600, seed) for seed in range(3)]
-    with serve(name, profile, tmp_path, *FLAGS) as server:
+    with serve(name, profile, tmp_path, *FLAGS, "--gdn-prefill-backend", "triton") as server:  # needs no FlashInfer
         answers = server.generate_together(prompts, 48)
     assert max(median_error(model, profile, *turn) for turn in zip(prompts, answers, strict=True)) < MEDIAN_ERROR
 

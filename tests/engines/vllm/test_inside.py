@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import copy
 import dataclasses
 import functools
 import gc
@@ -579,6 +580,38 @@ def test_a_decode_step_sends_its_rows_and_pages_only_when_they_change(tiny):
         (answer,) = vllm.generate([FIRST[:380]], 12)
         assert vllm.cache.to_device.call_count == 3  # the prompt's pages, the first decode's slot, and the page at 384
     tiny.expect(FIRST[:380], answer)
+
+
+@pytest.mark.parametrize("options", [{}, *outside_ci({"speculative_config": NGRAM}, {"enable_prefix_caching": False})])
+def test_the_scheduler_skips_only_calls_that_would_do_nothing(tiny, monkeypatch, options):
+    """vLLM makes each skipped call after all. Requests begin and fill blocks, and come to share their sinks."""
+    tiny, calls = tiny("llama", num_hidden_layers=1), collections.Counter()
+    tiny.set_windows(4, 100)
+    with engine(tiny.name, num_gpu_blocks_override=44, **copy.deepcopy(options)) as vllm:
+        manager = vllm.scheduler.kv_cache_manager
+        assert vllm.scheduler.needs_kv_cache_zeroing == ("speculative_config" in options)
+
+        def state():
+            return [(block.ref_cnt, block.block_hash) for block in vllm.pool.blocks]
+
+        def checked(name):
+            ours, stock = getattr(manager, name), getattr(type(manager).__base__, name)
+
+            def call(*arguments, **keywords):
+                with mock.patch.object(type(manager).__base__, name, autospec=True, side_effect=stock) as asked:
+                    result, after = ours(*arguments, **keywords), state()
+                if not asked.called:
+                    assert stock(manager, *arguments, **keywords) is result and state() == after
+                calls[name, asked.called] += 1
+                return result
+
+            monkeypatch.setattr(manager, name, call)
+
+        checked("allocate_slots"), checked("cache_blocks")
+        vllm.generate([FIRST[:length] for length in (60, 100, 120, 250)] + [SECOND[-185:]], 16)
+        (hit,) = vllm.generate([FIRST[:250] + SECOND[-130:]], 8)
+    assert hit.cached == 192 * options.get("enable_prefix_caching", True)
+    assert min(calls["allocate_slots", asked] for asked in (False, True)) > 10
 
 
 @pytest.mark.parametrize("latent", [False, *outside_ci(True)])

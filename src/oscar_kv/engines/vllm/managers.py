@@ -1,5 +1,6 @@
 """The scheduler's side of the cache. A prefix hit needs the exact sink, and leaves the recent window to compute."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,6 +107,42 @@ class WindowManager(SingleTypeKVCacheManager):
         if max_length < params.sink or not all(found):
             return ([],), 0
         return ([blocks[0] for blocks in found if blocks],), max_length
+
+
+@upstream.overrides(upstream.KVCacheManager, own=("_has_no_block_to_cache",))
+class CacheManager(upstream.KVCacheManager):
+    """For a model with only these two groups. It asks them nothing in a step that neither begins nor fills a block.
+
+    That is 62 decode steps in 64. Asking takes half of the scheduler's time, which limits a small model's server.
+    """
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        history = self.coordinator.single_type_managers[0]
+        self._blocks, self._cached, self._block_size = (
+            history.req_to_blocks,
+            history.num_cached_block,
+            history.block_size,
+        )
+        self._shared_from = history.manager_config.params.shared_from if self.enable_caching else math.inf
+
+    def allocate_slots(
+        self, request: upstream.Request, num_new_tokens: int, *rest: Any, num_lookahead_tokens: int = 0, **more: Any
+    ) -> Any:
+        end = request.num_computed_tokens + num_new_tokens
+        if not (rest or more):  # it is running
+            room = len(self._blocks.get(request.request_id, ())) * self._block_size
+            if end + num_lookahead_tokens <= room and self._has_no_block_to_cache(request, end):
+                return self.empty_kv_cache_blocks
+        return super().allocate_slots(request, num_new_tokens, *rest, num_lookahead_tokens=num_lookahead_tokens, **more)
+
+    def cache_blocks(self, request: upstream.Request, num_computed_tokens: int) -> None:
+        if not self._has_no_block_to_cache(request, num_computed_tokens):
+            super().cache_blocks(request, num_computed_tokens)
+
+    def _has_no_block_to_cache(self, request: upstream.Request, num_tokens: int) -> bool:
+        """The sink is cached with the history's first blocks."""
+        return num_tokens < self._shared_from or self._cached.get(request.request_id) == len(request.block_hashes)
 
 
 def sink_keys(hashes: Any, params: WindowManager.Params, hash_block_size: int) -> list[bytes]:

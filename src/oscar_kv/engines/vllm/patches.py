@@ -174,6 +174,14 @@ def _test_a_newer_release(original: Hook, core: "EngineCore") -> Any:
     return original(core)
 
 
+@_with_flag.around("v1.core.sched.scheduler.KVCacheManager")
+def _choose_manager(original: Hook, *, kv_cache_config: Any, **more: Any) -> Any:
+    from oscar_kv.engines.vllm.managers import CacheManager, HistoryManager, WindowManager
+
+    is_ours = [group.manager_cls for group in kv_cache_config.kv_cache_groups] == [HistoryManager, WindowManager]
+    return (CacheManager if is_ours else original)(kv_cache_config=kv_cache_config, **more)
+
+
 @_with_flag.around("v1.core.sched.scheduler:Scheduler._preempt_request")
 def _withdraw_blocks(original: Hook, scheduler: Any, request: "Request", *rest: Any, **more: Any) -> None:
     """Priority scheduling may take back a request whose blocks it has just offered to others as computed."""

@@ -21,14 +21,14 @@ import torch
 from torch import Tensor
 
 from oscar_kv.attention import PAGE
-from oscar_kv.engines.vllm import upstream, worker
+from oscar_kv.engines.vllm import support, upstream, worker
 from oscar_kv.engines.vllm.backend import HISTORY, WINDOWS, Pages
 from oscar_kv.engines.vllm.managers import HistoryManager, WindowManager
 from oscar_kv.engines.vllm.replays import Groups, Replays
 from oscar_kv.engines.vllm.steps import Scheduled, Steps
 from oscar_kv.engines.vllm.upstream import InputBatch, KVCacheLayerConfig, VllmConfig
 from oscar_kv.errors import OscarError
-from oscar_kv.models import readers
+from oscar_kv.models import is_sparse, readers
 from oscar_kv.serving.start import ALIGNMENT, startup_line
 
 log = logging.getLogger("vllm.oscar_kv")
@@ -91,8 +91,10 @@ class State(upstream.ModelState):
         return replace(own, manager_config=self._history) if own.manager_cls is upstream.FullAttentionManager else own
 
     def _describe_windows(self) -> KVCacheLayerConfig:
-        # int8 beside the history's uint8 makes vLLM zero every other group's new blocks. Old windows could read as NaN.
-        spec, windows = self._spec(torch.int8), self.cache.spec.windows
+        # To a stock layer our old bytes could be NaN. With int8 beside the history's uint8, vLLM zeroes new blocks.
+        config, windows = self._config, self.cache.spec.windows
+        has_stock = support.has_native_layers(config) or is_sparse(config.model_config.hf_config)
+        spec = self._spec(torch.int8 if has_stock or config.speculative_config else torch.uint8)
         sink, ring = (-(-pages * PAGE // spec.block_size) for pages in (windows.sink_pages, windows.ring_pages))
         shared_from = self._history.params.shared_from
         return WindowManager.layer_config(
