@@ -95,6 +95,22 @@ def test_more_tokens_than_one_block_or_launch_takes(sequences, monkeypatch):
     assert step(run, {0: 19}, count=4100) < TOLERANCE
 
 
+@pytest.mark.parametrize("splits", [1, 18])
+def test_scores_that_keep_rising(sequences, monkeypatch, splits):
+    """They rise by 40 bits over the codes and again over the ring, so one split must rescale its sums on the way."""
+    monkeypatch.setattr(sparse, "_CODE_BLOCKS_PER_SM", 100)
+    monkeypatch.setattr(sparse, "_MOST_SPLITS", splits)
+    run = SMALL_LATENT.run(sequences, rows=1, capacity=448, windows=Windows(5, 200))
+    queries, keys, values = run.draw(400)
+    keys[:, 0, 0] = torch.linspace(-30, 30, 200).repeat(2).to(keys)
+    run.write({0: 400}, (queries, keys, values))
+    batch, inputs = run._advance({0: 1}, None)
+    inputs[0][..., -SMALL_LATENT.sizes[0]] = 0.46 / run.scoring.scale
+    chosen = torch.arange(401, dtype=torch.int32, device=keys.device)[None]
+    output = run.store.attend_chosen(*inputs, batch, run.scoring, chosen)
+    assert run.error(output, inputs[0], batch, chosen=chosen) < TOLERANCE
+
+
 def test_padding_and_an_empty_choice_give_zeros(sequences):
     run = SMALL_LATENT.run(sequences)
     run.write({0: 90, 1: 40})

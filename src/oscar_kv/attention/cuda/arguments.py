@@ -61,9 +61,9 @@ Write = _structure(
 Sparse = _structure(
     "Sparse",
     **_ATTENDING,
-    **_all(c_void_p, "rotated request_slots seq_lens exact_from starts chosen"),
+    **_all(c_void_p, "rotated runs request_slots seq_lens exact_from starts chosen"),
     chosen_stride=c_int64,
-    **_all(c_int, "chosen_count query_len first count query_heads splits slices packers"),
+    **_all(c_int, "chosen_count query_len first count query_heads slices run_count splits parts"),
 )
 Probe = _structure("Probe", sums=c_void_p)
 

@@ -11,7 +11,11 @@ from oscar_kv.attention.cuda.gpu import Gpu
 from oscar_kv.attention.cuda.variant import SPARSE_QUERIES, SPARSE_SPLIT, cdiv
 
 _THREADS = 128
-_MOST_SPLITS = 8  # unless more tokens are chosen than so many blocks take
+_CODE_BLOCKS_PER_SM = 1.5  # of `sparse_attend`, that the lists' codes are split to fill
+_MOST_SPLITS = 12  # of a list's codes, unless more tokens are chosen than so many blocks take
+_SPLITS_PER_EXACT = 3  # splits of codes for each split of exact tokens
+_ROTATIONS_PER_SM = 3  # blocks that a rotation is sliced to fill
+_ROTATE_SHARED = 40 * 1024  # at least, in decode, so that an SM sets enough aside for the kernels that start early
 
 
 def token_columns(batch: PrefillBatch) -> list[Tensor]:
@@ -43,13 +47,17 @@ def launch(
     args.query_len, args.query_heads = query_len, heads
     for args.first in tokens[:: (most := max(1, SPARSE_QUERIES // heads))]:
         args.count = min(most, tokens.stop - args.first)
-        rows, groups = args.count * heads, args.count * cdiv(heads, 16 * variant.bands)
-        args.splits = max(1, cdiv(args.chosen_count, SPARSE_SPLIT), min(_MOST_SPLITS, 2 * sm_count // groups))
-        args.slices = max(1, min(format.value.size // 64, 3 * sm_count // (bands := cdiv(rows, 16))))
-        args.packers = writes * 2 * cdiv(args.count, 16)
-        sizes = [2 * args.splits * rows * format.value.size, rows * (format.query_size + 2), 2 * args.splits * rows]
+        rows, groups, size = args.count * heads, cdiv(heads, 16 * variant.bands), format.value.size
+        bands, least = cdiv(rows, 16), max(1, cdiv(args.chosen_count, SPARSE_SPLIT))
+        splits = max(least, min(_MOST_SPLITS, round(_CODE_BLOCKS_PER_SM * sm_count / (groups * args.count))))
+        args.splits, args.parts = splits, (parts := splits + max(least, cdiv(splits, _SPLITS_PER_EXACT)))
+        room = max(1, int(_ROTATIONS_PER_SM * sm_count / bands))
+        args.slices = slices = min(size // 64, 1 << room.bit_length() - 1)
+        args.run_count = runs = writes * 2 * cdiv(args.count, 16)
+        sizes = [rows * parts * size, runs * 16 * (size + 8), rows * (format.query_size + 2), rows * parts]
         scratch = queries.new_empty(sum(sizes), dtype=torch.float32)
-        args.partials, args.rotated, args.lse = (part.data_ptr() for part in scratch.split(sizes))
-        gpu.launch(rotate, (bands, args.slices, 2), _THREADS, format.rotation_bytes, args)
-        gpu.launch(attend, (args.packers + 2 * args.splits * groups, 1, 1), _THREADS, variant.shared_bytes, args)
-        gpu.launch(finish, (bands, args.slices, 1), _THREADS, format.rotation_bytes, args)
+        args.partials, args.runs, args.rotated, args.lse = (part.data_ptr() for part in scratch.split(sizes))
+        shared = [max(format.rotation_bytes, writes * own) for own in (_ROTATE_SHARED, format.packing_bytes)]
+        gpu.launch(rotate, (slices, runs + 2 * bands, 1), _THREADS, shared[0], args)
+        gpu.launch(attend, (groups, args.count, parts), _THREADS, variant.shared_bytes, args, pdl=True)
+        gpu.launch(finish, (2 * runs + bands * slices, 1, 1), _THREADS, shared[1], args, pdl=True)

@@ -307,9 +307,8 @@ class Sparse:
 
     @property
     def shared_bytes(self) -> int:
-        """sizeof(Memory), or what the blocks that quantize need."""
-        attending = 64 * (self.format.query_size + 8) + 8192 * self.bands + 4 * SPARSE_SPLIT + 16
-        return max(attending, self.format.packing_bytes + self.format.rotation_bytes)
+        """An upper bound on sizeof(Memory), which a static_assert checks."""
+        return 64 * (self.format.query_size + 8) + 11584 * self.bands + 4 * SPARSE_SPLIT + 16
 
     @functools.cached_property
     def defines(self) -> Defines:
