@@ -13,7 +13,7 @@ from oscar_kv.models import load_config, load_model
 from oscar_kv.profile import load_profile
 from tests.engines.latent_models import FULL_SIZE, save_latent
 from tests.engines.sglang.drafting import forced
-from tests.engines.sglang.servers import after_a_hit, random_tokens, replay
+from tests.engines.sglang.servers import random_tokens, replay, server_cache
 from tests.engines.sglang.test_soak import TOLERANCE, decode_errors
 from tests.engines.vllm import servers
 from tests.engines.vllm.relay import INSIDE
@@ -148,25 +148,51 @@ def test_the_log_has_more_than_two_and_a_half_times_fp8s_tokens(tmp_path):
     assert int(re.search(r"([\d,]+) tokens", line)[1].replace(",", "")) > 2.5 * 2**28 / (2 * (656 + 132))
 
 
+def save_topical(folder, family):
+    """At the GPU indexer's sizes, with logits that show what attention has read. Each 16 tokens in a row are a topic.
+
+    With plain random weights, the answer repeats one token, and rounding moves it as far as a random choice does.
+    """
+    sizes = FULL_SIZE | {"index_topk": 2048, "index_n_heads": 64, "indexer_rope_interleave": family == "glm_moe_dsa"}
+    name = save_latent(folder, family, mtp=True, **sizes | {"first_k_dense_replace": 4})
+    weights = load_file(path := folder / "model.safetensors")
+    embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    # The first 128 channels hold the token, so loudly that no layer's rounding reaches the next one's choice.
+    topics = embedding[-16:].clone()
+    embedding.copy_(200 * (topics[torch.arange(len(embedding)) // 16 % 16] + 0.3 * embedding))
+    embedding[:, 128:] = 0
+    # They lead an answer from each topic to the next. The others hold only what the layers add.
+    head[:, :128] = 0
+    head[8::16, :128] = 0.42 * topics.roll(1, 0)[:, :128]
+    head[:, 128:] *= 6
+    # A draft hears the last two tokens equally, so only some are accepted.
+    next(value for key, value in weights.items() if "eh_proj" in key).mul_(10)
+    save_file({key: value.bfloat16().float() for key, value in weights.items()}, path, {"format": "pt"})
+    return name
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
 def test_on_a_gpu_under_graphs_and_with_drafts(tmp_path, family):
-    """The reference is float32 on the CPU, and vLLM's indexer is FP8, so a few of the chosen tokens differ."""
-    sizes = FULL_SIZE | {"index_topk": 2048, "index_n_heads": 64, "indexer_rope_interleave": family == "glm_moe_dsa"}
-    name = save_latent(tmp_path / "model", family, mtp=True, **sizes | {"first_k_dense_replace": 4})
+    """The prompt is sorted by topic, so FP8 swaps a few chosen tokens for their like, where a fault swaps topics."""
+    name = save_topical(tmp_path / "model", family)
     model, _ = load_model(name, dtype="float32", device="cpu")
     (profile := random_profile(model, bits=4)).save(path := tmp_path / "profile")
     command = ["oscar_kv", "serve", name, "--profile", path, *GPU_SERVER, "--max-num-seqs", 4, "--max-model-len", 4096]
     command += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 2})]
-    first = random_tokens(3072, seed=20)
-    second, short = first[:2820] + random_tokens(280, seed=21), [first[-count:] for count in (250, 70, 3)]
+    first = sorted(random_tokens(3072, seed=20))
+    second, short = first[:2820] + random_tokens(280, seed=21), [random_tokens(count, count) for count in (250, 70, 3)]
     with running(command, tmp_path, on_gpu=True) as server:
         exact, cold, hit = server.generate_together(short, 32), server.generate(first, 32), server.generate(second, 32)
         assert "fused attention" in server.log and re.search(r"Capturing CUDA graphs.*FULL", server.log)
+        accepted, drafted = (server.metric(f"vllm:spec_decode_num_{n}_tokens_total")[0] for n in ("accepted", "draft"))
     assert cold.cached == 0 and hit.cached > 2048
     errors = [error(model, None, prompt, answer) for prompt, answer in zip(short, exact, strict=True)]
-    errors.append((replay(model, profile, first, cold) - cold.logprobs).abs())
-    cache = after_a_hit(model, profile, first, hit.cached)
+    cache = server_cache(model, profile)
+    errors.append((replay(model, profile, first, cold, cache=cache) - cold.logprobs).abs())
+    cache.crop(hit.cached - cache.get_seq_length())
     errors.append((replay(model, profile, second, hit, cache=cache) - hit.logprobs).abs())
-    print(medians := [float(each.median()) for each in errors])
-    assert max(medians) < 0.05
+    print(means := [float(each.mean()) for each in errors], accepted, drafted)
+    # Rounding gives about 0.015. Dense attention, a random choice or the indexer's other RoPE layout give 0.08 or more.
+    assert max(means) < 0.04
+    assert 0 < accepted < drafted
