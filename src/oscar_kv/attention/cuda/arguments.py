@@ -51,7 +51,7 @@ Decode = _structure(
     "Decode",
     **_ATTENDING,
     **_all(c_void_p, "ranges tiles_taken request_slots seq_lens exact_from"),
-    **_all(c_int, "batch blocks window_tiles window_tile ways slices late_splits late_pages"),
+    **_all(c_int, "batch blocks window_tiles window_tile ways slices"),
     rotated=c_void_p,
 )
 Prefill = _structure("Prefill", **_ATTENDING, recalled=Tokens * 2, jobs=c_void_p, **_all(c_int, "job_count blocks"))

@@ -23,7 +23,6 @@ _PREFILL_COMBINE_THREADS = 256
 _COMBINE_CHANNELS = 32  # that one block of wide decode's `decode_combine` takes
 _COMBINES_PER_SM = 4  # blocks of `decode_combine` an SM; past this, each block takes several queries
 _TILES_PER_SM = 7  # of the windows; on an H200, 20 is up to 5% slower
-_LATE_PAGES = 15  # that an SM reads in the time of `decode_attend`'s prologue
 _CROWDING = 2  # blocks of `decode_combine` may leave half of the SMs unused
 _LOG2E = math.log2(math.e)
 
@@ -148,12 +147,9 @@ class CudaStore(Store):
         rotated = tensors[0].new_empty(segments * per_pass * (self._format.key.size + 4), dtype=torch.float32)
         subgroups = 4 * _THREADS // self._format.value.size  # of a combine block; a thread has 4 channels of one query
         ways = subgroups if segments * per_pass <= _COMBINES_PER_SM * blocks else 1
-        # An attend block needs a whole SM, so one that has to wait for a rotate block starts late, and gets less work.
-        bands = cdiv(requests * variant.passes * per_pass, 16)
-        late = min(bands * self.kv_heads, blocks) * variant.block_splits, _LATE_PAGES // variant.block_splits
-        numbers = requests, blocks, tiles, tile, ways, 1, *late
+        numbers = requests, blocks, tiles, tile, ways, 1
         args = arguments.Decode(*common, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
-        launch(rotate, (bands, self.kv_heads, 1), _THREADS, 0, args, pdl=True)
+        launch(rotate, (cdiv(requests * variant.passes * per_pass, 16), self.kv_heads, 1), _THREADS, 0, args, pdl=True)
         launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args, pdl=True)
         # Combine blocks would crowd onto the first free SMs, and wait for L2. Spare shared memory spreads them.
         groups = cdiv(per_pass * ways, subgroups)
@@ -193,7 +189,7 @@ class CudaStore(Store):
         slices = min(format.value.size // 64, _floor_pow2(3 * card.sm_count // (segments * bands)))
         room = _COMBINES_PER_SM * card.sm_count * subgroups
         ways = min(subgroups, _floor_pow2(room // (segments * per_pass * parts)))
-        numbers = requests, blocks, tiles, tile, ways, slices, 0, 0
+        numbers = requests, blocks, tiles, tile, ways, slices
         args = arguments.Decode(*common, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
         rotations = runs + segments * bands * (1 + format.mla)
         launch(rotate, (rotations * slices, 1, 1), _THREADS, format.rotation_bytes, args)

@@ -21,7 +21,6 @@ struct Decode {
   int window_tiles, window_tile;                     // tiles in one head's windows; positions in each, a multiple of 16
   int ways;                                          // subgroups of `decode_combine` that share a query
   int slices;                                        // wide decode only: blocks that share a rotation
-  int late_splits, late_pages;                       // the last splits wait for an SM, as long as so many pages take
   char* rotated;                                     // scratch that `decode_rotate` fills
 };
 
@@ -109,8 +108,7 @@ struct SplitSchedule {
   int total_cost;
   int bucket_size;  // the passes are in at most 32 buckets, so that a split finds its first one in two steps
   int bucket_cost;  // of this lane's
-  int split_cost;   // less `relief`, at least one page's, so that no split inside a segment is empty
-  int relief;       // by which each late split is shorter
+  int split_cost;   // at least one page's, so that no split inside a segment is empty
   int splits;
   int packers;  // wide decode: blocks after the splits that quantize new tokens; the rest take the windows
 };
@@ -139,10 +137,7 @@ DEVICE SplitSchedule make_schedule(const Decode& args) {
   schedule.splits -= schedule.packers;
   schedule.splits -= min(min(tiles, schedule.splits - 1), ceil_div(windows, ceil_div(both, schedule.splits)));
 #endif
-  schedule.relief =
-      WIDE ? 0 : min(args.late_pages * USUAL_PAGE, (int)((u32)schedule.total_cost / (u32)schedule.splits));
-  schedule.split_cost = max(SLOWEST_PAGE + schedule.relief,
-                            ceil_div(schedule.total_cost + args.late_splits * schedule.relief, schedule.splits));
+  schedule.split_cost = max(SLOWEST_PAGE, ceil_div(schedule.total_cost, schedule.splits));
   return schedule;
 }
 
@@ -165,11 +160,8 @@ DEVICE int running_sum(int x) {
 template <class Attend>
 DEVICE void for_each_chunk(const Decode& args, const SplitSchedule& schedule, int split, Attend attend) {
   const int lane = lane_index();
-  auto start_of_split = [&](int own) {
-    return own * schedule.split_cost - max(own - (schedule.splits - args.late_splits), 0) * schedule.relief;
-  };
-  const int end = min(schedule.total_cost, start_of_split(split + 1));
-  int at = start_of_split(split);
+  const int end = min(schedule.total_cost, (split + 1) * schedule.split_cost);
+  int at = split * schedule.split_cost;
 
   // Each lane looks at one of 32 passes, from `passes` on. `base` is the cost of all earlier ones.
   int passes = 0, base = 0;
