@@ -29,6 +29,7 @@ ROOT = Path(__file__).resolve().parents[2]
 RELEASE = json.loads(Path(__file__).with_name("a1178a5.json").read_text())
 # Changes made on purpose. CHANGELOG.md has the upgrade step of each.
 DEPARTURES = {
+    *(f"bench {name} [].fp8_bound_microseconds" for name in ("attention", "extend", "prefill")),  # FP8 is timed
     "bench model .drift_share",  # it measures real servers, whose times include the sampling
     # These two are as before without --traffic. With it, they are large enough to fill a card.
     "oscar-kv bench serve --chats default",

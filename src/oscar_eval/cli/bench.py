@@ -19,7 +19,7 @@ Device = Annotated[str, typer.Option(help="cuda, cpu, or auto: the GPU if there 
 Plot = Annotated[Path | None, typer.Option(help="Also draw the rows in this .png, .svg or .pdf file.")]
 
 _OURS = {"Case": "{case}", "µs": "{microseconds:,.1f}", "Speed": "{speedup:.2f}×"}
-_GPU = _OURS | {"BF16 µs": "{bf16_microseconds:,.1f}", "FP8's bound µs": "{fp8_bound_microseconds:,.1f}"}
+_GPU = _OURS | {"BF16 µs": "{bf16_microseconds:,.1f}", "FP8 µs": "{fp8_microseconds:,.1f}"}
 _CPU = _OURS | {"Native µs": "{stock_microseconds:,.1f}", "Against attention alone": "{attention_speedup:.2f}×"}
 _DECODE = _GPU | {"GB/s (ceiling)": "{gb_per_second:,.0f} ({ceiling_gb_per_second:,.0f})"}
 _PREFILL = _GPU | {"TFLOP/s": "{tflops:.0f}", "Scratch bytes": "{scratch_bytes:,}"}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oscar_eval.speed import bf16, timing
+from oscar_eval.speed import baselines, timing
 from oscar_eval.speed.inputs import filled_store, layer_codecs, normal, server_windows
 from oscar_kv import defaults
 from oscar_kv.attention import DecodeBatch, Scoring, Windows
@@ -157,20 +157,39 @@ def bf16_times(case: Case) -> dict[str, float]:
         for _ in range(-(-timing.COLD_BYTES // case.bf16_bytes))
     ]
     times = {}
-    for name, kernel in bf16.decode_kernels(case.query_dim, case.value_dim).items():
+    for name, kernel in baselines.decode_kernels(case.query_dim, case.value_dim).items():
         calls = [functools.partial(timing.call_all, [kernel(*group) for group in layer]) for layer in layers]
         if timing.is_available(name, calls[0]):
             times[name] = timing.replayed_microseconds(calls)
     return times
 
 
-def sparse_fp8_microseconds(case: Case) -> float | None:
+def flash3_times(case: Case) -> dict[str, float]:
+    """Likewise with FlashAttention 3, in BF16 and in FP8, where it runs."""
+    if not (case.query_dim == case.value_dim <= 256 and baselines.has_flash3()):
+        return {}
+
+    def layer(dtype: torch.dtype) -> timing.Call:
+        calls = []
+        for length, count in collections.Counter(case.lengths).items():
+            shapes = (1, case.query_heads), (length, case.kv_heads), (length, case.kv_heads)
+            calls.append(baselines.flash3(*(normal(count, *shape, case.head_dim).to(dtype) for shape in shapes)))
+        return functools.partial(timing.call_all, calls)
+
+    copies = range(-(-2 * timing.COLD_BYTES // case.bf16_bytes))
+    return {
+        name: timing.replayed_microseconds([layer(dtype) for _ in copies])
+        for name, dtype in baselines.FLASH3_DTYPES.items()
+    }
+
+
+def sparse_times(case: Case) -> dict[str, float]:
     """vLLM's build of FlashMLA's sparse FP8 kernel, where it runs: attention alone, on at least 64 heads as in vLLM."""
     with contextlib.suppress(ImportError):
         from vllm.v1.attention.ops import flashmla
 
         if not flashmla.is_flashmla_sparse_supported()[0]:
-            return None
+            return {}
         count, length = len(case.lengths), max(case.lengths)
         # A token is 512 FP8 codes, their 4 scales and a 16-bit rotary key. With such bytes all three are finite.
         pages = torch.randint(64, (count * length // 64, 64, 1, 656), dtype=torch.uint8, device="cuda")
@@ -186,8 +205,8 @@ def sparse_fp8_microseconds(case: Case) -> float | None:
         attend = functools.partial(flashmla.flash_mla_with_kvcache, *inputs, is_fp8_kvcache=True)
         layers = range(math.ceil(timing.COLD_BYTES / (656 * sum(case.read_lengths))))
         slots = [chosen_positions(case, "cuda")[:, None] + firsts for _ in layers]
-        return timing.replayed_microseconds([functools.partial(attend, indices=own) for own in slots])
-    return None
+        return {"fp8": timing.replayed_microseconds([functools.partial(attend, indices=own) for own in slots])}
+    return {}
 
 
 def measure(case: Case, method: str) -> dict[str, Any] | None:
@@ -199,8 +218,7 @@ def measure(case: Case, method: str) -> dict[str, Any] | None:
     ours = timing.replayed_microseconds(oscar_steps(case, codecs, windows, "cuda", timing.COLD_BYTES))
     return {
         **case.describe(method),
-        **timing.comparison(ours, bf16_times(case)),
-        **({"sparse_fp8_microseconds": sparse_fp8_microseconds(case)} if case.chosen else {}),
+        **timing.comparison(ours, bf16_times(case) | (sparse_times if case.chosen else flash3_times)(case)),
         "bf16_read_microseconds": case.bf16_bytes / timing.ceiling_gb_per_second() / 1e3,
         "gb_per_second": case.bytes_read(codecs, windows) / ours / 1e3,
         "ceiling_gb_per_second": timing.ceiling_gb_per_second(),

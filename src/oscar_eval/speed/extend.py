@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from oscar_eval.speed import timing
+from oscar_eval.speed import baselines, timing
 from oscar_eval.speed.inputs import filled_store, layer_codecs, normal, server_windows
 from oscar_kv.attention import MAX_DECODE_LEN, Batch, DecodeBatch, PrefillBatch, QueryRange, Scoring
 
 K = 1024
-QUERY_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
+QUERY_HEADS, KV_HEADS = 32, 8
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Case:
     new_tokens: int  # of each request in each chunk
     chunks: int = 1
     layers: int = 12  # that share one plan; a model has two or three times as many
+    head_dim: int = 128
 
     @property
     def starts(self) -> range:
@@ -35,7 +36,7 @@ class Case:
 
     @property
     def bf16_bytes(self) -> int:
-        return self.batch * self.starts.stop * KV_HEADS * HEAD_DIM * 4
+        return self.batch * self.starts.stop * KV_HEADS * self.head_dim * 4
 
 
 CASES = (
@@ -48,13 +49,18 @@ CASES = (
     Case("1 × (32K + 8,192)", 1, 32 * K, 8192),
     Case("16 × (0 + 500)", 16, 0, 500),
     Case("16 × (2K + 500)", 16, 2 * K, 500),
+    Case("16 × (32K + 320), head size 64", 16, 32 * K, 320, head_dim=64),
+    Case("1 × (32K + 8,192), head size 64", 1, 32 * K, 8192, head_dim=64),
 )
-PROMPTS = tuple(Case(f"{n}K in chunks of 8K", 1, 0, 8 * K, chunks=n // 8, layers=1) for n in (32, 64, 128))
+PROMPTS = (
+    *(Case(f"{n}K in chunks of 8K", 1, 0, 8 * K, chunks=n // 8, layers=1) for n in (32, 64, 128)),
+    Case("128K in chunks of 8K, head size 64", 1, 0, 8 * K, chunks=16, layers=1, head_dim=64),
+)
 
 
 def oscar_step(case: Case, method: str) -> timing.Call:
     """Each chunk through each layer, with its write. A prefill is planned anew each time."""
-    codecs = itertools.islice(itertools.cycle(layer_codecs(method, HEAD_DIM, KV_HEADS)[::-1]), case.layers)
+    codecs = itertools.islice(itertools.cycle(layer_codecs(method, case.head_dim, KV_HEADS)[::-1]), case.layers)
     count, lengths = case.new_tokens, [case.starts.stop] * case.batch
     stores, tables = zip(
         *(
@@ -63,7 +69,9 @@ def oscar_step(case: Case, method: str) -> timing.Call:
         ),
         strict=True,
     )
-    queries, keys, values = (normal(case.batch * count, heads, HEAD_DIM) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS))
+    queries, keys, values = (
+        normal(case.batch * count, heads, case.head_dim) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS)
+    )
     rows, ends, exact_from = torch.tensor([range(case.batch), lengths, [0] * case.batch], dtype=torch.int32).cuda()
 
     def step() -> None:
@@ -72,7 +80,7 @@ def oscar_step(case: Case, method: str) -> timing.Call:
             if not case.is_draft:
                 batch = PrefillBatch(tables[0], tuple(QueryRange(row, start, count) for row in range(case.batch)))
             for store in stores:
-                store.attend(queries, keys, values, batch, Scoring(HEAD_DIM**-0.5))
+                store.attend(queries, keys, values, batch, Scoring(case.head_dim**-0.5))
 
     return step
 
@@ -80,9 +88,9 @@ def oscar_step(case: Case, method: str) -> timing.Call:
 def bf16_steps(case: Case) -> dict[str, timing.Call]:
     """Attention alone over contiguous tensors, with no write, and no charge for merging a span with its prefix."""
     aten, count = torch.ops.aten, case.new_tokens
-    queries, *own = (normal(case.batch, heads, count, HEAD_DIM) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS))
+    queries, *own = (normal(case.batch, heads, count, case.head_dim) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS))
     copies = min(case.layers, -(-timing.COLD_BYTES // case.bf16_bytes))
-    pasts = [normal(2, case.batch, KV_HEADS, case.starts[-1], HEAD_DIM).unbind() for _ in range(copies)]
+    pasts = [normal(2, case.batch, KV_HEADS, case.starts[-1], case.head_dim).unbind() for _ in range(copies)]
     kernels = {
         "flash": lambda *inputs, causal: aten._scaled_dot_product_flash_attention(*inputs, 0.0, causal),
         "cudnn": lambda *inputs, causal: aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, causal),
@@ -92,7 +100,9 @@ def bf16_steps(case: Case) -> dict[str, timing.Call]:
         for start, past in itertools.product(case.starts, itertools.islice(itertools.cycle(pasts), case.layers)):
             kernel(queries, *own, causal=True)
             if start:
-                kernel(queries.view(case.batch, heads, -1, HEAD_DIM), *(x[:, :, :start] for x in past), causal=False)
+                kernel(
+                    queries.view(case.batch, heads, -1, case.head_dim), *(x[:, :, :start] for x in past), causal=False
+                )
 
     steps: dict[str, timing.Call] = {}
     for name, kernel in kernels.items():
@@ -103,11 +113,25 @@ def bf16_steps(case: Case) -> dict[str, timing.Call]:
     return steps
 
 
+def flash3_steps(case: Case) -> dict[str, timing.Call]:
+    """Likewise with FlashAttention 3, in BF16 and in FP8, where it runs. One call takes the prefix and the span."""
+
+    def step(dtype: torch.dtype) -> timing.Call:
+        queries = normal(case.batch, case.new_tokens, QUERY_HEADS, case.head_dim).to(dtype)
+        copies = min(case.layers, -(-2 * timing.COLD_BYTES // case.bf16_bytes))
+        caches = [normal(2, case.batch, case.starts.stop, KV_HEADS, case.head_dim).to(dtype) for _ in range(copies)]
+        turns = itertools.product(case.starts, itertools.islice(itertools.cycle(caches), case.layers))
+        calls = [baselines.flash3(queries, *cache[:, :, : start + case.new_tokens]) for start, cache in turns]
+        return functools.partial(timing.call_all, calls)
+
+    return {name: step(dtype) for name, dtype in baselines.FLASH3_DTYPES.items() if baselines.has_flash3()}
+
+
 def measure(case: Case, method: str) -> dict[str, Any] | None:
     """None where the case does not fit the card."""
-    if not timing.fits(3 * case.bf16_bytes + 2**31):
+    if not timing.fits(5 * case.bf16_bytes + 2**32):
         return None
-    steps = {"oscar": oscar_step(case, method)} | bf16_steps(case)
+    steps = {"oscar": oscar_step(case, method)} | bf16_steps(case) | flash3_steps(case)
     held = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     steps["oscar"]()
@@ -126,6 +150,6 @@ def measure(case: Case, method: str) -> dict[str, Any] | None:
         "chunk": case.new_tokens,
         "method": method,
         **timing.comparison(ours, theirs),
-        "tflops": 2 * case.batch * QUERY_HEADS * HEAD_DIM * (end**2 - case.context**2) / ours / 1e6,
+        "tflops": 2 * case.batch * QUERY_HEADS * case.head_dim * (end**2 - case.context**2) / ours / 1e6,
         "scratch_bytes": scratch,
     }

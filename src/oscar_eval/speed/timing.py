@@ -79,14 +79,15 @@ def call_all(calls: Sequence[Call]) -> None:
 
 
 def comparison(ours: float, theirs: Mapping[str, float]) -> dict[str, Any]:
-    """The fields that all rows have. FP8 halves the bytes and doubles the arithmetic, so it gains 2× at most."""
-    best = min(theirs.values())
+    """The fields that all rows have. In `theirs`, "fp8" is that cache's kernel, and all others are BF16's."""
+    bf16 = {name: time for name, time in theirs.items() if name != "fp8"}
+    best = min(bf16.values())
     return {
         "microseconds": ours,
         "bf16_microseconds": best,
-        "bf16_backends": dict(theirs),
+        "bf16_backends": bf16,
         "speedup": best / ours,
-        "fp8_bound_microseconds": best / 2,
+        "fp8_microseconds": theirs.get("fp8"),
         "card": torch.cuda.get_device_name(),
     }
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from oscar_eval.speed import attention, attention_cpu, bf16, extend, plot
+from oscar_eval.speed import attention, attention_cpu, baselines, extend, plot
 from oscar_kv import OscarError
 from oscar_kv.attention import Windows
 from oscar_kv.cli import build_app
@@ -38,7 +38,7 @@ def test_a_sparse_step_reads_the_windows_and_other_chosen_tokens():
 def test_the_plain_baseline_is_attention():
     queries, keys, values = torch.randn(2, 8, 1, 48), torch.randn(2, 2, 33, 48), torch.randn(2, 2, 33, 32)
     expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, enable_gqa=True)
-    found = bf16.decode_kernels(48, 32)["matrix products"](queries, keys, values)()
+    found = baselines.decode_kernels(48, 32)["matrix products"](queries, keys, values)()
     torch.testing.assert_close(found.view_as(expected), expected)
 
 
@@ -73,6 +73,19 @@ def test_the_plot_shows_each_row(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("name", "error"), [("flash3", 0.01), ("fp8", 0.06)])
+def test_the_flash3_baselines_are_causal_attention(name, error):
+    if not baselines.has_flash3():
+        pytest.skip("FlashAttention 3 needs vLLM and a Hopper GPU")
+    shapes = (2, 5, 8, 128), (2, 33, 2, 128), (2, 33, 2, 128)
+    inputs = [torch.randn(shape, device="cuda").to(baselines.FLASH3_DTYPES[name]) for shape in shapes]
+    mask = torch.ones(5, 33, dtype=torch.bool, device="cuda").tril(28)
+    exact = (own.double().transpose(1, 2) for own in inputs)
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, mask, enable_gqa=True).transpose(1, 2)
+    assert (baselines.flash3(*inputs)().view_as(expected) - expected).norm() < error * expected.norm()
+
+
+@pytest.mark.gpu
 def test_the_rows_fields(monkeypatch):
     monkeypatch.setattr(attention, "CASES", [attention.Case("small", (32768,) * 4)])
     monkeypatch.setattr(extend, "PROMPTS", [extend.Case("prompt", 1, 0, 8192, chunks=2, layers=1)])
@@ -85,4 +98,5 @@ def test_the_rows_fields(monkeypatch):
     assert [(row["batch"], row["context"], row["new_tokens"]) for row in extended] == [(2, 4096, 4), (2, 4096, 100)]
     for row in (decoded, filled, *extended):
         assert row["speedup"] == row["bf16_microseconds"] / row["microseconds"]
+        assert ("flash3" in row["bf16_backends"]) == bool(row["fp8_microseconds"]) == baselines.has_flash3()
     assert "small" in bench("attention").stdout

@@ -1,4 +1,4 @@
-"""The BF16 decode kernels that ours is held against."""
+"""The BF16 and FP8 kernels that ours are held against."""
 
 import contextlib
 import functools
@@ -12,6 +12,7 @@ from oscar_eval.speed.timing import Call
 
 # From queries, keys and values [batch, heads, tokens, size], the call to time.
 Kernel = Callable[[Tensor, Tensor, Tensor], Call]
+FLASH3_DTYPES = {"flash3": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 
 
 def decode_kernels(key_dim: int, value_dim: int) -> dict[str, Kernel]:
@@ -26,6 +27,37 @@ def decode_kernels(key_dim: int, value_dim: int) -> dict[str, Kernel]:
             if flashmla.is_flashmla_dense_supported()[0]:
                 kernels["flashmla"] = _flashmla
     return kernels
+
+
+def has_flash3() -> bool:
+    """FlashAttention 3 comes with vLLM, and runs only on Hopper."""
+    with contextlib.suppress(ImportError):
+        from vllm import vllm_flash_attn
+
+        return bool(vllm_flash_attn.is_fa_version_supported(3))
+    return False
+
+
+def flash3(queries: Tensor, keys: Tensor, values: Tensor) -> Call:
+    """Causal attention for the last tokens of each request. Tensors are [batch, tokens, heads, size], in one dtype."""
+    from vllm import vllm_flash_attn
+
+    (batch, tokens, heads, _), count = keys.shape, queries.shape[1]
+    requests = torch.arange(batch + 1, dtype=torch.int32, device=keys.device)
+    ones = torch.ones(batch, heads, device=keys.device) if keys.itemsize == 1 else None
+    return functools.partial(
+        vllm_flash_attn.flash_attn_varlen_func,
+        *(own.flatten(0, 1) for own in (queries, keys, values)),
+        max_seqlen_q=count,
+        cu_seqlens_q=requests * count,
+        max_seqlen_k=tokens,
+        cu_seqlens_k=requests * tokens,
+        causal=True,
+        q_descale=ones,
+        k_descale=ones,
+        v_descale=ones,
+        fa_version=3,
+    )
 
 
 def _fused(backend: SDPBackend, queries: Tensor, keys: Tensor, values: Tensor) -> Call:
