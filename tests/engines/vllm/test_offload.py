@@ -107,7 +107,8 @@ def in_lmcache(folder):
 def test_a_stored_prefix_is_an_ordinary_hit_after_a_restart(store, on_gpu, tmp_path):
     text = load_tokenizer(MODEL)(inspect.getdoc(statistics))["input_ids"]
     first, second = text[:640], text[:400] + text[:280]
-    variables = LMCACHE | {name: os.environ[name] for name in ["OSCAR_KV_PROFILE"] if name in os.environ}
+    variables = {name: os.environ[name] for name in ["OSCAR_KV_PROFILE"] if name in os.environ}
+    variables |= LMCACHE if store is in_lmcache else {}
     with store(tmp_path) as flags:
         command = ["oscar_kv", "serve", MODEL, *(ON_GPU if on_gpu else SERVER), *flags]
         with running(command, tmp_path, on_gpu=on_gpu, **variables) as server:
