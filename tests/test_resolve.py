@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import huggingface_hub.constants
 import pytest
 
-from oscar_kv import OscarError, load_profile, methods, resolve
+from oscar_kv import OscarError, defaults, load_profile, methods, resolve
 from oscar_kv.models import load_config, load_model
 from oscar_kv.resolve import find_profile, resolve_profile
 from tests.profile.helpers import cached_profile_path, rotation_states, write_pair
@@ -67,7 +67,7 @@ def test_the_key_is_the_same_before_and_after_the_model_is_built(tmp_path, famil
     assert cached_profile_path(name, load_config(name)) == cached_profile_path(name, model.config)
 
 
-def test_the_key_covers_identity_revision_settings_and_recipe(tmp_path, monkeypatch):
+def test_the_key_covers_identity_revision_and_settings_but_not_the_recipe(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
 
     def path(name="org/model", commit="a", config=None, **settings):
@@ -92,7 +92,8 @@ def test_the_key_covers_identity_revision_settings_and_recipe(tmp_path, monkeypa
     ]
     assert path(method="paper", key_clip=0.96) == path(method="paper")
     monkeypatch.setitem(methods.ALL, "refined", dataclasses.replace(methods.REFINED, recipe=methods.REFINED.recipe + 1))
-    assert len({*paths, path()}) == len(paths) + 1
+    monkeypatch.setattr(defaults, "TOKENS", 2 * defaults.TOKENS)
+    assert len(set(paths)) == len(paths) and path() == paths[0]
 
 
 def test_profiles_that_release_0_1_cached_are_found():
@@ -221,7 +222,7 @@ def test_a_group_size_that_changes_only_the_values_has_its_own_cached_profile(fa
 @pytest.mark.parametrize(("text", "files"), [("given", 2), ("default", 1)])
 def test_other_weights_under_one_name_do_not_destroy_a_users_own_profile(model_folder, calibrations, text, files):
     path = cached_profile_path(model_folder, load_config(model_folder))
-    origin = {"recipe": 3, "seed": 0, "text": text, "tokens": 8192}
+    origin = {"recipe": methods.REFINED.recipe, "seed": 0, "text": text, "tokens": defaults.TOKENS}
     dataclasses.replace(random_profile(tiny_model("qwen3")), origin=origin).save(path)
     resolve_profile(model_folder, loaded=(tiny_model("qwen3", seed=2), None))
     assert (len(calibrations), len(list(path.parent.glob("*.safetensors")))) == (1, files)

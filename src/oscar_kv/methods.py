@@ -30,7 +30,7 @@ class Method:
 
 
 REFINED = Method(
-    "refined", "feedback", window_bits=8, recipe=3, sequence=2048, by_head=True, budget=defaults.BITS, lookups=True
+    "refined", "feedback", window_bits=8, recipe=4, sequence=2048, by_head=True, budget=defaults.BITS, lookups=True
 )
 PAPER = Method("paper", "minmax", recipe=2, sequence=1024, clips=True, upgrade=REFINED)
 

@@ -11,7 +11,7 @@ import re
 import stat
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,8 @@ from oscar_kv.profile.original import read_original
 from oscar_kv.profile.zoo import zoo_profile
 
 _DEFAULT_ORIGIN = {"text": "default", "tokens": defaults.TOKENS, "seed": 0}
+# The recipes and tokens of release 0.1.0 stay in the names of cached files. A profile's origin tells its own.
+_FIRST_RECIPES, _FIRST_TOKENS = {"refined": 3, "paper": 2}, 8192
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +88,7 @@ class ProfileRequest:
             "identity": dataclasses.replace(shapes, name=None).describe(),
             "revision": model_revision(self.model, self.revision),
             "settings": [settings.method, *groups, *map(float, clips)],
-            "recipe": [settings.traits.recipe, 1, defaults.TOKENS],
+            "recipe": [_FIRST_RECIPES.get(settings.method), 1, _FIRST_TOKENS],
         }
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
         label = re.sub(r"[^A-Za-z0-9_.-]+", "-", os.path.basename(os.path.abspath(self.model)))[:80]
@@ -96,8 +98,15 @@ class ProfileRequest:
             return entry
         return dataclasses.replace(entry, path=path.with_stem(f"{path.stem}-{self.bits:g}-bits"))
 
-    def find(self, loaded: Any = None, *, served: Any = None) -> Profile | None:
-        """The profile, or None if it has yet to be calibrated.
+    def kept(self, config: Any) -> Iterator[Profile]:
+        """The cached profiles and their replaced copies, of the budget that is asked for or else of any."""
+        default = dataclasses.replace(self, bits=None).cache_entry(config)
+        for path in sorted(default.path.parent.glob(f"{default.path.stem}*.safetensors"), reverse=True):
+            if (found := dataclasses.replace(default, path=path).read()) and self.bits in (None, found.budget):
+                yield found.with_settings(key_clip=self.key_clip, value_clip=self.value_clip)
+
+    def find(self, loaded: Any = None, *, served: Any = None, renew: bool = False) -> Profile | None:
+        """The profile, or None if it has yet to be calibrated or, with `renew`, is due to be calibrated again.
 
         It is checked against the `loaded` transformers model, or the config that an engine has `served`, or else the
         checkpoint's config.
@@ -113,7 +122,7 @@ class ProfileRequest:
             size = defaults.GROUP_SIZE if self.group_size is None else self.group_size
             found = baseline_profile(self.method, config, group_size=size)
         else:
-            found = self.cache_entry(None if served else config, identity).read()
+            found = self.cache_entry(None if served else config, identity).read(renew=renew)
         if served:
             found = self._for_served_rope(found, ModelIdentity.from_config(served).rope or {})
         if found is None:
@@ -154,31 +163,36 @@ def find_profile(model: str, **options: Any) -> Profile | None:
 def resolve_profile(
     model: str, *, loaded: tuple[Any, Any] | None = None, download_dir: str | None = None, **options: Any
 ) -> Profile:
-    """As `find_profile`, but a missing profile is calibrated into the cache.
+    """As `find_profile`, but a missing or outdated profile is calibrated into the cache.
 
     `loaded` is (model, tokenizer). Without it, only a calibration loads them, with the weights in `download_dir`.
     """
     request = ProfileRequest(model, **options)
-    if found := request.find(loaded[0] if loaded else None):
+    if found := request.find(loaded[0] if loaded else None, renew=True):
         return found
     config, identity = (loaded[0].config, ModelIdentity.from_model(loaded[0])) if loaded else (None, None)
     entry = request.cache_entry(config, identity)
-    settings = dataclasses.asdict(request.calibration)
     load = functools.partial(load_model, model, download_dir=download_dir, revision=request.revision)
-    return entry.fill(lambda: calibrate(*(loaded or load()), **settings))
+    return entry.fill(request.calibration, lambda settings: calibrate(*(loaded or load()), **vars(settings)))
+
+
+def cached_name(model: Any) -> str:
+    """The name under which a loaded model's profiles are cached."""
+    return str(model.config.name_or_path or f"unnamed-{model.config.model_type}")
 
 
 def default_profile(model: Any, tokenizer: Any = None, bits: float | None = None) -> Profile:
     """The cached profile of a loaded model. Only calibration needs the tokenizer, which the model's name may find."""
-    name = model.config.name_or_path or f"unnamed-{model.config.model_type}"
-    if found := ProfileRequest(name, bits=bits).find(model):
+    request = ProfileRequest(name := cached_name(model), bits=bits)
+    if found := request.find(model, renew=True):
         return found
     if tokenizer is None and not model.config.name_or_path:
-        raise OscarError("This model has no name to find its tokenizer by, and calibration needs it. Pass tokenizer=.")
+        failure = "This model has no name to find its tokenizer by, and calibration needs it. Pass tokenizer=."
+        return _unrenewed(request.find(model), failure)
     try:
         tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     except OscarError as error:
-        raise OscarError(f"{error} Or pass tokenizer=.") from error
+        return _unrenewed(request.find(model), f"{error} Or pass tokenizer=.")
     return resolve_profile(name, bits=bits, loaded=(model, tokenizer))
 
 
@@ -194,15 +208,30 @@ def calibrate_apart(
 
     `on_cpu` hides the GPUs from that process. `fix` ends the message if it fails.
     """
-    if found := find_profile(model, **options):
+    request = ProfileRequest(model, **options)
+    if found := request.find(renew=True):
         return found
     command = [sys.executable, "-m", __name__, model, json.dumps(options | {"download_dir": download_dir})]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
     child = subprocess.run(command, env=os.environ | hidden, stdout=subprocess.PIPE)
-    if child.returncode or (found := find_profile(model, **options)) is None:
+    if child.returncode or (found := request.find()) is None:
         lines = child.stdout.decode(errors="replace").splitlines() or [f"It ended with status {child.returncode}."]
-        raise OscarError(f"Calibration failed. {lines[-1]} {fix}")
+        return _unrenewed(request.find(), f"Calibration failed. {lines[-1]} {fix}")
     return found
+
+
+def _unrenewed(old: Profile | None, failure: str) -> Profile:
+    """Where calibration is not possible, an outdated profile goes on serving."""
+    if old is None:
+        raise OscarError(failure)
+    say(f"Warning: the cached profile of an older recipe serves, as it cannot be renewed. {failure}")
+    return old
+
+
+def is_outdated(profile: Profile) -> bool:
+    """Whether an older recipe made it from the built-in text. One from a user's own data is never renewed."""
+    older = range(traits(profile.method).recipe)
+    return profile.origin.get("text") == "default" and profile.origin.get("recipe") in older
 
 
 def adapt_profile(profile: Profile, config: Any, *, method: str | None = None) -> Profile:
@@ -238,8 +267,11 @@ class CacheEntry:
     model: str
     identity: ModelIdentity
 
-    def read(self, *, complain: bool = False) -> Profile | None:
-        """None if it is missing, damaged or for other weights. It takes no lock, so that a read-only cache serves."""
+    def read(self, *, complain: bool = False, renew: bool = False) -> Profile | None:
+        """None if it is missing, damaged or for other weights, or with `renew` if it is outdated and can be replaced.
+
+        It takes no lock, so that a read-only cache serves.
+        """
         try:
             found = load_profile(self.path)
             found.require_model(self.identity)
@@ -247,16 +279,23 @@ class CacheEntry:
             if complain and self.path.exists():
                 say(f"Replacing the cached profile: {str(error).rpartition('. ')[0]}.")  # the cause without the fix
             return None
-        return found
+        due = renew and is_outdated(found) and all(os.access(path, os.W_OK) for path in (self.path, self.path.parent))
+        return None if due else found
 
-    def fill(self, make: Callable[[], Profile]) -> Profile:
+    def fill(self, settings: Settings, make: Callable[[Settings], Profile]) -> Profile:
         """Make and save the profile. Of several processes that need it at once, one does so and the others wait."""
         with _locked(self.path):
-            if found := self.read(complain=True):
+            if found := self.read(complain=True, renew=True):
                 return found
-            say(f"Calibrating {self.model} once; the profile is kept in {self.path}")
+            if old := self.read():  # it is renewed with what the user chose for it
+                chosen = {name: old.origin[name] for name in ("bits", "seed", "fit_clips") if name in old.origin}
+                if (tokens := old.origin.get("tokens", _FIRST_TOKENS)) != _FIRST_TOKENS:
+                    chosen["tokens"] = tokens
+                settings = dataclasses.replace(settings, **chosen)
+            when = "again, as an older recipe made its profile" if old else "once"
+            say(f"Calibrating {self.model} {when}; the profile is kept in {self.path}")
             with explained(self.model):
-                profile = make()
+                profile = make(settings)
             keep_if_custom(self.path)
             profile.save(self.path)
             return profile
@@ -267,7 +306,8 @@ def keep_if_custom(path: Path) -> None:
     if not os.path.isfile(path):
         return
     with contextlib.suppress(OscarError):  # one that this release cannot read is kept too
-        if dict(load_profile(path).origin, recipe=0) == {"recipe": 0, **_DEFAULT_ORIGIN}:
+        old = load_profile(path)
+        if old.origin == {"recipe": traits(old.method).recipe, **_DEFAULT_ORIGIN}:
             return
     with opened(path, MAX_BYTES) as (stream, _):
         content = stream.read()

@@ -60,7 +60,7 @@ def test_a_rank_on_another_machine_gets_a_copy(model_folder, tmp_path, monkeypat
 
     def first(value):
         sent.append(value)
-        return [value, True if len(sent) == 1 else None]
+        return [value, (True, None, False)[len(sent) - 1]]
 
     for rank, gather in enumerate((first, lambda value: [sent.pop(0), value])):
         monkeypatch.setenv("OSCAR_KV_CACHE", str(tmp_path / str(rank)))

@@ -75,13 +75,13 @@ def generate(
     from oscar_kv.attention import Windows
     from oscar_kv.cache.file import CACHE_FILE, read_snapshot
     from oscar_kv.engines.transformers.answer import DEMO_PROMPT, answer, open_cache, reuse
-    from oscar_kv.engines.transformers.checks import require_fit
+    from oscar_kv.engines.transformers.checks import cached_fit, require_fit
     from oscar_kv.engines.transformers.placement import require_attention
     from oscar_kv.engines.transformers.prompts import encode_after, encode_prompt
     from oscar_kv.files import require_writable
     from oscar_kv.models import explained, load_config, load_model, load_tokenizer
     from oscar_kv.profile import ModelIdentity
-    from oscar_kv.resolve import find_profile, resolve_profile
+    from oscar_kv.resolve import ProfileRequest, resolve_profile
     from oscar_kv.texts.documents import read_prompt
 
     # Whatever can be refused without the weights is refused before they load.
@@ -107,11 +107,13 @@ def generate(
         ids = encode_prompt(tokenizer, config, document, raw=raw)
     else:
         ids = encode_after(saved, tokenizer, config, document, raw=raw)
-    recipe = find_profile(model, **asked_for)
+    request, identity = ProfileRequest(model, **asked_for), ModelIdentity.from_config(config)
+    recipe = (saved and cached_fit(saved, config, identity, request)) or request.find()
     if saved is not None:
-        require_fit(saved, config, ModelIdentity.from_config(config), recipe)
+        require_fit(saved, config, identity, recipe)
     loaded = load_model(model, dtype=dtype, device=device)
-    if recipe is None or profile is None:  # a cached profile is renewed if the weights are not its own
+    # A cached profile is renewed if it is outdated or the weights are not its own, unless it filled the saved cache.
+    if recipe is None or (profile is None and saved is None):
         recipe = resolve_profile(model, **asked_for, loaded=loaded)
 
     with explained(model):

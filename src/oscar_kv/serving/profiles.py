@@ -42,7 +42,7 @@ def prepare_profile(
     `inside` says that the workers can calibrate. A baseline of the same shapes is then returned in the profile's place.
     """
     request = request_of(model, settings, revision)
-    if (profile := request.find(served=config)) is not None:
+    if (profile := request.find(served=config, renew=True)) is not None:
         return profile
     entry = request.cache_entry()
     if inside and not entry.identity.differences(ModelIdentity.from_config(config)):  # the cache is the checkpoint's
@@ -55,22 +55,27 @@ def prepare_profile(
 
 
 def make_profile(request: resolve.ProfileRequest, served: ObservedModel, tokenizer: TokenizerLoader) -> None:
-    """In the first rank: calibrate the loaded model into the cache, unless the profile exists."""
-    if request.find(served=served.config) is None:
-        own = request.model, request.revision
-        request.cache_entry().fill(lambda: calibrate_served(served, tokenizer(*own), request.calibration))
+    """In the first rank: calibrate the loaded model into the cache, unless the profile there will do."""
+    if request.find(served=served.config, renew=True) is None:
+        own, entry = (request.model, request.revision), request.cache_entry()
+        entry.fill(request.calibration, lambda settings: calibrate_served(served, tokenizer(*own), settings))
 
 
 def hand_round(request: resolve.ProfileRequest, rank: int, gather: Callable[[Any], list[Any]]) -> None:
-    """Copy the first rank's cached profile to the ranks on other machines that have none."""
+    """Copy the first rank's cached profile to the ranks on other machines that have none, or an outdated one."""
     if not request.is_cached:
         return
     entry = request.cache_entry()
-    if any(gather(lacking := entry.read() is None)):
+    if any(gather(lacking := entry.read(renew=True) is None)):
         content = gather(None if rank else entry.path.read_bytes())[0]
         if lacking:
             resolve.keep_if_custom(entry.path)
             write_atomically(entry.path, content, shared=True)
+    if len(set(gather((held := entry.read()) is not None and resolve.is_outdated(held)))) > 1:
+        raise OscarError(
+            "Only some machines could renew their cached profile. "
+            f"Make OSCAR_KV_CACHE writable on all of them, or name one profile in {PROFILE}."
+        )
 
 
 def require_profile(request: resolve.ProfileRequest, config: Any) -> Profile:

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from oscar_eval.tasks.options import Options
+from oscar_kv import defaults
 from oscar_kv.errors import OscarError
 from oscar_kv.methods import CALIBRATED
 from oscar_kv.profile import Profile, load_profile
-from oscar_kv.resolve import find_profile, resolve_profile
+from oscar_kv.resolve import find_profile, is_outdated, resolve_profile
 
 
 def pinned_profile(options: Options, method: str, path: Path, loaded: Any = None) -> tuple[Profile, dict[str, Any]]:
@@ -31,8 +32,16 @@ def verify_profile(options: Options, method: str, path: Path) -> None:
     now = find_profile(
         options.model, profile=options.profile, method=method, bits=options.bits, revision=options.revision
     )
+    if now is not None and options.profile is None and _renews(now, own):
+        now = own
     if options.bits not in (None, own.budget) or (now is not None and now.digest != own.digest):
         raise OscarError(
             f"The saved replies of {method} are of another profile than today's. Choose another --output, or go on "
             f"with `--method {method} --profile {path} --output {path.parents[1]}`."
         )
+
+
+def _renews(new: Profile, old: Profile) -> bool:
+    """A renewal is not the user's choice, so a run goes on with its copy of the older profile."""
+    budgets = {profile.origin.get("bits", defaults.BITS) for profile in (new, old)}
+    return is_outdated(old) and not is_outdated(new) and new.origin.get("text") == "default" and len(budgets) == 1

@@ -36,6 +36,7 @@ from oscar_kv.models import attention_layers, readers
 from oscar_kv.models.state import state_of
 from oscar_kv.models.weights import WeightsRecord
 from oscar_kv.profile import Profile
+from oscar_kv.resolve import ProfileRequest, cached_name
 from oscar_kv.tensor_file import PathLike
 
 _setup_lock = threading.Lock()  # so that two threads cannot both fold one model
@@ -253,6 +254,9 @@ class OscarCache(RoutedCache):
     ) -> Self:
         identity, sink, recent = identity_of(model), saved.windows.sink, saved.windows.recent
         saved.require_model(identity, saved.digests and checks.digests_of(model))  # before a calibration
+        if profile is None and not state_of(model).fold:
+            profile = checks.cached_fit(saved, model.config, identity, ProfileRequest(cached_name(model), bits=bits))
+            bits = None if profile else bits
         profile = checked_profile(model, profile, tokenizer, settings["attention"], sink, recent, bits)
         require_fit(saved, model.config, identity, profile)
         native, index_keys = states.restore(model, saved)

@@ -1,5 +1,6 @@
 """What is refused before the model or the cache changes: wrong arguments, files and forward passes."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from oscar_kv.models.attention_check import require_plain_attention
 from oscar_kv.models.state import state_of
 from oscar_kv.models.weights import digests
 from oscar_kv.profile import ModelIdentity, Profile
-from oscar_kv.resolve import default_profile
+from oscar_kv.resolve import ProfileRequest, default_profile
 
 
 def checked_profile(
@@ -74,6 +75,15 @@ def require_fit(saved: Snapshot, config: Any, identity: ModelIdentity, profile: 
     if profile is not None:
         layers = attention_layers(config)
         saved.require_spec(CacheSpec.of(profile, identity, layers, windows=saved.windows, dtype=torch.float32))
+
+
+def cached_fit(saved: Snapshot, config: Any, identity: ModelIdentity, request: ProfileRequest) -> Profile | None:
+    """The cached profile that filled a saved cache, even if it is outdated or has been replaced since."""
+    for profile in request.kept(config) if request.is_cached else ():
+        with contextlib.suppress(OscarError):
+            require_fit(saved, config, identity, profile)
+            return profile
+    return None
 
 
 def require_same_values(saved: Snapshot, model: Any, profile: Profile) -> None:
