@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from oscar_kv.attention import Scoring
+from oscar_kv.calibration.stretch import Stretch
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, evaluating, input_device, is_latent, readers
 from oscar_kv.models.intercept import Interceptor, chosen_of, intercepting, scoring_of
@@ -91,11 +92,11 @@ def with_readers(observer: Observer, config: Any) -> Observer:
     return observe
 
 
-def watch(model: Any, ids: Tensor, observer: Observer, *, offset: int = 0) -> None:
+def watch(model: Any, ids: Tensor, observer: Observer, *, offset: int = 0, stretch: Stretch | None = None) -> None:
     """Prefill ids [tokens] at positions from `offset` on, and show `observer` each full-attention layer."""
     ids = ids[None].to(input_device(model))
     positions = torch.arange(offset, offset + ids.shape[1], device=ids.device)[None]
-    with watching(model, with_readers(observer, model.config)):
+    with watching(model, with_readers(observer, model.config), stretch):
         model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=kept_logits(model, 1))
 
 
@@ -105,7 +106,7 @@ def kept_logits(model: Any, wanted: int) -> int:
 
 
 @contextlib.contextmanager
-def watching(model: Any, observer: Observer) -> Iterator[None]:
+def watching(model: Any, observer: Observer, stretch: Stretch | None = None) -> Iterator[None]:
     """Show `observer` each layer during one forward pass over one whole sequence, then remove all hooks."""
     text, sources = model.config.get_text_config(decoder=True), readers(model.config)
     unseen = {*attention_layers(model.config), *sources}
@@ -143,7 +144,7 @@ def watching(model: Any, observer: Observer) -> Iterator[None]:
         else:
             hook = undo.enter_context(projection.register_forward_pre_hook(deliver))
 
-    with contextlib.ExitStack() as undo, evaluating(model), intercepting(model, _Watcher(plain, report)):
+    with contextlib.ExitStack() as undo, evaluating(model), intercepting(model, _Watcher(plain, report, stretch)):
         for module in attention_modules(model).values() if is_latent(model.config) else ():
             if hasattr(module, "kv_b_proj"):
                 undo.enter_context(module.kv_b_proj.register_forward_pre_hook(functools.partial(keep_latent, module)))
@@ -162,11 +163,17 @@ def output_projection(attention: nn.Module | None) -> nn.Module | None:
 class _Watcher(Interceptor):
     """Runs SDPA or eager attention in place of the model's own, as those honour every option and have gradients."""
 
-    def __init__(self, plain: bool, report: Callable[..., None]) -> None:
-        self._backend, self._report = "sdpa" if plain else "eager", report
+    def __init__(self, plain: bool, report: Callable[..., None], stretch: Stretch | None) -> None:
+        self._backend, self._report, self._stretch = "sdpa" if plain else "eager", report, stretch
 
     def attention(self, native: str, module: Any, *args: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
-        result = super().attention(self._backend, module, *args, **options)
+        result: tuple[Tensor, Tensor | None]
+        if self._stretch and (layer := getattr(module, "layer_idx", -1)) in self._stretch.ropes:
+            (queries,), (keys,), (values,) = args[:3]
+            output = self._stretch.attend(layer, queries, keys, values, scoring_of(queries, options))
+            result = output[None].to(queries.dtype).contiguous(), None
+        else:
+            result = super().attention(self._backend, module, *args, **options)
         self._report(module, args[:3], options, result[0])
         return result
 

@@ -27,6 +27,7 @@ from oscar_kv.defaults import KEY_CLIP, VALUE_CLIP
 from oscar_kv.threads import one_thread
 
 LayerSide = tuple[int, str]  # a layer's index and a side
+Shifts = Mapping[int, tuple[Tensor, Tensor]]  # by layer, what a long context adds to each side's covariance
 
 _CLIPS = (0.8, 0.86, 0.92, 0.96, 0.98, 1.0)
 _WIDTH_TOKENS = 4096  # heads differ by orders of magnitude, so this is enough to rank them
@@ -55,18 +56,25 @@ class FittedCodecs:
         return found
 
 
-def fit(stream: Stream, ropes: dict[int, Rope], settings: Settings, gains: Mapping[int, float]) -> FittedCodecs:
+def fit(
+    stream: Stream, ropes: dict[int, Rope], settings: Settings, gains: Mapping[int, float], shifts: Shifts
+) -> FittedCodecs:
     """Fit codecs to the layers in `ropes`. `gains` weighs each layer's error; if it is empty, all count alike."""
     result = FittedCodecs(samples={index: Sample(settings.seed) for index in ropes})
     if settings.traits.by_head:
-        _fit_refined(result, stream, ropes, gains, settings)
+        _fit_refined(result, stream, ropes, gains, shifts, settings)
     else:
         _fit_paper(result, stream, settings)
     return result
 
 
 def _fit_refined(
-    result: FittedCodecs, stream: Stream, ropes: dict[int, Rope], gains: Mapping[int, float], settings: Settings
+    result: FittedCodecs,
+    stream: Stream,
+    ropes: dict[int, Rope],
+    gains: Mapping[int, float],
+    shifts: Shifts,
+    settings: Settings,
 ) -> None:
     """Design every head at every width, measure what each would cost, and keep the best that the budget allows."""
     moments = {index: RefinedMoments() for index in ropes}
@@ -84,10 +92,12 @@ def _fit_refined(
         for index, rope in track(ropes.items(), "Fitting rotations"):
             layer = moments.pop(index)
             second = key_codec if layer.is_latent else value_codec  # a latent's errors count most in the scores
-            sides = ("key", key_codec, layer.key_stats(rope)), ("value", second, layer.value_stats())
+            stats = [layer.key_stats(rope), layer.value_stats()]
+            for side, shift in enumerate(shifts.get(index, ())):
+                stats[side] = dataclasses.replace(stats[side], covariance=stats[side].covariance + shift)
             codecs = [
-                [design(stats, bits=width, group_size=groups[index, side]) for width in widths]
-                for side, design, stats in sides
+                [design(own, bits=width, group_size=groups[index, side]) for width in widths]
+                for side, design, own in zip(SIDES, (key_codec, second), stats, strict=True)
             ]
             costs[index] = WidthCosts(codecs, layer.output_costs() * gains.get(index, 1.0))
     stream("Choosing widths", lambda seen: costs[seen.layer].add(seen), _WIDTH_TOKENS)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from oscar_kv.calibration.capture import Observer, watch
 from oscar_kv.calibration.gains import layer_gains
+from oscar_kv.calibration.stretch import Stretch
 from oscar_kv.models import attention_layers
 from oscar_kv.profile import ModelIdentity
 
@@ -16,7 +17,7 @@ class ObservedModel(Protocol):
     config: Any
     identity: ModelIdentity
 
-    def watch(self, ids: Tensor, observer: Observer, *, offset: int = 0) -> None:
+    def watch(self, ids: Tensor, observer: Observer, *, offset: int = 0, stretch: Stretch | None = None) -> None:
         """Prefill ids [tokens] at positions from `offset` on, and show `observer` each packed layer."""
 
     def gains(self, ids: Tensor) -> dict[int, float]:
@@ -27,8 +28,8 @@ class TransformersModel:
     def __init__(self, model: Any) -> None:
         self._model, self.config, self.identity = model, model.config, ModelIdentity.from_model(model)
 
-    def watch(self, ids: Tensor, observer: Observer, *, offset: int = 0) -> None:
-        watch(self._model, ids, observer, offset=offset)
+    def watch(self, ids: Tensor, observer: Observer, *, offset: int = 0, stretch: Stretch | None = None) -> None:
+        watch(self._model, ids, observer, offset=offset, stretch=stretch)
 
     def gains(self, ids: Tensor) -> dict[int, float]:
         return layer_gains(self._model, ids, attention_layers(self.config))

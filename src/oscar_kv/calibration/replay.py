@@ -11,7 +11,7 @@ from oscar_kv.calibration.capture import Activations
 from oscar_kv.codec import Codec
 
 _SCORES = 2**22  # the most scores of a tile
-_NEGLIGIBLE = -30.0  # log-weights stop here: their squares would be subnormal, which is very slow on a CPU
+_NEGLIGIBLE = 1e-13  # weights stop here: their squares would be subnormal, which is very slow on a CPU
 
 
 class AttentionTile:
@@ -28,9 +28,10 @@ class AttentionTile:
         self.values = seen.values[:, :end]
         tokens = torch.arange(end, device=positions.device)
         self.packed = (tokens >= windows.sink) & (tokens <= positions[:, None] - windows.ring)
-        self._hidden = tokens > positions[:, None]
+        hidden = tokens > positions[:, None]
         if seen.chosen is not None:
-            self._hidden |= ~chosen_mask(seen.chosen[positions], end)
+            hidden |= ~chosen_mask(seen.chosen[positions], end)
+        self._mask = torch.where(hidden, -torch.inf, 0.0)
         self._products = grouped_product(self.queries, seen.keys[:, :end].mT)
         self.weights = self._softmax(self._products)
         self.output = grouped_product(self.weights, self.values)
@@ -50,12 +51,11 @@ class AttentionTile:
         scores, cap, sinks = products * self._scoring.scale, self._scoring.softcap, self._scoring.sink_logits
         if cap is not None:
             scores.div_(cap).tanh_().mul_(cap)
-        top = scores.masked_fill_(self._hidden, -torch.inf).amax(-1, keepdim=True)
-        weights = scores.sub_(top).clamp_min_(_NEGLIGIBLE).exp_()
-        total = weights.sum(-1, keepdim=True)
+        weights = scores.add_(self._mask).softmax(-1)
         if sinks is not None:
-            total += (sinks.detach().to(top).view(len(top), -1, 1, 1) - top).exp()
-        return weights.div_(total)
+            gap = scores.logsumexp(-1, keepdim=True) - sinks.detach().to(scores).view(len(scores), -1, 1, 1)
+            weights *= gap.sigmoid()
+        return weights.clamp_min_(_NEGLIGIBLE)
 
 
 def replays(seen: Activations, windows: Windows, *, most: int | None = None) -> Iterator[AttentionTile]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from oscar_kv import defaults
 from oscar_kv.attention import Scoring
+from oscar_kv.calibration import stretch
 from oscar_kv.calibration.budget import divergences
 from oscar_kv.calibration.capture import Activations, Observer
 from oscar_kv.calibration.dumps import read_dumps
@@ -125,7 +126,7 @@ def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Setti
             )
         _require_tokens(min(counts.values()), "dump")
 
-    result = fit(stream, {index: layer_rope(config, index) for index in layers}, settings, {})
+    result = fit(stream, {index: layer_rope(config, index) for index in layers}, settings, {}, {})
     return _profile(result, identity, settings, text="dump", tokens=min(counts.values()))
 
 
@@ -178,7 +179,8 @@ def _fit_to(observed: ObservedModel, data: CalibrationText, settings: Settings) 
     gains = observed.gains(first[:_GAIN_TOKENS]) if settings.traits.by_head else {}
     if not gains:
         _require_two_bits(observed.config, settings, "this model's logits or output projections are out of reach")
-    return fit(stream, ropes, settings, gains)
+    shifts = _measured_shifts(observed, first[: stretch.TOKENS], ropes) if settings.traits.by_head else {}
+    return fit(stream, ropes, settings, gains, shifts)
 
 
 def _require_two_bits(config: Any, settings: Settings, cause: str) -> None:
@@ -192,6 +194,18 @@ def _measured_ropes(observed: ObservedModel, ids: Tensor) -> dict[int, Rope]:
     for offset in (0, _PROBE_SHIFT):
         observed.watch(ids[:_PROBE_TOKENS], lambda seen: keys[seen.layer].append(seen.cached[0].cpu()), offset=offset)
     return {index: model_rope(observed.config, index).matching(keys[index], _PROBE_SHIFT) for index in sorted(keys)}
+
+
+def _measured_shifts(observed: ObservedModel, ids: Tensor, ropes: dict[int, Rope]) -> dict[int, tuple[Tensor, Tensor]]:
+    """Each layer's `shift_moments`, up to the model's limit."""
+    shifts = {}
+
+    def add(seen: Activations) -> None:
+        shifts[seen.layer] = stretch.shift_moments(*seen.cached, ropes[seen.layer])
+
+    if found := stretch.Stretch.of(observed.config, ropes, len(ids)):
+        observed.watch(ids, add, stretch=found)
+    return shifts
 
 
 def _profile(result: FittedCodecs, identity: ModelIdentity, settings: Settings, **facts: Any) -> Profile:

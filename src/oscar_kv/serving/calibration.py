@@ -18,6 +18,7 @@ from oscar_kv.calibration.capture import Activations, Observer, require_finite, 
 from oscar_kv.calibration.gains import disturbance, gain
 from oscar_kv.calibration.moments import projection_grams
 from oscar_kv.calibration.progress import track
+from oscar_kv.calibration.stretch import Stretch
 from oscar_kv.models import attention_layers, readers
 from oscar_kv.models.latent import Expansion
 from oscar_kv.serving import profiles
@@ -39,7 +40,9 @@ class Heads(NamedTuple):
 class Engine(Protocol):
     """One rank of a loaded model. All ranks call `run` and `join` together."""
 
-    def run(self, ids: list[int], offset: int, watch: Callable[[int, Heads], None], logits: bool) -> Tensor | None:
+    def run(
+        self, ids: list[int], offset: int, stretch: Stretch | None, watch: Callable[[int, Heads], None], logits: bool
+    ) -> Tensor | None:
         """An exact prefill from position `offset` on. On request, every token's logits over the whole vocabulary.
 
         Padding may follow the tokens, in all that a watcher or a hook sees.
@@ -80,8 +83,8 @@ class _Served:
         self._sources = {index: index for index in self._layers} | readers(loaded.config)
         self._grams: dict[int, Tensor] = {}
 
-    def watch(self, ids: Tensor, observer: Observer, *, offset: int = 0) -> None:
-        self._lead("watch", ids.tolist(), offset, observer=with_readers(observer, self.config))
+    def watch(self, ids: Tensor, observer: Observer, *, offset: int = 0, stretch: Stretch | None = None) -> None:
+        self._lead("watch", ids.tolist(), (offset, stretch), observer=with_readers(observer, self.config))
 
     def gains(self, ids: Tensor) -> dict[int, float]:
         if any(self._engine.projection(index) is None for index in self._layers):
@@ -93,7 +96,7 @@ class _Served:
 
     @torch.no_grad()
     def run(self, task: str, ids: list[int], argument: Any, observer: Observer = lambda seen: None) -> Any:
-        return self._watch(ids, argument, observer) if task == "watch" else self._disturb(ids, argument)
+        return self._watch(ids, observer, *argument) if task == "watch" else self._disturb(ids, argument)
 
     def _lead(self, *job: Any, **own: Any) -> Any:
         self._loaded.gather(job)
@@ -102,7 +105,7 @@ class _Served:
         self.running = False
         return result
 
-    def _watch(self, ids: list[int], offset: int, observer: Observer) -> None:
+    def _watch(self, ids: list[int], observer: Observer, offset: int, stretch: Stretch | None) -> None:
         def watch(layer: int, heads: Heads) -> None:
             if layer not in self._sources:
                 return None
@@ -120,7 +123,7 @@ class _Served:
             hooks.enter_context(projection.register_forward_pre_hook(deliver))
 
         with contextlib.ExitStack() as hooks:
-            self._engine.run(ids, offset, watch, False)
+            self._engine.run(ids, offset, stretch, watch, False)
 
     def _whole(self, layer: int, heads: Heads, count: int) -> Activations:
         """Gather all ranks' heads of the first `count` tokens. The rest are padding."""
@@ -158,5 +161,5 @@ class _Served:
 
         projection = None if layer is None else self._engine.projection(layer)
         with contextlib.nullcontext() if projection is None else projection.register_forward_pre_hook(disturb):
-            logits = self._engine.run(ids, 0, lambda layer, heads: None, True)
+            logits = self._engine.run(ids, 0, None, lambda layer, heads: None, True)
         return None if logits is None else logits[:count], sum(energies)

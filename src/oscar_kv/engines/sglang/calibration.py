@@ -5,9 +5,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from oscar_kv.calibration.capture import output_projection
+from oscar_kv.calibration.stretch import Stretch
 from oscar_kv.engines.sglang.dummy_run import AttentionCall, DummyRun, blocks_of
 from oscar_kv.engines.sglang.latent import Unabsorbed, is_latent
 from oscar_kv.engines.sglang.upstream import ForwardMode, LogitsProcessor, context, forward_batch_info
@@ -21,12 +23,19 @@ class Engine:
         self._latent = {index: block for index, (block, _) in self._blocks.items() if is_latent(block)}
         self._unabsorbed = Unabsorbed(config, self.project)
 
-    def run(self, ids: list[int], offset: int, watch: Callable[[int, Heads], None], logits: bool) -> Tensor | None:
+    def run(
+        self, ids: list[int], offset: int, stretch: Stretch | None, watch: Callable[[int, Heads], None], logits: bool
+    ) -> Tensor | None:
         def show(call: AttentionCall) -> None:
             output = call.output.view(*call.queries.shape[:2], -1)
             heads = Heads(call.queries, call.keys, call.values, output, call.scoring)
             if call.index in self._latent:
                 heads = self._unabsorbed.heads(self._latent[call.index], heads)
+            if stretch and (layer := call.layer.graph_layer_id) in stretch.ropes:
+                size = heads.keys.shape[2]  # with MLA the queries stay absorbed, and only their rotary part is new
+                queries = torch.cat([call.queries[..., :-size], heads.queries[..., -size:]], 2)
+                inputs = (own.transpose(0, 1) for own in (queries, heads.keys, heads.values))
+                output.copy_(stretch.attend(layer, *inputs, call.scoring) / call.convention.value_scale)
             watch(call.layer.graph_layer_id, heads)
 
         found: list[Tensor] = []
