@@ -57,15 +57,16 @@ def test_a_gain_sees_a_norm_after_the_projection():
     assert [after[index] / before[index] for index in (0, 1)] == pytest.approx([1, 0.01], rel=0.02)
 
 
-@pytest.mark.parametrize("length", [300, 1024, 2048])
-def test_lookups_use_what_was_stated_outside_the_windows(tokenizer, length):
+@pytest.mark.parametrize(("length", "seed"), [(1280, 0), (2048, 1), (2048, 2), (4096, 3)])
+def test_lookups_use_one_of_several_look_alikes_from_outside_the_windows(tokenizer, length, seed):
     windows, ids = Windows(16, 64), torch.tensor(tokenizer("~" * length).input_ids[-length:])
-    text = tokenizer.decode(planted := with_lookups(ids, tokenizer, random.Random(1), windows))
+    text = tokenizer.decode(planted := with_lookups(ids, tokenizer, random.Random(seed), windows))
     assert len(planted) == length and text.startswith("~" * 16)
-    numbers = set(re.findall(r"\+\d\d \d{4} \d{6}(?=\.)", text))
-    assert numbers
-    for number in numbers:
-        assert text.rindex(number) - text.index(number) > 64
+    end = text.rindex("~" * 64)
+    history, ending = text[:end].lower(), text[end:].lower()
+    entries = [line for line in history.replace("~", "").split("\n") if line]
+    stems = {stem for stem in re.findall(r"(?=((?:[bdfgklmnprstvz][aeiou]){3}))", ending) if history.count(stem) == 3}
+    assert len(entries) >= 9 and len(stems) >= len(entries) // 3
 
 
 def test_a_sequence_too_short_for_a_lookup_is_left_alone(tokenizer):

@@ -32,7 +32,7 @@ class VectorStats:
 
 
 def key_codec(
-    stats: VectorStats, *, bits: int, group_size: int, shrink: float = 0.58, damping: tuple[float, float] = (0.3, 0.3)
+    stats: VectorStats, *, bits: int, group_size: int, shrink: float = 0.58, damping: tuple[float, float] = (0.6, 0.3)
 ) -> Codec:
     """Reverse water-filling: the error is the same in all directions that matter, and the rest get almost no bits.
 
