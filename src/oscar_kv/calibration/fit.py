@@ -34,8 +34,8 @@ _WIDTH_TOKENS = 4096  # heads differ by orders of magnitude, so this is enough t
 
 
 class Stream(Protocol):
-    def __call__(self, task: str, observer: Observer, tokens: float = math.inf) -> None:
-        """Show `observer` the activations, or at least their first `tokens`. Each call shows the same ones."""
+    def __call__(self, task: str, observer: Observer, tokens: float = math.inf, look_alikes: bool = True) -> None:
+        """Show `observer` the activations, or at least their first `tokens`. Equal calls show the same ones."""
 
 
 @dataclass(eq=False)
@@ -100,7 +100,8 @@ def _fit_refined(
                 for side, design, own in zip(SIDES, (key_codec, second), stats, strict=True)
             ]
             costs[index] = WidthCosts(codecs, layer.output_costs() * gains.get(index, 1.0))
-    stream("Choosing widths", lambda seen: costs[seen.layer].add(seen), _WIDTH_TOKENS)
+    # Look-alikes would take bits from the heads that read ordinary text, for no gain: the main look-up heads have 4.
+    stream("Choosing widths", lambda seen: costs[seen.layer].add(seen), _WIDTH_TOKENS, look_alikes=False)
     for heads in {cost.total.shape[1] for cost in costs.values()}:  # layers with as many KV heads share a budget
         layers = [index for index, cost in costs.items() if cost.total.shape[1] == heads]
         layer_sides = list(itertools.product(layers, SIDES))

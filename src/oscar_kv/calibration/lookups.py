@@ -22,7 +22,9 @@ _QUALIFIERS = "North South East West Upper Lower Old New Green Red Hill Lake Bri
 Kind = Callable[[str, random.Random], tuple[str, str]]  # from a name, an entry and a later use of it
 
 
-def with_lookups(ids: Tensor, tokenizer: Any, draw: random.Random, windows: Windows) -> Tensor:
+def with_lookups(
+    ids: Tensor, tokenizer: Any, draw: random.Random, windows: Windows, look_alikes: bool = True
+) -> Tensor:
     """A sequence of the same length that lists made-up facts between its windows, and ends by using some of them."""
 
     def encode(text: str) -> list[int]:
@@ -30,7 +32,7 @@ def with_lookups(ids: Tensor, tokenizer: Any, draw: random.Random, windows: Wind
 
     tokens, sink, recent = ids.tolist(), windows.sink, windows.ring
     for families in range(_FAMILIES, 0, -1):  # with a tokenizer of short tokens, fewer fit
-        drawn = [_listed(kind, families, draw) for kind in draw.sample(_KINDS, _LISTS)]
+        drawn = [_listed(kind, families, look_alikes, draw) for kind in draw.sample(_KINDS, _LISTS)]
         lists, uses = [encode(text) for text, _ in drawn], [encode(use) for _, own in drawn for use in own]
         if sum(map(len, lists + uses)) + 2 * _QUOTE <= 0.6 * (len(ids) - sink - recent):
             break
@@ -46,9 +48,10 @@ def with_lookups(ids: Tensor, tokenizer: Any, draw: random.Random, windows: Wind
     return torch.tensor(tokens[:stop] + [token for part in ending for token in part])
 
 
-def _listed(kind: Kind, count: int, draw: random.Random) -> tuple[str, list[str]]:
+def _listed(kind: Kind, count: int, look_alikes: bool, draw: random.Random) -> tuple[str, list[str]]:
     """The shuffled entries of `count` families, and one use for each family."""
-    families = [[kind(name, draw) for name in _similar_names(draw)] for _ in range(count)]
+    names = (_similar_names(draw) if look_alikes else [_word(draw)] for _ in range(count))
+    families = [[kind(name, draw) for name in own] for own in names]
     entries = [entry for family in families for entry, _ in family]
     draw.shuffle(entries)
     return "\n".join(["", *entries, ""]), [family[0][1] for family in families]

@@ -106,7 +106,7 @@ def calibrate_dumps(folder: str | os.PathLike[str], config: Any, settings: Setti
     _require_two_bits(config, settings, "a dump has no model to tell which heads can bear them")
     length = settings.traits.sequence
 
-    def stream(task: str, observer: Observer, tokens: float = math.inf) -> None:
+    def stream(task: str, observer: Observer, tokens: float = math.inf, look_alikes: bool = True) -> None:
         counts.clear()
         for index, *chunk in track(read_dumps(folder), task):
             geometry = list(identity.shape(index)[:3])
@@ -150,15 +150,18 @@ class CalibrationText:
         _require_tokens(self.tokens, "text")
 
     def __iter__(self) -> Iterator[Tensor]:
+        return self._sequences(look_alikes=True)
+
+    def _sequences(self, look_alikes: bool) -> Iterator[Tensor]:
         shuffled = pieces(self._tokenizer, self._texts, self._settings.seed)
         draw = random.Random(self._settings.seed)
         for ids in sequences(self._tokenizer, shuffled, self._length, self._settings.tokens):
             planted = self._settings.traits.lookups
-            yield with_lookups(ids, self._tokenizer, draw, fitting_windows(len(ids))) if planted else ids
+            yield with_lookups(ids, self._tokenizer, draw, fitting_windows(len(ids)), look_alikes) if planted else ids
 
-    def read(self, task: str, tokens: float = math.inf) -> Iterator[Tensor]:
+    def read(self, task: str, tokens: float = math.inf, look_alikes: bool = True) -> Iterator[Tensor]:
         count = math.ceil(min(tokens, self.tokens) / self._length)
-        return track(itertools.islice(self, count), task, count)
+        return track(itertools.islice(self._sequences(look_alikes), count), task, count)
 
 
 def _require_tokens(count: int, source: str) -> None:
@@ -170,8 +173,8 @@ def _require_tokens(count: int, source: str) -> None:
 
 
 def _fit_to(observed: ObservedModel, data: CalibrationText, settings: Settings) -> FittedCodecs:
-    def stream(task: str, observer: Observer, tokens: float = math.inf) -> None:
-        for ids in data.read(task, tokens):
+    def stream(task: str, observer: Observer, tokens: float = math.inf, look_alikes: bool = True) -> None:
+        for ids in data.read(task, tokens, look_alikes):
             observed.watch(ids, observer)
 
     first = next(iter(data))
