@@ -93,8 +93,8 @@ def _fit_refined(
             layer = moments.pop(index)
             second = key_codec if layer.is_latent else value_codec  # a latent's errors count most in the scores
             stats = [layer.key_stats(rope), layer.value_stats()]
-            for side, shift in enumerate(shifts.get(index, ())):
-                stats[side] = dataclasses.replace(stats[side], covariance=stats[side].covariance + shift)
+            for n, shift in enumerate(shifts.get(index, ())):
+                stats[n] = dataclasses.replace(stats[n], covariance=stats[n].covariance + shift)
             codecs = [
                 [design(own, bits=width, group_size=groups[index, side]) for width in widths]
                 for side, design, own in zip(SIDES, (key_codec, second), stats, strict=True)

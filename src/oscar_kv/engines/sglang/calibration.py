@@ -34,8 +34,8 @@ class Engine:
             if stretch and (layer := call.layer.graph_layer_id) in stretch.ropes:
                 size = heads.keys.shape[2]  # with MLA the queries stay absorbed, and only their rotary part is new
                 queries = torch.cat([call.queries[..., :-size], heads.queries[..., -size:]], 2)
-                inputs = (own.transpose(0, 1) for own in (queries, heads.keys, heads.values))
-                output.copy_(stretch.attend(layer, *inputs, call.scoring) / call.convention.value_scale)
+                q, k, v = (own.transpose(0, 1) for own in (queries, heads.keys, heads.values))
+                output.copy_(stretch.attend(layer, q, k, v, call.scoring) / call.convention.value_scale)
             watch(call.layer.graph_layer_id, heads)
 
         found: list[Tensor] = []
