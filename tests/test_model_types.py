@@ -10,6 +10,8 @@ import transformers
 from oscar_kv import OscarCache, OscarError, enable
 from oscar_kv.calibration.moments import RefinedMoments
 from oscar_kv.calibration.observed import TransformersModel
+from oscar_kv.calibration.run import _measured_ropes
+from oscar_kv.calibration.stretch import Stretch
 from oscar_kv.models import attention_layers
 from tests.engines.transformers.support import CPU, Reference, assert_follows_reference, error, generate, tokens
 from tests.shrinking import MODEL_TYPES, default_config, random_model, shrunk
@@ -83,6 +85,10 @@ def test_packed(model_type):
     subject.watch(ids[0], lambda seen: moments[seen.layer].add(seen), offset=5)
     for index, own in moments.items():
         assert own.keys.mean.shape == profile.identity.shape(index)[1:3]
+    outputs = []  # so few tokens are all near, and a stretch changes nothing
+    for stretch in (None, Stretch.of(model.config, _measured_ropes(subject, ids[0]), 128)):
+        subject.watch(ids[0], lambda seen: outputs.append(seen.output), stretch=stretch)
+    assert error(outputs[-1], outputs[len(outputs) // 2 - 1]) < CPU.tolerance
     gains = subject.gains(ids[0])
     assert all(0 < gain < math.inf for gain in gains.values())
     assert bool(gains) == (model_type not in _UNWEIGHTED) and (not gains or gains.keys() >= profile.layers.keys())
