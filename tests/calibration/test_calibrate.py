@@ -165,7 +165,7 @@ def test_refined_holds_no_more_for_more_tokens(model, tokenizer, monkeypatch):
     monkeypatch.setattr(RefinedMoments, "add", lambda self, seen: (add(self, seen), sizes.append(held(self))))
     with model.model.embed_tokens.register_forward_hook(lambda _, ids, rows: lengths.append(rows.shape[1])):
         profile = calibrate(model, tokenizer, tokens=4500)
-    assert [length for length in lengths if length > 64] == [2048, 2048, 404, 2048, 2048]
+    assert [length for length in lengths if length > 64] == [512, 2048, 2048, 404, 2048, 2048]
     assert profile.origin["tokens"] == 4500 and len(set(sizes)) == 1 and sizes[0] > 0
 
 

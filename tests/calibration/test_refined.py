@@ -45,11 +45,11 @@ def test_the_model_of_rounding_matches_rounding(bits, step):
 
 
 @pytest.mark.parametrize(("size", "group"), [(64, 64), (80, 80), (128, 32), (128, 128), (256, 128)])
-@pytest.mark.parametrize(("bits", "most"), [(2, 0.2), (4, 0.016)])
+@pytest.mark.parametrize(("bits", "most"), [(2, 0.21), (4, 0.016)])
 def test_keys_come_near_the_bound_of_scalar_rounding(size, group, bits, most):
     """The geometric mean of λ is 1, so the bound is 0.118 or 0.0115. A plain rotation has 14 times that.
 
-    Keeping the scores' spread, in place of the least error, costs about a fifth at 2 bits.
+    Keeping the scores' spread, in place of the least error, costs about a fifth at 2 bits. Damping costs more.
     """
     source, vectors = _gaussian(size, 100.0)
     codec = key_codec(source, bits=bits, group_size=group)

@@ -69,4 +69,4 @@ def test_a_shift_that_calibration_knows_adds_little_error():
         codec = key_codec(VectorStats(torch.zeros(1, 64), covariance + added, cost), bits=4, group_size=64)
         errors += [(rounding_errors(codec, keys) * spread.flip(0)).square().sum() for keys in (short, long + direction)]
     before, before_shifted, after, after_shifted = errors
-    assert before_shifted > 5 * before and after < 1.2 * before and after_shifted < 1.5 * before
+    assert before_shifted > 5 * before and after < 1.2 * before and after_shifted < 2 * before

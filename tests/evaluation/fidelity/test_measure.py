@@ -58,7 +58,7 @@ def test_tokens_that_a_model_rules_out_add_nothing():
 
 def test_layer_errors_single_out_a_wrong_codec():
     model = tiny_model(num_hidden_layers=3)
-    profile = calibrate(model, tiny_tokenizer(), tokens=1024, bits=4.5)  # so that all layers have one width
+    profile = calibrate(model, tiny_tokenizer(), tokens=2048, bits=4.5)  # so that all layers have one width
     wrong = type(profile)("refined", profile.identity, {**profile.layers, 2: profile.layers[1]})
     passages = read_passages([], tiny_tokenizer(), model.config, Windows(4, 16), context=256, count=1)
     report = measure(model, passages, [Candidate(profile), Candidate(wrong)], Windows(4, 16), far=False)
