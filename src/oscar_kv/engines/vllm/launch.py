@@ -1,9 +1,7 @@
 """What the launcher does for `--kv-cache-dtype int2`: it sets the defaults of other flags, and sees to the profile."""
 
 import contextlib
-import logging
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 from oscar_kv.attention import PAGE
@@ -11,9 +9,6 @@ from oscar_kv.engines.vllm import connectors, support, upstream
 from oscar_kv.engines.vllm.upstream import EngineArgs, VllmConfig, current_platform
 from oscar_kv.errors import OscarError
 from oscar_kv.serving import cards, start
-
-log = logging.getLogger("vllm.oscar_kv")
-_SHM_MIB = 512  # vLLM's two queues between an engine and a worker take 400
 
 
 def choose_format(arguments: EngineArgs) -> None:
@@ -68,16 +63,8 @@ def choose_executor(arguments: EngineArgs, parallel: upstream.ParallelConfig) ->
     """Give a lone worker its own process. With hundreds of requests, the GPU would wait for a thread that does both
     its work and the scheduler's. An engine in the caller's process keeps its worker there, for the caller to reach."""
     is_lone = parallel.distributed_executor_backend == "uni" and arguments.distributed_executor_backend is None
-    if not is_lone or not upstream.envs.VLLM_ENABLE_V1_MULTIPROCESSING:
-        return
-    if shutil.disk_usage("/dev/shm").free >= _SHM_MIB * 2**20:
+    if is_lone and upstream.envs.VLLM_ENABLE_V1_MULTIPROCESSING:
         parallel.distributed_executor_backend = "mp"
-    else:
-        log.warning(
-            "oscar-kv: /dev/shm has under %d MiB free, so the scheduler shares the worker's process, which is slower "
-            "with hundreds of requests. Enlarge it, as with Docker's --shm-size or --ipc=host.",
-            _SHM_MIB,
-        )
 
 
 def prepare_profile(arguments: EngineArgs, config: VllmConfig) -> None:
