@@ -37,8 +37,7 @@ def attention(
         raise OscarError(f"There is no device {device!r} to measure. Use auto, cpu or cuda.")
     on_cpu = device == "cpu" or (device == "auto" and not torch.cuda.is_available())
     own, columns = (attention_cpu, _CPU) if on_cpu else (attention, _DECODE)
-    cases = [case for case in own.CASES if methods.traits(method).by_head or not case.is_latent]  # `paper` has no MLA
-    _run("One layer's decode step", own.measure, cases, method, columns, as_json, plot)
+    _run("One layer's decode step", own.measure, own.CASES, method, columns, as_json, plot)
 
 
 def extend(method: Method = "refined", as_json: JsonOption = False, plot: Plot = None) -> None:
@@ -78,7 +77,7 @@ def _run(
         timing.require_gpu()
     torch.manual_seed(0)
     rows = []
-    for case in cases:
+    for case in (case for case in cases if methods.traits(method).by_head or not case.is_latent):  # `paper` has no MLA
         rows += [row] if (row := measure(case, method)) else []
         say(f"{case.name}: {'measured' if row else 'left out, too large for the free GPU memory'}")
     if not rows:

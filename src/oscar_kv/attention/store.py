@@ -134,7 +134,7 @@ class Store:
         New tokens are read exactly. The earlier ones are read as the request's first new token would read them.
         """
         output = queries.new_empty(*queries.shape[:2], values.shape[2])
-        prefixes = self._write_and_recall(keys, values, batch)
+        prefixes = self.write_and_recall(keys, values, batch)
         for (seq, where), (positions, exact) in zip(batch.pieces(), prefixes, strict=True):
             own, *new = (tensor[where].transpose(0, 1).float() for tensor in (queries, keys, values))
             result = attend(own, new[0], new[1], scoring, causal=seq.query_len > 1)
@@ -150,7 +150,7 @@ class Store:
     ) -> Tensor:
         """Give the result of decoding token by token, at the cost of a prefill. `check` measures fidelity with this."""
         sink, ring = self.windows.sink, self.windows.reach
-        prefixes = self._write_and_recall(keys, values, batch)
+        prefixes = self.write_and_recall(keys, values, batch)
         output = queries.new_empty(*queries.shape[:2], values.shape[2])
         for (seq, where), (before, exact) in zip(batch.pieces(), prefixes, strict=True):
             own, end = queries[where].transpose(0, 1).float(), seq.start + seq.query_len
@@ -213,7 +213,7 @@ class Store:
         real = arange(len(queries))
         if isinstance(batch, DecodeBatch):
             real, batch = real[(batch.seq_lens > 0).repeat_interleave(batch.query_len)], batch.as_prefill()
-        prefixes = self._write_and_recall(keys[real], values[real], batch)
+        prefixes = self.write_and_recall(keys[real], values[real], batch)
         for (seq, where), (before, old) in zip(batch.pieces(), prefixes, strict=True):
             every, tokens = arange(seq.start + seq.query_len), real[where]
             held, new = torch.cat([before, every[seq.start :]]), [keys[tokens], values[tokens]]
@@ -244,7 +244,7 @@ class Store:
         )
         return keys, values
 
-    def _write_and_recall(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> list[tuple[Tensor, list[Tensor]]]:
+    def write_and_recall(self, keys: Tensor, values: Tensor, batch: PrefillBatch) -> list[tuple[Tensor, list[Tensor]]]:
         """Write the batch. Return each request's earlier positions [n] in the windows, with their keys and values.
 
         Those are [KV heads, n, D]. Rings are read before the write and sinks after it, as a request's sink and history

@@ -150,6 +150,8 @@ class ServerCache(PackedCache):
         """Store layer `index`'s new keys and values, and attend. The arguments are as for `PackedCache.run`."""
         layer = self.layers[index]
         queries, keys, scale = *map(layer.convention.in_order, (queries, keys)), layer.convention.value_scale
+        if layer.expanded and isinstance(batch, PrefillBatch) and layer.expanded.pays(self.stores[index], batch):
+            return layer.expanded.prefill(self.stores[index], queries, keys, values, batch, layer.scoring, out)
         if scale == 1:
             return self.run(index, queries, keys, values, batch, layer.scoring, out, chosen)
         return self.run(index, queries, keys, values * scale, batch, layer.scoring, out, chosen).div_(scale)

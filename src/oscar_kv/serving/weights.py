@@ -9,6 +9,7 @@ from torch import Tensor
 from oscar_kv.attention import LayerSpec, Scoring
 from oscar_kv.cache.folding import fold_output_projection, fold_value_projection
 from oscar_kv.profile import ModelIdentity
+from oscar_kv.serving.expanded import Expanded
 
 _SAMPLED_TOKENS = 1024  # by `ModelIdentity.with_weights`
 
@@ -37,6 +38,7 @@ class Attention:
     output_weight: Tensor | None
     convention: Convention = Convention()
     is_sparse: bool = False
+    expanded: Expanded | None = None  # for dense MLA
 
     @property
     def is_plain(self) -> bool:

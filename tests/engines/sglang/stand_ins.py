@@ -13,6 +13,7 @@ import torch
 from sglang.srt.disaggregation import mode
 
 from oscar_kv.engines.sglang import support
+from oscar_kv.serving.expanded import Expanded
 from tests.engines.sglang import operators
 
 
@@ -113,6 +114,8 @@ if __name__ == "__main__":
         for_groups()
     if "--speculative-algorithm" in sys.argv:
         for_drafts()
+    if os.environ.get("TEST_EXPANDED"):  # half of the prefills, however short
+        Expanded.pays = lambda _, store, batch: print("expanded prefill", flush=True) or batch.offsets[-1] % 2 == 0
     if os.environ.get("TEST_RECURRENT"):
         operators.install()
     if os.environ.get("TRITON_INTERPRET"):  # sliding layers then take the kernels that they have on a GPU

@@ -9,12 +9,12 @@ import gc
 import io
 import itertools
 import json
-import logging
 import os
 import random
 import sys
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -23,6 +23,7 @@ from safetensors.torch import load_file, save_file
 
 from oscar_kv import OscarCache, OscarError
 from oscar_kv.serving import profiles
+from oscar_kv.serving.expanded import Expanded
 from tests.engines.latent_models import LONG_ROPE, save_latent
 from tests.engines.sglang import patience, vision
 from tests.engines.sglang.drafting import forced, save_eagle3, save_with_mtp
@@ -201,6 +202,9 @@ def test_latent_attention(tiny, family, monkeypatch):
         assert vllm.cache.spec.elements == 2 * (256 + 64 if is_mistral else 64 + 32)
         check_inside_the_windows(tiny, vllm)
         check_cold_and_hits(tiny, vllm)
+        monkeypatch.setattr(Expanded, "pays", pays := mock.Mock(return_value=True))
+        check_cold_and_hits(tiny, vllm, [7, *FIRST], [7, *SECOND])
+        assert pays.called
 
 
 def check_inside_the_windows(tiny, vllm):
@@ -513,19 +517,32 @@ def test_calibration_takes_only_the_servers_cards(tiny, monkeypatch):
     assert (seen, os.environ["CUDA_VISIBLE_DEVICES"]) == (["3"], "")
 
 
-def test_a_lone_worker_gets_its_own_process(tiny, monkeypatch, caplog):
-    def executor(free=2**30, **options):
-        monkeypatch.setattr(launch.shutil, "disk_usage", lambda _: types.SimpleNamespace(free=free))
+def test_a_lone_worker_gets_its_own_process(tiny, monkeypatch):
+    def executor(**options):
         parallel = types.SimpleNamespace(distributed_executor_backend="uni")  # vLLM's choice on a GPU
         launch.choose_executor(EngineArgs(name, **options), parallel)
         return parallel.distributed_executor_backend
 
     name = tiny("qwen3").name
-    monkeypatch.setattr(launch, "log", logging.getLogger("executor"))
     assert executor() == "uni"  # this process is the engine
     monkeypatch.setattr("vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING", True)
-    assert (executor(), executor(distributed_executor_backend="uni"), caplog.text) == ("mp", "uni", "")
-    assert executor(free=2**26) == "uni" and "--shm-size" in caplog.text
+    assert (executor(), executor(distributed_executor_backend="uni")) == ("mp", "uni")
+
+
+@pytest.mark.parametrize(("free", "size"), [(2**26, 48), (2**30, 240)])
+def test_its_queues_fit_dockers_shared_memory(free, size, monkeypatch):
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    patches.install()
+    monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=free))
+    writer = MessageQueue(1, 1)
+    reader = MessageQueue.create_from_handle(writer.export_handle(), 0)
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(MessageQueue.wait_until_ready, (writer, reader)))
+    assert writer.buffer.total_bytes_of_buffer // 2**20 == size
+    for message in ([1], bytes(2**22), [2]):
+        writer.enqueue(message)
+        assert reader.dequeue(10) == message
 
 
 def test_the_cap_on_requests_is_vllms_own_unless_steps_are_too_small(tiny, monkeypatch):

@@ -100,3 +100,5 @@ def test_the_rows_fields(monkeypatch):
         assert row["speedup"] == row["bf16_microseconds"] / row["microseconds"]
         assert ("flash3" in row["bf16_backends"]) == bool(row["fp8_microseconds"]) == baselines.has_flash3()
     assert "small" in bench("attention").stdout
+    monkeypatch.setattr(extend, "CASES", [extend.Case("latent", 1, 8192, 8192, layers=1, is_latent=True)])
+    assert "latent" in bench("extend").stdout

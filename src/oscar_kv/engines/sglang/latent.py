@@ -13,6 +13,7 @@ from oscar_kv.engines.sglang.upstream import MLA_HANDLERS, resolve
 from oscar_kv.errors import OscarError
 from oscar_kv.models.latent import Expansion
 from oscar_kv.serving.calibration import Heads
+from oscar_kv.serving.expanded import Expanded
 from oscar_kv.serving.latent import in_profiles_order
 
 
@@ -34,6 +35,13 @@ def always_absorb(model: Any) -> None:
         )
     handlers = resolve(MLA_HANDLERS)
     handlers.AttentionBackendRegistry.register(BACKEND, lambda *_: handlers.AttnForwardMethod.MLA)
+
+
+def expanded_of(block: Any, dtype: torch.dtype) -> Expanded | None:
+    """None for GGUF's matrices, and for DeepGEMM's, which have a scale for each block. One for all does not matter."""
+    if block.w_kc is None or getattr(block, "use_deep_gemm_bmm", False):
+        return None
+    return Expanded(Expansion(block.w_kc, block.w_vc.mT), dtype)
 
 
 class Unabsorbed:

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from oscar_kv.engines.sglang.dummy_run import AttentionCall, DummyRun, blocks_of
-from oscar_kv.engines.sglang.latent import is_latent
+from oscar_kv.engines.sglang.latent import expanded_of, is_latent
 from oscar_kv.engines.sglang.upstream import ModelRunner, UnquantizedLinearMethod, context
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, readers
@@ -29,7 +29,7 @@ class Layers:
     why_not_foldable: str | None
 
 
-def examine(dummy_run: DummyRun, runner: ModelRunner, config: Any) -> Layers:
+def examine(dummy_run: DummyRun, runner: ModelRunner, config: Any, has_final_weights: bool) -> Layers:
     """Run a few tokens, refuse what the cache cannot serve, and describe the layers. `config` is transformers'."""
     stage, calls = range(runner.layer_info.start_layer, runner.layer_info.end_layer), list[AttentionCall]()
     packed = [index for index in attention_layers(config) if index in stage or context.get_parallel().pp_size == 1]
@@ -55,7 +55,7 @@ def examine(dummy_run: DummyRun, runner: ModelRunner, config: Any) -> Layers:
     read = {call.index for call in calls if call.is_reader}
     blocked = [index for index, path in paths.items() if not path.is_direct or index in read]
     return Layers(
-        {index: path.describe(owners[index]) for index, path in paths.items()},
+        {index: path.describe(owners[index], has_final_weights) for index, path in paths.items()},
         {index: call.keys[0].numel() + call.values[0].numel() for index, call in owners.items() if index not in paths},
         f"layer {blocked[0]} does more with its values than attend to them" if blocked else None,
     )
@@ -108,13 +108,13 @@ def _refuse_dropped(hooks: contextlib.ExitStack) -> None:
 class _ValuePath(ValuePath):
     def __init__(self, block: Any, layer: Any) -> None:
         super().__init__(block, layer.tp_v_head_num * layer.v_head_dim if layer else 0)
-        self._keys, self._is_latent = first_of(block, "k_proj", "kv_b_proj"), is_latent(block)
+        self._keys, self._latent = first_of(block, "k_proj", "kv_b_proj"), block if is_latent(block) else None
 
-    def describe(self, call: AttentionCall) -> Attention:
+    def describe(self, call: AttentionCall, has_final_weights: bool) -> Attention:
         keys, values, bias = weight_of(self._keys), weight_of(self.values), None
         key_rows, rows = call.keys[0].numel(), call.values[0].numel()
         if values is None or not self.arrived:  # which rows are whose is not known
-            keys, values = keys if self._is_latent else None, None
+            keys, values = keys if self._latent else None, None
         else:
             keys, values = values[-rows - key_rows : -rows] if self._keys is None else keys, values[-rows:]
             if (bias := without_lora(self.values).bias) is not None:
@@ -122,7 +122,8 @@ class _ValuePath(ValuePath):
         if keys is not None and call.convention.splits_pairs:
             keys = call.convention.in_order(keys.T.unflatten(1, call.keys.shape[1:])).flatten(1).T
         heads, output = call.queries.shape[1], weight_of(self.output)
-        return Attention(heads, call.scoring, keys, values, bias, output, call.convention)
+        expanded = expanded_of(self._latent, call.queries.dtype) if self._latent and has_final_weights else None
+        return Attention(heads, call.scoring, keys, values, bias, output, call.convention, expanded=expanded)
 
 
 def weight_of(module: Any) -> Tensor | None:

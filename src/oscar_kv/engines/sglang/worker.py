@@ -48,7 +48,7 @@ def open_cache(runner: ModelRunner) -> tuple[Slots, MemoryPoolConfig]:
     if is_latent(config):
         latent.always_absorb(runner.model)
     dummy_run, world = DummyRun(runner), parallel.world_group
-    layers = examine(dummy_run, runner, config)
+    layers = examine(dummy_run, runner, config, has_final_weights=not _why_not_foldable())
     chunk = schedule.chunked_prefill_size if schedule.chunked_prefill_size > 0 else length
     states, unit, max_requests = _native_states(configurator, layers, chunk)
     arriving = configurator._req_pool_pre_alloc_size()  # a decode server's slots for requests in transfer

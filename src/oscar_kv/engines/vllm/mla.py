@@ -1,4 +1,4 @@
-"""Replaces vLLM's `MLAAttention`, whose backends expand the history for a prefill."""
+"""Replaces vLLM's `MLAAttention`, whose backends read the history themselves for a prefill."""
 
 import dataclasses
 from typing import Any

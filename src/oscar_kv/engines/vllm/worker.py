@@ -13,11 +13,14 @@ from oscar_kv.calibration.capture import output_projection
 from oscar_kv.engines.vllm import connectors, upstream
 from oscar_kv.engines.vllm.backend import Impl
 from oscar_kv.engines.vllm.folding import why_not_foldable
+from oscar_kv.engines.vllm.mla import AbsorbedMLA
 from oscar_kv.errors import OscarError
 from oscar_kv.models import attention_layers, readers
+from oscar_kv.models.latent import Expansion
 from oscar_kv.profile import ModelIdentity, Profile
 from oscar_kv.serving import checks, profiles, start, weights
 from oscar_kv.serving.cache import ServerCache
+from oscar_kv.serving.expanded import Expanded
 from oscar_kv.serving.identity import hides_weights, model_digest
 from oscar_kv.serving.metrics import Metrics
 from oscar_kv.serving.settings import read_settings
@@ -164,8 +167,10 @@ def _attention(block: torch.nn.Module, layer: upstream.Attention, convention: we
         if convention.splits_pairs:  # as vLLM's loader of Llama 4 does
             keys = convention.in_order(keys.T.unflatten(1, (layer.num_kv_heads, -1))).flatten(1).T
     output = _weight(output_projection(block))
-    is_sparse = layer.impl.chosen is not None
-    return weights.Attention(layer.num_heads, layer.impl.scoring, keys, values, bias, output, convention, is_sparse)
+    is_sparse, expanded, scoring = layer.impl.chosen is not None, None, layer.impl.scoring
+    if isinstance(layer, AbsorbedMLA) and not is_sparse:
+        expanded = Expanded(Expansion(layer.to_latent, layer.to_values.mT), layer.to_latent.dtype)
+    return weights.Attention(layer.num_heads, scoring, keys, values, bias, output, convention, is_sparse, expanded)
 
 
 def _weight(projection: Any) -> Tensor | None:
