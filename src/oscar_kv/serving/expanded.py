@@ -91,7 +91,7 @@ def _earlier(store: Store, batch: PrefillBatch, seq: QueryRange, exact: list[Ten
 
 def _flash(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, causal: bool) -> Partial:
     """`partial.attend`, in 16 bits on a GPU. The operator needs equal head sizes."""
-    if not queries.is_cuda:
+    if queries.is_cpu:
         return attend(queries, keys, values, scoring, causal=causal)
     size = max(queries.shape[2], width := values.shape[2])
     padded = (
