@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +55,16 @@ def test_the_kernels_for_latents_compile(card):
     for build in (WideDecode.choose(format, 8, False, 1, card), Prefill.choose(format, 8, False, card)):
         image = compiler.build(build.source, build.defines, card.architecture)
         assert all(name.encode() in image for name in build.kernels) and b"__cuda_syscall" not in image
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("card", [CARDS[0], CARDS[4]], ids=lambda card: str(card.architecture))
+def test_a_latents_prefill_on_mma_fits_its_registers(card):
+    """CUDA 13.5 keeps 10 of a job's numbers on the stack. With two consumers, the mainloop would spill as well."""
+    build = Prefill.choose(Format(Shape(64, 64, 4), Shape(512, 128, 2), "feedback", True, 8), 16, False, card)
+    image = compiler.build(build.source, build.defines, card.architecture)
+    frames = re.findall(rb"(?s)\x04\x11\x08\0.\0\0\0(....)", image)  # EIATTR_FRAME_SIZE: a symbol, its stack's bytes
+    assert max(int.from_bytes(frame, "little") for frame in frames) <= 64
 
 
 @needs_nvrtc

@@ -136,10 +136,11 @@ def test_wide_scores_that_keep_rising_and_a_nan(fused, case, monkeypatch):
 
 
 @pytest.mark.skipif(not os.environ.get("OSCAR_KV_TEST_LONG"), reason="set OSCAR_KV_TEST_LONG=1")
-def test_a_latent_in_small_shared_memory(emulated):
-    """Prefill has one tile of 16 tokens for each side."""
+@pytest.mark.parametrize("case", [LATENT, WIDE], ids=str)
+def test_wide_heads_in_small_shared_memory(emulated, case):
+    """Prefill has one consumer, whose warps split the channels, and one tile for each side."""
     emulated.card = dataclasses.replace(emulated.card, architecture=86, shared_bytes=101376)
-    run = LATENT.run(Sequences, path="fused", device="cpu", windows=Windows(21, 30), capacity=704)
+    run = case.run(Sequences, path="fused", device="cpu", windows=Windows(21, 30), capacity=704)
     Store.write(run.store, *(inputs := run.draw(750))[1:], run._advance({0: 650, 1: 100}, inputs)[0])
     assert max(run.decode([0, 1, 2]), run.prefill({0: 5, 1: 6, 2: 9})) < TOLERANCE
 

@@ -28,7 +28,7 @@ class Prefill:
     softcap: bool
     wgmma: bool
     int8: bool  # attend to the history on INT8 tensor cores
-    consumers: int  # warp groups of 64 queries
+    consumers: int  # warp groups of 64 queries, or in wide builds of 32
     tile: int  # tokens
     stages: int  # tiles of each side in shared memory
 
@@ -38,7 +38,8 @@ class Prefill:
         hopper, narrow = card.architecture == 90, format.value.size <= 128 and not format.wide
         consumers = 2 if hopper or format.wide or format.key.size <= 128 else 1
         if format.wide and not hopper:
-            choices = [(32, 2), (32, 1), (16, 1)]
+            consumers = 1 if format.value.size > 256 else 2  # beside a second, 128 sums a thread would spill
+            choices = [(32, 2), (32, 1)]
         else:
             choices = [(128, 2)] * (hopper and narrow) + [(64, 2), (64, 1)]
         if hopper and narrow and format.key.size == format.value.size == 64:
@@ -51,7 +52,7 @@ class Prefill:
 
     @functools.cached_property
     def queries(self) -> int:
-        return 64 if self.format.wide else 64 * self.consumers
+        return (32 if self.format.wide else 64) * self.consumers
 
     @property
     def rotation_tiles(self) -> int:

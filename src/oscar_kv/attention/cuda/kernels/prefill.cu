@@ -44,8 +44,8 @@ DEVICE int own_query(int r) {
 }
 
 // Synchronizes the warps that share a tile of queries.
-DEVICE void consumer_barrier() { barrier<128 * HALVES>(1 + consumer_index() / HALVES); }
-// Swap one number a query with the consumer that has the other half of the channels. This is also a barrier.
+DEVICE void consumer_barrier() { barrier<2 * QUERY_ROWS * HALVES>(1 + consumer_index() / HALVES); }
+// Swap one number a query with the warp that has the other half of the channels. This is also a barrier.
 DEVICE float from_other_half(PrefillMemory& memory, float own) {
   if (lane_index() % 4 == 0) memory.exchange[own_half()][own_query(0)] = own;
   consumer_barrier();
@@ -98,7 +98,7 @@ DEVICE float store_int8(QueryTile& tile, const u32 (&pairs)[BLOCKS][2], int r) {
   return step;
 }
 
-// The queries' channels, from FIRST on, that multiply one side. A wide build's two consumers split them if over 64.
+// The queries' channels, from FIRST on, that multiply one side. A wide build's two halves split them if over 64.
 template <class S, int SIDE, int FIRST>
 struct QueryPart {
   static constexpr int SHARERS = S::DIM > 64 ? HALVES : 1;
@@ -183,7 +183,7 @@ DEVICE void rotate_queries(const Prefill& args, Consumer& consumer, QueryTile& t
 }
 
 // Rotate the sums back to the model's basis. This is the PV product, with the sums as weights and the matrix's rows as
-// values. In wide builds, the two consumers exchange their halves through the queries' tile.
+// values. In wide builds, the two halves exchange their sums through the queries' tile.
 DEVICE void restore_values(Softmax& state, Consumer& consumer, QueryTile& tile, const Side& side, int head) {
   constexpr int BLOCKS = OWN_DIM / 8;
   if (side.backward_rows) {

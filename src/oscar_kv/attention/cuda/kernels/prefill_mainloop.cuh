@@ -103,7 +103,7 @@ DEVICE void exponentiate(Weights& weights, Softmax& state, const Scores& logs) {
 }
 
 #if WIDE
-// Wide tiles are slow to produce, so consumers hold one at a time. Both consumers compute the same scores.
+// Wide tiles are slow to produce, so consumers hold one at a time. Both halves compute the same scores.
 template <bool EXACT>
 DEVICE void mainloop(Softmax& state, Consumer& consumer, QueryTile& queries, const Scoring& scoring,
                      const ScoreParams& params, int tiles) {

@@ -3,9 +3,10 @@
 #pragma once
 #include "smem_tile.cuh"
 
-// Wide sums do not fit one consumer's registers. So two share the queries, and each has half of the values' channels.
+// Wide sums do not fit one warp's registers. So two share 16 queries, and each has half of the values' channels.
 constexpr int HALVES = WIDE ? 2 : 1;
 constexpr int QUERIES = 64 * CONSUMERS / HALVES;  // of a job
+constexpr int QUERY_ROWS = WIDE ? QUERIES : 64;   // of a QueryTile
 constexpr int OWN_DIM = VALUE_DIM / HALVES;
 constexpr int STEP = TILE < PAGE ? TILE : PAGE;  // tokens that are dequantized at once
 
@@ -73,13 +74,13 @@ struct alignas(16) TokenScales {
   float key[TILE], log_value[TILE], per_value[TILE];  // the key's scale; log2 and the reciprocal of the value's
 };
 
-typedef Tile<64, QUERY_DIM> QueryTile;
+typedef Tile<QUERY_ROWS, QUERY_DIM> QueryTile;
 struct PrefillMemory {
-  QueryTile queries[CONSUMERS / HALVES];
+  QueryTile queries[QUERIES / QUERY_ROWS];
   Tile<TILE, KEY_DIM> keys[STAGES];
   Tile<TILE, VALUE_DIM> values[STAGES];
   Mbarriers mbarriers[2];
-  float exchange[HALVES][64];  // between the two consumers of a wide build
+  float exchange[HALVES][QUERY_ROWS];  // between the two halves of a wide build
 #if INT8
   TokenScales scales[2][STAGES];  // twice the stages, as consumers read them after releasing the keys
   DEVICE TokenScales& scales_at(PipeState at) { return scales[at.parity][at.stage]; }
@@ -104,7 +105,7 @@ constexpr int OWN_PANELS = (OWN_DIM + 63) / 64;
 typedef float Sums[OWN_PANELS * 8][4];  // channels past OWN_DIM hold anything
 
 DEVICE int consumer_index() { return warp_index() / 4; }
-DEVICE int own_half() { return HALVES == 1 ? 0 : thread_index() / 128; }
+DEVICE int own_half() { return HALVES == 1 ? 0 : thread_index() / (2 * QUERIES); }
 
 // `issue_qk` uses the queries' channels from FIRST on. With ADD it accumulates onto `scores`.
 
@@ -155,7 +156,8 @@ DEVICE void issue_qk(Scores& scores, QueryTile& queries, Tile<TILE, DIM>& keys) 
     UNROLLED(i, TILE / 2) scores[i / 4][i % 4] = 0;
   UNROLLED(k, DIM / 16) {
     u32 a[4];
-    ldmatrix<false>(a, queries.chunk(threadIdx.x / 32 % 4 * 16 + lane % 16, FIRST / 8 + 2 * k + lane / 16));
+    ldmatrix<false>(
+        a, queries.chunk(threadIdx.x / 32 % (QUERY_ROWS / 16) * 16 + lane % 16, FIRST / 8 + 2 * k + lane / 16));
     UNROLLED(n, TILE / 16) {
       u32 b[4];
       ldmatrix<false>(b, keys.chunk(16 * n + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
