@@ -7,12 +7,11 @@
 #include "decode_queries.cuh"
 
 constexpr float WEIGHT_LEVELS = (1 << 8 * WEIGHT_BYTES) - 1;
-constexpr float LEAST_SCALE = 0x1p-60f;
 constexpr float FAINTEST = 24;   // bits below the largest logit so far, past which a page is rounded more coarsely
 constexpr int TOTAL_GAIN = 128;  // of the weights' totals, whose rounding the middle code would magnify
 
-// A page's sums are below 2^24, so their bits are already the float sum·2^-149. This gives a sum in weights.
-DEVICE float in_weights(float sum) { return sum * 0x1p100f * (0x1p49f / WEIGHT_LEVELS); }
+// A page's sums are below 2^24, and are read as floats. This gives a sum in weights.
+DEVICE float in_weights(float sum) { return sum * BOOST * (SUM_UNIT / WEIGHT_LEVELS); }
 
 typedef float Rows[OWN][2];  // [i][r]: row g + 8r of 16 tokens or channels, for this lane's query i
 typedef int PageSums[WEIGHT_TILES][4];

@@ -17,6 +17,11 @@ constexpr float LOG2E = 1.4426950408889634f;
 constexpr float LOG_ZERO = -1e30f;  // finite, so that the difference of two is not NaN
 constexpr float TINY = 1e-30f;
 constexpr float WHOLE = 12582912.f;  // 1.5·2^23: adding it rounds to an integer, which lands in the lowest bits
+// Bounds the reciprocal of a value's scale, and keeps a token whose value is zero in the softmax's denominator.
+constexpr float LEAST_SCALE = 0x1p-60f;
+// An integer sum below 2^24, read as a float, is itself times 2^-149. That saves converting it. Times BOOST it is a
+// normal number, in SUM_UNIT.
+constexpr float BOOST = 0x1p100f, SUM_UNIT = 0x1p49f;
 
 // The sizes of one side's vectors. Templates call it S.
 template <int DIM_, int GROUP_SIZE_>

@@ -10,9 +10,6 @@
 #include "prefill_mainloop.cuh"
 
 constexpr float LOG_TOP_WEIGHT = 7.9943f;  // just under log2(255)
-// A sum of unsigned bytes' products, read as a float, is a subnormal number: itself times 2^-149. That saves converting
-// it. Multiplied by BOOST it is a normal number again.
-constexpr float BOOST = 0x1p100f, SUM_UNIT = 0x1p49f;
 
 #if USE_WGMMA
 // The two consumers take turns at their exponentials, so that one's products run during the other's.

@@ -158,8 +158,6 @@ DEVICE void load_packed(const Prefill& args, PrefillMemory& memory, PipeState& a
 
 #if INT8
 constexpr int TILE_PAGES = TILE / PAGE;
-// Bounds the reciprocal of a value's scale, and keeps a token whose value is zero in the softmax's denominator.
-constexpr float LEAST_VALUE_SCALE = 0x1p-60f;
 
 // Spread a job's key codes into int8 tiles, and pass on both sides' scales. A thread has the same row of every page.
 // A code goes to the top of its byte with half a step below it, so the byte is (code - middle)·2^(8 - BITS).
@@ -197,7 +195,7 @@ DEVICE void load_key_bytes(const Prefill& args, PrefillMemory& memory, PipeState
       const int position = first_packed(args, job) + tile * TILE + page * PAGE + own;
       const bool wanted = position >= layer.sink && position < job.packed_end;
       const float2 scale = unpack<true>(wanted ? both[page] : 0);
-      const float value = scale.y < LEAST_VALUE_SCALE ? LEAST_VALUE_SCALE : scale.y;
+      const float value = scale.y < LEAST_SCALE ? LEAST_SCALE : scale.y;
       TokenScales& to = memory.scales_at(at);
       const int token = page * PAGE + token_in_row(row);
       to.key[token] = scale.x * shrink;
