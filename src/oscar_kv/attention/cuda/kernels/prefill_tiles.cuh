@@ -10,6 +10,9 @@ constexpr int QUERY_ROWS = WIDE ? QUERIES : 64;   // of a QueryTile
 constexpr int OWN_DIM = VALUE_DIM / HALVES;
 constexpr int STEP = TILE < PAGE ? TILE : PAGE;  // tokens that are dequantized at once
 
+constexpr int PRODUCERS = WIDE ? 128 : PAGE;  // threads that fill one tile
+DEVICE int producer_thread() { return (INT8 ? fresh_thread_index() : thread_index()) % PRODUCERS; }
+
 // A tile of one request's queries, and the keys that it attends over. From schedule.py. It runs once a KV head.
 struct Job {
   int query_start, request_slot;  // query_start is the request's entry of cu_seqlens
