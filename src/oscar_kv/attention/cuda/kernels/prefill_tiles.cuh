@@ -1,5 +1,5 @@
 // Prefill's arguments, its tiles in shared memory, and the QK and PV products (prefill.cu has the picture).
-// The macros TILE, STAGES, CONSUMERS and so on are the fields of variant.py's Prefill.
+// The macros TILE, STAGES, CONSUMERS and so on are the fields of schedule.py's Prefill.
 #pragma once
 #include "smem_tile.cuh"
 
@@ -94,7 +94,7 @@ struct PrefillMemory {
     return ((Tile<TILE, S::DIM>*)(keys + side * STAGES))[stage];
   }
 };
-static_assert(sizeof(PrefillMemory) <= SHARED_BYTES, "variant.py reserves too little shared memory");
+static_assert(sizeof(PrefillMemory) <= SHARED_BYTES, "schedule.py reserves too little shared memory");
 
 // A rotation matrix goes through the pipeline like DIM tokens.
 template <class S>
