@@ -9,7 +9,7 @@ import torch
 
 from oscar_eval.speed.inputs import normal
 from oscar_kv.attention import DecodeBatch, Scoring, Store
-from oscar_kv.attention.cuda import variant
+from oscar_kv.attention.cuda import schedule, variant
 from tests.attention import decode_rounding
 from tests.attention.reference import Sequences
 from tests.attention.test_shapes import LATENT, SMALL_LATENT, TOLERANCE, Case
@@ -28,7 +28,7 @@ def on_one_sm(case, device, monkeypatch, architecture=None, **settings):
     card = run.store._gpu.card
     card = dataclasses.replace(card, architecture=architecture or card.architecture)
     monkeypatch.setattr(run.store._gpu, "card", dataclasses.replace(run.store._gpu.card, sm_count=1))
-    for kind in (variant.Decode, variant.WideDecode):
+    for kind in (variant.Decode, variant.WideDecode, schedule.Prefill):
         monkeypatch.setattr(kind, "choose", lambda *shape, choose=kind.choose: choose(*shape[:-1], card))
     if run.store.pool.is_cpu:
         run.store.write = functools.partial(Store.write, run.store)  # the emulator's is slow

@@ -1,6 +1,5 @@
 """What only a real GPU can show."""
 
-import dataclasses
 import functools
 import os
 
@@ -17,6 +16,7 @@ from oscar_kv.calibration.capture import watch
 from oscar_kv.codec.synthetic import random_layer_codec
 from oscar_kv.engines.transformers.answer import DEMO_PROMPT
 from tests.attention.reference import INT8_TOLERANCE, Sequences, worst_error
+from tests.attention.test_decode import on_one_sm
 from tests.attention.test_shapes import LATENT, UNEQUAL, WIDE, Case
 
 pytestmark = pytest.mark.gpu
@@ -124,12 +124,8 @@ def test_prefill_at_128k_matches_float64(monkeypatch, architecture, sharpness, c
     Peaked, INT8's rounding costs the worst query 0.09. Its queries alone cost 0.04. The rest comes from weights that
     round to zero: their tokens count as the codec's mean, which here is larger than the output.
     """
-    length, codec = 2**17, random_layer_codec(128, 2, bits=((4, 2), (4, 1)))
-    run = on_gpu(codec, share=2, rows=1, capacity=length + 64)
-    card = run.store._gpu.card
-    card = dataclasses.replace(card, architecture=architecture or card.architecture)
-    monkeypatch.setattr(Prefill, "choose", lambda *shape, choose=Prefill.choose: choose(*shape[:-1], card))
-    monkeypatch.setattr(run.store._gpu, "card", dataclasses.replace(run.store._gpu.card, sm_count=1))
+    length, case = 2**17, Case("128", (128, 128), ((4, 2), (4, 1)), heads=2, share=2)
+    run = on_one_sm(case, "cuda", monkeypatch, architecture, windows=Windows(), capacity=length + 64)
     run.scoring = Scoring(sharpness / 128**0.5)
     queries, keys, values = run.draw(length)
     run.write({0: length}, (queries, keys, values + centre))
