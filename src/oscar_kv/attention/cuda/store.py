@@ -268,9 +268,8 @@ class CudaStore(Store):
             return
         inputs = tokens(keys), tokens(values)
         write = arguments.Write(self._layer, self._table, inputs, which.data_ptr(), count, with_rings)
-        format, runs = self._format, 1 if self._format.wide else 4  # of 16 tokens, in a block
-        shared = runs * format.packing_bytes + format.wide * format.rotation_bytes if name == "write_tokens" else 0
-        self._gpu.launch(self._copiers[name], (cdiv(count, 16 * runs), self.kv_heads, 2), _THREADS, shared, write, pdl)
+        block, shared = self._format.write_block if name == "write_tokens" else (16 if self._format.wide else 64, 0)
+        self._gpu.launch(self._copiers[name], (cdiv(count, block), self.kv_heads, 2), _THREADS, shared, write, pdl)
 
     def _common_arguments(self, tensors: _Operands, scoring: Scoring, partials: int, segments: int = 0) -> Any:
         """Allocate the split-KV workspace. Return what must outlive the launch, and the arguments' leading fields."""

@@ -135,6 +135,14 @@ class Format:
         return 16 * (5 * self.widest + 16)
 
     @functools.cached_property
+    def write_block(self) -> tuple[int, int]:
+        """The tokens and the shared memory of a block of write.cu's `write_tokens`."""
+        if self.wide:
+            return 16, self.packing_bytes + self.rotation_bytes
+        bands = 2 if self.rounding == "feedback" and self.key.size <= 128 else 1
+        return 64 * bands, 4 * max(self.packing_bytes, 64 * self.key.size + 2848)  # each warp's WarpMemory
+
+    @functools.cached_property
     def rotation_bytes(self) -> int:
         """Shared memory for a warp group to rotate 16 vectors: sizeof(SharedFp16)."""
         return 32 * self.widest + 512

@@ -17,11 +17,7 @@ DEVICE void pack_new_tokens(S, const Decode& args, AppendMemory& memory, int fir
   if (wg_warp() == 1) prefetch_mean<S>(codec, head);
   const NewTokens tokens(args, first);
   wg_barrier();
-  if (ROUNDING == FEEDBACK && wg_warp() == 1) {
-    const Feedback feedback = feedback_of<S>(codec, head);
-    prefetch(feedback.triangle, TRIANGLE<S> * sizeof(uint4));
-    prefetch(feedback.diagonal, DIAGONAL<S> * sizeof(float4));
-  }
+  if (ROUNDING == FEEDBACK && wg_warp() == 1) prefetch_feedback<S>(codec, head);
   int slot[2];
   UNROLLED(r, 2) slot[r] = slot_of(args.block_table, tokens.request_slot[r], tokens.position[r]);
   float unit[2];

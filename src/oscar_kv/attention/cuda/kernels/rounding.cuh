@@ -22,6 +22,12 @@ template <class S>
 DEVICE Feedback feedback_of(const Side& side, int head) {
   return {side.feedback + head * TRIANGLE<S>, side.blocks + head * DIAGONAL<S>, load(side.steps + head)};
 }
+template <class S>
+DEVICE void prefetch_feedback(const Side& side, int head) {
+  const Feedback feedback = feedback_of<S>(side, head);
+  prefetch(feedback.triangle, TRIANGLE<S> * sizeof(uint4));
+  prefetch(feedback.diagonal, DIAGONAL<S> * sizeof(float4));
+}
 
 template <class S>
 struct Scales {
@@ -31,10 +37,14 @@ struct Scales {
 // A level is 0 at the lowest code and 1 at the highest, `top`, so that clamping is a free saturation.
 DEVICE float biased_code(float level, float top) { return fmaf(__saturatef(level), top, WHOLE); }
 DEVICE float error_of(float level, float top) { return fmaf(biased_code(level, top) - WHOLE, -reciprocal(top), level); }
+// In the two lowest bytes.
+DEVICE u32 two_codes(float first, float second, float top) {
+  return __float_as_uint(biased_code(first, top)) + (__float_as_uint(biased_code(second, top)) << 8);
+}
 template <class S>
 DEVICE void keep_codes(Packing<S>& memory, int block, int r, float first, float second, float top) {
   const int lane = lane_index();
-  const u32 both = __float_as_uint(biased_code(first, top)) + (__float_as_uint(biased_code(second, top)) << 8);
+  const u32 both = two_codes(first, second, top);
   *(u16*)&memory.codes[lane / 4 + 8 * r][8 * block + lane % 4 * 2] = (u16)both;
 }
 
@@ -131,14 +141,15 @@ DEVICE void feed_within_block(float (&level)[4], const float4 (&weights)[4], flo
 // Error feedback works in units of a vector's largest quantization step.
 template <class S>
 struct Steps {
-  float shrink[2];           // takes `Packing::vectors` to those units
+  float shrink[2];           // takes the rotated vectors to those units
   float size[2][S::GROUPS];  // each group's step in them
 };
-template <class S>
-DEVICE Steps<S> choose_steps(Scales<S>& scales, const Packing<S>& memory, const float (&unit)[2], float step) {
+// `block(n)` gives this lane's part of the rotated vectors' block n.
+template <class S, class Block>
+DEVICE Steps<S> choose_steps(Scales<S>& scales, Block block, const float (&unit)[2], float step) {
   float squares[2][S::GROUPS] = {};
   UNROLLED(n, S::BLOCKS) {
-    const float4 y = memory.vectors[n][lane_index()];
+    const float4 y = block(n);
     squares[0][8 * n / S::GROUP_SIZE] += y.x * y.x + y.y * y.y;
     squares[1][8 * n / S::GROUP_SIZE] += y.z * y.z + y.w * y.w;
   }
@@ -204,30 +215,4 @@ struct Pair {
 // This lane's fragments of the feedback matrix's columns for one pair: [32k] takes pair k's errors to it.
 DEVICE const uint4* columns_to(const Feedback& feedback, int pair) {
   return feedback.triangle + pair * (pair + 1) * 16 + lane_index();
-}
-
-// Error feedback by one warp. The loop is not unrolled, as the warp would then stall on instruction fetches.
-template <class S>
-DEVICE Scales<S> round_with_feedback(Packing<S>& memory, const float (&unit)[2], const Feedback& feedback, float top) {
-  Scales<S> result = {};
-  const Steps<S> steps = choose_steps(result, memory, unit, feedback.step);
-  uint4 columns[S::PAIRS] = {};  // loaded one iteration ahead
-  u32 across = columns_to(feedback, 0)->z;
-#pragma unroll 1
-  for (int index = 0; index < S::PAIRS; index++) {
-    Pair<S> pair(index, memory, steps, feedback, top);
-    UNROLLED(k, S::PAIRS - 1) {
-      if (k >= index) break;
-      pair.take_errors(memory, k, columns[k]);
-    }
-    const int next = min(index + 1, S::PAIRS - 1);
-    const uint4* next_columns = columns_to(feedback, next);
-    const u32 next_across = next_columns[next * 32].z;
-    UNROLLED(k, S::PAIRS - 1) {
-      if (k <= index) columns[k] = next_columns[k * 32];
-    }
-    pair.round(memory, across, top);
-    across = next_across;
-  }
-  return result;
 }

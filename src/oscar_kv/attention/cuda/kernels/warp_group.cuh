@@ -1,5 +1,5 @@
-// packing.cuh for a warp group: four warps rotate and quantize 16 vectors together. Wide vectors need this, as they do
-// not fit one warp's registers. Decode uses it at every size, as it is the shorter code.
+// A warp group rotates and quantizes 16 vectors together. Wide vectors need this, as they do not fit one warp's
+// registers (write_warp.cuh). Decode uses it at every size, as it is the shorter code.
 #pragma once
 #include "packing.cuh"
 
@@ -92,7 +92,8 @@ DEVICE float2 channels_of(const char* vector, int n, bool wanted) {
   return unpack<BF16>(wanted ? load((const u32*)vector + 4 * n + lane_index() % 4) : 0);
 }
 
-// As `rotate_vectors`. `to` is a Packing's `vectors`, in shared or global memory.
+// Rotate the vectors into `to`, a Packing's `vectors` in shared or global memory. token[r] is the input index of a
+// quad's vector r. They are left divided by `unit`, which is NaN for an input that is not finite.
 template <class S>
 DEVICE void wg_rotate(SharedFp16<S>& memory, float4 (*to)[32], float (&unit)[2], const Side& side, const Tokens& input,
                       int head, const int (&token)[2], const bool (&used)[2], Slice slice) {
@@ -114,7 +115,8 @@ template <class S>
 DEVICE Scales<S> wg_round_feedback(Packing<S>& memory, const float (&unit)[2], const Feedback& feedback, float top) {
   constexpr int OTHERS = WG_WARPS - 1, MOST = (S::PAIRS + OTHERS - 1) / OTHERS;
   Scales<S> result = {};
-  const Steps<S> steps = choose_steps(result, memory, unit, feedback.step);
+  auto block = [&](int n) { return memory.vectors[n][lane_index()]; };
+  const Steps<S> steps = choose_steps(result, block, unit, feedback.step);
   int own = wg_warp();
   Pair<S> pair(min(own, S::PAIRS - 1), memory, steps, feedback, top);
   u32 across = load(columns_to(feedback, pair.index) + 32 * pair.index).z;
@@ -141,7 +143,7 @@ DEVICE Scales<S> wg_round_feedback(Packing<S>& memory, const float (&unit)[2], c
   return result;
 }
 
-// As `write_codes`.
+// Quantize the rotated vectors and store them.
 template <class S>
 DEVICE void wg_write_codes(Packing<S>& memory, const float (&unit)[2], const Layer& layer, int side, int head,
                            const bool (&used)[2], const int (&slot)[2]) {
@@ -153,5 +155,6 @@ DEVICE void wg_write_codes(Packing<S>& memory, const float (&unit)[2], const Lay
   else if (wg_warp() == 0)
     scales = round_to_range(memory, unit, layer.sides[side], top);
   wg_barrier();
-  store_codes<WG_WARPS>(memory, scales, layer, side, head, used, slot, wg_warp());
+  store_codes<WG_WARPS>(memory.codes, widths_of(layer, head).of(side), scales, layer, side, head, used, slot,
+                        wg_warp());
 }

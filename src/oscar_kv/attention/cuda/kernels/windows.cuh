@@ -24,6 +24,12 @@ struct WindowSlot {
     index = head * layer.entry_size + at - (page << layer.entry_shift);
     key = layer.windows + (i64)entry * layer.window_stride + index * (KEY_DIM * ELEMENT_BYTES);
   }
+  DEVICE WindowSlot in_lane(const Layer& layer, int lane) const {
+    WindowSlot theirs = *this;
+    theirs.key = layer.windows + shuffle((i64)(key - layer.windows), lane);
+    theirs.index = shuffle(index, lane);
+    return theirs;
+  }
   DEVICE char* vector(const Layer& layer, int side) const {
     return key + side * ELEMENT_BYTES * (layer.heads * layer.entry_size * KEY_DIM + index * (VALUE_DIM - KEY_DIM));
   }
@@ -66,11 +72,13 @@ DEVICE void for_own_runs(int channels, Body body) {
 }
 
 // LANES neighbouring lanes store one 16-bit vector in the windows, if it is `wanted`. The whole warp must call this.
-template <int LANES>
+// A STAGED vector is in shared memory.
+template <int LANES, bool STAGED = false>
 DEVICE void store_in_window(const Layer& layer, WindowSlot slot, int side, int head, const char* from, bool wanted) {
   const int size = wanted ? dim_of(side) : 0;
   char* to = slot.vector(layer, side);
-  if (!CODED) return for_own_runs<8, LANES>(size, [&](int at) { ((uint4*)to)[at] = load((const uint4*)from + at); });
+  auto read = [](const auto* run) { return STAGED ? *run : load(run); };
+  if (!CODED) return for_own_runs<8, LANES>(size, [&](int at) { ((uint4*)to)[at] = read((const uint4*)from + at); });
   // Call `body(at, y)` for this lane's runs of 4 channels, centred. HELD runs are loaded together, with no branch
   // between them, and where those are all, they are not loaded again.
   constexpr int TURNS = turns_of(4 * LANES), HELD = TURNS < 8 ? TURNS : 8;
@@ -81,7 +89,7 @@ DEVICE void store_in_window(const Layer& layer, WindowSlot slot, int side, int h
     for (int first = 0; first < TURNS; first += HELD) {
       auto run = [&](int turn) { return (first + turn) * LANES + lane_index() % LANES; };
       if (!again || HELD < TURNS)
-        UNROLLED(turn, HELD) given[turn] = 4 * run(turn) < size ? load((const uint2*)from + run(turn)) : uint2{0, 0};
+        UNROLLED(turn, HELD) given[turn] = 4 * run(turn) < size ? read((const uint2*)from + run(turn)) : uint2{0, 0};
       UNROLLED(turn, HELD) {
         const Centring centring(layer, EVEN || 4 * run(turn) < size ? side : VALUES, head, 4 * run(turn));
         float y[4];
@@ -97,7 +105,7 @@ DEVICE void store_in_window(const Layer& layer, WindowSlot slot, int side, int h
   });
   // A NaN in the input makes the scale NaN. Its bits, as an integer, are above those of any peak.
   u32 most = __float_as_uint(fabsf(peak + poison));
-  UNROLLED(i, LANES == 4 ? 2 : 4) most = max(most, shuffle_xor(most, 1 << i));
+  UNROLLED(i, LANES == 4 ? 2 : LANES == 8 ? 3 : 4) most = max(most, shuffle_xor(most, 1 << i));
   const float scale = __uint_as_float(most) * (1.f / TOP_CODE), per_scale = reciprocal(fmaxf(scale, TINY));
   if (wanted && lane_index() % LANES == 0) slot.scales(layer)[side] = scale;
   for_centred(true, [&](int at, const float (&y)[4]) {
