@@ -87,5 +87,5 @@ def test_its_scratch_is_within_what_servers_set_aside(heads):
     for start in range(0, 16384, 4096):
         torch.cuda.reset_peak_memory_stats()
         held, batch = torch.cuda.memory_allocated(), PrefillBatch(sequences.table, (QueryRange(0, start, 4096),))
-        assert expanded.prefill(sequences.store, *inputs, batch, sequences.scoring).isfinite().all()
+        assert expanded.prefill(sequences.store, *inputs, batch, sequences.scoring).sum().isfinite()
     assert torch.cuda.max_memory_allocated() - held <= QUERY_COPIES * 4096 * heads * 512 * 2

@@ -47,13 +47,13 @@ class Expanded:
         out: Tensor | None = None,
     ) -> Tensor:
         """As `Store.prefill`, but a head's output lacks the part that its value matrix would drop."""
-        out = queries.new_empty(*queries.shape[:2], latent.shape[2]) if out is None else out
+        mixed = queries.new_empty(*queries.shape[:2], self._bases.values.shape[1])
         prefixes = store.write_and_recall(keys, latent, batch)
         for (seq, where), (_, exact) in zip(batch.pieces(), prefixes, strict=True):
             own, *new = (tensor[where].transpose(0, 1) for tensor in (queries, keys, latent))
-            mixed = self._attend(own, new, _earlier(store, batch, seq, exact), scoring)
-            out[where] = (mixed.transpose(0, 1) @ self._bases.values).transpose(0, 1)
-        return out
+            mixed[where] = self._attend(own, new, _earlier(store, batch, seq, exact), scoring)
+        output = (mixed.transpose(0, 1) @ self._bases.values).transpose(0, 1)
+        return output.contiguous() if out is None else out.copy_(output)
 
     def _attend(self, queries: Tensor, new: list[Tensor], earlier: Iterator[list[Tensor]], scoring: Scoring) -> Tensor:
         """From absorbed queries [heads, n, size] to outputs [n, heads, D] in the values' basis."""
@@ -63,7 +63,7 @@ class Expanded:
         result.output = result.output.float()
         for block in earlier:
             result.absorb(_flash(queries, *bases.expand(*(side.to(queries) for side in block)), scoring, causal=False))
-        return result.finish(scoring).to(queries.dtype)
+        return result.finish(scoring)
 
 
 def _basis(matrices: Tensor) -> Tensor:

@@ -303,7 +303,7 @@ KERNEL(prefill_attend, THREADS, 1, Prefill) {
   if (threadIdx.x < 2 * STAGES) {
     Mbarriers& mbarriers = memory.mbarriers[threadIdx.x / STAGES];
     mbarrier_init(mbarriers.full + threadIdx.x % STAGES, PRODUCERS);
-    mbarrier_init(mbarriers.empty + threadIdx.x % STAGES, 4 * CONSUMERS);
+    mbarrier_init(mbarriers.empty + threadIdx.x % STAGES, (USE_WGMMA ? 4 : 128) * CONSUMERS);
   }
   barrier<THREADS>(0);
   pdl_launch_dependents();

@@ -24,8 +24,7 @@ struct Consumer {
     return tile<S>(side);
   }
   DEVICE void release(int side) {
-    if (!USE_WGMMA) sync_warp();
-    if (lane_index() == 0) mbarrier_arrive(memory.mbarriers[side].empty + at[side].stage);
+    if (!USE_WGMMA || lane_index() == 0) mbarrier_arrive(memory.mbarriers[side].empty + at[side].stage);
     at[side].advance();
   }
 };
