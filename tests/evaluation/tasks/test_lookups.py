@@ -49,6 +49,17 @@ def test_each_question_has_one_answer_outside_the_exact_windows(kind):
         assert [task.grade(name, 1, wrong, None).score for wrong in (changed, other, f"{other} or {reply}")] == [0] * 3
 
 
+@pytest.mark.parametrize("kind", lookups.KINDS)
+def test_a_prompt_fits_where_joined_entries_take_more_tokens(kind):
+    """Granite's tokenizer splits a blank line only if text follows it."""
+
+    def count(texts):
+        return [len(text) // 3 + 3 * text.rstrip().count("\n") for text in texts]
+
+    task = Lookups(Layout(count, 20), [32768], [kind], limit=1)
+    assert 30000 < count([task.prompt(*task.problems, 0)])[0] + 20 <= 32768 - task.max_tokens
+
+
 def test_a_call_needs_the_right_tool_in_any_syntax():
     task = Lookups(Layout(thirds), [32768], kinds=["tools"], limit=1)
     (name,) = task.problems
@@ -57,13 +68,13 @@ def test_a_call_needs_the_right_tool_in_any_syntax():
     assert [tool for tool in scores if scores[tool]] == [call["name"]]
 
 
-def test_the_default_is_a_thousand_questions_on_forty_prefixes_that_are_counted_once():
+def test_the_default_is_a_thousand_questions_on_forty_prefixes_that_are_built_once():
     counted = []
     task = Lookups(Layout(lambda texts: counted.extend(texts) or thirds(texts)), lookups.LENGTHS[:1])
     assert collections.Counter(map(task.shared_prefix, task.problems)).most_common()[-1][1] == 25
     assert len(task.problems) == 1000
     prompts = [task.prompt(name, 0) for name in list(task.problems)[:50]]
-    assert sum(map(len, counted)) < 2.3 * len(prompts[0])
+    assert sum(map(len, counted)) < 4.4 * len(prompts[0])
     assert {kind for _, kind, *_ in Lookups(Layout(thirds), [32768], limit=4).problems.values()} == set(lookups.KINDS)
 
 

@@ -191,13 +191,18 @@ class Lookups(Task):
         return Verdict(1)
 
     def _build(self, length: int, kind: str, prefix: int, seed: int) -> str:
+        room = most = length - self.max_tokens - self._layout.overhead - QUESTION_TOKENS
+        while (excess := self._layout.count([text := self._fill(room, length, kind, prefix, seed)])[0] - most) > 0:
+            room -= excess  # joined entries may have more tokens than they have apart
+        return text
+
+    def _fill(self, room: int, length: int, kind: str, prefix: int, seed: int) -> str:
         opening, _, closing = KINDS[kind]
         families = _families(length, kind, prefix, seed)
         asked, twins = [], []
         for first, *rest in itertools.islice(families, _questions(length)):
             asked.append(first.text)
             twins += rest
-        room = length - self.max_tokens - self._layout.overhead - QUESTION_TOKENS
         room -= sum(self._layout.count([opening, closing, *asked]))
         others = (entry.text for entry in itertools.chain(twins, itertools.chain.from_iterable(families)))
         costs: dict[str, int] = {}
