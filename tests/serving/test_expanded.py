@@ -64,6 +64,7 @@ def test_matrices_of_any_scale_and_rank(monkeypatch):
         (DEEPSEEK, 16, [(32768, 8192)], True),
         (DEEPSEEK, 16, [(32768, 8000), (0, 100), (500, 92)], True),
         (DEEPSEEK, 128, [(0, 8192)], True),
+        (DEEPSEEK, 16, [(32768, 5000)], False),
         (DEEPSEEK, 16, [(32768, 320)] * 16, False),
         (DEEPSEEK, 128, [(32768, 100)], False),
         (DEEPSEEK, 128, [(0, 500)] * 16, False),

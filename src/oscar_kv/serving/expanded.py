@@ -14,7 +14,9 @@ from oscar_kv.attention import PrefillBatch, QueryRange, Scoring, Store
 from oscar_kv.attention.partial import Partial, attend
 from oscar_kv.models.latent import Expansion
 
-_BLOCK_FLOPS = 2e11  # what a GPU does while its host launches the operators for one block of keys
+# Both are measured on an H200, against the absorbed kernel.
+_BLOCK_FLOPS = 6e11  # what that does while the host launches the operators for one block of keys
+_SLOWER = 1.4  # the time that FlashAttention 2 takes for the same arithmetic
 _FLASH_SIZE = 256  # FlashAttention's largest head size
 
 
@@ -28,12 +30,13 @@ class Expanded:
         if (found := batch.plans.get(Expanded)) is None:
             (heads, keys, rank), values = self._bases.keys.shape, self._bases.values.shape[1]
             size = max(keys + (rotary := store.codec.key.head_dim), values)
-            saved = 0.0
-            for seq, _ in batch.pieces():
-                pairs, tokens = seq.query_len * (seq.start + seq.query_len / 2), seq.start + 2 * seq.query_len
-                saved += 2 * heads * (pairs * (2 * rank + rotary - 2 * size) - tokens * rank * (keys + values))
-                saved -= _BLOCK_FLOPS * (2 + seq.start / _block(batch))
-            found = batch.plans[Expanded] = saved > 0 and size <= _FLASH_SIZE
+            pairs = sum(seq.query_len * (seq.start + seq.query_len / 2) for seq in batch.ranges)
+            tokens = sum(seq.start + 2 * seq.query_len for seq in batch.ranges)  # to expand, or to take to a basis
+            blocks = sum(2 + seq.start / _block(batch) for seq, _ in batch.pieces())
+            absorbed = 2 * heads * pairs * (2 * rank + rotary)
+            expanded = 2 * heads * (pairs * 2 * size + tokens * rank * (keys + values))
+            cost = max(_SLOWER * expanded, _BLOCK_FLOPS * blocks)
+            found = batch.plans[Expanded] = cost < absorbed and size <= _FLASH_SIZE
         return found
 
     def prefill(
