@@ -78,9 +78,9 @@ def test_only_long_chunks_are_expanded(sizes, heads, requests, pays):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("heads", [16, 128])
-def test_its_scratch_is_within_what_servers_set_aside(heads):
-    sequences, expansion = build(DEEPSEEK, "cuda", heads, rows=1, capacity=16384)
+@pytest.mark.parametrize(("sizes", "heads"), [(DEEPSEEK, 16), (DEEPSEEK, 128), ((512, 64, 192, 256), 20)])
+def test_its_scratch_is_within_what_servers_set_aside(sizes, heads):
+    sequences, expansion = build(sizes, "cuda", heads, rows=1, capacity=16384)
     expanded = Expanded(Expansion(expansion.keys.cuda(), expansion.values.cuda()), torch.bfloat16)
     inputs = [
         torch.randn(4096, *shape, dtype=torch.bfloat16, device="cuda") for shape in ((heads, 576), (1, 64), (1, 512))

@@ -80,6 +80,14 @@ def test_index_keys_count_in_every_cache(family, settings, indexed):
         make_plan(config, gpu_gib=140, tp_size=8)
 
 
+def test_the_bases_of_an_expanded_prefill_count(monkeypatch):
+    config = AutoConfig.for_model("deepseek_v3", quantization_config={"quant_method": "fp8"})
+    *others, ours = make_plan(config, gpu_gib=140, tp_size=8, max_requests=64).caches
+    monkeypatch.setattr("oscar_kv.serving.plan._bases", lambda _: 0)
+    *same, without = make_plan(config, gpu_gib=140, tp_size=8, max_requests=64).caches
+    assert others == same and without.tokens - ours.tokens == pytest.approx(16 * 256 * 512 * 2 / 162, abs=64)
+
+
 def test_kimi_linears_states_count():
     plan = make_plan(AutoConfig.for_model("kimi_linear"), gpu_gib=140, max_requests=10)
     assert plan.stock_gib * 2**30 == 51 * 21 * (2 * 3 * 12288 + 4 * 32 * 128 * 128)

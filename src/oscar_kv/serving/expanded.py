@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from oscar_kv.attention import PrefillBatch, QueryRange, Scoring, Store
+from oscar_kv.attention import BlockTable, PrefillBatch, QueryRange, Scoring, Store
 from oscar_kv.attention.partial import Partial, attend
 from oscar_kv.models.latent import Expansion
 
@@ -32,7 +32,7 @@ class Expanded:
             size = max(keys + (rotary := store.codec.key.head_dim), values)
             pairs = sum(seq.query_len * (seq.start + seq.query_len / 2) for seq in batch.ranges)
             tokens = sum(seq.start + 2 * seq.query_len for seq in batch.ranges)  # to expand, or to take to a basis
-            blocks = sum(2 + seq.start / _block(batch) for seq, _ in batch.pieces())
+            blocks = sum(2 + seq.start / self._block(batch) for seq, _ in batch.pieces())
             absorbed = 2 * heads * pairs * (2 * rank + rotary)
             expanded = 2 * heads * (pairs * 2 * size + tokens * rank * (keys + values))
             cost = max(_SLOWER * expanded, _BLOCK_FLOPS * blocks)
@@ -54,9 +54,13 @@ class Expanded:
         prefixes = store.write_and_recall(keys, latent, batch)
         for (seq, where), (_, exact) in zip(batch.pieces(), prefixes, strict=True):
             own, *new = (tensor[where].transpose(0, 1) for tensor in (queries, keys, latent))
-            mixed[where] = self._attend(own, new, _earlier(store, batch, seq, exact), scoring)
+            mixed[where] = self._attend(own, new, _earlier(store, batch.table, seq, exact, self._block(batch)), scoring)
         output = (mixed.transpose(0, 1) @ self._bases.values).transpose(0, 1)
         return output.contiguous() if out is None else out.copy_(output)
+
+    def _block(self, batch: PrefillBatch) -> int:
+        """The tokens expanded at a time: so few that all scratch stays within `budget.QUERY_COPIES`."""
+        return -(-batch.offsets[-1] // (2 if self._bases.values.shape[1] <= 128 else 4))
 
     def _attend(self, queries: Tensor, new: list[Tensor], earlier: Iterator[list[Tensor]], scoring: Scoring) -> Tensor:
         """From absorbed queries [heads, n, size] to outputs [n, heads, D] in the values' basis."""
@@ -75,21 +79,18 @@ def _basis(matrices: Tensor) -> Tensor:
     gram = rows @ rows.mT
     diagonal = gram.diagonal(dim1=1, dim2=2)
     diagonal += 1e-12 * diagonal.amax(1, keepdim=True) + 1e-300
-    return torch.linalg.solve_triangular(torch.linalg.cholesky(gram), rows, upper=False)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, rows, upper=False)
 
 
-def _block(batch: PrefillBatch) -> int:
-    """The tokens expanded at a time. With half of the step's, all scratch stays within `budget.QUERY_COPIES`."""
-    return -(-batch.offsets[-1] // 2)
-
-
-def _earlier(store: Store, batch: PrefillBatch, seq: QueryRange, exact: list[Tensor]) -> Iterator[list[Tensor]]:
+def _earlier(
+    store: Store, table: BlockTable, seq: QueryRange, exact: list[Tensor], block: int
+) -> Iterator[list[Tensor]]:
     """Blocks of a request's earlier rotary keys and latents, [1, tokens, size]: its windows', then its history's."""
     if exact[0].shape[1]:
-        yield from map(list, zip(*(side.split(_block(batch), 1) for side in exact), strict=True))
+        yield from map(list, zip(*(side.split(block, 1) for side in exact), strict=True))
     if packed := store.windows.packed_range(seq.start, seq.exact_from):
-        slots = batch.table.slots(seq.request_slot, torch.arange(packed.start, packed.stop, device=store.pool.device))
-        yield from map(list, map(store.read_packed, slots.split(_block(batch))))
+        slots = table.slots(seq.request_slot, torch.arange(packed.start, packed.stop, device=store.pool.device))
+        yield from map(list, map(store.read_packed, slots.split(block)))
 
 
 def _flash(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, causal: bool) -> Partial:

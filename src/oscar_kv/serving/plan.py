@@ -78,7 +78,7 @@ def make_plan(
     chunk, weights = cards.prefill_chunk(gpu_gib), stored_bytes(model, config) / tp_size
     cost = _costs(config, windows, bits, tp_size, max(context, longest), chunk)
     cost = dataclasses.replace(cost, native=native.of_model(model, tp_size, max(context, longest), chunk))
-    cost = dataclasses.replace(cost, unpacked_token=_index_bytes(model))
+    cost = dataclasses.replace(cost, unpacked_token=_index_bytes(model), fixed=cost.fixed + _bases(model) // tp_size)
     plain = _plain_bytes(config, cost)
     if host_gib and cost.native.request:
         raise OscarError("Only a model with full attention in every layer is offloaded. Leave out --host-memory.")
@@ -138,6 +138,12 @@ def _index_bytes(model: Any) -> int:
     """A token's index keys in a server, under any cache: FP8, with a float32 scale for every 128 channels."""
     size = getattr(model.config.get_text_config(decoder=True), "index_head_dim", 0)
     return sum(size + size // 128 * 4 for _ in indexed_layers(model))
+
+
+def _bases(model: Any) -> int:
+    """The bytes with which `expanded.py` stands in for dense MLA's matrices."""
+    matrices = (weight for name, weight in model.named_parameters() if name.endswith("kv_b_proj.weight"))
+    return 0 if is_sparse(model.config) else 2 * sum(map(torch.numel, matrices))
 
 
 def _plain_bytes(config: Any, cost: budget.Costs) -> tuple[int, int]:

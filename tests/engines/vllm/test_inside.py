@@ -529,7 +529,7 @@ def test_a_lone_worker_gets_its_own_process(tiny, monkeypatch):
     assert (executor(), executor(distributed_executor_backend="uni")) == ("mp", "uni")
 
 
-@pytest.mark.parametrize(("free", "size"), [(2**26, 48), (2**30, 240)])
+@pytest.mark.parametrize(("free", "size"), [(2**26, 24), (2**30, 240)])
 def test_its_queues_fit_dockers_shared_memory(free, size, monkeypatch):
     from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 
@@ -540,7 +540,7 @@ def test_its_queues_fit_dockers_shared_memory(free, size, monkeypatch):
     with ThreadPoolExecutor() as threads:
         list(threads.map(MessageQueue.wait_until_ready, (writer, reader)))
     assert writer.buffer.total_bytes_of_buffer // 2**20 == size
-    for message in ([1], bytes(2**22), [2]):
+    for message in ([1], bytes(2**24), [2]):
         writer.enqueue(message)
         assert reader.dequeue(10) == message
 

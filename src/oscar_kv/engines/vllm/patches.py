@@ -173,12 +173,12 @@ def _start_engine(original: Hook, executor: Any, vllm_config: "VllmConfig", *res
 
 @_with_flag.around("distributed.device_communicators.shm_broadcast:MessageQueue.__init__")
 def _fit_the_queues(original: Hook, queue: Any, n_reader: int, *rest: Any, **more: Any) -> None:
-    """A lone worker's queues ask for up to 240 MiB of /dev/shm, and Docker gives 64. Two messages are one step's.
+    """A lone worker's queues ask for 400 MiB of /dev/shm, and Docker gives 64. Two messages are one step's.
 
-    Smaller chunks would be unsafe: vLLM sends what does not fit without a copy, and reuses its grammars' masks.
+    The scheduler's chunks keep their size: vLLM sends what does not fit without a copy, and reuses its grammars' masks.
     """
     if n_reader == 1 and shutil.disk_usage("/dev/shm").free < 512 * 2**20:
-        more["max_chunks"] = 2
+        more = {"max_chunk_bytes": 12 * 2**20, **more, "max_chunks": 2}
     original(queue, n_reader, *rest, **more)
 
 
