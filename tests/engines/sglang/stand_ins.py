@@ -14,6 +14,7 @@ from sglang.srt.disaggregation import mode
 
 from oscar_kv.engines.sglang import support
 from oscar_kv.serving.expanded import Expanded
+from oscar_kv.serving.patching import wrap
 from tests.engines.sglang import operators
 
 
@@ -115,7 +116,8 @@ if __name__ == "__main__":
     if "--speculative-algorithm" in sys.argv:
         for_drafts()
     if os.environ.get("TEST_EXPANDED"):  # half of the prefills, however short
-        Expanded.pays = lambda _, store, batch: print("expanded prefill", flush=True) or batch.offsets[-1] % 2 == 0
+        Expanded.pays = lambda _, store, batch: batch.offsets[-1] % 2 == 0
+        Expanded.prefill = wrap(Expanded.prefill, lambda run, *own: print("expanded prefill", flush=True) or run(*own))
     if os.environ.get("TEST_RECURRENT"):
         operators.install()
     if os.environ.get("TRITON_INTERPRET"):  # sliding layers then take the kernels that they have on a GPU
