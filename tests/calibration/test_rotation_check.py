@@ -92,7 +92,7 @@ def _start_server(model, profile, rank=0, ranks=1):
     layers = {index: Attention(4, None, *pair, None, None) for index, pair in halves.items()}
     loaded = {"config": model.config, "identity": identify(model.config, None, layers), "dtype": model.dtype}
     loaded |= {"rank": rank, "ranks": ranks, "gather": lambda own: [own]}
-    start.rank_specs(SimpleNamespace(model="tiny", revision=None, layers=layers, decode_len=1, **loaded))
+    start.rank_spec(SimpleNamespace(model="tiny", revision=None, layers=layers, decode_len=1, **loaded))
 
 
 @pytest.mark.parametrize("use", [OscarCache, _start_server])

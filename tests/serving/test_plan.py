@@ -47,6 +47,20 @@ def test_short_requests_do_not_lose(plan):
     assert ours >= 3 * bf16 and ours > fp8
 
 
+@pytest.mark.parametrize("longest", [2**18, 1_010_000])
+def test_a_long_contexts_tables_do_not_cap_short_requests(longest):
+    usual, result = (make_plan(qwen3_8b(max_position_embeddings=n), gpu_gib=80, context=1024) for n in (40960, longest))
+    _, fp8, ours = result.caches
+    assert ours.requests >= 0.99 * result.most_requests > fp8.requests and ours.tokens > 0.9 * usual.caches[2].tokens
+
+
+def test_16_bit_windows_fit_fewer_requests(plan):
+    """A request of 2,048 tokens takes 32 blocks, and its windows 20 or 40."""
+    flags = "--engine", "vllm", "--context", 2048
+    narrow, wide = (plan(*flags, *more)["caches"][2]["requests"] for more in ((), ("--window-bits", 16)))
+    assert wide / narrow == pytest.approx(52 / 72, rel=0.005)
+
+
 def test_a_small_card_gets_sglangs_fraction_unless_one_is_given(plan):
     own, given = plan("--gpu-memory", 24), plan("--gpu-memory", 24, "--mem-fraction-static", 0.83)
     assert (own["mem_fraction_static"], own["chunked_prefill_size"]) == (0.697, 4096)

@@ -264,9 +264,13 @@ class Store:
         return found
 
     def _add_history(self, to: Partial, queries: Tensor, table: BlockTable, seq: QueryRange, scoring: Scoring) -> None:
+        for slots in self.history_slots(table, seq, BLOCK):
+            to.absorb(self._attend_packed(queries, slots, scoring))
+
+    def history_slots(self, table: BlockTable, seq: QueryRange, block: int) -> tuple[Tensor, ...]:
+        """The slots of the tokens that a request's first new one reads as codes, `block` at a time."""
         packed = self.windows.packed_range(seq.start, seq.exact_from)
-        for first in range(0, len(packed), BLOCK):
-            to.absorb(self._attend_packed(queries, self._slots(table, seq, packed[first : first + BLOCK]), scoring))
+        return self._slots(table, seq, packed).split(block) if packed else ()
 
     def _slots(self, table: BlockTable, seq: QueryRange, tokens: range) -> Tensor:
         return table.slots(seq.request_slot, torch.arange(tokens.start, tokens.stop, device=self.pool.device))

@@ -13,6 +13,7 @@ GIB = 2**30
 SPARE_PAGES = 2  # of the pool, beside the longest request: SGLang rounds its prompt up, and wants one more
 
 _SHARE = 0.02  # of the memory, for block tables; decode's scratch may take as much
+_LARGER_SHARE, _SHORT = 0.1, 1024  # what the tables may take instead, until requests of so many tokens fill the pool
 _FEWEST, _MOST = 8, 4096  # requests
 QUERY_COPIES = 3  # what a prefill holds for its output and partial sums, in units of the chunk's queries
 TYPICAL_CONTEXT = 32768  # native states are kept for as many requests as the pool holds at this length
@@ -153,9 +154,9 @@ def divide(
     most_pages = min(memory // page, (max_tokens or memory) // page_size + borrowed)
     shortest = 1 if fixed_windows else 1 + ring  # in pages, of a request on a shared sink
     if requests is None:
-        typical = cost.table + cost.windows + cost.typical * page // page_size
-        # With a context of millions the tables outgrow their share. They must not leave most of the pool idle.
-        tables = max(_SHARE * memory / cost.table, memory / typical)
+        short, typical = (cost.table + cost.windows + each * page // page_size for each in (_SHORT, cost.typical))
+        # With a context of millions the tables outgrow either share. They must not leave most of the pool idle.
+        tables = memory * max(_SHARE / cost.table, min(_LARGER_SHARE / cost.table, 1 / short), 1 / typical)
         affordable = int(min(tables, (_SHARE * memory + cost.prefill) / max(cost.decode, 1)))
         requests = max(_FEWEST, min(most_pages // shortest, affordable, _MOST))
         if cost.native.request or fixed_windows:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from oscar_kv import defaults
-from oscar_kv.cli.options import JsonOption, ModelArgument, RecentOption, SinkOption
+from oscar_kv.cli.options import JsonOption, ModelArgument, RecentOption, SinkOption, WindowBitsOption
 from oscar_kv.engines import servers
 from oscar_kv.errors import OscarError
 
@@ -61,6 +61,7 @@ def plan(
     ] = None,
     sink: SinkOption = defaults.SINK,
     recent: RecentOption = defaults.RECENT,
+    window_bits: WindowBitsOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """How many tokens and requests a server can hold in BF16, in FP8 and in the 2-bit cache. Fetches no weights."""
@@ -80,7 +81,7 @@ def plan(
         context=None if context is None else _tokens(context),
         tp_size=tp,
         bits=bits,
-        windows=Windows(sink, recent, bits=REFINED.window_bits),
+        windows=Windows(sink, recent, bits=REFINED.window_bits if window_bits is None else window_bits),
         max_requests=max_running_requests,
         for_vllm=for_vllm,
         host_gib=host_memory,

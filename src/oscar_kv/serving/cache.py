@@ -70,12 +70,13 @@ class ServerCache(PackedCache):
 
     # Requests
 
-    def admit(self, slot: int, num_cached: int, window_pages: Sequence[int]) -> None:
-        """Start a request after a prefix hit of `num_cached` tokens, whose sink must be in its `window_pages`.
+    def admit(self, slot: int, exact_from: int, window_pages: Sequence[int]) -> None:
+        """Start a request whose ring has nothing before `exact_from`, such as the end of its prefix hit.
 
-        Those are `windows.pages` page numbers, the sink's first. They need no zeroing.
+        `window_pages` are `windows.pages` page numbers, the sink's first. After a hit they must hold the sink; the
+        others need no zeroing.
         """
-        self.set_exact_from(slot, num_cached)
+        self.set_exact_from(slot, exact_from)
         self._stage(1, slot, 0, window_pages)
 
     def set_exact_from(self, slot: int, position: int) -> None:

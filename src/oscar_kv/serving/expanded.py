@@ -88,9 +88,7 @@ def _earlier(
     """Blocks of a request's earlier rotary keys and latents, [1, tokens, size]: its windows', then its history's."""
     if exact[0].shape[1]:
         yield from map(list, zip(*(side.split(block, 1) for side in exact), strict=True))
-    if packed := store.windows.packed_range(seq.start, seq.exact_from):
-        slots = table.slots(seq.request_slot, torch.arange(packed.start, packed.stop, device=store.pool.device))
-        yield from map(list, map(store.read_packed, slots.split(block)))
+    yield from map(list, map(store.read_packed, store.history_slots(table, seq, block)))
 
 
 def _flash(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, causal: bool) -> Partial:

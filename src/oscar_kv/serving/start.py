@@ -70,18 +70,18 @@ class Worker(Loaded):
     transfers: bool = False  # other processes read and write the windows, which they find by request slot
 
 
-def rank_specs(worker: Loaded) -> tuple[Profile, list[CacheSpec]]:
-    """The profile, checked against the loaded model, and each tensor-parallel rank's spec."""
+def rank_spec(worker: Loaded) -> tuple[Profile, CacheSpec]:
+    """The profile, checked against the loaded model, and this tensor-parallel rank's spec."""
     settings = read_settings()
     profile = profiles.require_profile(profiles.request_of(worker.model, settings, worker.revision), worker.config)
     layers, shared = attention_layers(worker.config), readers(worker.config).values()
     bits = settings.window_bits or traits(profile.method).window_bits
     windows = Windows(settings.sink, settings.recent, spare=worker.decode_len - 1, bits=bits)
     ordered = in_servers_order(profile, worker.config)
-    spec = functools.partial(CacheSpec.of, ordered, worker.identity, layers, windows=windows, dtype=worker.dtype)
-    specs = [spec(rank=rank, ranks=worker.ranks, shared=shared) for rank in range(worker.ranks)]
-    profiles.require_own_rotations(profile, specs[worker.rank], worker.identity, worker.layers, worker.gather)
-    return profile, specs
+    own = {"rank": worker.rank, "ranks": worker.ranks}
+    spec = CacheSpec.of(ordered, worker.identity, layers, windows=windows, dtype=worker.dtype, shared=shared, **own)
+    profiles.require_own_rotations(profile, spec, worker.identity, worker.layers, worker.gather)
+    return profile, spec
 
 
 def paged_spec(worker: Loaded) -> tuple[Profile, CacheSpec, int]:
@@ -89,8 +89,8 @@ def paged_spec(worker: Loaded) -> tuple[Profile, CacheSpec, int]:
 
     An engine gives all ranks the same page numbers. So all have the page and the windows of the one that needs most.
     """
-    profile, specs = rank_specs(worker)
-    spec = specs[worker.rank].only(worker.layers)
+    profile, spec = rank_spec(worker)
+    spec = spec.only(worker.layers)
     page_bytes = -(-max(worker.gather(spec.page_bytes)) // ALIGNMENT) * ALIGNMENT
     spec = spec.paged(page_bytes, min(worker.gather(spec.paged(page_bytes).windows.entry_size)))
     checks.require_agreement(worker.gather(f"{profile.method}, {profile.bits_per_element:.3f} bits, {spec.windows}"))

@@ -72,7 +72,7 @@ def errors(name, folder, monkeypatch, flags, variables, summary, **config):
 def test_it_is_the_stock_cache_inside_the_windows_and_oscar_cache_outside(name, ranks, tmp_path, monkeypatch):
     flags, variables = [*SERVER, "--tp-size", ranks], two_ranks() if ranks > 1 else {}
     stock, packed, log = errors(name, tmp_path, monkeypatch, flags, variables | {"TEST_EXPANDED": 1}, torch.max)
-    assert "expanded prefill" in log
+    assert "expanded prefill" in log and "not expanded" not in log
     assert packed["inside"] < EXACT and max(*packed.values(), stock["inside"]) < CLOSE < stock["outside"]
 
 

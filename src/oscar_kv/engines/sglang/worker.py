@@ -91,6 +91,8 @@ def open_cache(runner: ModelRunner) -> tuple[Slots, MemoryPoolConfig]:
     if worker.transfers and slots.has_sinks and not worker.offloads:  # fixed windows cannot share pages
         entries = entries or host.sink_entries(slots.pages.nbytes // 4, slots.sink_bytes)
         slots.keep_sinks_in(torch.empty(entries, slots.sink_bytes, dtype=torch.uint8, pin_memory=cache.pool.is_cuda))
+    if is_latent(config) and not all(layer.expanded for layer in layers.packed.values()):
+        line += f"; long prefills not expanded ({_why_not_foldable() or 'weights are quantized or packed'})"
     if world.rank_in_group == 0:
         logging.getLogger("sglang.oscar_kv").info(line)
     if plan.requests <= arriving:
