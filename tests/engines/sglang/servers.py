@@ -163,7 +163,8 @@ def launched(kind, command, variables, folder, ready_lines, **client):
 
         def settled():
             time.sleep(0.5)
-            ready = all(line in server.log for line in ready_lines)
+            with socket.socket() as caller:  # SGLang can log that it is ready before it listens
+                ready = all(line in server.log for line in ready_lines) and not caller.connect_ex(("127.0.0.1", port))
             return ready or process.poll() is not None
 
         try:

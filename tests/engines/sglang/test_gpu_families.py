@@ -6,6 +6,7 @@ OSCAR_KV_SGLANG_PYTHON must name an interpreter whose SGLang runs there. The ref
 import copy
 import dataclasses
 import functools
+import json
 import os
 import re
 
@@ -18,13 +19,13 @@ from tests.tiny_models import random_profile, tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
-FLAGS = ["--chunked-prefill-size", CHUNK, "--dtype", "bfloat16", "--mem-fraction-static", 0.5, "--skip-server-warmup"]
+FLAGS = ["--chunked-prefill-size", CHUNK, "--dtype", "bfloat16", "--mem-fraction-static", 0.97, "--skip-server-warmup"]
 FLAGS += ["--sampling-backend", "pytorch", "--grammar-backend", "none", "--decode-log-interval", 1]
 FLAGS += ["--prefill-decode-interval", 0]  # or Qwen3-VL's two requests would never decode together
 CARD = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
 NAMES = [name for name, family in FAMILIES.items() if not family.variables]
 CLOSE = 0.05  # for the median, as rounding to bfloat16 tips codes and experts
-CEILING = 0.1  # however noisy bfloat16 is: the worst family measured 0.063 (Qwen3-VL), and a wrong history gives 0.2
+CEILING = 0.1  # however noisy bfloat16 is: the worst family measured 0.073, and a wrong history gives 0.2
 
 
 @pytest.fixture(scope="module", params=families.chosen(NAMES, NAMES))
@@ -40,16 +41,18 @@ def served(family, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if family.kind == "gemma4":
             patch.setattr(families, "tiny_model", calm_gemma4)
+        if family.kind in ("gemma4", "olmo", "phi3"):  # at 2 bits, the codes that bfloat16 tips nearly reach CEILING
             patch.setattr(families, "random_profile", functools.partial(random_profile, bits=4))
-        if family.kind == "gpt_oss":
+        if family.kind in ("gpt_oss", "kimi_linear"):
             patch.setattr(families, "save", functools.partial(in_bfloat16, families.save))
         return families.serve(family, tmp_path_factory.mktemp("family"), FLAGS, **CARD)
 
 
 def in_bfloat16(save, family, folder):
-    """SGLang builds gpt-oss in its checkpoint's dtype, whatever --dtype says."""
+    """SGLang builds these in their checkpoint's dtype, whatever --dtype says."""
     model = save(family, folder)
-    copy.deepcopy(model).bfloat16().save_pretrained(folder)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"dtype": "bfloat16"}))
     return model
 
 

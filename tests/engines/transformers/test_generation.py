@@ -70,7 +70,7 @@ def test_beams_past_the_windows_never_cross(path):
             model, cache, tokens(1, prompt), count, num_beams=3, num_return_sequences=3, output_logits=True
         )
         assert cache.get_seq_length() == prompt + count - 1
-        assert len(beams.beam_indices.unique()) == 3
+        assert beams.beam_indices[:, 1:].diff().count_nonzero() >= 3  # they did change places
         alone = OscarCache(model, profile, **windows)
         for step, chunk in enumerate(beams.sequences[:, :-1].split([prompt] + [1] * (count - 1), 1)):
             found = beams.logits[step][beams.beam_indices[:, step].long()]
