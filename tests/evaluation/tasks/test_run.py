@@ -175,6 +175,11 @@ def test_a_run_of_format_2_opens_with_its_speed(run_eval):
     assert [stored["speed"][0][name] for name in ("tokens", "seconds")] == [40, 2.5]
 
 
+def test_a_run_of_format_3_opens_with_its_windows_bits(run_eval):
+    stored = run_eval("--show", VERSION_1.with_name("run-v3")).report
+    assert stored["results"][0]["score"]["mean"] == 50 and stored["methods"]["refined"]["window_bits"] == 8
+
+
 def test_a_resumed_run_grades_old_replies_again_for_every_method(run_eval, tmp_path):
     log = shutil.copytree(VERSION_1, tmp_path / "copy") / "results.jsonl"
     log.write_text(log.read_text().replace("Answer: D", "Answer: D. No, it is \\\\boxed{A}"))
