@@ -18,6 +18,10 @@ evaluate() {
     --method bf16 --method fp8 --method refined --method paper
 }
 
+bench() {
+  oscar-kv bench serve "${SHAPES:-Qwen/Qwen3-8B}" --engine vllm --random-weights "$@" ${MORE_SERVE:-} ${VLLM_FLAGS:-}
+}
+
 for stage in ${*:-tasks lookups serve}; do
   case $stage in
     tasks)
@@ -31,8 +35,8 @@ for stage in ${*:-tasks lookups serve}; do
       evaluate lookups --lengths 64K --limit 400 -o "$out/lookups-64k" ${MORE_LOOKUPS:-}
       ;;
     serve)
-      oscar-kv bench serve "${SHAPES:-Qwen/Qwen3-8B}" --engine vllm --random-weights --seconds 20 \
-        --traffic agents --traffic reasoning --traffic chats ${MORE_SERVE:-} ${VLLM_FLAGS:-} | tee "$out/serve.txt"
+      bench --seconds 40 --traffic agents | tee "$out/agents.txt"  # one round of prefills, where they do not fit
+      bench --seconds 20 --traffic reasoning --traffic chats | tee "$out/serve.txt"
       ;;
     *) echo "There is no stage '$stage'. Use tasks, lookups or serve." >&2 && exit 2 ;;
   esac
