@@ -41,7 +41,7 @@ def served(family, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if family.kind == "gemma4":
             patch.setattr(families, "tiny_model", calm_gemma4)
-        if family.kind in ("gemma4", "olmo", "phi3"):  # at 2 bits, the codes that bfloat16 tips nearly reach CEILING
+        if family.kind in ("gemma4", "olmo", "phi3"):  # at 2 bits, the codes that bfloat16 tips can pass CEILING
             patch.setattr(families, "random_profile", functools.partial(random_profile, bits=4))
         if family.kind in ("gpt_oss", "kimi_linear"):
             patch.setattr(families, "save", functools.partial(in_bfloat16, families.save))

@@ -16,7 +16,7 @@ from tests.engines.latent_models import FULL_SIZE, LATENT, OTHERS, save_latent
 from tests.engines.sglang import families
 from tests.engines.sglang.drafting import shortfall
 from tests.engines.sglang.families import Family
-from tests.engines.sglang.servers import CHUNK, DRAFTING, SERVER, random_tokens, replay, running, two_ranks
+from tests.engines.sglang.servers import CHUNK, DRAFTING, FORKING, SERVER, random_tokens, replay, running, two_ranks
 from tests.tiny_models import random_profile, tiny_tokenizer
 
 pytestmark = pytest.mark.sglang
@@ -74,6 +74,14 @@ def test_it_is_the_stock_cache_inside_the_windows_and_oscar_cache_outside(name, 
     stock, packed, log = errors(name, tmp_path, monkeypatch, flags, variables | {"TEST_EXPANDED": 1}, torch.max)
     assert "expanded prefill" in log and "not expanded" not in log
     assert packed["inside"] < EXACT and max(*packed.values(), stock["inside"]) < CLOSE < stock["outside"]
+
+
+@pytest.mark.slow
+def test_the_log_says_why_long_prefills_stay_absorbed(tmp_path):
+    random_profile(saved(tmp_path / "model", "deepseek_v2")).save(path := tmp_path / "profile")
+    command = [*FORKING, "--model-path", tmp_path / "model", *SERVER, "--cpu-offload-gb", 1]
+    with running(command, tmp_path, OSCAR_KV_PROFILE=path, TEST_MODELS="deepseek_v2") as server:
+        assert "long prefills not expanded (weights are offloaded)" in server.log
 
 
 @pytest.mark.slow
