@@ -1,5 +1,6 @@
 """Two ranks as a pipeline, and attending side by side, give what one rank's `OscarCache` gives."""
 
+import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -71,8 +72,9 @@ def require_one_ranks_answers(server, model, profile, groups):
     ],
 )
 def test_two_ranks_give_one_ranks_answers(family, flags, variables, tmp_path):
-    """Three layers make stages of two sizes."""
-    name = (save_latent if family in LATENT else save_tiny_model)(tmp_path / "model", family, num_hidden_layers=3)
+    """Three layers make stages of two sizes. DeepSeek takes all its experts, or a tipped code could swap two."""
+    save = functools.partial(save_latent, num_experts_per_tok=4) if family in LATENT else save_tiny_model
+    name = save(tmp_path / "model", family, num_hidden_layers=3)
     model, _ = load_model(name, dtype="float32", device="cpu")
     (profile := random_profile(model, bits=2 if family in LATENT else (1, 4))).save(path := tmp_path / "profile")
     command = [*FORKING, "--model-path", name, *SERVER, "--max-running-requests", 4, "--enable-metrics", *flags]
@@ -131,8 +133,9 @@ def test_an_idle_groups_padding_may_be_longer_than_the_context(tmp_path):
         with ThreadPoolExecutor(4) as clients:
             answers = list(clients.map(lambda prompt: server.generate(prompt, 4, routed_dp_rank=0), prompts))
         assert max(map(int, re.findall(r"#new-token: (\d+)", server.log))) >= 600
+    model = folded(model, profile)
     for prompt, answer in zip(prompts, answers, strict=True):
-        torch.testing.assert_close(answer.logprobs, replay(model, profile, prompt, answer), **CLOSE)
+        torch.testing.assert_close(answer.logprobs, replay(model, profile, prompt, answer, chunk=len(prompt)), **CLOSE)
 
 
 @LONG
