@@ -3,6 +3,8 @@
 SGLang is slow to import and holds one model a process, so each job gets a fork of one process.
 """
 
+import asyncio
+import contextlib
 import functools
 import json
 import multiprocessing
@@ -41,6 +43,36 @@ def resolve(flags):
     arguments.resolve_once()
     names = "attention_backend", "page_size", "batch_notify_size"
     return {name: getattr(resolving_view(arguments), name) for name in names}
+
+
+def steps_a_turn(flags, steps):
+    """How many of the steps that wait for the API server it reads in each turn of its event loop."""
+    prepare_server_args(flags)
+    import zmq.asyncio
+    from sglang.srt.managers import io_struct
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+    async def watch():
+        context, seen, turns = zmq.asyncio.Context(), [], []
+        sender, receiver = context.socket(zmq.PUSH), context.socket(zmq.PULL)
+        receiver.bind("inproc://steps")
+        sender.connect("inproc://steps")
+        for step in range(steps):
+            await io_struct.async_sock_send(sender, step)
+        watchdog = SimpleNamespace(disable=contextlib.nullcontext, feed=lambda: None)
+        manager = SimpleNamespace(
+            soft_watchdog=watchdog, recv_from_detokenizer=receiver, _result_dispatcher=seen.append
+        )
+        loop = asyncio.create_task(TokenizerManager.handle_loop(manager))
+        for end in (steps, steps + 1):  # the last comes to an idle loop
+            while sum(map(len, turns)) < end and not loop.done():
+                await asyncio.sleep(0)
+                turns += [seen.copy()] * bool(seen)
+                seen.clear()
+            await io_struct.async_sock_send(sender, end)
+        return turns
+
+    return asyncio.run(watch())
 
 
 def prefill_graphs(flags):

@@ -144,6 +144,9 @@ def jobs(folder):
         "newer, crowded and faulty": job("first_step_as_newer", *INT2, *crowded, prompts=CROWD, is_faulty=True),
         "own notify size": job("resolve", "--batch-notify-size", "16", *INT2),
         "stock notify size": job("resolve"),
+        "backlog": job("steps_a_turn", *INT2, steps=100),
+        "a baseline's backlog": job("steps_a_turn", "--batch-notify-size", "65536", steps=100),
+        "stock backlog": job("steps_a_turn", steps=100),
         "no hook": job("resolve_without", *INT2, owner="managers.req:Req", name="_compute_max_prefix_len"),
         "no guard on weights": job("resolve_without", *INT2, owner=UPDATER, name=GUARD),
         "other arguments": job(
@@ -232,6 +235,13 @@ def test_the_verdict_comes_before_the_first_token_even_of_several_long_prompts(r
 
 def test_only_this_caches_default_notify_size_is_raised(results):
     assert results["own notify size"]["batch_notify_size"] == results["stock notify size"]["batch_notify_size"] == 16
+
+
+@pytest.mark.parametrize(("case", "most"), [("backlog", 16), ("a baseline's backlog", 16), ("stock backlog", 1)])
+def test_a_late_api_server_reads_many_steps_before_it_streams(results, case, most):
+    turns = results[case]
+    assert list(itertools.chain(*turns)) == list(range(101)), turns
+    assert max(map(len, turns)) == most and len(turns) <= 100 // most + 2
 
 
 def test_only_chunked_layers_need_flash_attention(results):

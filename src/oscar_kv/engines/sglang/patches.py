@@ -6,6 +6,7 @@ what is slow to import, such as `upstream`, is not imported.
 
 import argparse
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +31,9 @@ _EXPORTER = "model_executor.model_runner_components.weight_exporter:WeightExport
 _TREE = "mem_cache.unified_radix_cache:UnifiedRadixCache"
 _ADDER = "managers.scheduler_components.prefill_admission:PrefillAdder"
 # `_transfers` are only for a disaggregated server's workers. In the launcher, their imports would leave /metrics empty.
-_always, _workers, _transfers = (Patches("sglang.srt", f"SGLang {SGLANG_VERSION}") for _ in range(3))
+_always, _streams, _workers, _transfers = (Patches("sglang.srt", f"SGLang {SGLANG_VERSION}") for _ in range(4))
+_STEPS_A_TURN = 16  # of the event loop, at most, so that an API server that never catches up still streams
+_received = itertools.count(1)
 
 # A scheduler process serves one model.
 slots: Any = None
@@ -120,7 +123,25 @@ def _add_flags(original: Hook, parser: argparse.ArgumentParser) -> None:
 def _raise_notify_size(original: Hook, args: argparse.Namespace) -> Any:
     if isinstance(size := getattr(args, "batch_notify_size", None), _LeftOut):
         args.batch_notify_size = OUTPUTS_AT_ONCE if args.kv_cache_dtype == DTYPE else int(size)
+    if getattr(args, "batch_notify_size", None) == OUTPUTS_AT_ONCE:  # `bench serve` gives it to the baselines too
+        with in_one_line():
+            _streams.check()
+        _streams.apply()
     return original(args)
+
+
+@_streams.around("managers.tokenizer_manager.async_sock_recv")
+async def _take_backlog(original: Hook, socket: Any, flags: int = 0) -> Any:
+    """Read the steps that wait before any request wakes, so that it streams their tokens as one chunk.
+
+    SGLang's own receive always yields to the event loop. Each token is then a chunk, however late it is.
+    """
+    import zmq
+    from sglang.srt.managers.io_struct import sock_recv
+
+    if next(_received) % _STEPS_A_TURN and socket.get(zmq.EVENTS) & zmq.POLLIN:
+        return sock_recv(zmq.Socket.shadow(socket.underlying), flags)
+    return await original(socket, flags)
 
 
 @_always.around("mem_cache.kv_cache_dtype.configure_kv_cache_dtype")
