@@ -47,7 +47,8 @@ def resolve(flags):
 
 def steps_a_turn(flags, steps):
     """How many of the steps that wait for the API server it reads in each turn of its event loop."""
-    prepare_server_args(flags)
+    for _ in range(2):  # a program may parse its flags again
+        prepare_server_args(flags)
     import zmq.asyncio
     from sglang.srt.managers import io_struct
     from sglang.srt.managers.tokenizer_manager import TokenizerManager

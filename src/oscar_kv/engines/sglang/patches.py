@@ -1,7 +1,8 @@
 """Every change that the plugin makes to SGLang. The launcher refuses to start if a target's signature has changed.
 
 Without `--kv-cache-dtype int2` the hooks of `register` pass their calls on, those of `install` are never applied, and
-what is slow to import, such as `upstream`, is not imported.
+what is slow to import, such as `upstream`, is not imported. Only `_streams` go by another flag,
+`--batch-notify-size`.
 """
 
 import argparse
@@ -124,10 +125,15 @@ def _raise_notify_size(original: Hook, args: argparse.Namespace) -> Any:
     if isinstance(size := getattr(args, "batch_notify_size", None), _LeftOut):
         args.batch_notify_size = OUTPUTS_AT_ONCE if args.kv_cache_dtype == DTYPE else int(size)
     if getattr(args, "batch_notify_size", None) == OUTPUTS_AT_ONCE:  # `bench serve` gives it to the baselines too
-        with in_one_line():
-            _streams.check()
-        _streams.apply()
+        _install_streams()
     return original(args)
+
+
+@functools.cache
+@in_one_line()
+def _install_streams() -> None:
+    _streams.check()
+    _streams.apply()
 
 
 @_streams.around("managers.tokenizer_manager.async_sock_recv")
