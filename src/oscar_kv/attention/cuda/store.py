@@ -146,10 +146,13 @@ class CudaStore(Store):
         _keep_alive, common = self._common_arguments(tensors, scoring, partial_count * per_pass, segments)
         subgroups = 4 * _THREADS // self._format.value.size  # of a combine block; a thread has 4 channels of one query
         ways = subgroups if segments * per_pass <= _COMBINES_PER_SM * blocks else 1
-        numbers = requests, blocks, tiles, tile, ways, 1
+        # Where SMs are spare, blocks share the rotation of a band of 16 queries, 64 channels each.
+        bands = cdiv(requests * variant.passes * per_pass, 16)
+        slices = min(cdiv(self._format.key.size, 64), _floor_pow2(blocks // (bands * self.kv_heads)))
+        numbers = requests, blocks, tiles, tile, ways, slices
         rotated = tensors[0].new_empty(segments * per_pass * self._format.rotated_query_bytes, dtype=torch.uint8)
         args = arguments.Decode(*common, *(column.data_ptr() for column in columns), *numbers, rotated.data_ptr())
-        launch(rotate, (cdiv(requests * variant.passes * per_pass, 16), self.kv_heads, 1), _THREADS, 0, args, pdl=True)
+        launch(rotate, (bands, self.kv_heads, slices), _THREADS, self._format.rotation_bytes, args, pdl=True)
         launch(attend, (blocks, 1, 1), variant.threads, variant.shared_bytes, args, pdl=True)
         # Combine blocks would crowd onto the first free SMs, and wait for L2. Spare shared memory spreads them.
         groups = cdiv(per_pass * ways, subgroups)

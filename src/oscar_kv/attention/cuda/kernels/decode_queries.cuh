@@ -6,6 +6,7 @@
 #pragma once
 #include "smem_page.cuh"
 #include "split_kv.cuh"
+#include "warp_group.cuh"
 
 constexpr int QUERY_BYTES = 2;
 constexpr int WEIGHT_TILES = (QUERIES * WEIGHT_BYTES + 7) / 8;
@@ -26,11 +27,32 @@ struct alignas(16) RotatedQuery {
   float unit[2], bias[2];   // by side: what converts a dot product to a score, and q·mean, which adds to every score
 };
 
-// Store this quad's vector r of 16 channels from `multiply`.
-DEVICE void keep_channels(u16* to, const float (&y)[2][4], int r) {
-  UNROLLED(half, 2)
-    ((u32*)to)[4 * half + lane_index() % 4] =
-        pack<false>(y[half][2 * r] / MATRIX_GAIN, y[half][2 * r + 1] / MATRIX_GAIN);
+// A warp group rotates the channels of 16 queries that multiply one side. This quad's query r is at `vector(r)` and
+// goes to to[8r], if it `exists(r)`.
+template <class S, class Vector, class Exists>
+DEVICE void wg_rotate_queries(const Decode& args, RotatedQuery* to, int side, int head, Slice slice, Vector vector,
+                              Exists exists) {
+  const Side& codec = args.layer.sides[side];
+  const int t = lane_index() % 4, offset = side == KEYS ? LATENT_DIM : 0;
+  SharedFp16<S>& memory = *(SharedFp16<S>*)shared_memory();
+  float unit[2], dot[2] = {};
+  wg_to_fp16(memory, unit, dot, [&](int n, int r) {
+    const float2 x = channels_of(vector(r) + 2 * offset, n, exists(r)), mean = mean_at<S>(codec, head, n);
+    dot[r] += x.x * mean.x + x.y * mean.y;
+    return x;
+  });
+  UNROLLED(r, 2) {
+    if (!exists(r) || t || threadIdx.x >= 32 || slice.index) continue;
+    to[8 * r].unit[side] = unit[r] * (codec.query.unit * MATRIX_GAIN * args.scoring.scale);
+    to[8 * r].bias[side] = dot[r] * args.scoring.scale;
+  }
+  wg_multiply(memory, codec.query, head, slice, [&](int pair, const float (&y)[2][4]) {
+    UNROLLED(r, 2) {
+      u32* own = (u32*)(to[8 * r].channels + offset + 16 * pair) + t;
+      UNROLLED(half, 2)
+        if (exists(r)) own[4 * half] = pack<false>(y[half][2 * r] / MATRIX_GAIN, y[half][2 * r + 1] / MATRIX_GAIN);
+    }
+  });
 }
 
 // What turns integer products into scores, by query.

@@ -20,7 +20,7 @@ struct Decode {
   int batch, blocks;                                 // requests; the grid of `decode_attend`
   int window_tiles, window_tile;                     // tiles in one head's windows; positions in each, a multiple of 16
   int ways;                                          // subgroups of `decode_combine` that share a query
-  int slices;                                        // wide decode only: blocks that share a rotation
+  int slices;                                        // blocks that share a rotation
   char* rotated;                                     // scratch that `decode_rotate` fills
 };
 

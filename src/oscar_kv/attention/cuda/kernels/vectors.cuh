@@ -30,13 +30,6 @@ DEVICE void spread(float (&to)[4], const float4& from) {
   set_pair(to, 1, {from.z, from.w});
 }
 
-// Load this quad's vector r from 16-bit memory, or zeros if it is not `wanted`.
-template <int BLOCKS>
-DEVICE void load_vector(float (&x)[BLOCKS][4], int r, const char* vector, bool wanted) {
-  const u32* own = (const u32*)vector + lane_index() % 4;
-  UNROLLED(n, BLOCKS) set_pair(x[n], r, unpack<BF16>(wanted ? load(own + 4 * n) : 0));
-}
-
 template <class S>
 DEVICE float2 mean_at(const Side& side, int head, int block) {
   return side.mean ? load((const float2*)(side.mean + head * S::DIM) + lane_index() % 4 + 4 * block) : float2{0, 0};

@@ -32,33 +32,15 @@ DEVICE RotatedRun& rotated_run(const Decode& args, int run) {
 
 // ---- decode_rotate
 
-// Rotate the channels of 16 queries that multiply one side.
 template <class S>
 DEVICE void rotate_queries(S, const Decode& args, int segment, int first, int side, Slice slice) {
-  const int pass = pass_of(args, segment), head = head_of(args, segment);
-  const int query = first + lane_index() / 4, t = lane_index() % 4, offset = side == KEYS ? LATENT_DIM : 0;
-  const Side& codec = args.layer.sides[side];
+  const int pass = pass_of(args, segment), head = head_of(args, segment), query = first + lane_index() / 4;
   if (WG_WARPS * slice.index >= S::PAIRS) return;
-  prefetch_slice<S>(codec.query, head, slice);
-  SharedFp16<S>& memory = *(SharedFp16<S>*)shared_memory();
-  RotatedQuery* to = rotated_queries(args, segment) + query;
-  float unit[2], dot[2] = {};
-  wg_to_fp16(memory, unit, dot, [&](int n, int r) {
-    const char* vector = query_vector(args.queries, pass, head, query + 8 * r);
-    const float2 x = channels_of(vector + 2 * offset, n, is_query(r, first)), mean = mean_at<S>(codec, head, n);
-    dot[r] += x.x * mean.x + x.y * mean.y;
-    return x;
-  });
-  UNROLLED(r, 2) {
-    if (!is_query(r, first) || t || threadIdx.x >= 32 || slice.index) continue;
-    to[8 * r].unit[side] = unit[r] * (codec.query.unit * MATRIX_GAIN * args.scoring.scale);
-    to[8 * r].bias[side] = dot[r] * args.scoring.scale;
-  }
-  wg_multiply(memory, codec.query, head, slice, [&](int pair, const float (&y)[2][4]) {
-    UNROLLED(r, 2) {
-      if (is_query(r, first)) keep_channels(to[8 * r].channels + offset + 16 * pair, y, r);
-    }
-  });
+  prefetch_slice<S>(args.layer.sides[side].query, head, slice);
+  wg_rotate_queries<S>(
+      args, rotated_queries(args, segment) + query, side, head, slice,
+      [&](int r) { return query_vector(args.queries, pass, head, query + 8 * r); },
+      [&](int r) { return is_query(r, first); });
 }
 
 template <class S>
